@@ -1,0 +1,167 @@
+//! Finding pools and volumes, and locking them. Nothing here grows with the number of volumes.
+
+use std::sync::Arc;
+
+use holdfast_host::Lock;
+use holdfast_pools::{Document, NameKey, OpenPools, Pool, PoolError, PoolSpec, VolumeId};
+
+use crate::text::{self, BadValue};
+use crate::volume::{Locked, Volume, stored};
+use crate::{Engine, Error, Record, Result, State};
+
+/// `None` only if the pool has neither a record nor storage for the volume.
+pub(crate) fn read_record(pool: &dyn Pool, id: VolumeId) -> Result<Option<Record>> {
+    let records = pool.records();
+    let bad = |cause| Error::BadRecord { id, cause };
+    let Some(bytes) = records.read(id, Document::Record).map_err(bad)? else {
+        return if pool.storage(id)?.is_some() { Err(Error::RecordMissing(id)) } else { Ok(None) };
+    };
+    let record = stored::decode(id, &bytes);
+    record.map(Some).map_err(|error| bad(error.at(&records.path(id, Document::Record))))
+}
+
+pub(crate) fn unavailable((spec, cause): &(PoolSpec, Arc<PoolError>)) -> Error {
+    Error::PoolUnavailable { pool: spec.name.clone(), cause: Arc::clone(cause) }
+}
+
+/// Every volume of this name, in any state. A record that cannot be read might be one.
+pub(crate) fn named(open: &OpenPools, name: &str) -> Result<Vec<(Arc<dyn Pool>, Record)>> {
+    let mut found = Vec::new();
+    for pool in &open.available {
+        for id in pool.records().ids(NameKey::of(name))? {
+            let record = read_record(&**pool, id)?.filter(|record| record.name == name);
+            found.extend(record.map(|record| (Arc::clone(pool), record)));
+        }
+    }
+    Ok(found)
+}
+
+/// The pool that has the volume. `None` means that it surely is not on this node.
+pub(crate) fn locate(open: &OpenPools, id: VolumeId) -> Result<Option<Arc<dyn Pool>>> {
+    let mut pools = open.available.clone();
+    // Its first pool first, so that another pool's failing disk is not even read.
+    pools.sort_by_key(|pool| pool.uuid() != id.first_pool());
+    for pool in &pools {
+        if pool.records().ids(id.key())?.contains(&id) || pool.storage(id)?.is_some() {
+            return Ok(Some(Arc::clone(pool)));
+        }
+    }
+    match open.failed.first() {
+        Some(failed) if pools.iter().all(|pool| pool.uuid() != id.first_pool()) => {
+            Err(unavailable(failed))
+        }
+        _ => Ok(None),
+    }
+}
+
+/// A name's lock in every pool, so that no two pools take the same name at once.
+pub(crate) struct NameLock(Vec<(Arc<dyn Pool>, Lock)>);
+
+impl NameLock {
+    /// Hands over the part that covers one volume. The rest stays locked.
+    pub fn take(&mut self, pool: &dyn Pool, id: VolumeId) -> Result<Locked> {
+        let at = self.0.iter().position(|(locked, _)| locked.uuid() == pool.uuid());
+        let (pool, lock) = self.0.swap_remove(at.ok_or(Error::Busy)?);
+        Ok(Locked { id, pool, lock })
+    }
+
+    pub fn give_back(&mut self, locked: Locked) {
+        self.0.push((locked.pool, locked.lock));
+    }
+}
+
+impl Engine {
+    pub(crate) fn spec_named(&self, name: &str) -> Result<&PoolSpec> {
+        let specs = self.pools.specs();
+        specs.iter().find(|spec| spec.name == name).ok_or_else(|| {
+            let names: Vec<_> = specs.iter().map(|spec| spec.name.as_str()).collect();
+            let likely = text::nearest(name, names.iter().copied()).map(str::to_owned);
+            let expected = format!("a pool of this node ({})", names.join(", "));
+            Error::UnknownPool(BadValue::new(name, expected).suggesting(likely))
+        })
+    }
+
+    pub(crate) fn pool_named(&self, open: &OpenPools, name: &str) -> Result<Arc<dyn Pool>> {
+        let spec = self.spec_named(name)?;
+        if let Some(pool) = open.available.iter().find(|pool| pool.spec() == spec) {
+            return Ok(Arc::clone(pool));
+        }
+        Err(match open.failed.iter().find(|(failed, _)| failed == spec) {
+            Some(failed) => unavailable(failed),
+            None => unavailable(&(spec.clone(), Arc::new(PoolError::NotMade))),
+        })
+    }
+
+    /// The volume that a person means by an id or a name. A name means the volume that has
+    /// it now or, if `deleted_first` or there is none, a quarantined one.
+    pub fn resolve(&self, id_or_name: &str, deleted_first: bool) -> Result<VolumeId> {
+        let open = self.pools.open();
+        if let Some(id) = VolumeId::parse(id_or_name)
+            && locate(&open, id)?.is_some()
+        {
+            return Ok(id);
+        }
+        let (mut ready, mut deleted, mut unfinished) = (Vec::new(), Vec::new(), Vec::new());
+        for pool in &open.available {
+            for id in pool.records().ids(NameKey::of(id_or_name))? {
+                match read_record(&**pool, id) {
+                    Ok(Some(record)) if record.name == id_or_name => match record.state {
+                        State::Ready => ready.push(id),
+                        State::Quarantined(_) => deleted.push(id),
+                        State::Creating | State::Deleting => unfinished.push(id),
+                    },
+                    Ok(_) => {}
+                    // The call that follows will say what is wrong with it, or not need it.
+                    Err(_) => ready.push(id),
+                }
+            }
+        }
+        let order =
+            if deleted_first { [deleted, ready, unfinished] } else { [ready, deleted, unfinished] };
+        let name = text::excerpt(id_or_name);
+        match order.into_iter().find(|ids| !ids.is_empty()) {
+            Some(ids) => match ids[..] {
+                [id] => Ok(id),
+                _ => Err(Error::Ambiguous { name, ids }),
+            },
+            None => Err(open.failed.first().map_or(Error::NotFound(name), unavailable)),
+        }
+    }
+
+    pub(crate) fn lock_key(&self, pool: &dyn Pool, key: NameKey) -> Result<Lock> {
+        pool.records().lock(key, self.settings.patience)?.ok_or(Error::Busy)
+    }
+
+    pub(crate) fn lock_name(&self, open: &OpenPools, key: NameKey) -> Result<NameLock> {
+        let lock = |pool: &Arc<dyn Pool>| Ok((Arc::clone(pool), self.lock_key(&**pool, key)?));
+        open.available.iter().map(lock).collect::<Result<_>>().map(NameLock)
+    }
+
+    pub(crate) fn lock_in(&self, pool: Arc<dyn Pool>, id: VolumeId) -> Result<Locked> {
+        Ok(Locked { id, lock: self.lock_key(&*pool, id.key())?, pool })
+    }
+
+    pub(crate) fn load(&self, locked: Locked) -> Result<Volume<'_>> {
+        let record = read_record(&*locked.pool, locked.id)?;
+        let record = record.ok_or_else(|| Error::NotFound(locked.id.to_string()))?;
+        locked.pool.records().flush(locked.id.key())?;
+        Ok(Volume { locked, record, settings: &self.settings })
+    }
+
+    pub(crate) fn pool_of(&self, id: VolumeId) -> Result<Arc<dyn Pool>> {
+        locate(&self.pools.open(), id)?.ok_or_else(|| Error::NotFound(id.to_string()))
+    }
+
+    /// Locks a volume in any state.
+    pub(crate) fn hold(&self, id: VolumeId) -> Result<Volume<'_>> {
+        self.load(self.lock_in(self.pool_of(id)?, id)?)
+    }
+
+    /// Locks a volume that is ready for use and has all of its storage.
+    pub(crate) fn hold_ready(&self, id: VolumeId) -> Result<Volume<'_>> {
+        let volume = self.hold(id)?;
+        volume.record.require_ready()?;
+        volume.storage()?;
+        Ok(volume)
+    }
+}

@@ -1,0 +1,150 @@
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use holdfast_host::HostError;
+use holdfast_host::cgroup::Unfit;
+use holdfast_pools::{PoolError, Provisioning, VolumeId};
+
+use crate::mounts::{Holders, OptionError, Unreachable};
+use crate::parameters::ParameterError;
+use crate::text::{BadValue, size};
+use crate::{Access, Filesystem, WantedAccess};
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    // The request is at fault.
+    #[error(transparent)]
+    BadValue(#[from] BadValue),
+    #[error(transparent)]
+    Parameter(#[from] ParameterError),
+    #[error(transparent)]
+    MountOption(#[from] OptionError),
+    #[error("cannot mount at {path:?}: {problem}")]
+    BadPath { path: PathBuf, problem: &'static str },
+    #[error(transparent)]
+    UnknownPool(BadValue),
+    #[error(
+        "the size would be {}, which is over the request's limit of {}; raise the limit",
+        size::exact(*.size_bytes), size::exact(*.limit_bytes)
+    )]
+    OverLimit { size_bytes: u64, limit_bytes: u64 },
+    #[error("the volume already has {}, and volumes cannot shrink", size::exact(*.size_bytes))]
+    CannotShrink { size_bytes: u64 },
+    #[error("a volume in this pool has at most {}; ask for less", size::rough(*.most_bytes))]
+    TooLarge { most_bytes: u64 },
+    #[error("the volume has {}; expand it before its filesystem", size::exact(*.size_bytes))]
+    NotExpanded { size_bytes: u64 },
+    #[error("the volume is {actual}, and cannot be used as {wanted}; ask for {actual}")]
+    WrongAccess { actual: Access, wanted: WantedAccess },
+
+    // The volume is not in the state that the call needs.
+    #[error("there is no volume {0:?} in this node's pools")]
+    NotFound(String),
+    #[error("the volume was deleted; `holdfast volume undelete {0}` brings it back")]
+    Quarantined(VolumeId),
+    #[error("{name:?} names several volumes; give one of their ids: {}", list(.ids))]
+    Ambiguous { name: String, ids: Vec<VolumeId> },
+    #[error("a volume named {name:?} exists, with another {difference}; choose another name")]
+    AlreadyExists { name: String, difference: String },
+    #[error("the name {name:?} now belongs to the volume {holder}; delete that one first")]
+    NameTaken { name: String, holder: VolumeId },
+    #[error("another call is working on the volume; try again")]
+    Busy,
+    #[error("the volume is in use: {0}. Unmount it there, or end those processes, and try again")]
+    InUse(Holders),
+    #[error("the volume is still published at {0:?}; unpublish it first")]
+    StillPublished(PathBuf),
+    #[error("the volume is published at {0:?}, and the access mode allows one user; end that one")]
+    Exclusive(PathBuf),
+    #[error("something else is mounted at {0:?}; unmount it, or choose another path")]
+    PathTaken(PathBuf),
+    #[error("the volume is mounted at {0:?} with other options; unmount it first")]
+    MountedDifferently(PathBuf),
+    #[error("{0:?} does not hold this volume, so nothing was published; unmount what is there")]
+    StageNotProven(PathBuf),
+    #[error("{0:?} is staged read-only; stage it again without the option ro")]
+    StagedReadOnly(PathBuf),
+    #[error("the filesystem is already mounted without {0:?}; unmount it everywhere first")]
+    OptionsFixed(String),
+    #[error("the volume is not mounted at {0:?}")]
+    NotMountedAt(PathBuf),
+    #[error(
+        "{0:?} is a recursive bind inside the volume, and unmounting it would unmount its \
+         source's mounts too; run `mount --make-rprivate` on it, then try again"
+    )]
+    EntangledMount(PathBuf),
+
+    // The node cannot do it.
+    #[error(
+        "the pool {pool} has room for {}, and this needs {}; ask for less, delete or purge \
+         volumes, or lower the pool's reserve{}",
+        size::rough(*.available_bytes), size::rough(*.needed_bytes),
+        if *.provisioning == Provisioning::Thin { ", or raise its overcommit" } else { "" }
+    )]
+    NoSpace { pool: String, needed_bytes: u64, available_bytes: u64, provisioning: Provisioning },
+    #[error("the pool {pool} is unavailable: {cause}")]
+    PoolUnavailable { pool: String, cause: Arc<PoolError> },
+    #[error(
+        "this node cannot enforce I/O limits: no cgroup is configured for them; set --io-cgroup \
+         to a cgroup v2 directory above the workloads, or make the limits unlimited"
+    )]
+    NoIoCgroup,
+    #[error("this node cannot enforce I/O limits: the cgroup {cgroup:?} {reason}")]
+    UnfitIoCgroup { cgroup: PathBuf, reason: Unfit },
+    #[error(transparent)]
+    Unreachable(#[from] Unreachable),
+    #[error(
+        "ext4 grows while mounted only with the capability CAP_SYS_RESOURCE, which this process \
+         lacks; grant it, or unmount the volume and it will grow at its next mount"
+    )]
+    CannotGrowMounted,
+
+    // The volume is damaged. Nothing was changed.
+    #[error("the record of the volume {id} cannot be used: {cause}")]
+    BadRecord { id: VolumeId, cause: PoolError },
+    #[error("the volume {0} has storage but no record; restore the record from a backup")]
+    RecordMissing(VolumeId),
+    #[error("the volume's storage is missing from the pool {0}; restore it, or delete the volume")]
+    StorageMissing(String),
+    #[error("the volume's storage has {actual} bytes, not {expected}; restore it from a backup")]
+    StorageShort { actual: u64, expected: u64 },
+    #[error(
+        "the volume should hold {0}, and no such filesystem was found; it was not formatted. \
+         Check the disk, or restore the volume from a backup"
+    )]
+    FilesystemMissing(Filesystem),
+    #[error(
+        "the storage holds data where the record says that nothing was written, so it was left \
+         as it is; the record is probably older than the data, so restore a newer one"
+    )]
+    UnexpectedData,
+    #[error("the filesystem needs repair by hand; copy the volume's file, then run e2fsck: {0}")]
+    NeedsRepair(HostError),
+
+    #[error("the change is recorded but not finished, and a retry will finish it: {0}")]
+    Unfinished(Box<Error>),
+    #[error(transparent)]
+    Pool(PoolError),
+    #[error(transparent)]
+    Host(#[from] HostError),
+}
+
+impl From<PoolError> for Error {
+    fn from(error: PoolError) -> Self {
+        match error {
+            PoolError::Host(error) => Self::Host(error),
+            PoolError::Busy => Self::Busy,
+            PoolError::StorageMissing { pool } => Self::StorageMissing(pool),
+            PoolError::NoSpace { pool, needed_bytes, available_bytes, provisioning } => {
+                Self::NoSpace { pool, needed_bytes, available_bytes, provisioning }
+            }
+            error => Self::Pool(error),
+        }
+    }
+}
+
+fn list(ids: &[VolumeId]) -> String {
+    ids.iter().map(VolumeId::to_string).collect::<Vec<_>>().join(", ")
+}

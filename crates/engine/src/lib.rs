@@ -1,0 +1,70 @@
+//! The life of the volumes on one node. It knows neither gRPC nor any orchestrator.
+//!
+//! **No state in memory.** Each call reads the pool and the kernel afresh, under a lock that
+//! other processes honour too. So the agent and any number of commands can work side by
+//! side, and a restart loses nothing.
+//!
+//! **Intent, then effect, then commit.** A change is written to the volume's record before
+//! it is made and again when it is done. A retry and [`Engine::recover`] finish it with the
+//! same code.
+//!
+//! **The kernel says what is mounted.** Notes beside the record hold only the terms on which
+//! a mount was made, and count only while the mount table bears them out.
+//!
+//! Calls block, and never stop halfway because their caller went away.
+//!
+//! | Module | Job |
+//! | --- | --- |
+//! | `text` | sizes, durations and names as people write them |
+//! | `parameters` | what can be asked of a volume |
+//! | `volume` | one volume: its record, its lock, its device, its contents |
+//! | `operations` | create, change, delete, inspect, recover |
+//! | `mounts` | stage, publish and their reverses |
+
+mod catalog;
+mod error;
+mod mounts;
+mod operations;
+pub mod parameters;
+pub mod text;
+mod volume;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+pub use error::{Error, Result};
+pub use holdfast_host::filesystem::Filesystem;
+use holdfast_pools::Pools;
+pub use holdfast_pools::{Provisioning, VolumeId};
+pub use mounts::{Caller, MountRequest, Sharing, check_mount_options};
+pub use operations::{
+    CreateRequest, Created, Deleted, Deletion, Listing, MountStatus, PoolStatus, Problem, Room,
+    SizeRange, Stats, VolumeStatus,
+};
+pub use volume::{Access, Contents, Quarantine, Record, State, WantedAccess};
+
+/// The pool that a volume goes to if it names none.
+pub const DEFAULT_POOL: &str = "default";
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    /// The cgroup above the workloads, on which I/O limits are set.
+    pub io_cgroup: Option<PathBuf>,
+    /// Directories under which mounts must reach the caller for the node to be healthy.
+    pub mount_roots: Vec<PathBuf>,
+    /// How long a call waits for another on the same volume.
+    pub patience: Duration,
+}
+
+#[derive(Debug)]
+pub struct Engine {
+    pools: Pools,
+    settings: Settings,
+}
+
+impl Engine {
+    /// Touches nothing. [`Engine::prepare_pool`] makes a pool that does not exist yet.
+    pub fn new(pools: Pools, settings: Settings) -> Self {
+        Self { pools, settings }
+    }
+}

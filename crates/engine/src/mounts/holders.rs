@@ -1,0 +1,99 @@
+//! Who keeps a volume busy, in words that lead a person to them.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use holdfast_host::BlockDevice;
+use holdfast_host::loop_device::LoopDevice;
+use holdfast_host::processes::{self, Process};
+
+use crate::Result;
+
+const MOST_SHOWN: usize = 6;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+enum Holder {
+    Process(Process),
+    /// `elsewhere` is a process in the mount's namespace, if that is not ours.
+    Mount {
+        path: PathBuf,
+        elsewhere: Option<Process>,
+    },
+    Device(PathBuf),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Holders(Vec<Holder>);
+
+impl Holders {
+    /// The mounts of these devices, in every namespace that can be seen.
+    pub(crate) fn mounts_of(devices: &[BlockDevice]) -> Result<Self> {
+        Self::find(devices, false)
+    }
+
+    /// Also the processes and the other devices that have them open.
+    pub(crate) fn of(devices: &[BlockDevice]) -> Result<Self> {
+        let mut holders = Self::find(devices, true)?;
+        for stacked in LoopDevice::all()? {
+            let rests_on_ours = devices.iter().any(|d| stacked.backing_device == Some(d.number));
+            if rests_on_ours && !devices.contains(&stacked.device) {
+                holders.0.push(Holder::Device(stacked.device.path()));
+            }
+        }
+        Ok(holders)
+    }
+
+    fn find(devices: &[BlockDevice], with_processes: bool) -> Result<Self> {
+        let (mut users, mut mounts) = (Vec::new(), Vec::new());
+        for namespace in processes::namespaces()? {
+            for device in devices {
+                if with_processes {
+                    users.extend(namespace.users_of(device).into_iter().map(Holder::Process));
+                }
+                for mount in namespace.table.iter().filter(|mount| mount.shows(device)) {
+                    let elsewhere = if namespace.is_ours { None } else { namespace.member() };
+                    mounts.push(Holder::Mount { path: mount.path.clone(), elsewhere });
+                }
+            }
+        }
+        users.append(&mut mounts);
+        Ok(Self(users))
+    }
+
+    pub(crate) fn mounted_here(paths: impl Iterator<Item = PathBuf>) -> Self {
+        Self(paths.map(|path| Holder::Mount { path, elsewhere: None }).collect())
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub(crate) fn has_mount_at(&self, wanted: &std::path::Path) -> bool {
+        self.0.iter().any(|holder| matches!(holder, Holder::Mount { path, .. } if path == wanted))
+    }
+}
+
+impl fmt::Display for Holders {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        if self.0.is_empty() {
+            return formatter.write_str(
+                "its holder cannot be seen from here (`fuser -vm` on the host will name it)",
+            );
+        }
+        let name = |Process { pid, command }: &Process| format!("process {pid} ({command:?})");
+        let describe = |holder: &Holder| match holder {
+            Holder::Process(process) => format!("{} has it open", name(process)),
+            Holder::Mount { path, elsewhere: None } => format!("it is mounted at {path:?}"),
+            Holder::Mount { path, elsewhere: Some(process) } => {
+                format!("it is mounted at {path:?} in the mount namespace of {}", name(process))
+            }
+            Holder::Device(path) => format!("the device {path:?} rests on it"),
+        };
+        let shown: Vec<_> = self.0.iter().take(MOST_SHOWN).map(describe).collect();
+        formatter.write_str(&shown.join("; "))?;
+        match self.0.len().saturating_sub(MOST_SHOWN) {
+            0 => Ok(()),
+            more => write!(formatter, "; and {more} more"),
+        }
+    }
+}

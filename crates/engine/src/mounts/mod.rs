@@ -1,0 +1,56 @@
+//! Putting volumes where workloads can reach them, and taking them away again.
+//!
+//! An orchestrator *stages* a volume once and *publishes* it for each workload. A person
+//! mounts it *directly*. `propagation`, `options` and `planning` decide; `setup` and
+//! `teardown` act.
+
+mod holders;
+mod notes;
+mod options;
+mod paths;
+mod planning;
+mod propagation;
+mod setup;
+mod teardown;
+
+use std::path::{Path, PathBuf};
+
+pub use self::holders::Holders;
+pub(crate) use self::notes::Notes;
+pub use self::options::OptionError;
+pub(crate) use self::paths::find_at;
+pub use self::propagation::{Caller, Unreachable};
+pub(crate) use self::setup::MountPlan;
+use crate::{Access, Provisioning, Result};
+
+#[derive(Clone, Debug)]
+pub struct MountRequest {
+    pub path: PathBuf,
+    /// As for `mount -o`. Each may hold several, with commas between.
+    pub options: Vec<String>,
+    pub read_only: bool,
+    /// Who must be able to see the mount.
+    pub caller: Caller,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sharing {
+    /// No other workload may have the volume at the same time.
+    Exclusive,
+    Shared,
+}
+
+/// Refuses the options that can be seen to be wrong without mounting anything.
+pub fn check_mount_options(
+    options: &[String],
+    access: Access,
+    provisioning: Provisioning,
+) -> Result<()> {
+    Ok(options::Options::parse(options, false)?.check(access, provisioning)?)
+}
+
+/// A block volume is staged as a file in the staging directory, so that the mount table
+/// shows the stage as it does a filesystem's.
+fn staged_device(staging: &Path) -> PathBuf {
+    staging.join("holdfast-device")
+}

@@ -1,0 +1,96 @@
+//! The terms on which a volume's mounts were made: what the mount table cannot tell.
+//!
+//! A note is written before its mount, so it proves nothing by itself.
+
+use std::path::{Path, PathBuf};
+
+use holdfast_pools::Document;
+use holdfast_pools::versioned::{self, FormatError};
+use serde::{Deserialize, Serialize};
+
+use crate::Result;
+use crate::volume::Locked;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub(crate) struct Notes {
+    pub(super) mounts: Vec<Note>,
+    /// Given when the filesystem was mounted first. The kernel ignores those of later mounts.
+    pub(super) filesystem_options: Vec<String>,
+    /// Where limits have been set for the device.
+    pub io_cgroup: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Note {
+    pub path: PathBuf,
+    pub role: Role,
+    pub options: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", rename_all_fields = "camelCase", deny_unknown_fields)]
+pub(super) enum Role {
+    Stage,
+    Publish { stage: PathBuf, exclusive: bool },
+    Direct { made_path: bool },
+}
+
+impl Notes {
+    fn load(volume: &Locked) -> Result<std::result::Result<Self, FormatError>> {
+        let bytes = volume.pool.records().read(volume.id, Document::MountNotes)?;
+        Ok(bytes.map_or(Ok(Self::default()), |bytes| versioned::decode(&bytes)))
+    }
+
+    pub fn read(volume: &Locked) -> Result<Self> {
+        match Self::load(volume)? {
+            Ok(notes) => Ok(notes),
+            // A power cut does that, and ends the mounts too.
+            Err(FormatError::Damaged(_)) => Ok(Self::default()),
+            Err(newer) => {
+                Err(newer.at(&volume.pool.records().path(volume.id, Document::MountNotes)).into())
+            }
+        }
+    }
+
+    /// Teardown goes on whatever the notes hold.
+    pub fn read_for_teardown(volume: &Locked) -> Result<Self> {
+        Ok(Self::load(volume)?.unwrap_or_default())
+    }
+
+    pub fn write(&self, volume: &Locked) -> Result<()> {
+        let records = volume.pool.records();
+        let bytes = versioned::encode(self)
+            .map_err(|error| error.at(&records.path(volume.id, Document::MountNotes)))?;
+        Ok(records.write(volume.id, Document::MountNotes, &bytes)?)
+    }
+
+    pub(super) fn at(&self, path: &Path) -> Option<&Note> {
+        self.mounts.iter().find(|note| note.path == path)
+    }
+
+    /// Tells whether there was a note.
+    pub(super) fn remove(&mut self, path: &Path) -> bool {
+        self.mounts.extract_if(.., |note| note.path == path).count() > 0
+    }
+
+    pub(super) fn add(&mut self, note: Note) {
+        self.remove(&note.path);
+        self.mounts.push(note);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn format_1_opens_whole() {
+        let sample = include_bytes!("../../golden/format-1/mounts.json");
+        let notes: Notes = versioned::decode(sample).unwrap();
+        let publish = Role::Publish { stage: "/stage".into(), exclusive: true };
+        assert_eq!(notes.at(Path::new("/pod")).unwrap().role, publish);
+        assert_eq!(versioned::encode(&notes).unwrap(), sample);
+    }
+}

@@ -1,0 +1,345 @@
+//! Staging, publishing and mounting.
+//!
+//! Attaching the finished mount is always the last step, so a failure never has a visible
+//! mount to take back.
+
+use std::path::{Path, PathBuf};
+
+use holdfast_host::mount::{Attributes, DetachedMount, Flag};
+use holdfast_host::mount_table::MountTable;
+use holdfast_host::{BlockDevice, files};
+use holdfast_pools::devices::{self, Footprint};
+use holdfast_pools::{Location, VolumeId};
+
+use super::notes::{Note, Notes, Role};
+use super::options::{Options, key_of};
+use super::planning::{self, Found};
+use super::{Holders, MountRequest, Sharing, paths, propagation, staged_device};
+use crate::volume::Volume;
+use crate::{Access, Engine, Error, Record, Result, WantedAccess};
+
+/// A request that has passed every check that needs no volume.
+pub(crate) struct MountPlan {
+    note: Note,
+    options: Options,
+}
+
+/// What is mounted, and on which terms, before a step.
+struct Scene {
+    table: MountTable,
+    footprint: Footprint,
+    notes: Notes,
+}
+
+impl MountPlan {
+    fn new(engine: &Engine, request: &MountRequest, path: PathBuf, role: Role) -> Result<Self> {
+        let options = Options::parse(&request.options, request.read_only)?;
+        for spec in engine.pools.specs() {
+            let Location::Directory(pool) = &spec.location;
+            if files::canonical(pool).ok().flatten().as_ref().unwrap_or(pool).starts_with(&path) {
+                return Err(paths::bad(&path, "it would hide a pool; choose another path"));
+            }
+        }
+        if path.to_str().is_none() {
+            return Err(paths::bad(&path, "it is not UTF-8; choose another path"));
+        }
+        Ok(Self { note: Note { path, role, options: options.words() }, options })
+    }
+
+    fn stage(engine: &Engine, request: &MountRequest, access: WantedAccess) -> Result<Self> {
+        let staging = paths::resolve(&request.path)?;
+        let path = if access == WantedAccess::Block { staged_device(&staging) } else { staging };
+        Self::new(engine, request, path, Role::Stage)
+    }
+
+    pub fn direct(engine: &Engine, request: &MountRequest, access: Access) -> Result<Self> {
+        let path = paths::resolve(&request.path)?;
+        let made_path = paths::is_missing(&path, access)?;
+        Self::new(engine, request, path, Role::Direct { made_path })
+    }
+
+    fn path(&self) -> &Path {
+        &self.note.path
+    }
+}
+
+/// Refuses before anything is touched, if the mounts would not reach the caller.
+fn require_reach(request: &MountRequest, plans: &[&MountPlan]) -> Result<()> {
+    let view = request.caller.view();
+    if !matches!(view, holdfast_host::processes::View::Same) {
+        let table = MountTable::read()?;
+        for directory in plans.iter().filter_map(|plan| plan.path().parent()) {
+            propagation::check(&table, &view, directory)?;
+        }
+    }
+    Ok(())
+}
+
+impl Engine {
+    pub fn stage(&self, id: VolumeId, access: WantedAccess, request: &MountRequest) -> Result<()> {
+        let plan = MountPlan::stage(self, request, access)?;
+        require_reach(request, &[&plan])?;
+        let mut volume = self.hold_ready(id)?;
+        volume.record.access.require(access)?;
+        volume.mount_device(&plan, Volume::activate).map(drop)
+    }
+
+    /// Stages again if the stage is gone, as it is after a reboot.
+    pub fn publish(
+        &self,
+        id: VolumeId,
+        access: WantedAccess,
+        staging: &Path,
+        sharing: Sharing,
+        request: &MountRequest,
+    ) -> Result<()> {
+        let staging =
+            MountRequest { path: staging.to_owned(), read_only: false, ..request.clone() };
+        let stage = MountPlan::stage(self, &staging, access)?;
+        let role = Role::Publish {
+            stage: stage.path().to_owned(),
+            exclusive: sharing == Sharing::Exclusive,
+        };
+        let target = MountPlan::new(self, request, paths::resolve(&request.path)?, role)?;
+        if target.path().starts_with(stage.path()) || stage.path().starts_with(target.path()) {
+            return Err(paths::bad(target.path(), "it overlaps the staging path; keep them apart"));
+        }
+        require_reach(request, &[&stage, &target])?;
+        let mut volume = self.hold_ready(id)?;
+        volume.record.access.require(access)?;
+        volume.publish(&stage, &target)
+    }
+
+    /// Mounts a volume in one step, for a person.
+    pub fn mount(&self, id: VolumeId, request: &MountRequest) -> Result<()> {
+        let mut volume = self.hold_ready(id)?;
+        volume.mount_directly(&MountPlan::direct(self, request, volume.record.access)?, false)
+    }
+
+    /// Grows the filesystem that is mounted at `path` to the volume's size.
+    pub fn grow_filesystem(
+        &self,
+        id: VolumeId,
+        path: &Path,
+        access: Option<WantedAccess>,
+        size: crate::SizeRange,
+    ) -> Result<Record> {
+        let mut volume = self.hold_ready(id)?;
+        access.map(|wanted| volume.record.access.require(wanted)).transpose()?;
+        let Scene { table, footprint, .. } = volume.scene()?;
+        let (mounted, _) = paths::find_at(&table, &footprint, path)?;
+        volume.settle_growth()?;
+        if !size.contains(volume.record.size_bytes) {
+            return Err(Error::NotExpanded { size_bytes: volume.record.size_bytes });
+        }
+        let device = volume.activate_as_it_is()?;
+        volume.grow_at(&mounted.path, &device)?;
+        Ok(volume.record)
+    }
+}
+
+/// A bind of `path`, proved by the kernel to show `device`.
+fn proven_bind(path: &Path, device: &BlockDevice) -> Result<DetachedMount> {
+    let bind = DetachedMount::bind(path)?;
+    if bind.device()? != device.number {
+        return Err(Error::StageNotProven(path.to_owned()));
+    }
+    Ok(bind)
+}
+
+impl Volume<'_> {
+    fn scene(&self) -> Result<Scene> {
+        Ok(Scene {
+            table: MountTable::read()?,
+            footprint: Footprint::of(self.id())?,
+            notes: Notes::read(&self.locked)?,
+        })
+    }
+
+    /// Decides whether `plan` is done, can be done, or must be refused.
+    fn examine(&self, scene: &Scene, plan: &MountPlan) -> Result<Found> {
+        let provisioning = self.record.intended_parameters().provisioning();
+        let Scene { table, footprint, notes } = scene;
+        let is_ours = |mount: &_| footprint.is_in(mount);
+        let found =
+            planning::examine(table, &plan.note, &plan.options, notes.at(plan.path()), is_ours)?;
+        if found == Found::AlreadyMounted {
+            return Ok(found);
+        }
+        plan.options.check(self.record.access, provisioning)?;
+        for other in notes.mounts.iter().filter(|other| other.path != plan.path()) {
+            if planning::excludes(&other.role, &plan.note.role)
+                && is_mounted_anywhere(table, footprint, &other.path)?
+            {
+                return Err(Error::Exclusive(other.path.clone()));
+            }
+        }
+        Ok(found)
+    }
+
+    /// `is_formatted` says that this very call has just formatted the volume.
+    pub(crate) fn mount_directly(&mut self, plan: &MountPlan, is_formatted: bool) -> Result<()> {
+        if is_formatted {
+            return self.mount_device(plan, |volume| volume.activate_as_it_is()).map(drop);
+        }
+        self.mount_device(plan, Self::activate).map(drop)
+    }
+
+    /// Stages, or mounts directly.
+    fn mount_device(
+        &mut self,
+        plan: &MountPlan,
+        activate: impl FnOnce(&mut Self) -> Result<BlockDevice>,
+    ) -> Result<Found> {
+        let mut scene = self.scene()?;
+        let found = self.examine(&scene, plan)?;
+        self.settle_growth()?;
+        if found == Found::AlreadyMounted {
+            let device = self.activate_as_it_is()?;
+            return match self.grow_at(plan.path(), &device) {
+                Err(Error::CannotGrowMounted) => Ok(found),
+                grown => grown.map(|()| found),
+            };
+        }
+
+        let hides_files =
+            || Ok::<_, Error>(files::list(plan.path())?.is_some_and(|n| !n.is_empty()));
+        if plan.note.role == (Role::Direct { made_path: false })
+            && self.record.access != Access::Block
+            && hides_files()?
+        {
+            return Err(paths::bad(plan.path(), "it would hide files; choose an empty directory"));
+        }
+        self.settings
+            .cgroup_for(self.record.intended_parameters(), scene.notes.io_cgroup.as_ref())?;
+        if scene.footprint.is_empty() {
+            // Whatever these describe ended with the device.
+            scene.notes = Notes::default();
+        }
+        if self.pool().device(self.id())?.map(|device| device.is_claimed()).transpose()?
+            == Some(true)
+        {
+            require_filesystem_options(&scene.notes, plan)?;
+        } else {
+            scene.notes.filesystem_options = plan.options.filesystem_words();
+        }
+        self.attach(scene.notes, plan, |volume| {
+            let device = activate(volume)?;
+            match volume.record.access {
+                Access::Block => volume.bind_device(&device, plan),
+                Access::Filesystem(filesystem) => {
+                    volume.open_filesystem(&device, filesystem, &plan.options.filesystem)
+                }
+            }
+        })?;
+        Ok(found)
+    }
+
+    fn bind_device(&mut self, device: &BlockDevice, plan: &MountPlan) -> Result<DetachedMount> {
+        self.mark_raw()?;
+        if !plan.options.is_read_only() {
+            return proven_bind(&device.path(), device);
+        }
+        let view = devices::read_only_view(self.id(), device, self.record.sector_bytes)?;
+        self.tune(device, self.record.intended_parameters())?;
+        proven_bind(&view.path(), &view)
+    }
+
+    fn publish(&mut self, stage: &MountPlan, target: &MountPlan) -> Result<()> {
+        let scene = self.scene()?;
+        if self.examine(&scene, target)? == Found::AlreadyMounted {
+            return Ok(());
+        }
+        if !scene.table.layers(stage.path()).is_empty() {
+            return self.bind_stage(scene, stage, target);
+        }
+        tracing::warn!(volume = %self.id(), path = ?stage.path(), "not staged, so staging again");
+        self.mount_device(stage, Self::activate)?;
+        let published = self.scene().and_then(|scene| self.bind_stage(scene, stage, target));
+        if published.is_err() {
+            self.undo_stage(stage.path());
+        }
+        published
+    }
+
+    fn bind_stage(&mut self, scene: Scene, stage: &MountPlan, target: &MountPlan) -> Result<()> {
+        let not_proven = || Error::StageNotProven(stage.path().to_owned());
+        let is_ours = |mount: &_| scene.footprint.is_in(mount);
+        let staged = planning::whole_volume_at(&scene.table, stage.path(), is_ours)
+            .ok_or_else(not_proven)?;
+        if staged.has_flag("ro") && !target.options.is_read_only() {
+            return Err(Error::StagedReadOnly(stage.path().to_owned()));
+        }
+        require_filesystem_options(&scene.notes, target)?;
+        self.pool().device(self.id())?.ok_or_else(not_proven)?;
+        self.settle_growth()?;
+        self.attach(scene.notes, target, |volume| {
+            let device = volume.activate_as_it_is()?;
+            match volume.record.access {
+                Access::Block => volume.bind_device(&device, target),
+                Access::Filesystem(_) => proven_bind(stage.path(), &device),
+            }
+        })
+    }
+
+    /// Notes the mount, builds it and attaches it. The caller sends no undo after a failure,
+    /// so this one cleans up.
+    fn attach(
+        &mut self,
+        mut notes: Notes,
+        plan: &MountPlan,
+        build: impl FnOnce(&mut Self) -> Result<DetachedMount>,
+    ) -> Result<()> {
+        let access = self.record.access;
+        let must_make_path = paths::is_missing(plan.path(), access)?;
+        notes.add(plan.note.clone());
+        let attached = notes.write(&self.locked).and_then(|()| {
+            let mount = build(self)?;
+            mount.set(&plan.options.attributes)?;
+            if must_make_path {
+                paths::make(plan.path(), access)?;
+            }
+            Ok(mount.attach(plan.path())?)
+        });
+        match &attached {
+            Ok(()) => tracing::info!(volume = %self.id(), path = ?plan.path(), "mounted"),
+            Err(_) => self.undo_mount(plan.path(), must_make_path),
+        }
+        attached
+    }
+
+    /// Through a writable bind, since the mount itself may be read-only.
+    fn grow_at(&mut self, path: &Path, device: &BlockDevice) -> Result<()> {
+        if !self.record.filesystem_lags() {
+            return Ok(());
+        }
+        let bind = proven_bind(path, device)?;
+        bind.set(&Attributes { flags: [(Flag::ReadOnly, false)].into(), atime: None })?;
+        self.grow_filesystem(&bind)
+    }
+}
+
+fn require_filesystem_options(notes: &Notes, plan: &MountPlan) -> Result<()> {
+    let wanted = plan.options.filesystem_words();
+    match wanted.iter().find(|word| !notes.filesystem_options.contains(word)) {
+        Some(word) => Err(Error::OptionsFixed(key_of(word).to_owned())),
+        None => Ok(()),
+    }
+}
+
+/// Whether the volume is mounted at `path` in this mount namespace or in another: the agent
+/// and a command may each have their own.
+pub(super) fn is_mounted_anywhere(
+    table: &MountTable,
+    footprint: &Footprint,
+    path: &Path,
+) -> Result<bool> {
+    if footprint.is_empty() {
+        return Ok(false);
+    }
+    if table.iter().any(|mount| mount.path == path && footprint.is_in(mount)) {
+        return Ok(true);
+    }
+    let devices: Vec<_> = footprint.devices().cloned().collect();
+    Ok(Holders::mounts_of(&devices)?.has_mount_at(path))
+}

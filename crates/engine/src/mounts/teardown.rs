@@ -1,0 +1,314 @@
+//! Unpublishing, unstaging and unmounting.
+//!
+//! None of it needs the volume's record, its pool or working propagation: a workload must be
+//! able to end whatever else has gone wrong.
+
+use std::path::{Path, PathBuf};
+
+use holdfast_host::files;
+use holdfast_host::mount::{self, Unmounted};
+use holdfast_host::mount_table::{Mount, MountTable};
+use holdfast_host::processes::View;
+use holdfast_pools::VolumeId;
+use holdfast_pools::devices::{self, Footprint};
+
+use super::notes::{Notes, Role};
+use super::setup::is_mounted_anywhere;
+use super::{Caller, Holders, paths, planning, staged_device};
+use crate::catalog::{locate, read_record};
+use crate::volume::{Locked, Volume, release_unknown};
+use crate::{Access, Engine, Error, Result};
+
+/// One volume's mounts, on their way out.
+struct Teardown<'a> {
+    /// `None` if no pool answers for the volume.
+    volume: Option<&'a Locked>,
+    footprint: Footprint,
+    notes: Notes,
+    /// As it was at the start. Mounts only go from here on.
+    table: MountTable,
+    caller: Caller,
+}
+
+impl Engine {
+    /// `id` is `None` for an id that Holdfast cannot have issued.
+    pub fn unpublish(&self, id: Option<VolumeId>, target: &Path, caller: Caller) -> Result<()> {
+        let target = paths::resolve(target)?;
+        match id {
+            Some(id) => self.tear_down(id, caller, |teardown| teardown.unpublish(&target)),
+            None if MountTable::read()?.layers(&target).is_empty() => paths::remove(&target),
+            None => Ok(()),
+        }
+    }
+
+    pub fn unstage(&self, id: VolumeId, staging: &Path, caller: Caller) -> Result<()> {
+        let staging = paths::resolve(staging)?;
+        self.tear_down(id, caller, |teardown| teardown.unstage(&staging))
+    }
+
+    /// Unmounts the volume at `path` or, with none, wherever [`Self::mount`] mounted it.
+    /// Gives the paths that were unmounted.
+    pub fn unmount(&self, id: VolumeId, path: Option<&Path>) -> Result<Vec<PathBuf>> {
+        let path = path.map(paths::resolve).transpose()?;
+        self.tear_down(id, Caller::ThisProcess, |teardown| teardown.unmount(path))
+    }
+
+    fn tear_down<T>(
+        &self,
+        id: VolumeId,
+        caller: Caller,
+        steps: impl FnOnce(&mut Teardown) -> Result<T>,
+    ) -> Result<T> {
+        let located = locate(&self.pools.open(), id)
+            .and_then(|pool| pool.map(|pool| self.lock_in(pool, id)).transpose());
+        let volume = match located {
+            Err(Error::Busy) => return Err(Error::Busy),
+            Err(error) => {
+                tracing::warn!(volume = %id, %error, "tearing down without the pool");
+                None
+            }
+            Ok(volume) => volume,
+        };
+        steps(&mut Teardown::begin(id, volume.as_ref(), caller)?)
+    }
+}
+
+impl<'a> Teardown<'a> {
+    fn begin(id: VolumeId, volume: Option<&'a Locked>, caller: Caller) -> Result<Self> {
+        let notes = volume.map(Notes::read_for_teardown).transpose()?.unwrap_or_default();
+        Ok(Self {
+            volume,
+            footprint: Footprint::of(id)?,
+            notes,
+            table: MountTable::read()?,
+            caller,
+        })
+    }
+
+    fn unpublish(&mut self, target: &Path) -> Result<()> {
+        self.clear(target, true)?;
+        self.drop_idle_views();
+        Ok(())
+    }
+
+    fn unstage(&mut self, staging: &Path) -> Result<()> {
+        let device_file = staged_device(staging);
+        self.refuse_if_published_from(staging)?;
+        self.refuse_if_published_from(&device_file)?;
+        let mut was_mounted = self.clear(staging, false)?;
+        // What else is mounted on the staging directory is not for us to look into.
+        let is_plain_directory = self.table.layers(staging).is_empty();
+        if is_plain_directory || self.notes.at(&device_file).is_some() {
+            was_mounted |= self.clear(&device_file, true)?;
+        }
+        self.release_if_last(was_mounted)
+    }
+
+    fn unmount(&mut self, path: Option<PathBuf>) -> Result<Vec<PathBuf>> {
+        let direct = self.notes.mounts.iter().filter(|n| matches!(n.role, Role::Direct { .. }));
+        let paths = match path {
+            Some(path) => vec![path],
+            None => direct.map(|note| note.path.clone()).collect(),
+        };
+        let mut unmounted = Vec::new();
+        for path in paths {
+            self.refuse_if_published_from(&path)?;
+            let is_here = self.lowest_layer(&self.table, &path)?.is_some();
+            if !is_here && self.is_live(&path)? {
+                return Err(self.in_use()?);
+            }
+            let made_path = match self.notes.at(&path).map(|note| &note.role) {
+                Some(Role::Direct { made_path }) => *made_path,
+                Some(Role::Stage) => path.parent().is_some_and(|up| staged_device(up) == path),
+                Some(Role::Publish { .. }) | None => false,
+            };
+            if self.clear(&path, made_path)? {
+                unmounted.push(path);
+            }
+        }
+        self.release_if_last(!unmounted.is_empty())?;
+        self.drop_idle_views();
+        Ok(unmounted)
+    }
+
+    fn is_live(&self, path: &Path) -> Result<bool> {
+        is_mounted_anywhere(&self.table, &self.footprint, path)
+    }
+
+    fn in_use(&self) -> Result<Error> {
+        Ok(Error::InUse(Holders::of(&self.footprint.devices().cloned().collect::<Vec<_>>())?))
+    }
+
+    fn refuse_if_published_from(&self, path: &Path) -> Result<()> {
+        for note in &self.notes.mounts {
+            let is_from_it = matches!(&note.role, Role::Publish { stage, .. } if stage == path);
+            if is_from_it && self.is_live(&note.path)? {
+                return Err(Error::StillPublished(note.path.clone()));
+            }
+        }
+        Ok(())
+    }
+
+    fn lowest_layer<'t>(&self, table: &'t MountTable, path: &Path) -> Result<Option<&'t Mount>> {
+        for layer in table.layers(path) {
+            if self.footprint.is_in(layer) || self.footprint.was_in(layer)? {
+                return Ok(Some(layer));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Unmounts the volume at `path` and forgets that it was there. Tells whether it was.
+    fn clear(&mut self, path: &Path, remove_path: bool) -> Result<bool> {
+        let lowest = self.lowest_layer(&self.table, path)?;
+        let has_foreign_mount = self.table.layers(path).first().copied() != lowest;
+        let mut was_mounted =
+            self.unmount_all(path, self.table.clone(), || Ok(MountTable::read()?), mount::unmount)?;
+        if let Caller::Process(pid) = self.caller {
+            // Where propagation is broken, the caller keeps a copy of its own.
+            let theirs = || match self.caller.view() {
+                View::Other(table) => Ok(table),
+                View::Same | View::Hidden => Ok(MountTable::default()),
+            };
+            was_mounted |=
+                self.unmount_all(path, theirs()?, theirs, |path| mount::unmount_for(pid, path))?;
+        }
+        if has_foreign_mount {
+            tracing::warn!(?path, "a mount that is not this volume's was left in place");
+        } else if remove_path {
+            paths::remove(path)?;
+        }
+        if let Some(volume) = self.volume
+            && self.notes.remove(path)
+            && let Err(error) = self.notes.write(volume)
+        {
+            // A note without its mount counts for nothing.
+            tracing::warn!(%error, "a note on an ended mount was kept");
+        }
+        Ok(was_mounted)
+    }
+
+    fn unmount_all(
+        &self,
+        path: &Path,
+        mut table: MountTable,
+        read: impl Fn() -> Result<MountTable>,
+        unmount: impl Fn(&Path) -> holdfast_host::Result<Unmounted>,
+    ) -> Result<bool> {
+        let Some(lowest) = self.lowest_layer(&table, path)? else { return Ok(false) };
+        let mut order = planning::unmount_order(&table, lowest)?;
+        // One unmount may take others along, so look again after each. The bound keeps a
+        // workload that goes on mounting from holding the call for ever.
+        for _ in 0..order.len() {
+            let Some(next) = order.first() else { break };
+            if unmount(next)? == Unmounted::Busy {
+                break;
+            }
+            if order.len() > 1 {
+                table = read()?;
+            }
+            let lowest = self.lowest_layer(&table, path)?.filter(|_| order.len() > 1);
+            let Some(lowest) = lowest else {
+                tracing::info!(?path, "unmounted");
+                return Ok(true);
+            };
+            order = planning::unmount_order(&table, lowest)?;
+        }
+        Err(self.in_use()?)
+    }
+
+    /// Lets the device go unless another noted mount needs it.
+    fn release_if_last(&self, was_mounted: bool) -> Result<()> {
+        let Some(volume) = self.volume else {
+            // With no mount and no pool to go by, the devices may be another agent's.
+            if was_mounted || self.footprint.has_lost_its_storage()? {
+                release_unknown(&self.footprint)?;
+            }
+            return Ok(());
+        };
+        for note in &self.notes.mounts {
+            if self.is_live(&note.path)? {
+                return Ok(());
+            }
+        }
+        let record = read_record(&*volume.pool, volume.id).ok().flatten();
+        volume.release(record.map(|record| record.access))?;
+        Ok(volume.pool.records().remove_mount_notes(volume.id)?)
+    }
+
+    /// A view that is still open, or that this misses, goes with the volume's device.
+    fn drop_idle_views(&self) {
+        let Some(volume) = self.volume else { return };
+        let dropped = || -> Result<()> {
+            let Some(device) = volume.pool.device(volume.id)? else { return Ok(()) };
+            for view in devices::views_of(volume.id, &device)? {
+                if Holders::mounts_of(std::slice::from_ref(&view.device))?.is_empty() {
+                    view.detach()?;
+                }
+            }
+            Ok(())
+        };
+        if let Err(error) = dropped() {
+            tracing::warn!(volume = %volume.id, %error, "a read-only view stays until unstage");
+        }
+    }
+}
+
+impl Volume<'_> {
+    /// Takes back what a mount that failed has left.
+    pub(super) fn undo_mount(&self, path: &Path, made_path: bool) {
+        self.undo(|teardown| {
+            teardown.clear(path, made_path)?;
+            teardown.release_if_last(false)?;
+            teardown.drop_idle_views();
+            Ok(())
+        });
+    }
+
+    pub(super) fn undo_stage(&self, path: &Path) {
+        self.undo_mount(path, self.record.access == Access::Block);
+    }
+
+    fn undo(&self, steps: impl FnOnce(&mut Teardown) -> Result<()>) {
+        let teardown = Teardown::begin(self.id(), Some(&self.locked), Caller::ThisProcess);
+        if let Err(error) = teardown.and_then(|mut teardown| steps(&mut teardown)) {
+            tracing::warn!(volume = %self.id(), %error, "a failed mount is not yet cleaned up");
+        }
+    }
+}
+
+impl Locked {
+    /// The quick and usual way to find a volume in use.
+    pub(crate) fn refuse_if_mounted_here(&self) -> Result<()> {
+        let footprint = Footprint::of(self.id)?;
+        if footprint.is_empty() {
+            return Ok(());
+        }
+        let table = MountTable::read()?;
+        let ours = table.iter().filter(|mount| footprint.is_in(mount));
+        let holders = Holders::mounted_here(ours.map(|mount| mount.path.clone()));
+        if holders.is_empty() { Ok(()) } else { Err(Error::InUse(holders)) }
+    }
+
+    /// Lets go of a device that a crash left with no mount. Nobody asked for this, so any
+    /// doubt leaves the device alone.
+    pub(crate) fn release_if_abandoned(&self, access: Access) -> Result<()> {
+        if let Some(device) = self.pool.device(self.id)? {
+            if device.is_claimed()? {
+                return Ok(());
+            }
+            if access == Access::Block {
+                // Only a mount shows that it is wanted, and this process may not see them all.
+                for note in Notes::read(self)?.mounts {
+                    if note.path.parent().map(files::kind).transpose()?.flatten().is_none() {
+                        return Ok(());
+                    }
+                }
+            }
+        }
+        match self.refuse_if_mounted_here().and_then(|()| self.release(Some(access))) {
+            Err(Error::InUse(_)) => Ok(()),
+            released => released,
+        }
+    }
+}

@@ -1,0 +1,131 @@
+//! Growing a volume and changing its parameters.
+
+use holdfast_pools::{Provisioning, VolumeId};
+
+use super::SizeRange;
+use crate::mounts::Notes;
+use crate::parameters::{ParameterError, Parameters};
+use crate::volume::Volume;
+use crate::{Engine, Error, Record, Result, WantedAccess};
+
+impl Engine {
+    /// Grows the storage and its device. The filesystem follows at
+    /// [`Self::grow_filesystem`] or at the next mount.
+    pub fn expand(
+        &self,
+        id: VolumeId,
+        size: SizeRange,
+        access: Option<WantedAccess>,
+    ) -> Result<Record> {
+        self.with_room(|| {
+            let mut volume = self.hold_ready(id)?;
+            access.map(|wanted| volume.record.access.require(wanted)).transpose()?;
+            volume.settle_growth()?;
+            let size_bytes = volume.record.size_bytes;
+            if size.limit.is_some_and(|limit| limit < size_bytes) {
+                return Err(Error::CannotShrink { size_bytes });
+            }
+            if !size.contains(size_bytes) {
+                let target = size.choose(volume.record.access, volume.pool().size_limit()?)?;
+                volume.commit(|record| record.growing_to_bytes = Some(target))?;
+                volume.finish_growth()?;
+            }
+            volume.resize_device()?;
+            Ok(volume.record)
+        })
+    }
+
+    /// Every error but [`Error::Unfinished`] means that this call changed nothing.
+    pub fn modify(&self, id: VolumeId, changes: &Parameters) -> Result<Record> {
+        self.with_room(|| {
+            let mut volume = self.hold_ready(id)?;
+            let target = volume.record.intended_parameters().overlaid_with(changes);
+            volume.check_change(&target)?;
+            volume
+                .commit(|record| record.changing_to = Some(target))
+                .and_then(|()| volume.finish_change())
+                .map_err(|error| Error::Unfinished(Box::new(error)))?;
+            Ok(volume.record)
+        })
+    }
+}
+
+impl Volume<'_> {
+    /// Finishes the recorded growth or, if the pool cannot, undoes it.
+    fn finish_growth(&mut self) -> Result<()> {
+        let Some(target) = self.record.growing_to_bytes else { return Ok(()) };
+        let Record { id, size_bytes, .. } = self.record;
+        if let Err(error) = self.pool().grow(id, target) {
+            // No device has shown the new part, so it should be empty. Make sure.
+            if !self.pool().holds_data(id, size_bytes)? {
+                self.pool().truncate(id, size_bytes)?;
+            }
+            self.commit(|record| record.growing_to_bytes = None)?;
+            return Err(error.into());
+        }
+        self.commit(|record| {
+            record.size_bytes = target.max(size_bytes);
+            record.growing_to_bytes = None;
+        })?;
+        tracing::info!(volume = %id, size_bytes = target, "expanded");
+        Ok(())
+    }
+
+    /// Leaves no growth half done, so that a device can be given the storage's size.
+    pub(crate) fn settle_growth(&mut self) -> Result<()> {
+        match self.finish_growth() {
+            Err(error @ Error::NoSpace { .. }) => {
+                tracing::warn!(volume = %self.id(), %error, "an unfinished growth was undone");
+                Ok(())
+            }
+            outcome => outcome,
+        }
+    }
+
+    pub(crate) fn resize_device(&self) -> Result<()> {
+        if self.pool().device(self.id())?.is_some() {
+            self.pool().activate(self.id(), self.record.sector_bytes)?;
+        }
+        Ok(())
+    }
+
+    fn must_thicken(&self, target: &Parameters) -> Result<bool> {
+        let storage = self.storage()?;
+        Ok(target.provisioning() == Provisioning::Thick
+            && (self.record.parameters.provisioning() == Provisioning::Thin
+                || storage.provisioning == Provisioning::Thin
+                || storage.unallocated_bytes() > 0))
+    }
+
+    /// Has no side effect.
+    fn check_change(&self, target: &Parameters) -> Result<()> {
+        target.check(self.record.access.filesystem().is_some())?;
+        if target.provisioning() == Provisioning::Thin
+            && self.storage()?.provisioning == Provisioning::Thick
+        {
+            return Err(ParameterError::ThickToThin.into());
+        }
+        self.settings.cgroup_for(target, Notes::read(&self.locked)?.io_cgroup.as_ref())?;
+        if self.must_thicken(target)? {
+            self.pool().check_room_to_thicken(self.id())?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn finish_change(&mut self) -> Result<()> {
+        let Some(target) = self.record.changing_to.clone() else { return Ok(()) };
+        if self.must_thicken(&target)? {
+            self.settle_growth()?;
+            self.pool().thicken(self.id())?;
+        }
+        if let Some(device) = self.pool().device(self.id())? {
+            self.tune(&device, &target)?;
+        }
+        self.commit(|record| {
+            record.parameters = target;
+            record.changing_to = None;
+        })?;
+        tracing::info!(volume = %self.id(), parameters = ?self.record.parameters.to_text(), "modified");
+        Ok(())
+    }
+}

@@ -1,0 +1,205 @@
+//! Making a volume, once for each name.
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use holdfast_pools::{NameKey, Pool, VolumeId};
+
+use super::SizeRange;
+use crate::catalog::named;
+use crate::mounts::MountPlan;
+use crate::parameters::{Key, Parameters};
+use crate::volume::Volume;
+use crate::{
+    Access, Contents, DEFAULT_POOL, Engine, Error, Filesystem, MountRequest, Record, Result, State,
+    WantedAccess, text,
+};
+
+#[derive(Clone, Debug)]
+pub struct CreateRequest {
+    pub name: String,
+    pub size: SizeRange,
+    pub access: WantedAccess,
+    pub parameters: Parameters,
+}
+
+#[derive(Clone, Debug)]
+pub enum Created {
+    New(Record),
+    Already(Record),
+}
+
+impl Created {
+    pub fn record(&self) -> &Record {
+        let (Self::New(record) | Self::Already(record)) = self;
+        record
+    }
+}
+
+impl WantedAccess {
+    /// What a new volume with these parameters would be.
+    pub fn settle(self, parameters: &Parameters) -> Access {
+        match self {
+            Self::Block => Access::Block,
+            Self::Filesystem(named) => {
+                Access::Filesystem(named.or(parameters.filesystem()).unwrap_or(Filesystem::Ext4))
+            }
+        }
+    }
+}
+
+impl Parameters {
+    pub fn pool_name(&self) -> String {
+        self.text(Key::Pool).unwrap_or_else(|| DEFAULT_POOL.to_owned())
+    }
+}
+
+impl CreateRequest {
+    /// The first way in which an existing volume is not what this asks for.
+    fn difference(&self, pool: &dyn Pool, record: &Record) -> Option<String> {
+        let wanted = self.parameters.for_record();
+        if pool.spec().name != self.parameters.pool_name() {
+            Some("pool".to_owned())
+        } else if !self.size.contains(record.size_bytes) {
+            Some(format!("size ({})", text::size::exact(record.size_bytes)))
+        } else if record.access != self.access.settle(&self.parameters) {
+            Some(format!("type ({})", record.access.name()))
+        } else {
+            wanted.difference(&record.created_with)?;
+            wanted.difference(record.intended_parameters()).map(|key| key.to_string())
+        }
+    }
+}
+
+impl Engine {
+    pub fn create(&self, request: &CreateRequest) -> Result<Created> {
+        self.with_room(|| {
+            let mut volume = self.begin_create(request)?;
+            if volume.record.state == State::Ready {
+                return Ok(Created::Already(volume.record));
+            }
+            volume.finish_create()?;
+            Ok(Created::New(volume.record))
+        })
+    }
+
+    /// As [`Self::create`] and then [`Self::mount`], but faster. If the mount fails, a new
+    /// volume is removed again.
+    pub fn create_mounted(&self, request: &CreateRequest, mount: &MountRequest) -> Result<Created> {
+        let access = request.access.settle(&request.parameters);
+        let plan = MountPlan::direct(self, mount, access)?;
+        let (mut volume, is_new) = self.with_room(|| {
+            let mut volume = self.begin_create(request)?;
+            let is_new = volume.record.state == State::Creating;
+            if is_new {
+                let made = volume.while_preparing_device(|volume| {
+                    volume.allocate()?;
+                    volume.format_if_blank()
+                });
+                volume.undo_create_after(made)?;
+            }
+            Ok((volume, is_new))
+        })?;
+        let mounted = volume.mount_directly(&plan, is_new);
+        if is_new {
+            volume.undo_create_after(mounted)?;
+            return Ok(Created::New(volume.record));
+        }
+        mounted.map(|()| Created::Already(volume.record))
+    }
+
+    /// Checks all that can be checked without a pool.
+    pub(crate) fn check_new_volume(&self, access: Access, parameters: &Parameters) -> Result<()> {
+        parameters.check(access != Access::Block)?;
+        self.settings.cgroup_for(parameters, None)?;
+        access.filesystem().map(Filesystem::require_tools).transpose()?;
+        Ok(())
+    }
+
+    /// Gives the volume that has the name, or records the intent to make one.
+    fn begin_create(&self, request: &CreateRequest) -> Result<Volume<'_>> {
+        text::check_volume_name(&request.name)?;
+        let access = request.access.settle(&request.parameters);
+        self.check_new_volume(access, &request.parameters)?;
+        let open = self.pools.open();
+        let pool = self.pool_named(&open, &request.parameters.pool_name())?;
+        let size_bytes = request.size.choose(access, pool.size_limit()?)?;
+
+        let key = NameKey::of(&request.name);
+        let mut name_lock = self.lock_name(&open, key)?;
+        for (holder, record) in named(&open, &request.name)? {
+            if matches!(record.state, State::Quarantined(_)) {
+                continue;
+            }
+            let mut volume = self.load(name_lock.take(&*holder, record.id)?)?;
+            if record.state == State::Ready {
+                if let Some(difference) = request.difference(&*holder, &record) {
+                    return Err(Error::AlreadyExists { name: record.name, difference });
+                }
+                volume.storage()?;
+                return Ok(volume);
+            }
+            volume.finish_removal()?;
+            name_lock.give_back(volume.locked);
+        }
+
+        let id = VolumeId::new(key, pool.uuid());
+        let record = new_record(request, &pool, id, size_bytes)?;
+        let locked = name_lock.take(&*pool, id)?;
+        let mut volume = Volume { locked, record, settings: &self.settings };
+        pool.records().make_room(key)?;
+        let recorded = volume.commit(|_| {});
+        volume.undo_create_after(recorded)?;
+        Ok(volume)
+    }
+}
+
+fn new_record(
+    request: &CreateRequest,
+    pool: &Arc<dyn Pool>,
+    id: VolumeId,
+    size_bytes: u64,
+) -> Result<Record> {
+    Ok(Record {
+        id,
+        name: request.name.clone(),
+        created_at: SystemTime::now(),
+        state: State::Creating,
+        size_bytes,
+        sector_bytes: pool.sector_bytes()?,
+        access: request.access.settle(&request.parameters),
+        contents: Contents::Blank { format_begun: false },
+        parameters: request.parameters.for_record(),
+        created_with: request.parameters.for_record(),
+        workload: request.parameters.workload().clone(),
+        epoch: 1,
+        growing_to_bytes: None,
+        changing_to: None,
+    })
+}
+
+impl Volume<'_> {
+    fn allocate(&mut self) -> Result<()> {
+        let Record { id, size_bytes, .. } = self.record;
+        self.pool().allocate(id, size_bytes, self.record.parameters.provisioning())?;
+        self.commit(|record| record.state = State::Ready)?;
+        tracing::info!(volume = %id, name = self.record.name, size_bytes, "created");
+        Ok(())
+    }
+
+    fn finish_create(&mut self) -> Result<()> {
+        let made = self.allocate();
+        self.undo_create_after(made)
+    }
+
+    /// Removes a volume that this call made and could not hand over. Its lock has been held
+    /// from the start, so nobody has used it.
+    fn undo_create_after(&mut self, outcome: Result<()>) -> Result<()> {
+        if outcome.is_err()
+            && let Err(error) = self.destroy()
+        {
+            tracing::warn!(volume = %self.id(), %error, "a volume that failed is not yet removed");
+        }
+        outcome
+    }
+}

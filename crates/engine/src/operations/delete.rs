@@ -1,0 +1,120 @@
+//! Deleting volumes, keeping them in quarantine and bringing them back.
+
+use std::time::{Duration, SystemTime};
+
+use holdfast_pools::VolumeId;
+
+use crate::catalog::{locate, named};
+use crate::volume::Volume;
+use crate::{Contents, Engine, Error, Quarantine, Record, Result, State};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Deletion {
+    /// Keeps the volume for its `undeleteWindow`, if it has one.
+    AsConfigured,
+    /// Keeps it for its pool's `quarantineFor`, or its `undeleteWindow` if that is longer.
+    Quarantine { reason: String },
+    /// Destroys it at once, also if it is in quarantine.
+    Purge,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Deleted {
+    Destroyed,
+    Quarantined { until: SystemTime },
+    AlreadyGone,
+}
+
+impl Engine {
+    pub fn delete(&self, id: VolumeId, how: &Deletion) -> Result<Deleted> {
+        let mut volume = match self.hold(id) {
+            Err(Error::NotFound(_)) => return self.tidy_after(id).map(|()| Deleted::AlreadyGone),
+            held => held?,
+        };
+        let window = volume.record.intended_parameters().undelete_window();
+        let (keep_for, reason) = match (&volume.record.state, how) {
+            (State::Creating | State::Deleting, _) => {
+                return volume.finish_removal().map(|()| Deleted::Destroyed);
+            }
+            (_, Deletion::Purge) => (Duration::ZERO, ""),
+            (State::Quarantined(kept), _) => return Ok(Deleted::Quarantined { until: kept.until }),
+            (State::Ready, Deletion::AsConfigured) => (window, "deleted"),
+            (State::Ready, Deletion::Quarantine { reason }) => {
+                (window.max(volume.pool().spec().quarantine_for), reason.as_str())
+            }
+        };
+        if keep_for.is_zero() && !matches!(how, Deletion::Quarantine { .. }) {
+            return volume.destroy().map(|()| Deleted::Destroyed);
+        }
+        volume.prove_unused()?;
+        let since = SystemTime::now();
+        let until = since.checked_add(keep_for).unwrap_or(since);
+        let quarantine = Quarantine { since, until, reason: reason.to_owned() };
+        volume.commit(|record| record.state = State::Quarantined(quarantine))?;
+        tracing::info!(volume = %id, name = volume.record.name, reason, "quarantined");
+        Ok(Deleted::Quarantined { until })
+    }
+
+    /// An earlier try may have ended between the record and its directory.
+    fn tidy_after(&self, id: VolumeId) -> Result<()> {
+        self.pools.open().available.iter().try_for_each(|pool| self.tidy(&**pool, id.key()))
+    }
+
+    /// Brings back a quarantined volume, with its id. One that is not deleted stays as it is.
+    pub fn undelete(&self, id: VolumeId) -> Result<Record> {
+        let open = self.pools.open();
+        let pool = locate(&open, id)?.ok_or_else(|| Error::NotFound(id.to_string()))?;
+        let mut name_lock = self.lock_name(&open, id.key())?;
+        let mut volume = self.load(name_lock.take(&*pool, id)?)?;
+        if !matches!(volume.record.state, State::Quarantined(_)) {
+            return volume.record.require_ready().map(|()| volume.record);
+        }
+        let has_the_name = |record: &Record| matches!(record.state, State::Ready | State::Creating);
+        let namesakes = named(&open, &volume.record.name)?;
+        if let Some((_, holder)) = namesakes.into_iter().find(|(_, other)| has_the_name(other)) {
+            return Err(Error::NameTaken { name: holder.name, holder: holder.id });
+        }
+        volume.storage()?;
+        volume.commit(|record| record.state = State::Ready)?;
+        tracing::info!(volume = %id, name = volume.record.name, "undeleted");
+        Ok(volume.record)
+    }
+}
+
+impl Record {
+    pub(crate) fn quarantine_is_over(&self) -> bool {
+        matches!(&self.state, State::Quarantined(kept) if kept.until <= SystemTime::now())
+    }
+}
+
+impl Volume<'_> {
+    fn prove_unused(&self) -> Result<()> {
+        self.locked.refuse_if_mounted_here()?;
+        self.locked.release(Some(self.record.access))?;
+        self.pool().refuse_foreign_devices(self.id())?;
+        Ok(self.pool().records().remove_mount_notes(self.id())?)
+    }
+
+    pub(super) fn destroy(&mut self) -> Result<()> {
+        self.prove_unused()?;
+        if self.record.state != State::Deleting {
+            self.commit(|record| record.state = State::Deleting)?;
+        }
+        self.pool().free(self.id())?;
+        self.pool().records().remove(self.id())?;
+        tracing::info!(volume = %self.id(), name = self.record.name, "destroyed");
+        Ok(())
+    }
+
+    /// Finishes a delete, or undoes a create, that was cut short.
+    pub(super) fn finish_removal(&mut self) -> Result<()> {
+        let is_untouched = || -> Result<bool> {
+            let is_blank = self.record.contents == Contents::Blank { format_begun: false };
+            Ok(is_blank && !self.pool().holds_data(self.id(), 0)?)
+        };
+        if self.record.state != State::Deleting && !is_untouched()? {
+            return Err(Error::UnexpectedData);
+        }
+        self.destroy()
+    }
+}

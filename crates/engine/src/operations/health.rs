@@ -1,0 +1,55 @@
+//! What can be wrong with a volume.
+
+use holdfast_host::filesystem::ext4;
+use holdfast_host::mount_table::{Mount, MountTable};
+use holdfast_host::{BlockDevice, files};
+use holdfast_pools::{Pool, Provisioning, Storage};
+
+use crate::{Contents, Record, Result};
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Problem {
+    /// The error that any call on the volume would give.
+    #[error("{0}")]
+    Unusable(String),
+    #[error("its storage is missing; restore it, or delete the volume")]
+    StorageMissing,
+    #[error("its storage is shorter than it was; restore it from a backup")]
+    StorageShort,
+    #[error("part of its space is not reserved; modify it with provisioning=thick to reserve it")]
+    NotReserved,
+    #[error("it is thin and its pool is running out of space; free some before writes fail")]
+    PoolRunningOut,
+    #[error("its filesystem has met errors; check the disk, then unmount and mount the volume")]
+    FilesystemErrors,
+}
+
+pub(super) fn of_storage(
+    pool: &dyn Pool,
+    record: &Record,
+    storage: Option<&Storage>,
+) -> Result<Option<Problem>> {
+    let Some(storage) = storage else { return Ok(Some(Problem::StorageMissing)) };
+    let is_being_formatted = record.contents == Contents::Blank { format_begun: true };
+    Ok(match storage.provisioning {
+        _ if storage.size_bytes < record.size_bytes => Some(Problem::StorageShort),
+        Provisioning::Thick => (storage.allocated_bytes < record.size_bytes && !is_being_formatted)
+            .then_some(Problem::NotReserved),
+        Provisioning::Thin => pool.is_running_out()?.then_some(Problem::PoolRunningOut),
+    })
+}
+
+pub(super) fn of_filesystem(
+    device: &BlockDevice,
+    mount: &Mount,
+    table: &MountTable,
+) -> Result<Option<Problem>> {
+    // Holdfast never makes the filesystem itself read-only, only mounts of it.
+    let has_stopped = |option| matches!(option, "ro" | "emergency_ro" | "shutdown");
+    let is_reachable = || table.covering(&mount.path) == Some(mount);
+    let failed = mount.filesystem_options.split(',').any(has_stopped)
+        || ext4::error_count(device)? > 0
+        // XFS shows that it has shut down only by failing every call.
+        || (mount.filesystem == "xfs" && is_reachable() && files::kind(&mount.path).is_err());
+    Ok(failed.then_some(Problem::FilesystemErrors))
+}

@@ -1,0 +1,218 @@
+//! Looking at volumes. Nothing here takes a lock or changes anything.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use holdfast_host::files::{self, Usage};
+use holdfast_host::mount_table::MountTable;
+use holdfast_pools::devices::Footprint;
+use holdfast_pools::{NameKey, Pool, VolumeId};
+use uuid::Uuid;
+
+use super::health::{self, Problem};
+use crate::catalog::{read_record, unavailable};
+use crate::parameters::{Key, Parameters};
+use crate::{Engine, Error, Record, Result, State, WantedAccess, mounts};
+
+#[derive(Clone, Debug)]
+pub struct VolumeStatus {
+    pub id: VolumeId,
+    pub pool_name: String,
+    pub pool_uuid: Uuid,
+    /// `None` if it is damaged or missing; `problems` then says so.
+    pub record: Option<Record>,
+    pub allocated_bytes: Option<u64>,
+    pub device: Option<PathBuf>,
+    pub mounts: Vec<MountStatus>,
+    pub problems: Vec<Problem>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct MountStatus {
+    pub path: PathBuf,
+    pub read_only: bool,
+}
+
+#[derive(Debug, Default)]
+pub struct Listing {
+    /// In the order of their ids.
+    pub volumes: Vec<VolumeStatus>,
+    pub has_more: bool,
+    /// The pools whose volumes could not be listed.
+    pub failures: Vec<Error>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Stats {
+    pub size_bytes: u64,
+    /// `None` for a block volume.
+    pub usage: Option<Usage>,
+    pub problems: Vec<Problem>,
+}
+
+impl VolumeStatus {
+    /// Whether an orchestrator should see it. A damaged volume still exists.
+    pub fn is_live(&self) -> bool {
+        self.record.as_ref().is_none_or(|record| record.state == State::Ready)
+    }
+}
+
+impl Engine {
+    pub fn status(&self, id: VolumeId) -> Result<VolumeStatus> {
+        self.status_by(id, &mut LazyTable::default())
+    }
+
+    fn status_by(&self, id: VolumeId, table: &mut LazyTable) -> Result<VolumeStatus> {
+        status_in(&*self.pool_of(id)?, id, table)?.ok_or_else(|| Error::NotFound(id.to_string()))
+    }
+
+    /// The volumes after `after` that `wanted` picks, up to `most` of them. Only those that
+    /// are looked at are read.
+    pub fn list(
+        &self,
+        after: Option<VolumeId>,
+        most: usize,
+        wanted: impl Fn(&VolumeStatus) -> bool,
+    ) -> Result<Listing> {
+        let open = self.pools.open();
+        let mut listing = Listing {
+            failures: open.failed.iter().map(unavailable).collect(),
+            ..Listing::default()
+        };
+        let mut table = LazyTable::default();
+        for (key, stored) in keys_of(&open.available)? {
+            if after.is_some_and(|after| key < after.key()) {
+                continue;
+            }
+            let mut ids = stored;
+            for (index, pool) in open.available.iter().enumerate() {
+                ids.extend(pool.records().ids(key)?.into_iter().map(|id| (id, index)));
+            }
+            for (id, index) in ids.into_iter().filter(|(id, _)| Some(*id) > after) {
+                let Some(pool) = open.available.get(index) else { continue };
+                let Some(status) = status_in(&**pool, id, &mut table)?.filter(&wanted) else {
+                    continue;
+                };
+                if listing.volumes.len() == most {
+                    listing.has_more = true;
+                    return Ok(listing);
+                }
+                listing.volumes.push(status);
+            }
+        }
+        Ok(listing)
+    }
+
+    /// Every record that can be read.
+    pub(crate) fn records(&self) -> Result<Vec<Record>> {
+        let listing = self.list(None, usize::MAX, |_| true)?;
+        Ok(listing.volumes.into_iter().filter_map(|volume| volume.record).collect())
+    }
+
+    /// The record of a volume that is ready for use.
+    pub fn record(&self, id: VolumeId) -> Result<Record> {
+        let record = read_record(&*self.pool_of(id)?, id)?;
+        let record = record.ok_or_else(|| Error::NotFound(id.to_string()))?;
+        record.require_ready().map(|()| record)
+    }
+
+    /// The first of `parameters` that the volume neither has nor was created with.
+    pub fn contradiction(&self, record: &Record, parameters: &Parameters) -> Result<Option<Key>> {
+        let pool = self.pool_of(record.id)?.spec().name.clone();
+        if parameters.text(Key::Pool).is_some_and(|named| named != pool) {
+            return Ok(Some(Key::Pool));
+        }
+        let filesystem = WantedAccess::Filesystem(parameters.filesystem());
+        if record.access.filesystem().is_some() && record.access.require(filesystem).is_err() {
+            return Ok(Some(Key::FsType));
+        }
+        let given = parameters.for_record();
+        Ok(given.contradiction(&record.created_with).and(given.contradiction(&record.parameters)))
+    }
+
+    /// Measures the volume where it is staged or published.
+    pub fn stats(&self, id: VolumeId, path: &Path) -> Result<Stats> {
+        let mut table = LazyTable::default();
+        let status = self.status_by(id, &mut table)?;
+        let footprint = Footprint::of(id)?;
+        let (mount, device) = mounts::find_at(table.get()?, &footprint, path)?;
+        let usage = (mount.device == device.number).then(|| files::usage(&mount.path));
+        let usage = match usage.transpose() {
+            // The condition is worth more than the figures.
+            Err(_) if !status.problems.is_empty() => None,
+            usage => usage?,
+        };
+        Ok(Stats { size_bytes: device.size()?, usage, problems: status.problems })
+    }
+}
+
+/// Every key in use, with the volumes that have storage under it and their pools' positions.
+fn keys_of(pools: &[Arc<dyn Pool>]) -> Result<BTreeMap<NameKey, BTreeSet<(VolumeId, usize)>>> {
+    let mut keys: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
+    for (index, pool) in pools.iter().enumerate() {
+        for key in pool.records().keys()? {
+            keys.entry(key).or_default();
+        }
+        for id in pool.stored_ids()? {
+            keys.entry(id.key()).or_default().insert((id, index));
+        }
+    }
+    Ok(keys)
+}
+
+/// The mount table, read only if some volume is active.
+#[derive(Default)]
+struct LazyTable(Option<MountTable>);
+
+impl LazyTable {
+    fn get(&mut self) -> Result<&MountTable> {
+        let table = self.0.take().map_or_else(MountTable::read, Ok)?;
+        Ok(self.0.insert(table))
+    }
+}
+
+fn status_in(pool: &dyn Pool, id: VolumeId, table: &mut LazyTable) -> Result<Option<VolumeStatus>> {
+    let mut status = VolumeStatus {
+        id,
+        pool_name: pool.spec().name.clone(),
+        pool_uuid: pool.uuid(),
+        record: None,
+        allocated_bytes: None,
+        device: None,
+        mounts: Vec::new(),
+        problems: Vec::new(),
+    };
+    match read_record(pool, id) {
+        Ok(None) => return Ok(None),
+        Ok(record) => status.record = record,
+        Err(error) => status.problems.push(Problem::Unusable(error.to_string())),
+    }
+    // One volume's trouble hides no other volume.
+    if let Err(error) = observe(pool, &mut status, table) {
+        status.problems.push(Problem::Unusable(error.to_string()));
+    }
+    Ok(Some(status))
+}
+
+fn observe(pool: &dyn Pool, status: &mut VolumeStatus, table: &mut LazyTable) -> Result<()> {
+    let storage = pool.storage(status.id)?;
+    status.allocated_bytes = storage.as_ref().map(|storage| storage.allocated_bytes);
+    if let Some(record) = &status.record
+        && !matches!(record.state, State::Creating | State::Deleting)
+    {
+        status.problems.extend(health::of_storage(pool, record, storage.as_ref())?);
+    }
+    let Some(device) = pool.device(status.id)? else { return Ok(()) };
+    status.device = Some(device.path());
+    let (table, footprint) = (table.get()?, Footprint::of(status.id)?);
+    status.mounts = table
+        .iter()
+        .filter(|mount| footprint.is_in(mount))
+        .map(|mount| MountStatus { path: mount.path.clone(), read_only: mount.has_flag("ro") })
+        .collect();
+    if let Some(mount) = table.iter().find(|mount| mount.device == device.number) {
+        status.problems.extend(health::of_filesystem(&device, mount, table)?);
+    }
+    Ok(())
+}

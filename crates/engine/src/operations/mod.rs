@@ -1,0 +1,17 @@
+//! The calls that make, change, show and remove volumes.
+
+mod change;
+mod create;
+mod delete;
+mod health;
+mod inspect;
+mod pools;
+mod recover;
+mod sizing;
+
+pub use create::{CreateRequest, Created};
+pub use delete::{Deleted, Deletion};
+pub use health::Problem;
+pub use inspect::{Listing, MountStatus, Stats, VolumeStatus};
+pub use pools::{PoolStatus, Room};
+pub use sizing::SizeRange;

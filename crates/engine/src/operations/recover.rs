@@ -1,0 +1,124 @@
+//! Finishing what a crash cut short, and ending quarantines.
+
+use std::sync::Arc;
+
+use holdfast_host::mount_table::MountTable;
+use holdfast_pools::devices::{self, Footprint};
+use holdfast_pools::{NameKey, Pool, VolumeId};
+
+use crate::catalog::{read_record, unavailable};
+use crate::volume::Volume;
+use crate::{Engine, Error, Record, Result, State};
+
+impl Engine {
+    /// Safe at any time, beside any call. It disturbs no mounted volume, leaves alone what it
+    /// cannot identify, and goes on past failures, which it returns.
+    pub fn recover(&self) -> Vec<(Option<VolumeId>, Error)> {
+        let open = self.pools.open();
+        let mut failures: Vec<_> = open.failed.iter().map(|f| (None, unavailable(f))).collect();
+        for pool in &open.available {
+            if let Err(error) = self.recover_pool(pool, &mut failures) {
+                failures.push((None, error));
+            }
+        }
+        failures
+    }
+
+    fn recover_pool(
+        &self,
+        pool: &Arc<dyn Pool>,
+        failures: &mut Vec<(Option<VolumeId>, Error)>,
+    ) -> Result<()> {
+        let table = MountTable::read()?;
+        for key in pool.records().keys()? {
+            let ids = self.tidy(&**pool, key).and_then(|()| Ok(pool.records().ids(key)?));
+            for id in ids.map_err(|error| failures.push((None, error))).unwrap_or_default() {
+                match self.recover_volume(pool, id, &table) {
+                    Ok(()) | Err(Error::NotFound(_)) => {}
+                    Err(error) => failures.push((Some(id), error)),
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn tidy(&self, pool: &dyn Pool, key: NameKey) -> Result<()> {
+        if pool.records().is_untidy(key)? {
+            let _lock = self.lock_key(pool, key)?;
+            pool.records().tidy(key)?;
+        }
+        Ok(())
+    }
+
+    fn recover_volume(&self, pool: &Arc<dyn Pool>, id: VolumeId, table: &MountTable) -> Result<()> {
+        // A first look without the lock, so that the volumes that are well cost little.
+        let Some(record) = read_record(&**pool, id)? else { return Ok(()) };
+        if needs_attention(&record, table)? {
+            self.load(self.lock_in(Arc::clone(pool), id)?)?.recover()?;
+        }
+        Ok(())
+    }
+
+    /// Tries again, if there was no room, after ending the quarantines that are over. With no
+    /// agent running, nothing else ends them.
+    pub(super) fn with_room<T>(&self, attempt: impl Fn() -> Result<T>) -> Result<T> {
+        match attempt() {
+            Err(Error::NoSpace { .. }) if self.end_quarantines() => attempt(),
+            outcome => outcome,
+        }
+    }
+
+    fn end_quarantines(&self) -> bool {
+        let end = |id| {
+            let mut volume = self.hold(id).ok().filter(|v| v.record.quarantine_is_over())?;
+            volume.destroy().ok()
+        };
+        let records = self.records().unwrap_or_default();
+        let over = records.iter().filter(|record| record.quarantine_is_over());
+        over.filter_map(|record| end(record.id)).count() > 0
+    }
+}
+
+fn needs_attention(record: &Record, table: &MountTable) -> Result<bool> {
+    match record.state {
+        State::Creating | State::Deleting => return Ok(true),
+        State::Quarantined(_) => return Ok(record.quarantine_is_over()),
+        State::Ready => {}
+    }
+    if record.growing_to_bytes.is_some()
+        || record.changing_to.is_some()
+        || devices::has_unattached(record.id)?
+    {
+        return Ok(true);
+    }
+    let footprint = Footprint::of(record.id)?;
+    for device in footprint.devices() {
+        // Limits go with their cgroup, which its owner may have made anew.
+        if record.parameters.has_io_limits()
+            || !table.iter().any(|mount| mount.shows(device))
+            || device.size()? < record.size_bytes
+        {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+impl Volume<'_> {
+    fn recover(&mut self) -> Result<()> {
+        match self.record.state {
+            State::Creating | State::Deleting => self.finish_removal(),
+            State::Quarantined(_) if self.record.quarantine_is_over() => self.destroy(),
+            State::Quarantined(_) => Ok(()),
+            State::Ready => {
+                self.locked.release_if_abandoned(self.record.access)?;
+                self.settle_growth()?;
+                self.finish_change()?;
+                if self.pool().device(self.id())?.is_some() {
+                    self.activate_as_it_is()?;
+                }
+                Ok(())
+            }
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! From the sizes that a caller would take to the one that a volume gets. Rounded once, here.
+
+use crate::{Access, Error, Result};
+
+const STEP: u64 = 1 << 20;
+const DEFAULT_BYTES: u64 = 1 << 30;
+const MOST_BYTES: u64 = 1 << 50;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct SizeRange {
+    pub required: Option<u64>,
+    pub limit: Option<u64>,
+}
+
+pub(crate) fn smallest(access: Access) -> u64 {
+    access.filesystem().map_or(STEP, |filesystem| filesystem.smallest_bytes())
+}
+
+pub(crate) fn round_down(bytes: u64) -> u64 {
+    bytes.saturating_sub(bytes % STEP)
+}
+
+fn round_up(bytes: u64, access: Access) -> u64 {
+    bytes.max(smallest(access)).checked_next_multiple_of(STEP).unwrap_or(u64::MAX)
+}
+
+pub(crate) fn largest(pool_limit: u64) -> u64 {
+    round_down(pool_limit.min(MOST_BYTES))
+}
+
+impl SizeRange {
+    /// Only the size that `bytes` rounds to.
+    pub fn about(bytes: u64, access: Access) -> Self {
+        Self { required: Some(bytes), limit: Some(round_up(bytes, access)) }
+    }
+
+    pub(crate) fn contains(self, bytes: u64) -> bool {
+        self.required.is_none_or(|required| bytes >= required)
+            && self.limit.is_none_or(|limit| bytes <= limit)
+    }
+
+    pub(crate) fn choose(self, access: Access, pool_limit: u64) -> Result<u64> {
+        let limit_bytes = self.limit.unwrap_or(u64::MAX);
+        let wanted = self.required.unwrap_or(DEFAULT_BYTES.min(round_down(limit_bytes)));
+        let (size_bytes, most_bytes) = (round_up(wanted, access), largest(pool_limit));
+        if size_bytes > most_bytes {
+            return Err(Error::TooLarge { most_bytes });
+        }
+        if size_bytes > limit_bytes {
+            return Err(Error::OverLimit { size_bytes, limit_bytes });
+        }
+        Ok(size_bytes)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+    use crate::Filesystem;
+
+    #[test]
+    fn a_size_rounds_up_to_a_mebibyte_and_to_what_the_filesystem_needs() {
+        let choose =
+            |required, limit, access| SizeRange { required, limit }.choose(access, u64::MAX);
+        let xfs = Access::Filesystem(Filesystem::Xfs);
+        assert_eq!(choose(None, None, xfs).unwrap(), 1 << 30);
+        assert_eq!(choose(Some(1), None, xfs).unwrap(), 300 << 20);
+        assert_eq!(choose(Some(STEP + 1), None, Access::Block).unwrap(), 2 << 20);
+        assert_eq!(choose(None, Some(5 * STEP + 1), Access::Block).unwrap(), 5 << 20);
+        assert!(matches!(choose(Some(1), Some(STEP), xfs), Err(Error::OverLimit { .. })));
+        assert!(matches!(choose(Some(u64::MAX), None, xfs), Err(Error::TooLarge { .. })));
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn a_chosen_size_is_within_the_range(
+            required in prop::option::of(0u64..1 << 32),
+            limit in prop::option::of(0u64..1 << 32),
+        ) {
+            let range = SizeRange { required, limit };
+            if let Ok(bytes) = range.choose(Access::Block, u64::MAX) {
+                prop_assert!(range.contains(bytes) && bytes.is_multiple_of(STEP) && bytes > 0);
+            }
+        }
+    }
+}

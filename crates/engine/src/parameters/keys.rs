@@ -1,0 +1,175 @@
+//! Each parameter's name, and the values that it takes.
+
+use std::fmt;
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use crate::text::{self, BadValue, duration, size};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Key {
+    Pool,
+    FailoverMode,
+    LostAfter,
+    FenceAfter,
+    FsType,
+    Uid,
+    Gid,
+    Mode,
+    Stripes,
+    StripeSize,
+    Provisioning,
+    ReadIops,
+    WriteIops,
+    ReadBandwidth,
+    WriteBandwidth,
+    ReadAhead,
+    UndeleteWindow,
+}
+
+/// Each key, with its name and its default.
+pub(super) const KEYS: [(Key, &str, Option<&str>); 17] = [
+    (Key::Pool, "pool", None),
+    (Key::FailoverMode, "failoverMode", Some("durability")),
+    (Key::LostAfter, "lostAfter", Some("5m")),
+    (Key::FenceAfter, "fenceAfter", Some("off")),
+    (Key::FsType, "fsType", None),
+    (Key::Uid, "uid", Some("0")),
+    (Key::Gid, "gid", Some("0")),
+    (Key::Mode, "mode", Some("0755")),
+    (Key::Stripes, "stripes", None),
+    (Key::StripeSize, "stripeSize", None),
+    (Key::Provisioning, "provisioning", Some("thick")),
+    (Key::ReadIops, "readIops", Some("unlimited")),
+    (Key::WriteIops, "writeIops", Some("unlimited")),
+    (Key::ReadBandwidth, "readBandwidth", Some("unlimited")),
+    (Key::WriteBandwidth, "writeBandwidth", Some("unlimited")),
+    (Key::ReadAhead, "readAhead", None),
+    (Key::UndeleteWindow, "undeleteWindow", Some("0")),
+];
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Value {
+    Word(String),
+    Count(u64),
+    Bytes(u64),
+    Permissions(u32),
+    Duration(Duration),
+}
+
+impl Key {
+    pub(super) fn parse(name: &str) -> Result<Self, BadValue> {
+        let found = KEYS.iter().find(|(_, known, _)| known.eq_ignore_ascii_case(name.trim()));
+        found.map(|(key, ..)| *key).ok_or_else(|| {
+            let likely = text::nearest(name, KEYS.iter().map(|(_, name, _)| *name));
+            BadValue::new(name, "a parameter").suggesting(likely.map(str::to_owned))
+        })
+    }
+
+    pub fn is_changeable(self) -> bool {
+        use Key::*;
+        match self {
+            Pool | FailoverMode | FsType | Uid | Gid | Mode | Stripes | StripeSize => false,
+            LostAfter | FenceAfter | Provisioning | ReadIops | WriteIops | ReadBandwidth
+            | WriteBandwidth | ReadAhead | UndeleteWindow => true,
+        }
+    }
+
+    pub(super) fn parse_value(self, text: &str) -> Result<Value, BadValue> {
+        let word = |choices| Ok(Value::Word(text::word(text, "one of", choices)?.to_owned()));
+        let below_u32_max = u64::from(u32::MAX - 1);
+        match self {
+            Self::Pool => text::pool_name(text).map(Value::Word),
+            Self::FailoverMode => word(&["durability", "availability"]),
+            Self::FsType => word(&["ext4", "xfs"]),
+            Self::Provisioning => word(&["thick", "thin"]),
+            Self::LostAfter => positive_duration(text),
+            Self::FenceAfter => or_word(text, "off", positive_duration(text)),
+            Self::UndeleteWindow => duration::parse(text).map(Value::Duration),
+            Self::Uid | Self::Gid => count(text, text.trim().parse().ok(), 0..=below_u32_max),
+            Self::Stripes => count(text, text.trim().parse().ok(), 1..=128),
+            Self::Mode => permissions(text),
+            Self::StripeSize => size::parse(text).map(Value::Bytes),
+            // The kernel takes no limit below 2.
+            Self::ReadIops | Self::WriteIops => {
+                let number = size::parse(per_second(text)).ok().filter(|_| !text.contains('B'));
+                or_word(text, "unlimited", count(text, number, 2..=below_u32_max))
+            }
+            Self::ReadBandwidth | Self::WriteBandwidth => {
+                or_word(text, "unlimited", bandwidth(text))
+            }
+            Self::ReadAhead => read_ahead(text),
+        }
+    }
+}
+
+fn or_word(text: &str, word: &str, otherwise: Result<Value, BadValue>) -> Result<Value, BadValue> {
+    if text.trim().eq_ignore_ascii_case(word) {
+        return Ok(Value::Word(word.to_owned()));
+    }
+    otherwise.map_err(|bad| {
+        let means_the_word = text.trim() == "0" || !text.contains(|c: char| c.is_ascii_digit());
+        BadValue::new(text, format!("{}, or {word}", bad.expected))
+            .suggesting(bad.likely.or(means_the_word.then(|| word.to_owned())))
+    })
+}
+
+fn positive_duration(text: &str) -> Result<Value, BadValue> {
+    match duration::parse(text)? {
+        Duration::ZERO => Err(BadValue::new(text, "a duration of 1s or more")),
+        duration => Ok(Value::Duration(duration)),
+    }
+}
+
+fn count(text: &str, number: Option<u64>, range: RangeInclusive<u64>) -> Result<Value, BadValue> {
+    number.filter(|number| range.contains(number)).map(Value::Count).ok_or_else(|| {
+        BadValue::new(text, format!("a number from {} to {}", range.start(), range.end()))
+    })
+}
+
+fn permissions(text: &str) -> Result<Value, BadValue> {
+    let digits = text.trim().trim_start_matches("0o");
+    let mode = u32::from_str_radix(digits, 8).ok().filter(|mode| *mode <= 0o7777);
+    mode.map(Value::Permissions).ok_or_else(|| BadValue::new(text, "an octal mode such as 0770"))
+}
+
+fn per_second(text: &str) -> &str {
+    text.trim().trim_end_matches("/s")
+}
+
+fn bandwidth(text: &str) -> Result<Value, BadValue> {
+    match size::parse(per_second(text))? {
+        0 | 1 => Err(BadValue::new(text, "a size per second of 2 bytes or more")),
+        bytes => Ok(Value::Bytes(bytes)),
+    }
+}
+
+fn read_ahead(text: &str) -> Result<Value, BadValue> {
+    const PAGE: u64 = 4096;
+    const MOST: u64 = 1 << 30;
+    let bytes = size::parse(text)?;
+    if bytes > MOST || !bytes.is_multiple_of(PAGE) {
+        let likely = size::exact(bytes.min(MOST).next_multiple_of(PAGE));
+        return Err(BadValue::new(text, "a multiple of 4Ki up to 1Gi").suggesting(Some(likely)));
+    }
+    Ok(Value::Bytes(bytes))
+}
+
+impl fmt::Display for Key {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let (_, name, _) = KEYS.iter().find(|(key, ..)| key == self).ok_or(fmt::Error)?;
+        formatter.write_str(name)
+    }
+}
+
+impl fmt::Display for Value {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Word(word) => formatter.write_str(word),
+            Self::Count(count) => write!(formatter, "{count}"),
+            Self::Bytes(bytes) => formatter.write_str(&size::exact(*bytes)),
+            Self::Permissions(mode) => write!(formatter, "{mode:04o}"),
+            Self::Duration(length) => formatter.write_str(&duration::exact(*length)),
+        }
+    }
+}

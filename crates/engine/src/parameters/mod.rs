@@ -1,0 +1,292 @@
+//! What can be asked of a volume, and which combinations make sense.
+
+mod keys;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use holdfast_host::cgroup::IoLimits;
+use holdfast_host::filesystem::{Filesystem, Root};
+use holdfast_pools::Provisioning;
+
+pub use self::keys::Key;
+use self::keys::{KEYS, Value};
+use crate::text::{BadValue, duration};
+
+const ORCHESTRATOR_PREFIX: &str = "csi.storage.k8s.io/";
+/// The orchestrator's keys that name the workload. Others may name secrets, and are not kept.
+const WORKLOAD_KEYS: [&str; 3] = ["pvc/name", "pvc/namespace", "pv/name"];
+/// The CSI specification's limit on a map.
+const MOST_BYTES: usize = 4096;
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum ParameterError {
+    #[error("the parameters take more than {MOST_BYTES} bytes; shorten them")]
+    TooLarge,
+    #[error(transparent)]
+    UnknownKey(BadValue),
+    #[error("{key}: {value}")]
+    BadValue { key: Key, value: BadValue },
+    #[error("{0} is given twice with different values; give it once")]
+    Twice(Key),
+    #[error("{0} cannot be changed; it can only be given among a new volume's fixed parameters")]
+    Fixed(Key),
+    #[error("{0} is only for LVM pools; remove it")]
+    OnlyForLvm(Key),
+    #[error("{0} is for a filesystem's root, and a block volume has none; remove it")]
+    OnlyForFilesystems(Key),
+    #[error(
+        "fenceAfter ({}) must be shorter than lostAfter ({}); change one of them",
+        duration::exact(*.fence_after), duration::exact(*.lost_after)
+    )]
+    FenceTooLate { fence_after: Duration, lost_after: Duration },
+    #[error("a thick volume cannot become thin; copy its data to a new thin volume")]
+    ThickToThin,
+    #[error("no parameters were given; name at least one to change")]
+    Empty,
+}
+
+/// The parameters that were given. Those that were not have their defaults when read.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Parameters {
+    values: BTreeMap<Key, Value>,
+    workload: BTreeMap<String, String>,
+}
+
+impl Parameters {
+    pub fn parse(
+        pairs: impl IntoIterator<Item = (impl AsRef<str>, impl AsRef<str>)>,
+    ) -> Result<Self, ParameterError> {
+        let mut parsed = Self::default();
+        let mut room = MOST_BYTES;
+        for (name, text) in pairs {
+            let (name, text) = (name.as_ref(), text.as_ref());
+            let taken = name.len().saturating_add(text.len());
+            room = room.checked_sub(taken).ok_or(ParameterError::TooLarge)?;
+            let key = match name.trim().to_ascii_lowercase().strip_prefix(ORCHESTRATOR_PREFIX) {
+                Some("fstype") if !text.is_empty() => Key::FsType,
+                Some(suffix) => {
+                    if WORKLOAD_KEYS.contains(&suffix) {
+                        parsed.workload.insert(suffix.to_owned(), text.to_owned());
+                    }
+                    continue;
+                }
+                None => Key::parse(name).map_err(ParameterError::UnknownKey)?,
+            };
+            let value =
+                key.parse_value(text).map_err(|value| ParameterError::BadValue { key, value })?;
+            if parsed.values.insert(key, value.clone()).is_some_and(|earlier| earlier != value) {
+                return Err(ParameterError::Twice(key));
+            }
+        }
+        Ok(parsed)
+    }
+
+    /// As [`Self::parse`], for parameters that must all be changeable.
+    pub fn parse_changes(
+        pairs: impl IntoIterator<Item = (impl AsRef<str>, impl AsRef<str>)>,
+    ) -> Result<Self, ParameterError> {
+        let changes = Self::parse(pairs)?;
+        match changes.values.keys().find(|key| !key.is_changeable()) {
+            Some(key) => Err(ParameterError::Fixed(*key)),
+            None => Ok(changes),
+        }
+    }
+
+    #[must_use]
+    pub fn overlaid_with(&self, changes: &Self) -> Self {
+        let mut merged = self.clone();
+        merged.values.extend(changes.values.clone());
+        merged
+    }
+
+    /// Checks what no value shows by itself.
+    pub(crate) fn check(&self, has_filesystem: bool) -> Result<(), ParameterError> {
+        let first_given = |keys: &[Key]| keys.iter().copied().find(|k| self.values.contains_key(k));
+        if let Some(key) = first_given(&[Key::Stripes, Key::StripeSize]) {
+            return Err(ParameterError::OnlyForLvm(key));
+        }
+        if let Some(key) = first_given(&[Key::Uid, Key::Gid, Key::Mode])
+            && !has_filesystem
+        {
+            return Err(ParameterError::OnlyForFilesystems(key));
+        }
+        match (self.duration(Key::FenceAfter), self.duration(Key::LostAfter)) {
+            (Some(fence_after), Some(lost_after)) if fence_after >= lost_after => {
+                Err(ParameterError::FenceTooLate { fence_after, lost_after })
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Leaves out what a record holds in other ways.
+    pub(crate) fn for_record(&self) -> Self {
+        let mut values = self.values.clone();
+        values.retain(|key, _| !matches!(key, Key::Pool | Key::FsType));
+        Self { values, workload: BTreeMap::new() }
+    }
+
+    /// The first key whose value, given or default, is not the same in both.
+    pub(crate) fn difference(&self, other: &Self) -> Option<Key> {
+        KEYS.iter().map(|(key, ..)| *key).find(|key| self.get(*key) != other.get(*key))
+    }
+
+    /// The first key given here to which `other` has another value.
+    pub(crate) fn contradiction(&self, other: &Self) -> Option<Key> {
+        self.values.keys().copied().find(|key| self.get(*key) != other.get(*key))
+    }
+
+    /// What was given, in the spelling that is stored and shown.
+    pub fn to_text(&self) -> BTreeMap<String, String> {
+        self.values.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect()
+    }
+
+    pub fn text(&self, key: Key) -> Option<String> {
+        self.get(key).map(|value| value.to_string())
+    }
+
+    pub(crate) fn workload(&self) -> &BTreeMap<String, String> {
+        &self.workload
+    }
+
+    fn get(&self, key: Key) -> Option<Value> {
+        self.values.get(&key).cloned().or_else(|| {
+            let (_, _, default) = KEYS.iter().find(|(known, ..)| *known == key)?;
+            key.parse_value((*default)?).ok()
+        })
+    }
+
+    fn number(&self, key: Key) -> Option<u64> {
+        match self.get(key)? {
+            Value::Count(number) | Value::Bytes(number) => Some(number),
+            Value::Permissions(mode) => Some(mode.into()),
+            Value::Word(_) | Value::Duration(_) => None,
+        }
+    }
+
+    fn duration(&self, key: Key) -> Option<Duration> {
+        if let Value::Duration(duration) = self.get(key)? { Some(duration) } else { None }
+    }
+
+    pub(crate) fn filesystem(&self) -> Option<Filesystem> {
+        parse_filesystem(&self.text(Key::FsType)?).ok()
+    }
+
+    pub fn provisioning(&self) -> Provisioning {
+        match self.text(Key::Provisioning).as_deref() {
+            Some("thin") => Provisioning::Thin,
+            _ => Provisioning::Thick,
+        }
+    }
+
+    pub(crate) fn root(&self) -> Root {
+        let small = |key| self.number(key).and_then(|number| number.try_into().ok()).unwrap_or(0);
+        Root { uid: small(Key::Uid), gid: small(Key::Gid), mode: small(Key::Mode) }
+    }
+
+    pub(crate) fn io_limits(&self) -> IoLimits {
+        IoLimits {
+            read_bytes: self.number(Key::ReadBandwidth),
+            write_bytes: self.number(Key::WriteBandwidth),
+            reads: self.number(Key::ReadIops),
+            writes: self.number(Key::WriteIops),
+        }
+    }
+
+    pub(crate) fn has_io_limits(&self) -> bool {
+        self.io_limits() != IoLimits::default()
+    }
+
+    pub(crate) fn read_ahead(&self) -> Option<u64> {
+        self.number(Key::ReadAhead)
+    }
+
+    pub(crate) fn undelete_window(&self) -> Duration {
+        self.duration(Key::UndeleteWindow).unwrap_or_default()
+    }
+}
+
+pub fn parse_filesystem(text: &str) -> Result<Filesystem, BadValue> {
+    let name = crate::text::word(text, "a filesystem that Holdfast makes", &["ext4", "xfs"])?;
+    Ok(if name == "xfs" { Filesystem::Xfs } else { Filesystem::Ext4 })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(pairs: &[(&str, &str)]) -> Result<Parameters, ParameterError> {
+        Parameters::parse(pairs.iter().copied())
+    }
+
+    #[test]
+    fn keys_and_words_ignore_case_and_spaces_and_are_stored_in_one_spelling() {
+        let given = parse(&[
+            (" FSTYPE ", " XFS "),
+            ("readbandwidth", "100 MiB/s"),
+            ("WriteIOPS", "1.5k"),
+            ("readIops", "Unlimited"),
+            ("mode", "770"),
+            ("lostAfter", "1h30m"),
+        ]);
+        let stored = given.clone().unwrap().to_text();
+        let shown: Vec<_> = stored.iter().map(|(key, value)| format!("{key}={value}")).collect();
+        assert_eq!(
+            shown.join(" "),
+            "fsType=xfs lostAfter=90m mode=0770 readBandwidth=100Mi readIops=unlimited writeIops=1500"
+        );
+        assert_eq!(Parameters::parse(&stored), given);
+    }
+
+    #[test]
+    fn every_default_is_a_valid_value() {
+        for (key, name, default) in KEYS {
+            assert_eq!(Parameters::default().text(key).as_deref(), default, "{name}");
+        }
+    }
+
+    #[test]
+    fn a_mistake_is_refused_with_the_nearest_valid_spelling() {
+        for (key, value, likely) in [
+            ("readIop", "5", "readIops"),
+            ("fs_type", "xfs", "fsType"),
+            ("provisioning", "thinn", "thin"),
+            ("failoverMode", "available", "availability"),
+            ("writeIops", "0", "unlimited"),
+            ("writeBandwidth", "10m", "10Mi"),
+            ("fenceAfter", "never", "off"),
+            ("readAhead", "1M", "980Ki"),
+        ] {
+            let message = parse(&[(key, value)]).unwrap_err().to_string();
+            assert!(message.ends_with(&format!("did you mean {likely:?}?")), "{message}");
+        }
+    }
+
+    #[test]
+    fn the_orchestrators_keys_are_accepted_and_only_names_are_kept() {
+        let given = parse(&[
+            ("csi.storage.k8s.io/pvc/name", "data"),
+            ("csi.storage.k8s.io/provisioner-secret-name", "hush"),
+        ]);
+        assert_eq!(given.unwrap().workload, [("pvc/name".into(), "data".into())].into());
+    }
+
+    #[test]
+    fn two_spellings_of_a_key_must_agree() {
+        assert!(parse(&[("uid", "5"), ("UID", "5")]).is_ok());
+        assert_eq!(parse(&[("uid", "5"), ("UID", "6")]), Err(ParameterError::Twice(Key::Uid)));
+    }
+
+    #[test]
+    fn a_change_is_judged_together_with_what_stays() {
+        let fenced = parse(&[("fenceAfter", "2m")]).unwrap();
+        assert_eq!(fenced.check(true), Ok(()));
+        let merged = fenced.overlaid_with(&parse(&[("lostAfter", "2m")]).unwrap());
+        assert!(matches!(merged.check(true), Err(ParameterError::FenceTooLate { .. })));
+    }
+
+    #[test]
+    fn an_oversized_map_is_refused() {
+        assert_eq!(parse(&[("uid", &"1".repeat(5000))]), Err(ParameterError::TooLarge));
+    }
+}

@@ -1,0 +1,78 @@
+//! Values as people write them.
+
+pub mod duration;
+pub mod size;
+
+/// Text that is not the value that it should be.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{text:?} is not {expected}{}", suggestion(.likely))]
+pub struct BadValue {
+    pub text: String,
+    pub expected: String,
+    pub likely: Option<String>,
+}
+
+impl BadValue {
+    pub fn new(text: &str, expected: impl Into<String>) -> Self {
+        Self { text: excerpt(text), expected: expected.into(), likely: None }
+    }
+
+    #[must_use]
+    pub fn suggesting(self, likely: Option<String>) -> Self {
+        Self { likely, ..self }
+    }
+}
+
+fn suggestion(likely: &Option<String>) -> String {
+    likely.as_ref().map(|likely| format!("; did you mean {likely:?}?")).unwrap_or_default()
+}
+
+/// Enough of a user's text to recognise it in a message.
+pub fn excerpt(text: &str) -> String {
+    match text.char_indices().nth(130) {
+        Some((end, _)) => format!("{}...", &text[..end]),
+        None => text.to_owned(),
+    }
+}
+
+/// The choice that `text` is closest to.
+pub fn nearest<'a>(text: &str, choices: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let text = excerpt(text.trim()).to_lowercase();
+    let likeness = |choice: &str| {
+        let choice = choice.to_lowercase();
+        strsim::jaro_winkler(&text, &choice)
+            + strsim::normalized_damerau_levenshtein(&text, &choice)
+    };
+    choices.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
+}
+
+/// Picks one of `choices`, whatever the letter case and the spaces around it.
+pub fn word<'a>(text: &str, what: &str, choices: &[&'a str]) -> Result<&'a str, BadValue> {
+    let found = choices.iter().find(|choice| choice.eq_ignore_ascii_case(text.trim()));
+    found.copied().ok_or_else(|| {
+        BadValue::new(text, format!("{what} ({})", choices.join(", ")))
+            .suggesting(nearest(text, choices.iter().copied()).map(str::to_owned))
+    })
+}
+
+/// A pool's name, in lower case.
+pub fn pool_name(text: &str) -> Result<String, BadValue> {
+    let name = text.trim().to_ascii_lowercase();
+    let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
+    let starts_well = name.starts_with(|first: char| first.is_ascii_alphanumeric());
+    if name.len() > 63 || !starts_well || !name.bytes().all(allowed) {
+        let expected = "a pool's name (a letter or digit, then up to 62 of those, -, _ or .)";
+        return Err(BadValue::new(text, expected));
+    }
+    Ok(name)
+}
+
+/// Any text that the CSI specification allows as a name.
+pub fn check_volume_name(name: &str) -> Result<(), BadValue> {
+    let banned = |letter: char| letter.is_control() && !"\t\n\r".contains(letter);
+    if name.is_empty() || name.len() > 128 || name.contains(banned) {
+        let expected = "a volume's name (1 to 128 bytes, with no control characters)";
+        return Err(BadValue::new(name, expected));
+    }
+    Ok(())
+}

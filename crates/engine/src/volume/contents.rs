@@ -1,0 +1,102 @@
+//! What is inside a volume: formatting it once, checking it and growing it.
+
+use holdfast_host::filesystem::{self, ext4};
+use holdfast_host::mount::{DetachedMount, FilesystemOption};
+use holdfast_host::{BlockDevice, HostError};
+
+use super::{Access, Contents, Volume};
+use crate::{Error, Filesystem, Result};
+
+impl Volume<'_> {
+    pub fn is_blank(&self) -> bool {
+        matches!(self.record.contents, Contents::Blank { .. })
+    }
+
+    /// The only place where `mkfs` runs. The volume stays blank until [`Self::open_filesystem`]
+    /// has finished the job.
+    pub fn format_if_blank(&mut self) -> Result<()> {
+        let (Contents::Blank { format_begun }, Access::Filesystem(filesystem)) =
+            (self.record.contents, self.record.access)
+        else {
+            return Ok(());
+        };
+        let id = self.id();
+        if self.pool().device(id)?.is_some() {
+            self.locked.release(Some(self.record.access))?;
+        }
+        self.pool().refuse_foreign_devices(id)?;
+        if format_begun {
+            self.pool().erase(id)?;
+        } else if self.pool().holds_data(id, 0)? {
+            return Err(Error::UnexpectedData);
+        } else {
+            self.commit(|record| record.contents = Contents::Blank { format_begun: true })?;
+        }
+        filesystem.make(&self.pool().begin_writing(id)?, &self.locked.lock)?;
+        Ok(self.pool().finish_writing(id)?)
+    }
+
+    /// Records that a block volume may hold data, before anybody can write to it.
+    pub fn mark_raw(&mut self) -> Result<()> {
+        if self.is_blank() {
+            self.commit(|record| record.contents = Contents::Raw)?;
+        }
+        Ok(())
+    }
+
+    /// Mounts the filesystem where nobody sees it, ready for use and at its full size.
+    pub fn open_filesystem(
+        &mut self,
+        device: &BlockDevice,
+        filesystem: Filesystem,
+        options: &[FilesystemOption],
+    ) -> Result<DetachedMount> {
+        let superblock = filesystem::probe(device)?
+            .filter(|found| found.filesystem == filesystem)
+            .ok_or(Error::FilesystemMissing(filesystem))?;
+        let must_grow_now = self.record.filesystem_lags() && !filesystem.can_grow_mounted();
+        let needs_work = filesystem == Filesystem::Ext4 && (superblock.has_errors || must_grow_now);
+        let checked = needs_work && !device.is_claimed()?;
+        if checked {
+            ext4::check(device, &self.locked.lock).map_err(|error| match error {
+                HostError::ProgramFailed { .. } => Error::NeedsRepair(error),
+                error => error.into(),
+            })?;
+            if must_grow_now {
+                ext4::grow_unmounted(device, &self.locked.lock)?;
+            }
+        }
+
+        let mount = DetachedMount::of_device(device, filesystem, options)?;
+        if self.is_blank() {
+            filesystem::prepare_root(&mount, self.record.parameters.root())?;
+            self.commit_filesystem_size()?;
+        } else if checked {
+            filesystem::remove_empty_lost_and_found(&mount)?;
+            if must_grow_now {
+                self.commit_filesystem_size()?;
+            }
+        }
+        if filesystem.can_grow_mounted() {
+            self.grow_filesystem(&mount)?;
+        }
+        Ok(mount)
+    }
+
+    /// Brings the filesystem in a writable mount up to the volume's size.
+    pub fn grow_filesystem(&mut self, mount: &DetachedMount) -> Result<()> {
+        let lagging = self.record.access.filesystem().filter(|_| self.record.filesystem_lags());
+        let Some(filesystem) = lagging else { return Ok(()) };
+        if !filesystem.can_grow_mounted() {
+            return Err(Error::CannotGrowMounted);
+        }
+        filesystem.grow_mounted(mount, self.record.size_bytes)?;
+        self.commit_filesystem_size()
+    }
+
+    fn commit_filesystem_size(&mut self) -> Result<()> {
+        self.commit(|record| {
+            record.contents = Contents::Filesystem { size_bytes: record.size_bytes };
+        })
+    }
+}

@@ -1,0 +1,62 @@
+//! One volume, and the steps that operations are made of.
+
+mod contents;
+mod device;
+mod record;
+pub(crate) mod stored;
+
+use std::sync::Arc;
+
+use holdfast_host::Lock;
+use holdfast_pools::{Document, Pool, Storage, VolumeId};
+
+pub(crate) use self::device::release_unknown;
+pub use self::record::{Access, Contents, Quarantine, Record, State, WantedAccess};
+use crate::{Error, Result, Settings};
+
+/// The sole right to change a volume. It is enough for teardown, which needs no record.
+pub(crate) struct Locked {
+    pub id: VolumeId,
+    pub pool: Arc<dyn Pool>,
+    pub lock: Lock,
+}
+
+/// A locked volume with its record, which is known to be on disk.
+pub(crate) struct Volume<'a> {
+    pub locked: Locked,
+    pub record: Record,
+    pub settings: &'a Settings,
+}
+
+impl Volume<'_> {
+    pub fn id(&self) -> VolumeId {
+        self.locked.id
+    }
+
+    pub fn pool(&self) -> &dyn Pool {
+        &*self.locked.pool
+    }
+
+    /// After a failure the change may or may not be on disk: do nothing that needs to know.
+    pub fn commit(&mut self, change: impl FnOnce(&mut Record)) -> Result<()> {
+        let mut next = self.record.clone();
+        change(&mut next);
+        let records = self.pool().records();
+        let bytes = stored::encode(&next)
+            .map_err(|error| error.at(&records.path(self.id(), Document::Record)))?;
+        records.write(self.id(), Document::Record, &bytes)?;
+        self.record = next;
+        Ok(())
+    }
+
+    /// The storage, provided that all of it is there.
+    pub fn storage(&self) -> Result<Storage> {
+        let missing = || Error::StorageMissing(self.pool().spec().name.clone());
+        let storage = self.pool().storage(self.id())?.ok_or_else(missing)?;
+        if storage.size_bytes < self.record.size_bytes {
+            let (actual, expected) = (storage.size_bytes, self.record.size_bytes);
+            return Err(Error::StorageShort { actual, expected });
+        }
+        Ok(storage)
+    }
+}

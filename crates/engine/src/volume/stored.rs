@@ -1,0 +1,183 @@
+//! A record as it is on disk. Apart from [`Record`], so that no change to the code changes
+//! the format by accident.
+
+use std::collections::BTreeMap;
+use std::time::SystemTime;
+
+use holdfast_pools::VolumeId;
+use holdfast_pools::versioned::{self, FormatError};
+use serde::{Deserialize, Serialize};
+
+use super::{Access, Contents, Quarantine, Record, State};
+use crate::parameters::{Parameters, parse_filesystem};
+
+type Text = BTreeMap<String, String>;
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+struct StoredRecord {
+    id: VolumeId,
+    name: String,
+    created_at: String,
+    state: StoredState,
+    size_bytes: u64,
+    sector_bytes: u32,
+    access: String,
+    contents: StoredContents,
+    parameters: Text,
+    created_with: Text,
+    workload: Text,
+    epoch: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    growing_to_bytes: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    changing_to: Option<Text>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+enum StoredState {
+    Creating,
+    Ready,
+    Quarantined { since: String, until: String, reason: String },
+    Deleting,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", rename_all_fields = "camelCase", deny_unknown_fields)]
+enum StoredContents {
+    Blank { format_begun: bool },
+    Filesystem { size_bytes: u64 },
+    Raw,
+}
+
+pub(crate) fn encode(record: &Record) -> Result<Vec<u8>, FormatError> {
+    let time = |time: SystemTime| {
+        humantime::format_rfc3339_millis(time.max(SystemTime::UNIX_EPOCH)).to_string()
+    };
+    versioned::encode(&StoredRecord {
+        id: record.id,
+        name: record.name.clone(),
+        created_at: time(record.created_at),
+        state: match &record.state {
+            State::Creating => StoredState::Creating,
+            State::Ready => StoredState::Ready,
+            State::Quarantined(Quarantine { since, until, reason }) => StoredState::Quarantined {
+                since: time(*since),
+                until: time(*until),
+                reason: reason.clone(),
+            },
+            State::Deleting => StoredState::Deleting,
+        },
+        size_bytes: record.size_bytes,
+        sector_bytes: record.sector_bytes,
+        access: record.access.name().to_owned(),
+        contents: match record.contents {
+            Contents::Blank { format_begun } => StoredContents::Blank { format_begun },
+            Contents::Filesystem { size_bytes } => StoredContents::Filesystem { size_bytes },
+            Contents::Raw => StoredContents::Raw,
+        },
+        parameters: record.parameters.to_text(),
+        created_with: record.created_with.to_text(),
+        workload: record.workload.clone(),
+        epoch: record.epoch,
+        growing_to_bytes: record.growing_to_bytes,
+        changing_to: record.changing_to.as_ref().map(Parameters::to_text),
+    })
+}
+
+fn damaged(problem: impl ToString) -> FormatError {
+    FormatError::Damaged(problem.to_string())
+}
+
+/// `id` is the volume whose record this ought to be.
+pub(crate) fn decode(id: VolumeId, bytes: &[u8]) -> Result<Record, FormatError> {
+    let stored: StoredRecord = versioned::decode(bytes)?;
+    if stored.id != id {
+        return Err(damaged(format!("it describes the volume {}", stored.id)));
+    }
+    let time = |text: &str| humantime::parse_rfc3339(text).map_err(damaged);
+    let parameters = |text: &Text| Parameters::parse(text).map_err(damaged);
+    let access = match stored.access.as_str() {
+        "block" => Access::Block,
+        name => Access::Filesystem(parse_filesystem(name).map_err(damaged)?),
+    };
+    let contents = match (stored.contents, access) {
+        (StoredContents::Blank { format_begun }, _) => Contents::Blank { format_begun },
+        (StoredContents::Filesystem { size_bytes }, Access::Filesystem(_)) => {
+            Contents::Filesystem { size_bytes }
+        }
+        (StoredContents::Raw, Access::Block) => Contents::Raw,
+        _ => return Err(damaged("its contents do not suit its access")),
+    };
+    Ok(Record {
+        id,
+        name: stored.name,
+        created_at: time(&stored.created_at)?,
+        state: match stored.state {
+            StoredState::Creating => State::Creating,
+            StoredState::Ready => State::Ready,
+            StoredState::Quarantined { since, until, reason } => State::Quarantined(Quarantine {
+                since: time(&since)?,
+                until: time(&until)?,
+                reason,
+            }),
+            StoredState::Deleting => State::Deleting,
+        },
+        size_bytes: stored.size_bytes,
+        sector_bytes: stored.sector_bytes,
+        access,
+        contents,
+        parameters: parameters(&stored.parameters)?,
+        created_with: parameters(&stored.created_with)?,
+        workload: stored.workload,
+        epoch: stored.epoch,
+        growing_to_bytes: stored.growing_to_bytes,
+        changing_to: stored.changing_to.as_ref().map(parameters).transpose()?,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Filesystem;
+
+    const ID: &str = "3a6eb0790f39ac87-0badcafe-5f0c1b9e7d2a4c58b3e61a7f9d04c2e8";
+    const READY: &str = include_str!("../../golden/format-1/record-changing.json");
+    const OTHERS: [&str; 3] = [
+        include_str!("../../golden/format-1/record-creating.json"),
+        include_str!("../../golden/format-1/record-quarantined.json"),
+        include_str!("../../golden/format-1/record-deleting.json"),
+    ];
+
+    fn read(text: &str) -> Result<Record, FormatError> {
+        decode(VolumeId::parse(ID).unwrap(), text.as_bytes())
+    }
+
+    #[test]
+    fn format_1_opens_whole() {
+        for sample in OTHERS.into_iter().chain([READY]) {
+            assert_eq!(String::from_utf8(encode(&read(sample).unwrap()).unwrap()).unwrap(), sample);
+        }
+        let record = read(READY).unwrap();
+        assert_eq!(record.access, Access::Filesystem(Filesystem::Xfs));
+        assert_eq!(record.contents, Contents::Filesystem { size_bytes: 1 << 30 });
+        assert_eq!((record.size_bytes, record.growing_to_bytes), (2 << 30, Some(3 << 30)));
+        assert_eq!(record.intended_parameters().io_limits().writes, Some(500));
+    }
+
+    #[test]
+    fn a_record_cut_anywhere_is_damaged_and_never_blank() {
+        for end in 0..READY.trim_end().len() {
+            assert!(matches!(read(&READY[..end]), Err(FormatError::Damaged(_))), "{end}");
+        }
+    }
+
+    #[test]
+    fn a_newer_or_foreign_record_is_refused() {
+        let newer = READY.replace("\"format\": 1", "\"format\": 2");
+        assert!(matches!(read(&newer), Err(FormatError::Newer(2))));
+        assert!(read(&READY.replace("0badcafe", "0badf00d")).is_err());
+        assert!(read(&READY.replace("\"epoch\"", "\"sealed\": true, \"epoch\"")).is_err());
+    }
+}

@@ -1,0 +1,102 @@
+//! Block devices of any kind.
+
+use std::fmt;
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, Seek, SeekFrom};
+use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{CWD, FileType, Mode};
+use rustix::io::Errno;
+
+use crate::Result;
+use crate::step::{BRIEFLY, poll, step, unless};
+use crate::sys::{self, Request};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct DeviceNumber {
+    pub major: u32,
+    pub minor: u32,
+}
+
+impl DeviceNumber {
+    pub(crate) fn parse(text: &str) -> Option<Self> {
+        let (major, minor) = text.trim().split_once(':')?;
+        Some(Self { major: major.parse().ok()?, minor: minor.parse().ok()? })
+    }
+
+    pub(crate) fn from_raw(raw: u64) -> Self {
+        Self { major: rustix::fs::major(raw), minor: rustix::fs::minor(raw) }
+    }
+}
+
+impl fmt::Display for DeviceNumber {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "{}:{}", self.major, self.minor)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct BlockDevice {
+    /// The kernel's name, such as `loop9`.
+    pub name: String,
+    pub number: DeviceNumber,
+}
+
+impl BlockDevice {
+    /// Finds a device, and makes its file: in a container none appears by itself.
+    pub(crate) fn named(name: &str) -> io::Result<Self> {
+        let number = fs::read_to_string(sysfs(name).join("dev"))?;
+        let number = DeviceNumber::parse(&number).ok_or(Errno::INVAL)?;
+        let device = Self { name: name.to_owned(), number };
+        let raw = rustix::fs::makedev(number.major, number.minor);
+        let mode = Mode::RUSR | Mode::WUSR;
+        if !device.path().exists() {
+            let made = rustix::fs::mknodat(CWD, device.path(), FileType::BlockDevice, mode, raw);
+            unless(&[Errno::EXIST], made)?;
+        }
+        let file = fs::metadata(device.path())?;
+        if !file.file_type().is_block_device() || file.rdev() != raw {
+            return Err(io::Error::other(format!("/dev/{name} is not the device {number}")));
+        }
+        Ok(device)
+    }
+
+    pub fn path(&self) -> PathBuf {
+        Path::new("/dev").join(&self.name)
+    }
+
+    pub fn size(&self) -> Result<u64> {
+        step("measure", &self.path(), || File::open(self.path())?.seek(SeekFrom::End(0)))
+    }
+
+    pub(crate) fn read_start(&self, buffer: &mut [u8]) -> Result<()> {
+        step("read", &self.path(), || File::open(self.path())?.read_exact_at(buffer, 0))
+    }
+
+    /// Whether a filesystem, in any namespace, or a stacked device has claimed it.
+    pub fn is_claimed(&self) -> Result<bool> {
+        step("open", &self.path(), || Ok(self.claim()?.is_none()))
+    }
+
+    /// As [`Self::is_claimed`], but gives a filesystem that was just unmounted time to let go.
+    pub fn stays_claimed(&self) -> Result<bool> {
+        step("open", &self.path(), || Ok(poll(BRIEFLY, || self.claim())?.is_none()))
+    }
+
+    pub(crate) fn claim(&self) -> io::Result<Option<File>> {
+        let opened = OpenOptions::new().read(true).custom_flags(libc::O_EXCL).open(self.path());
+        unless(&[Errno::BUSY], opened)
+    }
+
+    pub fn set_read_ahead(&self, bytes: u64) -> Result<()> {
+        step("set the read-ahead of", &self.path(), || {
+            let sectors = u32::try_from(bytes / 512).map_err(io::Error::other)?;
+            sys::request(&File::open(self.path())?, Request::SetReadAheadSectors(sectors))
+        })
+    }
+}
+
+pub(crate) fn sysfs(name: &str) -> PathBuf {
+    Path::new("/sys/block").join(name)
+}

@@ -1,0 +1,174 @@
+//! Small files and directories. "Not there" is an answer only when the kernel says
+//! so: every other failure is an error.
+
+use std::fs::{self, DirBuilder, File, OpenOptions};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{CWD, RenameFlags};
+use rustix::io::Errno;
+
+use crate::Result;
+use crate::step::{step, unless};
+
+/// What [`replace`] adds to a file's name while it writes it.
+pub const PARTIAL_SUFFIX: &str = ".partial";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lasting {
+    /// On disk before the call returns.
+    PowerCut,
+    /// May be stale or garbage after a power cut.
+    Crash,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Directory,
+    EmptyFile,
+    Symlink,
+    Other,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Usage {
+    pub total_bytes: u64,
+    pub used_bytes: u64,
+    /// Leaves out what the filesystem keeps for root.
+    pub available_bytes: u64,
+    pub total_inodes: u64,
+    pub available_inodes: u64,
+}
+
+/// Reads a file, and refuses one of more than `limit` bytes.
+pub fn read(path: &Path, limit: u64) -> Result<Option<Vec<u8>>> {
+    step("read", path, || {
+        let Some(file) = unless(&[Errno::NOENT], File::open(path))? else { return Ok(None) };
+        let mut bytes = Vec::new();
+        if file.take(limit.saturating_add(1)).read_to_end(&mut bytes)? as u64 > limit {
+            let message = format!("it is larger than the limit of {limit} bytes");
+            return Err(io::Error::new(io::ErrorKind::FileTooLarge, message));
+        }
+        Ok(Some(bytes))
+    })
+}
+
+/// Replaces a file in one step. The caller holds a lock that covers it.
+pub fn replace(path: &Path, bytes: &[u8], lasting: Lasting) -> Result<()> {
+    let mut partial = path.as_os_str().to_owned();
+    partial.push(PARTIAL_SUFFIX);
+    let partial = PathBuf::from(partial);
+    let replaced = step("write", &partial, || {
+        let mut file = private_file().create(true).truncate(true).open(&partial)?;
+        file.write_all(bytes)?;
+        if lasting == Lasting::PowerCut { file.sync_all() } else { Ok(()) }
+    })
+    .and_then(|()| step("replace", path, || fs::rename(&partial, path)));
+    if replaced.is_err() {
+        // The first error is the one worth reporting.
+        let _ = fs::remove_file(&partial);
+    }
+    replaced?;
+    match (lasting, path.parent()) {
+        (Lasting::PowerCut, Some(parent)) => sync(parent),
+        _ => Ok(()),
+    }
+}
+
+pub(crate) fn private_file() -> OpenOptions {
+    let mut options = OpenOptions::new();
+    options.read(true).write(true).mode(0o600).custom_flags(libc::O_NOFOLLOW);
+    options
+}
+
+/// Flushes a file, or the entries of a directory.
+pub fn sync(path: &Path) -> Result<()> {
+    step("sync", path, || File::open(path)?.sync_all())
+}
+
+/// Renames, and never over something else.
+pub fn rename(from: &Path, to: &Path) -> Result<()> {
+    step("rename", from, || {
+        Ok(rustix::fs::renameat_with(CWD, from, CWD, to, RenameFlags::NOREPLACE)?)
+    })
+}
+
+/// Makes a directory and its missing parents, and flushes their entries.
+pub fn make_durable_directory(path: &Path) -> Result<()> {
+    let Some(parent) = path.parent() else { return Ok(()) };
+    if kind(parent)?.is_none() {
+        make_durable_directory(parent)?;
+    }
+    step("make the directory", path, || {
+        unless(&[Errno::EXIST], DirBuilder::new().mode(0o700).create(path))
+    })?;
+    sync(parent)
+}
+
+/// Makes a directory that others may enter, with its missing parents.
+pub fn make_directory(path: &Path) -> Result<()> {
+    step("make the directory", path, || DirBuilder::new().recursive(true).mode(0o755).create(path))
+}
+
+pub fn make_empty_file(path: &Path) -> Result<()> {
+    step("make the file", path, || private_file().create_new(true).open(path).map(drop))
+}
+
+pub fn remove_file(path: &Path) -> Result<()> {
+    step("remove", path, || unless(&[Errno::NOENT], fs::remove_file(path)).map(drop))
+}
+
+/// Removes a directory if it is empty, and tells whether it is gone.
+pub fn remove_empty_directory(path: &Path) -> Result<bool> {
+    step("remove the directory", path, || {
+        let removed = unless(&[Errno::NOENT], fs::remove_dir(path));
+        Ok(unless(&[Errno::NOTEMPTY, Errno::EXIST], removed)?.is_some())
+    })
+}
+
+/// The names in a directory. Those that are not UTF-8 come back with replacement characters.
+pub fn list(path: &Path) -> Result<Option<Vec<String>>> {
+    step("list", path, || {
+        let Some(entries) = unless(&[Errno::NOENT], fs::read_dir(path))? else { return Ok(None) };
+        entries
+            .map(|entry| Ok(Some(entry?.file_name().to_string_lossy().into_owned())))
+            .collect::<io::Result<_>>()
+    })
+}
+
+/// What lies at a path, without following a link.
+pub fn kind(path: &Path) -> Result<Option<Kind>> {
+    let found = step("look at", path, || {
+        unless(&[Errno::NOENT, Errno::NOTDIR], fs::symlink_metadata(path))
+    })?;
+    Ok(found.map(|metadata| match metadata.file_type() {
+        kind if kind.is_dir() => Kind::Directory,
+        kind if kind.is_symlink() => Kind::Symlink,
+        kind if kind.is_file() && metadata.len() == 0 => Kind::EmptyFile,
+        _ => Kind::Other,
+    }))
+}
+
+/// The path with its links resolved, as the mount table would spell it.
+pub fn canonical(path: &Path) -> Result<Option<PathBuf>> {
+    step("resolve", path, || unless(&[Errno::NOENT, Errno::NOTDIR], fs::canonicalize(path)))
+}
+
+/// A number that two paths share when they are on one filesystem.
+pub fn filesystem_of(path: &Path) -> Result<Option<u64>> {
+    let found = step("look at", path, || unless(&[Errno::NOENT], fs::metadata(path)))?;
+    Ok(found.map(|metadata| metadata.dev()))
+}
+
+pub fn usage(path: &Path) -> Result<Usage> {
+    let stats = step("measure the filesystem at", path, || Ok(rustix::fs::statvfs(path)?))?;
+    let bytes = |blocks: u64| blocks.saturating_mul(stats.f_frsize);
+    Ok(Usage {
+        total_bytes: bytes(stats.f_blocks),
+        used_bytes: bytes(stats.f_blocks.saturating_sub(stats.f_bfree)),
+        available_bytes: bytes(stats.f_bavail),
+        total_inodes: stats.f_files,
+        available_inodes: stats.f_ffree,
+    })
+}

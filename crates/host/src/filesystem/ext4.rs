@@ -1,0 +1,90 @@
+//! ext4, and the work on it that needs it unmounted.
+
+use std::fs::File;
+use std::io;
+use std::path::Path;
+use std::time::Duration;
+
+use rustix::io::Errno;
+use rustix::thread::CapabilitySet;
+
+use super::{Filesystem, Superblock};
+use crate::program::Program;
+use crate::step::{step, unless};
+use crate::{BlockDevice, HostError, Lock, Result, sys};
+
+/// Named in full, so that newer tools cannot turn on what an older kernel lacks.
+const FEATURES: &str = "none,has_journal,ext_attr,resize_inode,dir_index,filetype,extent,64bit,\
+    flex_bg,sparse_super,large_file,huge_file,dir_nlink,extra_isize,metadata_csum";
+
+pub(super) const MKFS: Program = Program {
+    name: "mkfs.ext4",
+    package: "e2fsprogs",
+    time_limit: Duration::from_secs(600),
+    good_statuses: &[0],
+    environment: &[("MKE2FS_CONFIG", "/dev/null")],
+};
+/// Stopping these two in mid-write does harm, so their limit is only for a true hang.
+const FSCK: Program = Program {
+    name: "e2fsck",
+    time_limit: Duration::from_secs(24 * 3600),
+    // 1 and 2 say that it mended something.
+    good_statuses: &[0, 1, 2],
+    ..MKFS
+};
+const RESIZE: Program = Program { name: "resize2fs", good_statuses: &[0], ..FSCK };
+
+pub(super) fn make(target: &Path, lock: &Lock) -> Result<()> {
+    let run = |extended: &str| {
+        let layout = ["-b", "4096", "-I", "256", "-i", "16384", "-m", "0", "-O", FEATURES];
+        let behaviour = ["-q", "-F", "-e", "remount-ro", "-E", extended];
+        MKFS.run(&[&layout[..], &behaviour[..]].concat(), target, lock)
+    };
+    match run("nodiscard,assume_storage_prezeroed=1") {
+        // Before e2fsprogs 1.47. It refuses before it writes anything.
+        Err(HostError::ProgramFailed { output, .. }) if output.contains("Bad option") => {
+            run("nodiscard,lazy_itable_init=1,lazy_journal_init=1")
+        }
+        outcome => outcome,
+    }
+}
+
+pub(super) fn recognise(start: &[u8; 2048]) -> Option<Superblock> {
+    const MAGIC: usize = 1024 + 0x38;
+    const STATE: usize = 1024 + 0x3a;
+    const STATE_HAS_ERRORS: u8 = 2;
+    start[MAGIC..].starts_with(&[0x53, 0xef]).then_some(Superblock {
+        filesystem: Filesystem::Ext4,
+        has_errors: start[STATE] & STATE_HAS_ERRORS != 0,
+    })
+}
+
+pub(super) fn can_grow_mounted() -> bool {
+    rustix::thread::capabilities(None)
+        .is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_RESOURCE))
+}
+
+pub(super) fn grow(root: &File, bytes: u64) -> io::Result<()> {
+    let block_bytes = rustix::fs::fstatvfs(root)?.f_bsize;
+    sys::grow_ext4(root, bytes.checked_div(block_bytes).ok_or(Errno::INVAL)?)
+}
+
+/// Mends what can be mended without losing anything, and fails on the rest.
+pub fn check(device: &BlockDevice, lock: &Lock) -> Result<()> {
+    FSCK.run(&["-f", "-p"], &device.path(), lock)
+}
+
+/// Grows a filesystem that has just been checked to the size of its device.
+pub fn grow_unmounted(device: &BlockDevice, lock: &Lock) -> Result<()> {
+    RESIZE.run(&[""; 0], &device.path(), lock)?;
+    crate::files::sync(&device.path())
+}
+
+/// How many errors the kernel has met in a mounted filesystem since its last check.
+pub fn error_count(device: &BlockDevice) -> Result<u64> {
+    let path = Path::new("/sys/fs/ext4").join(&device.name).join("errors_count");
+    step("read", &path, || {
+        let text = unless(&[Errno::NOENT], std::fs::read_to_string(&path))?;
+        text.map_or(Ok(0), |text| text.trim().parse().map_err(io::Error::other))
+    })
+}

@@ -1,0 +1,57 @@
+//! XFS. Mounting replays its log; nothing here repairs it.
+
+use std::fs::File;
+use std::io;
+use std::path::Path;
+use std::time::Duration;
+
+use rustix::io::Errno;
+
+use super::{Filesystem, Superblock};
+use crate::program::Program;
+use crate::{HostError, Lock, Result, sys};
+
+pub(super) const MKFS: Program = Program {
+    name: "mkfs.xfs",
+    package: "xfsprogs",
+    time_limit: Duration::from_secs(600),
+    good_statuses: &[0],
+    environment: &[],
+};
+
+/// Features that newer tools turn on and Linux 5.14 lacks, newest last. Tools that
+/// do not know one refuse its name before they write anything.
+const TOO_NEW: [[&str; 2]; 4] =
+    [["-i", "nrext64=0"], ["-i", "exchange=0"], ["-n", "parent=0"], ["-m", "metadir=0"]];
+
+pub(super) fn make(target: &Path, lock: &Lock) -> Result<()> {
+    // 4 KiB sectors mount on a disk of either sector size.
+    let always = ["-q", "-K", "-s", "size=4096", "-m", "bigtime=1,inobtcount=1,reflink=1,rmapbt=0"];
+    let mut known = &TOO_NEW[..];
+    loop {
+        let outcome = MKFS.run(&[&always[..], known.as_flattened()].concat(), target, lock);
+        match (&outcome, known.split_last()) {
+            (Err(HostError::ProgramFailed { output, .. }), Some((_, older)))
+                if output.contains("unknown option") =>
+            {
+                known = older;
+            }
+            _ => return outcome,
+        }
+    }
+}
+
+pub(super) fn recognise(start: &[u8]) -> Option<Superblock> {
+    start
+        .starts_with(b"XFSB")
+        .then_some(Superblock { filesystem: Filesystem::Xfs, has_errors: false })
+}
+
+pub(super) fn grow(root: &File, bytes: u64) -> io::Result<()> {
+    let geometry = sys::xfs_geometry(root)?;
+    let blocks = bytes.checked_div(geometry.block_bytes.into()).ok_or(Errno::INVAL)?;
+    if blocks <= geometry.data_blocks {
+        return Ok(());
+    }
+    sys::grow_xfs(root, blocks, geometry.inode_percent)
+}

@@ -1,0 +1,158 @@
+//! The large files that hold volumes.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::Path;
+
+use rustix::fs::{AtFlags, CWD, FallocateFlags, IFlags, SeekFrom, StatxFlags};
+use rustix::io::Errno;
+
+use crate::files::private_file;
+use crate::step::{step, unless};
+use crate::{DeviceNumber, Result, sys};
+
+const BTRFS_MAGIC: u32 = 0x9123_683e;
+const EXT4_MAGIC: u32 = 0xef53;
+
+/// Tells one file from all others, whatever it is called and in whichever namespace.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FileIdentity {
+    pub filesystem: u64,
+    pub inode: u64,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Image {
+    pub identity: FileIdentity,
+    pub length: u64,
+    pub allocated: u64,
+}
+
+pub fn inspect(path: &Path) -> Result<Option<Image>> {
+    let found = step("look at", path, || unless(&[Errno::NOENT], fs::symlink_metadata(path)))?;
+    Ok(found.map(|metadata| Image {
+        identity: FileIdentity { filesystem: metadata.dev(), inode: metadata.ino() },
+        length: metadata.len(),
+        allocated: metadata.blocks().saturating_mul(512),
+    }))
+}
+
+/// Makes a file of length zero, or fails if there is one.
+pub fn create(path: &Path) -> Result<()> {
+    step("create", path, || {
+        let file = private_file().create_new(true).open(path)?;
+        if magic(path)? == Some(BTRFS_MAGIC) {
+            // Copy-on-write would need new space for each overwrite, reserved or not.
+            let flags = rustix::fs::ioctl_getflags(&file)?;
+            rustix::fs::ioctl_setflags(&file, flags | IFlags::NOCOW)?;
+        }
+        Ok(())
+    })
+}
+
+/// Allocates every block up to `length`. Existing data stays, and the rest reads as zeros.
+pub fn reserve(path: &Path, length: u64) -> Result<()> {
+    change("reserve space for", path, |file| {
+        Ok(rustix::fs::fallocate(file, FallocateFlags::empty(), 0, length)?)
+    })
+}
+
+pub fn set_length(path: &Path, length: u64) -> Result<()> {
+    change("set the length of", path, |file| file.set_len(length))
+}
+
+/// Turns the whole file into a hole.
+pub fn erase(path: &Path) -> Result<()> {
+    change("erase", path, |file| {
+        let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        Ok(rustix::fs::fallocate(file, flags, 0, file.metadata()?.len())?)
+    })
+}
+
+fn change(
+    action: &'static str,
+    path: &Path,
+    apply: impl FnOnce(&File) -> io::Result<()>,
+) -> Result<()> {
+    step(action, path, || {
+        let file = private_file().open(path)?;
+        apply(&file)?;
+        file.sync_all()
+    })
+}
+
+/// Whether any byte at or after `offset` is not zero.
+pub fn holds_data(path: &Path, mut offset: u64) -> Result<bool> {
+    step("look for data in", path, || {
+        let file = File::open(path)?;
+        // Cached pages count as data, so reading ahead would lead the search on for ever.
+        rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::Random)?;
+        let mut chunk = vec![0; 64 << 10];
+        while let Some(start) =
+            unless(&[Errno::NXIO], rustix::fs::seek(&file, SeekFrom::Data(offset)))?
+        {
+            let count = file.read_at(&mut chunk, start)?;
+            if count == 0 {
+                break;
+            }
+            if chunk.iter().take(count).any(|byte| *byte != 0) {
+                return Ok(true);
+            }
+            offset = start.saturating_add(count as u64);
+        }
+        Ok(false)
+    })
+}
+
+/// True only if the kernel vouches that no process or loop device has the file open.
+pub fn is_surely_closed(path: &Path) -> Result<bool> {
+    step("look for users of", path, || Ok(sys::is_only_opener(&File::open(path)?)))
+}
+
+/// The smallest sector with which a loop device can do direct I/O on files beside this one.
+pub fn sector_bytes(sample_file: &Path) -> Result<u32> {
+    step("find the sector size under", sample_file, || {
+        let stat = rustix::fs::statx(CWD, sample_file, AtFlags::empty(), StatxFlags::DIOALIGN)?;
+        let disk = DeviceNumber { major: stat.stx_dev_major, minor: stat.stx_dev_minor };
+        // Kernels before 6.1 do not tell, but the disk, or a partition's disk, does.
+        let of_disk = || {
+            ["queue", "../queue"].iter().find_map(|queue| {
+                let path = format!("/sys/dev/block/{disk}/{queue}/logical_block_size");
+                fs::read_to_string(path).ok()?.trim().parse().ok()
+            })
+        };
+        let alignment = Some(stat.stx_dio_offset_align).filter(|bytes| *bytes > 0).or_else(of_disk);
+        Ok(if alignment.is_some_and(|bytes| bytes <= 512) { 512 } else { 4096 })
+    })
+}
+
+/// The limit on a file's length in this directory, where it is low enough to matter.
+pub fn length_limit(directory: &Path) -> Result<Option<u64>> {
+    let found = step("measure the filesystem at", directory, || magic(directory))?;
+    Ok((found == Some(EXT4_MAGIC)).then_some((1 << 44) - 4096))
+}
+
+pub(crate) fn magic(path: &Path) -> io::Result<Option<u32>> {
+    Ok(u32::try_from(rustix::fs::statfs(path)?.f_type).ok())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_bytes_that_are_not_zero_count_as_data() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("image");
+        create(&path).unwrap();
+        reserve(&path, 8 << 20).unwrap();
+        fs::read(&path).unwrap();
+        assert!(!holds_data(&path, 0).unwrap());
+
+        private_file().open(&path).unwrap().write_all_at(b"x", 5 << 20).unwrap();
+        assert!(holds_data(&path, 0).unwrap());
+        assert!(holds_data(&path, 5 << 20).unwrap());
+        assert!(!holds_data(&path, (5 << 20) + 1).unwrap());
+    }
+}

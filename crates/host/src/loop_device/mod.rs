@@ -1,0 +1,187 @@
+//! Loop devices: files, or other devices, shown as disks.
+
+mod slots;
+
+use std::fs::{self, File};
+use std::io;
+use std::path::Path;
+
+use linux_raw_sys::loop_device::{LO_FLAGS_AUTOCLEAR, LO_FLAGS_DIRECT_IO};
+use rustix::io::Errno;
+
+pub use slots::{Attachment, Slots};
+
+use crate::block::sysfs;
+use crate::image::FileIdentity;
+use crate::step::{BRIEFLY, poll, step, unless};
+use crate::sys::{self, Request};
+use crate::{BlockDevice, DeviceNumber, HostError, Result};
+
+/// What a call on a loop device says when the device was detached or removed meanwhile.
+const VANISHED: [Errno; 3] = [Errno::NOENT, Errno::NXIO, Errno::NODEV];
+
+/// A loop device that is attached to something.
+#[derive(Clone, Debug)]
+pub struct LoopDevice {
+    pub device: BlockDevice,
+    pub backing_file: FileIdentity,
+    /// Set if the backing file is a block device.
+    pub backing_device: Option<DeviceNumber>,
+    pub direct_io: bool,
+    index: u32,
+    tag: Vec<u8>,
+    detaches_itself: bool,
+}
+
+impl LoopDevice {
+    /// Every attached loop device of the kernel, whoever made it.
+    pub fn all() -> Result<Vec<Self>> {
+        let root = Path::new("/sys/block");
+        step("list the loop devices in", root, || {
+            let mut found = Vec::new();
+            for entry in fs::read_dir(root)? {
+                let name = entry?.file_name();
+                let index = name.to_str().and_then(|name| name.strip_prefix("loop")?.parse().ok());
+                found.extend(index.map(Self::at).transpose()?.flatten());
+            }
+            Ok(found)
+        })
+    }
+
+    fn at(index: u32) -> io::Result<Option<Self>> {
+        if !is_attached(index)? {
+            return Ok(None);
+        }
+        let read = || -> io::Result<Self> {
+            let device = BlockDevice::named(&name(index))?;
+            let status = sys::loop_status(&File::open(device.path())?)?;
+            Ok(Self {
+                device,
+                backing_file: FileIdentity { filesystem: status.lo_device, inode: status.lo_inode },
+                backing_device: (status.lo_rdevice != 0)
+                    .then(|| DeviceNumber::from_raw(status.lo_rdevice)),
+                direct_io: status.lo_flags & LO_FLAGS_DIRECT_IO as u32 != 0,
+                index,
+                tag: status.lo_file_name.into_iter().take_while(|byte| *byte != 0).collect(),
+                detaches_itself: status.lo_flags & LO_FLAGS_AUTOCLEAR as u32 != 0,
+            })
+        };
+        unless(&VANISHED, read())
+    }
+
+    /// Whether the backing file has lost its name.
+    pub fn backing_is_deleted(&self) -> Result<bool> {
+        let path = sysfs(&self.device.name).join("loop/backing_file");
+        let name = step("read", &path, || unless(&VANISHED, fs::read(&path)))?;
+        Ok(name.is_some_and(|name| name.ends_with(b" (deleted)\n")))
+    }
+
+    /// Takes up the backing file's present length.
+    pub fn reread_size(&self) -> Result<()> {
+        let path = self.device.path();
+        step("resize", &path, || sys::request(&File::open(&path)?, Request::RereadLoopSize))
+    }
+
+    /// Stops trims and zeroing from punching holes in the backing file, for good.
+    pub fn forbid_discards(&self) -> Result<()> {
+        // A write takes an RCU grace period even when it changes nothing.
+        let path = sysfs(&self.device.name).join(DISCARD_LIMIT);
+        if step("read", &path, || fs::read_to_string(&path))?.trim() == "0" {
+            return Ok(());
+        }
+        forbid_discards(self.index)
+    }
+
+    /// Calls off a detach that is waiting for the device's last user to close it.
+    pub fn stay_attached(&self) -> Result<()> {
+        if !self.detaches_itself {
+            return Ok(());
+        }
+        step("call off the detach of", &self.device.path(), || self.cancel_detach())
+    }
+
+    fn cancel_detach(&self) -> io::Result<()> {
+        let file = File::open(self.device.path())?;
+        let mut status = sys::loop_status(&file)?;
+        status.lo_flags &= !(LO_FLAGS_AUTOCLEAR as u32);
+        sys::set_loop_status(&file, status)
+    }
+
+    /// Detaches and removes the device, or leaves it as it was if anybody has it open.
+    pub fn detach(&self) -> Result<()> {
+        let path = self.device.path();
+        let detached = step("detach", &path, || {
+            let cleared = poll(BRIEFLY, || self.clear())?.is_some();
+            // With another opener, clearing only asks for a detach at the last close.
+            if cleared
+                && poll(BRIEFLY, || Ok((!self.is_still_attached()?).then_some(())))?.is_some()
+            {
+                return Ok(true);
+            }
+            Ok(cleared && unless(&VANISHED, self.cancel_detach())?.is_none())
+        })?;
+        if !detached {
+            return Err(HostError::DeviceBusy { device: path });
+        }
+        remove(self.index)
+    }
+
+    /// `None` while the device is claimed.
+    fn clear(&self) -> io::Result<Option<()>> {
+        let Some(claim) = unless(&VANISHED, self.device.claim())? else { return Ok(Some(())) };
+        let Some(file) = claim else { return Ok(None) };
+        // While the device is open, nobody can swap what is behind it.
+        if self.is_still_attached()? {
+            unless(&VANISHED, sys::request(&file, Request::ClearLoop))?;
+        }
+        Ok(Some(()))
+    }
+
+    fn is_still_attached(&self) -> io::Result<bool> {
+        let now = Self::at(self.index)?;
+        Ok(now.is_some_and(|now| now.backing_file == self.backing_file && now.tag == self.tag))
+    }
+}
+
+const DISCARD_LIMIT: &str = "queue/discard_max_bytes";
+
+fn name(index: u32) -> String {
+    format!("loop{index}")
+}
+
+fn is_attached(index: u32) -> io::Result<bool> {
+    sysfs(&name(index)).join("loop").try_exists()
+}
+
+fn forbid_discards(index: u32) -> Result<()> {
+    let path = sysfs(&name(index)).join(DISCARD_LIMIT);
+    step("switch off discards (which needs /sys to be writable) in", &path, || {
+        fs::write(&path, "0")
+    })
+}
+
+fn control() -> io::Result<File> {
+    File::open("/dev/loop-control").map_err(|error| {
+        let fix = "load the kernel module `loop`, and run as root or in a privileged container";
+        io::Error::new(error.kind(), format!("/dev/loop-control: {error}; {fix}"))
+    })
+}
+
+/// Removes a device unless it is attached. One that was merely detached would keep its
+/// discard setting, and pass it on to whoever next asks the kernel for a free device.
+fn remove(index: u32) -> Result<()> {
+    let file = Path::new("/dev").join(name(index));
+    step("remove", &file, || {
+        let control = control()?;
+        let settled = poll(BRIEFLY, || {
+            let removed = unless(&VANISHED, sys::request(&control, Request::RemoveLoop(index)));
+            let gone = unless(&[Errno::BUSY], removed)?.is_some();
+            Ok((gone || LoopDevice::at(index)?.is_some()).then_some(()))
+        })?;
+        settled.ok_or(Errno::BUSY)?;
+        if !sysfs(&name(index)).try_exists()? {
+            unless(&[Errno::NOENT], fs::remove_file(&file))?;
+        }
+        Ok(())
+    })
+}

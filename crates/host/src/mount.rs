@@ -1,0 +1,210 @@
+//! Making and removing mounts.
+//!
+//! A mount is built detached, where nobody sees it and a crash takes it away, and is
+//! attached only when it is complete. Flags set after attaching would miss the copies
+//! that propagation has made in other namespaces.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::{Path, PathBuf};
+
+use linux_raw_sys::general as abi;
+use rustix::fs::{CWD, FileType, Mode, OFlags};
+use rustix::io::Errno;
+use rustix::mount::{
+    FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags,
+};
+
+use crate::filesystem::Filesystem;
+use crate::step::{BRIEFLY, poll, step, unless};
+use crate::{BlockDevice, DeviceNumber, HostError, Result, sys};
+
+/// A setting of one mount that is either on or off.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Flag {
+    ReadOnly,
+    NoSetuid,
+    NoDevices,
+    NoExec,
+    NoDirectoryAtime,
+    NoSymlinks,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Atime {
+    Never,
+    Relative,
+    Strict,
+}
+
+/// Changes to one mount. What is not named stays as the mount's source has it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Attributes {
+    pub flags: std::collections::BTreeMap<Flag, bool>,
+    pub atime: Option<Atime>,
+}
+
+/// An option for the filesystem as a whole.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct FilesystemOption {
+    pub key: String,
+    pub value: Option<String>,
+}
+
+#[derive(Debug)]
+pub struct DetachedMount {
+    handle: OwnedFd,
+    source: PathBuf,
+}
+
+impl DetachedMount {
+    pub fn of_device(
+        device: &BlockDevice,
+        filesystem: Filesystem,
+        options: &[FilesystemOption],
+    ) -> Result<Self> {
+        let source = device.path();
+        let context = step("prepare to mount", &source, || {
+            let context = rustix::mount::fsopen(filesystem.name(), FsOpenFlags::FSOPEN_CLOEXEC)
+                .map_err(|errno| match errno {
+                    Errno::NODEV => io::Error::other(format!(
+                        "the kernel has no {filesystem}; load its module with `modprobe {filesystem}`"
+                    )),
+                    errno => errno.into(),
+                })?;
+            rustix::mount::fsconfig_set_string(&context, "source", &source)?;
+            Ok(context)
+        })?;
+        let refused = |option: String, errno: Errno| HostError::MountOptionRefused {
+            option,
+            filesystem: filesystem.name(),
+            reason: complaint(&context).unwrap_or_else(|| errno.to_string()),
+        };
+        for FilesystemOption { key, value } in options {
+            match value {
+                Some(value) => rustix::mount::fsconfig_set_string(&context, key, value),
+                None => rustix::mount::fsconfig_set_flag(&context, key),
+            }
+            .map_err(|errno| refused(key.clone(), errno))?;
+        }
+        // Some options are judged only together, or only against the disk.
+        let suspect = if options.is_empty() { &[][..] } else { &[Errno::INVAL] };
+        let handle = step("mount", &source, || {
+            let created = unless(suspect, rustix::mount::fsconfig_create(&context))?;
+            let flags = FsMountFlags::FSMOUNT_CLOEXEC;
+            let mount = |()| rustix::mount::fsmount(&context, flags, MountAttrFlags::empty());
+            Ok(created.map(mount).transpose()?)
+        })?;
+        let keys = || options.iter().map(|option| &option.key[..]).collect::<Vec<_>>().join(",");
+        Ok(Self { handle: handle.ok_or_else(|| refused(keys(), Errno::INVAL))?, source })
+    }
+
+    /// A bind of `source`, without the mounts beneath it.
+    pub fn bind(source: &Path) -> Result<Self> {
+        let flags = OpenTreeFlags::OPEN_TREE_CLONE
+            | OpenTreeFlags::OPEN_TREE_CLOEXEC
+            | OpenTreeFlags::AT_SYMLINK_NOFOLLOW;
+        let handle = step("bind", source, || Ok(rustix::mount::open_tree(CWD, source, flags)?))?;
+        Ok(Self { handle, source: source.to_owned() })
+    }
+
+    /// The device whose filesystem, or whose file, this mount really shows.
+    pub fn device(&self) -> Result<DeviceNumber> {
+        let stat = step("look at", &self.source, || Ok(rustix::fs::fstat(&self.handle)?))?;
+        let is_device = FileType::from_raw_mode(stat.st_mode) == FileType::BlockDevice;
+        Ok(DeviceNumber::from_raw(if is_device { stat.st_rdev } else { stat.st_dev }))
+    }
+
+    pub(crate) fn with_root<T>(
+        &self,
+        action: &'static str,
+        call: impl FnOnce(&File) -> io::Result<T>,
+    ) -> Result<T> {
+        step(action, &self.source, || {
+            let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
+            call(&rustix::fs::openat(&self.handle, ".", flags, Mode::empty())?.into())
+        })
+    }
+
+    /// Also leaves the source's peer group, so that what a workload mounts inside its
+    /// volume reaches neither the stage nor other workloads.
+    pub fn set(&self, attributes: &Attributes) -> Result<()> {
+        let (mut set, mut clear) = (0, 0);
+        for (flag, on) in &attributes.flags {
+            *(if *on { &mut set } else { &mut clear }) |= match flag {
+                Flag::ReadOnly => abi::MOUNT_ATTR_RDONLY,
+                Flag::NoSetuid => abi::MOUNT_ATTR_NOSUID,
+                Flag::NoDevices => abi::MOUNT_ATTR_NODEV,
+                Flag::NoExec => abi::MOUNT_ATTR_NOEXEC,
+                Flag::NoDirectoryAtime => abi::MOUNT_ATTR_NODIRATIME,
+                Flag::NoSymlinks => abi::MOUNT_ATTR_NOSYMFOLLOW,
+            };
+        }
+        if let Some(atime) = attributes.atime {
+            clear |= abi::MOUNT_ATTR__ATIME;
+            set |= match atime {
+                Atime::Never => abi::MOUNT_ATTR_NOATIME,
+                Atime::Relative => abi::MOUNT_ATTR_RELATIME,
+                Atime::Strict => abi::MOUNT_ATTR_STRICTATIME,
+            };
+        }
+        let change = abi::mount_attr {
+            attr_set: set.into(),
+            attr_clr: clear.into(),
+            propagation: abi::MS_PRIVATE.into(),
+            userns_fd: 0,
+        };
+        step("set the mount flags (which needs Linux 5.14) of", &self.source, || {
+            sys::set_mount_attributes(self.handle.as_fd(), &change)
+        })
+    }
+
+    pub fn attach(self, target: &Path) -> Result<()> {
+        let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH;
+        step("mount at", target, || {
+            Ok(rustix::mount::move_mount(&self.handle, "", CWD, target, flags)?)
+        })
+    }
+}
+
+/// What the kernel logged about a failed mount, without the severity mark.
+fn complaint(context: &OwnedFd) -> Option<String> {
+    let mut buffer = [0; 512];
+    let count = rustix::io::read(context, &mut buffer).ok()?;
+    Some(String::from_utf8_lossy(buffer.get(2..count)?).trim().to_owned())
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub enum Unmounted {
+    Yes,
+    Busy,
+}
+
+/// Removes the top mount at `path`. Never lazily: that would hide a user, not end it.
+pub fn unmount(path: &Path) -> Result<Unmounted> {
+    step("unmount", path, || unmount_patiently(path))
+}
+
+/// As [`unmount`], in the mount namespace of another process.
+pub fn unmount_for(pid: u32, path: &Path) -> Result<Unmounted> {
+    step("unmount", path, || {
+        let namespace = File::open(format!("/proc/{pid}/ns/mnt"))?;
+        // A thread that has entered it is good for nothing else.
+        let visit = || {
+            sys::enter_mount_namespace(&namespace)?;
+            unmount_patiently(path)
+        };
+        std::thread::scope(|scope| {
+            std::thread::Builder::new().spawn_scoped(scope, visit)?.join().map_err(|_| Errno::IO)?
+        })
+    })
+}
+
+fn unmount_patiently(path: &Path) -> io::Result<Unmounted> {
+    let done = poll(BRIEFLY, || {
+        unless(&[Errno::BUSY], rustix::mount::unmount(path, UnmountFlags::NOFOLLOW))
+    })?;
+    Ok(if done.is_some() { Unmounted::Yes } else { Unmounted::Busy })
+}

@@ -1,0 +1,242 @@
+//! The kernel's list of mounts, as `/proc/PID/mountinfo` gives it.
+
+use std::collections::HashMap;
+use std::ffi::OsString;
+use std::io;
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Path, PathBuf};
+
+use crate::step::step;
+use crate::{BlockDevice, DeviceNumber, Result};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Mount {
+    pub id: u64,
+    pub parent: u64,
+    pub device: DeviceNumber,
+    /// The part of the filesystem that this mount shows.
+    pub root: PathBuf,
+    pub path: PathBuf,
+    /// The options of this mount alone.
+    pub flags: String,
+    /// The peer group that this mount sends to and receives from.
+    pub shared: Option<u64>,
+    /// The peer groups that this mount only receives from.
+    pub masters: Vec<u64>,
+    pub filesystem: String,
+    /// The options that all mounts of the filesystem have in common.
+    pub filesystem_options: String,
+}
+
+impl Mount {
+    pub fn has_flag(&self, flag: &str) -> bool {
+        self.flags.split(',').any(|found| found == flag)
+    }
+
+    /// Whether this filesystem is of a kind that holds device files and always answers.
+    pub(crate) fn may_hold_devices(&self) -> bool {
+        matches!(self.filesystem.as_str(), "devtmpfs" | "tmpfs")
+    }
+
+    /// The name in `/dev`, if this may be a bind of a device file.
+    pub fn device_file(&self) -> Option<&str> {
+        let name = self.root.to_str()?.strip_prefix('/')?;
+        (self.may_hold_devices() && !name.is_empty()).then_some(name)
+    }
+
+    /// Whether this is the device's filesystem, or a bind of its file.
+    pub fn shows(&self, device: &BlockDevice) -> bool {
+        self.device == device.number || self.device_file() == Some(&device.name)
+    }
+
+    fn parse(line: &[u8]) -> Option<Self> {
+        let mut fields = line.split(|byte| *byte == b' ');
+        let text = |field: &[u8]| String::from_utf8_lossy(field).into_owned();
+        let number = |field: &[u8]| str::from_utf8(field).ok()?.parse::<u64>().ok();
+        let (id, parent) = (number(fields.next()?)?, number(fields.next()?)?);
+        let device = DeviceNumber::parse(str::from_utf8(fields.next()?).ok()?)?;
+        let (root, path) = (parse_path(fields.next()?), parse_path(fields.next()?));
+        let flags = text(fields.next()?);
+        let (mut shared, mut masters) = (None, Vec::new());
+        for field in fields.by_ref().take_while(|field| *field != b"-") {
+            if let Some(group) = field.strip_prefix(b"shared:") {
+                shared = Some(number(group)?);
+            } else if let Some(group) =
+                field.strip_prefix(b"master:").or_else(|| field.strip_prefix(b"propagate_from:"))
+            {
+                masters.push(number(group)?);
+            }
+        }
+        let filesystem = text(fields.next()?);
+        let filesystem_options = text(fields.nth(1)?);
+        Some(Self {
+            id,
+            parent,
+            device,
+            root,
+            path,
+            flags,
+            shared,
+            masters,
+            filesystem,
+            filesystem_options,
+        })
+    }
+}
+
+fn parse_path(field: &[u8]) -> PathBuf {
+    let mut rest = field.strip_suffix(b"//deleted").unwrap_or(field);
+    let mut bytes = Vec::with_capacity(rest.len());
+    while let Some((first, tail)) = rest.split_first() {
+        let escape =
+            tail.split_at_checked(3).filter(|_| *first == b'\\').and_then(|(code, tail)| {
+                Some((u8::from_str_radix(str::from_utf8(code).ok()?, 8).ok()?, tail))
+            });
+        let (byte, tail) = escape.unwrap_or((*first, tail));
+        bytes.push(byte);
+        rest = tail;
+    }
+    OsString::from_vec(bytes).into()
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct MountTable {
+    mounts: Vec<Mount>,
+}
+
+impl MountTable {
+    /// This process's table.
+    pub fn read() -> Result<Self> {
+        let path = Path::new("/proc/self/mountinfo");
+        step("read", path, || Self::read_from(path))
+    }
+
+    pub(crate) fn read_from(path: &Path) -> io::Result<Self> {
+        Self::parse(&std::fs::read(path)?)
+    }
+
+    /// Refuses a table with a line that makes no sense: that line might be the one that matters.
+    pub fn parse(text: &[u8]) -> io::Result<Self> {
+        let lines = text.split(|byte| *byte == b'\n').filter(|line| !line.is_empty());
+        let mounts = lines.map(|line| {
+            Mount::parse(line).ok_or_else(|| {
+                io::Error::other(format!("not a mount: \"{}\"", line.escape_ascii()))
+            })
+        });
+        Ok(Self { mounts: mounts.collect::<io::Result<_>>()? })
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Mount> {
+        self.mounts.iter()
+    }
+
+    pub fn by_id(&self, id: u64) -> Option<&Mount> {
+        self.iter().find(|mount| mount.id == id)
+    }
+
+    /// The mounts that a walk to `path` goes through, outermost first. Mounts that others
+    /// hide are not among them.
+    pub fn route(&self, path: &Path) -> Vec<&Mount> {
+        let prefixes: HashMap<u64, &Mount> = self
+            .iter()
+            .filter(|mount| path.starts_with(&mount.path))
+            .map(|mount| (mount.id, mount))
+            .collect();
+        let mut route: Vec<&Mount> = Vec::new();
+        // The bound only matters for a table that changed while it was read.
+        while route.len() < prefixes.len() {
+            let follows = |mount: &&&Mount| match route.last() {
+                Some(last) => mount.parent == last.id && mount.id != last.id,
+                None => mount.parent == mount.id || !prefixes.contains_key(&mount.parent),
+            };
+            let nearest = |mount: &&&Mount| (mount.path.as_os_str().len(), mount.id);
+            let Some(next) = prefixes.values().filter(follows).min_by_key(nearest) else { break };
+            route.push(next);
+        }
+        route
+    }
+
+    /// The mount that `path` lies in.
+    pub fn covering(&self, path: &Path) -> Option<&Mount> {
+        self.route(path).pop()
+    }
+
+    /// The mounts stacked at exactly `path`, lowest first.
+    pub fn layers(&self, path: &Path) -> Vec<&Mount> {
+        self.route(path).into_iter().filter(|mount| mount.path == path).collect()
+    }
+
+    pub fn children(&self, parent: &Mount) -> impl Iterator<Item = &Mount> {
+        let id = parent.id;
+        self.iter().filter(move |mount| mount.parent == id && mount.id != id)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    const TABLE: &str = "\
+1 1 8:1 / / rw shared:1 - ext4 /dev/sda1 rw
+2 1 0:5 / /a/hidden rw - tmpfs none rw
+3 1 0:6 / /a rw master:4 propagate_from:2 - tmpfs  rw
+4 3 0:7 /loop9//deleted /a/my\\040file ro,nosuid shared:7 master:3 - devtmpfs udev rw
+5 4 0:8 / /a/my\\040file rw - tmpfs none rw
+";
+
+    fn ids(mounts: Vec<&Mount>) -> Vec<u64> {
+        mounts.into_iter().map(|mount| mount.id).collect()
+    }
+
+    #[test]
+    fn escapes_deletion_marks_and_propagation_are_read() {
+        let table = MountTable::parse(TABLE.as_bytes()).unwrap();
+        let bind = table.by_id(4).unwrap();
+        assert_eq!(bind.path, Path::new("/a/my file"));
+        assert_eq!(bind.device_file(), Some("loop9"));
+        assert_eq!((bind.shared, &bind.masters[..]), (Some(7), &[3][..]));
+        assert!(bind.has_flag("ro") && !bind.has_flag("suid"));
+        assert_eq!(table.by_id(3).unwrap().masters, [4, 2]);
+    }
+
+    #[test]
+    fn a_walk_skips_hidden_mounts_and_climbs_layers() {
+        let table = MountTable::parse(TABLE.as_bytes()).unwrap();
+        assert_eq!(ids(table.route(Path::new("/a/hidden/x"))), [1, 3]);
+        assert_eq!(ids(table.route(Path::new("/ab"))), [1]);
+        assert_eq!(ids(table.layers(Path::new("/a/my file"))), [4, 5]);
+        assert!(table.layers(Path::new("/a/hidden")).is_empty());
+    }
+
+    #[test]
+    fn a_truncated_line_is_refused() {
+        assert!(MountTable::parse(b"1 1 8:1 / / rw shared:1").is_err());
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn any_name_survives_the_kernels_escaping(name in prop::collection::vec(1u8.., 1..40)) {
+            let name: Vec<u8> = name.into_iter().filter(|byte| *byte != b'/').collect();
+            let escaped = name.iter().flat_map(|byte| match byte {
+                b' ' | b'\t' | b'\n' | b'\\' => format!("\\{byte:03o}").into_bytes(),
+                _ => vec![*byte],
+            });
+            let parsed = parse_path(&escaped.collect::<Vec<_>>());
+            prop_assert_eq!(parsed.into_os_string().into_vec(), name);
+        }
+
+        #[test]
+        fn a_walk_ends_whatever_the_parents_are(parents in prop::collection::vec(0u8..6, 6)) {
+            let lines = parents.iter().enumerate();
+            let text: String =
+                lines.map(|(id, up)| format!("{id} {up} 0:1 / /a rw - tmpfs x rw\n")).collect();
+            let table = MountTable::parse(text.as_bytes()).unwrap();
+            prop_assert!(table.route(Path::new("/a")).len() <= parents.len());
+        }
+    }
+}

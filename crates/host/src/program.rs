@@ -1,0 +1,143 @@
+//! Running the filesystem tools.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io::{self, Read, Seek};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitStatus};
+use std::sync::{Condvar, Mutex, PoisonError};
+use std::time::Duration;
+
+use rustix::fs::MemfdFlags;
+
+use crate::step::{poll, step};
+use crate::{HostError, Lock, Result};
+
+/// `mkfs` and `fsck` can each take hundreds of megabytes.
+const MOST_AT_ONCE: usize = 4;
+const MOST_OUTPUT_BYTES: u64 = 4096;
+/// Searched after `PATH`, which some callers do not set and users' shells keep short.
+const SYSTEM_PATH: [&str; 6] =
+    ["/usr/local/sbin", "/usr/sbin", "/sbin", "/usr/local/bin", "/usr/bin", "/bin"];
+
+pub(crate) struct Program {
+    pub name: &'static str,
+    pub package: &'static str,
+    pub time_limit: Duration,
+    pub good_statuses: &'static [i32],
+    pub environment: &'static [(&'static str, &'static str)],
+}
+
+impl Program {
+    pub(crate) fn locate(&self) -> Result<PathBuf> {
+        let path = std::env::var_os("PATH").unwrap_or_default();
+        std::env::split_paths(&path)
+            .filter(|directory| directory.is_absolute())
+            .chain(SYSTEM_PATH.iter().map(PathBuf::from))
+            .map(|directory| directory.join(self.name))
+            .find(|file| file.is_file())
+            .ok_or(HostError::ProgramMissing { program: self.name, package: self.package })
+    }
+
+    /// Runs the program on `subject`. It shares `lock`, so if this process is killed the
+    /// program can finish, and nobody touches the volume until it has.
+    pub(crate) fn run(
+        &self,
+        arguments: &[impl AsRef<OsStr>],
+        subject: &Path,
+        lock: &Lock,
+    ) -> Result<()> {
+        let file = self.locate()?;
+        let _turn = Turn::wait();
+        let ended = step("run", &file, || {
+            let mut command = Command::new(&file);
+            command.args(arguments).arg(subject).stdin(lock.for_child()?);
+            self.wait_for(command)
+        })?;
+        let Some((status, output)) = ended else {
+            return Err(HostError::ProgramTimedOut { program: self.name, limit: self.time_limit });
+        };
+        if status.code().is_some_and(|code| self.good_statuses.contains(&code)) {
+            return Ok(());
+        }
+        Err(HostError::ProgramFailed { program: self.name, status, output })
+    }
+
+    fn wait_for(&self, mut command: Command) -> io::Result<Option<(ExitStatus, String)>> {
+        // Not a pipe, which would kill the program in mid-write if this process died.
+        let mut output = File::from(rustix::fs::memfd_create("output", MemfdFlags::CLOEXEC)?);
+        let mut child = command
+            .env_clear()
+            .envs(self.environment.iter().copied())
+            // Out of the reach of a terminal's Ctrl-C.
+            .process_group(0)
+            .stdout(output.try_clone()?)
+            .stderr(output.try_clone()?)
+            .spawn()?;
+        let Some(status) = poll(self.time_limit, || child.try_wait())? else {
+            child.kill()?;
+            child.wait()?;
+            return Ok(None);
+        };
+        let mut text = Vec::new();
+        output.rewind()?;
+        output.take(MOST_OUTPUT_BYTES).read_to_end(&mut text)?;
+        let text = String::from_utf8_lossy(&text);
+        Ok(Some((status, text.split_whitespace().collect::<Vec<_>>().join(" "))))
+    }
+}
+
+static RUNNING: Mutex<usize> = Mutex::new(0);
+static ONE_ENDED: Condvar = Condvar::new();
+
+struct Turn;
+
+impl Turn {
+    fn wait() -> Self {
+        let running = RUNNING.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut running = ONE_ENDED
+            .wait_while(running, |running| *running >= MOST_AT_ONCE)
+            .unwrap_or_else(PoisonError::into_inner);
+        *running = running.saturating_add(1);
+        Self
+    }
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        let mut running = RUNNING.lock().unwrap_or_else(PoisonError::into_inner);
+        *running = running.saturating_sub(1);
+        ONE_ENDED.notify_one();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn run_shell(script: &str, time_limit: Duration) -> Result<()> {
+        let directory = tempfile::tempdir().unwrap();
+        let lock = Lock::acquire(&directory.path().join("lock"), 0, Duration::ZERO);
+        let shell = Program {
+            name: "sh",
+            package: "dash",
+            time_limit,
+            good_statuses: &[0],
+            environment: &[],
+        };
+        shell.run(&["-c", script], directory.path(), &lock.unwrap().unwrap())
+    }
+
+    #[test]
+    fn a_failure_carries_the_programs_words() {
+        let error = run_shell("echo no room >&2; exit 3", Duration::from_secs(60)).unwrap_err();
+        assert_eq!(error.to_string(), "sh failed (exit status: 3): no room");
+    }
+
+    #[test]
+    fn a_program_that_hangs_is_stopped() {
+        let error = run_shell("exec /bin/sleep 600", Duration::from_millis(20)).unwrap_err();
+        assert!(matches!(error, HostError::ProgramTimedOut { .. }), "{error}");
+    }
+}

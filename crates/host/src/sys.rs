@@ -1,0 +1,156 @@
+//! The calls that rustix has no safe form of. All of Holdfast's `unsafe` is here.
+#![allow(unsafe_code)]
+
+use std::ffi::{c_int, c_long, c_ulong};
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+
+use linux_raw_sys::general::{F_SETSIG, mount_attr};
+use linux_raw_sys::ioctl::{BLKRASET, EXT4_IOC_RESIZE_FS};
+use linux_raw_sys::loop_device::{
+    LOOP_CLR_FD, LOOP_CONFIGURE, LOOP_CTL_ADD, LOOP_CTL_REMOVE, LOOP_GET_STATUS64,
+    LOOP_SET_CAPACITY, LOOP_SET_STATUS64, loop_config, loop_info64,
+};
+use rustix::ioctl::opcode;
+use rustix::thread::{LinkNameSpaceType, UnshareFlags};
+
+fn checked(status: impl Into<c_long>) -> io::Result<()> {
+    if status.into() < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
+
+/// Requests whose argument is a plain number.
+#[derive(Clone, Copy)]
+pub(crate) enum Request {
+    AddLoop(u32),
+    RemoveLoop(u32),
+    ClearLoop,
+    RereadLoopSize,
+    SetReadAheadSectors(u32),
+}
+
+pub(crate) fn request(file: &File, request: Request) -> io::Result<()> {
+    let (code, number) = match request {
+        Request::AddLoop(index) => (LOOP_CTL_ADD, index),
+        Request::RemoveLoop(index) => (LOOP_CTL_REMOVE, index),
+        Request::ClearLoop => (LOOP_CLR_FD, 0),
+        Request::RereadLoopSize => (LOOP_SET_CAPACITY, 0),
+        Request::SetReadAheadSectors(sectors) => (BLKRASET, sectors),
+    };
+    // SAFETY: none of these requests takes its argument for an address.
+    checked(unsafe { libc::ioctl(file.as_raw_fd(), code as _, c_ulong::from(number)) })
+}
+
+/// # Safety
+/// The request must read or write no more than one `T`, and leave it valid.
+unsafe fn exchange<T>(file: &File, code: u32, value: &mut T) -> io::Result<()> {
+    // SAFETY: the pointer is good for one `T`; the caller vouches for the rest.
+    checked(unsafe { libc::ioctl(file.as_raw_fd(), code as _, std::ptr::from_mut(value)) })
+}
+
+pub(crate) fn empty_loop_config() -> loop_config {
+    // SAFETY: the structure holds only integers.
+    unsafe { std::mem::zeroed() }
+}
+
+pub(crate) fn configure_loop(device: &File, mut config: loop_config) -> io::Result<()> {
+    // SAFETY: this request reads one `loop_config`.
+    unsafe { exchange(device, LOOP_CONFIGURE, &mut config) }
+}
+
+pub(crate) fn loop_status(device: &File) -> io::Result<loop_info64> {
+    let mut status = empty_loop_config().info;
+    // SAFETY: this request writes one `loop_info64`.
+    unsafe { exchange(device, LOOP_GET_STATUS64, &mut status) }?;
+    Ok(status)
+}
+
+pub(crate) fn set_loop_status(device: &File, mut status: loop_info64) -> io::Result<()> {
+    // SAFETY: this request reads one `loop_info64`.
+    unsafe { exchange(device, LOOP_SET_STATUS64, &mut status) }
+}
+
+pub(crate) fn grow_ext4(root: &File, mut blocks: u64) -> io::Result<()> {
+    // SAFETY: this request reads one `u64`.
+    unsafe { exchange(root, EXT4_IOC_RESIZE_FS, &mut blocks) }
+}
+
+/// `xfs_fsop_geom_v1`.
+#[repr(C)]
+#[derive(Default)]
+pub(crate) struct XfsGeometry {
+    pub block_bytes: u32,
+    unused_sizes: [u32; 6],
+    pub inode_percent: u32,
+    pub data_blocks: u64,
+    unused_rest: [u64; 9],
+}
+
+pub(crate) fn xfs_geometry(root: &File) -> io::Result<XfsGeometry> {
+    let mut geometry = XfsGeometry::default();
+    // SAFETY: the request's code holds the size of the structure, which is all integers.
+    unsafe { exchange(root, opcode::read::<XfsGeometry>(b'X', 100), &mut geometry) }?;
+    Ok(geometry)
+}
+
+pub(crate) fn grow_xfs(root: &File, blocks: u64, inode_percent: u32) -> io::Result<()> {
+    /// `xfs_growfs_data`.
+    #[repr(C)]
+    struct Growth {
+        blocks: u64,
+        inode_percent: u32,
+    }
+    let mut growth = Growth { blocks, inode_percent };
+    // SAFETY: this request reads one such structure.
+    unsafe { exchange(root, opcode::write::<Growth>(b'X', 110), &mut growth) }
+}
+
+pub(crate) fn set_mount_attributes(mount: BorrowedFd, attributes: &mount_attr) -> io::Result<()> {
+    // SAFETY: the path is a C string, and the size is that of the structure passed.
+    checked(unsafe {
+        libc::syscall(
+            libc::SYS_mount_setattr,
+            mount.as_raw_fd(),
+            c"".as_ptr(),
+            libc::AT_EMPTY_PATH,
+            std::ptr::from_ref(attributes),
+            size_of::<mount_attr>(),
+        )
+    })
+}
+
+/// Moves the calling thread, and no other, into a mount namespace.
+pub(crate) fn enter_mount_namespace(namespace: &File) -> io::Result<()> {
+    // SAFETY: only unsharing the descriptor table is unsound, and this leaves it shared.
+    unsafe { rustix::thread::unshare_unsafe(UnshareFlags::FS) }?;
+    Ok(rustix::thread::move_into_link_name_space(
+        namespace.as_fd(),
+        Some(LinkNameSpaceType::Mount),
+    )?)
+}
+
+/// Takes or drops an open file description lock, without waiting.
+pub(crate) fn lock_byte(file: &File, byte: i64, held: bool) -> io::Result<()> {
+    let kind = if held { libc::F_WRLCK } else { libc::F_UNLCK };
+    let lock = libc::flock {
+        l_type: kind.try_into().map_err(io::Error::other)?,
+        l_whence: 0,
+        l_start: byte,
+        l_len: 1,
+        l_pid: 0,
+    };
+    // SAFETY: this command reads one `flock`.
+    checked(unsafe { libc::fcntl(file.as_raw_fd(), libc::F_OFD_SETLK, &raw const lock) })
+}
+
+/// The kernel grants a write lease only on a file that nobody else has open.
+pub(crate) fn is_only_opener(file: &File) -> bool {
+    let control = |command: c_int, argument: c_int| {
+        // SAFETY: the three commands below take a plain number.
+        checked(unsafe { libc::fcntl(file.as_raw_fd(), command, argument) }).is_ok()
+    };
+    // A lease signals its holder when another opens the file, and SIGIO would be fatal.
+    control(F_SETSIG.cast_signed(), libc::SIGURG)
+        && control(libc::F_SETLEASE, libc::F_WRLCK)
+        && control(libc::F_SETLEASE, libc::F_UNLCK)
+}

@@ -1,0 +1,135 @@
+//! Who may have how much of the filesystem under a file pool.
+//!
+//! Thick volumes take their space at once, so the filesystem's own count covers them. Thin
+//! volumes have a claim on space that they have not written yet. Pools that share a
+//! filesystem honour each other's claims.
+
+use std::path::Path;
+
+use holdfast_host::files::{self, Lasting, Usage};
+use holdfast_host::{Lock, image};
+
+use super::{PoolLock, THIN_DIRECTORY, directory_of, identity, image_ids, image_path};
+use crate::{Capacity, PoolError, PoolSpec, Provisioning, Result};
+
+/// At least the sum of the thin volumes' sizes. While even that leaves room, a new volume is
+/// admitted without looking at each of them. If the file is missing, it is worked out again.
+const THIN_BOUND_FILE: &str = "thin-bound";
+
+pub(super) struct Space<'a> {
+    own: &'a PoolSpec,
+    /// All pools on this filesystem, this one included, in the order of their UUIDs.
+    sharers: Vec<&'a PoolSpec>,
+}
+
+/// Keeps other allocations out until the admitted one has been made.
+pub(super) struct Admission {
+    _locks: Vec<Lock>,
+}
+
+#[derive(Default)]
+struct ThinVolumes {
+    size_bytes: u64,
+    unwritten_bytes: u64,
+}
+
+impl<'a> Space<'a> {
+    pub fn of(own: &'a PoolSpec, all: &'a [PoolSpec]) -> Result<Self> {
+        let filesystem = files::filesystem_of(directory_of(own))?;
+        let mut sharers = Vec::new();
+        for spec in all {
+            // A pool on a failing disk must not stop those on other disks.
+            let directory = directory_of(spec);
+            if spec == own || files::filesystem_of(directory).is_ok_and(|at| at == filesystem) {
+                match identity::read(directory) {
+                    Err(error) if spec == own => return Err(error),
+                    found => sharers.extend(found.ok().flatten().map(|uuid| (uuid, spec))),
+                }
+            }
+        }
+        sharers.sort_by_key(|(uuid, _)| *uuid);
+        sharers.dedup_by_key(|(uuid, _)| *uuid);
+        Ok(Self { own, sharers: sharers.into_iter().map(|(_, spec)| spec).collect() })
+    }
+
+    pub fn capacity(&self) -> Result<Capacity> {
+        // Claims first: a write in between is then counted twice, not missed.
+        let claimed = self.claimed(|directory| Ok(thin_volumes(directory)?.unwritten_bytes))?;
+        let usage = files::usage(directory_of(self.own))?;
+        let room = self.room(&usage, claimed).unwrap_or(0);
+        Ok(Capacity {
+            total_bytes: usage.total_bytes,
+            free_bytes: usage.available_bytes,
+            reserve_bytes: self.own.reserve.of(usage.total_bytes),
+            available_thick_bytes: room,
+            available_thin_bytes: self.own.overcommit.stretch(room),
+        })
+    }
+
+    /// Admits `bytes` more of a volume.
+    pub fn admit(&self, bytes: u64, provisioning: Provisioning) -> Result<Admission> {
+        let locks = self.sharers.iter().map(|spec| PoolLock::Space.acquire(directory_of(spec)));
+        let admission = Admission { _locks: locks.collect::<Result<_>>()? };
+        let directory = directory_of(self.own);
+        let cost = match provisioning {
+            Provisioning::Thick => bytes,
+            Provisioning::Thin => self.own.overcommit.backing(bytes),
+        };
+        let surely_fits = self
+            .room(&files::usage(directory)?, self.claimed(thin_bound)?)
+            .is_some_and(|room| room >= cost);
+        if !surely_fits {
+            self.check(bytes, provisioning)?;
+        }
+        if provisioning == Provisioning::Thin {
+            let so_far = if surely_fits {
+                thin_bound(directory)?
+            } else {
+                thin_volumes(directory)?.size_bytes
+            };
+            let bound = format!("{}\n", so_far.saturating_add(bytes));
+            files::replace(&directory.join(THIN_BOUND_FILE), bound.as_bytes(), Lasting::PowerCut)?;
+        }
+        Ok(admission)
+    }
+
+    pub fn check(&self, needed_bytes: u64, provisioning: Provisioning) -> Result<()> {
+        let available_bytes = self.capacity()?.available(provisioning);
+        if needed_bytes > available_bytes {
+            let pool = self.own.name.clone();
+            return Err(PoolError::NoSpace { pool, needed_bytes, available_bytes, provisioning });
+        }
+        Ok(())
+    }
+
+    fn claimed(&self, unwritten: impl Fn(&Path) -> Result<u64>) -> Result<u64> {
+        self.sharers.iter().try_fold(0, |sum: u64, spec| {
+            Ok(sum.saturating_add(spec.overcommit.backing(unwritten(directory_of(spec))?)))
+        })
+    }
+
+    fn room(&self, usage: &Usage, claimed: u64) -> Option<u64> {
+        let reserve = self.own.reserve.of(usage.total_bytes);
+        usage.available_bytes.checked_sub(reserve)?.checked_sub(claimed)
+    }
+}
+
+fn thin_bound(directory: &Path) -> Result<u64> {
+    let stored = files::read(&directory.join(THIN_BOUND_FILE), 4096)?;
+    match stored.and_then(|text| str::from_utf8(&text).ok()?.trim().parse().ok()) {
+        Some(bound) => Ok(bound),
+        None => Ok(thin_volumes(directory)?.size_bytes),
+    }
+}
+
+fn thin_volumes(directory: &Path) -> Result<ThinVolumes> {
+    let mut sums = ThinVolumes::default();
+    for id in image_ids(&directory.join(THIN_DIRECTORY))? {
+        if let Some(found) = image::inspect(&image_path(directory, id, Provisioning::Thin))? {
+            let unwritten = found.length.saturating_sub(found.allocated);
+            sums.size_bytes = sums.size_bytes.saturating_add(found.length);
+            sums.unwritten_bytes = sums.unwritten_bytes.saturating_add(unwritten);
+        }
+    }
+    Ok(sums)
+}

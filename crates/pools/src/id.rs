@@ -1,0 +1,110 @@
+//! Volume ids, and the keys by which volumes are filed.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+use uuid::Uuid;
+
+/// A digest of a volume's name, so that a name is found without a search and never becomes
+/// a path. Two names may share a key: the record has the name itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct NameKey(u64);
+
+impl NameKey {
+    pub fn of(name: &str) -> Self {
+        let digest = Sha256::digest(name.as_bytes());
+        Self(digest.first_chunk().copied().map_or(0, u64::from_be_bytes))
+    }
+
+    pub(crate) fn parse(text: &str) -> Option<Self> {
+        u64::from_str_radix(text, 16).ok().map(Self).filter(|key| key.to_string() == text)
+    }
+
+    /// The key's byte in a lock file. The first bytes are for the pool's own locks.
+    pub(crate) fn lock_byte(self) -> i64 {
+        (self.0 >> 2).cast_signed().saturating_add(16)
+    }
+}
+
+impl fmt::Display for NameKey {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "{:016x}", self.0)
+    }
+}
+
+/// `KEY-SERIAL-POOL`. The random serial means that a late call about a deleted volume
+/// cannot reach a new one of the same name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+pub struct VolumeId {
+    key: NameKey,
+    serial: u32,
+    first_pool: Uuid,
+}
+
+impl VolumeId {
+    pub fn new(key: NameKey, pool: Uuid) -> Self {
+        Self { key, serial: Uuid::new_v4().as_fields().0, first_pool: pool }
+    }
+
+    /// `None` for anything that Holdfast cannot have issued.
+    pub fn parse(text: &str) -> Option<Self> {
+        let mut parts = text.splitn(3, '-');
+        let id = Self {
+            key: NameKey::parse(parts.next()?)?,
+            serial: u32::from_str_radix(parts.next()?, 16).ok()?,
+            first_pool: Uuid::try_parse(parts.next()?).ok()?,
+        };
+        (id.to_string() == text).then_some(id)
+    }
+
+    pub fn key(self) -> NameKey {
+        self.key
+    }
+
+    /// The pool in which the volume was created.
+    pub fn first_pool(self) -> Uuid {
+        self.first_pool
+    }
+}
+
+impl fmt::Display for VolumeId {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "{}-{:08x}-{}", self.key, self.serial, self.first_pool.simple())
+    }
+}
+
+impl From<VolumeId> for String {
+    fn from(id: VolumeId) -> Self {
+        id.to_string()
+    }
+}
+
+impl TryFrom<String> for VolumeId {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        Self::parse(&text).ok_or("not a volume id")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_always_has_the_same_key() {
+        assert_eq!(NameKey::of("data").to_string(), "3a6eb0790f39ac87");
+    }
+
+    #[test]
+    fn an_id_has_one_spelling() {
+        let id = VolumeId::new(NameKey::of("data"), Uuid::from_u128(0xabc));
+        let text = id.to_string();
+        assert_eq!(VolumeId::parse(&text), Some(id));
+        for other in [text.to_uppercase(), format!("+{text}"), format!("{text}/.."), "".into()] {
+            assert_eq!(VolumeId::parse(&other), None, "{other}");
+        }
+    }
+}

@@ -1,0 +1,22 @@
+//! Pools: storage for volumes, and room for their records on the same disks.
+//!
+//! A pool allocates, grows, attaches and frees. It keeps records without reading them, and
+//! holds nothing in memory, so any number of processes may work on one pool.
+
+pub mod devices;
+mod error;
+mod file;
+mod id;
+mod memory;
+mod pool;
+mod records;
+mod set;
+mod spec;
+pub mod versioned;
+
+pub use error::{PoolError, Result};
+pub use id::{NameKey, VolumeId};
+pub use pool::{Capacity, Pool, Provisioning, Storage};
+pub use records::{Document, Records};
+pub use set::{OpenPools, Pools};
+pub use spec::{Location, Overcommit, PoolSpec, Reserve};

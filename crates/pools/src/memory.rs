@@ -1,0 +1,47 @@
+//! What a node remembers of its pools, outside them. It is how an unmounted disk is told
+//! from a directory that never held a pool.
+
+use std::path::{Path, PathBuf};
+
+use holdfast_host::files;
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use crate::{NameKey, Result, versioned};
+
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub(crate) struct Remembered {
+    pub directory: PathBuf,
+    pub uuid: Uuid,
+    /// Where the filesystem that held the pool was mounted.
+    pub mount_point: PathBuf,
+}
+
+#[derive(Debug)]
+pub(crate) struct Memory {
+    directory: PathBuf,
+}
+
+impl Memory {
+    pub fn under(state_directory: &Path) -> Self {
+        Self { directory: state_directory.join("pools") }
+    }
+
+    fn path(&self, pool_directory: &Path) -> PathBuf {
+        self.directory.join(format!("{}.json", NameKey::of(&pool_directory.to_string_lossy())))
+    }
+
+    pub fn recall(&self, pool_directory: &Path) -> Result<Option<Remembered>> {
+        versioned::read(&self.path(pool_directory))
+    }
+
+    pub fn remember(&self, pool: &Remembered) -> Result<()> {
+        files::make_durable_directory(&self.directory)?;
+        versioned::write(&self.path(&pool.directory), pool)
+    }
+
+    pub fn forget(&self, pool_directory: &Path) -> Result<()> {
+        Ok(files::remove_file(&self.path(pool_directory))?)
+    }
+}

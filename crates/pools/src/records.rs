@@ -1,0 +1,153 @@
+//! The small files that describe volumes, and the locks that guard them.
+//!
+//! `records/KEY/ID.json` is a volume's record, and `ID.mounts` its notes on mounts.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use holdfast_host::files::{self, Lasting};
+use holdfast_host::{Lock, image};
+
+use crate::{NameKey, Result, VolumeId};
+
+const MOST_DOCUMENT_BYTES: u64 = 1 << 20;
+const SPARE_BYTES: u64 = 4 << 20;
+
+pub(crate) const RECORDS_DIRECTORY: &str = "records";
+pub(crate) const LOCK_FILE: &str = "locks";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Document {
+    Record,
+    MountNotes,
+}
+
+impl Document {
+    fn suffix(self) -> &'static str {
+        match self {
+            Self::Record => ".json",
+            Self::MountNotes => ".mounts",
+        }
+    }
+}
+
+#[derive(Debug)]
+pub struct Records {
+    root: PathBuf,
+}
+
+impl Records {
+    pub(crate) fn under(root: &Path) -> Self {
+        Self { root: root.to_owned() }
+    }
+
+    fn directory(&self, key: NameKey) -> PathBuf {
+        self.root.join(RECORDS_DIRECTORY).join(key.to_string())
+    }
+
+    pub fn path(&self, id: VolumeId, document: Document) -> PathBuf {
+        self.directory(id.key()).join(format!("{id}{}", document.suffix()))
+    }
+
+    /// Locks every volume, present or future, whose name has this key.
+    pub fn lock(&self, key: NameKey, patience: Duration) -> Result<Option<Lock>> {
+        Ok(Lock::acquire(&self.root.join(LOCK_FILE), key.lock_byte(), patience)?)
+    }
+
+    pub fn keys(&self) -> Result<Vec<NameKey>> {
+        let names = files::list(&self.root.join(RECORDS_DIRECTORY))?.unwrap_or_default();
+        Ok(names.iter().filter_map(|name| NameKey::parse(name)).collect())
+    }
+
+    /// The volumes that have a record under this key.
+    pub fn ids(&self, key: NameKey) -> Result<Vec<VolumeId>> {
+        let names = files::list(&self.directory(key))?.unwrap_or_default();
+        let id = |name: &String| VolumeId::parse(name.strip_suffix(Document::Record.suffix())?);
+        Ok(names.iter().filter_map(id).filter(|id| id.key() == key).collect())
+    }
+
+    pub fn read(&self, id: VolumeId, document: Document) -> Result<Option<Vec<u8>>> {
+        Ok(files::read(&self.path(id, document), MOST_DOCUMENT_BYTES)?)
+    }
+
+    /// Makes the place for a new volume's documents.
+    pub fn make_room(&self, key: NameKey) -> Result<()> {
+        Ok(files::make_durable_directory(&self.directory(key))?)
+    }
+
+    pub fn write(&self, id: VolumeId, document: Document, bytes: &[u8]) -> Result<()> {
+        let lasting = match document {
+            Document::Record => Lasting::PowerCut,
+            // No mount outlasts a power cut either.
+            Document::MountNotes => Lasting::Crash,
+        };
+        let write = || files::replace(&self.path(id, document), bytes, lasting);
+        match write() {
+            Err(error) if error.is_out_of_space() => {
+                files::remove_file(&self.spare())?;
+                files::sync(&self.root)?;
+                Ok(write()?)
+            }
+            outcome => Ok(outcome?),
+        }
+    }
+
+    /// Makes sure that what is readable under this key is on disk. A writer that died may
+    /// have left a record that a power cut would still take back.
+    pub fn flush(&self, key: NameKey) -> Result<()> {
+        Ok(files::sync(&self.directory(key))?)
+    }
+
+    pub fn remove_mount_notes(&self, id: VolumeId) -> Result<()> {
+        Ok(files::remove_file(&self.path(id, Document::MountNotes))?)
+    }
+
+    pub fn remove(&self, id: VolumeId) -> Result<()> {
+        self.remove_mount_notes(id)?;
+        files::remove_file(&self.path(id, Document::Record))?;
+        self.flush(id.key())?;
+        self.tidy(id.key())
+    }
+
+    /// Whether [`Self::tidy`] has anything to do.
+    pub fn is_untidy(&self, key: NameKey) -> Result<bool> {
+        let names = files::list(&self.directory(key))?;
+        Ok(names.is_some_and(|names| names.is_empty() || names.iter().any(|name| is_partial(name))))
+    }
+
+    /// Removes half-written documents, and the key's directory if that leaves it empty.
+    pub fn tidy(&self, key: NameKey) -> Result<()> {
+        let directory = self.directory(key);
+        for name in files::list(&directory)?.unwrap_or_default() {
+            if is_partial(&name) {
+                files::remove_file(&directory.join(name))?;
+            }
+        }
+        files::remove_empty_directory(&directory)?;
+        Ok(())
+    }
+
+    fn spare(&self) -> PathBuf {
+        self.root.join("spare")
+    }
+
+    /// Sets space aside, so that a volume can be deleted or mounted on a full filesystem.
+    pub(crate) fn keep_spare(&self) {
+        let spare = self.spare();
+        let kept = image::inspect(&spare).and_then(|found| match found {
+            Some(found) if found.length >= SPARE_BYTES => Ok(()),
+            Some(_) => image::reserve(&spare, SPARE_BYTES),
+            None => image::create(&spare).and_then(|()| image::reserve(&spare, SPARE_BYTES)),
+        });
+        if let Err(error) = kept {
+            tracing::debug!(%error, "no space is set aside for records");
+        }
+    }
+}
+
+fn is_partial(name: &str) -> bool {
+    let Some(name) = name.strip_suffix(files::PARTIAL_SUFFIX) else { return false };
+    [Document::Record, Document::MountNotes]
+        .iter()
+        .any(|document| name.strip_suffix(document.suffix()).and_then(VolumeId::parse).is_some())
+}

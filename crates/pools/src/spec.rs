@@ -1,0 +1,77 @@
+//! How a pool is configured.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PoolSpec {
+    pub name: String,
+    pub location: Location,
+    pub reserve: Reserve,
+    pub overcommit: Overcommit,
+    pub quarantine_for: Duration,
+}
+
+impl PoolSpec {
+    pub fn new(name: String, location: Location) -> Self {
+        Self {
+            name,
+            location,
+            // Kubelet evicts Pods when less than a tenth of its filesystem is free.
+            reserve: Reserve::Percent(10),
+            overcommit: Overcommit::OFF,
+            quarantine_for: Duration::from_hours(7 * 24),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Location {
+    /// An absolute path.
+    Directory(PathBuf),
+}
+
+impl fmt::Display for Location {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let Self::Directory(directory) = self;
+        write!(formatter, "file:{}", directory.display())
+    }
+}
+
+/// Space that volumes leave free on the filesystem under a pool.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reserve {
+    Bytes(u64),
+    Percent(u8),
+}
+
+impl Reserve {
+    pub(crate) fn of(self, total_bytes: u64) -> u64 {
+        match self {
+            Self::Bytes(bytes) => bytes,
+            Self::Percent(percent) => (total_bytes / 100).saturating_mul(percent.into()),
+        }
+    }
+}
+
+/// How many bytes of thin volumes one free byte may stand for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Overcommit(u32);
+
+impl Overcommit {
+    pub const OFF: Self = Self(1);
+
+    pub fn new(ratio: u32) -> Option<Self> {
+        (1..=1000).contains(&ratio).then_some(Self(ratio))
+    }
+
+    /// The free space that backs so many unwritten bytes.
+    pub(crate) fn backing(self, unwritten_bytes: u64) -> u64 {
+        unwritten_bytes.div_ceil(self.0.into())
+    }
+
+    pub(crate) fn stretch(self, free_bytes: u64) -> u64 {
+        free_bytes.saturating_mul(self.0.into())
+    }
+}
