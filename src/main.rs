@@ -1,1 +1,64 @@
-fn main() {}
+//! The `holdfast` command.
+//!
+//! ```text
+//!  agent, commands     this crate: front ends that translate and decide nothing
+//!  holdfast-csi        gRPC for one node
+//!  holdfast-engine     the life of volumes: records, mounts, recovery
+//!  holdfast-pools      allocating, growing, attaching and freeing storage
+//!  holdfast-host       system calls and programs
+//! ```
+
+mod agent;
+mod arguments;
+mod commands;
+mod config;
+mod error;
+mod logging;
+mod output;
+
+use std::io::ErrorKind;
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser};
+use holdfast_engine::Engine;
+
+use crate::arguments::{Arguments, Command};
+use crate::config::Config;
+use crate::error::{Error, Result};
+use crate::output::Output;
+
+fn main() -> ExitCode {
+    match run(Arguments::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        // The reader, such as `head`, has all that it wants.
+        Err(Error::Output(error)) if error.kind() == ErrorKind::BrokenPipe => ExitCode::SUCCESS,
+        Err(error) => {
+            output::complain(&error);
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(arguments: Arguments) -> Result<()> {
+    let Arguments { options, command } = arguments;
+    let start = |is_agent| -> Result<Config> {
+        let config = Config::load(&options)?;
+        if !holdfast_host::is_root() {
+            return Err(Error::NeedsRoot);
+        }
+        logging::start(&config, is_agent);
+        Ok(config)
+    };
+    let for_command = || -> Result<Engine> { Ok(start(false)?.engine(commands::PATIENCE)) };
+    let output = Output(options.output);
+    match command {
+        Command::Node(node) => agent::run(start(true)?.with_node_flags(node)),
+        Command::Volume(command) => commands::volume::run(&for_command()?, command, output),
+        Command::Pool(command) => commands::pool::run(&for_command()?, command, output),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "holdfast", &mut script);
+            output::print(String::from_utf8_lossy(&script).trim_end())
+        }
+    }
+}

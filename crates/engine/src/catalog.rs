@@ -54,6 +54,15 @@ pub(crate) fn locate(open: &OpenPools, id: VolumeId) -> Result<Option<Arc<dyn Po
     }
 }
 
+/// Which volume a name means when a quarantined one has had it too.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Prefer {
+    Ready,
+    Quarantined,
+    /// For what cannot be undone: the name must mean one volume only.
+    Neither,
+}
+
 /// A name's lock in every pool, so that no two pools take the same name at once.
 pub(crate) struct NameLock(Vec<(Arc<dyn Pool>, Lock)>);
 
@@ -92,9 +101,8 @@ impl Engine {
         })
     }
 
-    /// The volume that a person means by an id or a name. A name means the volume that has
-    /// it now or, if `deleted_first` or there is none, a quarantined one.
-    pub fn resolve(&self, id_or_name: &str, deleted_first: bool) -> Result<VolumeId> {
+    /// The volume that a person means by an id or a name.
+    pub fn resolve(&self, id_or_name: &str, prefer: Prefer) -> Result<VolumeId> {
         let open = self.pools.open();
         if let Some(id) = VolumeId::parse(id_or_name)
             && locate(&open, id)?.is_some()
@@ -116,8 +124,11 @@ impl Engine {
                 }
             }
         }
-        let order =
-            if deleted_first { [deleted, ready, unfinished] } else { [ready, deleted, unfinished] };
+        let order = match prefer {
+            Prefer::Ready => [ready, deleted, unfinished],
+            Prefer::Quarantined => [deleted, ready, unfinished],
+            Prefer::Neither => [[ready, deleted].concat(), unfinished, Vec::new()],
+        };
         let name = text::excerpt(id_or_name);
         match order.into_iter().find(|ids| !ids.is_empty()) {
             Some(ids) => match ids[..] {

@@ -32,6 +32,7 @@ mod volume;
 use std::path::PathBuf;
 use std::time::Duration;
 
+pub use catalog::Prefer;
 pub use error::{Error, Result};
 pub use holdfast_host::filesystem::Filesystem;
 use holdfast_pools::Pools;

@@ -1,0 +1,139 @@
+//! Which gRPC code an error gets. Orchestrators act on the code, and one cause calls for
+//! different action in different calls.
+
+use holdfast_engine::Error;
+use holdfast_host::HostError;
+use tonic::{Code, Status};
+
+/// The calls, as far as their error tables differ.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    Create,
+    Delete,
+    Expand,
+    Modify,
+    Mount,
+    Unmount,
+    Read,
+}
+
+#[derive(Debug)]
+pub(crate) enum Failure {
+    Engine(Error),
+    Request(Status),
+}
+
+pub(crate) type Result<T> = std::result::Result<T, Failure>;
+
+impl<E: Into<Error>> From<E> for Failure {
+    fn from(error: E) -> Self {
+        Self::Engine(error.into())
+    }
+}
+
+impl Failure {
+    pub fn new(code: Code, message: impl Into<String>) -> Self {
+        Self::Request(Status::new(code, message))
+    }
+
+    pub fn invalid(message: impl Into<String>) -> Self {
+        Self::new(Code::InvalidArgument, message)
+    }
+
+    pub fn into_status(self, kind: Kind) -> Status {
+        match self {
+            Self::Engine(error) => Status::new(code(kind, &error), error.to_string()),
+            Self::Request(status) => status,
+        }
+    }
+}
+
+fn code(kind: Kind, error: &Error) -> Code {
+    use Error::*;
+    match error {
+        // INVALID_ARGUMENT promises that nothing changed, so it never follows a side effect.
+        Unfinished(cause) => match code(Kind::Read, cause) {
+            Code::Internal => Code::Internal,
+            Code::Aborted => Code::Aborted,
+            _ => Code::FailedPrecondition,
+        },
+
+        BadValue(_) | Parameter(_) | MountOption(_) | BadPath { .. } | UnknownPool(_) => {
+            Code::InvalidArgument
+        }
+        Host(HostError::MountOptionRefused { .. }) => Code::InvalidArgument,
+        OverLimit { .. } | CannotShrink { .. } | TooLarge { .. } | NotExpanded { .. } => {
+            Code::OutOfRange
+        }
+        WrongAccess { .. } | NoIoCgroup | UnfitIoCgroup { .. } => match kind {
+            Kind::Create | Kind::Expand | Kind::Modify => Code::InvalidArgument,
+            Kind::Delete | Kind::Mount | Kind::Unmount | Kind::Read => Code::FailedPrecondition,
+        },
+        NoSpace { .. } => match kind {
+            // RESOURCE_EXHAUSTED would make Kubernetes insist on the size or class that failed.
+            Kind::Expand => Code::OutOfRange,
+            Kind::Modify => Code::InvalidArgument,
+            Kind::Create | Kind::Delete | Kind::Mount | Kind::Unmount | Kind::Read => {
+                Code::ResourceExhausted
+            }
+        },
+
+        NotFound(_) | Quarantined(_) | NotMountedAt(_) => Code::NotFound,
+        StorageMissing(_) | RecordMissing(_) => match kind {
+            Kind::Create | Kind::Delete | Kind::Unmount => Code::FailedPrecondition,
+            Kind::Expand | Kind::Modify | Kind::Mount | Kind::Read => Code::NotFound,
+        },
+        AlreadyExists { .. } | NameTaken { .. } | PathTaken(_) | MountedDifferently(_) => {
+            Code::AlreadyExists
+        }
+        Busy => Code::Aborted,
+        InUse(_) if kind == Kind::Unmount => Code::Unavailable,
+
+        InUse(_)
+        | StillPublished(_)
+        | Exclusive(_)
+        | StageNotProven(_)
+        | StagedReadOnly(_)
+        | OptionsFixed(_)
+        | EntangledMount(_)
+        | Ambiguous { .. }
+        | PoolUnavailable { .. }
+        | Unreachable(_)
+        | CannotGrowMounted
+        | BadRecord { .. }
+        | StorageShort { .. }
+        | FilesystemMissing(_)
+        | UnexpectedData
+        | NeedsRepair(_)
+        | Pool(_)
+        | Host(HostError::ProgramMissing { .. }) => Code::FailedPrecondition,
+        Host(_) => Code::Internal,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use holdfast_engine::Provisioning;
+
+    use super::*;
+
+    fn no_space() -> Error {
+        let provisioning = Provisioning::Thick;
+        Error::NoSpace { pool: "p".into(), needed_bytes: 2, available_bytes: 1, provisioning }
+    }
+
+    #[test]
+    fn lack_of_space_is_the_code_from_which_each_call_can_recover() {
+        assert_eq!(code(Kind::Create, &no_space()), Code::ResourceExhausted);
+        assert_eq!(code(Kind::Expand, &no_space()), Code::OutOfRange);
+        assert_eq!(code(Kind::Modify, &no_space()), Code::InvalidArgument);
+    }
+
+    #[test]
+    fn a_modify_that_has_begun_never_claims_to_have_changed_nothing() {
+        for cause in [no_space(), Error::NoIoCgroup, Error::TooLarge { most_bytes: 1 }] {
+            let error = Error::Unfinished(Box::new(cause));
+            assert_eq!(code(Kind::Modify, &error), Code::FailedPrecondition);
+        }
+    }
+}

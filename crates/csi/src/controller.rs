@@ -1,0 +1,274 @@
+//! The Controller service.
+
+use holdfast_engine::parameters::{ParameterError, Parameters};
+use holdfast_engine::{
+    Access, Caller, CreateRequest, Deletion, Error, Prefer, Record, VolumeId, VolumeStatus,
+    WantedAccess, check_mount_options,
+};
+use tonic::Code;
+
+use crate::Plugin;
+use crate::codes::{Failure, Result};
+use crate::requests::{self, Combined};
+use crate::responses::{self, signed};
+use crate::v1::controller_service_capability::{Rpc, Type, rpc};
+use crate::v1::*;
+
+/// Keeps a page well under the 4 MiB that gRPC clients accept.
+const MOST_ENTRIES: usize = 5000;
+const TOKEN_PREFIX: &str = "after-";
+
+impl Plugin {
+    pub(crate) fn create_volume(
+        &self,
+        request: &CreateVolumeRequest,
+        _: Caller,
+    ) -> Result<CreateVolumeResponse> {
+        let name = requests::required("name", &request.name)?;
+        let wanted = requests::combined(&request.volume_capabilities)?.map_err(Failure::invalid)?;
+        if request.volume_content_source.is_some() {
+            return Err(Failure::invalid("a volume cannot be made from a source; leave it out"));
+        }
+        let parameters = Parameters::parse(&request.parameters)?
+            .overlaid_with(&Parameters::parse_changes(&request.mutable_parameters)?);
+        wanted.check_options(wanted.access.settle(&parameters), &parameters)?;
+        let size = requests::size(request.capacity_range)?;
+
+        let requirement = request.accessibility_requirements.as_ref();
+        let places = requirement.map_or(&[][..], |requirement| &requirement.requisite);
+        if !places.is_empty() && !self.is_within(places) {
+            let exists =
+                self.engine.resolve(name, Prefer::Ready).and_then(|id| self.engine.record(id));
+            let code = if exists.is_ok() { Code::AlreadyExists } else { Code::ResourceExhausted };
+            let node = &self.node_id;
+            let message = format!("the node {node:?} is in no requisite topology; ask one that is");
+            return Err(Failure::new(code, message));
+        }
+        let request = CreateRequest { name: name.into(), size, access: wanted.access, parameters };
+        let created = self.engine.create(&request)?;
+        let record = created.record();
+        Ok(CreateVolumeResponse {
+            volume: Some(responses::volume(record.id, record.id.first_pool(), Some(record))),
+        })
+    }
+
+    pub(crate) fn delete_volume(
+        &self,
+        request: &DeleteVolumeRequest,
+        _: Caller,
+    ) -> Result<DeleteVolumeResponse> {
+        if let Some(id) = requests::optional_id(&request.volume_id)? {
+            self.engine.delete(id, &Deletion::AsConfigured)?;
+        }
+        Ok(DeleteVolumeResponse {})
+    }
+
+    pub(crate) fn validate_volume_capabilities(
+        &self,
+        request: &ValidateVolumeCapabilitiesRequest,
+        _: Caller,
+    ) -> Result<ValidateVolumeCapabilitiesResponse> {
+        let wanted = requests::combined(&request.volume_capabilities)?;
+        let record = self.engine.record(requests::id(&request.volume_id)?)?;
+        let objection = match wanted {
+            Ok(wanted) => self.objection(&record, &wanted, request)?,
+            Err(reason) => Some(reason),
+        };
+        let confirmed = validate_volume_capabilities_response::Confirmed {
+            volume_context: request.volume_context.clone(),
+            volume_capabilities: request.volume_capabilities.clone(),
+            parameters: request.parameters.clone(),
+            mutable_parameters: request.mutable_parameters.clone(),
+        };
+        Ok(ValidateVolumeCapabilitiesResponse {
+            confirmed: objection.is_none().then_some(confirmed),
+            message: objection.unwrap_or_default(),
+        })
+    }
+
+    fn objection(
+        &self,
+        record: &Record,
+        wanted: &Combined,
+        request: &ValidateVolumeCapabilitiesRequest,
+    ) -> Result<Option<String>> {
+        let suitable = || -> holdfast_engine::Result<Parameters> {
+            record.access.require(wanted.access)?;
+            wanted.check_options(record.access, &record.parameters)?;
+            let changes = Parameters::parse_changes(&request.mutable_parameters)?;
+            Ok(Parameters::parse(&request.parameters)?.overlaid_with(&changes))
+        };
+        let parameters = match suitable() {
+            Ok(parameters) => parameters,
+            Err(error) => return Ok(Some(error.to_string())),
+        };
+        let differs = |(key, value): &(String, String)| {
+            request.volume_context.get(key).is_some_and(|given| given != value)
+        };
+        let key = match self.engine.contradiction(record, &parameters)? {
+            Some(key) => Some(key.to_string()),
+            None => responses::context(record).into_iter().find(differs).map(|(key, _)| key),
+        };
+        Ok(key.map(|key| format!("the volume has another value for {key}")))
+    }
+
+    pub(crate) fn list_volumes(
+        &self,
+        request: &ListVolumesRequest,
+        _: Caller,
+    ) -> Result<ListVolumesResponse> {
+        let most = match usize::try_from(request.max_entries) {
+            Ok(0) => MOST_ENTRIES,
+            Ok(most) => most.min(MOST_ENTRIES),
+            Err(_) => return Err(Failure::invalid("max_entries is negative; give 0 or more")),
+        };
+        // A token names a place in the order, so it outlives the volume that it names.
+        let token = request.starting_token.as_str();
+        let after = token.strip_prefix(TOKEN_PREFIX).and_then(VolumeId::parse);
+        if after.is_none() && !token.is_empty() {
+            let message = "starting_token is not from this plugin; start again without one";
+            return Err(Failure::new(Code::Aborted, message));
+        }
+        let mut listing = self.engine.list(after, most, VolumeStatus::is_live)?;
+        // A list with a pool left out would say that its volumes are gone.
+        if let Some(failure) = listing.failures.pop() {
+            return Err(failure.into());
+        }
+        let last = listing.volumes.last().filter(|_| listing.has_more);
+        let entry = |status: &VolumeStatus| list_volumes_response::Entry {
+            volume: Some(responses::volume(status.id, status.pool_uuid, status.record.as_ref())),
+            status: Some(list_volumes_response::VolumeStatus {
+                published_node_ids: Vec::new(),
+                volume_condition: Some(responses::condition(&status.problems)),
+            }),
+        };
+        Ok(ListVolumesResponse {
+            next_token: last.map(|last| format!("{TOKEN_PREFIX}{}", last.id)).unwrap_or_default(),
+            entries: listing.volumes.iter().map(entry).collect(),
+        })
+    }
+
+    pub(crate) fn controller_get_volume(
+        &self,
+        request: &ControllerGetVolumeRequest,
+        _: Caller,
+    ) -> Result<ControllerGetVolumeResponse> {
+        let status = self.engine.status(requests::id(&request.volume_id)?)?;
+        if !status.is_live() {
+            return Err(Error::NotFound(status.id.to_string()).into());
+        }
+        Ok(ControllerGetVolumeResponse {
+            volume: Some(responses::volume(status.id, status.pool_uuid, status.record.as_ref())),
+            status: Some(controller_get_volume_response::VolumeStatus {
+                published_node_ids: Vec::new(),
+                volume_condition: Some(responses::condition(&status.problems)),
+            }),
+        })
+    }
+
+    /// What this node cannot make at all has no room, so that a scheduler looks elsewhere.
+    pub(crate) fn get_capacity(
+        &self,
+        request: &GetCapacityRequest,
+        _: Caller,
+    ) -> Result<GetCapacityResponse> {
+        let none = GetCapacityResponse { maximum_volume_size: Some(0), ..Default::default() };
+        let parameters = Parameters::parse(&request.parameters)?;
+        // Kubernetes' provisioner sends a capability whose access mode is unknown.
+        let mut capabilities = request.volume_capabilities.clone();
+        for mode in capabilities.iter_mut().map(|one| one.access_mode.get_or_insert_default()) {
+            if mode.mode() == volume_capability::access_mode::Mode::Unknown {
+                mode.set_mode(volume_capability::access_mode::Mode::SingleNodeWriter);
+            }
+        }
+        let access = match &capabilities[..] {
+            [] => WantedAccess::Filesystem(None),
+            all => match requests::combined(all)? {
+                Ok(wanted) => wanted.access,
+                Err(_) => return Ok(none),
+            },
+        };
+        let place = request.accessible_topology.as_slice();
+        if !place.is_empty() && !self.is_within(place) {
+            return Ok(none);
+        }
+        match self.engine.room(access, &parameters) {
+            Ok(room) => Ok(GetCapacityResponse {
+                available_capacity: signed(room.available_bytes),
+                maximum_volume_size: Some(signed(room.largest_bytes)),
+                minimum_volume_size: Some(signed(room.smallest_bytes)),
+            }),
+            Err(
+                Error::UnknownPool(_)
+                | Error::PoolUnavailable { .. }
+                | Error::NoIoCgroup
+                | Error::UnfitIoCgroup { .. },
+            ) => Ok(none),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    pub(crate) fn controller_get_capabilities(
+        &self,
+        _: &ControllerGetCapabilitiesRequest,
+        _: Caller,
+    ) -> Result<ControllerGetCapabilitiesResponse> {
+        use rpc::Type::*;
+        let capability = |kind: rpc::Type| ControllerServiceCapability {
+            r#type: Some(Type::Rpc(Rpc { r#type: kind.into() })),
+        };
+        let kinds = [
+            CreateDeleteVolume,
+            ListVolumes,
+            GetCapacity,
+            ExpandVolume,
+            VolumeCondition,
+            GetVolume,
+            SingleNodeMultiWriter,
+            ModifyVolume,
+        ];
+        Ok(ControllerGetCapabilitiesResponse { capabilities: kinds.map(capability).into() })
+    }
+
+    pub(crate) fn controller_expand_volume(
+        &self,
+        request: &ControllerExpandVolumeRequest,
+        _: Caller,
+    ) -> Result<ControllerExpandVolumeResponse> {
+        let size = requests::size(request.capacity_range)?;
+        if size == Default::default() {
+            return Err(Failure::invalid("capacity_range is missing; give the new size"));
+        }
+        let access = requests::optional_access(request.volume_capability.as_ref())?;
+        let record = self.engine.expand(requests::id(&request.volume_id)?, size, access)?;
+        Ok(ControllerExpandVolumeResponse {
+            capacity_bytes: signed(record.size_bytes),
+            node_expansion_required: record.access != Access::Block,
+        })
+    }
+
+    pub(crate) fn controller_modify_volume(
+        &self,
+        request: &ControllerModifyVolumeRequest,
+        _: Caller,
+    ) -> Result<ControllerModifyVolumeResponse> {
+        if request.mutable_parameters.is_empty() {
+            return Err(ParameterError::Empty.into());
+        }
+        let changes = Parameters::parse_changes(&request.mutable_parameters)?;
+        self.engine.modify(requests::id(&request.volume_id)?, &changes)?;
+        Ok(ControllerModifyVolumeResponse {})
+    }
+}
+
+impl Combined {
+    fn check_options(
+        &self,
+        access: Access,
+        parameters: &Parameters,
+    ) -> holdfast_engine::Result<()> {
+        let check =
+            |options: &Vec<String>| check_mount_options(options, access, parameters.provisioning());
+        self.options.iter().try_for_each(check)
+    }
+}

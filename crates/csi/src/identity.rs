@@ -1,0 +1,45 @@
+//! The Identity service.
+
+use holdfast_engine::Caller;
+
+use crate::codes::Result;
+use crate::v1::plugin_capability::{Service, Type, VolumeExpansion, service, volume_expansion};
+use crate::v1::*;
+use crate::{DRIVER_NAME, Plugin};
+
+impl Plugin {
+    pub(crate) fn get_plugin_info(
+        &self,
+        _: &GetPluginInfoRequest,
+        _: Caller,
+    ) -> Result<GetPluginInfoResponse> {
+        Ok(GetPluginInfoResponse {
+            name: DRIVER_NAME.to_owned(),
+            vendor_version: env!("CARGO_PKG_VERSION").to_owned(),
+            ..Default::default()
+        })
+    }
+
+    pub(crate) fn get_plugin_capabilities(
+        &self,
+        _: &GetPluginCapabilitiesRequest,
+        _: Caller,
+    ) -> Result<GetPluginCapabilitiesResponse> {
+        let service = |kind: service::Type| Type::Service(Service { r#type: kind.into() });
+        let capabilities = [
+            service(service::Type::ControllerService),
+            service(service::Type::VolumeAccessibilityConstraints),
+            Type::VolumeExpansion(VolumeExpansion {
+                r#type: volume_expansion::Type::Online.into(),
+            }),
+        ];
+        let capabilities = capabilities.map(|kind| PluginCapability { r#type: Some(kind) }).into();
+        Ok(GetPluginCapabilitiesResponse { capabilities })
+    }
+
+    pub(crate) fn probe(&self, _: &ProbeRequest, caller: Caller) -> Result<ProbeResponse> {
+        self.engine.check_propagation(caller)?;
+        self.engine.check_pools()?;
+        Ok(ProbeResponse { ready: Some(true) })
+    }
+}

@@ -1,0 +1,129 @@
+//! From the fields of requests to the engine's types.
+
+use std::path::Path;
+
+use holdfast_engine::parameters::parse_filesystem;
+use holdfast_engine::text::excerpt;
+use holdfast_engine::{Error, Sharing, SizeRange, VolumeId, WantedAccess};
+use tonic::Code;
+
+use crate::codes::{Failure, Result};
+use crate::v1::volume_capability::AccessType;
+use crate::v1::volume_capability::access_mode::Mode;
+use crate::v1::{CapacityRange, VolumeCapability};
+
+fn missing(field: &str) -> Failure {
+    Failure::invalid(format!("{field} is missing; the request must have it"))
+}
+
+pub(crate) fn required<'a>(field: &str, value: &'a str) -> Result<&'a str> {
+    if value.is_empty() { Err(missing(field)) } else { Ok(value) }
+}
+
+pub(crate) fn required_path<'a>(field: &str, value: &'a str) -> Result<&'a Path> {
+    required(field, value).map(Path::new)
+}
+
+/// `None` for an id that Holdfast cannot have issued.
+pub(crate) fn optional_id(text: &str) -> Result<Option<VolumeId>> {
+    required("volume_id", text).map(VolumeId::parse)
+}
+
+/// Read it after the other fields: a malformed request is invalid before it is not found.
+pub(crate) fn id(text: &str) -> Result<VolumeId> {
+    Ok(optional_id(text)?.ok_or_else(|| Error::NotFound(excerpt(text)))?)
+}
+
+pub(crate) fn size(range: Option<CapacityRange>) -> Result<SizeRange> {
+    let CapacityRange { required_bytes, limit_bytes } = range.unwrap_or_default();
+    let bound = |bytes: i64| match u64::try_from(bytes) {
+        Ok(bytes) => Ok((bytes > 0).then_some(bytes)),
+        Err(_) => Err(Failure::invalid("capacity_range is negative; give a size in bytes")),
+    };
+    let range = SizeRange { required: bound(required_bytes)?, limit: bound(limit_bytes)? };
+    if range.required.zip(range.limit).is_some_and(|(required, limit)| required > limit) {
+        let message = "required_bytes is above limit_bytes; raise the limit, or leave it out";
+        return Err(Failure::new(Code::OutOfRange, message));
+    }
+    Ok(range)
+}
+
+pub(crate) struct Capability<'a> {
+    pub access: WantedAccess,
+    pub options: &'a [String],
+    pub sharing: Sharing,
+    pub read_only: bool,
+}
+
+/// The outer error is a malformed capability; the inner one says why Holdfast cannot offer it.
+pub(crate) fn capability(
+    given: Option<&VolumeCapability>,
+) -> Result<std::result::Result<Capability<'_>, String>> {
+    let given = given.ok_or_else(|| missing("volume_capability"))?;
+    let access_type = given.access_type.as_ref().ok_or_else(|| missing("block or mount"))?;
+    let mode = given.access_mode.ok_or_else(|| missing("access_mode"))?.mode();
+    let sharing = match mode {
+        Mode::Unknown => return Err(missing("access_mode.mode")),
+        Mode::SingleNodeMultiWriter => Sharing::Shared,
+        Mode::SingleNodeWriter | Mode::SingleNodeSingleWriter | Mode::SingleNodeReaderOnly => {
+            Sharing::Exclusive
+        }
+        Mode::MultiNodeReaderOnly | Mode::MultiNodeSingleWriter | Mode::MultiNodeMultiWriter => {
+            return Ok(Err(format!(
+                "{} is not possible, since a volume is on one node's disks; \
+                 use a single-node access mode, such as ReadWriteOnce",
+                mode.as_str_name()
+            )));
+        }
+    };
+    let read_only = mode == Mode::SingleNodeReaderOnly;
+    Ok(access(access_type).map(|(access, options)| Capability {
+        access,
+        options,
+        sharing,
+        read_only,
+    }))
+}
+
+fn access(given: &AccessType) -> std::result::Result<(WantedAccess, &[String]), String> {
+    let AccessType::Mount(mount) = given else { return Ok((WantedAccess::Block, &[])) };
+    if !mount.volume_mount_group.is_empty() {
+        return Err("volume_mount_group is not supported; use the parameter gid".to_owned());
+    }
+    let named = Some(mount.fs_type.trim()).filter(|name| !name.is_empty());
+    let filesystem = named.map(parse_filesystem).transpose().map_err(|bad| bad.to_string())?;
+    Ok((WantedAccess::Filesystem(filesystem), &mount.mount_flags))
+}
+
+/// The access in a capability that a request may leave out. Only its type matters there.
+pub(crate) fn optional_access(given: Option<&VolumeCapability>) -> Result<Option<WantedAccess>> {
+    let access_type = given.and_then(|given| given.access_type.as_ref());
+    let parsed = access_type.map(access).transpose().map_err(Failure::invalid)?;
+    Ok(parsed.map(|(access, _)| access))
+}
+
+/// What one volume must be in order to have all of these capabilities.
+pub(crate) struct Combined {
+    pub access: WantedAccess,
+    pub options: Vec<Vec<String>>,
+}
+
+pub(crate) fn combined(all: &[VolumeCapability]) -> Result<std::result::Result<Combined, String>> {
+    let parsed = all.iter().map(|one| capability(Some(one))).collect::<Result<Vec<_>>>()?;
+    let all = match parsed.into_iter().collect::<std::result::Result<Vec<_>, _>>() {
+        Ok(all) => all,
+        Err(reason) => return Ok(Err(reason)),
+    };
+    let mut access = all.first().ok_or_else(|| missing("volume_capabilities"))?.access;
+    for next in &all {
+        access = match (access, next.access) {
+            (WantedAccess::Filesystem(None), named @ WantedAccess::Filesystem(_))
+            | (named @ WantedAccess::Filesystem(_), WantedAccess::Filesystem(None)) => named,
+            (one, other) if one == other => one,
+            (one, other) => {
+                return Ok(Err(format!("a volume cannot be both {one} and {other}; ask for one")));
+            }
+        };
+    }
+    Ok(Ok(Combined { access, options: all.iter().map(|one| one.options.to_vec()).collect() }))
+}

@@ -1,0 +1,42 @@
+//! From the engine's types to the fields of responses.
+
+use std::collections::HashMap;
+
+use holdfast_engine::parameters::Key;
+use holdfast_engine::{Problem, Record, VolumeId};
+use uuid::Uuid;
+
+use crate::topology;
+use crate::v1::{Volume, VolumeCondition};
+
+pub(crate) fn signed(bytes: u64) -> i64 {
+    i64::try_from(bytes).unwrap_or(i64::MAX)
+}
+
+/// The orchestrator stores this for the volume's life, so it holds only what never changes.
+pub(crate) fn context(record: &Record) -> HashMap<String, String> {
+    let mode = record.parameters.text(Key::FailoverMode).unwrap_or_default();
+    HashMap::from([
+        ("holdfast.csi/failover-mode".to_owned(), mode),
+        ("holdfast.csi/first-pool".to_owned(), record.id.first_pool().to_string()),
+    ])
+}
+
+/// A volume whose record cannot be read has an unknown size, which the specification writes as 0.
+pub(crate) fn volume(id: VolumeId, pool: Uuid, record: Option<&Record>) -> Volume {
+    Volume {
+        capacity_bytes: record.map_or(0, |record| signed(record.size_bytes)),
+        volume_id: id.to_string(),
+        volume_context: record.map(context).unwrap_or_default(),
+        content_source: None,
+        accessible_topology: vec![topology::of_pool(pool)],
+    }
+}
+
+pub(crate) fn condition(problems: &[Problem]) -> VolumeCondition {
+    let messages: Vec<_> = problems.iter().map(Problem::to_string).collect();
+    VolumeCondition {
+        abnormal: !problems.is_empty(),
+        message: if problems.is_empty() { "healthy".to_owned() } else { messages.join(". ") },
+    }
+}

@@ -1,0 +1,77 @@
+//! The pools, volumes and mounts, measured afresh for each scrape.
+
+use holdfast_engine::{Engine, VolumeStatus};
+use holdfast_pools::Capacity;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::registry::Registry;
+
+use crate::output::{STATES, state_name};
+
+/// No label holds a user's text: pool names and volume ids need no escaping.
+struct Gauges(Family<Vec<(&'static str, String)>, Gauge>);
+
+impl Gauges {
+    fn register(registry: &mut Registry, name: &str, help: &str) -> Self {
+        let family = Family::default();
+        registry.register(name, help, family.clone());
+        Self(family)
+    }
+
+    fn add(&self, labels: &[(&'static str, &str)], amount: u64) {
+        let labels = labels.iter().map(|(key, value)| (*key, (*value).to_owned())).collect();
+        self.0.get_or_create(&labels).inc_by(i64::try_from(amount).unwrap_or(i64::MAX));
+    }
+}
+
+pub fn measure(engine: &Engine) -> Registry {
+    let mut registry = Registry::with_prefix("holdfast");
+    measure_pools(engine, &mut registry);
+    match engine.list(None, usize::MAX, |_| true) {
+        Ok(listing) => measure_volumes(engine, &listing.volumes, &mut registry),
+        // No figure is better than a zero that is not true.
+        Err(error) => tracing::warn!(%error, "the volumes cannot be measured"),
+    }
+    registry
+}
+
+fn measure_pools(engine: &Engine, registry: &mut Registry) {
+    type Figure = fn(&Capacity) -> u64;
+    let figures: [(&str, &str, Figure); 4] = [
+        ("pool_size_bytes", "Size of the filesystem under the pool", |pool| pool.total_bytes),
+        ("pool_free_bytes", "Unwritten space, the reserve included", |pool| pool.free_bytes),
+        ("pool_reserve_bytes", "Space that volumes leave free", |pool| pool.reserve_bytes),
+        ("pool_available_bytes", "Room for thick volumes", |pool| pool.available_thick_bytes),
+    ];
+    let up = Gauges::register(registry, "pool_up", "Whether the pool can be read");
+    let figures = figures.map(|(name, help, of)| (Gauges::register(registry, name, help), of));
+    for pool in engine.pool_statuses() {
+        let labels = [("pool", pool.spec.name.as_str())];
+        up.add(&labels, pool.state.is_ok().into());
+        if let Ok((_, capacity)) = &pool.state {
+            figures.iter().for_each(|(gauges, of)| gauges.add(&labels, of(capacity)));
+        }
+    }
+}
+
+fn measure_volumes(engine: &Engine, volumes: &[VolumeStatus], registry: &mut Registry) {
+    let mut gauges = |name, help| Gauges::register(registry, name, help);
+    let counts = gauges("volumes", "Volumes in each state");
+    let mounts = gauges("mounts", "Mounts of the pool's volumes");
+    let sizes = gauges("volume_size_bytes", "The volume's size");
+    let allocated = gauges("volume_allocated_bytes", "Space that the volume takes in its pool");
+    let healthy = gauges("volume_healthy", "Whether nothing is known to be wrong with the volume");
+    for pool in engine.pool_names().filter(|name| engine.pool_uuid(name).is_ok()) {
+        mounts.add(&[("pool", pool)], 0);
+        STATES.iter().for_each(|state| counts.add(&[("pool", pool), ("state", state)], 0));
+    }
+    for volume in volumes {
+        let (pool, id) = (("pool", volume.pool_name.as_str()), volume.id.to_string());
+        counts.add(&[pool, ("state", state_name(volume))], 1);
+        mounts.add(&[pool], volume.mounts.len() as u64);
+        let labels = [pool, ("volume", &id)];
+        healthy.add(&labels, volume.problems.is_empty().into());
+        volume.record.iter().for_each(|record| sizes.add(&labels, record.size_bytes));
+        volume.allocated_bytes.iter().for_each(|bytes| allocated.add(&labels, *bytes));
+    }
+}

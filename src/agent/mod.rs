@@ -1,0 +1,95 @@
+//! `holdfast node`: the process that serves one node.
+
+mod http;
+mod metrics;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use holdfast_csi::{CallMetrics, Plugin};
+use holdfast_engine::Engine;
+use holdfast_host::{files, socket};
+use prometheus_client::registry::Registry;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::oneshot;
+
+use crate::config::Config;
+use crate::{Error, Result};
+
+/// How long a call waits for another on its volume before it answers ABORTED.
+const PATIENCE: Duration = Duration::from_secs(5);
+const SWEEP_EVERY: Duration = Duration::from_secs(60);
+/// Time for running calls to end. One that takes longer is finished by the next start.
+const GRACE: Duration = Duration::from_secs(10);
+const MOST_CALLS_AT_ONCE: usize = 256;
+
+pub fn run(config: Config) -> Result<()> {
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(2)
+        .max_blocking_threads(MOST_CALLS_AT_ONCE)
+        .enable_all()
+        .build()
+        .map_err(Error::Start)?;
+    let outcome = runtime.block_on(serve(config));
+    runtime.shutdown_timeout(GRACE);
+    outcome
+}
+
+async fn serve(config: Config) -> Result<()> {
+    let mut terminate = signal(SignalKind::terminate()).map_err(Error::Start)?;
+    let mut interrupt = signal(SignalKind::interrupt()).map_err(Error::Start)?;
+    let engine = Arc::new(config.engine(PATIENCE));
+    for name in engine.pool_names() {
+        // The agent serves on without a pool, so that its workloads can still be taken down.
+        if let Err(error) = engine.prepare_pool(name) {
+            tracing::error!(pool = name, %error, "a pool is unavailable");
+        }
+    }
+    recover(&engine);
+
+    let mut registry = Registry::with_prefix("holdfast");
+    let node_id = config.node_id.clone().unwrap_or_else(holdfast_host::host_name);
+    let metrics = CallMetrics::register(&mut registry);
+    if let Some(address) = config.http_address {
+        http::start(address, Arc::clone(&engine), registry).await?;
+    }
+    config.endpoint.parent().map(files::make_directory).transpose()?;
+    let listener = socket::listen_privately(&config.endpoint)?;
+    let listener = tokio::net::UnixListener::from_std(listener).map_err(Error::Start)?;
+    tracing::info!(node_id, endpoint = ?config.endpoint, version = env!("CARGO_PKG_VERSION"), "serving");
+    tokio::spawn(sweep(Arc::clone(&engine)));
+
+    let (stop, stopped) = oneshot::channel::<()>();
+    let server = holdfast_csi::serve(Plugin { engine, node_id, metrics }, listener, async {
+        let _ = stopped.await;
+    });
+    tokio::pin!(server);
+    tokio::select! {
+        outcome = &mut server => return Ok(outcome?),
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+    }
+    tracing::info!("stopping; volumes stay mounted");
+    // Now, while the socket is surely ours and not yet a successor's.
+    files::remove_file(&config.endpoint)?;
+    drop(stop);
+    // Connections get a moment to deliver their answers. The calls themselves outlive them.
+    Ok(tokio::time::timeout(Duration::from_secs(2), server).await.unwrap_or(Ok(()))?)
+}
+
+fn recover(engine: &Engine) {
+    for (volume, error) in engine.recover() {
+        let volume = volume.map(|id| id.to_string());
+        tracing::warn!(volume, %error, "recovery left something for later");
+    }
+}
+
+async fn sweep(engine: Arc<Engine>) {
+    loop {
+        tokio::time::sleep(SWEEP_EVERY).await;
+        let engine = Arc::clone(&engine);
+        if let Err(error) = tokio::task::spawn_blocking(move || recover(&engine)).await {
+            tracing::error!(%error, "a sweep failed");
+        }
+    }
+}

@@ -1,0 +1,231 @@
+//! The command line's grammar.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use holdfast_engine::text::{BadValue, size};
+use holdfast_pools::{Location, Reserve};
+
+use crate::config::values;
+
+/// Turns the disks inside this node into persistent volumes
+#[derive(Parser)]
+#[command(name = "holdfast", version)]
+pub struct Arguments {
+    #[command(flatten)]
+    pub options: Options,
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Options for every command")]
+pub struct Options {
+    /// A TOML file of settings [default: /etc/holdfast/config.toml, if it exists]
+    #[arg(long, global = true, value_name = "FILE", env = "HOLDFAST_CONFIG")]
+    pub config: Option<PathBuf>,
+    /// A pool; may repeat [default: default=file:/var/lib/holdfast]
+    #[arg(long, global = true, value_name = "NAME=file:DIR", value_parser = values::pool)]
+    pub pool: Vec<(String, Location)>,
+    /// Space to leave free under every pool, such as 20Gi or 5% [default: 10%]
+    #[arg(long, global = true, value_name = "SIZE", value_parser = values::reserve)]
+    pub reserve: Option<Reserve>,
+    /// The cgroup v2 directory above the workloads, on which I/O limits are set
+    #[arg(long, global = true, value_name = "DIR", value_parser = absolute)]
+    pub io_cgroup: Option<PathBuf>,
+    /// Where this node remembers its pools [default: /var/lib/holdfast-node]
+    #[arg(long, global = true, value_name = "DIR", env = "HOLDFAST_STATE_DIR", value_parser = absolute)]
+    pub state_dir: Option<PathBuf>,
+    /// Tables for people, or JSON for programs
+    #[arg(
+        short,
+        long,
+        global = true,
+        value_name = "FORMAT",
+        default_value = "table",
+        ignore_case = true
+    )]
+    pub output: Format,
+    /// error, warn, info or debug [default: info for the agent, or else warn]
+    #[arg(long, global = true, value_name = "LEVEL", value_parser = values::log_level)]
+    pub log_level: Option<tracing::Level>,
+    /// json or text [default: json for the agent, or else text]
+    #[arg(long, global = true, value_name = "FORMAT", value_parser = values::log_format)]
+    pub log_format: Option<LogFormat>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Format {
+    Table,
+    Json,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LogFormat {
+    Json,
+    Text,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Serve this node's pools as a CSI plugin
+    Node(NodeFlags),
+    /// Make, show, change and remove volumes
+    #[command(subcommand)]
+    Volume(VolumeCommand),
+    /// Show this node's pools
+    #[command(subcommand)]
+    Pool(PoolCommand),
+    /// Print a completion script for a shell
+    #[command(alias = "completion")]
+    Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Args)]
+pub struct NodeFlags {
+    /// The CSI socket [default: unix:///run/holdfast/csi.sock]
+    #[arg(long, value_name = "URL", env = "CSI_ENDPOINT", value_parser = values::endpoint)]
+    pub endpoint: Option<PathBuf>,
+    /// This node's name in the orchestrator [default: the host name]
+    #[arg(long, value_name = "NAME", value_parser = values::node_id)]
+    pub node_id: Option<String>,
+    /// Serve /metrics and /healthz here, such as 127.0.0.1:9809 [default: off]
+    #[arg(long, value_name = "IP:PORT", value_parser = values::address)]
+    pub http_address: Option<SocketAddr>,
+    /// A directory under which the orchestrator mounts volumes, for Probe to check; may repeat
+    #[arg(long, value_name = "DIR", value_parser = absolute)]
+    pub mount_root: Vec<PathBuf>,
+}
+
+#[derive(Subcommand)]
+pub enum VolumeCommand {
+    /// Make a volume
+    Create(CreateFlags),
+    /// List the volumes, with those in quarantine
+    List,
+    /// Show one volume
+    Show(Named),
+    /// Mount a volume; it is formatted the first time
+    Mount {
+        #[command(flatten)]
+        volume: Named,
+        /// An empty or new directory; for a block volume, a new file
+        #[arg(value_parser = absolute)]
+        path: PathBuf,
+        #[command(flatten)]
+        how: MountFlags,
+    },
+    /// Unmount a volume
+    #[command(alias = "umount")]
+    Unmount {
+        #[command(flatten)]
+        volume: Named,
+        /// [default: wherever this command line mounted it]
+        #[arg(value_parser = absolute)]
+        path: Option<PathBuf>,
+    },
+    /// Grow a volume and its filesystem
+    Expand {
+        #[command(flatten)]
+        volume: Named,
+        /// The new size, such as 20Gi
+        #[arg(long, value_parser = positive_size)]
+        size: u64,
+    },
+    /// Change a volume's parameters; those not named stay as they are
+    Modify {
+        #[command(flatten)]
+        volume: Named,
+        /// A parameter, such as writeIops=500
+        #[arg(value_name = "KEY=VALUE", value_parser = pair)]
+        changes: Vec<(String, String)>,
+        #[command(flatten)]
+        parameters: ParameterFlags,
+    },
+    /// Delete a volume that is not in use; it is kept for its undeleteWindow, if it has one
+    Delete {
+        #[command(flatten)]
+        volume: Named,
+        /// Keep it for the pool's quarantineFor
+        #[arg(long)]
+        quarantine: bool,
+        /// Destroy it now, whatever its undeleteWindow, also if it is in quarantine
+        #[arg(long, conflicts_with = "quarantine")]
+        purge: bool,
+    },
+    /// Bring a volume back from quarantine
+    Undelete(Named),
+}
+
+#[derive(Args)]
+pub struct Named {
+    /// The volume's name or id
+    pub volume: String,
+}
+
+#[derive(Args)]
+pub struct CreateFlags {
+    /// Any text of up to 128 bytes
+    pub name: String,
+    /// Such as 10Gi or 1.5G
+    #[arg(long, value_parser = positive_size)]
+    pub size: u64,
+    /// Make a raw block device, with no filesystem
+    #[arg(long)]
+    pub block: bool,
+    /// ext4 or xfs [default: ext4]
+    #[arg(long, value_name = "TYPE", conflicts_with = "block")]
+    pub fs_type: Option<String>,
+    /// Mount it here at once
+    #[arg(long, value_name = "PATH", value_parser = absolute)]
+    pub mount: Option<PathBuf>,
+    #[command(flatten)]
+    pub how: MountFlags,
+    #[command(flatten)]
+    pub parameters: ParameterFlags,
+}
+
+#[derive(Args)]
+pub struct MountFlags {
+    /// Refuse writes through this mount
+    #[arg(long)]
+    pub read_only: bool,
+    /// As for `mount -o`, such as noatime,nodev
+    #[arg(long, value_name = "OPTIONS")]
+    pub options: Vec<String>,
+}
+
+#[derive(Args)]
+pub struct ParameterFlags {
+    /// A parameter, such as provisioning=thin or undeleteWindow=1d; may repeat
+    #[arg(short, long, alias = "param", value_name = "KEY=VALUE", value_parser = pair)]
+    pub parameter: Vec<(String, String)>,
+}
+
+#[derive(Subcommand)]
+pub enum PoolCommand {
+    /// List the pools and their room, making those that do not exist yet
+    List,
+    /// Give up on a pool whose directory is now empty, and make a new one there
+    Forget {
+        /// The pool's name
+        name: String,
+    },
+}
+
+fn pair(text: &str) -> Result<(String, String), BadValue> {
+    let (key, value) = text.split_once('=').ok_or_else(|| BadValue::new(text, "KEY=VALUE"))?;
+    Ok((key.to_owned(), value.to_owned()))
+}
+
+fn positive_size(text: &str) -> Result<u64, BadValue> {
+    match size::parse(text)? {
+        0 => Err(BadValue::new(text, "a size above zero")),
+        bytes => Ok(bytes),
+    }
+}
+
+fn absolute(text: &str) -> Result<PathBuf, BadValue> {
+    values::path(text, None)
+}

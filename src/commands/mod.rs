@@ -1,0 +1,10 @@
+//! The commands for one node. They work on the pools directly, under the same locks as the
+//! agent, so it does not matter whether one is running.
+
+pub mod pool;
+pub mod volume;
+
+use std::time::Duration;
+
+/// How long a command waits for another call on the same volume.
+pub const PATIENCE: Duration = Duration::from_secs(60);

@@ -1,0 +1,159 @@
+//! `holdfast volume`.
+
+use std::path::{Path, PathBuf};
+
+use holdfast_engine::parameters::{ParameterError, Parameters};
+use holdfast_engine::text::{BadValue, size};
+use holdfast_engine::{
+    Caller, CreateRequest, Created, Deleted, Deletion, Engine, MountRequest, Prefer, Record,
+    SizeRange, VolumeId, WantedAccess,
+};
+
+use crate::arguments::{CreateFlags, MountFlags, Named, VolumeCommand};
+use crate::output::{Output, quoted};
+use crate::{Error, Result};
+
+pub fn run(engine: &Engine, command: VolumeCommand, output: Output) -> Result<()> {
+    let find = |named: &Named| engine.resolve(&named.volume, Prefer::Ready);
+    let (id, message) = match command {
+        VolumeCommand::List => {
+            let mut listing = engine.list(None, usize::MAX, |_| true)?;
+            output.volumes(&mut listing.volumes)?;
+            return listing.failures.pop().map_or(Ok(()), |failure| Err(failure.into()));
+        }
+        VolumeCommand::Show(volume) => return output.volume(&engine.status(find(&volume)?)?),
+        VolumeCommand::Delete { volume, quarantine, purge } => {
+            let how = match (quarantine, purge) {
+                (true, _) => Deletion::Quarantine { reason: "deleted".to_owned() },
+                (_, true) => Deletion::Purge,
+                _ => Deletion::AsConfigured,
+            };
+            return delete(engine, &volume.volume, &how, output);
+        }
+        VolumeCommand::Create(flags) => create(engine, flags)?,
+        VolumeCommand::Mount { volume, path, how } => {
+            let id = find(&volume)?;
+            engine.mount(id, &mount_request(path.clone(), how))?;
+            (id, format!("Mounted {} at {}.", quoted(&volume.volume), quoted_path(&path)))
+        }
+        VolumeCommand::Unmount { volume, path } => {
+            let id = find(&volume)?;
+            (id, unmount(engine, id, &volume.volume, path.as_deref())?)
+        }
+        VolumeCommand::Expand { volume, size } => {
+            let id = find(&volume)?;
+            (id, expand(engine, id, size)?)
+        }
+        VolumeCommand::Modify { volume, mut changes, parameters } => {
+            changes.extend(parameters.parameter);
+            if changes.is_empty() {
+                return Err(ParameterError::Empty.into());
+            }
+            let changes = Parameters::parse_changes(changes)?;
+            let record = engine.modify(find(&volume)?, &changes)?;
+            (record.id, format!("Modified {}.", quoted(&record.name)))
+        }
+        VolumeCommand::Undelete(volume) => {
+            let record = engine.undelete(engine.resolve(&volume.volume, Prefer::Quarantined)?)?;
+            (record.id, format!("{} is ready for use.", quoted(&record.name)))
+        }
+    };
+    output.changed(&message, || Ok(engine.status(id)?))
+}
+
+fn quoted_path(path: &Path) -> String {
+    quoted(&path.to_string_lossy())
+}
+
+fn mount_request(path: PathBuf, how: MountFlags) -> MountRequest {
+    let MountFlags { read_only, options } = how;
+    MountRequest { path, options, read_only, caller: Caller::ThisProcess }
+}
+
+fn create(engine: &Engine, flags: CreateFlags) -> Result<(VolumeId, String)> {
+    let CreateFlags { name, size, block, fs_type, mount, how, parameters } = flags;
+    if mount.is_none() && (how.read_only || !how.options.is_empty()) {
+        let flag = if how.read_only { "--read-only" } else { "--options" };
+        return Err(BadValue::new(flag, "of use without --mount; add that, or remove it").into());
+    }
+    let fs_type = fs_type.map(|name| ("fsType".to_owned(), name));
+    let parameters = Parameters::parse(parameters.parameter.into_iter().chain(fs_type))?;
+    let access = if block { WantedAccess::Block } else { WantedAccess::Filesystem(None) };
+    let size = SizeRange::about(size, access.settle(&parameters));
+    engine.prepare_pool(&parameters.pool_name())?;
+    let request = CreateRequest { name, size, access, parameters };
+    let created = match &mount {
+        Some(path) => engine.create_mounted(&request, &mount_request(path.clone(), how))?,
+        None => engine.create(&request)?,
+    };
+
+    let Record { id, name, size_bytes, access, .. } = created.record();
+    let name = quoted(name);
+    let facts = format!("{}, {}", size::rough(*size_bytes), access.name());
+    let mut message = match created {
+        Created::New(_) => format!("Created {name} ({facts})."),
+        Created::Already(_) => format!("{name} ({facts}) already exists."),
+    };
+    if let Some(path) = mount {
+        let holdfast = invocation();
+        message.push_str(&format!(
+            "\nIt is mounted at {}. To remove it, with all of its data:\n  \
+             {holdfast} volume unmount {reference} && {holdfast} volume delete {reference}",
+            quoted_path(&path),
+            // A name that needs quoting, or looks like a flag, is safer as its id.
+            reference = if name.starts_with(['\'', '-']) { id.to_string() } else { name },
+        ));
+    }
+    Ok((*id, message))
+}
+
+/// How to run this program again on the same pools.
+fn invocation() -> String {
+    let mut given = std::env::args_os().map(|word| word.to_string_lossy().into_owned());
+    let sudo = std::env::var_os("SUDO_USER").map(|_| "sudo".to_owned());
+    let mut words: Vec<_> = sudo.into_iter().chain(given.next()).collect();
+    while let Some(word) = given.next() {
+        let (flag, has_value) = word.split_once('=').map_or((&*word, false), |(f, _)| (f, true));
+        if ["--pool", "--config", "--state-dir"].contains(&flag) {
+            words.push(word);
+            words.extend(if has_value { None } else { given.next() });
+        }
+    }
+    words.iter().map(|word| quoted(word)).collect::<Vec<_>>().join(" ")
+}
+
+fn unmount(engine: &Engine, id: VolumeId, name: &str, path: Option<&Path>) -> Result<String> {
+    let paths: Vec<_> = engine.unmount(id, path)?.iter().map(|path| quoted_path(path)).collect();
+    if !paths.is_empty() {
+        return Ok(format!("Unmounted {} from {}.", quoted(name), paths.join(", ")));
+    }
+    match (engine.status(id)?.mounts.pop(), path) {
+        (Some(other), None) => Err(Error::MountedByAnother(other.path)),
+        (_, Some(path)) => Ok(format!("{} is not mounted at {}.", quoted(name), quoted_path(path))),
+        (None, None) => Ok(format!("{} is not mounted.", quoted(name))),
+    }
+}
+
+fn expand(engine: &Engine, id: VolumeId, bytes: u64) -> Result<String> {
+    let range = SizeRange::about(bytes, engine.record(id)?.access);
+    let mut record = engine.expand(id, range, None)?;
+    if record.filesystem_lags()
+        && let Some(mount) = engine.status(id)?.mounts.first()
+    {
+        let grown = engine.grow_filesystem(id, &mount.path, None, SizeRange::default());
+        record = grown.map_err(Error::FilesystemNotGrown)?;
+    }
+    let later =
+        if record.filesystem_lags() { " Its filesystem grows at its next mount." } else { "" };
+    Ok(format!("{} has {}.{later}", quoted(&record.name), size::rough(record.size_bytes)))
+}
+
+fn delete(engine: &Engine, name: &str, how: &Deletion, output: Output) -> Result<()> {
+    let prefer = if *how == Deletion::Purge { Prefer::Neither } else { Prefer::Ready };
+    let id = engine.resolve(name, prefer)?;
+    let until = match engine.delete(id, how)? {
+        Deleted::Quarantined { until } => Some(until),
+        Deleted::Destroyed | Deleted::AlreadyGone => None,
+    };
+    output.deleted(id, name, until)
+}

@@ -1,0 +1,191 @@
+//! The TOML config file.
+
+use std::path::Path;
+
+use holdfast_engine::text::{self, BadValue, duration};
+use holdfast_pools::PoolSpec;
+use toml::{Table, Value};
+
+use super::{Config, values};
+
+pub const MOST_BYTES: u64 = 256 << 10;
+const TOP_KEYS: [&str; 9] = [
+    "nodeId",
+    "endpoint",
+    "httpAddress",
+    "mountRoots",
+    "ioCgroup",
+    "stateDir",
+    "logLevel",
+    "logFormat",
+    "pools",
+];
+const POOL_KEYS: [&str; 4] = ["location", "reserve", "overcommit", "quarantineFor"];
+
+#[derive(Debug, thiserror::Error)]
+pub enum Problem {
+    #[error("it is not text in UTF-8 or UTF-16; save it as UTF-8")]
+    Encoding,
+    #[error("line {line}: {message}")]
+    Syntax { line: usize, message: String },
+    #[error("{at}: {bad}")]
+    Value { at: String, bad: BadValue },
+    #[error("{0} is given twice; give it once")]
+    Twice(String),
+    #[error("{at} must be {expected}")]
+    Shape { at: String, expected: &'static str },
+}
+
+type Result<T> = std::result::Result<T, Problem>;
+
+/// Relative paths start from `base`, the file's directory.
+pub fn apply(bytes: &[u8], base: &Path, config: &mut Config) -> Result<()> {
+    let text = decode(bytes).ok_or(Problem::Encoding)?;
+    let table: Table = text.parse().map_err(|error: toml::de::Error| {
+        let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
+        Problem::Syntax { line: before.split('\n').count(), message: error.message().to_owned() }
+    })?;
+    let path = |text: &str| values::path(text.trim(), Some(base));
+    for Entry { key, at, value } in entries(&table, "", &TOP_KEYS)? {
+        match key {
+            "nodeId" => config.node_id = Some(scalar(&at, value, values::node_id)?),
+            "endpoint" => config.endpoint = scalar(&at, value, values::endpoint)?,
+            "httpAddress" => config.http_address = Some(scalar(&at, value, values::address)?),
+            "ioCgroup" => config.io_cgroup = Some(scalar(&at, value, path)?),
+            "stateDir" => config.state_directory = scalar(&at, value, path)?,
+            "logLevel" => config.log_level = Some(scalar(&at, value, values::log_level)?),
+            "logFormat" => config.log_format = Some(scalar(&at, value, values::log_format)?),
+            "mountRoots" => {
+                let all = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+                let roots = all.iter().map(|root| scalar(&at, root, path));
+                config.mount_roots = roots.collect::<Result<_>>()?;
+            }
+            _ => {
+                let pools = section(&at, value, "made of sections such as [pools.default]")?;
+                let pools = pools.iter().map(|(name, settings)| pool(name, settings, base));
+                config.pools = pools.collect::<Result<_>>()?;
+            }
+        }
+    }
+    Ok(())
+}
+
+fn pool(name: &str, settings: &Value, base: &Path) -> Result<PoolSpec> {
+    let name = text::pool_name(name).map_err(|bad| Problem::Value { at: "pools".into(), bad })?;
+    let expected = "a section with a line such as location = \"file:/var/lib/holdfast\"";
+    let at = format!("pools.{name}");
+    let settings = entries(section(&at, settings, expected)?, &format!("{at}."), &POOL_KEYS)?;
+    let location = settings.iter().find(|entry| entry.key == "location");
+    let Entry { at, value, .. } = location.ok_or(Problem::Shape { at, expected })?;
+    let mut spec =
+        PoolSpec::new(name, scalar(at, value, |text| values::location(text, Some(base)))?);
+    for Entry { key, at, value } in &settings {
+        match *key {
+            "reserve" => spec.reserve = scalar(at, value, values::reserve)?,
+            "overcommit" => spec.overcommit = scalar(at, value, values::overcommit)?,
+            "quarantineFor" => spec.quarantine_for = scalar(at, value, duration::parse)?,
+            _ => {}
+        }
+    }
+    Ok(spec)
+}
+
+/// Takes the byte order marks that Windows editors write.
+fn decode(bytes: &[u8]) -> Option<String> {
+    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+        let (pairs, odd) = rest.as_chunks::<2>();
+        let units: Vec<_> = pairs.iter().copied().map(unit).collect();
+        String::from_utf16(&units).ok().filter(|_| odd.is_empty())
+    };
+    match bytes {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8(rest.to_vec()).ok(),
+    }
+}
+
+struct Entry<'a> {
+    key: &'static str,
+    /// The key's whole path, for messages.
+    at: String,
+    value: &'a Value,
+}
+
+/// Keys ignore letter case, and may be written as the flags are: `node-id` for `nodeId`.
+fn entries<'a>(table: &'a Table, prefix: &str, keys: &[&'static str]) -> Result<Vec<Entry<'a>>> {
+    let mut found: Vec<Entry> = Vec::new();
+    for (given, value) in table {
+        let key = text::word(&given.replace(['-', '_'], ""), "a setting", keys).map_err(|bad| {
+            Problem::Value { at: format!("{prefix}{}", text::excerpt(given)), bad }
+        })?;
+        let at = format!("{prefix}{key}");
+        if found.iter().any(|earlier| earlier.key == key) {
+            return Err(Problem::Twice(at));
+        }
+        found.push(Entry { key, at, value });
+    }
+    Ok(found)
+}
+
+fn section<'a>(at: &str, value: &'a Value, expected: &'static str) -> Result<&'a Table> {
+    value.as_table().ok_or_else(|| Problem::Shape { at: at.to_owned(), expected })
+}
+
+fn scalar<T>(
+    at: &str,
+    value: &Value,
+    parse: impl Fn(&str) -> std::result::Result<T, BadValue>,
+) -> Result<T> {
+    let at = at.to_owned();
+    let text = match value {
+        Value::String(text) => text.clone(),
+        Value::Integer(number) => number.to_string(),
+        // A fraction of a byte is never meant, but `reserve = 0.1` might be read as one.
+        Value::Float(number) if number.fract() == 0.0 => number.to_string(),
+        _ => return Err(Problem::Shape { at, expected: "text in quotes, or a whole number" }),
+    };
+    parse(&text).map_err(|bad| Problem::Value { at, bad })
+}
+
+#[cfg(test)]
+mod tests {
+    use holdfast_pools::{Location, Reserve};
+
+    use super::*;
+
+    const EXAMPLE: &str = include_str!("../../examples/config.toml");
+
+    fn read(bytes: &[u8]) -> Result<Config> {
+        let mut config = Config::default();
+        apply(bytes, Path::new("/etc/holdfast"), &mut config).map(|()| config)
+    }
+
+    #[test]
+    fn the_example_reads_the_same_however_it_is_saved() {
+        let expected = read(EXAMPLE.as_bytes()).unwrap();
+        assert_eq!(expected.pools[1].location, Location::Directory("/mnt/nvme/holdfast".into()));
+        assert_eq!(expected.pools[1].reserve, Reserve::Bytes(20 << 30));
+        let windows = format!("\u{feff}{}", EXAMPLE.replace('\n', "\r\n"));
+        let utf16: Vec<u8> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        let respelt = EXAMPLE.replace("nodeId", "NODE_ID").replace("\"file:", "\" File: ");
+        for bytes in [windows.as_bytes(), &utf16, respelt.as_bytes()] {
+            assert_eq!(read(bytes).unwrap(), expected);
+        }
+    }
+
+    #[test]
+    fn a_mistake_is_named_with_its_place_and_its_fix() {
+        for (text, message) in [
+            ("nodeID = 'a'\nnode-id = 'b'", "nodeId is given twice"),
+            ("iocgrop = '/x'", "did you mean \"ioCgroup\"?"),
+            ("\n\nnodeId = n1", "line 3"),
+            ("[pools.a]\nreserve = '1Gi'", "pools.a must be a section with a line such as"),
+            ("[pools.a]\nlocation = '/x'", "did you mean \"file:/x\"?"),
+            ("[pools.a]\nlocation = 'file:/x'\nreserve = '10g'", "pools.a.reserve: \"10g\""),
+            ("[pools.a]\nlocation = 'file:/x'\nreserve = 0.1", "pools.a.reserve must be"),
+        ] {
+            let error = read(text.as_bytes()).unwrap_err().to_string();
+            assert!(error.contains(message), "{error}");
+        }
+    }
+}

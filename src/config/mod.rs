@@ -1,0 +1,124 @@
+//! Settings: the defaults, then the config file, then the flags.
+
+mod file;
+pub mod values;
+
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use holdfast_engine::{DEFAULT_POOL, Engine, Settings};
+use holdfast_host::files;
+use holdfast_pools::{Location, PoolSpec, Pools};
+
+use crate::arguments::{LogFormat, NodeFlags, Options};
+use crate::{Error, Result};
+
+const DEFAULT_FILE: &str = "/etc/holdfast/config.toml";
+
+#[derive(Debug, PartialEq)]
+pub struct Config {
+    pub node_id: Option<String>,
+    pub endpoint: PathBuf,
+    pub http_address: Option<SocketAddr>,
+    pub log_level: Option<tracing::Level>,
+    pub log_format: Option<LogFormat>,
+    mount_roots: Vec<PathBuf>,
+    io_cgroup: Option<PathBuf>,
+    state_directory: PathBuf,
+    pools: Vec<PoolSpec>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            node_id: None,
+            endpoint: "/run/holdfast/csi.sock".into(),
+            http_address: None,
+            log_level: None,
+            log_format: None,
+            mount_roots: Vec::new(),
+            io_cgroup: None,
+            state_directory: "/var/lib/holdfast-node".into(),
+            pools: Vec::new(),
+        }
+    }
+}
+
+impl Config {
+    pub fn load(options: &Options) -> Result<Self> {
+        let mut config = Self::default();
+        config.read_file(options.config.as_deref())?;
+        refuse_repeats(config.pools.iter().map(|spec| &spec.name))?;
+        refuse_repeats(options.pool.iter().map(|(name, _)| name))?;
+        for (name, location) in options.pool.iter().cloned() {
+            match config.pools.iter_mut().find(|spec| spec.name == name) {
+                Some(spec) => spec.location = location,
+                None => config.pools.push(PoolSpec::new(name, location)),
+            }
+        }
+        if config.pools.is_empty() {
+            let location = Location::Directory("/var/lib/holdfast".into());
+            config.pools.push(PoolSpec::new(DEFAULT_POOL.to_owned(), location));
+        }
+        for spec in &mut config.pools {
+            spec.reserve = options.reserve.unwrap_or(spec.reserve);
+        }
+        config.refuse_overlaps()?;
+        config.io_cgroup = options.io_cgroup.clone().or(config.io_cgroup);
+        config.state_directory = options.state_dir.clone().unwrap_or(config.state_directory);
+        config.log_level = options.log_level.or(config.log_level);
+        config.log_format = options.log_format.or(config.log_format);
+        Ok(config)
+    }
+
+    fn read_file(&mut self, given: Option<&Path>) -> Result<()> {
+        let path = given.unwrap_or(DEFAULT_FILE.as_ref());
+        let failed = |problem: String| Error::ConfigFile { path: path.to_owned(), problem };
+        match files::read(path, file::MOST_BYTES)? {
+            Some(bytes) => file::apply(&bytes, path.parent().unwrap_or(path), self)
+                .map_err(|problem| failed(problem.to_string())),
+            None if given.is_some() => Err(failed("it does not exist; check the path".to_owned())),
+            None => Ok(()),
+        }
+    }
+
+    fn refuse_overlaps(&self) -> Result<()> {
+        let mut rest = &self.pools[..];
+        while let [first, others @ ..] = rest {
+            if let Some(other) = others.iter().find(|other| other.location == first.location) {
+                return Err(Error::PoolsOverlap(first.name.clone(), other.name.clone()));
+            }
+            rest = others;
+        }
+        Ok(())
+    }
+
+    #[must_use]
+    pub fn with_node_flags(self, flags: NodeFlags) -> Self {
+        Self {
+            node_id: flags.node_id.or(self.node_id),
+            endpoint: flags.endpoint.unwrap_or(self.endpoint),
+            http_address: flags.http_address.or(self.http_address),
+            mount_roots: if flags.mount_root.is_empty() {
+                self.mount_roots
+            } else {
+                flags.mount_root
+            },
+            ..self
+        }
+    }
+
+    pub fn engine(&self, patience: Duration) -> Engine {
+        let (io_cgroup, mount_roots) = (self.io_cgroup.clone(), self.mount_roots.clone());
+        let pools = Pools::new(self.pools.clone(), &self.state_directory);
+        Engine::new(pools, Settings { io_cgroup, mount_roots, patience })
+    }
+}
+
+fn refuse_repeats<'a>(mut names: impl Iterator<Item = &'a String>) -> Result<()> {
+    let mut seen = std::collections::HashSet::new();
+    names
+        .find(|name| !seen.insert(*name))
+        .map_or(Ok(()), |name| Err(Error::PoolTwice(name.clone())))
+}

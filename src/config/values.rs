@@ -1,0 +1,92 @@
+//! Settings as text, read the same way from a flag and from the config file.
+
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+
+use holdfast_engine::text::{self, BadValue, size};
+use holdfast_pools::{Location, Overcommit, Reserve};
+
+use crate::arguments::LogFormat;
+
+type Result<T> = std::result::Result<T, BadValue>;
+
+/// An absolute path. A relative one starts from `base`, or else from the working directory.
+pub fn path(text: &str, base: Option<&Path>) -> Result<PathBuf> {
+    let bad = || BadValue::new(text, "a path (write the home directory out; ~ is not expanded)");
+    if text.is_empty() || text.starts_with('~') || text.contains('\0') {
+        return Err(bad());
+    }
+    let joined = base.map_or_else(|| PathBuf::from(text), |base| base.join(text));
+    Ok(std::path::absolute(joined).map_err(|_| bad())?.components().collect())
+}
+
+pub fn location(text: &str, base: Option<&Path>) -> Result<Location> {
+    let bad = || BadValue::new(text, "a pool's location, such as file:/var/lib/holdfast");
+    let Some((kind, place)) = text.split_once(':') else {
+        return Err(bad().suggesting(Some(format!("file:{}", text.trim()))));
+    };
+    text::word(kind, "a kind of pool", &["file"])?;
+    Ok(Location::Directory(path(place.trim(), base).map_err(|_| bad())?))
+}
+
+pub fn pool(text: &str) -> Result<(String, Location)> {
+    let Some((name, place)) = text.split_once('=') else {
+        let expected = "NAME=file:DIR (to choose a volume's pool, use --parameter pool=NAME)";
+        return Err(BadValue::new(text, expected));
+    };
+    Ok((text::pool_name(name)?, location(place, None)?))
+}
+
+pub fn reserve(text: &str) -> Result<Reserve> {
+    let Some(number) = text.trim().strip_suffix('%') else {
+        return size::parse(text).map(Reserve::Bytes);
+    };
+    let percent = number.trim().parse().ok().filter(|percent| *percent < 100);
+    percent.map(Reserve::Percent).ok_or_else(|| BadValue::new(text, "a whole percentage below 100"))
+}
+
+pub fn overcommit(text: &str) -> Result<Overcommit> {
+    let ratio = text.trim().parse().ok().and_then(Overcommit::new);
+    ratio.ok_or_else(|| BadValue::new(text, "a whole number from 1 (off) to 1000"))
+}
+
+pub fn endpoint(text: &str) -> Result<PathBuf> {
+    let trimmed = text.trim();
+    let place = match trimmed.split_once(':') {
+        Some((scheme, rest)) if scheme.eq_ignore_ascii_case("unix") => {
+            rest.strip_prefix("//").unwrap_or(rest)
+        }
+        _ => trimmed,
+    };
+    if !place.starts_with('/') {
+        return Err(BadValue::new(text, "a Unix socket, such as unix:///run/holdfast/csi.sock"));
+    }
+    path(place, None)
+}
+
+pub fn node_id(text: &str) -> Result<String> {
+    let id = text.trim();
+    if id.is_empty() || id.len() > 256 || id.contains(char::is_control) {
+        return Err(BadValue::new(text, "a node's name (1 to 256 bytes)"));
+    }
+    Ok(id.to_owned())
+}
+
+pub fn address(text: &str) -> Result<SocketAddr> {
+    let trimmed = text.trim();
+    trimmed.parse().map_err(|_| {
+        let port = trimmed.rsplit(':').next().and_then(|port| port.parse::<u16>().ok());
+        BadValue::new(text, "an IP address and a port")
+            .suggesting(port.map(|port| format!("127.0.0.1:{port}")))
+    })
+}
+
+pub fn log_level(text: &str) -> Result<tracing::Level> {
+    let level = text::word(text, "a log level", &["error", "warn", "info", "debug"])?;
+    level.parse().map_err(|_| BadValue::new(text, "a log level"))
+}
+
+pub fn log_format(text: &str) -> Result<LogFormat> {
+    let format = text::word(text, "a log format", &["json", "text"])?;
+    Ok(if format == "json" { LogFormat::Json } else { LogFormat::Text })
+}

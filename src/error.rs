@@ -1,0 +1,41 @@
+use std::io;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use holdfast_engine::parameters::ParameterError;
+use holdfast_engine::text::BadValue;
+use holdfast_host::HostError;
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("Holdfast needs root, to attach loop devices and mount them; run it with sudo")]
+    NeedsRoot,
+    #[error("the config file {path:?}: {problem}")]
+    ConfigFile { path: PathBuf, problem: String },
+    #[error("the pool {0} is given twice; give each pool a name of its own")]
+    PoolTwice(String),
+    #[error("the pools {0} and {1} have one directory; give each its own")]
+    PoolsOverlap(String, String),
+    #[error("cannot serve metrics at {address}: {source}; choose another --http-address")]
+    Http { address: SocketAddr, source: io::Error },
+    #[error("cannot start: {0}")]
+    Start(io::Error),
+    #[error("cannot write the output: {0}")]
+    Output(io::Error),
+    #[error("the volume is not mounted by `holdfast volume mount`, but is at {0:?}; name the path")]
+    MountedByAnother(PathBuf),
+    #[error("the volume has grown, but its filesystem has not yet: {0}")]
+    FilesystemNotGrown(holdfast_engine::Error),
+    #[error(transparent)]
+    BadValue(#[from] BadValue),
+    #[error(transparent)]
+    Parameter(#[from] ParameterError),
+    #[error(transparent)]
+    Engine(#[from] holdfast_engine::Error),
+    #[error(transparent)]
+    Host(#[from] HostError),
+    #[error(transparent)]
+    Serve(#[from] holdfast_csi::ServeError),
+}

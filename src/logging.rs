@@ -1,0 +1,25 @@
+//! Structured logs, on standard error.
+
+use tracing::Level;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+use crate::arguments::LogFormat;
+use crate::config::Config;
+
+pub fn start(config: &Config, is_agent: bool) {
+    let (level, format) =
+        if is_agent { (Level::INFO, LogFormat::Json) } else { (Level::WARN, LogFormat::Text) };
+    // Below warnings, the libraries would log what requests hold, and that may be secrets.
+    let filter = Targets::new()
+        .with_target("holdfast", config.log_level.unwrap_or(level))
+        .with_default(Level::ERROR);
+    let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
+    // A log that nobody reads any more is no reason to fail a call.
+    let lines = lines.log_internal_errors(false);
+    let lines = match config.log_format.unwrap_or(format) {
+        LogFormat::Json => lines.json().flatten_event(true).with_span_list(false).boxed(),
+        LogFormat::Text => lines.boxed(),
+    };
+    tracing_subscriber::registry().with(lines).with(filter).init();
+}

@@ -1,0 +1,126 @@
+//! What `-o json` prints. Programs rely on it: fields may be added, never changed or removed.
+
+use std::collections::BTreeMap;
+use std::time::SystemTime;
+
+use holdfast_engine::parameters::Key;
+use holdfast_engine::text::duration;
+use holdfast_engine::{PoolStatus, State, VolumeId, VolumeStatus};
+use serde::Serialize;
+
+use super::{state_name, time};
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Volume {
+    pub id: String,
+    pub name: Option<String>,
+    pub pool: String,
+    pub pool_uuid: String,
+    pub state: &'static str,
+    #[serde(rename = "type")]
+    pub kind: Option<&'static str>,
+    pub provisioning: Option<String>,
+    pub size_bytes: Option<u64>,
+    pub allocated_bytes: Option<u64>,
+    pub created_at: Option<String>,
+    pub quarantined_until: Option<String>,
+    pub parameters: BTreeMap<String, String>,
+    pub pending_parameters: Option<BTreeMap<String, String>>,
+    pub workload: BTreeMap<String, String>,
+    pub device: Option<String>,
+    pub mounts: Vec<Mount>,
+    pub healthy: bool,
+    pub problems: Vec<String>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Mount {
+    pub path: String,
+    pub read_only: bool,
+}
+
+impl From<&VolumeStatus> for Volume {
+    fn from(status: &VolumeStatus) -> Self {
+        let record = status.record.as_ref();
+        let mount = |mount: &holdfast_engine::MountStatus| Mount {
+            path: mount.path.to_string_lossy().into_owned(),
+            read_only: mount.read_only,
+        };
+        Self {
+            id: status.id.to_string(),
+            name: record.map(|record| record.name.clone()),
+            pool: status.pool_name.clone(),
+            pool_uuid: status.pool_uuid.to_string(),
+            state: state_name(status),
+            kind: record.map(|record| record.access.name()),
+            provisioning: record.and_then(|record| record.parameters.text(Key::Provisioning)),
+            size_bytes: record.map(|record| record.size_bytes),
+            allocated_bytes: status.allocated_bytes,
+            created_at: record.map(|record| time(record.created_at)),
+            quarantined_until: record.and_then(|record| match &record.state {
+                State::Quarantined(quarantine) => Some(time(quarantine.until)),
+                _ => None,
+            }),
+            parameters: record.map(|record| record.parameters.to_text()).unwrap_or_default(),
+            pending_parameters: record.and_then(|r| Some(r.changing_to.as_ref()?.to_text())),
+            workload: record.map(|record| record.workload.clone()).unwrap_or_default(),
+            device: status.device.as_ref().map(|path| path.to_string_lossy().into_owned()),
+            mounts: status.mounts.iter().map(mount).collect(),
+            healthy: status.problems.is_empty(),
+            problems: status.problems.iter().map(ToString::to_string).collect(),
+        }
+    }
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Deleted {
+    id: String,
+    state: &'static str,
+    quarantined_until: Option<String>,
+}
+
+impl Deleted {
+    pub fn new(id: VolumeId, kept_until: Option<SystemTime>) -> Self {
+        let state = if kept_until.is_some() { "quarantined" } else { "deleted" };
+        Self { id: id.to_string(), state, quarantined_until: kept_until.map(time) }
+    }
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Pool {
+    pub name: String,
+    pub location: String,
+    pub uuid: Option<String>,
+    pub size_bytes: Option<u64>,
+    pub free_bytes: Option<u64>,
+    pub reserve_bytes: Option<u64>,
+    pub available_bytes: Option<u64>,
+    pub available_thin_bytes: Option<u64>,
+    pub quarantine_for: String,
+    pub healthy: bool,
+    pub problems: Vec<String>,
+}
+
+impl From<&PoolStatus> for Pool {
+    fn from(status: &PoolStatus) -> Self {
+        let state = status.state.as_ref().ok();
+        let capacity = state.map(|(_, capacity)| capacity);
+        Self {
+            name: status.spec.name.clone(),
+            location: status.spec.location.to_string(),
+            uuid: state.map(|(uuid, _)| uuid.to_string()),
+            size_bytes: capacity.map(|pool| pool.total_bytes),
+            free_bytes: capacity.map(|pool| pool.free_bytes),
+            reserve_bytes: capacity.map(|pool| pool.reserve_bytes),
+            available_bytes: capacity.map(|pool| pool.available_thick_bytes),
+            available_thin_bytes: capacity.map(|pool| pool.available_thin_bytes),
+            quarantine_for: duration::exact(status.spec.quarantine_for),
+            healthy: state.is_some(),
+            problems: status.state.as_ref().err().map(ToString::to_string).into_iter().collect(),
+        }
+    }
+}

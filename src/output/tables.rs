@@ -1,0 +1,98 @@
+//! The same facts as the JSON, for people.
+
+use std::collections::BTreeMap;
+
+use comfy_table::{Table, presets};
+use holdfast_engine::text::size;
+
+use super::json::{Pool, Volume};
+use super::printable;
+
+const NONE: &str = "-";
+
+fn render<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> String {
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING);
+    for row in rows {
+        table.add_row(row.map(|cell| if cell.is_empty() { NONE.into() } else { printable(&cell) }));
+    }
+    table.column_iter_mut().for_each(|column| {
+        column.set_padding((0, 2));
+    });
+    table.trim_fmt()
+}
+
+fn bytes(count: Option<u64>) -> String {
+    count.map(size::rough).unwrap_or_default()
+}
+
+fn mounts(volume: &Volume) -> impl Iterator<Item = String> {
+    let suffix = |read_only| if read_only { " (read-only)" } else { "" };
+    volume.mounts.iter().map(move |mount| format!("{}{}", mount.path, suffix(mount.read_only)))
+}
+
+fn health(healthy: bool) -> String {
+    if healthy { "ok" } else { "FAILING" }.to_owned()
+}
+
+pub fn volumes(volumes: &[Volume]) -> String {
+    let header = ["NAME", "POOL", "SIZE", "ALLOCATED", "TYPE", "STATE", "HEALTH", "MOUNTED AT"];
+    let rows = volumes.iter().map(|volume| {
+        [
+            volume.name.clone().unwrap_or_else(|| volume.id.clone()),
+            volume.pool.clone(),
+            bytes(volume.size_bytes),
+            bytes(volume.allocated_bytes),
+            volume.kind.unwrap_or_default().to_owned(),
+            volume.state.to_owned(),
+            health(volume.healthy),
+            mounts(volume).collect::<Vec<_>>().join(", "),
+        ]
+    });
+    render([header.map(str::to_owned)].into_iter().chain(rows))
+}
+
+pub fn volume(volume: &Volume) -> String {
+    let pairs = |map: &BTreeMap<String, String>| {
+        map.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(" ")
+    };
+    let facts = [
+        ("Name", volume.name.clone()),
+        ("Id", Some(volume.id.clone())),
+        ("Pool", Some(volume.pool.clone())),
+        ("State", Some(volume.state.to_owned())),
+        ("Kept until", volume.quarantined_until.clone()),
+        ("Type", volume.kind.map(str::to_owned)),
+        ("Size", volume.size_bytes.map(size::exact)),
+        ("Allocated", volume.allocated_bytes.map(size::rough)),
+        ("Provisioning", volume.provisioning.clone()),
+        ("Created", volume.created_at.clone()),
+        ("Parameters", Some(pairs(&volume.parameters))),
+        ("Changing to", volume.pending_parameters.as_ref().map(pairs)),
+        ("Workload", Some(pairs(&volume.workload)).filter(|names| !names.is_empty())),
+        ("Device", volume.device.clone()),
+        ("Health", Some(health(volume.healthy))),
+    ];
+    let rows = facts
+        .into_iter()
+        .filter_map(|(label, value)| Some((label, value?)))
+        .chain(volume.problems.iter().map(|problem| ("Problem", problem.clone())))
+        .chain(mounts(volume).map(|mount| ("Mounted at", mount)));
+    render(rows.map(|(label, value)| [format!("{label}:"), value]))
+}
+
+pub fn pools(pools: &[Pool]) -> String {
+    let header = ["NAME", "LOCATION", "SIZE", "RESERVE", "AVAILABLE", "HEALTH", "UUID"];
+    let rows = pools.iter().map(|pool| {
+        [
+            pool.name.clone(),
+            pool.location.clone(),
+            bytes(pool.size_bytes),
+            bytes(pool.reserve_bytes),
+            bytes(pool.available_bytes),
+            health(pool.healthy),
+            pool.uuid.clone().unwrap_or_default(),
+        ]
+    });
+    render([header.map(str::to_owned)].into_iter().chain(rows))
+}
