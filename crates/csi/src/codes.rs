@@ -90,6 +90,7 @@ fn code(kind: Kind, error: &Error) -> Code {
         InUse(_) if kind == Kind::Unmount => Code::Unavailable,
 
         InUse(_)
+        | MaybeMounted { .. }
         | StillPublished(_)
         | Exclusive(_)
         | StageNotProven(_)

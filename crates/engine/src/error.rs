@@ -54,6 +54,11 @@ pub enum Error {
     Busy,
     #[error("the volume is in use: {0}. Unmount it there, or end those processes, and try again")]
     InUse(Holders),
+    #[error(
+        "the volume was mounted at {path:?}, and may still be, out of this process's sight. \
+         If nothing uses it, run `holdfast volume unmount {id}` with that path, and try again"
+    )]
+    MaybeMounted { id: VolumeId, path: PathBuf },
     #[error("the volume is still published at {0:?}; unpublish it first")]
     StillPublished(PathBuf),
     #[error("the volume is published at {0:?}, and the access mode allows one user; end that one")]

@@ -5,6 +5,7 @@
 //! `teardown` act.
 
 mod holders;
+mod idle;
 mod notes;
 mod options;
 mod paths;

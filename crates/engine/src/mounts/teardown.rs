@@ -5,7 +5,6 @@
 
 use std::path::{Path, PathBuf};
 
-use holdfast_host::files;
 use holdfast_host::mount::{self, Unmounted};
 use holdfast_host::mount_table::{Mount, MountTable};
 use holdfast_host::processes::View;
@@ -273,42 +272,6 @@ impl Volume<'_> {
         let teardown = Teardown::begin(self.id(), Some(&self.locked), Caller::ThisProcess);
         if let Err(error) = teardown.and_then(|mut teardown| steps(&mut teardown)) {
             tracing::warn!(volume = %self.id(), %error, "a failed mount is not yet cleaned up");
-        }
-    }
-}
-
-impl Locked {
-    /// The quick and usual way to find a volume in use.
-    pub(crate) fn refuse_if_mounted_here(&self) -> Result<()> {
-        let footprint = Footprint::of(self.id)?;
-        if footprint.is_empty() {
-            return Ok(());
-        }
-        let table = MountTable::read()?;
-        let ours = table.iter().filter(|mount| footprint.is_in(mount));
-        let holders = Holders::mounted_here(ours.map(|mount| mount.path.clone()));
-        if holders.is_empty() { Ok(()) } else { Err(Error::InUse(holders)) }
-    }
-
-    /// Lets go of a device that a crash left with no mount. Nobody asked for this, so any
-    /// doubt leaves the device alone.
-    pub(crate) fn release_if_abandoned(&self, access: Access) -> Result<()> {
-        if let Some(device) = self.pool.device(self.id)? {
-            if device.is_claimed()? {
-                return Ok(());
-            }
-            if access == Access::Block {
-                // Only a mount shows that it is wanted, and this process may not see them all.
-                for note in Notes::read(self)?.mounts {
-                    if note.path.parent().map(files::kind).transpose()?.flatten().is_none() {
-                        return Ok(());
-                    }
-                }
-            }
-        }
-        match self.refuse_if_mounted_here().and_then(|()| self.release(Some(access))) {
-            Err(Error::InUse(_)) => Ok(()),
-            released => released,
         }
     }
 }

@@ -89,8 +89,7 @@ impl Record {
 
 impl Volume<'_> {
     fn prove_unused(&self) -> Result<()> {
-        self.locked.refuse_if_mounted_here()?;
-        self.locked.release(Some(self.record.access))?;
+        self.locked.release_if_idle(self.record.access)?;
         self.pool().refuse_foreign_devices(self.id())?;
         Ok(self.pool().records().remove_mount_notes(self.id())?)
     }

@@ -1,0 +1,56 @@
+//! Proving that a volume is idle when nobody has asked for it to be unmounted.
+
+use holdfast_host::files;
+use holdfast_host::mount_table::MountTable;
+use holdfast_pools::devices::Footprint;
+
+use super::{Holders, Notes};
+use crate::volume::Locked;
+use crate::{Access, Error, Result};
+
+impl Locked {
+    /// Removes the volume's devices, or says why it may still be in use.
+    pub(crate) fn release_if_idle(&self, access: Access) -> Result<()> {
+        if let Some(device) = self.pool.device(self.id)? {
+            let (footprint, table) = (Footprint::of(self.id)?, MountTable::read()?);
+            let ours = table.iter().filter(|mount| footprint.is_in(mount));
+            let holders = Holders::mounted_here(ours.map(|mount| mount.path.clone()));
+            if !holders.is_empty() {
+                return Err(Error::InUse(holders));
+            }
+            if access == Access::Block {
+                let holders = Holders::mounts_of(&[device])?;
+                if !holders.is_empty() {
+                    return Err(Error::InUse(holders));
+                }
+                self.refuse_if_bound_out_of_sight()?;
+            }
+        }
+        self.release(Some(access))
+    }
+
+    /// The kernel vouches for a filesystem in any namespace, but nothing holds a raw device
+    /// between one open and the next. So a noted mount counts unless its mount point is seen
+    /// to be gone.
+    fn refuse_if_bound_out_of_sight(&self) -> Result<()> {
+        for note in Notes::read(self)?.mounts {
+            let sees_the_place =
+                note.path.parent().map(files::kind).transpose()?.flatten().is_some();
+            if !sees_the_place || files::kind(&note.path)?.is_some() {
+                return Err(Error::MaybeMounted { id: self.id, path: note.path });
+            }
+        }
+        Ok(())
+    }
+
+    /// Lets go of a device that a crash left with no mount. Any doubt leaves it alone.
+    pub(crate) fn release_if_abandoned(&self, access: Access) -> Result<()> {
+        if self.pool.device(self.id)?.map(|device| device.is_claimed()).transpose()? == Some(true) {
+            return Ok(());
+        }
+        match self.release_if_idle(access) {
+            Err(Error::InUse(_) | Error::MaybeMounted { .. }) => Ok(()),
+            released => released,
+        }
+    }
+}

@@ -1,0 +1,264 @@
+//! A fault at every host step of every operation.
+//!
+//! Round N takes a volume through its whole life, and each operation suffers the fault at
+//! its Nth step. Rounds go on until no operation has that many.
+
+use std::cell::Cell;
+use std::fs;
+
+use crate::support::*;
+
+struct Round<'a> {
+    agent: &'a Agent<'a>,
+    fault: &'static str,
+    step: usize,
+    faults: Cell<usize>,
+}
+
+impl Round<'_> {
+    /// Runs an operation with the fault, recovers, and runs it again as an orchestrator would.
+    fn survive<T, E: std::fmt::Display>(
+        &self,
+        name: &str,
+        operation: impl Fn() -> Result<T, E>,
+    ) -> T {
+        let node = self.agent.node;
+        let mounts_before = node.mounts();
+        node.arm(self.fault, self.step);
+        let first = operation();
+        node.disarm();
+        let Some(action) = node.steps().into_iter().nth(self.step - 1) else {
+            return first.unwrap_or_else(|error| panic!("{name}, with no fault: {error}"));
+        };
+        self.faults.set(self.faults.get() + 1);
+        let context = format!("{name}, {} at step {} ({action})", self.fault, self.step);
+        if self.fault == "fail" && first.is_err() && name.starts_with("mount") {
+            assert_eq!(node.mounts(), mounts_before, "{context}: not rolled back");
+        }
+        // After a failure, a retry must do both with and without a restart.
+        if self.fault == "kill" || (self.step + self.faults.get()).is_multiple_of(2) {
+            self.agent.restart();
+            assert_no_strays(node, &context);
+        }
+        operation().unwrap_or_else(|error| panic!("{context}: {error}"))
+    }
+
+    fn command(&self, name: &str, words: &str) {
+        self.survive(name, || self.agent.node.try_run(words));
+    }
+}
+
+/// What must hold after a start, even if nobody ever retries.
+fn assert_no_strays(node: &Node, context: &str) {
+    let volumes = node.json("volume list");
+    let volumes = volumes.as_array().unwrap();
+    for volume in volumes {
+        assert!(["ready", "quarantined"].contains(&volume["state"].as_str().unwrap()), "{context}");
+        assert!(
+            volume["pendingParameters"].is_null() && volume["healthy"] == true,
+            "{context}: {volume}"
+        );
+        let id = volume["id"].as_str().unwrap();
+        let length = fs::metadata(node.image(id)).unwrap().len();
+        assert_eq!(volume["sizeBytes"], length, "{context}");
+        // A raw volume's mount point may stand for a mount out of sight, so it waits for the retry.
+        let mount_points = sh("find \"$1\" -type f", &[&node.path("kubelet")]);
+        if node.mounts().is_empty() && mount_points.is_empty() {
+            assert!(node.is_inactive(id), "{context}: a loop device is left");
+        }
+    }
+    let files = node.volume_files();
+    let strays = files.iter().any(|file| file.ends_with(".partial") || volumes.is_empty());
+    assert!(volumes.len() <= 1 && !strays, "{context}: {files:?}");
+}
+
+fn csi_life(round: &Round, kind: Kind) {
+    let (agent, size) = (round.agent, kind.small_size());
+    // Thin ones become thick on the way; ext4 is thick from the start.
+    let parameters = if kind == Kind::Ext4 { "uid=7" } else { "provisioning=thin" };
+    let claim = round.survive("create", || agent.try_claim(request("v", kind, parameters), kind));
+    let reader = claim.sibling("reader", true);
+    round.survive("mount: first stage", || claim.stage());
+    round.survive("mount: publish", || claim.publish());
+    if kind == Kind::Ext4 {
+        assert_eq!(sh("stat -c %u \"$1\"; ls -A \"$1\"", &[&claim.target]), "7");
+    }
+    let sum = write_data(&claim.data(), round.step as u64);
+    round.survive("mount: publish read-only", || reader.publish());
+
+    assert_eq!(round.survive("expand", || claim.expand(size * 2)), size * 2);
+    // The virtual machine's tests grow ext4 while it is mounted.
+    if kind != Kind::Ext4 {
+        round.survive("node expand", || reader.expand_on_node());
+        assert!(claim.visible_bytes() > size && reader.visible_bytes() > size);
+    }
+    round.survive("modify", || claim.modify("provisioning=thick readAhead=64Ki undeleteWindow=1h"));
+    assert!(allocated_bytes(&claim.image()) >= size * 2);
+    assert_eq!(checksum(&reader.data()), sum);
+    round.survive("unpublish read-only", || reader.unpublish());
+    round.survive("unpublish", || claim.unpublish());
+    round.survive("unstage", || claim.unstage());
+    assert!(agent.node.is_inactive(&claim.id));
+
+    round.survive("quarantine", || claim.delete());
+    round.command("undelete", "volume undelete v");
+    claim.modify("undeleteWindow=0").unwrap();
+    claim.expand(size * 3).unwrap();
+    round.survive("mount: publish that stages and grows", || claim.publish());
+    assert_eq!(checksum(&claim.data()), sum);
+    assert!(claim.visible_bytes() > size * 2);
+    claim.stop();
+    round.survive("delete", || claim.delete());
+    agent.node.assert_nothing_is_left(&claim.id);
+}
+
+fn command_line_life(round: &Round) {
+    let node = round.agent.node;
+    round.command("mount: create", "volume create v --size 16Mi --mount mnt");
+    let id = node.id_of("v");
+    let sum = write_data(&node.path("mnt/data"), round.step as u64);
+    round.command("unmount", "volume unmount v");
+    round.command("expand", "volume expand v --size 32Mi");
+    round.command("mount: again", "volume mount v mnt");
+    assert_eq!(checksum(&node.path("mnt/data")), sum);
+    node.run("volume unmount v");
+    node.run("volume delete v");
+    node.assert_nothing_is_left(&id);
+}
+
+fn campaign(fault: &'static str, life: impl Fn(&Round)) {
+    isolated(|node| {
+        let agent = node.agent();
+        let round = |step| {
+            let round = Round { agent: &agent, fault, step, faults: Cell::new(0) };
+            life(&round);
+            round.faults.get()
+        };
+        let faults: Vec<_> = (1..).map(round).take_while(|faults| *faults > 0).collect();
+        println!("{} faults in {} rounds", faults.iter().sum::<usize>(), faults.len());
+        assert!(faults.len() > 30, "faults are not being injected");
+    });
+}
+
+macro_rules! campaigns {
+    ($($name:ident: $fault:literal, $life:expr;)*) => {
+        $(#[test]
+        fn $name() {
+            campaign($fault, $life);
+        })*
+    };
+}
+
+campaigns! {
+    promise_4_never_leak_when_killed_with_ext4: "kill", |round| csi_life(round, Kind::Ext4);
+    promise_4_never_leak_when_killed_with_xfs: "kill", |round| csi_life(round, Kind::Xfs);
+    promise_4_never_leak_when_killed_with_block: "kill", |round| csi_life(round, Kind::Block);
+    promise_4_never_leak_when_a_command_is_killed: "kill", command_line_life;
+    promise_4_never_leak_after_a_failure_with_ext4: "fail", |round| csi_life(round, Kind::Ext4);
+    promise_4_never_leak_after_a_failure_with_xfs: "fail", |round| csi_life(round, Kind::Xfs);
+    promise_4_never_leak_after_a_failure_with_block: "fail", |round| csi_life(round, Kind::Block);
+    promise_4_never_leak_after_a_command_fails: "fail", command_line_life;
+}
+
+/// The number of the first step of that name in `operation`, which is run to find out.
+pub fn step_named(node: &Node, action: &str, operation: impl FnOnce()) -> usize {
+    node.arm("fail", 0);
+    operation();
+    node.disarm();
+    node.steps().iter().position(|step| step.starts_with(action)).expect(action) + 1
+}
+
+#[test]
+fn promise_4_never_leak_when_the_start_itself_is_killed() {
+    isolated(|node| {
+        for step in 1.. {
+            sh("rm -rf \"$1\" \"$2\"", &[&node.pool(), &node.path("state")]);
+            node.arm("kill", step);
+            let made_the_pool = node.try_run("pool list").is_ok();
+            node.disarm();
+            assert_eq!(node.json("pool list")[0]["healthy"], true, "step {step}");
+            if made_the_pool {
+                break;
+            }
+        }
+        let agent = node.agent();
+        let claim = agent.claim("v", Kind::Ext4, "");
+        let sum = claim.fill();
+        claim.stop();
+        let before_attaching = step_named(node, "mount at", || claim.stage().unwrap());
+        claim.unstage().unwrap();
+        for step in 1.. {
+            node.arm("kill", before_attaching);
+            claim.stage().unwrap_err();
+            node.arm("kill", step);
+            let has_started = agent.try_restart();
+            node.disarm();
+            agent.restart();
+            assert_no_strays(node, &format!("start, step {step}"));
+            if has_started {
+                break;
+            }
+        }
+        claim.assert_holds(&sum);
+        claim.finish();
+    });
+}
+
+#[test]
+fn promise_4_never_leak_when_the_caller_gives_up() {
+    isolated(|node| {
+        let agent = node.agent();
+        let claim = agent.claim("v", Kind::Ext4, "");
+        claim.stage().and_then(|()| claim.unstage()).unwrap();
+        let step = step_named(node, "mount at", || claim.stage().unwrap());
+        claim.unstage().unwrap();
+
+        node.arm("pause", step);
+        agent.runtime.block_on(async {
+            let mut client = node_client::NodeClient::new(agent.channel());
+            let call = tokio::spawn({
+                let request = claim.stage_request();
+                async move { client.node_stage_volume(request).await }
+            });
+            while node.steps().len() < step {
+                tokio::time::sleep(std::time::Duration::from_millis(2)).await;
+            }
+            call.abort();
+        });
+        assert_refused(claim.delete(), Code::Aborted, "another call");
+        let other = agent.claim("other", Kind::Block, "");
+        other.delete().unwrap();
+        node.disarm();
+        wait_until("the abandoned call ends", || node.mounts() == [claim.staging.clone()]);
+        claim.finish();
+    });
+}
+
+#[test]
+fn a_program_that_outlives_a_killed_agent_keeps_the_volume_locked() {
+    isolated(|node| {
+        let slow = node.path("bin/mkfs.ext4");
+        let script = format!(
+            "#!/bin/sh\nPATH=/usr/sbin:/usr/bin\ncd {:?}\ntouch began\n\
+             until [ -e go ]; do sleep 0.01; done\nexec mkfs.ext4 \"$@\"\n",
+            node.path("bin")
+        );
+        fs::create_dir(node.path("bin")).unwrap();
+        fs::write(&slow, script).unwrap();
+        sh("chmod +x \"$1\"", &[&slow]);
+        node.run("volume create v --size 16Mi");
+        let mut command = node.command(&[&format!("PATH={}", node.path("bin").display())]);
+        let mounting = Background(command.args(["volume", "mount", "v", "mnt"]).spawn().unwrap());
+        wait_until("mkfs has begun", || node.path("bin/began").exists());
+        drop(mounting);
+
+        let agent = node.agent();
+        let claim = agent.claim_existing("v");
+        assert_refused(claim.stage(), Code::Aborted, "another call");
+        fs::write(node.path("bin/go"), "").unwrap();
+        let sum = claim.fill();
+        claim.stop();
+        claim.assert_holds(&sum);
+        claim.finish();
+    });
+}

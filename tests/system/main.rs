@@ -1,0 +1,14 @@
+//! The real binary on real loop devices and mounts. These tests need root; `cargo xtask test`
+//! installs what else they need.
+#![allow(clippy::restriction, clippy::cast_possible_wrap, clippy::cast_sign_loss)]
+
+mod agent;
+mod command_line;
+mod conformance;
+mod controller;
+mod faults;
+mod mounts;
+mod pools;
+mod promises;
+mod support;
+mod virtual_machine;

@@ -1,0 +1,202 @@
+//! Space, and pools that come and go.
+
+use std::fs;
+
+use crate::support::*;
+
+fn room(agent: &Agent, parameters: &str) -> i64 {
+    let request = GetCapacityRequest {
+        volume_capabilities: vec![Kind::Block.capability(Mode::SingleNodeWriter, &[])],
+        parameters: pairs(parameters),
+        ..Default::default()
+    };
+    agent.get_capacity(request).unwrap().maximum_volume_size.unwrap()
+}
+
+fn sized<'a>(
+    agent: &'a Agent,
+    name: &str,
+    bytes: i64,
+    parameters: &str,
+) -> tonic::Result<Claim<'a>> {
+    let capacity_range = range(bytes);
+    let request = CreateVolumeRequest { capacity_range, ..request(name, Kind::Block, parameters) };
+    agent.try_claim(request, Kind::Block)
+}
+
+#[test]
+fn a_thick_volume_keeps_its_space_and_a_thin_one_gives_it_back() {
+    isolated(|node| {
+        let agent = node.agent();
+        for kind in Kind::ALL {
+            let punch = match kind {
+                Kind::Block => {
+                    "blkdiscard -f \"$1\" || :; blkdiscard -fz \"$1\"; fallocate -pl 4M \"$1\" || :"
+                }
+                _ => "rm \"$1/data\"; sync -f \"$1\"; sync -f \"$1\"; fstrim \"$1\" || :",
+            };
+            let claim = agent.claim("v", kind, "provisioning=thin");
+            claim.fill();
+            let (device, written) =
+                (node.loop_devices(&claim.id).remove(0), allocated_bytes(&claim.image()));
+            assert_eq!(sh("losetup -nO DIO \"$1\"", &[&device]), "1");
+            assert!(written < kind.small_size() / 2);
+            sh(if kind == Kind::Block { "blkdiscard -f \"$1\"" } else { punch }, &[&claim.target]);
+            assert!(allocated_bytes(&claim.image()) < written, "{kind:?}");
+
+            claim.modify("provisioning=thick").unwrap();
+            let born_thick = agent.claim("w", kind, "");
+            for thick in [&claim, &born_thick] {
+                thick.fill();
+                sh(punch, &[&thick.target]);
+                assert!(allocated_bytes(&thick.image()) >= kind.small_size(), "{kind:?}");
+            }
+            born_thick.stop();
+            born_thick.delete().unwrap();
+            claim.finish();
+        }
+    });
+}
+
+#[test]
+fn the_room_on_offer_is_real_and_the_reserve_stays_free() {
+    isolated(|node| {
+        node.configure(
+            "",
+            "reserve = '64Mi'\n[pools.other]\nlocation = 'file:pool/other'\nreserve = '64Mi'",
+        );
+        for filesystem in ["ext4", "xfs"] {
+            node.give_pool_a_disk(filesystem, "400M");
+            let agent = node.agent();
+            let at_first = room(&agent, "");
+            let thin = sized(&agent, "thin", 100 * MIB, "pool=other provisioning=thin").unwrap();
+            let rest = room(&agent, "");
+            assert!((at_first - 101 * MIB..=at_first - 100 * MIB).contains(&rest));
+            let too_large = sized(&agent, "thick", rest + 2 * MIB, "").map(drop);
+            assert_refused(too_large, Code::ResourceExhausted, "has room for");
+            let thick = sized(&agent, "thick", rest, "").unwrap();
+            assert_refused(thick.expand(rest + 8 * MIB), Code::OutOfRange, "has room for");
+            assert_refused(thin.expand(108 * MIB), Code::OutOfRange, "has room for");
+            assert_eq!(fs::metadata(thick.image()).unwrap().len() as i64, rest);
+
+            for claim in [&thin, &thick] {
+                claim.start();
+                let fill = "dd if=/dev/zero of=\"$1\" bs=1M count=$(($(blockdev --getsize64 \"$1\") >> 20)) conv=fsync";
+                sh(fill, &[&claim.target]);
+                claim.stop();
+            }
+            assert!(node.json("pool list")[0]["freeBytes"].as_i64().unwrap() >= 63 * MIB);
+            agent.kill();
+            node.unmount_pool_disk();
+            sh("rm -r \"$1\" \"$2\"", &[&node.path("state"), &node.path("disk")]);
+        }
+    });
+}
+
+#[test]
+fn overcommit_admits_more_and_warns_before_the_disk_is_full() {
+    isolated(|node| {
+        node.configure("", "overcommit = 4");
+        node.give_pool_a_disk("ext4", "128M");
+        let agent = node.agent();
+        assert!(room(&agent, "provisioning=thin") > 3 * room(&agent, ""));
+        let claim = sized(&agent, "v", 256 * MIB, "provisioning=thin").unwrap();
+        assert_refused(claim.modify("provisioning=thick"), Code::InvalidArgument, "has room for");
+        claim.start();
+        assert!(!claim.stats().unwrap().volume_condition.unwrap().abnormal);
+        try_sh("cat /dev/zero >\"$1/hog\"", &[&node.pool()]).unwrap_err();
+        assert!(claim.stats().unwrap().volume_condition.unwrap().message.contains("running out"));
+        claim.finish();
+        node.unmount_pool_disk();
+    });
+}
+
+#[test]
+fn a_thick_volume_works_and_can_be_deleted_on_a_full_disk() {
+    isolated(|node| {
+        node.give_pool_a_disk("xfs", "320M");
+        let agent = node.agent();
+        let claim = agent.claim("v", Kind::Ext4, "");
+        let hog = "cat /dev/zero >\"$1/hog\" || sync -f \"$1\"; cat /dev/zero >>\"$1/hog\"";
+        try_sh(hog, &[&node.pool()]).unwrap_err();
+        let sum = claim.fill();
+        claim.stop();
+        claim.assert_holds(&sum);
+        claim.finish();
+        node.unmount_pool_disk();
+    });
+}
+
+#[test]
+fn an_unmounted_disk_is_an_error_and_never_a_new_pool() {
+    isolated(|node| {
+        node.configure("", "[pools.other]\nlocation = 'file:other'\nreserve = 0");
+        node.give_pool_a_disk("ext4", "128M");
+        let agent = node.agent();
+        let claim = agent.claim("v", Kind::Ext4, "");
+        let sum = claim.fill();
+        claim.stop();
+        let uuid = node.json("pool list")[0]["uuid"].clone();
+        node.assert_refuses("pool forget default", "still holds the pool");
+
+        node.unmount_pool_disk();
+        agent.restart();
+        let words = "probably not mounted";
+        assert_refused(agent.probe(ProbeRequest {}), Code::FailedPrecondition, words);
+        assert_refused(claim.stage(), Code::FailedPrecondition, words);
+        assert_refused(claim.delete(), Code::FailedPrecondition, words);
+        assert_refused(agent.list_volumes(Default::default()), Code::FailedPrecondition, words);
+        node.assert_refuses("volume create v --size 1Mi", words);
+        assert_eq!(fs::read_dir(node.pool()).unwrap().count(), 0);
+        claim.stop();
+        agent.claim("w", Kind::Block, "pool=other").delete().unwrap();
+
+        node.mount_pool_disk();
+        claim.assert_holds(&sum);
+        node.unmount_pool_disk();
+        assert_ne!(node.json("pool forget default")[0]["uuid"], uuid);
+        assert_refused(claim.stage(), Code::NotFound, "no volume");
+    });
+}
+
+#[test]
+fn a_pool_beneath_an_unmounted_disk_is_not_made_anew_but_a_removed_one_is() {
+    isolated(|node| {
+        node.give_pool_a_disk("ext4", "64M");
+        let list = "pool list --pool default=file:pool/deep";
+        let uuid = node.json(list)[0]["uuid"].clone();
+        node.unmount_pool_disk();
+        node.assert_refuses(list, "probably not mounted");
+        node.mount_pool_disk();
+        fs::remove_dir_all(node.path("pool/deep")).unwrap();
+        assert_ne!(node.json(list)[0]["uuid"], uuid);
+        node.unmount_pool_disk();
+    });
+}
+
+#[test]
+fn a_pool_of_format_1_opens_on_another_node() {
+    isolated(|node| {
+        let golden = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/golden/format-1");
+        sh("mkdir \"$2\"; tar -xzf \"$1/pool.tar.gz\" -C \"$2\"", &[golden.as_ref(), &node.pool()]);
+        assert_eq!(node.json("volume show raw")["state"], "quarantined");
+        node.run("volume undelete raw");
+        node.run("volume mount raw device");
+        node.run("volume mount files mnt");
+        assert_eq!(
+            sh("cat \"$1/greeting\"; head -c 5 \"$2\"", &[&node.path("mnt"), &node.path("device")]),
+            "hello\nworld"
+        );
+        node.run("volume unmount raw");
+        node.run("volume unmount files");
+
+        // Unpacking made holes, which the volume reports and can fill.
+        assert_eq!(node.json("volume show files")["healthy"], false);
+        assert_eq!(node.json("volume modify files provisioning=thick")["healthy"], true);
+
+        // The node's memory of a pool is stored too.
+        let recall = "mkdir -p \"$2/pools\"; cp \"$1\"/*.json \"$2/pools\"";
+        sh(recall, &[golden.as_ref(), &node.path("state")]);
+        node.assert_refuses("volume list --pool old=file:/nonexistent/holdfast", "held the pool");
+    });
+}

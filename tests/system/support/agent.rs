@@ -1,0 +1,124 @@
+//! A running `holdfast node`, and a blocking client for it.
+
+use std::cell::RefCell;
+use std::fs::{self, File};
+use std::os::unix::net::UnixStream;
+use std::process::ExitStatus;
+
+use rustix::process::{Pid, Signal, kill_process};
+use tokio::runtime::Runtime;
+use tonic::transport::{Channel, Endpoint};
+
+use super::controller_client::ControllerClient;
+use super::identity_client::IdentityClient;
+use super::node_client::NodeClient;
+use super::*;
+
+pub struct Agent<'a> {
+    pub node: &'a Node,
+    pub runtime: Runtime,
+    launcher: RefCell<Vec<String>>,
+    process: RefCell<Option<Background>>,
+}
+
+macro_rules! calls {
+    ($($client:ident $method:ident($request:ty) -> $response:ty;)*) => {
+        $(pub fn $method(&self, request: $request) -> tonic::Result<$response> {
+            let call = async { $client::new(self.channel()).$method(request).await };
+            self.runtime.block_on(call).map(tonic::Response::into_inner)
+        })*
+    };
+}
+
+impl<'a> Agent<'a> {
+    pub fn start(node: &'a Node, launcher: &[&str]) -> Self {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        let agent =
+            Self { node, runtime, launcher: RefCell::default(), process: RefCell::default() };
+        agent.restart_with(launcher);
+        agent
+    }
+
+    pub fn restart_with(&self, launcher: &[&str]) {
+        self.launcher.replace(launcher.iter().map(ToString::to_string).collect());
+        self.restart();
+    }
+
+    pub fn restart(&self) {
+        assert!(self.try_restart(), "the agent ended at its start");
+    }
+
+    /// Kills the agent, starts another, and tells whether that one came to serve.
+    pub fn try_restart(&self) -> bool {
+        self.kill();
+        let launcher = self.launcher.borrow();
+        let launcher: Vec<_> = launcher.iter().map(String::as_str).collect();
+        let log = File::options().create(true).append(true).open(self.node.path("agent.log"));
+        let child = self.node.command(&launcher).arg("node").stderr(log.unwrap()).spawn();
+        let mut process = Background(child.unwrap());
+        wait_until("the agent serves", || {
+            self.is_serving() || process.0.try_wait().unwrap().is_some()
+        });
+        self.process.replace(Some(process));
+        self.is_serving()
+    }
+
+    pub fn kill(&self) {
+        self.process.take();
+        // In a PID namespace of its own, the agent ends a moment after its launcher.
+        wait_until("the agent has ended", || !self.is_serving());
+    }
+
+    fn is_serving(&self) -> bool {
+        UnixStream::connect(self.node.path("csi.sock")).is_ok()
+    }
+
+    pub fn terminate(&self) -> ExitStatus {
+        let mut process = self.process.take().unwrap();
+        kill_process(Pid::from_child(&process.0), Signal::TERM).unwrap();
+        process.0.wait().unwrap()
+    }
+
+    pub fn log(&self) -> String {
+        fs::read_to_string(self.node.path("agent.log")).unwrap()
+    }
+
+    /// Call it within the runtime.
+    pub fn channel(&self) -> Channel {
+        let socket = format!("unix://{}", self.node.path("csi.sock").display());
+        Endpoint::from_shared(socket).unwrap().connect_lazy()
+    }
+
+    calls! {
+        IdentityClient probe(ProbeRequest) -> ProbeResponse;
+        ControllerClient create_volume(CreateVolumeRequest) -> CreateVolumeResponse;
+        ControllerClient delete_volume(DeleteVolumeRequest) -> DeleteVolumeResponse;
+        ControllerClient list_volumes(ListVolumesRequest) -> ListVolumesResponse;
+        ControllerClient get_capacity(GetCapacityRequest) -> GetCapacityResponse;
+        ControllerClient controller_get_volume(ControllerGetVolumeRequest)
+            -> ControllerGetVolumeResponse;
+        ControllerClient controller_expand_volume(ControllerExpandVolumeRequest)
+            -> ControllerExpandVolumeResponse;
+        ControllerClient controller_modify_volume(ControllerModifyVolumeRequest)
+            -> ControllerModifyVolumeResponse;
+        ControllerClient validate_volume_capabilities(ValidateVolumeCapabilitiesRequest)
+            -> ValidateVolumeCapabilitiesResponse;
+        NodeClient node_stage_volume(NodeStageVolumeRequest) -> NodeStageVolumeResponse;
+        NodeClient node_unstage_volume(NodeUnstageVolumeRequest) -> NodeUnstageVolumeResponse;
+        NodeClient node_publish_volume(NodePublishVolumeRequest) -> NodePublishVolumeResponse;
+        NodeClient node_unpublish_volume(NodeUnpublishVolumeRequest) -> NodeUnpublishVolumeResponse;
+        NodeClient node_get_volume_stats(NodeGetVolumeStatsRequest) -> NodeGetVolumeStatsResponse;
+        NodeClient node_expand_volume(NodeExpandVolumeRequest) -> NodeExpandVolumeResponse;
+        NodeClient node_get_info(NodeGetInfoRequest) -> NodeGetInfoResponse;
+    }
+}
+
+impl Drop for Agent<'_> {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            let log = self.log();
+            let lines: Vec<_> = log.lines().collect();
+            eprintln!("{}", lines[lines.len().saturating_sub(12)..].join("\n"));
+        }
+    }
+}
