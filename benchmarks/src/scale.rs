@@ -1,0 +1,136 @@
+//! Each operation among 1,000 volumes, beside the same among 10. It calls the engine itself,
+//! so that the fixed cost of a process or a gRPC call hides nothing.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::Result;
+use holdfast_engine::parameters::Parameters;
+use holdfast_engine::{
+    Caller, CreateRequest, DEFAULT_POOL, Deletion, Engine, MountRequest, Settings, Sharing,
+    SizeRange, VolumeId, WantedAccess,
+};
+use holdfast_pools::{Location, PoolSpec, Pools, Reserve};
+
+use crate::timing::{self, Samples};
+
+const FILESYSTEM: WantedAccess = WantedAccess::Filesystem(None);
+const ROUNDS: usize = 41;
+const TARGET: f64 = 1.5;
+
+struct Node {
+    engine: Engine,
+    directory: PathBuf,
+    volumes: Vec<VolumeId>,
+}
+
+fn mebibytes(count: u64) -> SizeRange {
+    SizeRange { required: count.checked_mul(1 << 20), limit: None }
+}
+
+impl Node {
+    /// Half of the volumes are thick and half thin.
+    fn with_volumes(scratch: &Path, count: usize) -> Result<Self> {
+        let directory = scratch.join(count.to_string());
+        let mut spec =
+            PoolSpec::new(DEFAULT_POOL.into(), Location::Directory(directory.join("pool")));
+        spec.reserve = Reserve::Bytes(0);
+        let patience = Duration::from_secs(60);
+        let settings = Settings { io_cgroup: None, mount_roots: Vec::new(), patience };
+        let engine = Engine::new(Pools::new(vec![spec], &directory.join("state")), settings);
+        engine.prepare_pool(DEFAULT_POOL)?;
+        let mut node = Self { engine, directory, volumes: Vec::new() };
+        for (index, provisioning) in (0..count).zip(["thick", "thin"].into_iter().cycle()) {
+            node.volumes.push(node.create(&index.to_string(), provisioning)?);
+        }
+        Ok(node)
+    }
+
+    fn create(&self, name: &str, provisioning: &str) -> Result<VolumeId> {
+        let parameters = Parameters::parse([("provisioning", provisioning)])?;
+        let request =
+            CreateRequest { name: name.into(), size: mebibytes(8), access: FILESYSTEM, parameters };
+        Ok(self.engine.create(&request)?.record().id)
+    }
+
+    fn at(&self, name: &str) -> MountRequest {
+        let (path, options) = (self.directory.join(name), Vec::new());
+        MountRequest { path, options, read_only: false, caller: Caller::ThisProcess }
+    }
+
+    /// In parallel, since most of the time goes in waiting for the kernel.
+    fn for_each_volume(&self, work: impl Fn(VolumeId) -> Result<()> + Sync) -> Result<()> {
+        std::thread::scope(|scope| {
+            let parts = self.volumes.chunks(64);
+            let threads: Vec<_> = parts
+                .map(|part| scope.spawn(|| part.iter().copied().try_for_each(&work)))
+                .collect();
+            threads.into_iter().try_for_each(|thread| {
+                thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            })
+        })
+    }
+
+    fn life_cycle(&self, samples: &mut Samples) -> Result<()> {
+        let (engine, caller) = (&self.engine, Caller::ThisProcess);
+        let (stage, target) = (self.at("stage"), self.at("target"));
+        let change = Parameters::parse([("readAhead", "64Ki")])?;
+        let id = samples.time("create", || self.create("measured", "thick"))?;
+        samples.time("get", || engine.status(id))?;
+        samples.time("stage", || engine.stage(id, FILESYSTEM, &stage))?;
+        samples.time("publish", || {
+            engine.publish(id, FILESYSTEM, &stage.path, Sharing::Shared, &target)
+        })?;
+        samples.time("stats", || engine.stats(id, &target.path))?;
+        samples.time("modify", || engine.modify(id, &change))?;
+        samples.time("expand", || engine.expand(id, mebibytes(16), None))?;
+        samples.time("unpublish", || engine.unpublish(Some(id), &target.path, caller))?;
+        samples.time("unstage", || engine.unstage(id, &stage.path, caller))?;
+        samples.time("delete", || engine.delete(id, &Deletion::AsConfigured))?;
+        Ok(())
+    }
+
+    fn surveys(&self, samples: &mut Samples) -> Result<()> {
+        samples.time("capacity", || self.engine.room(FILESYSTEM, &Parameters::default()))?;
+        samples.time("list, for each volume", || self.engine.list(None, usize::MAX, |_| true))?;
+        Ok(())
+    }
+
+    /// The mount table is the namespace's, so two nodes cannot take turns here.
+    fn measure_while_mounted(&self) -> Result<Samples> {
+        let mut samples = Samples::default();
+        let measured = self
+            .for_each_volume(|id| Ok(self.engine.mount(id, &self.at(&id.to_string()))?))
+            .and_then(|()| (0..ROUNDS).try_for_each(|_| self.life_cycle(&mut samples)));
+        self.for_each_volume(|id| Ok(self.engine.unmount(id, None).map(drop)?))?;
+        measured.map(|()| samples)
+    }
+}
+
+fn report(title: &str, [few, many]: [Samples; 2]) {
+    timing::heading(title, "among 10", "among 1,000");
+    for ((name, base), (_, measured)) in few.medians().zip(many.medians()) {
+        let (few, many) = if name.ends_with("each volume") { (10.0, 1000.0) } else { (1.0, 1.0) };
+        timing::row(name, base / few, measured / many, TARGET);
+    }
+}
+
+pub fn run(scratch: &Path) -> Result<()> {
+    let nodes = [Node::with_volumes(scratch, 10)?, Node::with_volumes(scratch, 1000)?];
+    let mut samples = <[Samples; 2]>::default();
+    for measure in [Node::life_cycle, Node::surveys] {
+        for _ in 0..ROUNDS {
+            nodes
+                .iter()
+                .zip(&mut samples)
+                .try_for_each(|(node, samples)| measure(node, samples))?;
+        }
+    }
+    report("One operation among other volumes", samples);
+    let [few, many] = &nodes;
+    report(
+        "The same, with all of them mounted",
+        [few.measure_while_mounted()?, many.measure_while_mounted()?],
+    );
+    Ok(())
+}

@@ -1,0 +1,119 @@
+//! Installing what the commands need, on Debian. What is there already is left alone.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::shell::{cargo, output, run, target_directory};
+
+const CSI_SANITY: &str = "github.com/kubernetes-csi/csi-test/v5/cmd/csi-sanity@v5.4.0";
+const CSI_SPECIFICATION: &str = "github.com/container-storage-interface/spec@v1.12.0";
+/// The oldest Go that builds csi-sanity, and the one to fetch if the machine's is older.
+const OLDEST_GO_MINOR: u32 = 23;
+const GO_TOOLCHAIN: &str = "golang.org/toolchain@v0.0.1-go1.24.7.linux-amd64";
+
+pub fn require_root(command: &str) -> Result<()> {
+    ensure!(
+        output(Command::new("id").arg("-u"))? == "0",
+        "`{command}` needs root, to install packages, attach loop devices and mount them. Run:\n  \
+         sudo env \"PATH=$PATH:/usr/sbin\" \"HOME=$HOME\" cargo xtask {command}"
+    );
+    ensure!(
+        Path::new("/dev/loop-control").exists(),
+        "`{command}` needs loop devices: run `modprobe loop`, or use a privileged container"
+    );
+    Ok(())
+}
+
+fn apt(verb: &str) -> Command {
+    let mut command = Command::new("apt-get");
+    command.args(["-q", "-o", "DPkg::Lock::Timeout=300", verb]);
+    command.env("DEBIAN_FRONTEND", "noninteractive");
+    command
+}
+
+/// One unreachable source fails an update, but the install that follows may not need it.
+fn update_package_lists() {
+    if let Err(error) = run(&mut apt("update")) {
+        eprintln!("xtask: going on although {error}");
+    }
+}
+
+pub fn packages(names: &[&str]) -> Result<()> {
+    let is_installed = |name: &&str| {
+        let status = output(Command::new("dpkg-query").args(["-Wf", "${db:Status-Status}", name]));
+        status.is_ok_and(|status| status == "installed")
+    };
+    let missing: Vec<_> = names.iter().copied().filter(|name| !is_installed(name)).collect();
+    if missing.is_empty() {
+        return Ok(());
+    }
+    update_package_lists();
+    run(apt("install").args(["-y", "--no-install-recommends"]).args(&missing))
+        .with_context(|| format!("cannot install the Debian packages {}", missing.join(", ")))
+}
+
+pub fn rust_component(verb: &str, component: &str) -> Result<()> {
+    if output(cargo(verb).arg("--version")).is_ok() {
+        return Ok(());
+    }
+    run(Command::new("rustup").args(["component", "add", component]))
+}
+
+pub fn virtual_machine() -> Result<()> {
+    let machine = || Command::new("tests/lab/vm-run");
+    if output(machine().args(["--timeout", "120", "--", "mkfs.xfs", "-V"])).is_ok() {
+        return Ok(());
+    }
+    update_package_lists();
+    run(machine().arg("install"))
+}
+
+pub struct CsiTools {
+    pub sanity: PathBuf,
+    /// The directory that has `csi.proto`.
+    pub specification: PathBuf,
+}
+
+pub fn csi_tools() -> Result<CsiTools> {
+    let tools = target_directory()?.join("tools");
+    std::fs::create_dir_all(&tools)?;
+    let go = recent_go(&tools)?;
+    // Go does nothing if the program is up to date.
+    run(Command::new(&go).args(["install", CSI_SANITY]).env("GOBIN", &tools).env_remove("GOROOT"))?;
+    Ok(CsiTools {
+        sanity: tools.join("csi-sanity"),
+        specification: module(&go, CSI_SPECIFICATION)?,
+    })
+}
+
+/// Downloads a Go module, checked against Go's checksum database, and gives its directory.
+fn module(go: &Path, name: &str) -> Result<PathBuf> {
+    let report = output(Command::new(go).args(["mod", "download", "-json", name]))?;
+    let directory = report.lines().find_map(|line| line.trim().strip_prefix("\"Dir\": \""));
+    Ok(directory.context("go named no directory")?.trim_end_matches([',', '"']).into())
+}
+
+fn recent_go(tools: &Path) -> Result<PathBuf> {
+    let minor = || -> Option<u32> {
+        let version = output(Command::new("go").args(["env", "GOVERSION"])).ok()?;
+        version
+            .strip_prefix("go1.")?
+            .split(|letter: char| !letter.is_ascii_digit())
+            .next()?
+            .parse()
+            .ok()
+    };
+    if minor().is_none() {
+        packages(&["golang-go", "ca-certificates"])?;
+    }
+    if minor().is_some_and(|minor| minor >= OLDEST_GO_MINOR) {
+        return Ok("go".into());
+    }
+    // Go publishes its toolchains as modules, in which files lose their modes.
+    let copy = tools.join("go");
+    run(Command::new("cp").arg("-rTu").arg(module("go".as_ref(), GO_TOOLCHAIN)?).arg(&copy))?;
+    run(Command::new("chmod").args(["-R", "u+wx"]).arg(&copy))?;
+    Ok(copy.join("bin/go"))
+}
