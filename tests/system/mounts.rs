@@ -246,10 +246,17 @@ fn paths_may_have_links_spaces_and_trailing_slashes() {
 #[test]
 fn a_new_filesystem_is_empty_and_gets_its_owner_once() {
     isolated(|node| {
-        let agent = node.agent();
+        let agent = Agent::start(node, &["sh", "-c", "umask 077; exec \"$0\" \"$@\""]);
         for kind in [Kind::Ext4, Kind::Xfs] {
+            let root_of =
+                |claim: &Claim| sh("stat -c '%u %g %a' \"$1\"; ls -A \"$1\"", &[&claim.target]);
+            let plain = agent.claim("v", kind, "");
+            plain.start();
+            assert_eq!(root_of(&plain), "0 0 755");
+            plain.finish();
+
             let claim = agent.claim("v", kind, "uid=1000 gid=2000 mode=2770");
-            let describe = || sh("stat -c '%u %g %a' \"$1\"; ls -A \"$1\"", &[&claim.target]);
+            let describe = || root_of(&claim);
             claim.start();
             assert_eq!(describe(), "1000 2000 2770");
             sh("chown 5 \"$1\"", &[&claim.target]);

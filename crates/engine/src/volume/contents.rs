@@ -1,6 +1,6 @@
 //! What is inside a volume: formatting it once, checking it and growing it.
 
-use holdfast_host::filesystem::{self, ext4};
+use holdfast_host::filesystem::{self, Root, ext4};
 use holdfast_host::mount::{DetachedMount, FilesystemOption};
 use holdfast_host::{BlockDevice, HostError};
 
@@ -12,8 +12,8 @@ impl Volume<'_> {
         matches!(self.record.contents, Contents::Blank { .. })
     }
 
-    /// The only place where `mkfs` runs. The volume stays blank until [`Self::open_filesystem`]
-    /// has finished the job.
+    /// The only place where `mkfs` runs. If the root needs an owner, the volume stays blank
+    /// until [`Self::open_filesystem`] has given it one.
     pub fn format_if_blank(&mut self) -> Result<()> {
         let (Contents::Blank { format_begun }, Access::Filesystem(filesystem)) =
             (self.record.contents, self.record.access)
@@ -33,7 +33,11 @@ impl Volume<'_> {
             self.commit(|record| record.contents = Contents::Blank { format_begun: true })?;
         }
         filesystem.make(&self.pool().begin_writing(id)?, &self.locked.lock)?;
-        Ok(self.pool().finish_writing(id)?)
+        self.pool().finish_writing(id)?;
+        if self.record.parameters.root() == Root::AS_MADE {
+            self.commit_filesystem_size()?;
+        }
+        Ok(())
     }
 
     /// Records that a block volume may hold data, before anybody can write to it.
@@ -55,27 +59,25 @@ impl Volume<'_> {
             .filter(|found| found.filesystem == filesystem)
             .ok_or(Error::FilesystemMissing(filesystem))?;
         let must_grow_now = self.record.filesystem_lags() && !filesystem.can_grow_mounted();
-        let needs_work = filesystem == Filesystem::Ext4 && (superblock.has_errors || must_grow_now);
-        let checked = needs_work && !device.is_claimed()?;
-        if checked {
+        let is_idle_ext4 = filesystem == Filesystem::Ext4 && !device.is_claimed()?;
+        if is_idle_ext4 && (superblock.has_errors || must_grow_now) {
             ext4::check(device, &self.locked.lock).map_err(|error| match error {
                 HostError::ProgramFailed { .. } => Error::NeedsRepair(error),
                 error => error.into(),
             })?;
             if must_grow_now {
                 ext4::grow_unmounted(device, &self.locked.lock)?;
+                self.commit_filesystem_size()?;
             }
         }
 
         let mount = DetachedMount::of_device(device, filesystem, options)?;
+        if is_idle_ext4 {
+            ext4::remove_empty_lost_and_found(&mount)?;
+        }
         if self.is_blank() {
-            filesystem::prepare_root(&mount, self.record.parameters.root())?;
+            filesystem::set_root(&mount, self.record.parameters.root())?;
             self.commit_filesystem_size()?;
-        } else if checked {
-            filesystem::remove_empty_lost_and_found(&mount)?;
-            if must_grow_now {
-                self.commit_filesystem_size()?;
-            }
         }
         if filesystem.can_grow_mounted() {
             self.grow_filesystem(&mount)?;

@@ -5,10 +5,12 @@ use std::io;
 use std::path::Path;
 use std::time::Duration;
 
+use rustix::fs::AtFlags;
 use rustix::io::Errno;
 use rustix::thread::CapabilitySet;
 
 use super::{Filesystem, Superblock};
+use crate::mount::DetachedMount;
 use crate::program::Program;
 use crate::step::{step, unless};
 use crate::{BlockDevice, HostError, Lock, Result, sys};
@@ -78,6 +80,14 @@ pub fn check(device: &BlockDevice, lock: &Lock) -> Result<()> {
 pub fn grow_unmounted(device: &BlockDevice, lock: &Lock) -> Result<()> {
     RESIZE.run(&[""; 0], &device.path(), lock)?;
     crate::files::sync(&device.path())
+}
+
+/// Databases refuse to start in a directory that has it. `mkfs` and `e2fsck` both make it.
+pub fn remove_empty_lost_and_found(mount: &DetachedMount) -> Result<()> {
+    mount.with_root("remove lost+found from", |root| {
+        let removed = rustix::fs::unlinkat(root, "lost+found", AtFlags::REMOVEDIR);
+        unless(&[Errno::NOENT, Errno::NOTEMPTY, Errno::NOTDIR, Errno::PERM], removed).map(drop)
+    })
 }
 
 /// How many errors the kernel has met in a mounted filesystem since its last check.

@@ -6,11 +6,9 @@ mod xfs;
 use std::fmt;
 use std::path::Path;
 
-use rustix::fs::{AtFlags, Mode};
-use rustix::io::Errno;
+use rustix::fs::Mode;
 
 use crate::mount::DetachedMount;
-use crate::step::unless;
 use crate::{BlockDevice, Lock, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,11 +26,16 @@ pub struct Superblock {
 }
 
 /// The owner and mode of a new filesystem's root.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Root {
     pub uid: u32,
     pub gid: u32,
     pub mode: u32,
+}
+
+impl Root {
+    /// What `mkfs` gives it.
+    pub const AS_MADE: Self = Self { uid: 0, gid: 0, mode: 0o755 };
 }
 
 impl Filesystem {
@@ -99,20 +102,11 @@ pub fn probe(device: &BlockDevice) -> Result<Option<Superblock>> {
     Ok(xfs::recognise(&start).or_else(|| ext4::recognise(&start)))
 }
 
-/// Empties a new filesystem's root and gives it its owner, durably.
-pub fn prepare_root(mount: &DetachedMount, wanted: Root) -> Result<()> {
-    remove_empty_lost_and_found(mount)?;
+/// Gives a filesystem's root its owner and mode, durably.
+pub fn set_root(mount: &DetachedMount, wanted: Root) -> Result<()> {
     mount.with_root("prepare the root directory of", |root| {
         std::os::unix::fs::fchown(root, Some(wanted.uid), Some(wanted.gid))?;
         rustix::fs::fchmod(root, Mode::from_raw_mode(wanted.mode))?;
         root.sync_all()
-    })
-}
-
-/// Databases refuse to start in a directory that has it. `e2fsck` makes one when it needs it.
-pub fn remove_empty_lost_and_found(mount: &DetachedMount) -> Result<()> {
-    mount.with_root("remove lost+found from", |root| {
-        let removed = rustix::fs::unlinkat(root, "lost+found", AtFlags::REMOVEDIR);
-        unless(&[Errno::NOENT, Errno::NOTEMPTY, Errno::NOTDIR], removed).map(drop)
     })
 }
