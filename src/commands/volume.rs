@@ -37,7 +37,8 @@ pub fn run(engine: &Engine, command: VolumeCommand, output: Output) -> Result<()
             (id, format!("Mounted {} at {}.", quoted(&volume.volume), quoted_path(&path)))
         }
         VolumeCommand::Unmount { volume, path } => {
-            let id = find(&volume)?;
+            // By its id, a volume can be unmounted even if its pool has failed.
+            let id = find(&volume).or_else(|error| VolumeId::parse(&volume.volume).ok_or(error))?;
             (id, unmount(engine, id, &volume.volume, path.as_deref())?)
         }
         VolumeCommand::Expand { volume, size } => {

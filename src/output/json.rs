@@ -23,6 +23,7 @@ pub struct Volume {
     pub provisioning: Option<String>,
     pub size_bytes: Option<u64>,
     pub allocated_bytes: Option<u64>,
+    pub filesystem_growth_pending: bool,
     pub created_at: Option<String>,
     pub quarantined_until: Option<String>,
     pub parameters: BTreeMap<String, String>,
@@ -58,6 +59,7 @@ impl From<&VolumeStatus> for Volume {
             provisioning: record.and_then(|record| record.parameters.text(Key::Provisioning)),
             size_bytes: record.map(|record| record.size_bytes),
             allocated_bytes: status.allocated_bytes,
+            filesystem_growth_pending: record.is_some_and(|record| record.filesystem_lags()),
             created_at: record.map(|record| time(record.created_at)),
             quarantined_until: record.and_then(|record| match &record.state {
                 State::Quarantined(quarantine) => Some(time(quarantine.until)),

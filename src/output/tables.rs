@@ -64,6 +64,7 @@ pub fn volume(volume: &Volume) -> String {
         ("Kept until", volume.quarantined_until.clone()),
         ("Type", volume.kind.map(str::to_owned)),
         ("Size", volume.size_bytes.map(size::exact)),
+        ("Filesystem", volume.filesystem_growth_pending.then(|| "not grown yet".to_owned())),
         ("Allocated", volume.allocated_bytes.map(size::rough)),
         ("Provisioning", volume.provisioning.clone()),
         ("Created", volume.created_at.clone()),

@@ -248,6 +248,8 @@ fn ext4_that_may_not_grow_while_mounted_says_so_and_grows_at_its_next_stage() {
         let agent = Agent::start(node, &["setpriv", "--bounding-set", "-sys_resource"]);
         let claim = agent.claim("v", Kind::Ext4, "");
         let sum = claim.fill();
+        // Running out of inodes is one reason to grow, and leaves none for lost+found.
+        try_sh("cd \"$1\"; seq 2000 | xargs touch", &[&claim.target]).unwrap_err();
         claim.expand(200 * MIB).unwrap();
         assert_refused(claim.expand_on_node(), Code::FailedPrecondition, "CAP_SYS_RESOURCE");
         claim.stop();
@@ -255,6 +257,23 @@ fn ext4_that_may_not_grow_while_mounted_says_so_and_grows_at_its_next_stage() {
         assert!(claim.visible_bytes() > 180 * MIB);
         assert_eq!((claim.expand_on_node().unwrap(), checksum(&claim.data())), (200 * MIB, sum));
         assert!(allocated_bytes(&claim.image()) >= 200 * MIB);
+        claim.finish();
+    });
+}
+
+#[test]
+fn a_filesystem_that_refuses_to_grow_is_still_mounted() {
+    isolated(|node| {
+        sh("mkdir \"$1\"; ln -s /bin/false \"$1/resize2fs\"", &[&node.path("bin")]);
+        let path = format!("PATH={}:/usr/bin", node.path("bin").display());
+        let agent = Agent::start(node, &[&path, "setpriv", "--bounding-set", "-sys_resource"]);
+        let claim = agent.claim("v", Kind::Ext4, "");
+        let sum = claim.fill();
+        claim.stop();
+        claim.expand(32 * MIB).unwrap();
+        claim.assert_holds(&sum);
+        assert!(agent.log().contains("stays smaller"));
+        assert_eq!(node.json("volume show v")["filesystemGrowthPending"], true);
         claim.finish();
     });
 }

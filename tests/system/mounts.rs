@@ -291,6 +291,7 @@ fn stats_follow_the_workload_and_report_a_failed_filesystem() {
             sh(wreck, &[&claim.target, &node.loop_devices(&claim.id)[0]]);
             let is_abnormal = || claim.stats().unwrap().volume_condition.unwrap().abnormal;
             wait_until("the failure shows", is_abnormal);
+            claim.sibling("late", false).publish().unwrap_err();
             claim.stop();
             claim.start();
             assert_eq!((checksum(&claim.data()), is_abnormal()), (sum, false));

@@ -44,6 +44,9 @@ fn a_thick_volume_keeps_its_space_and_a_thin_one_gives_it_back() {
             sh(if kind == Kind::Block { "blkdiscard -f \"$1\"" } else { punch }, &[&claim.target]);
             assert!(allocated_bytes(&claim.image()) < written, "{kind:?}");
 
+            claim.stop();
+            let claim = claim.with(Mode::SingleNodeWriter, &["discard"]);
+            claim.start();
             claim.modify("provisioning=thick").unwrap();
             let born_thick = agent.claim("w", kind, "");
             for thick in [&claim, &born_thick] {
@@ -53,6 +56,8 @@ fn a_thick_volume_keeps_its_space_and_a_thin_one_gives_it_back() {
             }
             born_thick.stop();
             born_thick.delete().unwrap();
+            claim.stop();
+            claim.start();
             claim.finish();
         }
     });
@@ -117,11 +122,15 @@ fn a_thick_volume_works_and_can_be_deleted_on_a_full_disk() {
         node.give_pool_a_disk("xfs", "320M");
         let agent = node.agent();
         let claim = agent.claim("v", Kind::Ext4, "");
-        let hog = "cat /dev/zero >\"$1/hog\" || sync -f \"$1\"; cat /dev/zero >>\"$1/hog\"";
-        try_sh(hog, &[&node.pool()]).unwrap_err();
+        let hog = "cat /dev/zero >>\"$1/hog\" || sync -f \"$1\"; cat /dev/zero >>\"$1/hog\"";
+        let fill_disk = || try_sh(hog, &[&node.pool()]).unwrap_err();
+        fill_disk();
         let sum = claim.fill();
         claim.stop();
+        fill_disk();
         claim.assert_holds(&sum);
+        fs::remove_file(node.pool().join("spare")).unwrap();
+        fill_disk();
         claim.finish();
         node.unmount_pool_disk();
     });
@@ -198,5 +207,76 @@ fn a_pool_of_format_1_opens_on_another_node() {
         let recall = "mkdir -p \"$2/pools\"; cp \"$1\"/*.json \"$2/pools\"";
         sh(recall, &[golden.as_ref(), &node.path("state")]);
         node.assert_refuses("volume list --pool old=file:/nonexistent/holdfast", "held the pool");
+    });
+}
+
+#[test]
+fn workloads_can_end_after_their_pools_disk_has_failed() {
+    isolated(|node| {
+        node.give_pool_a_disk("xfs", "400M");
+        let agent = node.agent();
+        let claims =
+            [Kind::Ext4, Kind::Block].map(|kind| agent.claim(&format!("{kind:?}"), kind, ""));
+        claims.iter().for_each(Claim::start);
+        let by_hand =
+            node.json("volume create v --size 8Mi --mount m")["id"].as_str().unwrap().to_owned();
+        let holder = Background::after(
+            &[],
+            "exec 3<\"$1\"",
+            &node.loop_devices(&claims[1].id).iter().map(|path| &**path).collect::<Vec<_>>(),
+        );
+        sh("xfs_io -x -c shutdown \"$1\"", &[&node.pool()]);
+
+        node.run(&format!("volume unmount {by_hand} m"));
+        claims[1].unpublish().and_then(|()| claims[1].unstage()).unwrap_err();
+        drop(holder);
+        for claim in &claims {
+            claim.stop();
+            assert_refused(claim.delete(), Code::FailedPrecondition, "unavailable");
+            assert!(node.is_inactive(&claim.id));
+        }
+        node.unmount_pool_disk();
+    });
+}
+
+#[test]
+fn an_unmounted_disk_is_noticed_through_a_bind_and_after_a_move() {
+    isolated(|node| {
+        let (list, view) = ("pool list --pool default=file:view/deep", node.path("view"));
+        let bind =
+            || sh("mkdir -p \"$1\" \"$2\"; mount --bind \"$1\" \"$2\"", &[&node.pool(), &view]);
+        let unbind = || sh("umount \"$1\"", &[&view]);
+        bind();
+        node.run(list);
+        unbind();
+        sh("mv \"$1/deep\" \"$2\"", &[&node.pool(), &node.path("moving")]);
+        node.give_pool_a_disk("ext4", "64M");
+        sh("mv \"$2\" \"$1/deep\"", &[&node.pool(), &node.path("moving")]);
+        bind();
+        node.run(list);
+        unbind();
+
+        node.unmount_pool_disk();
+        bind();
+        node.assert_refuses(list, "probably not mounted");
+    });
+}
+
+#[test]
+fn growing_and_thickening_need_room_only_for_what_they_add() {
+    isolated(|node| {
+        node.give_pool_a_disk("xfs", "400M");
+        let agent = node.agent();
+        let claim = sized(&agent, "v", 200 * MIB, "provisioning=thin").unwrap();
+        claim.start();
+        sh("dd if=/dev/zero of=\"$1\" bs=1M count=180 conv=fsync", &[&claim.target]);
+        claim.modify("provisioning=thick").unwrap();
+        assert_eq!(claim.expand(210 * MIB).unwrap(), 210 * MIB);
+
+        sh("fallocate --punch-hole -l 8M \"$1\"", &[&claim.image()]);
+        agent.restart();
+        assert!(allocated_bytes(&claim.image()) >= 210 * MIB);
+        claim.finish();
+        node.unmount_pool_disk();
     });
 }

@@ -129,8 +129,13 @@ fn promise_3_never_destroy_on_a_guess_what_is_in_use() {
             let sum = claim.fill();
             assert_refused(claim.delete(), Code::FailedPrecondition, "in use");
             assert_refused(claim.unstage(), Code::FailedPrecondition, "still published");
+            let (image, aside) = (claim.image(), node.path("aside"));
+            fs::rename(&image, &aside).unwrap();
+            assert_refused(claim.delete(), Code::FailedPrecondition, "in use");
             assert_eq!(checksum(&claim.data()), sum);
             claim.stop();
+            fs::rename(&aside, &image).unwrap();
+            assert!(node.is_inactive(&claim.id));
 
             let by_hand = sh("losetup --find --show \"$1\"", &[&claim.image()]);
             assert_refused(claim.delete(), Code::FailedPrecondition, &by_hand);

@@ -104,6 +104,7 @@ fn code(kind: Kind, error: &Error) -> Code {
         | BadRecord { .. }
         | StorageShort { .. }
         | FilesystemMissing(_)
+        | FilesystemStopped
         | UnexpectedData
         | NeedsRepair(_)
         | Pool(_)

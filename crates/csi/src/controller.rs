@@ -94,7 +94,7 @@ impl Plugin {
     ) -> Result<Option<String>> {
         let suitable = || -> holdfast_engine::Result<Parameters> {
             record.access.require(wanted.access)?;
-            wanted.check_options(record.access, &record.parameters)?;
+            wanted.check_options(record.access, &record.created_with)?;
             let changes = Parameters::parse_changes(&request.mutable_parameters)?;
             Ok(Parameters::parse(&request.parameters)?.overlaid_with(&changes))
         };

@@ -125,6 +125,8 @@ pub enum Error {
          as it is; the record is probably older than the data, so restore a newer one"
     )]
     UnexpectedData,
+    #[error("the filesystem met an error and takes no more writes; unmount it everywhere first")]
+    FilesystemStopped,
     #[error("the filesystem needs repair by hand; copy the volume's file, then run e2fsck: {0}")]
     NeedsRepair(HostError),
 

@@ -35,6 +35,13 @@ impl HostError {
         }
     }
 
+    /// Whether the kernel or a program declined the request, as opposed to failing at it.
+    pub fn is_refusal(&self) -> bool {
+        let declined = [Errno::INVAL, Errno::PERM, Errno::FBIG, Errno::NOSPC, Errno::OPNOTSUPP];
+        matches!(self, Self::ProgramFailed { .. })
+            || self.errno().is_some_and(|errno| declined.contains(&errno))
+    }
+
     pub fn is_out_of_space(&self) -> bool {
         matches!(self.errno(), Some(Errno::NOSPC | Errno::DQUOT))
     }

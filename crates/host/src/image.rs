@@ -53,9 +53,19 @@ pub fn create(path: &Path) -> Result<()> {
 
 /// Allocates every block up to `length`. Existing data stays, and the rest reads as zeros.
 pub fn reserve(path: &Path, length: u64) -> Result<()> {
-    change("reserve space for", path, |file| {
-        Ok(rustix::fs::fallocate(file, FallocateFlags::empty(), 0, length)?)
-    })
+    change("reserve space for", path, |file| allocate(file, 0, length))
+}
+
+/// XFS wants room for the whole range, even where it is allocated, so ask for less at a time.
+fn allocate(file: &File, offset: u64, length: u64) -> io::Result<()> {
+    match rustix::fs::fallocate(file, FallocateFlags::empty(), offset, length) {
+        Err(Errno::NOSPC) if length > 1 << 20 => {
+            let half = (length / 2).next_multiple_of(1 << 16);
+            allocate(file, offset, half)?;
+            allocate(file, offset.saturating_add(half), length.saturating_sub(half))
+        }
+        outcome => Ok(outcome?),
+    }
 }
 
 pub fn set_length(path: &Path, length: u64) -> Result<()> {

@@ -33,6 +33,12 @@ impl Mount {
         self.flags.split(',').any(|found| found == flag)
     }
 
+    /// Whether the filesystem itself, and not just this mount, takes no more writes.
+    pub fn filesystem_has_stopped(&self) -> bool {
+        let stopped = |option| matches!(option, "ro" | "emergency_ro" | "shutdown");
+        self.device_file().is_none() && self.filesystem_options.split(',').any(stopped)
+    }
+
     /// Whether this filesystem is of a kind that holds device files and always answers.
     pub(crate) fn may_hold_devices(&self) -> bool {
         matches!(self.filesystem.as_str(), "devtmpfs" | "tmpfs")

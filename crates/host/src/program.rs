@@ -21,15 +21,15 @@ const MOST_OUTPUT_BYTES: u64 = 4096;
 const SYSTEM_PATH: [&str; 6] =
     ["/usr/local/sbin", "/usr/sbin", "/sbin", "/usr/local/bin", "/usr/bin", "/bin"];
 
-pub(crate) struct Program {
+pub(crate) struct Program<'a> {
     pub name: &'static str,
     pub package: &'static str,
     pub time_limit: Duration,
     pub good_statuses: &'static [i32],
-    pub environment: &'static [(&'static str, &'static str)],
+    pub environment: &'a [(&'a str, &'a str)],
 }
 
-impl Program {
+impl Program<'_> {
     pub(crate) fn locate(&self) -> Result<PathBuf> {
         let path = std::env::var_os("PATH").unwrap_or_default();
         std::env::split_paths(&path)

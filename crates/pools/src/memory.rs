@@ -14,8 +14,19 @@ use crate::{NameKey, Result, versioned};
 pub(crate) struct Remembered {
     pub directory: PathBuf,
     pub uuid: Uuid,
-    /// Where the filesystem that held the pool was mounted.
+    pub place: Place,
+    /// While this stays the same, so has the place. A change proves nothing: disks are renumbered.
+    pub device_hint: Option<u64>,
+}
+
+/// The mount that a directory lies in.
+#[derive(Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub(crate) struct Place {
     pub mount_point: PathBuf,
+    /// In a container the mount point stays, and only this shows that the host's disk has gone.
+    pub mount_root: PathBuf,
+    pub filesystem: String,
 }
 
 #[derive(Debug)]

@@ -12,6 +12,7 @@ use crate::{NameKey, Result, VolumeId};
 
 const MOST_DOCUMENT_BYTES: u64 = 1 << 20;
 const SPARE_BYTES: u64 = 4 << 20;
+const SPARE_STEP_BYTES: u64 = 32 << 10;
 
 pub(crate) const RECORDS_DIRECTORY: &str = "records";
 pub(crate) const LOCK_FILE: &str = "locks";
@@ -81,15 +82,21 @@ impl Records {
             // No mount outlasts a power cut either.
             Document::MountNotes => Lasting::Crash,
         };
-        let write = || files::replace(&self.path(id, document), bytes, lasting);
-        match write() {
-            Err(error) if error.is_out_of_space() => {
-                files::remove_file(&self.spare())?;
-                files::sync(&self.root)?;
-                Ok(write()?)
+        loop {
+            match files::replace(&self.path(id, document), bytes, lasting) {
+                Err(error) if error.is_out_of_space() && self.spend_some_spare()? => {}
+                outcome => return Ok(outcome?),
             }
-            outcome => Ok(outcome?),
         }
+    }
+
+    /// A little at a time, since whoever filled the disk may take what is left over.
+    fn spend_some_spare(&self) -> Result<bool> {
+        let length = image::inspect(&self.spare())?.map_or(0, |spare| spare.length);
+        if length > 0 {
+            image::set_length(&self.spare(), length.saturating_sub(SPARE_STEP_BYTES))?;
+        }
+        Ok(length > 0)
     }
 
     /// Makes sure that what is readable under this key is on disk. A writer that died may
@@ -132,7 +139,7 @@ impl Records {
     }
 
     /// Sets space aside, so that a volume can be deleted or mounted on a full filesystem.
-    pub(crate) fn keep_spare(&self) {
+    pub fn keep_spare(&self) {
         let spare = self.spare();
         let kept = image::inspect(&spare).and_then(|found| match found {
             Some(found) if found.length >= SPARE_BYTES => Ok(()),

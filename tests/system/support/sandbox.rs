@@ -52,7 +52,7 @@ pub fn isolated(test: impl FnOnce(&Node)) {
 
 fn detach_from(file: &Path) -> usize {
     let identity = image::inspect(file).unwrap().unwrap().identity;
-    detach_where(&|device| device.backing_file == identity)
+    detach_where(&|device| device.backing_file == Some(identity))
 }
 
 fn detach_where(is_ours: &dyn Fn(&LoopDevice) -> bool) -> usize {
@@ -60,7 +60,10 @@ fn detach_where(is_ours: &dyn Fn(&LoopDevice) -> bool) -> usize {
     for lower in &ours {
         let number = lower.device.number;
         let raw = rustix::fs::makedev(number.major, number.minor);
-        detach_where(&|up| up.backing_device == Some(number) || up.backing_file.filesystem == raw);
+        detach_where(&|up| {
+            up.backing_device == Some(number)
+                || up.backing_file.is_some_and(|file| file.filesystem == raw)
+        });
         // The machine's own low-numbered devices are only detached, not removed.
         if number.minor < 8192 {
             let _ = super::try_sh("losetup -d \"$1\"", &[&lower.device.path()]);

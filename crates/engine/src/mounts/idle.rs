@@ -11,14 +11,15 @@ use crate::{Access, Error, Result};
 impl Locked {
     /// Removes the volume's devices, or says why it may still be in use.
     pub(crate) fn release_if_idle(&self, access: Access) -> Result<()> {
-        if let Some(device) = self.pool.device(self.id)? {
-            let (footprint, table) = (Footprint::of(self.id)?, MountTable::read()?);
+        let footprint = Footprint::of(self.id)?;
+        if !footprint.is_empty() {
+            let table = MountTable::read()?;
             let ours = table.iter().filter(|mount| footprint.is_in(mount));
             let holders = Holders::mounted_here(ours.map(|mount| mount.path.clone()));
             if !holders.is_empty() {
                 return Err(Error::InUse(holders));
             }
-            if access == Access::Block {
+            if let Some(device) = self.pool.device(self.id)?.filter(|_| access == Access::Block) {
                 let holders = Holders::mounts_of(&[device])?;
                 if !holders.is_empty() {
                     return Err(Error::InUse(holders));

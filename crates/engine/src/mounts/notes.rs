@@ -38,25 +38,23 @@ pub(super) enum Role {
 }
 
 impl Notes {
-    fn load(volume: &Locked) -> Result<std::result::Result<Self, FormatError>> {
-        let bytes = volume.pool.records().read(volume.id, Document::MountNotes)?;
-        Ok(bytes.map_or(Ok(Self::default()), |bytes| versioned::decode(&bytes)))
-    }
-
     pub fn read(volume: &Locked) -> Result<Self> {
-        match Self::load(volume)? {
-            Ok(notes) => Ok(notes),
-            // A power cut does that, and ends the mounts too.
-            Err(FormatError::Damaged(_)) => Ok(Self::default()),
-            Err(newer) => {
-                Err(newer.at(&volume.pool.records().path(volume.id, Document::MountNotes)).into())
+        let records = volume.pool.records();
+        match records.read(volume.id, Document::MountNotes)?.map(|bytes| versioned::decode(&bytes))
+        {
+            Some(Ok(notes)) => Ok(notes),
+            // A power cut damages them, and ends the mounts too.
+            None | Some(Err(FormatError::Damaged(_))) => Ok(Self::default()),
+            Some(Err(newer)) => {
+                Err(newer.at(&records.path(volume.id, Document::MountNotes)).into())
             }
         }
     }
 
-    /// Teardown goes on whatever the notes hold.
-    pub fn read_for_teardown(volume: &Locked) -> Result<Self> {
-        Ok(Self::load(volume)?.unwrap_or_default())
+    /// `None` if they cannot be read: teardown goes on without them.
+    pub fn read_for_teardown(volume: &Locked) -> Option<Self> {
+        let warn = |error: &_| tracing::warn!(%error, "tearing down without the notes on mounts");
+        Self::read(volume).inspect_err(warn).ok()
     }
 
     pub fn write(&self, volume: &Locked) -> Result<()> {

@@ -15,7 +15,7 @@ use super::notes::{Note, Notes, Role};
 use super::options::{Options, key_of};
 use super::planning::{self, Found};
 use super::{Holders, MountRequest, Sharing, paths, propagation, staged_device};
-use crate::volume::Volume;
+use crate::volume::{Volume, tolerate_no_growth};
 use crate::{Access, Engine, Error, Record, Result, WantedAccess};
 
 /// A request that has passed every check that needs no volume.
@@ -81,7 +81,7 @@ impl Engine {
         require_reach(request, &[&plan])?;
         let mut volume = self.hold_ready(id)?;
         volume.record.access.require(access)?;
-        volume.mount_device(&plan, Volume::activate).map(drop)
+        volume.mount_device(&plan, Volume::activate)
     }
 
     /// Stages again if the stage is gone, as it is after a reboot.
@@ -158,7 +158,6 @@ impl Volume<'_> {
 
     /// Decides whether `plan` is done, can be done, or must be refused.
     fn examine(&self, scene: &Scene, plan: &MountPlan) -> Result<Found> {
-        let provisioning = self.record.intended_parameters().provisioning();
         let Scene { table, footprint, notes } = scene;
         let is_ours = |mount: &_| footprint.is_in(mount);
         let found =
@@ -166,7 +165,13 @@ impl Volume<'_> {
         if found == Found::AlreadyMounted {
             return Ok(found);
         }
-        plan.options.check(self.record.access, provisioning)?;
+        // As it was created, or making a volume thick would strand a workload that has `discard`.
+        plan.options.check(self.record.access, self.record.created_with.provisioning())?;
+        if !plan.options.is_read_only()
+            && table.iter().any(|mount| is_ours(mount) && mount.filesystem_has_stopped())
+        {
+            return Err(Error::FilesystemStopped);
+        }
         for other in notes.mounts.iter().filter(|other| other.path != plan.path()) {
             if planning::excludes(&other.role, &plan.note.role)
                 && is_mounted_anywhere(table, footprint, &other.path)?
@@ -180,9 +185,9 @@ impl Volume<'_> {
     /// `is_formatted` says that this very call has just formatted the volume.
     pub(crate) fn mount_directly(&mut self, plan: &MountPlan, is_formatted: bool) -> Result<()> {
         if is_formatted {
-            return self.mount_device(plan, |volume| volume.activate_as_it_is()).map(drop);
+            return self.mount_device(plan, |volume| volume.activate_as_it_is());
         }
-        self.mount_device(plan, Self::activate).map(drop)
+        self.mount_device(plan, Self::activate)
     }
 
     /// Stages, or mounts directly.
@@ -190,16 +195,13 @@ impl Volume<'_> {
         &mut self,
         plan: &MountPlan,
         activate: impl FnOnce(&mut Self) -> Result<BlockDevice>,
-    ) -> Result<Found> {
+    ) -> Result<()> {
         let mut scene = self.scene()?;
         let found = self.examine(&scene, plan)?;
         self.settle_growth()?;
         if found == Found::AlreadyMounted {
             let device = self.activate_as_it_is()?;
-            return match self.grow_at(plan.path(), &device) {
-                Err(Error::CannotGrowMounted) => Ok(found),
-                grown => grown.map(|()| found),
-            };
+            return tolerate_no_growth(self.grow_at(plan.path(), &device));
         }
 
         let hides_files =
@@ -231,8 +233,7 @@ impl Volume<'_> {
                     volume.open_filesystem(&device, filesystem, &plan.options.filesystem)
                 }
             }
-        })?;
-        Ok(found)
+        })
     }
 
     fn bind_device(&mut self, device: &BlockDevice, plan: &MountPlan) -> Result<DetachedMount> {

@@ -22,6 +22,8 @@ use crate::{Access, Engine, Error, Result};
 struct Teardown<'a> {
     /// `None` if no pool answers for the volume.
     volume: Option<&'a Locked>,
+    /// Whether that is for want of a working pool.
+    pool_has_failed: bool,
     footprint: Footprint,
     notes: Notes,
     /// As it was at the start. Mounts only go from here on.
@@ -60,6 +62,7 @@ impl Engine {
     ) -> Result<T> {
         let located = locate(&self.pools.open(), id)
             .and_then(|pool| pool.map(|pool| self.lock_in(pool, id)).transpose());
+        let pool_has_failed = located.is_err();
         let volume = match located {
             Err(Error::Busy) => return Err(Error::Busy),
             Err(error) => {
@@ -68,15 +71,16 @@ impl Engine {
             }
             Ok(volume) => volume,
         };
-        steps(&mut Teardown::begin(id, volume.as_ref(), caller)?)
+        steps(&mut Teardown { pool_has_failed, ..Teardown::begin(id, volume.as_ref(), caller)? })
     }
 }
 
 impl<'a> Teardown<'a> {
     fn begin(id: VolumeId, volume: Option<&'a Locked>, caller: Caller) -> Result<Self> {
-        let notes = volume.map(Notes::read_for_teardown).transpose()?.unwrap_or_default();
+        let notes = volume.and_then(Notes::read_for_teardown).unwrap_or_default();
         Ok(Self {
             volume,
+            pool_has_failed: false,
             footprint: Footprint::of(id)?,
             notes,
             table: MountTable::read()?,
@@ -219,8 +223,8 @@ impl<'a> Teardown<'a> {
     /// Lets the device go unless another noted mount needs it.
     fn release_if_last(&self, was_mounted: bool) -> Result<()> {
         let Some(volume) = self.volume else {
-            // With no mount and no pool to go by, the devices may be another agent's.
-            if was_mounted || self.footprint.has_lost_its_storage()? {
+            // With nothing to tie them to this node, the devices may be another agent's.
+            if was_mounted || self.pool_has_failed || self.footprint.has_lost_its_storage()? {
                 release_unknown(&self.footprint)?;
             }
             return Ok(());

@@ -97,7 +97,11 @@ impl Volume<'_> {
     pub(super) fn destroy(&mut self) -> Result<()> {
         self.prove_unused()?;
         if self.record.state != State::Deleting {
-            self.commit(|record| record.state = State::Deleting)?;
+            match self.commit(|record| record.state = State::Deleting) {
+                // Deleting is how a full disk gets room. A retry copes with missing storage.
+                Err(Error::Host(error)) if error.is_out_of_space() => {}
+                outcome => outcome?,
+            }
         }
         self.pool().free(self.id())?;
         self.pool().records().remove(self.id())?;

@@ -16,7 +16,7 @@ pub enum Problem {
     StorageMissing,
     #[error("its storage is shorter than it was; restore it from a backup")]
     StorageShort,
-    #[error("part of its space is not reserved; modify it with provisioning=thick to reserve it")]
+    #[error("part of its space is not reserved; make room, and modify it with provisioning=thick")]
     NotReserved,
     #[error("it is thin and its pool is running out of space; free some before writes fail")]
     PoolRunningOut,
@@ -44,10 +44,9 @@ pub(super) fn of_filesystem(
     mount: &Mount,
     table: &MountTable,
 ) -> Result<Option<Problem>> {
-    // Holdfast never makes the filesystem itself read-only, only mounts of it.
-    let has_stopped = |option| matches!(option, "ro" | "emergency_ro" | "shutdown");
     let is_reachable = || table.covering(&mount.path) == Some(mount);
-    let failed = mount.filesystem_options.split(',').any(has_stopped)
+    // Holdfast never makes the filesystem itself read-only, only mounts of it.
+    let failed = mount.filesystem_has_stopped()
         || ext4::error_count(device)? > 0
         // XFS shows that it has shut down only by failing every call.
         || (mount.filesystem == "xfs" && is_reachable() && files::kind(&mount.path).is_err());

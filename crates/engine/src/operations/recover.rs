@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use holdfast_host::mount_table::MountTable;
 use holdfast_pools::devices::{self, Footprint};
-use holdfast_pools::{NameKey, Pool, VolumeId};
+use holdfast_pools::{NameKey, Pool, Provisioning, VolumeId};
 
 use crate::catalog::{read_record, unavailable};
 use crate::volume::Volume;
@@ -29,6 +29,7 @@ impl Engine {
         pool: &Arc<dyn Pool>,
         failures: &mut Vec<(Option<VolumeId>, Error)>,
     ) -> Result<()> {
+        pool.records().keep_spare();
         let table = MountTable::read()?;
         for key in pool.records().keys()? {
             let ids = self.tidy(&**pool, key).and_then(|()| Ok(pool.records().ids(key)?));
@@ -53,7 +54,7 @@ impl Engine {
     fn recover_volume(&self, pool: &Arc<dyn Pool>, id: VolumeId, table: &MountTable) -> Result<()> {
         // A first look without the lock, so that the volumes that are well cost little.
         let Some(record) = read_record(&**pool, id)? else { return Ok(()) };
-        if needs_attention(&record, table)? {
+        if needs_attention(&record, table)? || has_holes(&**pool, &record)? {
             self.load(self.lock_in(Arc::clone(pool), id)?)?.recover()?;
         }
         Ok(())
@@ -77,6 +78,14 @@ impl Engine {
         let over = records.iter().filter(|record| record.quarantine_is_over());
         over.filter_map(|record| end(record.id)).count() > 0
     }
+}
+
+/// A sparse copy of the pool makes them, and so can zeroing on an old kernel.
+fn has_holes(pool: &dyn Pool, record: &Record) -> Result<bool> {
+    let storage = pool.storage(record.id)?.filter(|_| record.state == State::Ready);
+    Ok(storage.is_some_and(|storage| {
+        storage.provisioning == Provisioning::Thick && storage.unallocated_bytes() > 0
+    }))
 }
 
 fn needs_attention(record: &Record, table: &MountTable) -> Result<bool> {
@@ -116,6 +125,9 @@ impl Volume<'_> {
                 self.finish_change()?;
                 if self.pool().device(self.id())?.is_some() {
                     self.activate_as_it_is()?;
+                }
+                if has_holes(self.pool(), &self.record)? {
+                    self.pool().thicken(self.id())?;
                 }
                 Ok(())
             }

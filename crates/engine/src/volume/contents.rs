@@ -7,6 +7,21 @@ use holdfast_host::{BlockDevice, HostError};
 use super::{Access, Contents, Volume};
 use crate::{Error, Filesystem, Result};
 
+/// A filesystem that cannot grow is no reason to keep a workload from its data. The call that
+/// asks for the growth still gets the error.
+pub(crate) fn tolerate_no_growth(grown: Result<()>) -> Result<()> {
+    match grown {
+        Err(error)
+            if matches!(&error, Error::CannotGrowMounted)
+                || matches!(&error, Error::Host(cause) if cause.is_refusal()) =>
+        {
+            tracing::warn!(%error, "the filesystem stays smaller than its volume");
+            Ok(())
+        }
+        grown => grown,
+    }
+}
+
 impl Volume<'_> {
     pub fn is_blank(&self) -> bool {
         matches!(self.record.contents, Contents::Blank { .. })
@@ -66,8 +81,13 @@ impl Volume<'_> {
                 error => error.into(),
             })?;
             if must_grow_now {
-                ext4::grow_unmounted(device, &self.locked.lock)?;
-                self.commit_filesystem_size()?;
+                let grown = ext4::grow_unmounted(device, &self.locked.lock).map_err(Error::from);
+                // `resize2fs` marks the filesystem before it changes anything.
+                if grown.is_err() && filesystem::probe(device)?.is_none_or(|now| now.has_errors) {
+                    grown?;
+                } else {
+                    tolerate_no_growth(grown.and_then(|()| self.commit_filesystem_size()))?;
+                }
             }
         }
 
@@ -79,9 +99,7 @@ impl Volume<'_> {
             filesystem::set_root(&mount, self.record.parameters.root())?;
             self.commit_filesystem_size()?;
         }
-        if filesystem.can_grow_mounted() {
-            self.grow_filesystem(&mount)?;
-        }
+        tolerate_no_growth(self.grow_filesystem(&mount))?;
         Ok(mount)
     }
 

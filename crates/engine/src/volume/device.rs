@@ -108,7 +108,7 @@ impl Locked {
         if let Some(device) = self.pool.device(self.id)? {
             layers = self.with_views(&device)?;
             refuse_if_used(&layers, access)?;
-            if let Some(cgroup) = Notes::read_for_teardown(self)?.io_cgroup {
+            if let Some(cgroup) = Notes::read_for_teardown(self).and_then(|notes| notes.io_cgroup) {
                 self.set_limits(&cgroup, &device, IoLimits::default())?;
             }
         }

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use holdfast_host::Lock;
 use holdfast_pools::{Document, Pool, Storage, VolumeId};
 
+pub(crate) use self::contents::tolerate_no_growth;
 pub(crate) use self::device::release_unknown;
 pub use self::record::{Access, Contents, Quarantine, Record, State, WantedAccess};
 use crate::{Error, Result, Settings};

@@ -1,11 +1,12 @@
 //! ext4, and the work on it that needs it unmounted.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Write};
+use std::os::fd::AsRawFd;
 use std::path::Path;
 use std::time::Duration;
 
-use rustix::fs::AtFlags;
+use rustix::fs::{AtFlags, MemfdFlags};
 use rustix::io::Errno;
 use rustix::thread::CapabilitySet;
 
@@ -43,9 +44,10 @@ pub(super) fn make(target: &Path, lock: &Lock) -> Result<()> {
         MKFS.run(&[&layout[..], &behaviour[..]].concat(), target, lock)
     };
     match run("nodiscard,assume_storage_prezeroed=1") {
-        // Before e2fsprogs 1.47. It refuses before it writes anything.
+        // Before e2fsprogs 1.47, which refuses before it writes anything. The inode tables are
+        // not left to the kernel, whose zeroing can punch holes.
         Err(HostError::ProgramFailed { output, .. }) if output.contains("Bad option") => {
-            run("nodiscard,lazy_itable_init=1,lazy_journal_init=1")
+            run("nodiscard,lazy_itable_init=0,lazy_journal_init=1")
         }
         outcome => outcome,
     }
@@ -73,7 +75,15 @@ pub(super) fn grow(root: &File, bytes: u64) -> io::Result<()> {
 
 /// Mends what can be mended without losing anything, and fails on the rest.
 pub fn check(device: &BlockDevice, lock: &Lock) -> Result<()> {
-    FSCK.run(&["-f", "-p"], &device.path(), lock)
+    // Making lost+found would fail the check of a sound filesystem that is full.
+    const SETTINGS: &[u8] = b"[problems]\n0x030004 = {\nforce_no = true\nno_ok = true\n}\n";
+    let settings = step("configure the check of", &device.path(), || {
+        let mut file = File::from(rustix::fs::memfd_create("e2fsck.conf", MemfdFlags::CLOEXEC)?);
+        file.write_all(SETTINGS).map(|()| file)
+    })?;
+    let path = format!("/proc/{}/fd/{}", std::process::id(), settings.as_raw_fd());
+    let fsck = Program { environment: &[("E2FSCK_CONFIG", &path)], ..FSCK };
+    fsck.run(&["-f", "-p"], &device.path(), lock)
 }
 
 /// Grows a filesystem that has just been checked to the size of its device.
@@ -82,7 +92,7 @@ pub fn grow_unmounted(device: &BlockDevice, lock: &Lock) -> Result<()> {
     crate::files::sync(&device.path())
 }
 
-/// Databases refuse to start in a directory that has it. `mkfs` and `e2fsck` both make it.
+/// Databases refuse to start in a directory that has it.
 pub fn remove_empty_lost_and_found(mount: &DetachedMount) -> Result<()> {
     mount.with_root("remove lost+found from", |root| {
         let removed = rustix::fs::unlinkat(root, "lost+found", AtFlags::REMOVEDIR);

@@ -24,12 +24,14 @@ const VANISHED: [Errno; 3] = [Errno::NOENT, Errno::NXIO, Errno::NODEV];
 #[derive(Clone, Debug)]
 pub struct LoopDevice {
     pub device: BlockDevice,
-    pub backing_file: FileIdentity,
+    /// `None` if the filesystem under it has failed.
+    pub backing_file: Option<FileIdentity>,
     /// Set if the backing file is a block device.
     pub backing_device: Option<DeviceNumber>,
     pub direct_io: bool,
     index: u32,
-    tag: Vec<u8>,
+    /// Its tag or, if the kernel can no longer give that, the backing file's path.
+    label: String,
     detaches_itself: bool,
 }
 
@@ -54,16 +56,24 @@ impl LoopDevice {
         }
         let read = || -> io::Result<Self> {
             let device = BlockDevice::named(&name(index))?;
-            let status = sys::loop_status(&File::open(device.path())?)?;
+            let status = unless(&[Errno::IO], sys::loop_status(&File::open(device.path())?))?;
+            let label = match status {
+                Some(status) => status.lo_file_name.into_iter().take_while(|b| *b != 0).collect(),
+                None => fs::read(sysfs(&device.name).join(BACKING_PATH))?,
+            };
+            let has_flag = |flag: u32| status.is_some_and(|status| status.lo_flags & flag != 0);
+            let backing_device = status.map(|status| status.lo_rdevice).filter(|raw| *raw != 0);
             Ok(Self {
                 device,
-                backing_file: FileIdentity { filesystem: status.lo_device, inode: status.lo_inode },
-                backing_device: (status.lo_rdevice != 0)
-                    .then(|| DeviceNumber::from_raw(status.lo_rdevice)),
-                direct_io: status.lo_flags & LO_FLAGS_DIRECT_IO as u32 != 0,
+                backing_file: status.map(|status| FileIdentity {
+                    filesystem: status.lo_device,
+                    inode: status.lo_inode,
+                }),
+                backing_device: backing_device.map(DeviceNumber::from_raw),
+                direct_io: has_flag(LO_FLAGS_DIRECT_IO as u32),
                 index,
-                tag: status.lo_file_name.into_iter().take_while(|byte| *byte != 0).collect(),
-                detaches_itself: status.lo_flags & LO_FLAGS_AUTOCLEAR as u32 != 0,
+                label: String::from_utf8_lossy(&label).into_owned(),
+                detaches_itself: has_flag(LO_FLAGS_AUTOCLEAR as u32),
             })
         };
         unless(&VANISHED, read())
@@ -71,7 +81,7 @@ impl LoopDevice {
 
     /// Whether the backing file has lost its name.
     pub fn backing_is_deleted(&self) -> Result<bool> {
-        let path = sysfs(&self.device.name).join("loop/backing_file");
+        let path = sysfs(&self.device.name).join(BACKING_PATH);
         let name = step("read", &path, || unless(&VANISHED, fs::read(&path)))?;
         Ok(name.is_some_and(|name| name.ends_with(b" (deleted)\n")))
     }
@@ -139,10 +149,11 @@ impl LoopDevice {
 
     fn is_still_attached(&self) -> io::Result<bool> {
         let now = Self::at(self.index)?;
-        Ok(now.is_some_and(|now| now.backing_file == self.backing_file && now.tag == self.tag))
+        Ok(now.is_some_and(|now| now.backing_file == self.backing_file && now.label == self.label))
     }
 }
 
+const BACKING_PATH: &str = "loop/backing_file";
 const DISCARD_LIMIT: &str = "queue/discard_max_bytes";
 
 fn name(index: u32) -> String {

@@ -40,7 +40,7 @@ pub struct Slots {
 }
 
 impl Slots {
-    /// The kernel keeps 63 bytes of a tag.
+    /// A tag is `ROLE:NAME`, where the name is also in the backing file's. It has at most 63 bytes.
     pub fn for_tag(tag: String) -> Self {
         let digest = Sha256::digest(tag.as_bytes());
         let (words, _) = digest.as_chunks::<4>();
@@ -57,10 +57,18 @@ impl Slots {
         step("find the loop devices of", Path::new(&self.tag), || {
             let mut found = Vec::new();
             for index in &self.indices {
-                found.extend(LoopDevice::at(*index)?.filter(|at| at.tag == self.tag.as_bytes()));
+                found.extend(LoopDevice::at(*index)?.filter(|at| self.is_tag_of(at)));
             }
             Ok(found)
         })
+    }
+
+    /// On a failed disk only the backing file's name is left to go by.
+    fn is_tag_of(&self, device: &LoopDevice) -> bool {
+        match (device.backing_file, self.tag.split_once(':')) {
+            (None, Some((_, name))) => device.label.contains(name),
+            _ => device.label == self.tag,
+        }
     }
 
     /// Whether `device_name` is one of these slots, with nothing attached to it.

@@ -1,6 +1,6 @@
 //! Finding a file pool in its directory, and making a new one.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use holdfast_host::files;
 use holdfast_host::mount_table::MountTable;
@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::{IDENTITY_FILE, PoolLock, THICK_DIRECTORY, THIN_DIRECTORY, directory_of};
-use crate::memory::{Memory, Remembered};
+use crate::memory::{Memory, Place, Remembered};
 use crate::records::RECORDS_DIRECTORY;
 use crate::{PoolError, PoolSpec, Records, Result, versioned};
 
@@ -43,7 +43,9 @@ pub(crate) fn prepare(spec: &PoolSpec, memory: &Memory) -> Result<()> {
     let directory = directory_of(spec);
     let remembered = memory.recall(directory)?;
     match (read(directory)?, remembered) {
-        (Some(uuid), Some(remembered)) if remembered.uuid == uuid => {}
+        (Some(uuid), Some(remembered))
+            if remembered.uuid == uuid
+                && remembered.device_hint == files::filesystem_of(directory)? => {}
         (None, Some(remembered)) if !was_removed(&remembered)? => {
             // Unless another process has just begun a new pool in place of a removed one.
             if memory.recall(directory)?.as_ref() == Some(&remembered) {
@@ -60,17 +62,22 @@ pub(crate) fn prepare(spec: &PoolSpec, memory: &Memory) -> Result<()> {
 /// Whether the directory is gone although its filesystem is still mounted: somebody removed
 /// it, or the disk came back blank.
 fn was_removed(pool: &Remembered) -> Result<bool> {
-    Ok(files::kind(&pool.directory)?.is_none() && mount_point(&pool.directory)? == pool.mount_point)
+    Ok(files::kind(&pool.directory)?.is_none()
+        && place_of(&pool.directory)?.as_ref() == Some(&pool.place))
 }
 
-fn mount_point(directory: &Path) -> Result<PathBuf> {
+fn place_of(directory: &Path) -> Result<Option<Place>> {
     let table = MountTable::read()?;
     for ancestor in directory.ancestors() {
         if let Some(real) = files::canonical(ancestor)? {
-            return Ok(table.covering(&real).map_or(real.clone(), |mount| mount.path.clone()));
+            return Ok(table.covering(&real).map(|mount| Place {
+                mount_point: mount.path.clone(),
+                mount_root: mount.root.clone(),
+                filesystem: mount.filesystem.clone(),
+            }));
         }
     }
-    Ok(PathBuf::from("/"))
+    Ok(None)
 }
 
 fn establish(directory: &Path, memory: &Memory) -> Result<()> {
@@ -86,8 +93,9 @@ fn establish(directory: &Path, memory: &Memory) -> Result<()> {
     };
     // Whoever wrote the identity may have died before it was on disk.
     files::sync(directory)?;
-    let mount_point = mount_point(directory)?;
-    memory.remember(&Remembered { directory: directory.to_owned(), uuid, mount_point })
+    let (place, device_hint) =
+        (place_of(directory)?.unwrap_or_default(), files::filesystem_of(directory)?);
+    memory.remember(&Remembered { directory: directory.to_owned(), uuid, place, device_hint })
 }
 
 fn create(directory: &Path) -> Result<Uuid> {

@@ -145,13 +145,20 @@ impl FilePool {
         }
     }
 
-    /// The tagged devices on this pool's file, or on one that was removed from under them.
+    /// The tagged devices on this pool's file, or on one that was removed or moved aside.
     /// Another node on the same kernel may have a copy with the same tag.
     fn loop_devices(&self, id: VolumeId) -> Result<Vec<LoopDevice>> {
         let identity = self.find(id)?.map(|file| file.image.identity);
         let mut ours = Vec::new();
         for device in volume_slots(id).attached()? {
-            if Some(device.backing_file) == identity || device.backing_is_deleted()? {
+            let is_on_file = match (device.backing_file, identity) {
+                (Some(backing), Some(identity)) => backing == identity,
+                (Some(backing), None) => {
+                    Some(backing.filesystem) == files::filesystem_of(self.directory())?
+                }
+                (None, _) => true,
+            };
+            if is_on_file || device.backing_is_deleted()? {
                 ours.push(device);
             }
         }
@@ -293,7 +300,7 @@ impl Pool for FilePool {
     fn activate(&self, id: VolumeId, sector_bytes: u32) -> Result<BlockDevice> {
         let file = self.require(id)?;
         let attached = match self.loop_devices(id)?.pop() {
-            Some(attached) if attached.backing_file == file.image.identity => attached,
+            Some(attached) if attached.backing_file == Some(file.image.identity) => attached,
             Some(stale) => return Err(PoolError::StorageReplaced { device: stale.device.path() }),
             None => {
                 // Two devices on one file would each cache it, and corrupt it between them.
@@ -340,7 +347,10 @@ impl Pool for FilePool {
         if image::is_surely_closed(&file.path)? {
             return Ok(());
         }
-        match LoopDevice::all()?.iter().find(|other| other.backing_file == file.image.identity) {
+        match LoopDevice::all()?
+            .iter()
+            .find(|other| other.backing_file == Some(file.image.identity))
+        {
             Some(other) => Err(PoolError::ForeignDevice { device: other.device.path() }),
             None => Ok(()),
         }
