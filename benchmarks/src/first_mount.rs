@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::timing::{self, Samples};
 
-const ROUNDS: u64 = 41;
+const ROUNDS: u64 = 81;
 
 /// The words are split at spaces.
 fn program(file: &Path, words: &str, directory: &Path) -> Result<String> {

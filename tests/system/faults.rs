@@ -37,8 +37,7 @@ impl Round<'_> {
         }
         // After a failure, a retry must do both with and without a restart.
         if self.fault == "kill" || (self.step + self.faults.get()).is_multiple_of(2) {
-            self.agent.restart();
-            assert_no_strays(node, &context);
+            restart_and_assert_no_strays(self.agent, &context);
         }
         operation().unwrap_or_else(|error| panic!("{context}: {error}"))
     }
@@ -49,7 +48,11 @@ impl Round<'_> {
 }
 
 /// What must hold after a start, even if nobody ever retries.
-fn assert_no_strays(node: &Node, context: &str) {
+fn restart_and_assert_no_strays(agent: &Agent, context: &str) {
+    let node = agent.node;
+    let id_in = |file: &String| Some(file.rsplit_once('/')?.1.split_once('.')?.0.to_owned());
+    let ids_before: Vec<_> = node.volume_files().iter().filter_map(id_in).collect();
+    agent.restart();
     let volumes = node.json("volume list");
     let volumes = volumes.as_array().unwrap();
     for volume in volumes {
@@ -66,6 +69,10 @@ fn assert_no_strays(node: &Node, context: &str) {
         if node.mounts().is_empty() && mount_points.is_empty() {
             assert!(node.is_inactive(id), "{context}: a loop device is left");
         }
+    }
+    for id in ids_before {
+        let is_listed = volumes.iter().any(|volume| volume["id"] == id);
+        assert!(is_listed || node.is_inactive(&id), "{context}: a loop device is left");
     }
     let files = node.volume_files();
     let strays = files.iter().any(|file| file.ends_with(".partial") || volumes.is_empty());
@@ -193,8 +200,7 @@ fn promise_4_never_leak_when_the_start_itself_is_killed() {
             node.arm("kill", step);
             let has_started = agent.try_restart();
             node.disarm();
-            agent.restart();
-            assert_no_strays(node, &format!("start, step {step}"));
+            restart_and_assert_no_strays(&agent, &format!("start, step {step}"));
             if has_started {
                 break;
             }

@@ -299,3 +299,24 @@ fn stats_follow_the_workload_and_report_a_failed_filesystem() {
         }
     });
 }
+
+#[test]
+fn many_volumes_are_staged_and_taken_down_side_by_side() {
+    isolated(|node| {
+        let agent = node.agent();
+        let claims: Vec<_> = (0..96)
+            .map(|n| agent.claim(&format!("v{n}"), Kind::Ext4, "provisioning=thin"))
+            .collect();
+        let for_each = |work: fn(&Claim)| {
+            std::thread::scope(|scope| {
+                claims.iter().for_each(|claim| drop(scope.spawn(move || work(claim))))
+            });
+        };
+        for_each(|claim| claim.start());
+        assert_eq!(node.mounts().len(), 2 * claims.len());
+        for_each(|claim| {
+            claim.unpublish().and_then(|()| claim.unstage()).and_then(|()| claim.delete()).unwrap()
+        });
+        claims.iter().for_each(|claim| node.assert_nothing_is_left(&claim.id));
+    });
+}

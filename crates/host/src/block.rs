@@ -76,17 +76,22 @@ impl BlockDevice {
 
     /// Whether a filesystem, in any namespace, or a stacked device has claimed it.
     pub fn is_claimed(&self) -> Result<bool> {
-        step("open", &self.path(), || Ok(self.claim()?.is_none()))
+        step("open", &self.path(), || Ok(self.claim_and_let_go()?.is_none()))
     }
 
     /// As [`Self::is_claimed`], but gives a filesystem that was just unmounted time to let go.
     pub fn stays_claimed(&self) -> Result<bool> {
-        step("open", &self.path(), || Ok(poll(BRIEFLY, || self.claim())?.is_none()))
+        step("open", &self.path(), || Ok(poll(BRIEFLY, || self.claim_and_let_go())?.is_none()))
+    }
+
+    /// A program that another thread is just starting would inherit the claim until its
+    /// `exec`, and make the mount that follows fail.
+    fn claim_and_let_go(&self) -> io::Result<Option<()>> {
+        sys::with_own_descriptors(&self.path(), |path| Ok(claim(path)?.map(drop)))
     }
 
     pub(crate) fn claim(&self) -> io::Result<Option<File>> {
-        let opened = OpenOptions::new().read(true).custom_flags(libc::O_EXCL).open(self.path());
-        unless(&[Errno::BUSY], opened)
+        claim(&self.path())
     }
 
     pub fn set_read_ahead(&self, bytes: u64) -> Result<()> {
@@ -95,6 +100,10 @@ impl BlockDevice {
             sys::request(&File::open(self.path())?, Request::SetReadAheadSectors(sectors))
         })
     }
+}
+
+fn claim(path: &Path) -> io::Result<Option<File>> {
+    unless(&[Errno::BUSY], OpenOptions::new().read(true).custom_flags(libc::O_EXCL).open(path))
 }
 
 pub(crate) fn sysfs(name: &str) -> PathBuf {

@@ -54,11 +54,15 @@ pub fn read(path: &Path, limit: u64) -> Result<Option<Vec<u8>>> {
     })
 }
 
-/// Replaces a file in one step. The caller holds a lock that covers it.
-pub fn replace(path: &Path, bytes: &[u8], lasting: Lasting) -> Result<()> {
+pub fn partial(path: &Path) -> PathBuf {
     let mut partial = path.as_os_str().to_owned();
     partial.push(PARTIAL_SUFFIX);
-    let partial = PathBuf::from(partial);
+    partial.into()
+}
+
+/// Replaces a file in one step. The caller holds a lock that covers it.
+pub fn replace(path: &Path, bytes: &[u8], lasting: Lasting) -> Result<()> {
+    let partial = partial(path);
     let replaced = step("write", &partial, || {
         let mut file = private_file().create(true).truncate(true).open(&partial)?;
         file.write_all(bytes)?;

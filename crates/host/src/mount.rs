@@ -191,14 +191,7 @@ pub fn unmount(path: &Path) -> Result<Unmounted> {
 pub fn unmount_for(pid: u32, path: &Path) -> Result<Unmounted> {
     step("unmount", path, || {
         let namespace = File::open(format!("/proc/{pid}/ns/mnt"))?;
-        // A thread that has entered it is good for nothing else.
-        let visit = || {
-            sys::enter_mount_namespace(&namespace)?;
-            unmount_patiently(path)
-        };
-        std::thread::scope(|scope| {
-            std::thread::Builder::new().spawn_scoped(scope, visit)?.join().map_err(|_| Errno::IO)?
-        })
+        sys::in_mount_namespace(&namespace, || unmount_patiently(path))
     })
 }
 

@@ -5,6 +5,7 @@ use std::ffi::{c_int, c_long, c_ulong};
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::path::Path;
 
 use linux_raw_sys::general::{F_SETSIG, mount_attr};
 use linux_raw_sys::ioctl::{BLKRASET, EXT4_IOC_RESIZE_FS};
@@ -119,14 +120,40 @@ pub(crate) fn set_mount_attributes(mount: BorrowedFd, attributes: &mount_attr) -
     })
 }
 
-/// Moves the calling thread, and no other, into a mount namespace.
-pub(crate) fn enter_mount_namespace(namespace: &File) -> io::Result<()> {
-    // SAFETY: only unsharing the descriptor table is unsound, and this leaves it shared.
-    unsafe { rustix::thread::unshare_unsafe(UnshareFlags::FS) }?;
-    Ok(rustix::thread::move_into_link_name_space(
-        namespace.as_fd(),
-        Some(LinkNameSpaceType::Mount),
-    )?)
+/// For work that leaves its thread good for nothing else.
+fn on_own_thread<T: Send>(work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
+    std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().spawn_scoped(scope, work)?;
+        thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
+}
+
+pub(crate) fn in_mount_namespace<T: Send>(
+    namespace: &File,
+    work: impl FnOnce() -> io::Result<T> + Send,
+) -> io::Result<T> {
+    on_own_thread(|| {
+        // SAFETY: only unsharing the descriptor table is unsound, and this leaves it shared.
+        unsafe { rustix::thread::unshare_unsafe(UnshareFlags::FS) }?;
+        let kind = Some(LinkNameSpaceType::Mount);
+        rustix::thread::move_into_link_name_space(namespace.as_fd(), kind)?;
+        work()
+    })
+}
+
+/// Runs `work` with a descriptor table that no child process can inherit.
+pub(crate) fn with_own_descriptors(
+    path: &Path,
+    work: fn(&Path) -> io::Result<Option<()>>,
+) -> io::Result<Option<()>> {
+    on_own_thread(|| {
+        // SAFETY: this gives the thread a table with only the standard streams, and closes
+        // nothing for other threads. No descriptor can pass in or out through `work`'s type.
+        checked(unsafe {
+            libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_UNSHARE)
+        })?;
+        work(path)
+    })
 }
 
 /// Takes or drops an open file description lock, without waiting.

@@ -8,7 +8,7 @@ use std::time::Duration;
 use holdfast_host::files::{self, Lasting};
 use holdfast_host::{Lock, image};
 
-use crate::{NameKey, Result, VolumeId};
+use crate::{NameKey, Result, VolumeId, devices};
 
 const MOST_DOCUMENT_BYTES: u64 = 1 << 20;
 const SPARE_BYTES: u64 = 4 << 20;
@@ -71,7 +71,14 @@ impl Records {
         Ok(files::read(&self.path(id, document), MOST_DOCUMENT_BYTES)?)
     }
 
-    /// Makes the place for a new volume's documents.
+    /// Leaves a trace of a new volume without waiting for the disk. From here on it may have an
+    /// unattached device, which [`Self::tidy`] will find after a crash.
+    pub fn announce(&self, id: VolumeId) -> Result<()> {
+        files::make_directory(&self.directory(id.key()))?;
+        Ok(files::make_empty_file(&files::partial(&self.path(id, Document::Record)))?)
+    }
+
+    /// Makes the place for an announced volume's documents last.
     pub fn make_room(&self, key: NameKey) -> Result<()> {
         Ok(files::make_durable_directory(&self.directory(key))?)
     }
@@ -119,14 +126,17 @@ impl Records {
     /// Whether [`Self::tidy`] has anything to do.
     pub fn is_untidy(&self, key: NameKey) -> Result<bool> {
         let names = files::list(&self.directory(key))?;
-        Ok(names.is_some_and(|names| names.is_empty() || names.iter().any(|name| is_partial(name))))
+        Ok(names.is_some_and(|names| {
+            names.is_empty() || names.iter().any(|name| owner_of_partial(name).is_some())
+        }))
     }
 
     /// Removes half-written documents, and the key's directory if that leaves it empty.
     pub fn tidy(&self, key: NameKey) -> Result<()> {
         let directory = self.directory(key);
         for name in files::list(&directory)?.unwrap_or_default() {
-            if is_partial(&name) {
+            if let Some(id) = owner_of_partial(&name) {
+                devices::remove_unattached(id)?;
                 files::remove_file(&directory.join(name))?;
             }
         }
@@ -152,9 +162,8 @@ impl Records {
     }
 }
 
-fn is_partial(name: &str) -> bool {
-    let Some(name) = name.strip_suffix(files::PARTIAL_SUFFIX) else { return false };
-    [Document::Record, Document::MountNotes]
-        .iter()
-        .any(|document| name.strip_suffix(document.suffix()).and_then(VolumeId::parse).is_some())
+fn owner_of_partial(name: &str) -> Option<VolumeId> {
+    let name = name.strip_suffix(files::PARTIAL_SUFFIX)?;
+    let id = |document: &Document| VolumeId::parse(name.strip_suffix(document.suffix())?);
+    [Document::Record, Document::MountNotes].iter().find_map(id)
 }

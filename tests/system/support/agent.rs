@@ -1,9 +1,9 @@
 //! A running `holdfast node`, and a blocking client for it.
 
-use std::cell::RefCell;
 use std::fs::{self, File};
 use std::os::unix::net::UnixStream;
 use std::process::ExitStatus;
+use std::sync::Mutex;
 
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::runtime::Runtime;
@@ -17,8 +17,8 @@ use super::*;
 pub struct Agent<'a> {
     pub node: &'a Node,
     pub runtime: Runtime,
-    launcher: RefCell<Vec<String>>,
-    process: RefCell<Option<Background>>,
+    launcher: Mutex<Vec<String>>,
+    process: Mutex<Option<Background>>,
 }
 
 macro_rules! calls {
@@ -33,14 +33,13 @@ macro_rules! calls {
 impl<'a> Agent<'a> {
     pub fn start(node: &'a Node, launcher: &[&str]) -> Self {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-        let agent =
-            Self { node, runtime, launcher: RefCell::default(), process: RefCell::default() };
+        let agent = Self { node, runtime, launcher: Mutex::default(), process: Mutex::default() };
         agent.restart_with(launcher);
         agent
     }
 
     pub fn restart_with(&self, launcher: &[&str]) {
-        self.launcher.replace(launcher.iter().map(ToString::to_string).collect());
+        *self.launcher.lock().unwrap() = launcher.iter().map(ToString::to_string).collect();
         self.restart();
     }
 
@@ -51,7 +50,7 @@ impl<'a> Agent<'a> {
     /// Kills the agent, starts another, and tells whether that one came to serve.
     pub fn try_restart(&self) -> bool {
         self.kill();
-        let launcher = self.launcher.borrow();
+        let launcher = self.launcher.lock().unwrap();
         let launcher: Vec<_> = launcher.iter().map(String::as_str).collect();
         let log = File::options().create(true).append(true).open(self.node.path("agent.log"));
         let child = self.node.command(&launcher).arg("node").stderr(log.unwrap()).spawn();
@@ -59,12 +58,12 @@ impl<'a> Agent<'a> {
         wait_until("the agent serves", || {
             self.is_serving() || process.0.try_wait().unwrap().is_some()
         });
-        self.process.replace(Some(process));
+        self.process.lock().unwrap().replace(process);
         self.is_serving()
     }
 
     pub fn kill(&self) {
-        self.process.take();
+        self.process.lock().unwrap().take();
         // In a PID namespace of its own, the agent ends a moment after its launcher.
         wait_until("the agent has ended", || !self.is_serving());
     }
@@ -74,7 +73,7 @@ impl<'a> Agent<'a> {
     }
 
     pub fn terminate(&self) -> ExitStatus {
-        let mut process = self.process.take().unwrap();
+        let mut process = self.process.lock().unwrap().take().unwrap();
         kill_process(Pid::from_child(&process.0), Signal::TERM).unwrap();
         process.0.wait().unwrap()
     }

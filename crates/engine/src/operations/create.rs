@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use holdfast_pools::{NameKey, Pool, VolumeId};
 
 use super::SizeRange;
-use crate::catalog::named;
+use crate::catalog::{NameLock, named};
 use crate::mounts::MountPlan;
 use crate::parameters::{Key, Parameters};
 use crate::volume::Volume;
@@ -74,7 +74,7 @@ impl CreateRequest {
 impl Engine {
     pub fn create(&self, request: &CreateRequest) -> Result<Created> {
         self.with_room(|| {
-            let mut volume = self.begin_create(request)?;
+            let (mut volume, _name_lock) = self.begin_create(request)?;
             if volume.record.state == State::Ready {
                 return Ok(Created::Already(volume.record));
             }
@@ -89,7 +89,7 @@ impl Engine {
         let access = request.access.settle(&request.parameters);
         let plan = MountPlan::direct(self, mount, access)?;
         let (mut volume, is_new) = self.with_room(|| {
-            let mut volume = self.begin_create(request)?;
+            let (mut volume, _name_lock) = self.begin_create(request)?;
             let is_new = volume.record.state == State::Creating;
             if is_new {
                 let made = volume.while_preparing_device(|volume| {
@@ -116,8 +116,8 @@ impl Engine {
         Ok(())
     }
 
-    /// Gives the volume that has the name, or records the intent to make one.
-    fn begin_create(&self, request: &CreateRequest) -> Result<Volume<'_>> {
+    /// Gives the volume that has the name, or a new one that is not on disk yet.
+    fn begin_create(&self, request: &CreateRequest) -> Result<(Volume<'_>, NameLock)> {
         text::check_volume_name(&request.name)?;
         let access = request.access.settle(&request.parameters);
         self.check_new_volume(access, &request.parameters)?;
@@ -137,7 +137,7 @@ impl Engine {
                     return Err(Error::AlreadyExists { name: record.name, difference });
                 }
                 volume.storage()?;
-                return Ok(volume);
+                return Ok((volume, name_lock));
             }
             volume.finish_removal()?;
             name_lock.give_back(volume.locked);
@@ -146,11 +146,11 @@ impl Engine {
         let id = VolumeId::new(key, pool.uuid());
         let record = new_record(request, &pool, id, size_bytes)?;
         let locked = name_lock.take(&*pool, id)?;
-        let mut volume = Volume { locked, record, settings: &self.settings };
-        pool.records().make_room(key)?;
-        let recorded = volume.commit(|_| {});
-        volume.undo_create_after(recorded)?;
-        Ok(volume)
+        if pool.records().is_untidy(key)? {
+            pool.records().tidy(key)?;
+        }
+        pool.records().announce(id)?;
+        Ok((Volume { locked, record, settings: &self.settings }, name_lock))
     }
 }
 
@@ -181,6 +181,8 @@ fn new_record(
 impl Volume<'_> {
     fn allocate(&mut self) -> Result<()> {
         let Record { id, size_bytes, .. } = self.record;
+        self.pool().records().make_room(id.key())?;
+        self.commit(|record| record.state = State::Creating)?;
         self.pool().allocate(id, size_bytes, self.record.parameters.provisioning())?;
         self.commit(|record| record.state = State::Ready)?;
         tracing::info!(volume = %id, name = self.record.name, size_bytes, "created");
