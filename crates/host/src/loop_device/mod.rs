@@ -1,5 +1,6 @@
 //! Loop devices: files, or other devices, shown as disks.
 
+mod grace_period;
 mod slots;
 
 use std::fs::{self, File};
@@ -167,7 +168,7 @@ fn is_attached(index: u32) -> io::Result<bool> {
 fn forbid_discards(index: u32) -> Result<()> {
     let path = sysfs(&name(index)).join(DISCARD_LIMIT);
     step("switch off discards (which needs /sys to be writable) in", &path, || {
-        fs::write(&path, "0")
+        grace_period::hurried(|| fs::write(&path, "0"))
     })
 }
 
