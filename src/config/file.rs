@@ -26,8 +26,8 @@ const POOL_KEYS: [&str; 4] = ["location", "reserve", "overcommit", "quarantineFo
 pub enum Problem {
     #[error("it is not text in UTF-8 or UTF-16; save it as UTF-8")]
     Encoding,
-    #[error("line {line}: {message}")]
-    Syntax { line: usize, message: String },
+    #[error("line {number} is not TOML ({message}); correct {line:?}")]
+    Syntax { number: usize, line: String, message: String },
     #[error("{at}: {bad}")]
     Value { at: String, bad: BadValue },
     #[error("{0} is given twice; give it once")]
@@ -43,7 +43,9 @@ pub fn apply(bytes: &[u8], base: &Path, config: &mut Config) -> Result<()> {
     let text = decode(bytes).ok_or(Problem::Encoding)?;
     let table: Table = text.parse().map_err(|error: toml::de::Error| {
         let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
-        Problem::Syntax { line: before.split('\n').count(), message: error.message().to_owned() }
+        let number = before.split('\n').count();
+        let line = text::excerpt(text.lines().nth(number.saturating_sub(1)).unwrap_or_default());
+        Problem::Syntax { number, line, message: error.message().to_owned() }
     })?;
     let path = |text: &str| values::path(text.trim(), Some(base));
     for Entry { key, at, value } in entries(&table, "", &TOP_KEYS)? {
@@ -179,6 +181,7 @@ mod tests {
             ("nodeID = 'a'\nnode-id = 'b'", "nodeId is given twice"),
             ("iocgrop = '/x'", "did you mean \"ioCgroup\"?"),
             ("\n\nnodeId = n1", "line 3"),
+            ("nodeId\u{a0}= 'a'", "correct \"nodeId\\u{a0}= 'a'\""),
             ("[pools.a]\nreserve = '1Gi'", "pools.a must be a section with a line such as"),
             ("[pools.a]\nlocation = '/x'", "did you mean \"file:/x\"?"),
             ("[pools.a]\nlocation = 'file:/x'\nreserve = '10g'", "pools.a.reserve: \"10g\""),
