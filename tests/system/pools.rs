@@ -280,3 +280,21 @@ fn growing_and_thickening_need_room_only_for_what_they_add() {
         node.unmount_pool_disk();
     });
 }
+
+#[test]
+fn thick_volumes_work_with_a_containers_own_dev_and_read_only_sys() {
+    isolated(|node| {
+        let container = "mount -t sysfs -o ro sysfs /sys; mount -t tmpfs dev /dev
+            mknod /dev/null c 1 3; mknod /dev/loop-control c 10 237; exec \"$0\" \"$@\"";
+        let launcher = ["unshare", "-mn", "--propagation", "unchanged", "sh", "-ec", container];
+        let agent = Agent::start(node, &launcher);
+        for kind in Kind::ALL {
+            let claim = agent.claim("v", kind, "");
+            let sum = claim.fill();
+            assert_eq!(sh("lsblk -bdno DISC-MAX \"$1\"", &[&node.loop_devices(&claim.id)[0]]), "0");
+            agent.restart();
+            claim.assert_holds(&sum);
+            claim.finish();
+        }
+    });
+}

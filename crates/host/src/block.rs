@@ -6,8 +6,9 @@ use std::io::{self, Seek, SeekFrom};
 use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{CWD, FileType, Mode};
+use rustix::fs::{CWD, FileType, Mode, OFlags};
 use rustix::io::Errno;
+use rustix::mount::{self, FsMountFlags, FsOpenFlags, MountAttrFlags};
 
 use crate::Result;
 use crate::step::{BRIEFLY, poll, step, unless};
@@ -108,4 +109,19 @@ fn claim(path: &Path) -> io::Result<Option<File>> {
 
 pub(crate) fn sysfs(name: &str) -> PathBuf {
     Path::new("/sys/block").join(name)
+}
+
+/// Opens a file under `/sys` for writing. Container runtimes leave `/sys` read-only even for
+/// privileged containers, so if need be this goes through a sysfs that nobody else sees.
+pub(crate) fn open_setting(path: &Path) -> io::Result<File> {
+    if let Some(file) = unless(&[Errno::ROFS], OpenOptions::new().write(true).open(path))? {
+        return Ok(file);
+    }
+    // Each network namespace has one sysfs, and ours may be read-only as a whole.
+    let context =
+        sys::in_new_network_namespace(|| Ok(mount::fsopen("sysfs", FsOpenFlags::FSOPEN_CLOEXEC)?))?;
+    mount::fsconfig_create(&context)?;
+    let root = mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())?;
+    let inside = path.strip_prefix("/sys").map_err(io::Error::other)?;
+    Ok(rustix::fs::openat(root, inside, OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?.into())
 }

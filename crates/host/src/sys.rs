@@ -128,13 +128,23 @@ fn on_own_thread<T: Send>(work: impl FnOnce() -> io::Result<T> + Send) -> io::Re
     })
 }
 
+fn unshare(what: UnshareFlags) -> io::Result<()> {
+    // SAFETY: only unsharing the descriptor table is unsound, and this leaves it shared.
+    Ok(unsafe { rustix::thread::unshare_unsafe(what.difference(UnshareFlags::FILES)) }?)
+}
+
+pub(crate) fn in_new_network_namespace<T: Send>(
+    work: impl FnOnce() -> io::Result<T> + Send,
+) -> io::Result<T> {
+    on_own_thread(|| unshare(UnshareFlags::NEWNET).and_then(|()| work()))
+}
+
 pub(crate) fn in_mount_namespace<T: Send>(
     namespace: &File,
     work: impl FnOnce() -> io::Result<T> + Send,
 ) -> io::Result<T> {
     on_own_thread(|| {
-        // SAFETY: only unsharing the descriptor table is unsound, and this leaves it shared.
-        unsafe { rustix::thread::unshare_unsafe(UnshareFlags::FS) }?;
+        unshare(UnshareFlags::FS)?;
         let kind = Some(LinkNameSpaceType::Mount);
         rustix::thread::move_into_link_name_space(namespace.as_fd(), kind)?;
         work()

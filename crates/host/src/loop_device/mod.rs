@@ -4,7 +4,7 @@ mod grace_period;
 mod slots;
 
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, Write};
 use std::path::Path;
 
 use linux_raw_sys::loop_device::{LO_FLAGS_AUTOCLEAR, LO_FLAGS_DIRECT_IO};
@@ -12,7 +12,7 @@ use rustix::io::Errno;
 
 pub use slots::{Attachment, Slots};
 
-use crate::block::sysfs;
+use crate::block::{open_setting, sysfs};
 use crate::image::FileIdentity;
 use crate::step::{BRIEFLY, poll, step, unless};
 use crate::sys::{self, Request};
@@ -167,8 +167,9 @@ fn is_attached(index: u32) -> io::Result<bool> {
 
 fn forbid_discards(index: u32) -> Result<()> {
     let path = sysfs(&name(index)).join(DISCARD_LIMIT);
-    step("switch off discards (which needs /sys to be writable) in", &path, || {
-        grace_period::hurried(|| fs::write(&path, "0"))
+    step("switch off discards in", &path, || {
+        let mut limit = open_setting(&path)?;
+        grace_period::hurried(|| limit.write_all(b"0"))
     })
 }
 
