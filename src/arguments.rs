@@ -93,6 +93,9 @@ pub struct NodeFlags {
     /// Serve /metrics and /healthz here, such as 127.0.0.1:9809 [default: off]
     #[arg(long, value_name = "IP:PORT", value_parser = values::address)]
     pub http_address: Option<SocketAddr>,
+    /// Register with the kubelet whose root this is, and put the CSI socket there by default
+    #[arg(long, value_name = "DIR", value_parser = absolute)]
+    pub kubelet_dir: Option<PathBuf>,
     /// A directory under which the orchestrator mounts volumes, for Probe to check; may repeat
     #[arg(long, value_name = "DIR", value_parser = absolute)]
     pub mount_root: Vec<PathBuf>,

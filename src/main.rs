@@ -1,12 +1,5 @@
-//! The `holdfast` command.
-//!
-//! ```text
-//!  agent, commands     this crate: front ends that translate and decide nothing
-//!  holdfast-csi        gRPC for one node
-//!  holdfast-engine     the life of volumes: records, mounts, recovery
-//!  holdfast-pools      allocating, growing, attaching and freeing storage
-//!  holdfast-host       system calls and programs
-//! ```
+//! The `holdfast` command: the agent and the command line, which translate for the engine and
+//! decide nothing. `docs/architecture.md` shows the layers beneath.
 
 mod agent;
 mod arguments;

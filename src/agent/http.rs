@@ -9,6 +9,7 @@ use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use holdfast_engine::Engine;
+use holdfast_kubernetes::Registration;
 use prometheus_client::encoding::text::{encode_eof, encode_registry};
 use prometheus_client::registry::Registry;
 use tokio::sync::Semaphore;
@@ -20,19 +21,31 @@ const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset
 
 struct Shared {
     engine: Arc<Engine>,
+    registration: Option<Registration>,
     calls: Registry,
+
     /// Anybody may ask, so requests must not be able to take the threads that CSI calls need.
     turns: Arc<Semaphore>,
 }
 
-pub async fn start(address: SocketAddr, engine: Arc<Engine>, calls: Registry) -> Result<()> {
+pub async fn start(
+    address: SocketAddr,
+    engine: Arc<Engine>,
+    registration: Option<Registration>,
+    calls: Registry,
+) -> Result<()> {
     let failed = |source| Error::Http { address, source };
     let listener = tokio::net::TcpListener::bind(address).await.map_err(failed)?;
     tracing::info!(address = %listener.local_addr().map_err(failed)?, "serving metrics and health");
     let router = Router::new()
         .route("/metrics", get(|State(shared)| answer(shared, scrape)))
         .route("/healthz", get(|State(shared)| answer(shared, health)))
-        .with_state(Arc::new(Shared { engine, calls, turns: Arc::new(Semaphore::new(4)) }));
+        .with_state(Arc::new(Shared {
+            engine,
+            registration,
+            calls,
+            turns: Arc::new(Semaphore::new(4)),
+        }));
     tokio::spawn(axum::serve(listener, router).into_future());
     Ok(())
 }
@@ -47,7 +60,9 @@ async fn answer(shared: Arc<Shared>, work: fn(&Shared) -> Response) -> Response 
 }
 
 fn health(shared: &Shared) -> Response {
-    match shared.engine.check_health() {
+    let registered = shared.registration.as_ref().map_or(Ok(()), Registration::check);
+    let healthy = shared.engine.check_health().map_err(|error| error.to_string());
+    match healthy.and(registered.map_err(|error| error.to_string())) {
         Ok(()) => "ok\n".into_response(),
         Err(error) => (StatusCode::SERVICE_UNAVAILABLE, format!("{error}\n")).into_response(),
     }

@@ -9,6 +9,7 @@ use std::time::Duration;
 use holdfast_csi::{CallMetrics, Plugin};
 use holdfast_engine::Engine;
 use holdfast_host::{files, socket};
+use holdfast_kubernetes::Registration;
 use prometheus_client::registry::Registry;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
@@ -50,28 +51,46 @@ async fn serve(config: Config) -> Result<()> {
     let mut registry = Registry::with_prefix("holdfast");
     let node_id = config.node_id.clone().unwrap_or_else(holdfast_host::host_name);
     let metrics = CallMetrics::register(&mut registry);
+    let endpoint = config.endpoint();
+    let registration = config.kubelet_directory.map(|root| Registration::new(&root, &endpoint));
     if let Some(address) = config.http_address {
-        http::start(address, Arc::clone(&engine), registry).await?;
+        http::start(address, Arc::clone(&engine), registration.clone(), registry).await?;
     }
-    config.endpoint.parent().map(files::make_directory).transpose()?;
-    let listener = socket::listen_privately(&config.endpoint)?;
+    endpoint.parent().map(files::make_directory).transpose()?;
+    let listener = socket::listen_privately(&endpoint)?;
     let listener = tokio::net::UnixListener::from_std(listener).map_err(Error::Start)?;
-    tracing::info!(node_id, endpoint = ?config.endpoint, version = env!("CARGO_PKG_VERSION"), "serving");
+    tracing::info!(
+        node_id,
+        endpoint = endpoint.to_str(),
+        version = env!("CARGO_PKG_VERSION"),
+        "serving"
+    );
     tokio::spawn(sweep(Arc::clone(&engine)));
 
     let (stop, stopped) = oneshot::channel::<()>();
-    let server = holdfast_csi::serve(Plugin { engine, node_id, metrics }, listener, async {
-        let _ = stopped.await;
-    });
+    let server = holdfast_csi::serve(
+        Plugin { engine: Arc::clone(&engine), node_id, metrics },
+        listener,
+        async {
+            let _ = stopped.await;
+        },
+    );
     tokio::pin!(server);
+    let stay_registered = async {
+        match &registration {
+            Some(registration) => registration.keep_up(engine).await,
+            None => std::future::pending().await,
+        }
+    };
     tokio::select! {
+        never = stay_registered => match never {},
         outcome = &mut server => return Ok(outcome?),
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
     }
     tracing::info!("stopping; volumes stay mounted");
     // Now, while the socket is surely ours and not yet a successor's.
-    files::remove_file(&config.endpoint)?;
+    files::remove_file(&endpoint)?;
     drop(stop);
     // Connections get a moment to deliver their answers. The calls themselves outlive them.
     Ok(tokio::time::timeout(Duration::from_secs(2), server).await.unwrap_or(Ok(()))?)

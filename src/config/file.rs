@@ -9,10 +9,11 @@ use toml::{Table, Value};
 use super::{Config, values};
 
 pub const MOST_BYTES: u64 = 256 << 10;
-const TOP_KEYS: [&str; 9] = [
+const TOP_KEYS: [&str; 10] = [
     "nodeId",
     "endpoint",
     "httpAddress",
+    "kubeletDir",
     "mountRoots",
     "ioCgroup",
     "stateDir",
@@ -51,7 +52,8 @@ pub fn apply(bytes: &[u8], base: &Path, config: &mut Config) -> Result<()> {
     for Entry { key, at, value } in entries(&table, "", &TOP_KEYS)? {
         match key {
             "nodeId" => config.node_id = Some(scalar(&at, value, values::node_id)?),
-            "endpoint" => config.endpoint = scalar(&at, value, values::endpoint)?,
+            "endpoint" => config.endpoint = Some(scalar(&at, value, values::endpoint)?),
+            "kubeletDir" => config.kubelet_directory = Some(scalar(&at, value, path)?),
             "httpAddress" => config.http_address = Some(scalar(&at, value, values::address)?),
             "ioCgroup" => config.io_cgroup = Some(scalar(&at, value, path)?),
             "stateDir" => config.state_directory = scalar(&at, value, path)?,

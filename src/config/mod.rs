@@ -19,10 +19,11 @@ const DEFAULT_FILE: &str = "/etc/holdfast/config.toml";
 #[derive(Debug, PartialEq)]
 pub struct Config {
     pub node_id: Option<String>,
-    pub endpoint: PathBuf,
+    pub kubelet_directory: Option<PathBuf>,
     pub http_address: Option<SocketAddr>,
     pub log_level: Option<tracing::Level>,
     pub log_format: Option<LogFormat>,
+    endpoint: Option<PathBuf>,
     mount_roots: Vec<PathBuf>,
     io_cgroup: Option<PathBuf>,
     state_directory: PathBuf,
@@ -33,7 +34,8 @@ impl Default for Config {
     fn default() -> Self {
         Self {
             node_id: None,
-            endpoint: "/run/holdfast/csi.sock".into(),
+            kubelet_directory: None,
+            endpoint: None,
             http_address: None,
             log_level: None,
             log_format: None,
@@ -98,7 +100,8 @@ impl Config {
     pub fn with_node_flags(self, flags: NodeFlags) -> Self {
         Self {
             node_id: flags.node_id.or(self.node_id),
-            endpoint: flags.endpoint.unwrap_or(self.endpoint),
+            endpoint: flags.endpoint.or(self.endpoint),
+            kubelet_directory: flags.kubelet_dir.or(self.kubelet_directory),
             http_address: flags.http_address.or(self.http_address),
             mount_roots: if flags.mount_root.is_empty() {
                 self.mount_roots
@@ -109,8 +112,15 @@ impl Config {
         }
     }
 
+    pub fn endpoint(&self) -> PathBuf {
+        let for_kubelet =
+            self.kubelet_directory.as_deref().map(holdfast_kubernetes::default_endpoint);
+        self.endpoint.clone().or(for_kubelet).unwrap_or_else(|| "/run/holdfast/csi.sock".into())
+    }
+
     pub fn engine(&self, patience: Duration) -> Engine {
-        let (io_cgroup, mount_roots) = (self.io_cgroup.clone(), self.mount_roots.clone());
+        let io_cgroup = self.io_cgroup.clone();
+        let mount_roots = self.mount_roots.iter().chain(&self.kubelet_directory).cloned().collect();
         let pools = Pools::new(self.pools.clone(), &self.state_directory);
         Engine::new(pools, Settings { io_cgroup, mount_roots, patience })
     }

@@ -5,6 +5,8 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::os::unix::fs::PermissionsExt;
 
+use holdfast_kubernetes::pluginregistration::registration_client::RegistrationClient;
+use holdfast_kubernetes::pluginregistration::{InfoRequest, RegistrationStatus};
 use serde_json::Value;
 use tonic_reflection::pb::v1::ServerReflectionRequest;
 use tonic_reflection::pb::v1::server_reflection_client::ServerReflectionClient;
@@ -115,5 +117,34 @@ fn metrics_and_health_follow_the_node() {
         let health = get(&agent, "/healthz");
         assert!(health.starts_with("HTTP/1.0 503") && health.contains("not mounted"), "{health}");
         assert!(get(&agent, "/metrics").contains("holdfast_pool_up{pool=\"default\"} 0"));
+    });
+}
+
+/// The test plays kubelet, in order to refuse. `tests/cluster` has the real one.
+#[test]
+fn a_refused_registration_shows_in_health_and_is_offered_again() {
+    isolated(|node| {
+        node.configure("httpAddress = '127.0.0.1:0'\nkubeletDir = 'kubelet'", "");
+        fs::create_dir(node.path("kubelet/plugins_registry")).unwrap();
+        let agent = node.agent();
+        let socket = node.path("kubelet/plugins_registry/holdfast.csi@reg.sock");
+        for (error, health) in [("no such label", "no such label"), ("", "200 OK")] {
+            wait_until("it offers itself", || {
+                get(&agent, "/healthz").contains("has not asked") && socket.exists()
+            });
+            agent.runtime.block_on(async {
+                let mut kubelet =
+                    RegistrationClient::connect(format!("unix://{}", socket.display()))
+                        .await
+                        .unwrap();
+                let info = kubelet.get_info(InfoRequest {}).await.unwrap().into_inner();
+                assert_eq!(node.path("csi.sock").to_str(), Some(&*info.endpoint));
+                let status =
+                    RegistrationStatus { plugin_registered: error.is_empty(), error: error.into() };
+                kubelet.notify_registration_status(status).await.unwrap();
+            });
+            assert!(get(&agent, "/healthz").contains(health));
+        }
+        assert!(agent.terminate().success() && !socket.exists());
     });
 }

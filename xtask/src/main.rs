@@ -1,9 +1,10 @@
 //! `cargo xtask`: commands that install what they need, and then do their job.
 
+mod image;
 mod setup;
 mod shell;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result, bail};
@@ -15,9 +16,12 @@ usage: cargo xtask COMMAND
 
   quickstart         build Holdfast, and mount a volume at /mnt/data
   test [FILTER]...   check the code and run the tests; with filters, only the tests they match
+  cluster-test       run the tests that need a Kubernetes cluster
+  image --output F   write a container image archive
   bench              measure Holdfast against its speed targets";
 
-const SCRIPTS: [&str; 2] = [".ci/run", "tests/lab/vm-run"];
+const SCRIPTS: [&str; 4] =
+    [".ci/run", "tests/lab/kube-lab", "tests/lab/node-init", "tests/lab/vm-run"];
 
 fn main() -> ExitCode {
     match dispatch() {
@@ -30,12 +34,15 @@ fn main() -> ExitCode {
 }
 
 fn dispatch() -> Result<()> {
+    let started_in = std::env::current_dir()?;
     let checkout = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
     std::env::set_current_dir(&checkout).context("cannot enter the checkout")?;
     let words: Vec<String> = std::env::args().skip(1).collect();
     match &words.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["quickstart"] => quickstart(),
         ["test", filters @ ..] => test(filters),
+        ["cluster-test"] => cluster_test(),
+        ["image", "--output", file] => image(&started_in.join(file)),
         ["bench"] => bench(),
         ["help" | "--help" | "-h"] => {
             println!("{USAGE}");
@@ -45,11 +52,16 @@ fn dispatch() -> Result<()> {
     }
 }
 
-fn quickstart() -> Result<()> {
-    setup::require_root("quickstart")?;
+/// Gives the binary, with the filesystem tools that it runs installed.
+fn build_release() -> Result<PathBuf> {
     setup::packages(&["e2fsprogs", "xfsprogs"])?;
     run(cargo("build").args(["--release", "--locked"]))?;
-    run(Command::new(shell::target_directory()?.join("release/holdfast")).args([
+    Ok(shell::target_directory()?.join("release/holdfast"))
+}
+
+fn quickstart() -> Result<()> {
+    setup::require_root("quickstart")?;
+    run(Command::new(build_release()?).args([
         "volume",
         "create",
         "data",
@@ -68,6 +80,8 @@ fn test(filters: &[&str]) -> Result<()> {
         setup::rust_component("clippy", "clippy")?;
         run(cargo("fmt").args(["--all", "--check"]))?;
         run(cargo("clippy").args([
+            "--test",
+            "cluster",
             "--workspace",
             "--all-targets",
             "--locked",
@@ -84,6 +98,20 @@ fn test(filters: &[&str]) -> Result<()> {
         .args(filters)
         .env("HOLDFAST_TEST_CSI_SANITY", csi.sanity)
         .env("HOLDFAST_TEST_CSI_SPEC", csi.specification))
+}
+
+fn image(archive: &Path) -> Result<()> {
+    image::write(&build_release()?, archive)
+}
+
+fn cluster_test() -> Result<()> {
+    setup::require_root("cluster-test")?;
+    setup::cluster()?;
+    let archive = shell::target_directory()?.join("holdfast-image.tar");
+    image(&archive)?;
+    run(cargo("test")
+        .args(["--workspace", "--locked", "--test", "cluster"])
+        .env("HOLDFAST_TEST_IMAGE", archive))
 }
 
 fn bench() -> Result<()> {

@@ -70,6 +70,12 @@ pub fn virtual_machine() -> Result<()> {
     run(machine().arg("install"))
 }
 
+pub fn cluster() -> Result<()> {
+    output(Command::new("micromamba").arg("--version"))
+        .context("the cluster's programs come from conda-forge; install micromamba")?;
+    run(Command::new("tests/lab/kube-lab").arg("install"))
+}
+
 pub struct CsiTools {
     pub sanity: PathBuf,
     /// The directory that has `csi.proto`.

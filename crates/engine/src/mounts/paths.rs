@@ -68,7 +68,10 @@ pub(super) fn remove(path: &Path) -> Result<()> {
         Some(Kind::Symlink | Kind::Other) => false,
     };
     if !is_gone {
-        tracing::warn!(?path, "the mount point holds data that is in no volume, and was kept");
+        tracing::warn!(
+            path = path.to_str(),
+            "the mount point holds data that is in no volume, and was kept"
+        );
     }
     Ok(())
 }

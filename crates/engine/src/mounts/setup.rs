@@ -254,7 +254,7 @@ impl Volume<'_> {
         if !scene.table.layers(stage.path()).is_empty() {
             return self.bind_stage(scene, stage, target);
         }
-        tracing::warn!(volume = %self.id(), path = ?stage.path(), "not staged, so staging again");
+        tracing::warn!(volume = %self.id(), path = stage.path().to_str(), "not staged, so staging again");
         self.mount_device(stage, Self::activate)?;
         let published = self.scene().and_then(|scene| self.bind_stage(scene, stage, target));
         if published.is_err() {
@@ -303,7 +303,7 @@ impl Volume<'_> {
             Ok(mount.attach(plan.path())?)
         });
         match &attached {
-            Ok(()) => tracing::info!(volume = %self.id(), path = ?plan.path(), "mounted"),
+            Ok(()) => tracing::info!(volume = %self.id(), path = plan.path().to_str(), "mounted"),
             Err(_) => self.undo_mount(plan.path(), must_make_path),
         }
         attached

@@ -177,7 +177,10 @@ impl<'a> Teardown<'a> {
                 self.unmount_all(path, theirs()?, theirs, |path| mount::unmount_for(pid, path))?;
         }
         if has_foreign_mount {
-            tracing::warn!(?path, "a mount that is not this volume's was left in place");
+            tracing::warn!(
+                path = path.to_str(),
+                "a mount that is not this volume's was left in place"
+            );
         } else if remove_path {
             paths::remove(path)?;
         }
@@ -212,7 +215,7 @@ impl<'a> Teardown<'a> {
             }
             let lowest = self.lowest_layer(&table, path)?.filter(|_| order.len() > 1);
             let Some(lowest) = lowest else {
-                tracing::info!(?path, "unmounted");
+                tracing::info!(path = path.to_str(), "unmounted");
                 return Ok(true);
             };
             order = planning::unmount_order(&table, lowest)?;

@@ -1,0 +1,89 @@
+//! A container image, made from this machine's own programs without a container engine.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, bail};
+
+use crate::shell::{output, target_directory};
+
+const NAME: &str = "localhost/holdfast:dev";
+const TOOLS: [&str; 4] = ["mkfs.ext4", "e2fsck", "resize2fs", "mkfs.xfs"];
+
+/// Writes an archive that `docker load`, `ctr images import` and the like accept.
+pub fn write(holdfast: &Path, archive: &Path) -> Result<()> {
+    let work = target_directory()?.join("image");
+    if work.exists() {
+        fs::remove_dir_all(&work)?;
+    }
+    fill(&work.join("root"), holdfast)?;
+    pack(&work.join("root"), &["."], &work.join("layer.tar"))?;
+    let sum = output(Command::new("sha256sum").arg("layer.tar").current_dir(&work))?;
+    let digest = sum.split(' ').next().unwrap_or_default();
+    let architecture = match std::env::consts::ARCH {
+        "x86_64" => "amd64",
+        "aarch64" => "arm64",
+        other => bail!("there is no image for {other}"),
+    };
+    let config = format!(
+        r#"{{"os": "linux", "architecture": "{architecture}",
+            "config": {{"Entrypoint": ["/usr/bin/holdfast"], "Env": ["PATH=/usr/sbin:/usr/bin"]}},
+            "rootfs": {{"type": "layers", "diff_ids": ["sha256:{digest}"]}}}}"#
+    );
+    fs::write(work.join("config.json"), config)?;
+    let manifest = format!(
+        r#"[{{"Config": "config.json", "RepoTags": ["{NAME}"], "Layers": ["layer.tar"]}}]"#
+    );
+    fs::write(work.join("manifest.json"), manifest)?;
+    pack(&work, &["manifest.json", "config.json", "layer.tar"], archive)?;
+    println!("Wrote {NAME} to {}.", archive.display());
+    Ok(())
+}
+
+fn fill(root: &Path, holdfast: &Path) -> Result<()> {
+    let copy = |from: &Path, to: &Path| -> Result<()> {
+        let to = root.join(to.strip_prefix("/")?);
+        to.parent().map(fs::create_dir_all).transpose()?;
+        fs::copy(from, to).map(drop).with_context(|| format!("cannot copy {}", from.display()))
+    };
+    copy(holdfast, "/usr/bin/holdfast".as_ref())?;
+    copy("LICENSE".as_ref(), "/usr/share/doc/holdfast/copyright".as_ref())?;
+    let mut files = libraries_of(holdfast)?;
+    for tool in TOOLS.map(|name| Path::new("/usr/sbin").join(name)) {
+        files.extend(libraries_of(&tool)?);
+        files.insert(tool);
+    }
+    for file in &files {
+        copy(file, file)?;
+        let licence = Path::new("/usr/share/doc").join(package_of(file)?).join("copyright");
+        copy(&licence, &licence)?;
+    }
+    // The filesystem tools look there for what is mounted.
+    fs::create_dir(root.join("etc"))?;
+    Ok(std::os::unix::fs::symlink("/proc/self/mounts", root.join("etc/mtab"))?)
+}
+
+fn libraries_of(program: &Path) -> Result<BTreeSet<PathBuf>> {
+    let listing = output(Command::new("ldd").arg(program).env_remove("LD_LIBRARY_PATH"))?;
+    Ok(listing.split_whitespace().filter(|word| word.starts_with('/')).map(PathBuf::from).collect())
+}
+
+fn package_of(file: &Path) -> Result<String> {
+    // Debian lists a file with or without `/usr`, depending on its release.
+    let real = fs::canonicalize(file)?;
+    let without_usr = Path::new("/").join(real.strip_prefix("/usr").unwrap_or(&real));
+    let owner = |path: &Path| output(Command::new("dpkg-query").arg("-S").arg(path));
+    let owners = owner(&real).or_else(|_| owner(&without_usr))?;
+    let line = owners.lines().rfind(|line| !line.starts_with("diversion")).unwrap_or_default();
+    Ok(line.split(':').next().unwrap_or_default().to_owned())
+}
+
+fn pack(directory: &Path, members: &[&str], archive: &Path) -> Result<()> {
+    let same_every_time =
+        ["--sort=name", "--mtime=@0", "--owner=0", "--group=0", "--mode=u=rwX,go=rX"];
+    let mut tar = Command::new("tar");
+    tar.args(same_every_time).arg("-cf").arg(archive).arg("-C").arg(directory).args(members);
+    output(&mut tar).map(drop)
+}
