@@ -298,3 +298,15 @@ fn thick_volumes_work_with_a_containers_own_dev_and_read_only_sys() {
         }
     });
 }
+
+#[test]
+fn the_largest_volume_on_offer_fits_even_with_no_byte_to_spare() {
+    isolated(|node| {
+        node.give_pool_a_disk("ext4", "64M");
+        let free = node.json("pool list")[0]["freeBytes"].as_i64().unwrap();
+        node.configure("", &format!("reserve = {}", free - 20 * MIB));
+        let agent = node.agent();
+        sized(&agent, "v", room(&agent, ""), "").unwrap().finish();
+        node.unmount_pool_disk();
+    });
+}

@@ -8,6 +8,9 @@ use crate::catalog::unavailable;
 use crate::parameters::Parameters;
 use crate::{Engine, Result, WantedAccess};
 
+/// A create writes its record first, and the largest volume on offer must still fit after that.
+const RECORD_BYTES: u64 = 128 << 10;
+
 #[derive(Debug)]
 pub struct PoolStatus {
     pub spec: PoolSpec,
@@ -70,7 +73,7 @@ impl Engine {
         self.check_new_volume(access, parameters)?;
         let pool = self.pool_named(&self.pools.open(), &parameters.pool_name())?;
         let available = pool.capacity()?.available(parameters.provisioning());
-        let available_bytes = sizing::round_down(available);
+        let available_bytes = sizing::round_down(available.saturating_sub(RECORD_BYTES));
         let smallest_bytes = sizing::smallest(access);
         let largest = available_bytes.min(sizing::largest(pool.size_limit()?));
         let largest_bytes = if largest < smallest_bytes { 0 } else { largest };
