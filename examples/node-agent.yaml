@@ -46,7 +46,8 @@ spec:
             requests: {cpu: 10m, memory: 32Mi}
           volumeMounts:
             - {name: kubelet, mountPath: /var/lib/kubelet, mountPropagation: Bidirectional}
-            - {name: pool, mountPath: /var/lib/holdfast}
+            # So that a disk that is mounted there late is seen.
+            - {name: pool, mountPath: /var/lib/holdfast, mountPropagation: HostToContainer}
             - {name: state, mountPath: /var/lib/holdfast-node}
       volumes:
         - name: kubelet

@@ -157,6 +157,13 @@ pub(crate) fn with_own_descriptors(
     work: fn(&Path) -> io::Result<Option<()>>,
 ) -> io::Result<Option<()>> {
     on_own_thread(|| {
+        // A signal's handler would write to a descriptor that this thread no longer has.
+        let mut all = std::mem::MaybeUninit::uninit();
+        // SAFETY: the first call fills the set that the second reads; both are valid requests.
+        unsafe {
+            libc::sigfillset(all.as_mut_ptr());
+            libc::pthread_sigmask(libc::SIG_BLOCK, all.as_ptr(), std::ptr::null_mut());
+        }
         // SAFETY: this gives the thread a table with only the standard streams, and closes
         // nothing for other threads. No descriptor can pass in or out through `work`'s type.
         checked(unsafe {
