@@ -33,7 +33,8 @@ impl Mount {
         self.flags.split(',').any(|found| found == flag)
     }
 
-    /// Whether the filesystem itself, and not just this mount, takes no more writes.
+    /// Whether the filesystem itself, and not just this mount, takes no more writes. Holdfast
+    /// makes only mounts read-only, so for a volume this means that the kernel stopped it.
     pub fn filesystem_has_stopped(&self) -> bool {
         let stopped = |option| matches!(option, "ro" | "emergency_ro" | "shutdown");
         self.device_file().is_none() && self.filesystem_options.split(',').any(stopped)

@@ -46,7 +46,7 @@ impl Locked {
 
     /// Lets go of a device that a crash left with no mount. Any doubt leaves it alone.
     pub(crate) fn release_if_abandoned(&self, access: Access) -> Result<()> {
-        if self.pool.device(self.id)?.map(|device| device.is_claimed()).transpose()? == Some(true) {
+        if self.is_claimed()? {
             return Ok(());
         }
         match self.release_if_idle(access) {

@@ -218,9 +218,7 @@ impl Volume<'_> {
             // Whatever these describe ended with the device.
             scene.notes = Notes::default();
         }
-        if self.pool().device(self.id())?.map(|device| device.is_claimed()).transpose()?
-            == Some(true)
-        {
+        if self.locked.is_claimed()? {
             require_filesystem_options(&scene.notes, plan)?;
         } else {
             scene.notes.filesystem_options = plan.options.filesystem_words();

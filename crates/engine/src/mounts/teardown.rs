@@ -263,22 +263,19 @@ impl<'a> Teardown<'a> {
 impl Volume<'_> {
     /// Takes back what a mount that failed has left.
     pub(super) fn undo_mount(&self, path: &Path, made_path: bool) {
-        self.undo(|teardown| {
+        let undo = || -> Result<()> {
+            let mut teardown = Teardown::begin(self.id(), Some(&self.locked), Caller::ThisProcess)?;
             teardown.clear(path, made_path)?;
             teardown.release_if_last(false)?;
             teardown.drop_idle_views();
             Ok(())
-        });
+        };
+        if let Err(error) = undo() {
+            tracing::warn!(volume = %self.id(), %error, "a failed mount is not yet cleaned up");
+        }
     }
 
     pub(super) fn undo_stage(&self, path: &Path) {
         self.undo_mount(path, self.record.access == Access::Block);
-    }
-
-    fn undo(&self, steps: impl FnOnce(&mut Teardown) -> Result<()>) {
-        let teardown = Teardown::begin(self.id(), Some(&self.locked), Caller::ThisProcess);
-        if let Err(error) = teardown.and_then(|mut teardown| steps(&mut teardown)) {
-            tracing::warn!(volume = %self.id(), %error, "a failed mount is not yet cleaned up");
-        }
     }
 }

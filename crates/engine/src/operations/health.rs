@@ -45,7 +45,6 @@ pub(super) fn of_filesystem(
     table: &MountTable,
 ) -> Result<Option<Problem>> {
     let is_reachable = || table.covering(&mount.path) == Some(mount);
-    // Holdfast never makes the filesystem itself read-only, only mounts of it.
     let failed = mount.filesystem_has_stopped()
         || ext4::error_count(device)? > 0
         // XFS shows that it has shut down only by failing every call.

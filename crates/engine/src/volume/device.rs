@@ -89,6 +89,11 @@ impl Volume<'_> {
 }
 
 impl Locked {
+    /// Whether the volume has a device that a filesystem, in any namespace, has claimed.
+    pub fn is_claimed(&self) -> Result<bool> {
+        self.pool.device(self.id)?.map_or(Ok(false), |device| Ok(device.is_claimed()?))
+    }
+
     fn with_views(&self, device: &BlockDevice) -> Result<Vec<BlockDevice>> {
         let views = devices::views_of(self.id, device)?.into_iter().map(|view| view.device);
         Ok([device.clone()].into_iter().chain(views).collect())
