@@ -2,9 +2,10 @@
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use holdfast_engine::text::{BadValue, size};
+use holdfast_engine::text::{BadValue, duration, size};
 use holdfast_pools::{Location, Reserve};
 
 use crate::config::values;
@@ -47,10 +48,10 @@ pub struct Options {
         ignore_case = true
     )]
     pub output: Format,
-    /// error, warn, info or debug [default: info for the agent, or else warn]
+    /// error, warn, info or debug [default: info for node and controller, or else warn]
     #[arg(long, global = true, value_name = "LEVEL", value_parser = values::log_level)]
     pub log_level: Option<tracing::Level>,
-    /// json or text [default: json for the agent, or else text]
+    /// json or text [default: json for node and controller, or else text]
     #[arg(long, global = true, value_name = "FORMAT", value_parser = values::log_format)]
     pub log_format: Option<LogFormat>,
 }
@@ -71,6 +72,8 @@ pub enum LogFormat {
 pub enum Command {
     /// Serve this node's pools as a CSI plugin
     Node(NodeFlags),
+    /// Serve a Kubernetes cluster's claims, through its nodes' agents
+    Controller(ControllerFlags),
     /// Make, show, change and remove volumes
     #[command(subcommand)]
     Volume(VolumeCommand),
@@ -93,12 +96,34 @@ pub struct NodeFlags {
     /// Serve /metrics and /healthz here, such as 127.0.0.1:9809 [default: off]
     #[arg(long, value_name = "IP:PORT", value_parser = values::address)]
     pub http_address: Option<SocketAddr>,
+    /// Serve the controller here, such as 0.0.0.0:9810; needs Kubernetes [default: off]
+    #[arg(long, value_name = "IP:PORT", value_parser = values::address)]
+    pub peer_address: Option<SocketAddr>,
     /// Register with the kubelet whose root this is, and put the CSI socket there by default
     #[arg(long, value_name = "DIR", value_parser = absolute)]
     pub kubelet_dir: Option<PathBuf>,
     /// A directory under which the orchestrator mounts volumes, for Probe to check; may repeat
     #[arg(long, value_name = "DIR", value_parser = absolute)]
     pub mount_root: Vec<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct ControllerFlags {
+    /// Where agents ask for their certificates
+    #[arg(long, value_name = "IP:PORT", default_value = "0.0.0.0:9810", value_parser = values::address)]
+    pub peer_address: SocketAddr,
+    /// Serve /metrics, /healthz and the report of `kubectl holdfast` here [default: off]
+    #[arg(long, value_name = "IP:PORT", value_parser = values::address)]
+    pub http_address: Option<SocketAddr>,
+    /// Serve CSI's controller calls for the whole cluster on this socket [default: off]
+    #[arg(long, value_name = "URL", env = "CSI_ENDPOINT", value_parser = values::endpoint)]
+    pub endpoint: Option<PathBuf>,
+    /// How long a certificate is valid; it is renewed after a third of that
+    #[arg(long, value_name = "DURATION", default_value = "24h", value_parser = lifetime)]
+    pub certificate_lifetime: Duration,
+    /// How old a volume that its claim never took must be, before it is quarantined
+    #[arg(long, value_name = "DURATION", default_value = "10m", value_parser = duration::parse)]
+    pub orphan_grace_period: Duration,
 }
 
 #[derive(Subcommand)]
@@ -227,6 +252,14 @@ fn positive_size(text: &str) -> Result<u64, BadValue> {
         0 => Err(BadValue::new(text, "a size above zero")),
         bytes => Ok(bytes),
     }
+}
+
+fn lifetime(text: &str) -> Result<Duration, BadValue> {
+    let lifetime = duration::parse(text)?;
+    let is_workable = (15..=365 * 24 * 3600).contains(&lifetime.as_secs());
+    is_workable
+        .then_some(lifetime)
+        .ok_or_else(|| BadValue::new(text, "a duration from 15s to 365d"))
 }
 
 fn absolute(text: &str) -> Result<PathBuf, BadValue> {

@@ -18,8 +18,8 @@ pub enum Error {
     PoolTwice(String),
     #[error("the pools {0} and {1} have one directory; give each its own")]
     PoolsOverlap(String, String),
-    #[error("cannot serve metrics at {address}: {source}; choose another --http-address")]
-    Http { address: SocketAddr, source: io::Error },
+    #[error("cannot listen at {address}: {source}; choose another {flag}")]
+    Listen { address: SocketAddr, source: io::Error, flag: &'static str },
     #[error("cannot start: {0}")]
     Start(io::Error),
     #[error("cannot write the output: {0}")]
@@ -38,4 +38,8 @@ pub enum Error {
     Host(#[from] HostError),
     #[error(transparent)]
     Serve(#[from] holdfast_csi::ServeError),
+    #[error(transparent)]
+    Link(#[from] holdfast_cluster::link::LinkError),
+    #[error(transparent)]
+    Kubernetes(#[from] holdfast_kubernetes::Error),
 }

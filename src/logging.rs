@@ -7,9 +7,9 @@ use tracing_subscriber::prelude::*;
 use crate::arguments::LogFormat;
 use crate::config::Config;
 
-pub fn start(config: &Config, is_agent: bool) {
+pub fn start(config: &Config, is_server: bool) {
     let (level, format) =
-        if is_agent { (Level::INFO, LogFormat::Json) } else { (Level::WARN, LogFormat::Text) };
+        if is_server { (Level::INFO, LogFormat::Json) } else { (Level::WARN, LogFormat::Text) };
     // Below warnings, the libraries would log what requests hold, and that may be secrets.
     let filter = Targets::new()
         .with_target("holdfast", config.log_level.unwrap_or(level))

@@ -1,13 +1,16 @@
-//! The `holdfast` command: the agent and the command line, which translate for the engine and
+//! The `holdfast` command: the agent, the controller and the command line, which translate and
 //! decide nothing. `docs/architecture.md` shows the layers beneath.
 
 mod agent;
 mod arguments;
 mod commands;
 mod config;
+mod controller;
 mod error;
+mod kubectl;
 mod logging;
 mod output;
+mod serving;
 
 use std::io::ErrorKind;
 use std::process::ExitCode;
@@ -21,7 +24,9 @@ use crate::error::{Error, Result};
 use crate::output::Output;
 
 fn main() -> ExitCode {
-    match run(Arguments::parse()) {
+    let outcome =
+        if kubectl::is_invoked() { kubectl::run(Parser::parse()) } else { run(Parser::parse()) };
+    match outcome {
         Ok(()) => ExitCode::SUCCESS,
         // The reader, such as `head`, has all that it wants.
         Err(Error::Output(error)) if error.kind() == ErrorKind::BrokenPipe => ExitCode::SUCCESS,
@@ -34,18 +39,22 @@ fn main() -> ExitCode {
 
 fn run(arguments: Arguments) -> Result<()> {
     let Arguments { options, command } = arguments;
-    let start = |is_agent| -> Result<Config> {
+    let start = |is_server| -> Result<Config> {
         let config = Config::load(&options)?;
         if !holdfast_host::is_root() {
             return Err(Error::NeedsRoot);
         }
-        logging::start(&config, is_agent);
+        logging::start(&config, is_server);
         Ok(config)
     };
     let for_command = || -> Result<Engine> { Ok(start(false)?.engine(commands::PATIENCE)) };
     let output = Output(options.output);
     match command {
         Command::Node(node) => agent::run(start(true)?.with_node_flags(node)),
+        Command::Controller(flags) => {
+            logging::start(&Config::load(&options)?, true);
+            controller::run(flags)
+        }
         Command::Volume(command) => commands::volume::run(&for_command()?, command, output),
         Command::Pool(command) => commands::pool::run(&for_command()?, command, output),
         Command::Completions { shell } => {

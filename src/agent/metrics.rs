@@ -6,8 +6,6 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 
-use crate::output::{STATES, state_name};
-
 /// No label holds a user's text: pool names and volume ids need no escaping.
 struct Gauges(Family<Vec<(&'static str, String)>, Gauge>);
 
@@ -63,11 +61,13 @@ fn measure_volumes(engine: &Engine, volumes: &[VolumeStatus], registry: &mut Reg
     let healthy = gauges("volume_healthy", "Whether nothing is known to be wrong with the volume");
     for pool in engine.pool_names().filter(|name| engine.pool_uuid(name).is_ok()) {
         mounts.add(&[("pool", pool)], 0);
-        STATES.iter().for_each(|state| counts.add(&[("pool", pool), ("state", state)], 0));
+        VolumeStatus::STATE_NAMES
+            .iter()
+            .for_each(|state| counts.add(&[("pool", pool), ("state", state)], 0));
     }
     for volume in volumes {
         let (pool, id) = (("pool", volume.pool_name.as_str()), volume.id.to_string());
-        counts.add(&[pool, ("state", state_name(volume))], 1);
+        counts.add(&[pool, ("state", volume.state_name())], 1);
         mounts.add(&[pool], volume.mounts.len() as u64);
         let labels = [pool, ("volume", &id)];
         healthy.add(&labels, volume.problems.is_empty().into());

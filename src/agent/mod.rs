@@ -6,16 +6,17 @@ mod metrics;
 use std::sync::Arc;
 use std::time::Duration;
 
+use holdfast_cluster::link::{self, Identity};
 use holdfast_csi::{CallMetrics, Plugin};
 use holdfast_engine::Engine;
-use holdfast_host::{files, socket};
-use holdfast_kubernetes::Registration;
+use holdfast_host::files;
+use holdfast_kubernetes::{ClusterIntroducer, Registration};
 use prometheus_client::registry::Registry;
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 
 use crate::config::Config;
-use crate::{Error, Result};
+use crate::{Error, Result, serving};
 
 /// How long a call waits for another on its volume before it answers ABORTED.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -37,8 +38,7 @@ pub fn run(config: Config) -> Result<()> {
 }
 
 async fn serve(config: Config) -> Result<()> {
-    let mut terminate = signal(SignalKind::terminate()).map_err(Error::Start)?;
-    let mut interrupt = signal(SignalKind::interrupt()).map_err(Error::Start)?;
+    let stop_signal = serving::stop_signal()?;
     let engine = Arc::new(config.engine(PATIENCE));
     for name in engine.pool_names() {
         // The agent serves on without a pool, so that its workloads can still be taken down.
@@ -54,11 +54,14 @@ async fn serve(config: Config) -> Result<()> {
     let endpoint = config.endpoint();
     let registration = config.kubelet_directory.map(|root| Registration::new(&root, &endpoint));
     if let Some(address) = config.http_address {
-        http::start(address, Arc::clone(&engine), registration.clone(), registry).await?;
+        let routes = http::routes(Arc::clone(&engine), registration.clone(), registry);
+        serving::start_http(address, routes).await?;
     }
-    endpoint.parent().map(files::make_directory).transpose()?;
-    let listener = socket::listen_privately(&endpoint)?;
-    let listener = tokio::net::UnixListener::from_std(listener).map_err(Error::Start)?;
+    let peers = match config.peer_address {
+        Some(address) => Some(serving::listen(address, "--peer-address").await?),
+        None => None,
+    };
+    let listener = serving::listen_for_csi(&endpoint)?;
     tracing::info!(
         node_id,
         endpoint = endpoint.to_str(),
@@ -68,25 +71,23 @@ async fn serve(config: Config) -> Result<()> {
     tokio::spawn(sweep(Arc::clone(&engine)));
 
     let (stop, stopped) = oneshot::channel::<()>();
-    let server = holdfast_csi::serve(
-        Plugin { engine: Arc::clone(&engine), node_id, metrics },
-        listener,
-        async {
-            let _ = stopped.await;
-        },
-    );
+    let plugin = Arc::new(Plugin {
+        engine: Arc::clone(&engine),
+        node_id,
+        metrics,
+        changes: Default::default(),
+    });
+    let serve_peers = peers.map(|peers| serve_controller(Arc::clone(&plugin), peers));
+    let server = holdfast_csi::serve(plugin, listener, async {
+        let _ = stopped.await;
+    });
     tokio::pin!(server);
-    let stay_registered = async {
-        match &registration {
-            Some(registration) => registration.keep_up(engine).await,
-            None => std::future::pending().await,
-        }
-    };
+    let stay_registered = registration.as_ref().map(|registration| registration.keep_up(engine));
     tokio::select! {
-        never = stay_registered => match never {},
+        never = serving::if_any(stay_registered) => match never {},
+        outcome = serving::if_any(serve_peers) => return outcome,
         outcome = &mut server => return Ok(outcome?),
-        _ = terminate.recv() => {}
-        _ = interrupt.recv() => {}
+        () = stop_signal => {}
     }
     tracing::info!("stopping; volumes stay mounted");
     // Now, while the socket is surely ours and not yet a successor's.
@@ -94,6 +95,15 @@ async fn serve(config: Config) -> Result<()> {
     drop(stop);
     // Connections get a moment to deliver their answers. The calls themselves outlive them.
     Ok(tokio::time::timeout(Duration::from_secs(2), server).await.unwrap_or(Ok(()))?)
+}
+
+/// Mounting needs none of this, so the agent is healthy without a certificate.
+async fn serve_controller(plugin: Arc<Plugin>, listener: TcpListener) -> Result<()> {
+    let identity = Identity::default();
+    tokio::select! {
+        never = link::stay_enrolled(&identity, ClusterIntroducer) => match never {},
+        ended = holdfast_cluster::agent::serve(plugin, listener, identity.clone()) => Ok(ended?),
+    }
 }
 
 fn recover(engine: &Engine) {

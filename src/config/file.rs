@@ -9,10 +9,11 @@ use toml::{Table, Value};
 use super::{Config, values};
 
 pub const MOST_BYTES: u64 = 256 << 10;
-const TOP_KEYS: [&str; 10] = [
+const TOP_KEYS: [&str; 11] = [
     "nodeId",
     "endpoint",
     "httpAddress",
+    "peerAddress",
     "kubeletDir",
     "mountRoots",
     "ioCgroup",
@@ -55,6 +56,7 @@ pub fn apply(bytes: &[u8], base: &Path, config: &mut Config) -> Result<()> {
             "endpoint" => config.endpoint = Some(scalar(&at, value, values::endpoint)?),
             "kubeletDir" => config.kubelet_directory = Some(scalar(&at, value, path)?),
             "httpAddress" => config.http_address = Some(scalar(&at, value, values::address)?),
+            "peerAddress" => config.peer_address = Some(scalar(&at, value, values::address)?),
             "ioCgroup" => config.io_cgroup = Some(scalar(&at, value, path)?),
             "stateDir" => config.state_directory = scalar(&at, value, path)?,
             "logLevel" => config.log_level = Some(scalar(&at, value, values::log_level)?),

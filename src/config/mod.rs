@@ -21,6 +21,7 @@ pub struct Config {
     pub node_id: Option<String>,
     pub kubelet_directory: Option<PathBuf>,
     pub http_address: Option<SocketAddr>,
+    pub peer_address: Option<SocketAddr>,
     pub log_level: Option<tracing::Level>,
     pub log_format: Option<LogFormat>,
     endpoint: Option<PathBuf>,
@@ -37,6 +38,7 @@ impl Default for Config {
             kubelet_directory: None,
             endpoint: None,
             http_address: None,
+            peer_address: None,
             log_level: None,
             log_format: None,
             mount_roots: Vec::new(),
@@ -103,6 +105,7 @@ impl Config {
             endpoint: flags.endpoint.or(self.endpoint),
             kubelet_directory: flags.kubelet_dir.or(self.kubelet_directory),
             http_address: flags.http_address.or(self.http_address),
+            peer_address: flags.peer_address.or(self.peer_address),
             mount_roots: if flags.mount_root.is_empty() {
                 self.mount_roots
             } else {

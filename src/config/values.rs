@@ -1,6 +1,6 @@
 //! Settings as text, read the same way from a flag and from the config file.
 
-use std::net::SocketAddr;
+use std::net::{SocketAddr, SocketAddrV4};
 use std::path::{Path, PathBuf};
 
 use holdfast_engine::text::{self, BadValue, size};
@@ -74,7 +74,11 @@ pub fn node_id(text: &str) -> Result<String> {
 
 pub fn address(text: &str) -> Result<SocketAddr> {
     let trimmed = text.trim();
-    trimmed.parse().map_err(|_| {
+    // A template can then write `[IP]:PORT` for either family.
+    let unbracketed = |_| {
+        trimmed.replacen('[', "", 1).replacen("]:", ":", 1).parse::<SocketAddrV4>().map(Into::into)
+    };
+    trimmed.parse().or_else(unbracketed).map_err(|_| {
         let port = trimmed.rsplit(':').next().and_then(|port| port.parse::<u16>().ok());
         BadValue::new(text, "an IP address and a port")
             .suggesting(port.map(|port| format!("127.0.0.1:{port}")))

@@ -8,7 +8,7 @@ use holdfast_engine::text::duration;
 use holdfast_engine::{PoolStatus, State, VolumeId, VolumeStatus};
 use serde::Serialize;
 
-use super::{state_name, time};
+use super::time;
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -54,7 +54,7 @@ impl From<&VolumeStatus> for Volume {
             name: record.map(|record| record.name.clone()),
             pool: status.pool_name.clone(),
             pool_uuid: status.pool_uuid.to_string(),
-            state: state_name(status),
+            state: status.state_name(),
             kind: record.map(|record| record.access.name()),
             provisioning: record.and_then(|record| record.parameters.text(Key::Provisioning)),
             size_bytes: record.map(|record| record.size_bytes),

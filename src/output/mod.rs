@@ -1,29 +1,17 @@
 //! What commands print.
 
+mod cluster;
 mod json;
 mod tables;
 
 use std::io::{self, Write};
 use std::time::SystemTime;
 
-use holdfast_engine::{PoolStatus, State, VolumeId, VolumeStatus};
+use holdfast_engine::{PoolStatus, VolumeId, VolumeStatus};
 use serde::Serialize;
 
 use crate::arguments::Format;
 use crate::{Error, Result};
-
-pub const STATES: [&str; 5] = ["creating", "ready", "quarantined", "deleting", "damaged"];
-
-pub fn state_name(status: &VolumeStatus) -> &'static str {
-    let [creating, ready, quarantined, deleting, damaged] = STATES;
-    match status.record.as_ref().map(|record| &record.state) {
-        Some(State::Creating) => creating,
-        Some(State::Ready) => ready,
-        Some(State::Quarantined(_)) => quarantined,
-        Some(State::Deleting) => deleting,
-        None => damaged,
-    }
-}
 
 #[derive(Clone, Copy)]
 pub struct Output(pub Format);

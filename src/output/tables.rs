@@ -10,7 +10,7 @@ use super::printable;
 
 const NONE: &str = "-";
 
-fn render<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> String {
+pub fn render<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> String {
     let mut table = Table::new();
     table.load_style(presets::NOTHING);
     for row in rows {
@@ -22,7 +22,12 @@ fn render<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> String
     table.trim_fmt()
 }
 
-fn bytes(count: Option<u64>) -> String {
+/// A line for each that is known.
+pub fn facts<'a>(lines: impl IntoIterator<Item = (&'a str, Option<String>)>) -> String {
+    render(lines.into_iter().filter_map(|(label, value)| Some([format!("{label}:"), value?])))
+}
+
+pub fn bytes(count: Option<u64>) -> String {
     count.map(size::rough).unwrap_or_default()
 }
 
@@ -31,7 +36,7 @@ fn mounts(volume: &Volume) -> impl Iterator<Item = String> {
     volume.mounts.iter().map(move |mount| format!("{}{}", mount.path, suffix(mount.read_only)))
 }
 
-fn health(healthy: bool) -> String {
+pub fn health(healthy: bool) -> String {
     if healthy { "ok" } else { "FAILING" }.to_owned()
 }
 
@@ -56,7 +61,7 @@ pub fn volume(volume: &Volume) -> String {
     let pairs = |map: &BTreeMap<String, String>| {
         map.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(" ")
     };
-    let facts = [
+    let lines = [
         ("Name", volume.name.clone()),
         ("Id", Some(volume.id.clone())),
         ("Pool", Some(volume.pool.clone())),
@@ -74,12 +79,10 @@ pub fn volume(volume: &Volume) -> String {
         ("Device", volume.device.clone()),
         ("Health", Some(health(volume.healthy))),
     ];
-    let rows = facts
-        .into_iter()
-        .filter_map(|(label, value)| Some((label, value?)))
-        .chain(volume.problems.iter().map(|problem| ("Problem", problem.clone())))
-        .chain(mounts(volume).map(|mount| ("Mounted at", mount)));
-    render(rows.map(|(label, value)| [format!("{label}:"), value]))
+    let problems = volume.problems.iter().map(|problem| ("Problem", Some(problem.clone())));
+    facts(
+        lines.into_iter().chain(problems).chain(mounts(volume).map(|at| ("Mounted at", Some(at)))),
+    )
 }
 
 pub fn pools(pools: &[Pool]) -> String {

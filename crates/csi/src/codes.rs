@@ -7,7 +7,7 @@ use tonic::{Code, Status};
 
 /// The calls, as far as their error tables differ.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Kind {
+pub enum Kind {
     Create,
     Delete,
     Expand,
@@ -42,10 +42,14 @@ impl Failure {
 
     pub fn into_status(self, kind: Kind) -> Status {
         match self {
-            Self::Engine(error) => Status::new(code(kind, &error), error.to_string()),
+            Self::Engine(error) => status_of(kind, &error),
             Self::Request(status) => status,
         }
     }
+}
+
+pub fn status_of(kind: Kind, error: &Error) -> Status {
+    Status::new(code(kind, error), error.to_string())
 }
 
 fn code(kind: Kind, error: &Error) -> Code {

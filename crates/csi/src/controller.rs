@@ -5,18 +5,61 @@ use holdfast_engine::{
     Access, Caller, CreateRequest, Deletion, Error, Prefer, Record, VolumeId, VolumeStatus,
     WantedAccess, check_mount_options,
 };
-use tonic::Code;
+use tonic::{Code, Status};
 
 use crate::Plugin;
-use crate::codes::{Failure, Result};
+use crate::codes::{Failure, Kind, Result};
 use crate::requests::{self, Combined};
-use crate::responses::{self, signed};
+use crate::responses::{self, TOKEN_PREFIX, signed};
 use crate::v1::controller_service_capability::{Rpc, Type, rpc};
 use crate::v1::*;
 
 /// Keeps a page well under the 4 MiB that gRPC clients accept.
 const MOST_ENTRIES: usize = 5000;
-const TOKEN_PREFIX: &str = "after-";
+
+pub fn controller_capabilities() -> ControllerGetCapabilitiesResponse {
+    use rpc::Type::*;
+    let capability = |kind: rpc::Type| ControllerServiceCapability {
+        r#type: Some(Type::Rpc(Rpc { r#type: kind.into() })),
+    };
+    let kinds = [
+        CreateDeleteVolume,
+        ListVolumes,
+        GetCapacity,
+        ExpandVolume,
+        VolumeCondition,
+        GetVolume,
+        SingleNodeMultiWriter,
+        ModifyVolume,
+    ];
+    ControllerGetCapabilitiesResponse { capabilities: kinds.map(capability).into() }
+}
+
+pub fn page_size(request: &ListVolumesRequest) -> std::result::Result<usize, Status> {
+    match usize::try_from(request.max_entries) {
+        Ok(0) => Ok(MOST_ENTRIES),
+        Ok(most) => Ok(most.min(MOST_ENTRIES)),
+        Err(_) => Err(Status::invalid_argument("max_entries is negative; give 0 or more")),
+    }
+}
+
+/// Checks all that is the same on every node.
+pub fn create_request(request: &CreateVolumeRequest) -> std::result::Result<CreateRequest, Status> {
+    read_create(request).map_err(|failure| failure.into_status(Kind::Create))
+}
+
+fn read_create(request: &CreateVolumeRequest) -> Result<CreateRequest> {
+    let name = requests::required("name", &request.name)?;
+    let wanted = requests::combined(&request.volume_capabilities)?.map_err(Failure::invalid)?;
+    if request.volume_content_source.is_some() {
+        return Err(Failure::invalid("a volume cannot be made from a source; leave it out"));
+    }
+    let parameters = Parameters::parse(&request.parameters)?
+        .overlaid_with(&Parameters::parse_changes(&request.mutable_parameters)?);
+    wanted.check_options(wanted.access.settle(&parameters), &parameters)?;
+    let size = requests::size(request.capacity_range)?;
+    Ok(CreateRequest { name: name.into(), size, access: wanted.access, parameters })
+}
 
 impl Plugin {
     pub(crate) fn create_volume(
@@ -24,32 +67,21 @@ impl Plugin {
         request: &CreateVolumeRequest,
         _: Caller,
     ) -> Result<CreateVolumeResponse> {
-        let name = requests::required("name", &request.name)?;
-        let wanted = requests::combined(&request.volume_capabilities)?.map_err(Failure::invalid)?;
-        if request.volume_content_source.is_some() {
-            return Err(Failure::invalid("a volume cannot be made from a source; leave it out"));
-        }
-        let parameters = Parameters::parse(&request.parameters)?
-            .overlaid_with(&Parameters::parse_changes(&request.mutable_parameters)?);
-        wanted.check_options(wanted.access.settle(&parameters), &parameters)?;
-        let size = requests::size(request.capacity_range)?;
-
+        let wanted = read_create(request)?;
         let requirement = request.accessibility_requirements.as_ref();
         let places = requirement.map_or(&[][..], |requirement| &requirement.requisite);
-        if !places.is_empty() && !self.is_within(places) {
-            let exists =
-                self.engine.resolve(name, Prefer::Ready).and_then(|id| self.engine.record(id));
+        if !places.is_empty() && !self.topology().is_within(places) {
+            let exists = self
+                .engine
+                .resolve(&wanted.name, Prefer::Ready)
+                .and_then(|id| self.engine.record(id));
             let code = if exists.is_ok() { Code::AlreadyExists } else { Code::ResourceExhausted };
             let node = &self.node_id;
             let message = format!("the node {node:?} is in no requisite topology; ask one that is");
             return Err(Failure::new(code, message));
         }
-        let request = CreateRequest { name: name.into(), size, access: wanted.access, parameters };
-        let created = self.engine.create(&request)?;
-        let record = created.record();
-        Ok(CreateVolumeResponse {
-            volume: Some(responses::volume(record.id, record.id.first_pool(), Some(record))),
-        })
+        let created = self.engine.create(&wanted)?;
+        Ok(CreateVolumeResponse { volume: Some(responses::created_volume(created.record())) })
     }
 
     pub(crate) fn delete_volume(
@@ -117,11 +149,7 @@ impl Plugin {
         request: &ListVolumesRequest,
         _: Caller,
     ) -> Result<ListVolumesResponse> {
-        let most = match usize::try_from(request.max_entries) {
-            Ok(0) => MOST_ENTRIES,
-            Ok(most) => most.min(MOST_ENTRIES),
-            Err(_) => return Err(Failure::invalid("max_entries is negative; give 0 or more")),
-        };
+        let most = page_size(request).map_err(Failure::Request)?;
         // A token names a place in the order, so it outlives the volume that it names.
         let token = request.starting_token.as_str();
         let after = token.strip_prefix(TOKEN_PREFIX).and_then(VolumeId::parse);
@@ -143,7 +171,7 @@ impl Plugin {
             }),
         };
         Ok(ListVolumesResponse {
-            next_token: last.map(|last| format!("{TOKEN_PREFIX}{}", last.id)).unwrap_or_default(),
+            next_token: last.map(|last| responses::page_token(last.id)).unwrap_or_default(),
             entries: listing.volumes.iter().map(entry).collect(),
         })
     }
@@ -189,7 +217,7 @@ impl Plugin {
             },
         };
         let place = request.accessible_topology.as_slice();
-        if !place.is_empty() && !self.is_within(place) {
+        if !place.is_empty() && !self.topology().is_within(place) {
             return Ok(none);
         }
         match self.engine.room(access, &parameters) {
@@ -213,21 +241,7 @@ impl Plugin {
         _: &ControllerGetCapabilitiesRequest,
         _: Caller,
     ) -> Result<ControllerGetCapabilitiesResponse> {
-        use rpc::Type::*;
-        let capability = |kind: rpc::Type| ControllerServiceCapability {
-            r#type: Some(Type::Rpc(Rpc { r#type: kind.into() })),
-        };
-        let kinds = [
-            CreateDeleteVolume,
-            ListVolumes,
-            GetCapacity,
-            ExpandVolume,
-            VolumeCondition,
-            GetVolume,
-            SingleNodeMultiWriter,
-            ModifyVolume,
-        ];
-        Ok(ControllerGetCapabilitiesResponse { capabilities: kinds.map(capability).into() })
+        Ok(controller_capabilities())
     }
 
     pub(crate) fn controller_expand_volume(

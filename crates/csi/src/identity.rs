@@ -7,17 +7,32 @@ use crate::v1::plugin_capability::{Service, Type, VolumeExpansion, service, volu
 use crate::v1::*;
 use crate::{DRIVER_NAME, Plugin};
 
+pub fn plugin_info() -> GetPluginInfoResponse {
+    GetPluginInfoResponse {
+        name: DRIVER_NAME.to_owned(),
+        vendor_version: env!("CARGO_PKG_VERSION").to_owned(),
+        ..Default::default()
+    }
+}
+
+pub fn plugin_capabilities() -> GetPluginCapabilitiesResponse {
+    let service = |kind: service::Type| Type::Service(Service { r#type: kind.into() });
+    let capabilities = [
+        service(service::Type::ControllerService),
+        service(service::Type::VolumeAccessibilityConstraints),
+        Type::VolumeExpansion(VolumeExpansion { r#type: volume_expansion::Type::Online.into() }),
+    ];
+    let capabilities = capabilities.map(|kind| PluginCapability { r#type: Some(kind) }).into();
+    GetPluginCapabilitiesResponse { capabilities }
+}
+
 impl Plugin {
     pub(crate) fn get_plugin_info(
         &self,
         _: &GetPluginInfoRequest,
         _: Caller,
     ) -> Result<GetPluginInfoResponse> {
-        Ok(GetPluginInfoResponse {
-            name: DRIVER_NAME.to_owned(),
-            vendor_version: env!("CARGO_PKG_VERSION").to_owned(),
-            ..Default::default()
-        })
+        Ok(plugin_info())
     }
 
     pub(crate) fn get_plugin_capabilities(
@@ -25,16 +40,7 @@ impl Plugin {
         _: &GetPluginCapabilitiesRequest,
         _: Caller,
     ) -> Result<GetPluginCapabilitiesResponse> {
-        let service = |kind: service::Type| Type::Service(Service { r#type: kind.into() });
-        let capabilities = [
-            service(service::Type::ControllerService),
-            service(service::Type::VolumeAccessibilityConstraints),
-            Type::VolumeExpansion(VolumeExpansion {
-                r#type: volume_expansion::Type::Online.into(),
-            }),
-        ];
-        let capabilities = capabilities.map(|kind| PluginCapability { r#type: Some(kind) }).into();
-        Ok(GetPluginCapabilitiesResponse { capabilities })
+        Ok(plugin_capabilities())
     }
 
     pub(crate) fn probe(&self, _: &ProbeRequest, caller: Caller) -> Result<ProbeResponse> {

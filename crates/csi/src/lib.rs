@@ -9,14 +9,19 @@ mod node;
 mod requests;
 mod responses;
 mod server;
-mod topology;
+pub mod topology;
 
 use std::sync::Arc;
 
 use holdfast_engine::Engine;
+use tokio::sync::watch;
 
+pub use codes::{Kind, status_of};
+pub use controller::{controller_capabilities, create_request, page_size};
+pub use identity::{plugin_capabilities, plugin_info};
 pub use metrics::CallMetrics;
-pub use server::{ServeError, serve};
+pub use responses::{created_volume, page_token};
+pub use server::{MOST_REQUEST_BYTES, ServeError, Service, serve};
 
 pub mod v1 {
     #![allow(clippy::all, clippy::restriction)]
@@ -32,4 +37,12 @@ pub struct Plugin {
     pub engine: Arc<Engine>,
     pub node_id: String,
     pub metrics: CallMetrics,
+    /// Counts the calls that may have changed the room in a pool.
+    pub changes: watch::Sender<u64>,
+}
+
+impl Plugin {
+    pub fn note_change(&self) {
+        self.changes.send_modify(|count| *count = count.wrapping_add(1));
+    }
 }

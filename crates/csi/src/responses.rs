@@ -9,6 +9,13 @@ use uuid::Uuid;
 use crate::topology;
 use crate::v1::{Volume, VolumeCondition};
 
+pub(crate) const TOKEN_PREFIX: &str = "after-";
+
+/// Asks for the volumes that come after this one, on any node.
+pub fn page_token(last: impl std::fmt::Display) -> String {
+    format!("{TOKEN_PREFIX}{last}")
+}
+
 pub(crate) fn signed(bytes: u64) -> i64 {
     i64::try_from(bytes).unwrap_or(i64::MAX)
 }
@@ -31,6 +38,10 @@ pub(crate) fn volume(id: VolumeId, pool: Uuid, record: Option<&Record>) -> Volum
         content_source: None,
         accessible_topology: vec![topology::of_pool(pool)],
     }
+}
+
+pub fn created_volume(record: &Record) -> Volume {
+    volume(record.id, record.id.first_pool(), Some(record))
 }
 
 pub(crate) fn condition(problems: &[Problem]) -> VolumeCondition {

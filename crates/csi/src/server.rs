@@ -18,7 +18,7 @@ use crate::v1::identity_server::{Identity, IdentityServer};
 use crate::v1::node_server::{Node, NodeServer};
 use crate::v1::*;
 
-const MOST_REQUEST_BYTES: usize = 1 << 20;
+pub const MOST_REQUEST_BYTES: usize = 1 << 20;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ServeError {
@@ -30,11 +30,11 @@ pub enum ServeError {
 
 /// Serves until `stop` completes and the open connections have ended.
 pub async fn serve(
-    plugin: Plugin,
+    plugin: Arc<Plugin>,
     listener: UnixListener,
     stop: impl Future<Output = ()>,
 ) -> Result<(), ServeError> {
-    let service = Service(Arc::new(plugin));
+    let service = Service(plugin);
     let reflection = || {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(DESCRIPTORS)
@@ -55,7 +55,7 @@ pub async fn serve(
 }
 
 #[derive(Clone)]
-struct Service(Arc<Plugin>);
+pub struct Service(pub Arc<Plugin>);
 
 fn caller_of<T>(request: &Request<T>) -> Caller {
     let credentials = request.extensions().get::<UdsConnectInfo>().and_then(|info| info.peer_cred);
@@ -80,6 +80,9 @@ impl Service {
             let _span = tracing::info_span!("call", method, volume).entered();
             let outcome = handle(&plugin, request.get_ref(), caller_of(&request));
             let outcome = outcome.map_err(|failure| failure.into_status(kind));
+            if matches!(kind, Kind::Create | Kind::Delete | Kind::Expand | Kind::Modify) {
+                plugin.note_change();
+            }
             let took = began.elapsed();
             plugin.metrics.observe(
                 method,

@@ -6,11 +6,35 @@ use uuid::Uuid;
 use crate::Plugin;
 use crate::v1::Topology;
 
-const NODE_KEY: &str = "holdfast.csi/node";
+pub const NODE_KEY: &str = "holdfast.csi/node";
+const POOL_PREFIX: &str = "holdfast.csi/pool-";
 const MOST_VALUE_BYTES: usize = 63;
 
+pub fn pool_key(pool: Uuid) -> String {
+    format!("{POOL_PREFIX}{pool}")
+}
+
+pub fn pool_of_key(key: &str) -> Option<Uuid> {
+    key.strip_prefix(POOL_PREFIX)?.parse().ok()
+}
+
 pub(crate) fn of_pool(pool: Uuid) -> Topology {
-    Topology { segments: [(format!("holdfast.csi/pool-{pool}"), "true".to_owned())].into() }
+    Topology { segments: [(pool_key(pool), "true".to_owned())].into() }
+}
+
+pub fn of_node(node_id: &str, pools: impl IntoIterator<Item = Uuid>) -> Topology {
+    let pools = pools.into_iter().flat_map(|pool| of_pool(pool).segments);
+    Topology { segments: pools.chain([(NODE_KEY.to_owned(), node_value(node_id))]).collect() }
+}
+
+impl Topology {
+    pub fn is_within(&self, places: &[Self]) -> bool {
+        // Keys ignore letter case, by the specification.
+        let has = |(key, value): (&String, &String)| {
+            self.segments.get(&key.to_lowercase()) == Some(value)
+        };
+        places.iter().any(|place| place.segments.iter().all(has))
+    }
 }
 
 /// The node's id if that is a valid topology value, or else a stable stand-in.
@@ -30,17 +54,7 @@ fn node_value(node_id: &str) -> String {
 
 impl Plugin {
     pub(crate) fn topology(&self) -> Topology {
-        let pools = self.engine.pool_uuids().into_iter().flat_map(|pool| of_pool(pool).segments);
-        let node = (NODE_KEY.to_owned(), node_value(&self.node_id));
-        Topology { segments: pools.chain([node]).collect() }
-    }
-
-    /// Whether this node is within any of these places.
-    pub(crate) fn is_within(&self, places: &[Topology]) -> bool {
-        let here = self.topology().segments;
-        // Keys ignore letter case, by the specification.
-        let has = |(key, value): (&String, &String)| here.get(&key.to_lowercase()) == Some(value);
-        places.iter().any(|place| place.segments.iter().all(has))
+        of_node(&self.node_id, self.engine.pool_uuids())
     }
 }
 

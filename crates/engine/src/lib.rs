@@ -18,7 +18,7 @@
 //! | `text` | sizes, durations and names as people write them |
 //! | `parameters` | what can be asked of a volume |
 //! | `volume` | one volume: its record, its lock, its device, its contents |
-//! | `operations` | create, change, delete, inspect, recover |
+//! | `operations` | create, reserve, change, delete, inspect, recover |
 //! | `mounts` | stage, publish and their reverses |
 
 mod catalog;
@@ -39,8 +39,8 @@ use holdfast_pools::Pools;
 pub use holdfast_pools::{Provisioning, VolumeId};
 pub use mounts::{Caller, MountRequest, Sharing, check_mount_options};
 pub use operations::{
-    CreateRequest, Created, Deleted, Deletion, Listing, MountStatus, PoolStatus, Problem, Room,
-    SizeRange, Stats, VolumeStatus,
+    CreateRequest, Created, Deleted, Deletion, Listing, MountStatus, NotReserved, PoolStatus,
+    Problem, Room, SizeRange, Stats, VolumeStatus,
 };
 pub use volume::{Access, Contents, Quarantine, Record, State, WantedAccess};
 

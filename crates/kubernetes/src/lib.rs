@@ -1,7 +1,28 @@
-//! What Holdfast does for Kubernetes beyond CSI.
+//! What Holdfast does for Kubernetes beyond CSI: the work of the usual sidecars.
+//!
+//! | Module | Runs in | Job |
+//! | --- | --- | --- |
+//! | `registration` | each agent | registering with kubelet |
+//! | `link` | every process | finding peers, and proving who they are |
+//! | `leader` | each controller | choosing the replica that runs the loops |
+//! | `loops` | the leader | claims, PVs, capacity and node labels |
+//! | `overview` | `kubectl holdfast` | the agents' report, joined with claims |
 
+mod api;
+mod controller;
+mod error;
+mod leader;
+mod link;
+mod loops;
+mod names;
+pub mod overview;
+mod quantity;
 mod registration;
+mod watch;
 
+pub use controller::{Controller, Gauges, Settings};
+pub use error::Error;
+pub use link::ClusterIntroducer;
 pub use registration::{NotRegistered, Registration, default_endpoint};
 
 pub mod pluginregistration {

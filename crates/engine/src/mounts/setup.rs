@@ -291,6 +291,7 @@ impl Volume<'_> {
     ) -> Result<()> {
         let access = self.record.access;
         let must_make_path = paths::is_missing(plan.path(), access)?;
+        self.confirm()?;
         notes.add(plan.note.clone());
         let attached = notes.write(&self.locked).and_then(|()| {
             let mount = build(self)?;

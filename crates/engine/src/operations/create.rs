@@ -73,11 +73,19 @@ impl CreateRequest {
 
 impl Engine {
     pub fn create(&self, request: &CreateRequest) -> Result<Created> {
+        self.create_as(request, false)
+    }
+
+    pub(super) fn create_as(&self, request: &CreateRequest, provisional: bool) -> Result<Created> {
         self.with_room(|| {
             let (mut volume, _name_lock) = self.begin_create(request)?;
             if volume.record.state == State::Ready {
+                if !provisional {
+                    volume.confirm()?;
+                }
                 return Ok(Created::Already(volume.record));
             }
+            volume.record.provisional = provisional;
             volume.finish_create()?;
             Ok(Created::New(volume.record))
         })
@@ -173,6 +181,7 @@ fn new_record(
         created_with: request.parameters.for_record(),
         workload: request.parameters.workload().clone(),
         epoch: 1,
+        provisional: false,
         growing_to_bytes: None,
         changing_to: None,
     })

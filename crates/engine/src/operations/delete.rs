@@ -46,13 +46,7 @@ impl Engine {
         if keep_for.is_zero() && !matches!(how, Deletion::Quarantine { .. }) {
             return volume.destroy().map(|()| Deleted::Destroyed);
         }
-        volume.prove_unused()?;
-        let since = SystemTime::now();
-        let until = since.checked_add(keep_for).unwrap_or(since);
-        let quarantine = Quarantine { since, until, reason: reason.to_owned() };
-        volume.commit(|record| record.state = State::Quarantined(quarantine))?;
-        tracing::info!(volume = %id, name = volume.record.name, reason, "quarantined");
-        Ok(Deleted::Quarantined { until })
+        volume.quarantine(keep_for, reason).map(|until| Deleted::Quarantined { until })
     }
 
     /// An earlier try may have ended between the record and its directory.
@@ -92,6 +86,20 @@ impl Volume<'_> {
         self.locked.release_if_idle(self.record.access)?;
         self.pool().refuse_foreign_devices(self.id())?;
         Ok(self.pool().records().remove_mount_notes(self.id())?)
+    }
+
+    pub(super) fn quarantine(&mut self, keep_for: Duration, reason: &str) -> Result<SystemTime> {
+        self.prove_unused()?;
+        let since = SystemTime::now();
+        let until = since.checked_add(keep_for).unwrap_or(since);
+        let quarantine = Quarantine { since, until, reason: reason.to_owned() };
+        self.commit(|record| {
+            record.state = State::Quarantined(quarantine);
+            // Whoever brings it back means to keep it.
+            record.provisional = false;
+        })?;
+        tracing::info!(volume = %self.id(), name = self.record.name, reason, "quarantined");
+        Ok(until)
     }
 
     pub(super) fn destroy(&mut self) -> Result<()> {

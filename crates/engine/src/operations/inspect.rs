@@ -52,6 +52,19 @@ pub struct Stats {
 }
 
 impl VolumeStatus {
+    pub const STATE_NAMES: [&str; 5] = ["creating", "ready", "quarantined", "deleting", "damaged"];
+
+    pub fn state_name(&self) -> &'static str {
+        let [creating, ready, quarantined, deleting, damaged] = Self::STATE_NAMES;
+        match self.record.as_ref().map(|record| &record.state) {
+            Some(State::Creating) => creating,
+            Some(State::Ready) => ready,
+            Some(State::Quarantined(_)) => quarantined,
+            Some(State::Deleting) => deleting,
+            None => damaged,
+        }
+    }
+
     /// Whether an orchestrator should see it. A damaged volume still exists.
     pub fn is_live(&self) -> bool {
         self.record.as_ref().is_none_or(|record| record.state == State::Ready)

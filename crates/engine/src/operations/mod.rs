@@ -7,6 +7,7 @@ mod health;
 mod inspect;
 mod pools;
 mod recover;
+mod reserve;
 mod sizing;
 
 pub use create::{CreateRequest, Created};
@@ -14,4 +15,5 @@ pub use delete::{Deleted, Deletion};
 pub use health::Problem;
 pub use inspect::{Listing, MountStatus, Stats, VolumeStatus};
 pub use pools::{PoolStatus, Room};
+pub use reserve::NotReserved;
 pub use sizing::SizeRange;

@@ -26,6 +26,9 @@ pub struct Record {
     pub workload: BTreeMap<String, String>,
     /// Counts changes of owner.
     pub epoch: u64,
+    /// Reserved for a claim that is not known to have taken it. The first mount ends this, so
+    /// a provisional volume holds nobody's data.
+    pub provisional: bool,
     pub growing_to_bytes: Option<u64>,
     pub changing_to: Option<Parameters>,
 }

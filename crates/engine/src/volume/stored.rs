@@ -28,6 +28,8 @@ struct StoredRecord {
     created_with: Text,
     workload: Text,
     epoch: u64,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    provisional: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     growing_to_bytes: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -81,6 +83,7 @@ pub(crate) fn encode(record: &Record) -> Result<Vec<u8>, FormatError> {
         created_with: record.created_with.to_text(),
         workload: record.workload.clone(),
         epoch: record.epoch,
+        provisional: record.provisional,
         growing_to_bytes: record.growing_to_bytes,
         changing_to: record.changing_to.as_ref().map(Parameters::to_text),
     })
@@ -132,6 +135,7 @@ pub(crate) fn decode(id: VolumeId, bytes: &[u8]) -> Result<Record, FormatError> 
         created_with: parameters(&stored.created_with)?,
         workload: stored.workload,
         epoch: stored.epoch,
+        provisional: stored.provisional,
         growing_to_bytes: stored.growing_to_bytes,
         changing_to: stored.changing_to.as_ref().map(parameters).transpose()?,
     })
@@ -144,7 +148,8 @@ mod tests {
 
     const ID: &str = "3a6eb0790f39ac87-0badcafe-5f0c1b9e7d2a4c58b3e61a7f9d04c2e8";
     const READY: &str = include_str!("../../golden/format-1/record-changing.json");
-    const OTHERS: [&str; 3] = [
+    const OTHERS: [&str; 4] = [
+        include_str!("../../golden/format-1/record-provisional.json"),
         include_str!("../../golden/format-1/record-creating.json"),
         include_str!("../../golden/format-1/record-quarantined.json"),
         include_str!("../../golden/format-1/record-deleting.json"),

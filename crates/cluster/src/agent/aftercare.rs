@@ -1,0 +1,46 @@
+//! Confirming and formatting new volumes, while the scheduler has yet to notice them.
+//!
+//! Nothing depends on it: the first mount does both, and the controller confirms again.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use holdfast_engine::{Engine, VolumeId};
+use tokio::sync::{RwLock, mpsc};
+
+const MOST_WAITING: usize = 1024;
+const LOOK_EVERY: Duration = Duration::from_millis(20);
+const MOST_LOOKS: usize = 25;
+
+pub(super) struct Aftercare(mpsc::Sender<VolumeId>);
+
+impl Aftercare {
+    pub fn start(engine: Arc<Engine>, reserving: Arc<RwLock<()>>) -> Self {
+        let (sender, mut waiting) = mpsc::channel(MOST_WAITING);
+        tokio::spawn(async move {
+            while let Some(id) = waiting.recv().await {
+                give_way(&reserving).await;
+                let engine = Arc::clone(&engine);
+                let work = move || engine.confirm(id).and_then(|()| engine.format_ahead(id));
+                if let Ok(Err(error)) = tokio::task::spawn_blocking(work).await {
+                    tracing::info!(volume = %id, %error, "not formatted ahead of its first mount");
+                }
+            }
+        });
+        Self(sender)
+    }
+
+    pub fn confirm(&self, id: VolumeId) {
+        let _full = self.0.try_send(id);
+    }
+}
+
+/// Claims that have no volume yet need the disk more.
+async fn give_way(reserving: &RwLock<()>) {
+    for _ in 0..MOST_LOOKS {
+        if reserving.try_write().is_ok() {
+            return;
+        }
+        tokio::time::sleep(LOOK_EVERY).await;
+    }
+}

@@ -1,0 +1,179 @@
+//! What a node serves on the peer link.
+
+mod aftercare;
+mod reports;
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::{Stream, stream};
+use holdfast_csi::v1::controller_server::ControllerServer;
+use holdfast_csi::{Kind, MOST_REQUEST_BYTES, Plugin, status_of};
+use holdfast_engine::{Engine, Error, NotReserved, Prefer, VolumeId};
+use tokio::net::TcpListener;
+use tokio::sync::RwLock;
+use tonic::service::InterceptorLayer;
+use tonic::{Request, Response, Status};
+
+use self::aftercare::Aftercare;
+use crate::link::{self, Clients, Identity, LinkError};
+use crate::peer::agent_server::{Agent, AgentServer};
+use crate::peer::*;
+
+/// For changes that no call makes: the command line's, and other users of the disk.
+const LOOK_EVERY: Duration = Duration::from_secs(5);
+/// So that a burst of calls is not reported one by one.
+const REPORT_GAP: Duration = Duration::from_millis(200);
+const MOST_VOLUMES_TOGETHER: usize = 256;
+
+pub async fn serve(
+    plugin: Arc<Plugin>,
+    listener: TcpListener,
+    identity: Identity,
+) -> Result<(), LinkError> {
+    let csi = ControllerServer::new(holdfast_csi::Service(Arc::clone(&plugin)));
+    let reserving = Arc::default();
+    let aftercare = Aftercare::start(Arc::clone(&plugin.engine), Arc::clone(&reserving));
+    let agent = AgentServer::new(Service { plugin, reserving, aftercare });
+    let server = link::server()
+        .layer(InterceptorLayer::new(link::require_controller))
+        .add_service(csi.max_decoding_message_size(MOST_REQUEST_BYTES))
+        .add_service(agent.max_decoding_message_size(MOST_REQUEST_BYTES));
+    Ok(server.serve_with_incoming(link::accept(listener, identity, Clients::Certified)).await?)
+}
+
+struct Service {
+    plugin: Arc<Plugin>,
+    /// A reservation of several volumes runs alone, since it may take them back.
+    reserving: Arc<RwLock<()>>,
+    aftercare: Aftercare,
+}
+
+/// Runs on a thread that carries on if the caller gives up.
+async fn blocking<T: Send + 'static>(
+    plugin: &Arc<Plugin>,
+    work: impl FnOnce(&Plugin) -> Result<T, Status> + Send + 'static,
+) -> Result<T, Status> {
+    let plugin = Arc::clone(plugin);
+    let done = tokio::task::spawn_blocking(move || work(&plugin)).await;
+    done.map_err(|error| Status::internal(error.to_string()))?
+}
+
+fn id_in(request: &Request<VolumeReference>) -> Result<VolumeId, Status> {
+    let id = VolumeId::parse(&request.get_ref().volume_id);
+    id.ok_or_else(|| Status::invalid_argument("that is not a volume's id"))
+}
+
+fn reserve(engine: &Engine, request: &ReserveRequest) -> Result<ReserveResponse, Status> {
+    let wanted = request.volumes.iter().map(holdfast_csi::create_request);
+    match engine.reserve(&wanted.collect::<Result<Vec<_>, _>>()?) {
+        Ok(records) => Ok(ReserveResponse {
+            volumes: records.iter().map(holdfast_csi::created_volume).collect(),
+        }),
+        Err(NotReserved { index, cause }) => {
+            let name = request.volumes.get(index).map(|volume| volume.name.as_str());
+            tracing::warn!(name, error = %cause, "not reserved");
+            Err(if reports::is_about_this_node(&cause) {
+                Status::resource_exhausted(cause.to_string())
+            } else {
+                status_of(Kind::Create, &cause)
+            })
+        }
+    }
+}
+
+#[tonic::async_trait]
+impl Agent for Service {
+    type WatchStream = Pin<Box<dyn Stream<Item = Result<NodeState, Status>> + Send>>;
+
+    async fn watch(&self, _: Request<Empty>) -> Result<Response<Self::WatchStream>, Status> {
+        let start = (Arc::clone(&self.plugin), self.plugin.changes.subscribe(), None);
+        let states = stream::unfold(start, |(plugin, mut changes, last)| async move {
+            loop {
+                if last.is_some() {
+                    tokio::time::sleep(REPORT_GAP).await;
+                    let _ = tokio::time::timeout(LOOK_EVERY, changes.changed()).await;
+                }
+                let count = *changes.borrow_and_update();
+                let state =
+                    blocking(&plugin, move |plugin| Ok(reports::state(&plugin.engine, count)));
+                let state = state.await.ok()?;
+                if last.as_ref() != Some(&state) {
+                    return Some((Ok(state.clone()), (plugin, changes, Some(state))));
+                }
+            }
+        });
+        Ok(Response::new(Box::pin(states)))
+    }
+
+    async fn measure(&self, request: Request<MeasureRequest>) -> Result<Response<Room>, Status> {
+        let measure = move |plugin: &Plugin| Ok(reports::room(&plugin.engine, request.get_ref()));
+        blocking(&self.plugin, measure).await.map(Response::new)
+    }
+
+    async fn reserve(
+        &self,
+        request: Request<ReserveRequest>,
+    ) -> Result<Response<ReserveResponse>, Status> {
+        let lock = Arc::clone(&self.reserving);
+        let turn: Box<dyn Send> = match request.get_ref().volumes.len() {
+            0 | 1 => Box::new(lock.read_owned().await),
+            ..=MOST_VOLUMES_TOGETHER => Box::new(lock.write_owned().await),
+            _ => {
+                return Err(Status::invalid_argument(format!(
+                    "at most {MOST_VOLUMES_TOGETHER} volumes can be made together; use fewer claims"
+                )));
+            }
+        };
+        let work = move |plugin: &Plugin| {
+            let _turn = turn;
+            let outcome = reserve(&plugin.engine, request.get_ref());
+            plugin.note_change();
+            outcome
+        };
+        blocking(&self.plugin, work).await.map(Response::new)
+    }
+
+    async fn confirm(&self, request: Request<VolumeReference>) -> Result<Response<Empty>, Status> {
+        self.aftercare.confirm(id_in(&request)?);
+        Ok(Response::new(Empty {}))
+    }
+
+    async fn quarantine_orphan(
+        &self,
+        request: Request<VolumeReference>,
+    ) -> Result<Response<Empty>, Status> {
+        let id = id_in(&request)?;
+        let work = move |plugin: &Plugin| match plugin.engine.quarantine_orphan(id) {
+            Ok(true) => Ok(Response::new(Empty {})),
+            Ok(false) => Err(Status::failed_precondition("a claim has taken the volume")),
+            Err(error) => Err(status_of(Kind::Delete, &error)),
+        };
+        blocking(&self.plugin, work).await
+    }
+
+    async fn find(&self, request: Request<FindRequest>) -> Result<Response<FindResponse>, Status> {
+        let work = move |Plugin { engine, .. }: &Plugin| {
+            let id = engine.resolve(&request.get_ref().name, Prefer::Ready);
+            match id.and_then(|id| engine.status(id)) {
+                Ok(status) => Ok(status.is_live()),
+                Err(Error::NotFound(_) | Error::PoolUnavailable { .. }) => Ok(false),
+                // Several in quarantine, or else the call to make it will say what is wrong.
+                Err(Error::Ambiguous { ids, .. }) => {
+                    Ok(ids.iter().any(|id| engine.record(*id).is_ok()))
+                }
+                Err(error) => Err(status_of(Kind::Read, &error)),
+            }
+        };
+        blocking(&self.plugin, work).await.map(|exists| Response::new(FindResponse { exists }))
+    }
+
+    async fn inventory(
+        &self,
+        request: Request<InventoryRequest>,
+    ) -> Result<Response<InventoryResponse>, Status> {
+        let list = move |plugin: &Plugin| reports::inventory(&plugin.engine, request.get_ref());
+        blocking(&self.plugin, list).await.map(Response::new)
+    }
+}

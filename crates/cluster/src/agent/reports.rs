@@ -1,0 +1,93 @@
+//! From the engine's types to what the controller is told.
+
+use holdfast_csi::{Kind, status_of};
+use holdfast_engine::parameters::{Key, Parameters};
+use holdfast_engine::{Engine, Error, PoolStatus, VolumeId, VolumeStatus, WantedAccess};
+use tonic::Status;
+
+use crate::peer::*;
+
+const PAGE: usize = 500;
+
+/// Whether another node might do what this one cannot.
+pub(super) fn is_about_this_node(error: &Error) -> bool {
+    matches!(
+        error,
+        Error::NoSpace { .. }
+            | Error::TooLarge { .. }
+            | Error::UnknownPool(_)
+            | Error::PoolUnavailable { .. }
+            | Error::NoIoCgroup
+            | Error::UnfitIoCgroup { .. }
+    )
+}
+
+pub(super) fn state(engine: &Engine, changes: u64) -> NodeState {
+    let pool = |PoolStatus { spec, state }| match state {
+        Ok((uuid, capacity)) => Pool {
+            name: spec.name,
+            uuid: uuid.to_string(),
+            problem: String::new(),
+            size_bytes: capacity.total_bytes,
+            reserve_bytes: capacity.reserve_bytes,
+            available_bytes: capacity.available_thick_bytes,
+        },
+        Err(error) => Pool { name: spec.name, problem: error.to_string(), ..Pool::default() },
+    };
+    NodeState { pools: engine.pool_statuses().into_iter().map(pool).collect(), changes }
+}
+
+pub(super) fn room(engine: &Engine, request: &MeasureRequest) -> Room {
+    let measure = || -> Result<Room, Error> {
+        let parameters = Parameters::parse(&request.parameters)?;
+        let room = engine.room(WantedAccess::Filesystem(None), &parameters)?;
+        Ok(Room {
+            pool_uuid: engine.pool_uuid(&parameters.pool_name())?.to_string(),
+            available_bytes: room.available_bytes,
+            largest_bytes: room.largest_bytes,
+            obstacle: String::new(),
+        })
+    };
+    measure().unwrap_or_else(|error| Room { obstacle: error.to_string(), ..Room::default() })
+}
+
+/// A pool that cannot be read is left out; the node's state names it.
+pub(super) fn inventory(
+    engine: &Engine,
+    request: &InventoryRequest,
+) -> Result<InventoryResponse, Status> {
+    let listing = engine.list(VolumeId::parse(&request.after), PAGE, |_| true);
+    let listing = listing.map_err(|error| status_of(Kind::Read, &error))?;
+    let used_bytes = |status: &VolumeStatus| {
+        let mount = status.mounts.first().filter(|_| request.with_usage)?;
+        Some(engine.stats(status.id, &mount.path).ok()?.usage?.used_bytes)
+    };
+    let volumes = listing.volumes.iter().map(|status| volume(status, used_bytes(status)));
+    Ok(InventoryResponse { volumes: volumes.collect(), has_more: listing.has_more })
+}
+
+fn volume(status: &VolumeStatus, used_bytes: Option<u64>) -> VolumeReport {
+    let observed = VolumeReport {
+        id: status.id.to_string(),
+        pool: status.pool_name.clone(),
+        state: status.state_name().to_owned(),
+        allocated_bytes: status.allocated_bytes.unwrap_or(0),
+        used_bytes,
+        mounted: !status.mounts.is_empty(),
+        problems: status.problems.iter().map(ToString::to_string).collect(),
+        ..VolumeReport::default()
+    };
+    let Some(record) = &status.record else { return observed };
+    let workload = |key| record.workload.get(key).cloned().unwrap_or_default();
+    VolumeReport {
+        name: record.name.clone(),
+        size_bytes: record.size_bytes,
+        r#type: record.access.name().to_owned(),
+        failover_mode: record.parameters.text(Key::FailoverMode).unwrap_or_default(),
+        provisional: record.provisional,
+        age_seconds: record.created_at.elapsed().unwrap_or_default().as_secs(),
+        claim_namespace: workload("pvc/namespace"),
+        claim_name: workload("pvc/name"),
+        ..observed
+    }
+}

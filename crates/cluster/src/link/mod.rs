@@ -1,0 +1,37 @@
+//! The peer link: gRPC over mutual TLS.
+//!
+//! The controller holds the authority. It signs its own certificate, and one for each agent
+//! that proves its node with the orchestrator's token. Keys never leave their process.
+
+mod authority;
+mod credentials;
+mod enrollment;
+mod transport;
+
+pub use authority::Authority;
+pub use credentials::{Credentials, Identity, Peer};
+pub use enrollment::{Attestor, Introducer, Introduction, serve_enrollment, stay_enrolled};
+pub use transport::dial;
+pub(crate) use transport::{Clients, accept, require_controller, server};
+
+#[derive(Debug, thiserror::Error)]
+pub enum LinkError {
+    #[error("a certificate or key is unusable: {0}")]
+    Certificate(#[from] rcgen::Error),
+    #[error("the authority's certificate is not PEM: {0}")]
+    Pem(#[from] rustls::pki_types::pem::Error),
+    #[error("TLS cannot be set up: {0}")]
+    Tls(#[from] rustls::Error),
+    #[error("TLS cannot be set up: {0}")]
+    Verifier(#[from] rustls::server::VerifierBuilderError),
+    #[error(transparent)]
+    Name(#[from] rustls::pki_types::InvalidDnsNameError),
+    #[error("cannot connect to {address}: {cause}")]
+    Connect { address: std::net::SocketAddr, cause: std::io::Error },
+    #[error("the peer link failed: {}", crate::explain(.0))]
+    Transport(#[from] tonic::transport::Error),
+    #[error("{}", .0.message())]
+    Call(#[from] tonic::Status),
+    #[error("this process has no certificate yet")]
+    NoCertificate,
+}

@@ -1,0 +1,158 @@
+//! Making and taking connections.
+
+use std::io;
+use std::net::SocketAddr;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use futures_util::{Stream, StreamExt, stream};
+use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::time::timeout;
+use tokio_rustls::server::TlsStream;
+use tokio_rustls::{TlsAcceptor, TlsConnector};
+use tonic::transport::server::Connected;
+use tonic::transport::{Channel, Endpoint, Server};
+use tonic::{Request, Status};
+
+use super::{Credentials, Identity, LinkError, Peer};
+
+const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
+const MOST_HANDSHAKES: usize = 256;
+/// Together, how long a peer that has lost its power goes unnoticed.
+const PING_EVERY: Duration = Duration::from_secs(5);
+const PING_LIMIT: Duration = Duration::from_secs(10);
+
+/// One connection, which is not made again when it breaks: whatever the peer has said of
+/// itself on this channel is true of the process that answers the next call.
+pub async fn dial(
+    address: SocketAddr,
+    peer: Peer<'_>,
+    credentials: &Credentials,
+) -> Result<Channel, LinkError> {
+    let (connector, name) =
+        (TlsConnector::from(Arc::new(credentials.for_client()?)), peer.server_name()?);
+    let handshake = async {
+        let plain = TcpStream::connect(address).await?;
+        plain.set_nodelay(true)?;
+        connector.connect(name, plain).await
+    };
+    let secured = timeout(HANDSHAKE_LIMIT, handshake).await.unwrap_or_else(|late| Err(late.into()));
+    let mut once = Some(secured.map_err(|cause| LinkError::Connect { address, cause })?);
+    let hand_over = tower::service_fn(move |_| {
+        let ended = || io::Error::new(io::ErrorKind::NotConnected, "the connection has ended");
+        std::future::ready(once.take().map(TokioIo::new).ok_or_else(ended))
+    });
+    let endpoint = Endpoint::from_static("http://peer.holdfast")
+        .http2_keep_alive_interval(PING_EVERY)
+        .keep_alive_timeout(PING_LIMIT);
+    Ok(endpoint.connect_with_connector(hand_over).await?)
+}
+
+pub(crate) fn server() -> Server {
+    Server::builder()
+        .http2_keepalive_interval(Some(PING_EVERY))
+        .http2_keepalive_timeout(Some(PING_LIMIT))
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Clients {
+    Anybody,
+    Certified,
+}
+
+/// The connections whose handshake succeeds. Callers wait until this process has a certificate.
+pub(crate) fn accept(
+    listener: TcpListener,
+    identity: Identity,
+    clients: Clients,
+) -> impl Stream<Item = io::Result<Accepted>> {
+    let arrivals = stream::unfold(listener, |listener| async {
+        loop {
+            match listener.accept().await {
+                Ok(arrival) => return Some((arrival, listener)),
+                // Such as having no descriptors left, which passes.
+                Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
+            }
+        }
+    });
+    let greet = move |(plain, from): (TcpStream, SocketAddr)| {
+        let identity = identity.clone();
+        async move {
+            let secured = timeout(HANDSHAKE_LIMIT, handshake(plain, &identity, clients)).await;
+            let refusal = |error: &io::Error| {
+                tracing::warn!(%from, %error, "a peer's handshake failed");
+                identity.doubt.notify_one();
+            };
+            secured.ok()?.inspect_err(refusal).ok().map(Ok)
+        }
+    };
+    arrivals.map(greet).buffer_unordered(MOST_HANDSHAKES).filter_map(std::future::ready)
+}
+
+async fn handshake(
+    plain: TcpStream,
+    identity: &Identity,
+    clients: Clients,
+) -> io::Result<Accepted> {
+    identity.ready().await;
+    let config = identity.current().and_then(|credentials| credentials.for_server(clients));
+    plain.set_nodelay(true)?;
+    let acceptor = TlsAcceptor::from(Arc::new(config.map_err(io::Error::other)?));
+    acceptor.accept(plain).await.map(Accepted)
+}
+
+/// A node's certificate gives no right to another node's volumes.
+pub(crate) fn require_controller(request: Request<()>) -> Result<Request<()>, Status> {
+    match request.extensions().get() {
+        Some(Caller { is_controller: true }) => Ok(request),
+        _ => Err(Status::permission_denied("only the controller may call an agent")),
+    }
+}
+
+pub(crate) struct Accepted(TlsStream<TcpStream>);
+
+#[derive(Clone)]
+pub(crate) struct Caller {
+    is_controller: bool,
+}
+
+impl Connected for Accepted {
+    type ConnectInfo = Caller;
+
+    fn connect_info(&self) -> Caller {
+        let own = self.0.get_ref().1.peer_certificates().and_then(<[_]>::first);
+        Caller { is_controller: own.is_some_and(|own| Peer::Controller.is_named_in(own)) }
+    }
+}
+
+impl AsyncRead for Accepted {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        task: &mut Context,
+        into: &mut ReadBuf,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_read(task, into)
+    }
+}
+
+impl AsyncWrite for Accepted {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        task: &mut Context,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.0).poll_write(task, bytes)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, task: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_flush(task)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, task: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.0).poll_shutdown(task)
+    }
+}

@@ -1,0 +1,154 @@
+//! One connected agent.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use holdfast_csi::v1::controller_client::ControllerClient;
+use holdfast_csi::v1::*;
+use tonic::transport::Channel;
+use tonic::{Code, Response, Status};
+use uuid::Uuid;
+
+use crate::peer::agent_client::AgentClient;
+use crate::peer::*;
+
+/// For a node that answers pings while its disk hangs. The call itself carries on there.
+const CALL_LIMIT: Duration = Duration::from_secs(30);
+/// For obstacles that come and go while the pools stay as they are.
+const MEASURE_AGAIN_AFTER: Duration = Duration::from_secs(20);
+
+type Rooms = HashMap<BTreeMap<String, String>, (Room, Instant)>;
+
+/// Whether the node may still be doing what was asked.
+pub fn is_uncertain(status: &Status) -> bool {
+    use Code::*;
+    matches!(status.code(), Cancelled | DeadlineExceeded | Unavailable | Aborted | Unknown)
+}
+
+#[derive(Clone)]
+pub struct Member {
+    pub node: String,
+    pub state: Arc<NodeState>,
+    channel: Channel,
+    /// What it has measured in this state, by parameters.
+    rooms: Arc<Mutex<Rooms>>,
+}
+
+impl Member {
+    pub(crate) fn new(node: &str, state: NodeState, channel: Channel) -> Self {
+        Self { node: node.to_owned(), state: state.into(), channel, rooms: Arc::default() }
+    }
+
+    fn rooms(&self) -> MutexGuard<'_, Rooms> {
+        self.rooms.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The pools that it can read.
+    pub fn pools(&self) -> impl Iterator<Item = Uuid> {
+        self.state.pools.iter().filter_map(|pool| pool.uuid.parse().ok())
+    }
+
+    pub(crate) fn topology(&self) -> Topology {
+        holdfast_csi::topology::of_node(&self.node, self.pools())
+    }
+
+    pub(crate) fn csi(&self) -> ControllerClient<Channel> {
+        ControllerClient::new(self.channel.clone())
+    }
+
+    fn agent(&self) -> AgentClient<Channel> {
+        AgentClient::new(self.channel.clone())
+    }
+
+    /// Bounds a call, and tells the link's failures from the node's answers.
+    pub(crate) async fn answer<T>(
+        &self,
+        call: impl Future<Output = Result<Response<T>, Status>>,
+    ) -> Result<T, Status> {
+        let silent = |why: String| {
+            Status::unavailable(format!("the agent on {} did not answer: {why}", self.node))
+        };
+        let outcome = tokio::time::timeout(CALL_LIMIT, call).await;
+        match outcome.map_err(|late| silent(late.to_string()))? {
+            Ok(response) => Ok(response.into_inner()),
+            Err(status) => Err(match std::error::Error::source(&status) {
+                Some(cause) => silent(crate::explain(cause)),
+                None => Status::new(status.code(), status.message()),
+            }),
+        }
+    }
+
+    /// Its room for volumes that have these parameters.
+    pub async fn measure(&self, parameters: &BTreeMap<String, String>) -> Result<Room, Status> {
+        let known = self.rooms().get(parameters).cloned();
+        if let Some((room, _)) = known.filter(|(_, at)| at.elapsed() < MEASURE_AGAIN_AFTER) {
+            return Ok(room);
+        }
+        let request = MeasureRequest { parameters: parameters.clone().into_iter().collect() };
+        let room = self.answer(self.agent().measure(request)).await?;
+        self.rooms().insert(parameters.clone(), (room.clone(), Instant::now()));
+        Ok(room)
+    }
+
+    pub async fn reserve(&self, volumes: Vec<CreateVolumeRequest>) -> Result<Vec<Volume>, Status> {
+        let answer = self.answer(self.agent().reserve(ReserveRequest { volumes })).await;
+        self.rooms().clear();
+        Ok(answer?.volumes)
+    }
+
+    pub async fn delete(&self, id: &str) -> Result<(), Status> {
+        let request = DeleteVolumeRequest { volume_id: id.into(), ..Default::default() };
+        self.answer(self.csi().delete_volume(request)).await.map(drop)
+    }
+
+    pub async fn expand(
+        &self,
+        id: &str,
+        bytes: u64,
+    ) -> Result<ControllerExpandVolumeResponse, Status> {
+        let required_bytes = i64::try_from(bytes).unwrap_or(i64::MAX);
+        let request = ControllerExpandVolumeRequest {
+            volume_id: id.into(),
+            capacity_range: Some(CapacityRange { required_bytes, limit_bytes: 0 }),
+            ..Default::default()
+        };
+        self.answer(self.csi().controller_expand_volume(request)).await
+    }
+
+    pub async fn modify(&self, id: &str, changes: &BTreeMap<String, String>) -> Result<(), Status> {
+        let request = ControllerModifyVolumeRequest {
+            volume_id: id.into(),
+            mutable_parameters: changes.clone().into_iter().collect(),
+            ..Default::default()
+        };
+        self.answer(self.csi().controller_modify_volume(request)).await.map(drop)
+    }
+
+    pub async fn confirm(&self, id: &str) -> Result<(), Status> {
+        self.answer(self.agent().confirm(VolumeReference { volume_id: id.into() })).await.map(drop)
+    }
+
+    pub async fn quarantine_orphan(&self, id: &str) -> Result<(), Status> {
+        let volume = VolumeReference { volume_id: id.into() };
+        self.answer(self.agent().quarantine_orphan(volume)).await.map(drop)
+    }
+
+    pub(crate) async fn has_volume_named(&self, name: &str) -> Result<bool, Status> {
+        Ok(self.answer(self.agent().find(FindRequest { name: name.into() })).await?.exists)
+    }
+
+    pub async fn inventory(&self, with_usage: bool) -> Result<Vec<VolumeReport>, Status> {
+        let mut volumes: Vec<VolumeReport> = Vec::new();
+        loop {
+            let after = volumes.last().map(|last| last.id.clone()).unwrap_or_default();
+            let request = InventoryRequest { after, with_usage };
+            let page = self.answer(self.agent().inventory(request)).await?;
+            let is_last = !page.has_more || page.volumes.is_empty();
+            volumes.extend(page.volumes);
+            if is_last {
+                return Ok(volumes);
+            }
+        }
+    }
+}

@@ -1,0 +1,45 @@
+//! Every node's pools and volumes, as the controller serves them to `kubectl holdfast`.
+//! The two may be of different releases, so fields are only ever added.
+
+use futures_util::{StreamExt, stream};
+use serde::{Deserialize, Serialize};
+
+use crate::peer::{Pool, VolumeReport};
+use crate::{Directory, Member, Unroutable};
+
+const MOST_ASKED_AT_ONCE: usize = 64;
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct NodeReport {
+    pub name: String,
+    /// Why its volumes are not listed.
+    pub problem: Option<String>,
+    pub pools: Vec<Pool>,
+    pub volumes: Vec<VolumeReport>,
+}
+
+/// It leaves out the names that users chose, since the caller need not prove who it is.
+pub async fn gather(directory: &Directory) -> Vec<NodeReport> {
+    let nodes = stream::iter(directory.nodes());
+    nodes.map(|(name, member)| of_node(name, member)).buffered(MOST_ASKED_AT_ONCE).collect().await
+}
+
+fn without_names(volume: VolumeReport) -> VolumeReport {
+    let (name, claim_namespace, claim_name) = Default::default();
+    VolumeReport { name, claim_namespace, claim_name, ..volume }
+}
+
+async fn of_node(name: String, member: Result<Member, Unroutable>) -> NodeReport {
+    let mut report = NodeReport { name, ..NodeReport::default() };
+    let volumes = async {
+        let member = member?;
+        report.pools.clone_from(&member.state.pools);
+        member.inventory(true).await
+    };
+    match volumes.await {
+        Ok(volumes) => report.volumes = volumes.into_iter().map(without_names).collect(),
+        Err(status) => report.problem = Some(status.message().to_owned()),
+    }
+    report
+}

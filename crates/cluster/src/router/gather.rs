@@ -1,0 +1,62 @@
+//! The calls whose answer is made of every node's.
+
+use futures_util::future::try_join_all;
+use holdfast_csi::v1::*;
+use tonic::Status;
+
+use crate::Directory;
+
+/// Fails while any agent is out of reach: a list without its volumes would say that they are gone.
+pub(super) async fn list(
+    directory: &Directory,
+    request: &ListVolumesRequest,
+) -> Result<ListVolumesResponse, Status> {
+    let most = holdfast_csi::page_size(request)?;
+    let members =
+        directory.nodes().into_iter().map(|(_, member)| member).collect::<Result<Vec<_>, _>>()?;
+    if members.is_empty() {
+        return Err(Status::unavailable("no agent can be reached"));
+    }
+    let pages = members.iter().map(|member| async move {
+        member.answer(member.csi().list_volumes(request.clone())).await
+    });
+    let pages = try_join_all(pages).await?;
+    let has_more = pages.iter().any(|page| !page.next_token.is_empty());
+    let id = |entry: &list_volumes_response::Entry| {
+        entry.volume.as_ref().map(|volume| volume.volume_id.clone())
+    };
+    let mut entries: Vec<_> = pages.into_iter().flat_map(|page| page.entries).collect();
+    entries.sort_by_cached_key(id);
+    let has_more = has_more || entries.len() > most;
+    entries.truncate(most);
+    let last = entries.last().and_then(id).filter(|_| has_more);
+    Ok(ListVolumesResponse {
+        entries,
+        next_token: last.map(holdfast_csi::page_token).unwrap_or_default(),
+    })
+}
+
+pub(super) async fn capacity(
+    directory: &Directory,
+    request: &GetCapacityRequest,
+) -> Result<GetCapacityResponse, Status> {
+    let place = request.accessible_topology.as_slice();
+    let mut members = directory.members();
+    members.retain(|member| place.is_empty() || member.topology().is_within(place));
+    let answers = members.iter().map(|member| async move {
+        member.answer(member.csi().get_capacity(request.clone())).await
+    });
+    let answers = try_join_all(answers).await?;
+    Ok(GetCapacityResponse {
+        available_capacity: answers
+            .iter()
+            .map(|one| one.available_capacity)
+            .fold(0, i64::saturating_add),
+        maximum_volume_size: answers
+            .iter()
+            .filter_map(|one| one.maximum_volume_size)
+            .max()
+            .or(Some(0)),
+        minimum_volume_size: answers.iter().filter_map(|one| one.minimum_volume_size).min(),
+    })
+}

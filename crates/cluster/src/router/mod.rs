@@ -1,0 +1,130 @@
+//! CSI's controller calls for the whole cluster, each sent to the node that it concerns.
+
+mod create;
+mod gather;
+
+use std::sync::Arc;
+
+use holdfast_csi::MOST_REQUEST_BYTES;
+use holdfast_csi::v1::controller_server::{Controller, ControllerServer};
+use holdfast_csi::v1::identity_server::{Identity, IdentityServer};
+use holdfast_csi::v1::*;
+use holdfast_engine::VolumeId;
+use tokio::net::UnixListener;
+use tokio::sync::Mutex;
+use tokio_stream::wrappers::UnixListenerStream;
+use tonic::{Request, Response, Status};
+
+use crate::link::LinkError;
+use crate::{Directory, Member};
+
+#[derive(Clone)]
+pub struct Router {
+    directory: Directory,
+    /// Two calls for one name must not choose two nodes.
+    creating: Arc<Mutex<()>>,
+}
+
+impl Router {
+    pub fn new(directory: Directory) -> Self {
+        Self { directory, creating: Arc::default() }
+    }
+
+    pub async fn serve(self, listener: UnixListener) -> Result<(), LinkError> {
+        let served = tonic::transport::Server::builder()
+            .add_service(IdentityServer::new(self.clone()))
+            .add_service(ControllerServer::new(self).max_decoding_message_size(MOST_REQUEST_BYTES))
+            .serve_with_incoming(UnixListenerStream::new(listener));
+        Ok(served.await?)
+    }
+
+    fn holder(&self, volume_id: &str) -> Result<Member, Status> {
+        match VolumeId::parse(volume_id) {
+            Some(id) => Ok(self.directory.holder(id)?),
+            // No node has it, and all give the same answer to that.
+            None => self
+                .directory
+                .members()
+                .pop()
+                .ok_or_else(|| Status::unavailable("no agent can be reached")),
+        }
+    }
+}
+
+#[tonic::async_trait]
+impl Identity for Router {
+    async fn get_plugin_info(
+        &self,
+        _: Request<GetPluginInfoRequest>,
+    ) -> Result<Response<GetPluginInfoResponse>, Status> {
+        Ok(Response::new(holdfast_csi::plugin_info()))
+    }
+
+    async fn get_plugin_capabilities(
+        &self,
+        _: Request<GetPluginCapabilitiesRequest>,
+    ) -> Result<Response<GetPluginCapabilitiesResponse>, Status> {
+        Ok(Response::new(holdfast_csi::plugin_capabilities()))
+    }
+
+    async fn probe(&self, _: Request<ProbeRequest>) -> Result<Response<ProbeResponse>, Status> {
+        Ok(Response::new(ProbeResponse { ready: Some(!self.directory.members().is_empty()) }))
+    }
+}
+
+/// The `Controller` service, given the calls that name a volume and then the others.
+macro_rules! controller {
+    ({ $($method:ident($request:ty) -> $response:ty;)* } $($others:tt)*) => {
+        #[tonic::async_trait]
+        impl Controller for Router {
+            $(async fn $method(&self, request: Request<$request>) -> Result<Response<$response>, Status> {
+                let request = request.into_inner();
+                let holder = self.holder(&request.volume_id)?;
+                holder.answer(holder.csi().$method(request)).await.map(Response::new)
+            })*
+            $($others)*
+        }
+    };
+}
+
+controller! {
+    {
+        delete_volume(DeleteVolumeRequest) -> DeleteVolumeResponse;
+        validate_volume_capabilities(ValidateVolumeCapabilitiesRequest)
+            -> ValidateVolumeCapabilitiesResponse;
+        controller_expand_volume(ControllerExpandVolumeRequest) -> ControllerExpandVolumeResponse;
+        controller_get_volume(ControllerGetVolumeRequest) -> ControllerGetVolumeResponse;
+        controller_modify_volume(ControllerModifyVolumeRequest) -> ControllerModifyVolumeResponse;
+    }
+
+    async fn controller_get_capabilities(
+        &self,
+        _: Request<ControllerGetCapabilitiesRequest>,
+    ) -> Result<Response<ControllerGetCapabilitiesResponse>, Status> {
+        Ok(Response::new(holdfast_csi::controller_capabilities()))
+    }
+
+    async fn create_volume(
+        &self,
+        request: Request<CreateVolumeRequest>,
+    ) -> Result<Response<CreateVolumeResponse>, Status> {
+        let router = self.clone();
+        // A task of its own keeps the turn if the caller gives up.
+        let created = tokio::spawn(async move { router.create(request.into_inner()).await });
+        created.await.map_err(|error| Status::internal(error.to_string()))?.map(Response::new)
+    }
+
+    async fn list_volumes(
+        &self,
+        request: Request<ListVolumesRequest>,
+    ) -> Result<Response<ListVolumesResponse>, Status> {
+        gather::list(&self.directory, request.get_ref()).await.map(Response::new)
+    }
+
+    async fn get_capacity(
+        &self,
+        request: Request<GetCapacityRequest>,
+    ) -> Result<Response<GetCapacityResponse>, Status> {
+        gather::capacity(&self.directory, request.get_ref()).await.map(Response::new)
+    }
+}

@@ -1,0 +1,87 @@
+//! One replica of the controller, on Kubernetes.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::time::Duration;
+
+use holdfast_cluster::Directory;
+use holdfast_cluster::link::{Identity, serve_enrollment};
+use kube::Client;
+use tokio::net::TcpListener;
+use tokio::sync::watch;
+
+use crate::error::Result;
+use crate::leader::Candidate;
+use crate::{api, link, loops};
+
+const RESIGN_LIMIT: Duration = Duration::from_secs(3);
+
+pub struct Settings {
+    /// Tells this replica from the others.
+    pub name: String,
+    pub certificate_lifetime: Duration,
+    pub orphan_grace_period: Duration,
+}
+
+#[derive(Default)]
+pub struct Gauges {
+    pub is_leader: AtomicBool,
+    /// Volumes that were given to a claim and now have no PV. Only the leader counts them.
+    pub volumes_without_pv: AtomicUsize,
+}
+
+pub struct Controller {
+    pub settings: Settings,
+    pub identity: Identity,
+    pub directory: Directory,
+    pub gauges: Arc<Gauges>,
+}
+
+impl Controller {
+    /// Enrolls agents on `listener`, and runs the loops whenever it is the leader.
+    pub async fn run(&self, listener: TcpListener, stop: impl Future<Output = ()>) -> Result<()> {
+        let config = api::configuration().await?;
+        // Neither a flood of enrollments nor a burst of claims may cost the leader its Lease.
+        let for_link = api::for_calls(&config)?;
+        let mut candidate = Candidate::new(api::for_calls(&config)?, self.settings.name.clone());
+        let clients = loops::Clients {
+            calls: api::for_calls(&config)?,
+            watches: Client::try_from(config.clone())?,
+        };
+        let (authority, latest) = watch::channel(None);
+        let reviewer = link::TokenReviewer(api::for_calls(&config)?);
+        let enrolling = serve_enrollment(listener, self.identity.clone(), latest, reviewer);
+        let lifetime = self.settings.certificate_lifetime;
+        let agents = link::AgentPods::default();
+        tokio::select! {
+            ended = enrolling => ended?,
+            never = link::keep_authority(&for_link, lifetime, &self.identity, authority) => match never {},
+            never = agents.follow(clients.watches.clone(), &self.directory) => match never {},
+            never = async {
+                agents.filled().await;
+                self.lead_when_elected(&mut candidate, &clients).await
+            } => match never {},
+            () = stop => {}
+        }
+        tokio::time::timeout(RESIGN_LIMIT, candidate.resign()).await.unwrap_or(Ok(()))
+    }
+
+    async fn lead_when_elected(
+        &self,
+        candidate: &mut Candidate,
+        clients: &loops::Clients,
+    ) -> Infallible {
+        loop {
+            candidate.win().await;
+            tracing::info!("leading");
+            self.gauges.is_leader.store(true, Ordering::Relaxed);
+            tokio::select! {
+                never = Box::pin(loops::run(self, clients)) => match never {},
+                () = candidate.hold() => tracing::warn!("no longer leading"),
+            }
+            self.gauges.is_leader.store(false, Ordering::Relaxed);
+            self.gauges.volumes_without_pv.store(0, Ordering::Relaxed);
+        }
+    }
+}

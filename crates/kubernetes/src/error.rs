@@ -1,0 +1,51 @@
+use holdfast_cluster::link::LinkError;
+use holdfast_cluster::{Unroutable, explain};
+use holdfast_engine::text::BadValue;
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("no Kubernetes cluster is configured ({0}); run this in a Pod, or set KUBECONFIG")]
+    NoCluster(String),
+    #[error("Kubernetes: {}", describe(.0))]
+    Api(Box<kube::Error>),
+    #[error("{0} is missing; install Holdfast's chart, or upgrade it to put that back")]
+    NotInstalled(String),
+    #[error("the controller has not published its authority yet; check that it runs")]
+    NoAuthority,
+    #[error("Holdfast's controller does not answer; check its Pods in the namespace {0}")]
+    NoController(String),
+    #[error("there is no claim {name:?} in the namespace {namespace:?}; check the name and -n")]
+    NoSuchClaim { namespace: String, name: String },
+    #[error("an object is malformed: {0}")]
+    Malformed(#[from] serde_json::Error),
+    #[error("{}", .0.message())]
+    Agent(#[from] tonic::Status),
+    #[error(transparent)]
+    Size(#[from] BadValue),
+    #[error(transparent)]
+    Unroutable(#[from] Unroutable),
+    #[error(transparent)]
+    Link(#[from] LinkError),
+}
+
+impl From<kube::Error> for Error {
+    fn from(error: kube::Error) -> Self {
+        Self::Api(error.into())
+    }
+}
+
+impl Error {
+    /// Somebody else wrote the object first, which is routine.
+    pub(crate) fn is_conflict(&self) -> bool {
+        matches!(self, Self::Api(error) if matches!(&**error, kube::Error::Api(status) if status.is_conflict()))
+    }
+}
+
+fn describe(error: &kube::Error) -> String {
+    match error {
+        kube::Error::Api(status) => status.message.clone(),
+        other => explain(other),
+    }
+}

@@ -1,0 +1,11 @@
+//! What the peer link needs from Kubernetes.
+
+mod agents;
+mod authority;
+mod introducer;
+mod reviewer;
+
+pub(crate) use agents::AgentPods;
+pub(crate) use authority::keep_authority;
+pub use introducer::ClusterIntroducer;
+pub(crate) use reviewer::TokenReviewer;

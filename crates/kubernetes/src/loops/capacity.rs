@@ -1,0 +1,194 @@
+//! CSIStorageCapacity: the room on a node, for each class that the scheduler places.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use holdfast_cluster::Member;
+use holdfast_csi::DRIVER_NAME;
+use holdfast_csi::topology::pool_key;
+use k8s_openapi::api::storage::v1::CSIStorageCapacity;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use kube::api::{DeleteParams, Patch};
+use kube::{Api, ResourceExt};
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
+use uuid::Uuid;
+
+use super::Loops;
+use super::memory::Memory;
+use super::queue::Next;
+use crate::error::Result;
+use crate::names::CONTROLLER;
+use crate::{api, quantity};
+
+const NODE_ANNOTATION: &str = "holdfast.csi/node";
+const LOOK_EVERY: Duration = Duration::from_secs(60);
+/// Longer than the scheduler's longest pause between attempts.
+const CEILING_LASTS: Duration = Duration::from_secs(20);
+/// So that a burst of claims does not share the API server with a burst of these.
+const WRITE_AT_MOST_EVERY: Duration = Duration::from_millis(250);
+
+#[derive(Default)]
+pub struct State {
+    /// By node and class: a size above which the scheduler is to look elsewhere.
+    ceilings: Memory<(String, String), u64>,
+    /// By node: its count of changes when its room was last published.
+    published_at: Memory<String, u64>,
+    owner: Memory<(), OwnerReference>,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Offer {
+    pub node: String,
+    available_bytes: u64,
+    largest_bytes: u64,
+}
+
+impl Offer {
+    pub const SELECTOR: &str = "csi.storage.k8s.io/managed-by=holdfast-controller";
+
+    pub fn of(object: CSIStorageCapacity) -> Option<Self> {
+        let bytes = |size: &Option<_>| {
+            size.as_ref().and_then(|size| quantity::bytes(size).ok()).unwrap_or(0)
+        };
+        Some(Self {
+            node: object.annotations().get(NODE_ANNOTATION).cloned().unwrap_or_default(),
+            available_bytes: bytes(&object.capacity),
+            largest_bytes: bytes(&object.maximum_volume_size),
+        })
+    }
+
+    /// Within a hundredth: a pool that shares its disk drifts all the time.
+    fn is_near(&self, other: &Self) -> bool {
+        let near = |one: u64, other: u64| one.abs_diff(other) <= one.max(other) / 100;
+        near(self.available_bytes, other.available_bytes)
+            && near(self.largest_bytes, other.largest_bytes)
+    }
+}
+
+struct Wanted {
+    class: String,
+    pool: Uuid,
+    offer: Offer,
+}
+
+impl Wanted {
+    /// The class and the selector of an object cannot change, so they decide its name.
+    fn name(&self) -> String {
+        let digest = Sha256::digest(format!("{}/{}/{}", self.offer.node, self.class, self.pool));
+        format!("holdfast-{:032x}", digest.first_chunk().copied().map_or(0, u128::from_be_bytes))
+    }
+
+    fn object(&self, owner: &OwnerReference) -> Value {
+        json!({
+            "apiVersion": "storage.k8s.io/v1",
+            "kind": "CSIStorageCapacity",
+            "metadata": {
+                "name": self.name(),
+                "labels": {
+                    "csi.storage.k8s.io/drivername": DRIVER_NAME,
+                    "csi.storage.k8s.io/managed-by": CONTROLLER,
+                },
+                "annotations": {NODE_ANNOTATION: self.offer.node},
+                "ownerReferences": [owner],
+            },
+            "storageClassName": self.class,
+            "nodeTopology": {"matchLabels": {pool_key(self.pool): "true"}},
+            "capacity": self.offer.available_bytes.to_string(),
+            "maximumVolumeSize": self.offer.largest_bytes.to_string(),
+        })
+    }
+}
+
+impl Loops<'_> {
+    /// For a while, the scheduler sees no room on this node for a claim of this class and size.
+    pub(super) fn steer_away(&self, node: &str, class: &str, bytes: u64) {
+        let place = (node.to_owned(), class.to_owned());
+        self.capacity.ceilings.keep(place, bytes.saturating_sub(1), CEILING_LASTS);
+        self.capacity.published_at.forget(&node.to_owned());
+        self.queues.capacity.add(node);
+    }
+
+    pub(super) async fn publish_capacity(&self, node: &str) -> Result<Next> {
+        let next = self.write_capacity(node).await?;
+        tokio::time::sleep(WRITE_AT_MOST_EVERY).await;
+        Ok(next)
+    }
+
+    pub(super) async fn write_capacity(&self, node: &str) -> Result<Next> {
+        let mut present: BTreeMap<_, _> =
+            self.caches.offers.select(|offer| offer.node == node).into_iter().collect();
+        let api = Api::<CSIStorageCapacity>::default_namespaced(self.client.clone());
+        let mut next = Next::Done;
+        match self.agent(node) {
+            Err((_, Some(patience))) if !present.is_empty() => return Ok(Next::After(patience)),
+            Err(_) => {}
+            Ok(member) => {
+                let (all, look_again) = self.offers(&member).await?;
+                let changes = member.state.changes;
+                let may_drift = self.capacity.published_at.get(&member.node) == Some(changes);
+                for wanted in all {
+                    let is_good = |now: &Offer| {
+                        *now == wanted.offer || may_drift && now.is_near(&wanted.offer)
+                    };
+                    let namespaced =
+                        format!("{}/{}", self.client.default_namespace(), wanted.name());
+                    if !present.remove(&namespaced).is_some_and(|now| is_good(&now)) {
+                        let object = Patch::Apply(wanted.object(&self.owner().await?));
+                        api.patch(&wanted.name(), &api::as_controller().force(), &object).await?;
+                    }
+                }
+                // The end of a ceiling is no drift.
+                let span = if look_again < LOOK_EVERY {
+                    Duration::ZERO
+                } else {
+                    LOOK_EVERY.saturating_mul(5)
+                };
+                self.capacity.published_at.keep(member.node, changes, span);
+                next = Next::After(look_again);
+            }
+        }
+        for (_, name) in present.keys().filter_map(|key| key.split_once('/')) {
+            api.delete_opt(name, &DeleteParams::default()).await?;
+        }
+        Ok(next)
+    }
+
+    /// With the time until they change by themselves.
+    async fn offers(&self, member: &Member) -> Result<(Vec<Wanted>, Duration)> {
+        let (mut all, mut look_again) = (Vec::new(), LOOK_EVERY);
+        let Some(node) = self.caches.nodes.get(&member.node) else { return Ok((all, look_again)) };
+        for (name, class) in
+            self.caches.classes.select(|class| class.waits_for_a_pod && class.allows(&node))
+        {
+            let room = member.measure(&class.parameters).await?;
+            let is_usable = |pool: &Uuid| {
+                node.labels.contains_key(&pool_key(*pool))
+                    && self.directory.holder_of_pool(*pool).is_ok()
+            };
+            let Some(pool) = room.pool_uuid.parse().ok().filter(is_usable) else { continue };
+            let mut largest_bytes = room.largest_bytes;
+            if let Some((ceiling, left)) =
+                self.capacity.ceilings.recall(&(member.node.clone(), name.clone()))
+            {
+                (largest_bytes, look_again) = (largest_bytes.min(ceiling), look_again.min(left));
+            }
+            let offer = Offer {
+                node: member.node.clone(),
+                available_bytes: room.available_bytes,
+                largest_bytes,
+            };
+            all.push(Wanted { class: name, pool, offer });
+        }
+        Ok((all, look_again))
+    }
+
+    async fn owner(&self) -> Result<OwnerReference> {
+        if let Some(owner) = self.capacity.owner.get(&()) {
+            return Ok(owner);
+        }
+        let owner = api::installation(self.client).await?;
+        self.capacity.owner.keep((), owner.clone(), LOOK_EVERY);
+        Ok(owner)
+    }
+}

@@ -1,0 +1,213 @@
+//! Growing a claim's volume. The size that is being tried is written to the claim first, so
+//! that a new leader goes on with it, and a user can ask for less after a size that failed.
+
+use holdfast_cluster::is_uncertain;
+use holdfast_engine::text::size;
+use k8s_openapi::api::core::v1::PersistentVolumeClaim;
+use kube::ResourceExt;
+use serde_json::{Value, json};
+use tonic::{Code, Status};
+
+use super::memory::Memory;
+use super::queue::Next;
+use super::{Bound, INFEASIBLE_FOR, Loops, conditions};
+use crate::error::Result;
+use crate::{api, quantity};
+
+const RESIZING: &str = "Resizing";
+const FILESYSTEM_PENDING: &str = "FileSystemResizePending";
+const CONTROLLER_ERROR: &str = "ControllerResizeError";
+const NODE_ERROR: &str = "NodeResizeError";
+const NO_NODE_STEP: &str = "volume.kubernetes.io/node-expansion-not-required";
+
+#[derive(Default)]
+pub struct State {
+    /// By claim UID: a size that is not worth trying again yet.
+    infeasible: Memory<Option<String>, u64>,
+    /// Claims whose last attempt is known to have ended.
+    has_failed: Memory<Option<String>, ()>,
+}
+
+#[derive(Clone, Copy)]
+struct Progress<'a> {
+    state: &'a str,
+    requested: u64,
+    /// The size that was last tried.
+    allocated: Option<u64>,
+    of_volume: u64,
+    last_attempt_has_failed: bool,
+}
+
+impl Progress<'_> {
+    fn target(self) -> Option<u64> {
+        let allocated = self.allocated.unwrap_or(self.requested);
+        match self.state {
+            "ControllerResizeInProgress" if !self.last_attempt_has_failed => Some(allocated),
+            // It is kubelet's turn. A larger request waits until kubelet has finished.
+            "NodeResizePending" | "NodeResizeInProgress" => {
+                (self.of_volume < allocated).then_some(allocated)
+            }
+            "NodeResizeInfeasible" => Some(allocated),
+            _ => Some(self.requested),
+        }
+    }
+}
+
+fn state(name: Option<&str>) -> Value {
+    json!({"storage": name})
+}
+
+impl Loops<'_> {
+    pub(super) async fn expand(&self, key: &str) -> Result<Next> {
+        let Some(Bound { mut claim, volume, handle }) = self.read_bound(key).await? else {
+            return Ok(Next::Done);
+        };
+        let status = claim.status.clone().unwrap_or_default();
+        let states = status.allocated_resource_statuses.unwrap_or_default();
+        let progress = Progress {
+            state: states.get("storage").map_or("", String::as_str),
+            requested: quantity::requested(&claim)?,
+            allocated: quantity::storage(status.allocated_resources.as_ref()),
+            of_volume: volume
+                .spec
+                .as_ref()
+                .and_then(|spec| quantity::storage(spec.capacity.as_ref()))
+                .unwrap_or(0),
+            last_attempt_has_failed: self.expansion.has_failed.get(&claim.uid()).is_some(),
+        };
+        let wants_more =
+            quantity::storage(status.capacity.as_ref()).is_some_and(|has| progress.requested > has);
+        let Some(target) = progress.target().filter(|_| wants_more) else { return Ok(Next::Done) };
+        let held =
+            self.expansion.infeasible.recall(&claim.uid()).filter(|(size, _)| *size == target);
+        if let Some((_, left)) = held.filter(|_| progress.state.ends_with("Infeasible")) {
+            return Ok(Next::After(left));
+        }
+        if progress.allocated != Some(target) || progress.state.is_empty() {
+            claim = self.announce_growth(&claim, target).await?;
+        }
+        self.expansion.has_failed.forget(&claim.uid());
+        let grown = match async { self.holder(&handle)?.expand(&handle, target).await }.await {
+            Ok(grown) => grown,
+            Err(status) => return self.record_failed_growth(&claim, target, status).await,
+        };
+        if progress.state == "NodeResizeInfeasible" {
+            self.expansion.infeasible.keep(claim.uid(), target, INFEASIBLE_FOR);
+        }
+        let size = size::exact(u64::try_from(grown.capacity_bytes).unwrap_or(target));
+        api::patch(&self.volume_api(), &volume, json!({"spec": {"capacity": {"storage": size}}}))
+            .await?;
+        self.record_growth(&claim, &size, grown.node_expansion_required).await?;
+        Ok(Next::Done)
+    }
+
+    async fn announce_growth(
+        &self,
+        claim: &PersistentVolumeClaim,
+        target: u64,
+    ) -> Result<PersistentVolumeClaim> {
+        let message = format!("growing the volume to {}", size::rough(target));
+        let mut conditions =
+            conditions::remove(claim, &[FILESYSTEM_PENDING, CONTROLLER_ERROR, NODE_ERROR]);
+        conditions.push(conditions::set(claim, RESIZING, None, &message));
+        let changes = json!({
+            "metadata": {"annotations": {NO_NODE_STEP: null}},
+            "status": {
+                "allocatedResources": {"storage": size::exact(target)},
+                "allocatedResourceStatuses": state(Some("ControllerResizeInProgress")),
+                "conditions": conditions,
+            },
+        });
+        let announced =
+            api::patch_status(&self.claim_api(claim), claim, api::if_unchanged(claim, changes))
+                .await?;
+        self.events.normal(claim, RESIZING, message);
+        Ok(announced)
+    }
+
+    async fn record_growth(
+        &self,
+        claim: &PersistentVolumeClaim,
+        size: &str,
+        has_node_step: bool,
+    ) -> Result<()> {
+        let (changes, reason, message) = if has_node_step {
+            let message = "the volume has grown; its filesystem grows while a Pod has it mounted";
+            let mut conditions = conditions::remove(claim, &[CONTROLLER_ERROR]);
+            conditions.push(conditions::set(claim, FILESYSTEM_PENDING, None, message));
+            let status = json!({"allocatedResourceStatuses": state(Some("NodeResizePending")), "conditions": conditions});
+            (json!({"status": status}), "FileSystemResizeRequired", message)
+        } else {
+            let changes = json!({
+                "metadata": {"annotations": {NO_NODE_STEP: "true"}},
+                "status": {
+                    "capacity": {"storage": size},
+                    "allocatedResourceStatuses": state(None),
+                    "conditions": conditions::remove(claim, &[RESIZING, FILESYSTEM_PENDING, CONTROLLER_ERROR, NODE_ERROR]),
+                },
+            });
+            (changes, "VolumeResizeSuccessful", "the volume has grown")
+        };
+        api::patch_status(&self.claim_api(claim), claim, api::if_unchanged(claim, changes)).await?;
+        self.events.normal(claim, reason, message);
+        Ok(())
+    }
+
+    async fn record_failed_growth(
+        &self,
+        claim: &PersistentVolumeClaim,
+        target: u64,
+        status: Status,
+    ) -> Result<Next> {
+        self.events.warning(claim, "VolumeResizeFailed", status.message());
+        if is_uncertain(&status) {
+            return Err(status.into());
+        }
+        self.expansion.has_failed.keep(claim.uid(), (), INFEASIBLE_FOR);
+        let condition = conditions::set(claim, CONTROLLER_ERROR, None, status.message());
+        let mut changes = json!({"status": {"conditions": [condition]}});
+        let is_infeasible =
+            matches!(status.code(), Code::InvalidArgument | Code::OutOfRange | Code::NotFound);
+        if is_infeasible {
+            changes["status"]["allocatedResourceStatuses"] =
+                state(Some("ControllerResizeInfeasible"));
+            self.expansion.infeasible.keep(claim.uid(), target, INFEASIBLE_FOR);
+        }
+        api::patch_status(&self.claim_api(claim), claim, changes).await?;
+        if is_infeasible { Ok(Next::After(INFEASIBLE_FOR)) } else { Err(status.into()) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lower_request_counts_only_when_the_higher_one_has_surely_failed() {
+        let lowered = Progress {
+            state: "",
+            requested: 5,
+            allocated: Some(9),
+            of_volume: 1,
+            last_attempt_has_failed: false,
+        };
+        let running = Progress { state: "ControllerResizeInProgress", ..lowered };
+        assert_eq!(running.target(), Some(9));
+        assert_eq!(Progress { last_attempt_has_failed: true, ..running }.target(), Some(5));
+        assert_eq!(Progress { state: "ControllerResizeInfeasible", ..lowered }.target(), Some(5));
+    }
+
+    #[test]
+    fn a_higher_request_waits_for_kubelet() {
+        let raised = Progress {
+            state: "NodeResizePending",
+            requested: 9,
+            allocated: Some(5),
+            of_volume: 5,
+            last_attempt_has_failed: false,
+        };
+        assert_eq!(raised.target(), None);
+        assert_eq!(Progress { of_volume: 1, ..raised }.target(), Some(5));
+        assert_eq!(Progress { state: "", ..raised }.target(), Some(9));
+    }
+}

@@ -1,0 +1,202 @@
+//! What the caches keep of each object. Only a change of these facts wakes a loop.
+
+use std::collections::BTreeMap;
+
+use holdfast_csi::DRIVER_NAME;
+use k8s_openapi::api::core::v1 as core;
+use k8s_openapi::api::storage::v1::{StorageClass, VolumeAttributesClass};
+use kube::ResourceExt;
+
+use crate::names::{FINALIZER, PROVISIONED_BY};
+use crate::quantity;
+
+#[derive(PartialEq)]
+pub enum Claim {
+    Unbound(Box<core::PersistentVolumeClaim>),
+    /// Bound, and not yet as it asks to be. A claim that needs nothing is not kept at all.
+    Changing {
+        volume: String,
+        growth: Option<Growth>,
+        wanted_class: Option<String>,
+    },
+}
+
+#[derive(PartialEq)]
+pub struct Growth {
+    requested: u64,
+    capacity: u64,
+    state: Option<String>,
+}
+
+impl Claim {
+    pub fn of(mut claim: core::PersistentVolumeClaim) -> Option<Self> {
+        let Some(volume) = named(&claim.spec.as_ref()?.volume_name).map(str::to_owned) else {
+            claim.metadata.managed_fields = None;
+            return claim
+                .metadata
+                .deletion_timestamp
+                .is_none()
+                .then(|| Self::Unbound(claim.into()));
+        };
+        let status =
+            claim.status.as_ref().filter(|status| status.phase.as_deref() == Some("Bound"))?;
+        let capacity = quantity::storage(status.capacity.as_ref()).unwrap_or(u64::MAX);
+        let requested = quantity::requested(&claim).unwrap_or(0);
+        let state =
+            status.allocated_resource_statuses.as_ref().and_then(|states| states.get("storage"));
+        let growth =
+            (requested > capacity).then(|| Growth { requested, capacity, state: state.cloned() });
+        let wanted = named(&claim.spec.as_ref()?.volume_attributes_class_name);
+        let is_settled = wanted == named(&status.current_volume_attributes_class_name)
+            && status.modify_volume_status.is_none();
+        let wanted_class = (!is_settled).then(|| wanted.unwrap_or_default().to_owned());
+        (growth.is_some() || wanted_class.is_some()).then_some(Self::Changing {
+            volume,
+            growth,
+            wanted_class,
+        })
+    }
+
+    pub fn unbound(&self) -> Option<&core::PersistentVolumeClaim> {
+        if let Self::Unbound(claim) = self { Some(claim) } else { None }
+    }
+}
+
+/// Kubernetes takes an empty name for none.
+pub fn named(name: &Option<String>) -> Option<&str> {
+    name.as_deref().filter(|name| !name.is_empty())
+}
+
+/// A PV of Holdfast's.
+#[derive(Debug, PartialEq)]
+pub struct Volume {
+    pub handle: String,
+    pub phase: String,
+    /// Its policy is Delete, and no other provisioner claims to have made it.
+    pub is_ours_to_delete: bool,
+    pub has_finalizer: bool,
+    pub is_being_deleted: bool,
+}
+
+impl Volume {
+    pub fn of(volume: &core::PersistentVolume) -> Option<Self> {
+        let spec = volume.spec.as_ref()?;
+        let source = spec.csi.as_ref().filter(|source| source.driver == DRIVER_NAME)?;
+        Some(Self {
+            handle: source.volume_handle.clone(),
+            phase: volume
+                .status
+                .as_ref()
+                .and_then(|status| status.phase.clone())
+                .unwrap_or_default(),
+            is_ours_to_delete: spec.persistent_volume_reclaim_policy.as_deref() == Some("Delete")
+                && volume
+                    .annotations()
+                    .get(PROVISIONED_BY)
+                    .is_none_or(|maker| maker == DRIVER_NAME),
+            has_finalizer: volume.finalizers().iter().any(|finalizer| finalizer == FINALIZER),
+            is_being_deleted: volume.metadata.deletion_timestamp.is_some(),
+        })
+    }
+}
+
+/// A StorageClass of Holdfast's.
+#[derive(Default, PartialEq)]
+pub struct Class {
+    pub name: String,
+    pub parameters: BTreeMap<String, String>,
+    pub waits_for_a_pod: bool,
+    pub reclaim_policy: String,
+    pub mount_options: Vec<String>,
+    pub allowed_topologies: Vec<core::TopologySelectorTerm>,
+}
+
+impl Class {
+    pub fn of(class: StorageClass) -> Option<Self> {
+        (class.provisioner == DRIVER_NAME).then(|| Self {
+            name: class.name_any(),
+            parameters: class.parameters.unwrap_or_default(),
+            waits_for_a_pod: class.volume_binding_mode.as_deref() == Some("WaitForFirstConsumer"),
+            reclaim_policy: class.reclaim_policy.unwrap_or_else(|| "Delete".to_owned()),
+            mount_options: class.mount_options.unwrap_or_default(),
+            allowed_topologies: class.allowed_topologies.unwrap_or_default(),
+        })
+    }
+
+    pub fn allows(&self, node: &Node) -> bool {
+        let holds = |rule: &core::TopologySelectorLabelRequirement| {
+            node.labels.get(&rule.key).is_some_and(|value| rule.values.contains(value))
+        };
+        let matches = |term: &core::TopologySelectorTerm| {
+            term.match_label_expressions.as_ref().is_some_and(|rules| rules.iter().all(holds))
+        };
+        self.allowed_topologies.is_empty() || self.allowed_topologies.iter().any(matches)
+    }
+}
+
+/// A VolumeAttributesClass: its parameters, or why Holdfast cannot apply it.
+#[derive(PartialEq)]
+pub struct Attributes(pub Result<BTreeMap<String, String>, String>);
+
+impl Attributes {
+    pub fn of(class: VolumeAttributesClass) -> Option<Self> {
+        Some(Self(if class.driver_name == DRIVER_NAME {
+            Ok(class.parameters.unwrap_or_default())
+        } else {
+            let (name, driver) = (class.name_any(), &class.driver_name);
+            Err(format!(
+                "the VolumeAttributesClass {name} is for {driver}; name one for {DRIVER_NAME}"
+            ))
+        }))
+    }
+
+    pub fn missing(name: &str) -> String {
+        format!("the VolumeAttributesClass {name} does not exist; create it, or name another")
+    }
+}
+
+#[derive(PartialEq)]
+pub struct Node {
+    pub labels: BTreeMap<String, String>,
+    /// Not cordoned, and with no taint that keeps Pods away.
+    pub takes_any_pod: bool,
+}
+
+impl Node {
+    pub fn of(node: core::Node) -> Option<Self> {
+        let spec = node.spec.unwrap_or_default();
+        let is_tainted =
+            spec.taints.iter().flatten().any(|taint| taint.effect != "PreferNoSchedule");
+        let takes_any_pod = !is_tainted && spec.unschedulable != Some(true);
+        Some(Self { labels: node.metadata.labels.unwrap_or_default(), takes_any_pod })
+    }
+}
+
+/// A Pod that has claims and no node yet.
+#[derive(PartialEq)]
+pub struct WaitingPod {
+    /// As keys of the cache.
+    pub claims: Vec<String>,
+}
+
+impl WaitingPod {
+    pub const SELECTOR: &str = "spec.nodeName=";
+
+    pub fn of(pod: core::Pod) -> Option<Self> {
+        let mut claims: Vec<_> = claims_of(&pod)
+            .map(|name| format!("{}/{name}", pod.namespace().unwrap_or_default()))
+            .collect();
+        claims.sort();
+        claims.dedup();
+        (!claims.is_empty() && pod.metadata.deletion_timestamp.is_none()).then_some(Self { claims })
+    }
+}
+
+pub fn claims_of(pod: &core::Pod) -> impl Iterator<Item = String> {
+    let volumes = pod.spec.iter().flat_map(|spec| spec.volumes.iter().flatten());
+    volumes.filter_map(|volume| match (&volume.persistent_volume_claim, &volume.ephemeral) {
+        (Some(source), _) => Some(source.claim_name.clone()),
+        (None, Some(_)) => Some(format!("{}-{}", pod.name_any(), volume.name)),
+        (None, None) => None,
+    })
+}

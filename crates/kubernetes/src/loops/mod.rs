@@ -1,0 +1,183 @@
+//! The leader's work. Watches fill the caches and wake the queues; each queue has a module
+//! that brings one object to where it should be. All of it is one task, which ends with the lead.
+
+mod capacity;
+mod conditions;
+mod events;
+mod expand;
+pub(crate) mod facts;
+mod labels;
+mod memory;
+mod modify;
+mod orphans;
+mod provision;
+mod queue;
+mod reclaim;
+mod triggers;
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::{LocalBoxFuture, select_all};
+use holdfast_cluster::{Directory, Member, Unroutable};
+use holdfast_engine::VolumeId;
+use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
+use kube::{Api, Client, ResourceExt};
+use tonic::Status;
+
+use self::events::Events;
+use self::facts::{Attributes, Claim, Class, Node, Volume, WaitingPod};
+use self::memory::Stopwatches;
+use self::queue::Queue;
+use crate::Controller;
+use crate::error::Result;
+use crate::watch::Cache;
+
+/// Longer than an upgrade of an agent takes.
+const AGENT_MAY_BE_AWAY_FOR: Duration = Duration::from_secs(30);
+/// What is infeasible is tried again after this, since room may have been made.
+const INFEASIBLE_FOR: Duration = Duration::from_secs(300);
+
+pub struct Clients {
+    pub calls: Client,
+    pub watches: Client,
+}
+
+#[derive(Default)]
+struct Caches {
+    claims: Cache<Claim>,
+    volumes: Cache<Volume>,
+    classes: Cache<Class>,
+    attributes: Cache<Attributes>,
+    nodes: Cache<Node>,
+    pods: Cache<WaitingPod>,
+    offers: Cache<capacity::Offer>,
+}
+
+#[derive(Default)]
+struct Queues {
+    provision: Queue,
+    explain: Queue,
+    reclaim: Queue,
+    expand: Queue,
+    modify: Queue,
+    capacity: Queue,
+    labels: Queue,
+    orphans: Queue,
+}
+
+struct Loops<'a> {
+    controller: &'a Controller,
+    directory: &'a Directory,
+    client: &'a Client,
+    events: Events,
+    caches: Caches,
+    queues: Queues,
+    /// By node, since its agent could last be reached.
+    absences: Stopwatches,
+    provisioning: provision::State,
+    capacity: capacity::State,
+    reclaiming: reclaim::State,
+    expansion: expand::State,
+    modification: modify::State,
+    orphans: orphans::State,
+}
+
+type Forever<'a> = LocalBoxFuture<'a, Infallible>;
+
+pub async fn run(controller: &Controller, clients: &Clients) -> Infallible {
+    let (events, writing) = Events::new(clients.calls.clone());
+    let loops = Loops {
+        controller,
+        directory: &controller.directory,
+        client: &clients.calls,
+        events,
+        caches: Caches::default(),
+        queues: Queues::default(),
+        absences: Stopwatches::default(),
+        provisioning: Default::default(),
+        capacity: Default::default(),
+        reclaiming: Default::default(),
+        expansion: Default::default(),
+        modification: Default::default(),
+        orphans: Default::default(),
+    };
+    let mut all = loops.triggers(&clients.watches);
+    all.extend([writing.boxed_local(), loops.work().boxed_local()]);
+    select_all(all).await.0
+}
+
+impl Loops<'_> {
+    async fn work(&self) -> Infallible {
+        let Caches { claims, volumes, classes, attributes, nodes, pods, offers } = &self.caches;
+        tokio::join!(
+            claims.filled(),
+            volumes.filled(),
+            classes.filled(),
+            attributes.filled(),
+            nodes.filled(),
+            pods.filled(),
+            offers.filled(),
+        );
+        let Queues { provision, explain, reclaim, expand, modify, capacity, labels, orphans } =
+            &self.queues;
+        select_all([
+            provision.run("provision", async |claim| self.provision(claim).await).boxed_local(),
+            explain.run("explain", async |claim| self.explain_wait(claim).await).boxed_local(),
+            reclaim.run("reclaim", async |volume| self.reclaim(volume).await).boxed_local(),
+            expand.run("expand", async |claim| self.expand(claim).await).boxed_local(),
+            modify.run("modify", async |claim| self.modify(claim).await).boxed_local(),
+            capacity.run("capacity", async |node| self.publish_capacity(node).await).boxed_local(),
+            labels.run("labels", async |node| self.correct_labels(node).await).boxed_local(),
+            orphans.run("orphans", async |node| self.sweep(node).await).boxed_local(),
+        ])
+        .await
+        .0
+    }
+
+    fn volume_api(&self) -> Api<PersistentVolume> {
+        Api::all(self.client.clone())
+    }
+
+    fn claim_api(&self, claim: &PersistentVolumeClaim) -> Api<PersistentVolumeClaim> {
+        Api::namespaced(self.client.clone(), &claim.namespace().unwrap_or_default())
+    }
+
+    async fn read_claim(&self, key: &str) -> Result<Option<PersistentVolumeClaim>> {
+        let Some((namespace, name)) = key.split_once('/') else { return Ok(None) };
+        Ok(Api::namespaced(self.client.clone(), namespace).get_opt(name).await?)
+    }
+
+    /// A claim and its PV as they are now, if they are bound to each other and are Holdfast's.
+    async fn read_bound(&self, key: &str) -> Result<Option<Bound>> {
+        let Some(claim) = self.read_claim(key).await? else { return Ok(None) };
+        let name = claim.spec.as_ref().and_then(|spec| facts::named(&spec.volume_name));
+        let Some(name) = name else { return Ok(None) };
+        let Some(volume) = self.volume_api().get_opt(name).await? else { return Ok(None) };
+        let holder = volume.spec.as_ref().and_then(|spec| spec.claim_ref.as_ref()?.uid.clone());
+        let ours =
+            Volume::of(&volume).filter(|ours| ours.phase == "Bound" && holder == claim.uid());
+        Ok(ours.map(|Volume { handle, .. }| Bound { claim, volume, handle }))
+    }
+
+    fn holder(&self, handle: &str) -> std::result::Result<Member, Status> {
+        let id = VolumeId::parse(handle).ok_or_else(|| {
+            Status::not_found("the PV's volumeHandle is no id of a volume; write the PV anew")
+        })?;
+        Ok(self.directory.holder(id)?)
+    }
+
+    /// A node's agent. Or else why there is none, and how much longer that is no cause to act.
+    fn agent(&self, node: &str) -> std::result::Result<Member, (Unroutable, Option<Duration>)> {
+        let patience = || AGENT_MAY_BE_AWAY_FOR.checked_sub(self.absences.read(node));
+        let found = self.directory.member(node).map_err(|why| (why, patience()));
+        found.inspect(|_| self.absences.reset(node))
+    }
+}
+
+struct Bound {
+    claim: PersistentVolumeClaim,
+    volume: PersistentVolume,
+    handle: String,
+}

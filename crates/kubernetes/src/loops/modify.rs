@@ -1,0 +1,160 @@
+//! Applying the VolumeAttributesClass that a claim names.
+
+use holdfast_cluster::is_uncertain;
+use k8s_openapi::api::core::v1::PersistentVolumeClaim;
+use kube::ResourceExt;
+use serde_json::{Value, json};
+use tonic::{Code, Status};
+
+use super::facts::{Attributes, named};
+use super::memory::Memory;
+use super::queue::Next;
+use super::{Bound, INFEASIBLE_FOR, Loops, conditions};
+use crate::api;
+use crate::error::Result;
+
+const MODIFYING: &str = "ModifyingVolume";
+const MODIFY_ERROR: &str = "ModifyVolumeError";
+const FAILED: &str = "VolumeModifyFailed";
+
+#[derive(Default)]
+pub struct State {
+    /// By claim UID: the class that was refused, as it was then.
+    infeasible: Memory<Option<String>, std::rc::Rc<Attributes>>,
+    /// Claims whose last attempt is known to have ended.
+    has_failed: Memory<Option<String>, ()>,
+}
+
+impl Loops<'_> {
+    pub(super) async fn modify(&self, key: &str) -> Result<Next> {
+        let Some(bound) = self.read_bound(key).await? else { return Ok(Next::Done) };
+        let claim = &bound.claim;
+        let status = claim.status.clone().unwrap_or_default();
+        let wanted = claim.spec.as_ref().and_then(|spec| named(&spec.volume_attributes_class_name));
+        let progress = status.modify_volume_status.as_ref();
+        if progress.is_none() && wanted == named(&status.current_volume_attributes_class_name) {
+            return Ok(Next::Done);
+        }
+        let state = progress.map_or("", |progress| progress.status.as_str());
+        let recorded =
+            progress.and_then(|progress| named(&progress.target_volume_attributes_class_name));
+        // A change that may still be under way is finished before another begins.
+        let may_be_running = self.modification.has_failed.get(&claim.uid()).is_none();
+        let unfinished = recorded.filter(|name| {
+            state == "InProgress"
+                && (may_be_running || wanted.is_none())
+                && self.caches.attributes.get(name).is_some()
+        });
+        let Some(target) = unfinished.or(wanted) else { return self.cancel_change(claim).await };
+        let Some(attributes) = self.caches.attributes.get(target) else {
+            if state != "Pending" {
+                let pending = json!({"modifyVolumeStatus": {"status": "Pending"}});
+                self.write_status(claim, pending).await?;
+            }
+            self.events.warning(claim, FAILED, Attributes::missing(target));
+            return Ok(Next::After(INFEASIBLE_FOR));
+        };
+        let held = self
+            .modification
+            .infeasible
+            .recall(&claim.uid())
+            .filter(|(refused, _)| *refused == attributes);
+        if let Some((_, left)) = held.filter(|_| state == "Infeasible" && recorded == Some(target))
+        {
+            return Ok(Next::After(left));
+        }
+        if state != "InProgress" || recorded != Some(target) {
+            self.announce_change(claim, target).await?;
+        }
+        self.modification.has_failed.forget(&claim.uid());
+        let applied = async {
+            let changes = attributes.0.as_ref().map_err(Status::invalid_argument)?;
+            self.holder(&bound.handle)?.modify(&bound.handle, changes).await
+        };
+        match applied.await {
+            Ok(()) => self.record_change(&bound, target).await,
+            Err(status) => {
+                if status.code() == Code::InvalidArgument {
+                    self.modification.infeasible.keep(claim.uid(), attributes, INFEASIBLE_FOR);
+                }
+                self.record_failed_change(claim, status).await
+            }
+        }
+    }
+
+    async fn write_status(&self, claim: &PersistentVolumeClaim, status: Value) -> Result<()> {
+        let changes = api::if_unchanged(claim, json!({"status": status}));
+        api::patch_status(&self.claim_api(claim), claim, changes).await.map(drop)
+    }
+
+    async fn cancel_change(&self, claim: &PersistentVolumeClaim) -> Result<Next> {
+        let conditions = conditions::remove(claim, &[MODIFYING]);
+        if !conditions.is_empty() {
+            self.write_status(claim, json!({"conditions": conditions})).await?;
+            self.events.normal(claim, "VolumeModifyCanceled", "the volume stays as it is");
+        }
+        Ok(Next::Done)
+    }
+
+    async fn announce_change(&self, claim: &PersistentVolumeClaim, target: &str) -> Result<()> {
+        let message = format!("applying the VolumeAttributesClass {target}");
+        let status = json!({
+            "modifyVolumeStatus": {"status": "InProgress", "targetVolumeAttributesClassName": target},
+            "conditions": [conditions::set(claim, MODIFYING, None, &message)],
+        });
+        self.write_status(claim, status).await?;
+        self.events.normal(claim, "VolumeModify", message);
+        Ok(())
+    }
+
+    async fn record_change(
+        &self,
+        Bound { claim, volume, .. }: &Bound,
+        target: &str,
+    ) -> Result<Next> {
+        api::patch(
+            &self.volume_api(),
+            volume,
+            json!({"spec": {"volumeAttributesClassName": target}}),
+        )
+        .await?;
+        // Read again for its conditions, one of which is new.
+        let now = self.claim_api(claim).get(&claim.name_any()).await?;
+        if now.uid() == claim.uid() {
+            let status = json!({
+                "currentVolumeAttributesClassName": target,
+                "modifyVolumeStatus": null,
+                "conditions": conditions::remove(&now, &[MODIFYING, MODIFY_ERROR]),
+            });
+            self.write_status(&now, status).await?;
+            self.events.normal(
+                claim,
+                "VolumeModifySuccessful",
+                format!("the VolumeAttributesClass {target} is applied"),
+            );
+        }
+        // The claim may have named another class meanwhile.
+        Ok(Next::After(std::time::Duration::ZERO))
+    }
+
+    async fn record_failed_change(
+        &self,
+        claim: &PersistentVolumeClaim,
+        status: Status,
+    ) -> Result<Next> {
+        self.events.warning(claim, FAILED, status.message());
+        if !is_uncertain(&status) {
+            self.modification.has_failed.keep(claim.uid(), (), INFEASIBLE_FOR);
+        }
+        let reason = format!("{:?}", status.code());
+        let condition = conditions::set(claim, MODIFY_ERROR, Some(&reason), status.message());
+        let mut changes = json!({"status": {"conditions": [condition]}});
+        // Only this code promises that nothing was changed.
+        let is_infeasible = status.code() == Code::InvalidArgument;
+        if is_infeasible {
+            changes["status"]["modifyVolumeStatus"] = json!({"status": "Infeasible"});
+        }
+        api::patch_status(&self.claim_api(claim), claim, changes).await?;
+        if is_infeasible { Ok(Next::After(INFEASIBLE_FOR)) } else { Err(status.into()) }
+    }
+}

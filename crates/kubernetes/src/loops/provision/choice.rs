@@ -1,0 +1,194 @@
+//! Where claims fit: choosing a node for those that wait for no Pod, and sending those that
+//! were put on the wrong node back.
+
+use std::time::Duration;
+
+use futures_util::future::{join_all, try_join_all};
+use holdfast_cluster::Member;
+use holdfast_cluster::placement::{self, Misfit};
+use holdfast_csi::DRIVER_NAME;
+use kube::ResourceExt;
+use serde_json::json;
+
+use super::FAILED;
+use super::group::Group;
+use super::order::Order;
+use crate::api;
+use crate::error::Result;
+use crate::loops::Loops;
+use crate::loops::memory::Memory;
+use crate::loops::queue::Next;
+use crate::names::SELECTED_NODE;
+
+const LOOK_AGAIN_AFTER: Duration = Duration::from_secs(10);
+const REFUSAL_COUNTS_FOR: Duration = Duration::from_secs(30);
+/// Until a node's own report shows the volumes that were sent there.
+const REPORT_LAG: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub struct State {
+    /// By claim UID and node, with the reason.
+    refusals: Memory<(Option<String>, String), String>,
+    /// By node, the bytes that were just sent there.
+    sent: Memory<String, u64>,
+}
+
+/// The least room that one of the claims has on a node, or why they do not all fit there.
+type Verdict = std::result::Result<u64, Misfit>;
+
+impl Loops<'_> {
+    async fn judge(&self, member: &Member, orders: &[&Order]) -> Verdict {
+        let obstacle = |why: String| Misfit::Obstacle(why);
+        let rooms =
+            try_join_all(orders.iter().map(|order| member.measure(&order.parameters))).await;
+        let rooms = rooms.map_err(|status| obstacle(status.message().to_owned()))?;
+        placement::check(&orders.iter().map(|order| order.bytes).zip(&rooms).collect::<Vec<_>>())?;
+        self.ambiguity(member).map_or(Ok(()), |why| Err(obstacle(why)))?;
+        Ok(rooms.iter().map(|room| room.available_bytes).min().unwrap_or(0))
+    }
+
+    /// A volume in a pool that two nodes have could be looked for on the wrong one.
+    fn ambiguity(&self, member: &Member) -> Option<String> {
+        let twice = |pool| {
+            self.directory
+                .holder_of_pool(pool)
+                .err()
+                .filter(|why| matches!(why, holdfast_cluster::Unroutable::Twice { .. }))
+        };
+        member.pools().find_map(twice).map(|why| why.to_string())
+    }
+
+    fn is_allowed(&self, node: &str, orders: &[&Order]) -> bool {
+        self.caches
+            .nodes
+            .get(node)
+            .is_some_and(|node| orders.iter().all(|order| order.class.allows(&node)))
+    }
+
+    /// Of every node that has an agent and that the classes allow.
+    async fn survey(&self, orders: &[&Order]) -> Vec<(String, Verdict)> {
+        let nodes =
+            self.directory.nodes().into_iter().filter(|(node, _)| self.is_allowed(node, orders));
+        join_all(nodes.map(async |(node, member)| match member {
+            Ok(member) => (node, self.judge(&member, orders).await),
+            Err(why) => (node, Err(Misfit::Obstacle(why.to_string()))),
+        }))
+        .await
+    }
+
+    /// A reason, which the node itself cannot know, not to reserve the group's volumes there.
+    pub(super) async fn objection(&self, member: &Member, group: &Group<'_>) -> Option<String> {
+        if !self.is_allowed(&member.node, &group.all()) {
+            return Some("it is outside the class's allowedTopologies".to_owned());
+        }
+        if group.expected.is_empty() {
+            return self.ambiguity(member);
+        }
+        self.judge(member, &group.all()).await.err().map(|misfit| misfit.to_string())
+    }
+
+    /// The choice is written to the claim first, so that a new leader makes the same one.
+    pub(super) async fn choose_node(&self, order: &Order) -> Result<Next> {
+        let (claim, State { refusals, sent }) = (&order.claim, &self.provisioning.choices);
+        // Kubernetes sets it when it has found no existing PV for the claim.
+        let keys = [
+            "volume.kubernetes.io/storage-provisioner",
+            "volume.beta.kubernetes.io/storage-provisioner",
+        ];
+        if keys
+            .iter()
+            .find_map(|key| claim.annotations().get(*key))
+            .is_none_or(|driver| driver != DRIVER_NAME)
+        {
+            return Ok(Next::Done);
+        }
+        let mut verdicts = self.survey(&[order]).await;
+        for (node, verdict) in &mut verdicts {
+            if let Some(why) = refusals.get(&(claim.uid(), node.clone())) {
+                *verdict = Err(Misfit::Obstacle(why));
+            }
+        }
+        let sent_to = |node: &String| sent.get(node).unwrap_or(0);
+        let fitting =
+            verdicts.iter().filter_map(|(node, verdict)| Some((node, *verdict.as_ref().ok()?)));
+        let best = fitting.max_by_key(|(node, room)| {
+            let is_open = self.caches.nodes.get(node).is_some_and(|node| node.takes_any_pod);
+            (is_open, room.saturating_sub(sent_to(node)))
+        });
+        let Some((node, _)) = best else {
+            self.events.warning(claim, FAILED, fits_nowhere(&[order], &verdicts));
+            return Ok(Next::After(LOOK_AGAIN_AFTER));
+        };
+        let span = sent.recall(node).map_or(REPORT_LAG, |(_, left)| left);
+        sent.keep(node.clone(), sent_to(node).saturating_add(order.bytes), span);
+        self.select_node(order, Some(node)).await?;
+        Ok(Next::Done)
+    }
+
+    async fn select_node(&self, Order { claim, .. }: &Order, node: Option<&str>) -> Result<()> {
+        let changes =
+            api::if_unchanged(claim, json!({"metadata": {"annotations": {SELECTED_NODE: node}}}));
+        api::patch(&self.claim_api(claim), claim, changes).await.map(drop)
+    }
+
+    pub(super) async fn give_back(&self, node: &str, group: &Group<'_>, why: &str) -> Result<()> {
+        let all = group.all();
+        let verdicts = self.survey(&all).await;
+        let fits_elsewhere =
+            verdicts.iter().any(|(other, verdict)| other != node && verdict.is_ok());
+        // The scheduler compares each claim with the room by itself, and forgets refusals.
+        if let Some(largest) = all.iter().max_by_key(|order| order.bytes).filter(|_| fits_elsewhere)
+        {
+            let is_trap = |(other, verdict): &&(String, Verdict)| match verdict {
+                Err(Misfit::TooLarge { .. }) if all.len() == 1 => false,
+                Err(Misfit::OnlyApart { .. }) => true,
+                _ => other == node,
+            };
+            for (trap, _) in verdicts.iter().filter(is_trap) {
+                self.steer_away(trap, &largest.class.name, largest.bytes);
+            }
+        }
+        if let Err(error) = self.write_capacity(node).await {
+            tracing::warn!(node, %error, "the scheduler may choose the node again");
+        }
+        let message = match fits_elsewhere || verdicts.iter().any(|(_, verdict)| verdict.is_ok()) {
+            true if all.len() == 1 => {
+                format!("{node} cannot take the claim, which will be placed anew: {why}")
+            }
+            true => format!(
+                "{node} cannot take all of the Pod's claims, which will be placed anew: {why}"
+            ),
+            false => fits_nowhere(&all, &verdicts),
+        };
+        let given_back = group.selected.iter().map(|order| {
+            let refusal = (order.claim.uid(), node.to_owned());
+            self.provisioning.choices.refusals.keep(refusal, why.to_owned(), REFUSAL_COUNTS_FOR);
+            self.events.warning(&order.claim, FAILED, &message);
+            self.select_node(order, None)
+        });
+        join_all(given_back).await.into_iter().collect()
+    }
+
+    pub(super) async fn explain_lack_of_room(&self, key: &str, order: &Order) -> Next {
+        let Some(pod) = self.pods_waiting_for(key).pop() else { return Next::Done };
+        let orders = self.orders_of(&pod);
+        let orders: Vec<_> = orders.iter().collect();
+        let verdicts = self.survey(&orders).await;
+        if verdicts.iter().all(|(_, verdict)| verdict.is_err()) {
+            self.events.warning(&order.claim, FAILED, fits_nowhere(&orders, &verdicts));
+        }
+        Next::After(LOOK_AGAIN_AFTER.saturating_mul(6))
+    }
+}
+
+fn fits_nowhere(orders: &[&Order], verdicts: &[(String, Verdict)]) -> String {
+    let reason = |(node, verdict): &(String, Verdict)| {
+        Some((node.clone(), verdict.as_ref().err()?.to_string()))
+    };
+    let reasons = placement::summarize(&verdicts.iter().filter_map(reason).collect::<Vec<_>>());
+    let subject = match orders.len() {
+        1 => "the claim fits".to_owned(),
+        count => format!("the Pod's {count} claims fit together"),
+    };
+    format!("{subject} on no node ({reasons})")
+}

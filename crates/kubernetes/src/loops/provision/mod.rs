@@ -1,0 +1,146 @@
+//! Giving claims their volumes.
+//!
+//! The node reserves the volumes of one Pod together, as provisional ones. Each is confirmed once
+//! its PV is stored. Whatever is cut off in between is done again, or found as an orphan.
+
+mod choice;
+mod group;
+mod order;
+
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use holdfast_cluster::Member;
+use holdfast_csi::v1::Volume;
+use kube::ResourceExt;
+use kube::api::PostParams;
+use tonic::Code;
+
+pub(super) use self::order::volume_name;
+use self::order::{Order, Unfit};
+use super::memory::Memory;
+use super::queue::Next;
+use super::{INFEASIBLE_FOR, Loops, facts};
+use crate::error::{Error, Result};
+
+const FAILED: &str = "ProvisioningFailed";
+const AGENT_RETRY: Duration = Duration::from_secs(1);
+/// Time for a new PV to reach the cache.
+const CACHE_LAG: Duration = Duration::from_secs(30);
+
+#[derive(Default)]
+pub struct State {
+    groups: group::State,
+    choices: choice::State,
+    just_stored: Memory<String, ()>,
+}
+
+impl Loops<'_> {
+    /// What this claim asks of Holdfast, if it asks anything and has no PV yet.
+    fn order(&self, key: &str) -> Option<std::result::Result<Order, Unfit>> {
+        let cached = self.caches.claims.get(key)?;
+        let claim = cached.unbound()?;
+        let legacy = claim.annotations().get("volume.beta.kubernetes.io/storage-class");
+        let class = self
+            .caches
+            .classes
+            .get(legacy.or(claim.spec.as_ref()?.storage_class_name.as_ref())?)?;
+        let name = volume_name(claim);
+        let has_pv = self.caches.volumes.get(&name).is_some()
+            || self.provisioning.just_stored.get(&name).is_some();
+        (!has_pv).then(|| Order::new(claim, class, |name| self.caches.attributes.get(name)))
+    }
+
+    pub(super) async fn provision(&self, key: &str) -> Result<Next> {
+        let Some(Ok(order)) = self.order(key) else { return Ok(Next::Done) };
+        let Some(node) = order.selected_node() else {
+            return if order.class.waits_for_a_pod {
+                Ok(Next::Done)
+            } else {
+                self.choose_node(&order).await
+            };
+        };
+        let group = match self.gather(key, &order).await? {
+            Ok(group) => group,
+            Err(wait) => return Ok(Next::After(wait)),
+        };
+        let refusal = match self.agent(node) {
+            _ if self.caches.nodes.get(node).is_none() => "there is no such node".to_owned(),
+            Err((why, Some(_))) => {
+                self.events.warning(&order.claim, FAILED, why);
+                return Ok(Next::After(AGENT_RETRY));
+            }
+            Err((why, None)) => why.to_string(),
+            Ok(member) => match self.reserve(&member, &group).await {
+                Ok(()) => return Ok(Next::Done),
+                Err(Error::Agent(status)) if status.code() == Code::ResourceExhausted => {
+                    status.message().to_owned()
+                }
+                Err(error) => {
+                    self.events.warning(&order.claim, FAILED, &error);
+                    let is_hopeless = matches!(&error, Error::Agent(status) if status.code() == Code::InvalidArgument);
+                    return if is_hopeless { Ok(Next::After(INFEASIBLE_FOR)) } else { Err(error) };
+                }
+            },
+        };
+        self.give_back(node, &group, &refusal).await?;
+        Ok(Next::Done)
+    }
+
+    async fn reserve(&self, member: &Member, group: &group::Group<'_>) -> Result<()> {
+        if let Some(why) = self.objection(member, group).await {
+            return Err(tonic::Status::resource_exhausted(why).into());
+        }
+        let orders = &group.selected;
+        let volumes =
+            member.reserve(orders.iter().map(|order| order.request.clone()).collect()).await?;
+        let stored =
+            orders.iter().zip(&volumes).map(|(order, volume)| self.store(member, order, volume));
+        join_all(stored).await.into_iter().collect()
+    }
+
+    /// Also if the claim has gone meanwhile: Kubernetes then releases the PV, which reclaims it.
+    async fn store(&self, member: &Member, order: &Order, volume: &Volume) -> Result<()> {
+        let (api, name) = (self.volume_api(), volume_name(&order.claim));
+        let stored = match api
+            .create(&PostParams::default(), &order.persistent_volume(volume)?)
+            .await
+        {
+            Err(kube::Error::Api(status)) if status.is_already_exists() => api.get(&name).await?,
+            created => created?,
+        };
+        self.provisioning.just_stored.keep(name.clone(), (), CACHE_LAG);
+        // If an earlier leader's PV names a volume on another node, this one is an orphan.
+        if facts::Volume::of(&stored).is_some_and(|stored| stored.handle == volume.volume_id) {
+            self.events.normal(
+                &order.claim,
+                "ProvisioningSucceeded",
+                format!("made {name} on {}", member.node),
+            );
+            member.confirm(&volume.volume_id).await?;
+        }
+        Ok(())
+    }
+
+    /// Says on a claim why it gets no volume, where the scheduler says little or nothing.
+    pub(super) async fn explain_wait(&self, key: &str) -> Result<Next> {
+        let (Some(cached), Some(order)) = (self.caches.claims.get(key), self.order(key)) else {
+            return Ok(Next::Done);
+        };
+        let Some(claim) = cached.unbound() else { return Ok(Next::Done) };
+        match order {
+            Err(Unfit::Populated(message)) => {
+                self.events.normal(claim, "Provisioning", message);
+                Ok(Next::Done)
+            }
+            Err(Unfit::Invalid(why)) => {
+                self.events.warning(claim, FAILED, why);
+                Ok(Next::After(INFEASIBLE_FOR))
+            }
+            Ok(order) if order.class.waits_for_a_pod && order.selected_node().is_none() => {
+                Ok(self.explain_lack_of_room(key, &order).await)
+            }
+            Ok(_) => Ok(Next::Done),
+        }
+    }
+}

@@ -1,0 +1,241 @@
+//! From a claim and its class to the request for a volume, and from the volume to its PV.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use holdfast_csi::DRIVER_NAME;
+use holdfast_csi::v1::volume_capability::access_mode::Mode;
+use holdfast_csi::v1::volume_capability::{AccessMode, AccessType, BlockVolume, MountVolume};
+use holdfast_csi::v1::{CapacityRange, CreateVolumeRequest, Topology, Volume, VolumeCapability};
+use holdfast_engine::Access;
+use holdfast_engine::text::size;
+use k8s_openapi::api::core::v1::{
+    PersistentVolume, PersistentVolumeClaim, PersistentVolumeClaimSpec,
+};
+use kube::{Resource, ResourceExt};
+use serde_json::json;
+
+use crate::loops::facts::{Attributes, Class, named};
+use crate::names::{FINALIZER, PROVISIONED_BY, SELECTED_NODE};
+use crate::quantity;
+
+/// Of the volume and of its PV.
+pub fn volume_name(claim: &PersistentVolumeClaim) -> String {
+    format!("pvc-{}", claim.uid().unwrap_or_default())
+}
+
+/// Why no node could make this claim's volume.
+#[derive(Debug, PartialEq)]
+pub enum Unfit {
+    /// A populator makes the volume, through a claim of its own.
+    Populated(String),
+    Invalid(String),
+}
+
+pub struct Order {
+    pub claim: PersistentVolumeClaim,
+    pub class: Rc<Class>,
+    pub bytes: u64,
+    /// The class's, with those of the VolumeAttributesClass over them.
+    pub parameters: BTreeMap<String, String>,
+    pub request: CreateVolumeRequest,
+    access: Access,
+}
+
+impl Order {
+    pub fn new(
+        claim: &PersistentVolumeClaim,
+        class: Rc<Class>,
+        attributes: impl Fn(&str) -> Option<Rc<Attributes>>,
+    ) -> Result<Self, Unfit> {
+        let spec = claim.spec.clone().unwrap_or_default();
+        refuse_unsupported(&spec)?;
+        let changes = match named(&spec.volume_attributes_class_name) {
+            Some(name) => attributes(name)
+                .map_or_else(|| Err(Attributes::missing(name)), |found| found.0.clone()),
+            None => Ok(BTreeMap::new()),
+        };
+        let bytes = quantity::requested(claim).map_err(|bad| Unfit::Invalid(bad.to_string()))?;
+        let names = [
+            ("pvc/name", claim.name_any()),
+            ("pvc/namespace", claim.namespace().unwrap_or_default()),
+            ("pv/name", volume_name(claim)),
+        ];
+        let names = names.map(|(key, name)| (format!("csi.storage.k8s.io/{key}"), name));
+        let request = CreateVolumeRequest {
+            name: volume_name(claim),
+            capacity_range: Some(CapacityRange {
+                required_bytes: bytes.try_into().unwrap_or(i64::MAX),
+                limit_bytes: 0,
+            }),
+            volume_capabilities: spec
+                .access_modes
+                .iter()
+                .flatten()
+                .map(|mode| capability(mode, &spec, &class))
+                .collect(),
+            parameters: class.parameters.clone().into_iter().chain(names).collect(),
+            mutable_parameters: changes.map_err(Unfit::Invalid)?.into_iter().collect(),
+            ..CreateVolumeRequest::default()
+        };
+        let read = holdfast_csi::create_request(&request)
+            .map_err(|status| Unfit::Invalid(status.message().to_owned()))?;
+        let (access, parameters) =
+            (read.access.settle(&read.parameters), read.parameters.to_text());
+        Ok(Self { claim: claim.clone(), class, bytes, parameters, request, access })
+    }
+
+    pub fn selected_node(&self) -> Option<&str> {
+        self.claim
+            .annotations()
+            .get(SELECTED_NODE)
+            .map(String::as_str)
+            .filter(|node| !node.is_empty())
+    }
+
+    pub fn persistent_volume(&self, volume: &Volume) -> serde_json::Result<PersistentVolume> {
+        let Self { claim, class, .. } = self;
+        let spec = claim.spec.clone().unwrap_or_default();
+        let term = |place: &Topology| {
+            let rule = |(key, value)| json!({"key": key, "operator": "In", "values": [value]});
+            json!({"matchExpressions": place.segments.iter().map(rule).collect::<Vec<_>>()})
+        };
+        let terms: Vec<_> = volume.accessible_topology.iter().map(term).collect();
+        serde_json::from_value(json!({
+            "metadata": {
+                "name": volume_name(claim),
+                "annotations": {
+                    PROVISIONED_BY: DRIVER_NAME,
+                    "volume.kubernetes.io/provisioner-deletion-secret-name": "",
+                    "volume.kubernetes.io/provisioner-deletion-secret-namespace": "",
+                },
+                "finalizers": (class.reclaim_policy == "Delete").then_some([FINALIZER]),
+            },
+            "spec": {
+                "claimRef": claim.object_ref(&()),
+                "capacity": {"storage": size::exact(volume.capacity_bytes.try_into().unwrap_or(self.bytes))},
+                "accessModes": spec.access_modes,
+                "volumeMode": spec.volume_mode,
+                "volumeAttributesClassName": named(&spec.volume_attributes_class_name),
+                "storageClassName": class.name,
+                "persistentVolumeReclaimPolicy": class.reclaim_policy,
+                "mountOptions": class.mount_options,
+                "csi": {
+                    "driver": DRIVER_NAME,
+                    "volumeHandle": volume.volume_id,
+                    "fsType": (self.access != Access::Block).then(|| self.access.name()),
+                    "volumeAttributes": volume.volume_context,
+                },
+                "nodeAffinity": {"required": {"nodeSelectorTerms": terms}},
+            },
+        }))
+    }
+}
+
+fn refuse_unsupported(spec: &PersistentVolumeClaimSpec) -> Result<(), Unfit> {
+    let invalid = |why: &str| Err(Unfit::Invalid(why.to_owned()));
+    let source = spec.data_source.as_ref().map(|source| source.kind.as_str());
+    match source.or(spec.data_source_ref.as_ref().map(|source| source.kind.as_str())) {
+        Some("PersistentVolumeClaim" | "VolumeSnapshot") => {
+            return invalid(
+                "a volume cannot be made from another or from a snapshot; remove dataSource",
+            );
+        }
+        Some(kind) => {
+            return Err(Unfit::Populated(format!(
+                "waiting for the populator of {kind} to fill a volume"
+            )));
+        }
+        None => {}
+    }
+    if spec.selector.is_some() {
+        return invalid(
+            "a claim with a selector binds only to a PV that exists; remove the selector",
+        );
+    }
+    match spec.access_modes.iter().flatten().find(|mode| mode.ends_with("Many")) {
+        Some(mode) => invalid(&format!(
+            "{mode} is not possible, since a volume is on one node's disks; use ReadWriteOnce"
+        )),
+        None => Ok(()),
+    }
+}
+
+fn capability(mode: &str, spec: &PersistentVolumeClaimSpec, class: &Class) -> VolumeCapability {
+    let mode = if mode == "ReadWriteOncePod" {
+        Mode::SingleNodeSingleWriter
+    } else {
+        Mode::SingleNodeMultiWriter
+    };
+    let access_type = match spec.volume_mode.as_deref() {
+        Some("Block") => AccessType::Block(BlockVolume {}),
+        _ => AccessType::Mount(MountVolume {
+            mount_flags: class.mount_options.clone(),
+            ..MountVolume::default()
+        }),
+    };
+    VolumeCapability {
+        access_type: Some(access_type),
+        access_mode: Some(AccessMode { mode: mode.into() }),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::Value;
+
+    use super::*;
+
+    fn order(extra: Value) -> Result<Order, Unfit> {
+        let mut spec = json!({"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}});
+        spec.as_object_mut().unwrap().extend(extra.as_object().unwrap().clone());
+        let metadata = json!({"name": "data", "namespace": "shop", "uid": "0a6b1c52-3c1e-4d0e-9d55-0e6a7c1f2b3d"});
+        let claim = serde_json::from_value(json!({"metadata": metadata, "spec": spec})).unwrap();
+        let class = Class {
+            name: "holdfast".into(),
+            parameters: [("csi.storage.k8s.io/fstype".into(), "xfs".into())].into(),
+            reclaim_policy: "Delete".into(),
+            mount_options: vec!["noatime".into()],
+            ..Class::default()
+        };
+        Order::new(&claim, class.into(), |_| None)
+    }
+
+    #[test]
+    fn a_pv_is_written_as_in_the_golden_sample() {
+        let golden = include_str!("../../../golden/persistent-volume-1.json");
+        let golden: PersistentVolume = serde_json::from_str(golden).unwrap();
+        let source = golden.spec.clone().unwrap().csi.unwrap();
+        let pool = holdfast_engine::VolumeId::parse(&source.volume_handle).unwrap().first_pool();
+        let volume = Volume {
+            capacity_bytes: 1 << 30,
+            volume_id: source.volume_handle,
+            volume_context: source.volume_attributes.unwrap().into_iter().collect(),
+            accessible_topology: vec![Topology {
+                segments: [(holdfast_csi::topology::pool_key(pool), "true".into())].into(),
+            }],
+            content_source: None,
+        };
+        assert_eq!(order(json!({})).unwrap().persistent_volume(&volume).unwrap(), golden);
+        assert!(crate::loops::facts::Volume::of(&golden).unwrap().is_ours_to_delete);
+    }
+
+    #[test]
+    fn never_fail_silently_a_claim_that_cannot_be_honoured_gets_no_empty_volume() {
+        for (extra, hint) in [
+            (json!({"dataSource": {"kind": "VolumeSnapshot", "name": "s"}}), "remove dataSource"),
+            (
+                json!({"dataSourceRef": {"kind": "PersistentVolumeClaim", "name": "c"}}),
+                "remove dataSource",
+            ),
+            (json!({"dataSourceRef": {"kind": "Backup", "name": "b"}}), "populator of Backup"),
+            (json!({"selector": {}}), "remove the selector"),
+            (json!({"accessModes": ["ReadWriteMany"]}), "use ReadWriteOnce"),
+            (json!({"volumeAttributesClassName": "gold"}), "gold does not exist"),
+            (json!({"resources": {"requests": {"storage": "500m"}}}), "500M"),
+        ] {
+            let refusal = format!("{:?}", order(extra).err());
+            assert!(refusal.contains(hint), "{refusal}");
+        }
+    }
+}

@@ -1,0 +1,149 @@
+//! Deleting the volumes of released PVs, and the finalizer that keeps a PV until then.
+
+use holdfast_cluster::Unroutable;
+use holdfast_csi::topology::pool_key;
+use holdfast_engine::VolumeId;
+use k8s_openapi::api::core::v1::PersistentVolume;
+use kube::ResourceExt;
+use kube::api::{DeleteParams, Preconditions};
+use serde_json::json;
+use tonic::Status;
+
+use super::Loops;
+use super::facts::Volume;
+use super::memory::Stopwatches;
+use super::queue::Next;
+use crate::api;
+use crate::error::Result;
+use crate::names::FINALIZER;
+
+#[derive(Default)]
+pub struct State {
+    /// By PV, since no node has had its pool.
+    homeless: Stopwatches,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Step {
+    AddFinalizer,
+    RemoveFinalizer,
+    Destroy,
+}
+
+pub fn step(volume: &Volume) -> Option<Step> {
+    let Volume { is_ours_to_delete, has_finalizer, is_being_deleted, .. } = *volume;
+    match volume.phase.as_str() {
+        _ if !is_ours_to_delete => has_finalizer.then_some(Step::RemoveFinalizer),
+        // Somebody took the finalizer off to keep the volume.
+        _ if is_being_deleted && !has_finalizer => None,
+        "Released" => Some(Step::Destroy),
+        "Bound" => (!has_finalizer).then_some(Step::AddFinalizer),
+        // No claim has given it up, so the volume stays.
+        "Available" | "Failed" => is_being_deleted.then_some(Step::RemoveFinalizer),
+        _ => None,
+    }
+}
+
+impl Loops<'_> {
+    pub(super) async fn reclaim(&self, name: &str) -> Result<Next> {
+        let api = self.volume_api();
+        if self.caches.volumes.get(name).is_none() {
+            return Ok(Next::Done);
+        }
+        // Not from the cache: the policy may just have been changed to Retain.
+        let Some(object) = api.get_opt(name).await? else { return Ok(Next::Done) };
+        let Some(volume) = Volume::of(&object) else { return Ok(Next::Done) };
+        let release = json!({"metadata": {"$deleteFromPrimitiveList/finalizers": [FINALIZER]}});
+        let changes = match step(&volume) {
+            None => return Ok(Next::Done),
+            Some(Step::AddFinalizer) => {
+                api::if_unchanged(&object, json!({"metadata": {"finalizers": [FINALIZER]}}))
+            }
+            Some(Step::RemoveFinalizer) => api::if_unchanged(&object, release),
+            Some(Step::Destroy) => {
+                let failed = |status: &Status| {
+                    self.events.warning(&object, "VolumeFailedDelete", status.message())
+                };
+                self.destroy(&object, &volume.handle).await.inspect_err(failed)?;
+                let preconditions =
+                    Some(Preconditions { uid: object.uid(), resource_version: None });
+                api.delete_opt(name, &DeleteParams { preconditions, ..DeleteParams::default() })
+                    .await?;
+                if !volume.has_finalizer {
+                    return Ok(Next::Done);
+                }
+                release
+            }
+        };
+        api::patch(&api, &object, changes).await?;
+        Ok(Next::Done)
+    }
+
+    async fn destroy(
+        &self,
+        object: &PersistentVolume,
+        handle: &str,
+    ) -> std::result::Result<(), Status> {
+        let name = object.name_any();
+        // Such a PV never had a volume.
+        let Some(id) = VolumeId::parse(handle) else { return Ok(()) };
+        let is_rival = |other: &Volume| {
+            VolumeId::parse(&other.handle) == Some(id) && step(other) != Some(Step::Destroy)
+        };
+        if let Some((rival, _)) =
+            self.caches.volumes.select(is_rival).iter().find(|(other, _)| *other != name)
+        {
+            return Err(Status::failed_precondition(format!(
+                "the PV {rival} names the same volume, which is therefore kept; \
+                 set this PV's reclaim policy to Retain and delete it"
+            )));
+        }
+        let has_label = |pool| {
+            !self.caches.nodes.select(|node| node.labels.contains_key(&pool_key(pool))).is_empty()
+        };
+        match self.directory.holder(id) {
+            Err(Unroutable::NoPool(pool)) if !has_label(pool) => {
+                if self.reclaiming.homeless.read(&name)
+                    < self.controller.settings.orphan_grace_period
+                {
+                    return Err(Unroutable::NoPool(pool).into());
+                }
+                let message = "no node has the volume's pool any more, so only the PV is removed; \
+                               if the disks return, the volume is reported as having no PV";
+                self.events.warning(object, "VolumeAbandoned", message);
+                Ok(())
+            }
+            holder => {
+                self.reclaiming.homeless.reset(&name);
+                holder?.delete(handle).await
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn never_destroy_on_a_guess_only_a_released_pv_with_the_policy_delete_loses_its_volume() {
+        let mut destroyed = Vec::new();
+        for phase in ["", "Pending", "Available", "Bound", "Released", "Failed"] {
+            for bits in 0..8 {
+                let [is_ours_to_delete, has_finalizer, is_being_deleted] =
+                    [4, 2, 1].map(|bit| bits & bit != 0);
+                let volume = Volume {
+                    handle: String::new(),
+                    phase: phase.into(),
+                    is_ours_to_delete,
+                    has_finalizer,
+                    is_being_deleted,
+                };
+                if step(&volume) == Some(Step::Destroy) {
+                    destroyed.push((phase, bits));
+                }
+            }
+        }
+        assert_eq!(destroyed, [("Released", 0b100), ("Released", 0b110), ("Released", 0b111)]);
+    }
+}

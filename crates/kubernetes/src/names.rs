@@ -1,0 +1,18 @@
+//! Names that the chart or Kubernetes fixes.
+
+/// The controller's Service, and its Lease.
+pub const CONTROLLER: &str = "holdfast-controller";
+pub const AGENT_ACCOUNT: &str = "holdfast-node";
+pub const AGENT_PODS: &str = "app.kubernetes.io/name=holdfast,app.kubernetes.io/component=node";
+/// The port of the peer link, on the Service and on the agents' Pods.
+pub const PEER_PORT: &str = "peer";
+pub const AUTHORITY_SECRET: &str = "holdfast-peer-authority";
+pub const TRUST_CONFIG_MAP: &str = "holdfast-peer-trust";
+pub const TRUST_KEY: &str = "ca.crt";
+pub const TOKEN_FILE: &str = "/var/run/secrets/holdfast/token";
+/// On the CSIDriver: where Holdfast is installed.
+pub const NAMESPACE_ANNOTATION: &str = "holdfast.csi/namespace";
+
+pub const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
+pub const PROVISIONED_BY: &str = "pv.kubernetes.io/provisioned-by";
+pub const FINALIZER: &str = "external-provisioner.volume.kubernetes.io/finalizer";

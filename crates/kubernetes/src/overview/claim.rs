@@ -1,0 +1,152 @@
+//! One claim, and what it waits for.
+
+use holdfast_csi::DRIVER_NAME;
+use k8s_openapi::api::core::v1::{Event, PersistentVolume, PersistentVolumeClaim, Pod};
+use k8s_openapi::api::storage::v1::StorageClass;
+use kube::api::ListParams;
+use kube::{Api, ResourceExt};
+use serde::Serialize;
+
+use super::{Overview, VolumeRow, rows};
+use crate::error::{Error, Result};
+use crate::loops::facts::{Attributes, claims_of, named};
+use crate::names::SELECTED_NODE;
+use crate::{api, quantity};
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Description {
+    pub namespace: String,
+    pub claim: String,
+    pub phase: String,
+    pub storage_class: Option<String>,
+    pub attributes_class: Option<String>,
+    pub requested_bytes: Option<u64>,
+    pub volume: Option<VolumeRow>,
+    /// Why it is pending, or not yet as it asks to be.
+    pub reasons: Vec<String>,
+}
+
+impl Overview {
+    pub async fn describe(&self, namespace: Option<&str>, name: &str) -> Result<Description> {
+        let namespace = namespace.unwrap_or(self.0.default_namespace());
+        let missing = || Error::NoSuchClaim { namespace: namespace.into(), name: name.into() };
+        // Both become parts of a URL.
+        let is_name = |text: &str| {
+            text.starts_with(|first: char| first.is_ascii_alphanumeric())
+                && text
+                    .chars()
+                    .all(|letter| letter.is_ascii_alphanumeric() || "-.".contains(letter))
+        };
+        if !is_name(namespace) || !is_name(name) {
+            return Err(missing());
+        }
+        let claims = Api::<PersistentVolumeClaim>::namespaced(self.0.clone(), namespace);
+        let claim = claims.get_opt(name).await?.ok_or_else(missing)?;
+        let (spec, status) =
+            (claim.spec.clone().unwrap_or_default(), claim.status.clone().unwrap_or_default());
+        let (report, mut reasons) = match self.report().await {
+            Ok(report) => (report, Vec::new()),
+            Err(error) => (Vec::new(), vec![error.to_string()]),
+        };
+        let mut volume = None;
+        if let Some(name) = named(&spec.volume_name) {
+            match Api::<PersistentVolume>::all(self.0.clone())
+                .get_opt(name)
+                .await?
+                .as_ref()
+                .map(VolumeRow::of_object)
+            {
+                Some(Some(row)) => volume = rows::join(vec![row], &report).into_iter().next(),
+                Some(None) => reasons.push(format!("its PV {name} is not Holdfast's")),
+                None => {
+                    reasons.push(format!("its PV {name} does not exist; write one for its volume"))
+                }
+            }
+        } else {
+            reasons.extend(self.why_pending(&claim).await?);
+        }
+        reasons.extend(
+            status.conditions.into_iter().flatten().filter_map(|condition| {
+                Some(format!("{}: {}", condition.type_, condition.message?))
+            }),
+        );
+        if status.modify_volume_status.is_some_and(|change| change.status == "Pending") {
+            reasons.extend(named(&spec.volume_attributes_class_name).map(Attributes::missing));
+        }
+        Ok(Description {
+            namespace: namespace.to_owned(),
+            claim: claim.name_any(),
+            phase: status.phase.unwrap_or_default(),
+            storage_class: spec.storage_class_name,
+            attributes_class: status.current_volume_attributes_class_name,
+            requested_bytes: quantity::requested(&claim).ok(),
+            volume,
+            reasons,
+        })
+    }
+
+    async fn why_pending(&self, claim: &PersistentVolumeClaim) -> Result<Vec<String>> {
+        let Some(name) = claim.spec.as_ref().and_then(|spec| named(&spec.storage_class_name))
+        else {
+            return Ok(vec![
+                "it names no StorageClass, so it waits for a PV that matches; set storageClassName"
+                    .into(),
+            ]);
+        };
+        let Some(class) = Api::<StorageClass>::all(self.0.clone()).get_opt(name).await? else {
+            return Ok(vec![format!(
+                "the StorageClass {name} does not exist; create it, or make the claim anew"
+            )]);
+        };
+        if class.provisioner != DRIVER_NAME {
+            return Ok(vec![format!(
+                "its StorageClass is for {}, not for Holdfast",
+                class.provisioner
+            )]);
+        }
+        let namespace = claim.namespace().unwrap_or_default();
+        let about_it =
+            format!("involvedObject.uid={},source={DRIVER_NAME}", claim.uid().unwrap_or_default());
+        let events = Api::<Event>::namespaced(self.0.clone(), &namespace);
+        let events = api::list(&events, ListParams::default().fields(&about_it), Some).await?;
+        let latest = events.into_iter().max_by_key(|event| event.last_timestamp.clone());
+        let mut reasons = Vec::from_iter(latest.and_then(|event| event.message));
+        if let Some(node) = claim.annotations().get(SELECTED_NODE) {
+            reasons.push(format!("its volume is to be made on {node}"));
+        } else if class.volume_binding_mode.as_deref() == Some("WaitForFirstConsumer") {
+            let uses_it = |pod: Pod| {
+                claims_of(&pod).any(|name| name == claim.name_any()).then(|| why_unplaced(&pod))
+            };
+            let pods = api::list(
+                &Api::namespaced(self.0.clone(), &namespace),
+                ListParams::default(),
+                uses_it,
+            )
+            .await?;
+            let unused = || {
+                "no Pod uses it yet; the volume is made on the node that its first Pod gets"
+                    .to_owned()
+            };
+            reasons.push(pods.into_iter().next().unwrap_or_else(unused));
+        }
+        Ok(reasons)
+    }
+}
+
+fn why_unplaced(pod: &Pod) -> String {
+    let name = pod.name_any();
+    if pod.spec.as_ref().is_some_and(|spec| named(&spec.node_name).is_some()) {
+        return format!(
+            "the Pod {name} sets nodeName, so the scheduler never chooses a node for the claim; use a nodeSelector"
+        );
+    }
+    let mut conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    match conditions
+        .find(|condition| condition.type_ == "PodScheduled")
+        .and_then(|found| found.message.as_ref())
+    {
+        Some(message) => format!("the scheduler has no node for the Pod {name}: {message}"),
+        None => format!("the scheduler has yet to place the Pod {name}"),
+    }
+}

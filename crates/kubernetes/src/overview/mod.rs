@@ -1,0 +1,75 @@
+//! The cluster as a user sees it. Claims and PVs are read with the user's own rights.
+//!
+//! Programs rely on these types as JSON: fields may be added, never changed or removed.
+
+mod claim;
+mod rows;
+
+use std::path::PathBuf;
+
+use holdfast_cluster::report::NodeReport;
+use holdfast_csi::DRIVER_NAME;
+use k8s_openapi::api::core::v1::{PersistentVolume, Service};
+use k8s_openapi::api::storage::v1::CSIDriver;
+use kube::api::{GetParams, ListParams, Request};
+use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::{Api, Client, Config, Resource, ResourceExt};
+
+pub use self::claim::Description;
+pub use self::rows::{PoolRow, VolumeRow};
+use crate::api;
+use crate::error::{Error, Result};
+use crate::names::{CONTROLLER, NAMESPACE_ANNOTATION};
+
+pub const REPORT_PATH: &str = "/v1/report";
+
+pub struct Overview(Client);
+
+impl Overview {
+    pub async fn connect(file: Option<PathBuf>, context: Option<String>) -> Result<Self> {
+        let options = KubeConfigOptions { context, ..KubeConfigOptions::default() };
+        let config = match (file, &options.context) {
+            (None, None) => return Ok(Self(api::configuration().await?.try_into()?)),
+            (None, Some(_)) => Config::from_kubeconfig(&options).await,
+            (Some(file), _) => {
+                async {
+                    Config::from_custom_kubeconfig(Kubeconfig::read_from(file)?, &options).await
+                }
+                .await
+            }
+        };
+        Ok(Self(config.map_err(|error| Error::NoCluster(error.to_string()))?.try_into()?))
+    }
+
+    pub async fn pools(&self) -> Result<Vec<PoolRow>> {
+        Ok(self.report().await?.iter().flat_map(PoolRow::all_of).collect())
+    }
+
+    /// With a namespace, only the volumes of its claims.
+    pub async fn volumes(&self, namespace: Option<&str>) -> Result<Vec<VolumeRow>> {
+        let api = Api::<PersistentVolume>::all(self.0.clone());
+        let objects =
+            api::list(&api, ListParams::default(), |object| VolumeRow::of_object(&object)).await?;
+        let mut rows = rows::join(objects, &self.report().await?);
+        rows.retain(|row| namespace.is_none() || row.namespace.as_deref() == namespace);
+        Ok(rows)
+    }
+
+    /// Through the API server's proxy, so that it works from wherever kubectl does.
+    async fn report(&self) -> Result<Vec<NodeReport>> {
+        let driver = Api::<CSIDriver>::all(self.0.clone()).get_opt(DRIVER_NAME).await?;
+        let namespace =
+            driver.as_ref().and_then(|driver| driver.annotations().get(NAMESPACE_ANNOTATION));
+        let namespace =
+            namespace.ok_or_else(|| Error::NotInstalled(format!("the CSIDriver {DRIVER_NAME}")))?;
+        let path = format!("{CONTROLLER}:http/proxy{REPORT_PATH}");
+        let request =
+            Request::new(Service::url_path(&(), Some(namespace))).get(&path, &GetParams::default());
+        match self.0.request(request.map_err(kube::Error::BuildRequest)?).await {
+            Err(kube::Error::Api(status)) if status.code == 503 => {
+                Err(Error::NoController(namespace.clone()))
+            }
+            answer => Ok(answer?),
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! What the agents report, joined with the PVs.
+
+use std::collections::{HashMap, HashSet};
+
+use holdfast_cluster::peer::{Pool, VolumeReport};
+use holdfast_cluster::report::NodeReport;
+use k8s_openapi::api::core::v1::PersistentVolume;
+use kube::ResourceExt;
+use serde::Serialize;
+
+use crate::loops::facts::Volume;
+use crate::quantity;
+
+#[derive(Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct PoolRow {
+    pub node: String,
+    /// Unknown while the node's agent cannot be reached.
+    pub name: Option<String>,
+    pub uuid: Option<String>,
+    pub size_bytes: Option<u64>,
+    pub reserve_bytes: Option<u64>,
+    pub available_bytes: Option<u64>,
+    pub volumes: Option<usize>,
+    pub healthy: bool,
+    pub problems: Vec<String>,
+}
+
+impl PoolRow {
+    pub(super) fn all_of(node: &NodeReport) -> Vec<Self> {
+        let blank = || Self {
+            node: node.name.clone(),
+            problems: node.problem.iter().cloned().collect(),
+            ..Self::default()
+        };
+        let row = |pool: &Pool| {
+            let named = Self { name: Some(pool.name.clone()), ..blank() };
+            if !pool.problem.is_empty() {
+                return Self { problems: vec![pool.problem.clone()], ..named };
+            }
+            let volumes = node.volumes.iter().filter(|volume| volume.pool == pool.name).count();
+            Self {
+                uuid: Some(pool.uuid.clone()),
+                size_bytes: Some(pool.size_bytes),
+                reserve_bytes: Some(pool.reserve_bytes),
+                available_bytes: Some(pool.available_bytes),
+                volumes: node.problem.is_none().then_some(volumes),
+                healthy: node.problem.is_none(),
+                ..named
+            }
+        };
+        if node.pools.is_empty() { vec![blank()] } else { node.pools.iter().map(row).collect() }
+    }
+}
+
+#[derive(Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct VolumeRow {
+    pub id: String,
+    pub namespace: Option<String>,
+    pub claim: Option<String>,
+    pub persistent_volume: Option<String>,
+    /// Of the PV.
+    pub phase: Option<String>,
+    pub node: Option<String>,
+    pub pool: Option<String>,
+    pub state: Option<String>,
+    #[serde(rename = "type")]
+    pub kind: Option<String>,
+    pub failover_mode: Option<String>,
+    pub size_bytes: Option<u64>,
+    pub allocated_bytes: Option<u64>,
+    /// Of a mounted filesystem.
+    pub used_bytes: Option<u64>,
+    pub mounted: Option<bool>,
+    pub healthy: bool,
+    pub problems: Vec<String>,
+}
+
+impl VolumeRow {
+    /// As it stays if no agent reports the volume.
+    pub(super) fn of_object(object: &PersistentVolume) -> Option<Self> {
+        let (Volume { handle, phase, .. }, spec) = (Volume::of(object)?, object.spec.as_ref()?);
+        let claim = spec.claim_ref.clone().unwrap_or_default();
+        Some(Self {
+            id: handle,
+            namespace: claim.namespace,
+            claim: claim.name,
+            persistent_volume: Some(object.name_any()),
+            phase: Some(phase),
+            size_bytes: quantity::storage(spec.capacity.as_ref()),
+            problems: vec![
+                "no node that can be reached has this volume; see `kubectl holdfast pools`".into(),
+            ],
+            ..Self::default()
+        })
+    }
+
+    fn with(self, node: &NodeReport, volume: &VolumeReport) -> Self {
+        let known = |text: &String| Some(text.clone()).filter(|text| !text.is_empty());
+        let mut problems = volume.problems.clone();
+        if self.persistent_volume.is_some() && volume.state == "quarantined" {
+            problems
+                .push("it is in quarantine; bring it back with `holdfast volume undelete`".into());
+        }
+        Self {
+            id: volume.id.clone(),
+            node: Some(node.name.clone()),
+            pool: known(&volume.pool),
+            state: known(&volume.state),
+            kind: known(&volume.r#type),
+            failover_mode: known(&volume.failover_mode),
+            size_bytes: Some(volume.size_bytes).filter(|size| *size > 0).or(self.size_bytes),
+            allocated_bytes: Some(volume.allocated_bytes),
+            used_bytes: volume.used_bytes,
+            mounted: Some(volume.mounted),
+            healthy: problems.is_empty(),
+            problems,
+            ..self
+        }
+    }
+}
+
+/// The rows of the PVs by claim, and then a row for each volume that has no PV.
+pub(super) fn join(mut rows: Vec<VolumeRow>, nodes: &[NodeReport]) -> Vec<VolumeRow> {
+    let reported =
+        || nodes.iter().flat_map(|node| node.volumes.iter().map(move |volume| (node, volume)));
+    let by_id: HashMap<_, _> = reported().map(|found| (&found.1.id, found)).collect();
+    let with_pv: HashSet<_> = rows.iter().map(|row| row.id.clone()).collect();
+    rows.sort_by(|one, other| (&one.namespace, &one.claim).cmp(&(&other.namespace, &other.claim)));
+    let complete = |row: VolumeRow| match by_id.get(&row.id) {
+        Some((node, volume)) => row.with(node, volume),
+        None => row,
+    };
+    let others = reported().filter(|(_, volume)| !with_pv.contains(&volume.id));
+    rows.into_iter()
+        .map(complete)
+        .chain(others.map(|(node, volume)| VolumeRow::default().with(node, volume)))
+        .collect()
+}

@@ -1,0 +1,46 @@
+//! Sizes as the API server writes them.
+
+use std::collections::BTreeMap;
+
+use holdfast_engine::text::{BadValue, size};
+use k8s_openapi::api::core::v1::PersistentVolumeClaim;
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+
+/// Fewer thousandths of a byte than this are a misspelling of megabytes.
+const LEAST_THOUSANDTHS: u128 = 1_000_000_000;
+
+pub fn bytes(Quantity(text): &Quantity) -> Result<u64, BadValue> {
+    // The API server rewrites 1.2Gi, which is no whole number of bytes, as 1288490188800m.
+    let thousandths = text.strip_suffix('m').and_then(|digits| digits.parse::<u128>().ok());
+    match thousandths.filter(|count| *count >= LEAST_THOUSANDTHS) {
+        Some(count) => size::parse(&count.div_ceil(1000).to_string()),
+        None => size::parse(text),
+    }
+}
+
+/// The `storage` of a list of resources.
+pub fn storage(resources: Option<&BTreeMap<String, Quantity>>) -> Option<u64> {
+    bytes(resources?.get("storage")?).ok()
+}
+
+pub fn requested(claim: &PersistentVolumeClaim) -> Result<u64, BadValue> {
+    let resources = claim.spec.as_ref().and_then(|spec| spec.resources.as_ref());
+    let request = resources.and_then(|resources| resources.requests.as_ref()?.get("storage"));
+    bytes(request.unwrap_or(&Quantity::default()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_fraction_is_rounded_up_and_a_misspelling_is_refused() {
+        let read = |text: &str| bytes(&Quantity(text.into()));
+        assert_eq!(read("1288490188800m"), Ok(1_288_490_189));
+        assert_eq!(read("1536Mi"), Ok(3 << 29));
+        assert_eq!(read("1500k"), Ok(1_500_000));
+        assert_eq!(read("1e9"), Ok(1_000_000_000));
+        assert!(read("100m").unwrap_err().to_string().contains("100M"));
+        assert_eq!(read(&size::exact(1_288_490_189)), Ok(1_288_490_189));
+    }
+}

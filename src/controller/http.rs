@@ -1,0 +1,71 @@
+//! `/metrics`, `/healthz` and the report that `kubectl holdfast` reads.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use axum::Router;
+use axum::extract::State;
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
+use holdfast_cluster::link::Identity;
+use holdfast_cluster::{Directory, report};
+use holdfast_kubernetes::overview::REPORT_PATH;
+use holdfast_kubernetes::{Controller, Gauges};
+use prometheus_client::metrics::gauge::ConstGauge;
+use prometheus_client::registry::Registry;
+use tokio::sync::Mutex;
+
+use crate::serving;
+
+struct Shared {
+    identity: Identity,
+    directory: Directory,
+    gauges: Arc<Gauges>,
+    /// Anybody may ask for a report, and each costs every agent some work.
+    reporting: Mutex<()>,
+}
+
+pub fn routes(Controller { identity, directory, gauges, .. }: &Controller) -> Router {
+    let shared = Shared {
+        identity: identity.clone(),
+        directory: directory.clone(),
+        gauges: Arc::clone(gauges),
+        reporting: Mutex::default(),
+    };
+    Router::new()
+        .route("/metrics", get(scrape))
+        .route("/healthz", get(health))
+        .route(REPORT_PATH, get(report))
+        .with_state(Arc::new(shared))
+}
+
+async fn health(State(shared): State<Arc<Shared>>) -> Response {
+    serving::health(shared.identity.current().map(drop).map_err(|error| error.to_string()))
+}
+
+async fn report(State(shared): State<Arc<Shared>>) -> Response {
+    let _turn = shared.reporting.lock().await;
+    match serde_json::to_string(&report::gather(&shared.directory).await) {
+        Ok(body) => ([(header::CONTENT_TYPE, "application/json")], body).into_response(),
+        Err(_) => StatusCode::INTERNAL_SERVER_ERROR.into_response(),
+    }
+}
+
+async fn scrape(State(shared): State<Arc<Shared>>) -> Response {
+    let (Shared { directory, gauges, .. }, mut registry) =
+        (&*shared, Registry::with_prefix("holdfast_controller"));
+    for (name, help, value) in [
+        ("leader", "Whether this replica runs the loops", gauges.is_leader.load(Relaxed).into()),
+        ("agents", "Agents that Kubernetes runs", directory.nodes().len()),
+        ("connected_agents", "Agents that this replica can reach", directory.members().len()),
+        (
+            "volumes_without_pv",
+            "Volumes that are kept though their PV is gone",
+            gauges.volumes_without_pv.load(Relaxed),
+        ),
+    ] {
+        registry.register(name, help, ConstGauge::new(i64::try_from(value).unwrap_or(i64::MAX)));
+    }
+    serving::metrics(&[&registry])
+}

@@ -1,0 +1,117 @@
+//! What `kubectl holdfast` prints.
+
+use holdfast_kubernetes::overview::{Description, PoolRow, VolumeRow};
+
+use super::tables::{bytes, facts, health, render};
+use super::{Output, printable};
+use crate::Result;
+
+fn text(value: &Option<String>) -> String {
+    value.clone().unwrap_or_default()
+}
+
+/// A table, and under it the problems of its rows.
+fn with_problems<'a, const N: usize>(
+    header: [&str; N],
+    rows: impl Iterator<Item = (String, [String; N], &'a Vec<String>)>,
+) -> String {
+    let (mut table, mut notes) = (vec![header.map(str::to_owned)], String::new());
+    for (subject, row, problems) in rows {
+        table.push(row);
+        notes.extend(
+            problems
+                .iter()
+                .map(|problem| format!("\n{}", printable(&format!("{subject}: {problem}")))),
+        );
+    }
+    [render(table), notes].join("\n").trim_end().to_owned()
+}
+
+impl Output {
+    pub fn cluster_pools(self, pools: &[PoolRow]) -> Result<()> {
+        let rows = pools.iter().map(|pool| {
+            let row = [
+                pool.node.clone(),
+                text(&pool.name),
+                bytes(pool.size_bytes),
+                bytes(pool.available_bytes),
+                pool.volumes.map(|count| count.to_string()).unwrap_or_default(),
+                health(pool.healthy),
+                text(&pool.uuid),
+            ];
+            (pool.node.clone(), row, &pool.problems)
+        });
+        let header = ["NODE", "POOL", "SIZE", "AVAILABLE", "VOLUMES", "HEALTH", "UUID"];
+        self.either(&pools, |_| with_problems(header, rows))
+    }
+
+    pub fn cluster_volumes(self, volumes: &[VolumeRow]) -> Result<()> {
+        let rows = volumes.iter().map(|volume| {
+            let name = volume.claim.clone().unwrap_or_else(|| volume.id.clone());
+            let row = [
+                text(&volume.namespace),
+                name.clone(),
+                text(&volume.node),
+                text(&volume.pool),
+                bytes(volume.size_bytes),
+                bytes(volume.used_bytes),
+                text(&volume.kind),
+                text(&volume.failover_mode),
+                status(volume),
+                health(volume.healthy),
+            ];
+            (name, row, &volume.problems)
+        });
+        let header = [
+            "NAMESPACE",
+            "CLAIM",
+            "NODE",
+            "POOL",
+            "SIZE",
+            "USED",
+            "TYPE",
+            "MODE",
+            "STATUS",
+            "HEALTH",
+        ];
+        self.either(&volumes, |_| with_problems(header, rows))
+    }
+
+    pub fn claim(self, claim: &Description) -> Result<()> {
+        let mut lines = vec![
+            ("Claim", Some(format!("{}/{}", claim.namespace, claim.claim))),
+            ("Status", Some(claim.phase.clone())),
+            ("Class", claim.storage_class.clone()),
+            ("Attributes", claim.attributes_class.clone()),
+            ("Requested", Some(bytes(claim.requested_bytes))),
+        ];
+        if let Some(volume) = &claim.volume {
+            lines.extend([
+                ("PV", volume.persistent_volume.clone()),
+                ("Volume", Some(volume.id.clone())),
+                ("Node", volume.node.clone()),
+                ("Pool", volume.pool.clone()),
+                ("Type", volume.kind.clone()),
+                ("Mode", volume.failover_mode.clone()),
+                ("Size", Some(bytes(volume.size_bytes))),
+                ("Used", Some(bytes(volume.used_bytes))),
+                (
+                    "Mounted",
+                    volume.mounted.map(|mounted| if mounted { "yes" } else { "no" }.to_owned()),
+                ),
+                ("Health", Some(health(volume.healthy))),
+            ]);
+            lines.extend(volume.problems.iter().map(|problem| ("Problem", Some(problem.clone()))));
+        }
+        lines.extend(claim.reasons.iter().map(|reason| ("Why", Some(reason.clone()))));
+        self.either(claim, |_| facts(lines))
+    }
+}
+
+fn status(volume: &VolumeRow) -> String {
+    match (&volume.phase, volume.state.as_deref()) {
+        (Some(phase), _) => phase.clone(),
+        (None, Some("ready")) => "no PV".to_owned(),
+        (None, _) => text(&volume.state),
+    }
+}

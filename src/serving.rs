@@ -1,0 +1,69 @@
+//! What the agent and the controller both need in order to serve.
+
+use std::net::SocketAddr;
+use std::path::Path;
+
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use holdfast_host::{files, socket};
+use prometheus_client::encoding::text::{encode_eof, encode_registry};
+use prometheus_client::registry::Registry;
+use tokio::net::{TcpListener, UnixListener};
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::{Error, Result};
+
+const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+/// Ends at SIGTERM or SIGINT, counting from this call.
+pub fn stop_signal() -> Result<impl Future<Output = ()>> {
+    let mut terminate = signal(SignalKind::terminate()).map_err(Error::Start)?;
+    let mut interrupt = signal(SignalKind::interrupt()).map_err(Error::Start)?;
+    Ok(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    })
+}
+
+/// `flag` is the one that gave the address.
+pub async fn listen(address: SocketAddr, flag: &'static str) -> Result<TcpListener> {
+    TcpListener::bind(address).await.map_err(|source| Error::Listen { address, source, flag })
+}
+
+pub fn listen_for_csi(endpoint: &Path) -> Result<UnixListener> {
+    endpoint.parent().map(files::make_directory).transpose()?;
+    UnixListener::from_std(socket::listen_privately(endpoint)?).map_err(Error::Start)
+}
+
+pub async fn start_http(address: SocketAddr, routes: axum::Router) -> Result<()> {
+    let listener = listen(address, "--http-address").await?;
+    tracing::info!(address = %listener.local_addr().unwrap_or(address), "serving metrics and health");
+    tokio::spawn(axum::serve(listener, routes).into_future());
+    Ok(())
+}
+
+pub fn health(verdict: std::result::Result<(), String>) -> Response {
+    match verdict {
+        Ok(()) => "ok\n".into_response(),
+        Err(error) => (StatusCode::SERVICE_UNAVAILABLE, format!("{error}\n")).into_response(),
+    }
+}
+
+pub fn metrics(registries: &[&Registry]) -> Response {
+    let mut body = String::new();
+    let encoded = registries.iter().try_for_each(|registry| encode_registry(&mut body, registry));
+    match encoded.and_then(|()| encode_eof(&mut body)) {
+        Ok(()) => ([(header::CONTENT_TYPE, OPEN_METRICS)], body).into_response(),
+        Err(_) => StatusCode::INTERNAL_SERVER_ERROR.into_response(),
+    }
+}
+
+/// Runs `work` if there is any, and otherwise never ends.
+pub async fn if_any<T>(work: Option<impl Future<Output = T>>) -> T {
+    match work {
+        Some(work) => work.await,
+        None => std::future::pending().await,
+    }
+}
