@@ -1,20 +1,28 @@
-//! Run by `cargo xtask bench`, in a mount namespace of its own. Each figure is a ratio of two
-//! medians from the same run.
+//! Run by `cargo xtask bench`: `node BINARY` in a mount namespace of its own, and `cluster` on a
+//! lab's network.
 
+mod cluster;
 mod first_mount;
 mod scale;
 mod timing;
 
-use std::path::PathBuf;
+use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 
 fn main() -> Result<()> {
-    let holdfast = PathBuf::from(std::env::args_os().nth(1).context("name the holdfast binary")?);
+    match &std::env::args_os().skip(1).collect::<Vec<_>>()[..] {
+        [part, holdfast] if part == "node" => on_one_node(holdfast.as_ref()),
+        [part] if part == "cluster" => tokio::runtime::Runtime::new()?.block_on(cluster::run()),
+        _ => bail!("run `cargo xtask bench`"),
+    }
+}
+
+fn on_one_node(holdfast: &Path) -> Result<()> {
     let scratch = tempfile::Builder::new().prefix("holdfast-bench-").tempdir_in("/var/tmp")?;
     // After a failure something may still be mounted there, so it is kept.
     let scratch = scratch.keep();
-    first_mount::run(&holdfast, &scratch)
+    first_mount::run(holdfast, &scratch)
         .and_then(|()| scale::run(&scratch))
         .with_context(|| format!("the benchmark's files are left in {}", scratch.display()))?;
     Ok(std::fs::remove_dir_all(scratch)?)

@@ -25,11 +25,28 @@ impl Samples {
     }
 
     pub fn medians(self) -> impl Iterator<Item = (&'static str, f64)> {
-        self.0.into_iter().map(|(name, mut times)| {
-            times.sort_by(f64::total_cmp);
-            (name, times.get(times.len() / 2).copied().unwrap_or(f64::NAN))
-        })
+        self.0.into_iter().map(|(name, times)| (name, median(times)))
     }
+}
+
+pub fn median(mut times: Vec<f64>) -> f64 {
+    times.sort_by(f64::total_cmp);
+    times.get(times.len() / 2).copied().unwrap_or(f64::NAN)
+}
+
+fn verdict(measured: f64, target: f64) -> &'static str {
+    if measured <= target { "met" } else { "MISSED" }
+}
+
+pub fn limit_heading(title: &str) {
+    println!("\n{title}\n{:<22}{:>12}{:>12}", "", "measured", "target");
+}
+
+pub fn limit_row(name: &str, measured: f64, target: f64, unit: &str) {
+    println!(
+        "{name:<22}{measured:>8.1} {unit:<3}{target:>8.0} {unit:<3}  {}",
+        verdict(measured, target)
+    );
 }
 
 pub fn heading(title: &str, base: &str, measured: &str) {
@@ -38,6 +55,6 @@ pub fn heading(title: &str, base: &str, measured: &str) {
 
 pub fn row(name: &str, base: f64, measured: f64, target: f64) {
     let ratio = measured / base;
-    let verdict = if ratio <= target { "met" } else { "MISSED" };
+    let verdict = verdict(ratio, target);
     println!("{name:<22}{base:>9.2} ms{measured:>9.2} ms{ratio:>8.2}{target:>8.2}  {verdict}");
 }

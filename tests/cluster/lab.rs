@@ -1,33 +1,60 @@
-//! A real cluster, from `tests/lab/kube-lab`.
+//! The cluster from `tests/lab/kube-lab`. One test has it at a time, and leaves it empty.
 
 use std::io::Write;
 use std::process::{Command, Stdio};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-pub struct Lab(());
+use serde_json::Value;
+
+pub const NODES: [&str; 2] = ["node1", "node2"];
+const ROOT: &str = env!("CARGO_MANIFEST_DIR");
+
+pub struct Lab {
+    is_installed: MutexGuard<'static, bool>,
+}
 
 impl Lab {
-    pub fn up(nodes: u32) -> Self {
-        let image = std::env::var("HOLDFAST_TEST_IMAGE");
-        let image = image.expect("HOLDFAST_TEST_IMAGE is not set; run `cargo xtask cluster-test`");
-        let lab = Self(());
-        // In case an earlier run was killed.
-        lab.run("down");
-        lab.run(&format!("up {nodes}"));
-        lab.try_run(&["load-image", &image], "").unwrap();
+    pub fn take() -> Self {
+        static IS_INSTALLED: Mutex<bool> = Mutex::new(false);
+        let is_named = std::env::var_os("KUBE_LAB_NAME").is_some();
+        assert!(is_named, "there is no cluster to test on; run `cargo xtask cluster-test`");
+        let mut lab =
+            Self { is_installed: IS_INSTALLED.lock().unwrap_or_else(PoisonError::into_inner) };
+        if !*lab.is_installed {
+            lab.helm_upgrade(&[]);
+            *lab.is_installed = true;
+        }
+        lab.wait_for_agents();
         lab
     }
 
-    /// Standard output, or else standard error.
+    pub fn helm_upgrade(&self, flags: &[&str]) {
+        let (chart, values) =
+            (format!("{ROOT}/charts/holdfast"), format!("{ROOT}/tests/cluster/values.yaml"));
+        let words =
+            "exec control helm upgrade --install --create-namespace -n holdfast --wait holdfast";
+        let words: Vec<_> = words.split(' ').chain([chart.as_str(), "-f", &values]).collect();
+        self.try_run(&[&words, flags].concat(), "").unwrap();
+    }
+
+    pub fn wait_for_agents(&self) {
+        eventually(|| {
+            let pools = self.plugin_json("pools")?;
+            check(pools.len() == 3 && pools.iter().all(|pool| pool["healthy"] == true), pools)
+        });
+    }
+
+    /// Standard output, or else both outputs.
     pub fn try_run(&self, words: &[&str], input: &str) -> Result<String, String> {
-        let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/lab/kube-lab"));
-        command.args(words).env("KUBE_LAB_NAME", "holdfast-lab");
-        let piped = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        let mut child = piped.spawn().unwrap();
+        let mut command = Command::new(format!("{ROOT}/tests/lab/kube-lab"));
+        command.args(words).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut child = command.spawn().unwrap();
         child.stdin.take().unwrap().write_all(input.as_bytes()).unwrap();
         let output = child.wait_with_output().unwrap();
         let text = |bytes| String::from_utf8_lossy(bytes).trim().to_owned();
-        if output.status.success() { Ok(text(&output.stdout)) } else { Err(text(&output.stderr)) }
+        let printed = text(&output.stdout);
+        if output.status.success() { Ok(printed) } else { Err(printed + &text(&output.stderr)) }
     }
 
     /// The words are split at spaces.
@@ -41,24 +68,166 @@ impl Lab {
     }
 
     #[track_caller]
-    pub fn apply(&self, manifest: &str) {
-        self.try_run(&["kubectl", "apply", "-f", "-"], manifest).unwrap();
+    pub fn apply(&self, objects: &[Value]) {
+        self.apply_text(&objects.iter().map(Value::to_string).collect::<String>());
+    }
+
+    #[track_caller]
+    pub fn apply_text(&self, manifest: &str) {
+        let manifest = manifest.replace("busybox:1.37", "localhost/busybox:lab");
+        self.try_run(&["kubectl", "apply", "--validate=strict", "-f", "-"], &manifest).unwrap();
+    }
+
+    #[track_caller]
+    pub fn patch(&self, object: &str, changes: Value) {
+        self.try_run(&["kubectl", "patch", object, "-p", &changes.to_string()], "").unwrap();
+    }
+
+    #[track_caller]
+    pub fn get(&self, what: &str) -> Value {
+        serde_json::from_str(&self.run(&format!("kubectl get {what} -o json"))).unwrap()
+    }
+
+    #[track_caller]
+    pub fn list(&self, what: &str) -> Vec<Value> {
+        self.get(what)["items"].as_array().unwrap().clone()
+    }
+
+    /// Waits until the object has this value at this JSON pointer, and gives the object.
+    #[track_caller]
+    pub fn wait(&self, what: &str, pointer: &str, value: &str) -> Value {
+        eventually(|| {
+            let object: Value =
+                serde_json::from_str(&self.attempt(&format!("kubectl get {what} -o json"))?)
+                    .unwrap();
+            check(object.pointer(pointer).is_some_and(|found| found == value), &object)?;
+            Ok(object)
+        })
+    }
+
+    #[track_caller]
+    pub fn wait_for_event(&self, name: &str, reason: &str, text: &str) {
+        let words = format!(
+            "kubectl get events --field-selector involvedObject.name={name},reason={reason}"
+        );
+        eventually(|| self.attempt(&words).and_then(|events| check(events.contains(text), events)));
+    }
+
+    /// Runs a script in a Pod, as soon as that is possible.
+    #[track_caller]
+    pub fn shell(&self, pod: &str, script: &str) -> String {
+        eventually(|| self.try_run(&["kubectl", "exec", pod, "--", "/bin/sh", "-ec", script], ""))
+    }
+
+    /// `kubectl holdfast`, found by kubectl as users' is.
+    pub fn plugin(&self, words: &str) -> Result<String, String> {
+        let directory = tempfile::tempdir().unwrap();
+        std::os::unix::fs::symlink(
+            env!("CARGO_BIN_EXE_holdfast"),
+            directory.path().join("kubectl-holdfast"),
+        )
+        .unwrap();
+        let script = format!("PATH=$PATH:$0 kubectl holdfast {words}");
+        self.try_run(
+            &["exec", "control", "sh", "-c", &script, directory.path().to_str().unwrap()],
+            "",
+        )
+    }
+
+    pub fn plugin_json(&self, words: &str) -> Result<Vec<Value>, String> {
+        Ok(serde_json::from_str(&self.plugin(&format!("{words} -o json"))?).unwrap())
+    }
+
+    #[track_caller]
+    pub fn volume_of(&self, claim: &str) -> Value {
+        eventually(|| {
+            let mut volumes = self.plugin_json("volumes")?.into_iter();
+            volumes
+                .find(|volume| volume["claim"] == claim && volume["node"].is_string())
+                .ok_or(format!("{claim} has no volume"))
+        })
+    }
+
+    pub fn agent_pod(&self, node: &str) -> Value {
+        let agents = "pods -n holdfast -l app.kubernetes.io/component=node";
+        eventually(|| {
+            self.list(&format!("{agents} --field-selector spec.nodeName={node}"))
+                .pop()
+                .ok_or("no agent".into())
+        })
+    }
+
+    /// The command line, in a node's agent.
+    pub fn holdfast(&self, node: &str, words: &str) -> Result<Value, String> {
+        let pod = self.agent_pod(node);
+        let command = format!(
+            "kubectl -n holdfast exec {} -- holdfast {words} -o json",
+            text(&pod["metadata"]["name"])
+        );
+        self.attempt(&command).map(|json| serde_json::from_str(&json).unwrap())
+    }
+
+    /// Sends SIGKILL to the container of one of Holdfast's Pods.
+    pub fn kill(&self, pod: &Value) {
+        let id = text(&pod["status"]["containerStatuses"][0]["containerID"])
+            .trim_start_matches("containerd://");
+        self.run(&format!(
+            "exec {} ctr -n k8s.io tasks kill -s KILL {id}",
+            text(&pod["spec"]["nodeName"])
+        ));
+    }
+
+    /// Deletes every workload and claim, after which nothing of theirs may be left.
+    fn empty(&self) {
+        self.run("kubectl delete statefulsets,pods,pvc --all --timeout=180s");
+        eventually(|| check(self.list("pv").is_empty(), self.run("kubectl get pv")));
+        self.wait_for_agents();
+        for node in NODES {
+            eventually(|| {
+                let volumes = self.holdfast(node, "volume list")?;
+                let all = volumes.as_array().unwrap();
+                check(all.iter().all(|volume| volume["state"] == "quarantined"), &volumes)?;
+                let purge = |volume: &Value| {
+                    self.holdfast(node, &format!("volume delete --purge {}", text(&volume["id"])))
+                };
+                all.iter().try_for_each(|volume| purge(volume).map(drop))
+            });
+            eventually(|| {
+                let mounts = self.run(&format!("exec {node} cat /proc/1/mountinfo"));
+                check(
+                    !mounts.contains("kubernetes.io/csi") && !mounts.contains("kubernetes.io~csi"),
+                    mounts,
+                )
+            });
+        }
+        self.run("kubectl delete events --all --wait=false");
     }
 }
 
 impl Drop for Lab {
     fn drop(&mut self) {
-        if std::thread::panicking() {
-            for words in
-                ["kubectl get events -A", "kubectl -n kube-system logs --tail=15 ds/holdfast-node"]
-            {
-                println!("{}", self.attempt(words).unwrap_or_else(|error| error));
-            }
+        if !std::thread::panicking() {
+            return self.empty();
         }
-        if let Err(error) = self.attempt("down") {
-            println!("the lab is not down: {error}");
+        for words in [
+            "kubectl get events",
+            "kubectl get pods,pvc,pv -A -o wide",
+            "kubectl -n holdfast logs --tail=25 -l app.kubernetes.io/name=holdfast",
+            "kubectl delete statefulsets,pods,pvc --all --timeout=60s",
+        ] {
+            println!("{}", self.attempt(words).unwrap_or_else(|error| error));
         }
+        *self.is_installed = false;
     }
+}
+
+#[track_caller]
+pub fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_else(|| panic!("{value} is no text"))
+}
+
+pub fn check(is_so: bool, seen: impl std::fmt::Debug) -> Result<(), String> {
+    if is_so { Ok(()) } else { Err(format!("{seen:?}")) }
 }
 
 /// Repeats `attempt` until it succeeds.
@@ -68,8 +237,8 @@ pub fn eventually<T>(mut attempt: impl FnMut() -> Result<T, String>) -> T {
     loop {
         match attempt() {
             Ok(value) => return value,
-            Err(error) => assert!(began.elapsed() < Duration::from_secs(120), "gave up: {error}"),
+            Err(error) => assert!(began.elapsed() < Duration::from_secs(180), "gave up: {error}"),
         }
-        std::thread::sleep(Duration::from_millis(300));
+        std::thread::sleep(Duration::from_millis(400));
     }
 }

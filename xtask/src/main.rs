@@ -1,5 +1,6 @@
 //! `cargo xtask`: commands that install what they need, and then do their job.
 
+mod cluster;
 mod image;
 mod setup;
 mod shell;
@@ -9,16 +10,17 @@ use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result, bail};
 
+use crate::cluster::with_cluster;
 use crate::shell::{cargo, run};
 
 const USAGE: &str = "\
 usage: cargo xtask COMMAND
 
-  quickstart         build Holdfast, and mount a volume at /mnt/data
-  test [FILTER]...   check the code and run the tests; with filters, only the tests they match
-  cluster-test       run the tests that need a Kubernetes cluster
-  image --output F   write a container image archive
-  bench              measure Holdfast against its speed targets";
+  quickstart                 build Holdfast, and mount a volume at /mnt/data
+  test [FILTER]...           check the code and run the tests; with filters, only those tests
+  cluster-test [FILTER]...   run the tests that need a Kubernetes cluster
+  image --output FILE        write a container image archive
+  bench [node|cluster]       measure Holdfast against its speed targets";
 
 const SCRIPTS: [&str; 4] =
     [".ci/run", "tests/lab/kube-lab", "tests/lab/node-init", "tests/lab/vm-run"];
@@ -41,9 +43,10 @@ fn dispatch() -> Result<()> {
     match &words.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["quickstart"] => quickstart(),
         ["test", filters @ ..] => test(filters),
-        ["cluster-test"] => cluster_test(),
+        ["cluster-test", filters @ ..] => cluster_test(filters),
         ["image", "--output", file] => image(&started_in.join(file)),
-        ["bench"] => bench(),
+        ["bench"] => bench(&["node", "cluster"]),
+        ["bench", part @ ("node" | "cluster")] => bench(&[part]),
         ["help" | "--help" | "-h"] => {
             println!("{USAGE}");
             Ok(())
@@ -104,19 +107,20 @@ fn image(archive: &Path) -> Result<()> {
     image::write(&build_release()?, archive)
 }
 
-fn cluster_test() -> Result<()> {
+fn cluster_test(filters: &[&str]) -> Result<()> {
     setup::require_root("cluster-test")?;
-    setup::cluster()?;
-    let archive = shell::target_directory()?.join("holdfast-image.tar");
-    image(&archive)?;
-    run(cargo("test")
-        .args(["--workspace", "--locked", "--test", "cluster"])
-        .env("HOLDFAST_TEST_IMAGE", archive))
+    let tests = || {
+        let mut command = cargo("test");
+        command.args(["--workspace", "--locked", "--test", "cluster"]).envs([cluster::NAME]);
+        command
+    };
+    run(tests().arg("--no-run"))?;
+    with_cluster(&build_release()?, || run(tests().args(["--", "--test-threads=1"]).args(filters)))
 }
 
-fn bench() -> Result<()> {
+fn bench(parts: &[&str]) -> Result<()> {
     setup::require_root("bench")?;
-    setup::packages(&["e2fsprogs", "util-linux", "mount"])?;
+    setup::packages(&["e2fsprogs", "xfsprogs", "util-linux", "mount"])?;
     run(cargo("build").args([
         "--release",
         "--locked",
@@ -126,7 +130,17 @@ fn bench() -> Result<()> {
         "holdfast-benchmarks",
     ]))?;
     let built = shell::target_directory()?.join("release");
-    run(Command::new("unshare")
-        .arg("--mount")
-        .args([built.join("holdfast-benchmarks"), built.join("holdfast")]))
+    let (benchmarks, holdfast) = (built.join("holdfast-benchmarks"), built.join("holdfast"));
+    if parts.contains(&"node") {
+        run(Command::new("unshare").arg("--mount").arg(&benchmarks).arg("node").arg(&holdfast))?;
+    }
+    if parts.contains(&"cluster") {
+        with_cluster(&holdfast, || {
+            let install =
+                "helm install holdfast charts/holdfast -n holdfast --create-namespace --wait";
+            run(cluster::lab().args(["exec", "control"]).args(install.split(' ')))?;
+            run(cluster::lab().args(["exec", "control"]).arg(&benchmarks).arg("cluster"))
+        })?;
+    }
+    Ok(())
 }

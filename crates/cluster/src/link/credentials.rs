@@ -41,7 +41,10 @@ impl Peer<'_> {
     }
 }
 
-#[allow(deprecated, reason = "kube brings this provider, and a second would cost every agent memory")]
+#[allow(
+    deprecated,
+    reason = "kube brings this provider, and a second would cost every agent memory"
+)]
 fn ring() -> Arc<CryptoProvider> {
     rustls::crypto::ring::default_provider().into()
 }

@@ -1,0 +1,67 @@
+{{- define "holdfast.labels" -}}
+app.kubernetes.io/name: holdfast
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service | quote }}
+{{- end }}
+
+{{/* Takes the context and a name. */}}
+{{- define "holdfast.metadata" -}}
+metadata:
+  name: {{ last . }}
+  namespace: {{ (first .).Release.Namespace | quote }}
+  labels:
+    {{- include "holdfast.labels" (first .) | nindent 4 }}
+{{- end }}
+
+{{/* Helm reads every number of a values file as a float, and would print 1000000 as 1e+06. */}}
+{{- define "holdfast.text" -}}
+{{ kindIs "float64" . | ternary (int64 .) . }}
+{{- end }}
+
+{{- define "holdfast.texts" -}}
+{{- $texts := dict }}
+{{- range $key, $value := . }}
+{{- $_ := set $texts $key (include "holdfast.text" $value) }}
+{{- end }}
+{{- toJson $texts }}
+{{- end }}
+
+{{- define "holdfast.image" -}}
+image: {{ printf "%s:%s" .Values.image.repository (include "holdfast.text" .Values.image.tag) | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- end }}
+
+{{/* Takes the context, and the values of the node or of the controller. */}}
+{{- define "holdfast.placement" -}}
+{{- $role := last . -}}
+nodeSelector: {{ include "holdfast.texts" (merge (dict) (default (dict) $role.nodeSelector) (dict "kubernetes.io/os" "linux")) }}
+tolerations: {{ toJson $role.tolerations }}
+priorityClassName: {{ default "" $role.priorityClassName | quote }}
+enableServiceLinks: false
+{{- with (first .).Values.image.pullSecrets }}
+imagePullSecrets:
+  {{- range . }}
+  - name: {{ quote . }}
+  {{- end }}
+{{- end }}
+{{- end }}
+
+{{- define "holdfast.listeners" -}}
+ports:
+  - {name: http, containerPort: 9809}
+  - {name: peer, containerPort: 9810}
+readinessProbe:
+  httpGet: {path: /healthz, port: http}
+  periodSeconds: 3
+  timeoutSeconds: 5
+# A restart mends nothing that /healthz reports, so these ask only whether the process listens.
+startupProbe:
+  tcpSocket: {port: http}
+  periodSeconds: 1
+  failureThreshold: 3600
+livenessProbe:
+  tcpSocket: {port: http}
+  periodSeconds: 20
+  timeoutSeconds: 5
+{{- end }}

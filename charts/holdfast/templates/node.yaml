@@ -1,0 +1,120 @@
+{{- $rest := dict "name" "" "nodeSelector" (dict) "pools" (.Values.pools | default (dict "default" (dict "location" "file:/var/lib/holdfast" "reserve" "20%"))) }}
+{{- /* The ways for a node to be in none of the groups so far, each a list of expressions. */}}
+{{- $outside := list (list) }}
+{{- $names := list }}
+{{- range $group := append (default (list) .Values.nodeGroups) $rest }}
+{{- $name := trimSuffix "-" (printf "holdfast-node-%s" $group.name) }}
+{{- if has $name $names }}
+{{- fail (printf "two nodeGroups are named %s; give each a name of its own" $group.name) }}
+{{- end }}
+{{- $names = append $names $name }}
+{{- $inside := list }}
+{{- $beyond := list }}
+{{- range $key, $value := $group.nodeSelector }}
+{{- $values := list (include "holdfast.text" $value) }}
+{{- $inside = append $inside (dict "key" $key "operator" "In" "values" $values) }}
+{{- range $outside }}
+{{- $beyond = append $beyond (append . (dict "key" $key "operator" "NotIn" "values" $values)) }}
+{{- end }}
+{{- end }}
+{{- if gt (len $beyond) 256 }}
+{{- fail "the nodeSelectors of nodeGroups have too many keys; select each group by one label" }}
+{{- end }}
+{{- $directories := list }}
+{{- $pools := dict }}
+{{- range $pool, $settings := $group.pools }}
+{{- $directories = append $directories (splitn ":" 2 $settings.location)._1 }}
+{{- $_ := set $pools $pool (include "holdfast.texts" $settings | fromJson) }}
+{{- end }}
+{{- $config := dict "kubeletDir" $.Values.kubeletDir "stateDir" $.Values.stateDir "logLevel" $.Values.logLevel "pools" $pools }}
+{{- with $.Values.ioCgroup }}
+{{- $_ := set $config "ioCgroup" . }}
+{{- end }}
+---
+apiVersion: v1
+kind: ConfigMap
+{{ include "holdfast.metadata" (list $ $name) }}
+data:
+  config.toml: |
+    {{- toToml $config | trim | nindent 4 }}
+---
+apiVersion: apps/v1
+kind: DaemonSet
+{{ include "holdfast.metadata" (list $ $name) }}
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: holdfast
+      holdfast.csi/agents: {{ $name }}
+  updateStrategy:
+    rollingUpdate: {maxUnavailable: 10%}
+  template:
+    metadata:
+      labels:
+        {{- include "holdfast.labels" $ | nindent 8 }}
+        app.kubernetes.io/component: node
+        holdfast.csi/agents: {{ $name }}
+      annotations:
+        holdfast.csi/config-digest: {{ toToml $config | sha256sum | quote }}
+    spec:
+      serviceAccountName: holdfast-node
+      # To compare its mounts with kubelet's, and to name what holds a volume.
+      hostPID: true
+      {{- include "holdfast.placement" (list $ $.Values.node) | nindent 6 }}
+      {{- if $.Values.nodeGroups }}
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              {{- range $outside }}
+              - matchExpressions: {{ concat . $inside | toJson }}
+              {{- end }}
+      {{- end }}
+      containers:
+        - name: holdfast
+          {{- include "holdfast.image" $ | nindent 10 }}
+          args:
+            - node
+            - --node-id=$(NODE_NAME)
+            - --http-address=[$(POD_IP)]:9809
+            - --peer-address=[$(POD_IP)]:9810
+          env:
+            - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+            - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+          securityContext:
+            privileged: true
+          resources: {{ toJson $.Values.node.resources }}
+          {{- include "holdfast.listeners" $ | nindent 10 }}
+          volumeMounts:
+            - {name: config, mountPath: /etc/holdfast, readOnly: true}
+            - {name: token, mountPath: /var/run/secrets/holdfast, readOnly: true}
+            - {name: kubelet, mountPath: {{ clean $.Values.kubeletDir | quote }}, mountPropagation: Bidirectional}
+            - {name: state, mountPath: {{ clean $.Values.stateDir | quote }}}
+            {{- if $.Values.ioCgroup }}
+            - {name: cgroups, mountPath: /sys/fs/cgroup}
+            {{- end }}
+            {{- range $index, $directory := $directories }}
+            # HostToContainer, so that a disk that is mounted there late is seen.
+            - {name: pool-{{ $index }}, mountPath: {{ trim $directory | clean | quote }}, mountPropagation: HostToContainer}
+            {{- end }}
+      volumes:
+        - name: config
+          configMap: {name: {{ $name }}}
+        - name: token
+          projected:
+            sources:
+              - serviceAccountToken: {path: token, audience: holdfast.csi, expirationSeconds: 3600}
+        - name: kubelet
+          hostPath: {path: {{ clean $.Values.kubeletDir | quote }}, type: Directory}
+        - name: state
+          hostPath: {path: {{ clean $.Values.stateDir | quote }}, type: DirectoryOrCreate}
+        {{- if $.Values.ioCgroup }}
+        - name: cgroups
+          hostPath: {path: /sys/fs/cgroup, type: Directory}
+        {{- end }}
+        {{- range $index, $directory := $directories }}
+        - name: pool-{{ $index }}
+          hostPath: {path: {{ trim $directory | clean | quote }}, type: DirectoryOrCreate}
+        {{- end }}
+{{- $outside = $beyond }}
+{{- end }}

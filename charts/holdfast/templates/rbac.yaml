@@ -1,0 +1,57 @@
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+{{ include "holdfast.metadata" (list . "holdfast-node") }}
+rules:
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [holdfast-peer-trust], verbs: [get]}
+  - {apiGroups: [""], resources: [services], resourceNames: [holdfast-controller], verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+{{ include "holdfast.metadata" (list . "holdfast-controller") }}
+rules:
+  - {apiGroups: [""], resources: [secrets], resourceNames: [holdfast-peer-authority], verbs: [get, patch]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [holdfast-peer-trust], verbs: [get, patch]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [holdfast-controller], verbs: [get, patch]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
+  - {apiGroups: [storage.k8s.io], resources: [csistoragecapacities], verbs: [list, watch, create, patch, delete]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: holdfast-controller
+  labels:
+    {{- include "holdfast.labels" . | nindent 4 }}
+rules:
+  - {apiGroups: [""], resources: [persistentvolumes], verbs: [get, list, watch, create, patch, delete]}
+  - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, list, watch, patch]}
+  - {apiGroups: [""], resources: [persistentvolumeclaims/status], verbs: [patch]}
+  # To know which claims belong together, and where the agents are.
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+  # To take a pool's label off a node that no longer has the pool.
+  - {apiGroups: [""], resources: [nodes], verbs: [list, watch, patch]}
+  - {apiGroups: [""], resources: [events], verbs: [create, patch]}
+  - {apiGroups: [storage.k8s.io], resources: [storageclasses, volumeattributesclasses], verbs: [list, watch]}
+  - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: holdfast-controller
+  labels:
+    {{- include "holdfast.labels" . | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: holdfast-controller}
+subjects:
+  - {kind: ServiceAccount, name: holdfast-controller, namespace: {{ quote .Release.Namespace }}}
+{{- range list "holdfast-node" "holdfast-controller" }}
+---
+apiVersion: v1
+kind: ServiceAccount
+{{ include "holdfast.metadata" (list $ .) }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+{{ include "holdfast.metadata" (list $ .) }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ . }}}
+subjects:
+  - {kind: ServiceAccount, name: {{ . }}, namespace: {{ quote $.Release.Namespace }}}
+{{- end }}

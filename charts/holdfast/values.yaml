@@ -1,0 +1,57 @@
+image:
+  repository: localhost/holdfast
+  tag: dev
+  pullPolicy: IfNotPresent
+  # Names of Secrets.
+  pullSecrets: []
+
+# Kubelet's root directory on the nodes. If it is a symbolic link, give its target.
+kubeletDir: /var/lib/kubelet
+# Where each node remembers its pools.
+stateDir: /var/lib/holdfast-node
+# The cgroup v2 directory above the Pods, on which I/O limits are set. With kubelet's cgroupfs
+# driver it is /sys/fs/cgroup/kubepods.
+ioCgroup: /sys/fs/cgroup/kubepods.slice
+logLevel: info
+
+# The pools of the nodes that are in no group, with the keys of the config file. With none,
+# there is a file pool named default in /var/lib/holdfast, which leaves 20% of its disk free.
+pools: {}
+#  default:
+#    location: file:/mnt/nvme/holdfast
+#    reserve: 5%
+
+# Nodes with other pools. A node belongs to the first group that selects it.
+nodeGroups: []
+#  - name: nvme
+#    nodeSelector: {disk: nvme}
+#    pools:
+#      fast: {location: "file:/mnt/nvme/holdfast"}
+
+node:
+  # Agents run only on these nodes, whatever their group.
+  nodeSelector: {}
+  tolerations:
+    - operator: Exists
+  priorityClassName: system-node-critical
+  # No memory limit: checking a large filesystem takes far more than the agent itself.
+  resources:
+    requests: {cpu: 10m, memory: 32Mi}
+
+controller:
+  replicas: 2
+  certificateLifetime: 24h
+  orphanGracePeriod: 10m
+  nodeSelector: {}
+  tolerations: []
+  priorityClassName: system-cluster-critical
+  resources:
+    requests: {cpu: 20m, memory: 64Mi}
+
+storageClass:
+  create: true
+  name: holdfast
+  isDefault: false
+  # Kubernetes lets neither of these change later; add another class for that.
+  reclaimPolicy: Delete
+  parameters: {}

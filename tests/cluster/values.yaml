@@ -1,0 +1,10 @@
+# Short times, so that certificates are renewed and orphans are found while the tests run.
+controller:
+  certificateLifetime: 30s
+  orphanGracePeriod: 5s
+nodeGroups:
+  - name: second
+    nodeSelector: {kubernetes.io/hostname: node2, kubernetes.io/os: linux}
+    pools:
+      default: {location: "file:/var/lib/holdfast", reserve: 20%}
+      extra: {location: "file:/srv/extra", reserve: 4294967296, overcommit: 2}

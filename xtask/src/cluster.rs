@@ -1,0 +1,30 @@
+//! A Kubernetes cluster of two nodes that have Holdfast's image, for as long as a job takes.
+
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::Result;
+
+use crate::shell::{run, target_directory};
+use crate::{image, setup};
+
+/// Makes `kube-lab`, here or in a child process, act on this cluster.
+pub const NAME: (&str, &str) = ("KUBE_LAB_NAME", "holdfast-lab");
+
+pub fn lab() -> Command {
+    let mut command = Command::new("tests/lab/kube-lab");
+    command.envs([NAME]);
+    command
+}
+
+pub fn with_cluster(holdfast: &Path, job: impl FnOnce() -> Result<()>) -> Result<()> {
+    setup::cluster()?;
+    let archive = target_directory()?.join("holdfast-image.tar");
+    image::write(holdfast, &archive)?;
+    // In case an earlier run was killed.
+    run(lab().arg("down"))?;
+    let outcome = run(lab().args(["up", "2"]))
+        .and_then(|()| run(lab().arg("load-image").arg(&archive)))
+        .and_then(|()| job());
+    outcome.and(run(lab().arg("down")))
+}
