@@ -14,14 +14,15 @@ stateDir: /var/lib/holdfast-node
 ioCgroup: /sys/fs/cgroup/kubepods.slice
 logLevel: info
 
-# The pools of the nodes that are in no group, with the keys of the config file. With none,
-# there is a file pool named default in /var/lib/holdfast, which leaves 20% of its disk free.
-pools: {}
-#  default:
-#    location: file:/mnt/nvme/holdfast
-#    reserve: 5%
+# The pools of every node, with the keys of the config file. Set one to null to go without it.
+pools:
+  default:
+    location: file:/var/lib/holdfast
+    # More than the 15% at which kubelet starts to evict Pods, if this is also its disk.
+    reserve: 20%
 
-# Nodes with other pools. A node belongs to the first group that selects it.
+# Nodes that have further pools. A node belongs to the first group that selects it. A group's
+# pool replaces one of the same name above, and null leaves that out.
 nodeGroups: []
 #  - name: nvme
 #    nodeSelector: {disk: nvme}

@@ -64,8 +64,9 @@ fn an_impossible_class_changes_nothing_and_the_next_good_one_is_applied() {
     lab.apply_text(include_str!("../../examples/attributes-class.yaml"));
     lab.apply(&[attributes("impossible", json!({"readAhead": "2Mi", "provisioning": "thin"}))]);
     lab.apply(&[claim("data", "holdfast", "64Mi"), on("node1", pod("files", &["data"]))]);
-    let read_ahead =
-        || lab.shell("files", "cat /sys/dev/block/$(mountpoint -d /data)/queue/read_ahead_kb");
+    let read_ahead = || {
+        lab.shell("files", "cat /sys/block/$(grep -o 'loop[0-9]* /data' /proc/mounts | cut -d' ' -f1)/queue/read_ahead_kb")
+    };
     let name =
         |class: &str| lab.patch("pvc/data", json!({"spec": {"volumeAttributesClassName": class}}));
     assert_ne!(read_ahead(), "1024");

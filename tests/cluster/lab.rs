@@ -116,7 +116,13 @@ impl Lab {
     /// Runs a script in a Pod, as soon as that is possible.
     #[track_caller]
     pub fn shell(&self, pod: &str, script: &str) -> String {
-        eventually(|| self.try_run(&["kubectl", "exec", pod, "--", "/bin/sh", "-ec", script], ""))
+        let ran = eventually(|| {
+            match self.try_run(&["kubectl", "exec", pod, "--", "/bin/sh", "-ec", script], "") {
+                Err(error) if !error.contains("command terminated with exit code") => Err(error),
+                ran => Ok(ran),
+            }
+        });
+        ran.unwrap_or_else(|error| panic!("{script}: {error}"))
     }
 
     /// `kubectl holdfast`, found by kubectl as users' is.

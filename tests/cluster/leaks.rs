@@ -107,7 +107,12 @@ fn never_leak_a_volume_whose_claim_vanished_in_flight_goes_into_quarantine() {
         AgentClient::new(channel).reserve(ReserveRequest { volumes }).await.unwrap();
     });
     lab.wait_for_event("node1", "OrphanQuarantined", "default/vanished");
-    let state =
-        |name: &str| lab.holdfast("node1", &format!("volume show {name}")).unwrap()["state"].take();
-    assert_eq!([state("pvc-vanished"), state(&waiting)], ["quarantined", "ready"]);
+    let show = |name: &str| lab.holdfast("node1", &format!("volume show {name}"));
+    assert_eq!(show("pvc-vanished").unwrap()["state"], "quarantined");
+    // Its claim may need the room, so this one is not kept for days.
+    lab.wait_for_event("node1", "OrphanQuarantined", "default/waiting");
+    eventually(|| {
+        check(show(&waiting).is_err_and(|error| error.contains("no volume")), "still there")
+    });
+    assert_eq!(show("pvc-vanished").unwrap()["state"], "quarantined");
 }

@@ -6,5 +6,4 @@ nodeGroups:
   - name: second
     nodeSelector: {kubernetes.io/hostname: node2, kubernetes.io/os: linux}
     pools:
-      default: {location: "file:/var/lib/holdfast", reserve: 20%}
       extra: {location: "file:/srv/extra", reserve: 4294967296, overcommit: 2}

@@ -1,4 +1,4 @@
-{{- $rest := dict "name" "" "nodeSelector" (dict) "pools" (.Values.pools | default (dict "default" (dict "location" "file:/var/lib/holdfast" "reserve" "20%"))) }}
+{{- $rest := dict "name" "" "nodeSelector" (dict) "pools" (dict) }}
 {{- /* The ways for a node to be in none of the groups so far, each a list of expressions. */}}
 {{- $outside := list (list) }}
 {{- $names := list }}
@@ -20,16 +20,25 @@
 {{- if gt (len $beyond) 256 }}
 {{- fail "the nodeSelectors of nodeGroups have too many keys; select each group by one label" }}
 {{- end }}
-{{- $directories := list }}
 {{- $pools := dict }}
-{{- range $pool, $settings := $group.pools }}
-{{- $directories = append $directories (splitn ":" 2 $settings.location)._1 }}
-{{- $_ := set $pools $pool (include "holdfast.texts" $settings | fromJson) }}
+{{- range list $.Values.pools $group.pools }}
+{{- range $pool, $settings := . }}
+{{- $_ := unset $pools $pool }}
+{{- with $settings }}
+{{- $_ := set $pools $pool (include "holdfast.texts" . | fromJson) }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- $directories := list }}
+{{- range $pools }}
+{{- $directories = append $directories (splitn ":" 2 .location)._1 }}
 {{- end }}
 {{- $config := dict "kubeletDir" $.Values.kubeletDir "stateDir" $.Values.stateDir "logLevel" $.Values.logLevel "pools" $pools }}
 {{- with $.Values.ioCgroup }}
 {{- $_ := set $config "ioCgroup" . }}
 {{- end }}
+{{- /* A node with no pool needs no agent. */}}
+{{- if $pools }}
 ---
 apiVersion: v1
 kind: ConfigMap
@@ -116,5 +125,6 @@ spec:
         - name: pool-{{ $index }}
           hostPath: {path: {{ trim $directory | clean | quote }}, type: DirectoryOrCreate}
         {{- end }}
+{{- end }}
 {{- $outside = $beyond }}
 {{- end }}

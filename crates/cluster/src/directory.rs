@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use holdfast_engine::VolumeId;
 use tokio::sync::broadcast;
@@ -19,6 +19,8 @@ use crate::peer::Empty;
 use crate::peer::agent_client::AgentClient;
 
 const RETRY_AFTER: Duration = Duration::from_secs(1);
+/// That one of two agents with the same pool restarts does not make the other the true one.
+const TWIN_MAY_RETURN_FOR: Duration = Duration::from_secs(300);
 const FIRST_STATE_LIMIT: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -41,6 +43,9 @@ impl From<Unroutable> for Status {
     }
 }
 
+/// By pool: two nodes that both had it, and when that was last seen.
+type Twins = BTreeMap<Uuid, ([String; 2], Instant)>;
+
 struct Entry {
     address: SocketAddr,
     /// Or else why not.
@@ -52,13 +57,19 @@ struct Entry {
 #[derive(Clone)]
 pub struct Directory {
     entries: Arc<Mutex<BTreeMap<String, Entry>>>,
+    twins: Arc<Mutex<Twins>>,
     changes: broadcast::Sender<String>,
     identity: Identity,
 }
 
 impl Directory {
     pub fn new(identity: Identity) -> Self {
-        Self { entries: Arc::default(), changes: broadcast::Sender::new(4096), identity }
+        Self {
+            entries: Arc::default(),
+            twins: Arc::default(),
+            changes: broadcast::Sender::new(4096),
+            identity,
+        }
     }
 
     fn entries(&self) -> MutexGuard<'_, BTreeMap<String, Entry>> {
@@ -105,13 +116,27 @@ impl Directory {
         let entries = self.entries();
         let members = entries.values().filter_map(|entry| entry.member.as_ref().ok());
         let mut holders = members.filter(|member| member.pools().any(|held| held == pool));
+        let mut twins = self.twins.lock().unwrap_or_else(PoisonError::into_inner);
         match (holders.next(), holders.next()) {
-            (Some(only), None) => Ok(only.clone()),
             (Some(one), Some(other)) => {
-                Err(Unroutable::Twice { pool, one: one.node.clone(), other: other.node.clone() })
+                twins.insert(pool, ([one.node.clone(), other.node.clone()], Instant::now()));
             }
-            (None, _) => Err(Unroutable::NoPool(pool)),
+            (Some(only), None) => {
+                let is_doubtful = |(nodes, seen): &([String; 2], Instant)| {
+                    seen.elapsed() < TWIN_MAY_RETURN_FOR
+                        && nodes
+                            .iter()
+                            .any(|node| entries.get(node).is_none_or(|entry| entry.member.is_err()))
+                };
+                if !twins.get(&pool).is_some_and(is_doubtful) {
+                    twins.remove(&pool);
+                    return Ok(only.clone());
+                }
+            }
+            (None, _) => return Err(Unroutable::NoPool(pool)),
         }
+        let [one, other] = twins.get(&pool).map(|(nodes, _)| nodes.clone()).unwrap_or_default();
+        Err(Unroutable::Twice { pool, one, other })
     }
 
     /// Only this node's word counts: any other would say that the volume is already gone.

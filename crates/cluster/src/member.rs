@@ -129,9 +129,16 @@ impl Member {
         self.answer(self.agent().confirm(VolumeReference { volume_id: id.into() })).await.map(drop)
     }
 
-    pub async fn quarantine_orphan(&self, id: &str) -> Result<(), Status> {
-        let volume = VolumeReference { volume_id: id.into() };
-        self.answer(self.agent().quarantine_orphan(volume)).await.map(drop)
+    pub async fn quarantine_orphan(
+        &self,
+        id: &str,
+        keep_for: Option<Duration>,
+    ) -> Result<(), Status> {
+        let request = QuarantineRequest {
+            volume_id: id.into(),
+            keep_seconds: keep_for.map(|span| span.as_secs()),
+        };
+        self.answer(self.agent().quarantine_orphan(request)).await.map(drop)
     }
 
     pub(crate) async fn has_volume_named(&self, name: &str) -> Result<bool, Status> {

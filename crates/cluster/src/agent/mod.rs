@@ -60,8 +60,8 @@ async fn blocking<T: Send + 'static>(
     done.map_err(|error| Status::internal(error.to_string()))?
 }
 
-fn id_in(request: &Request<VolumeReference>) -> Result<VolumeId, Status> {
-    let id = VolumeId::parse(&request.get_ref().volume_id);
+fn id_in(text: &str) -> Result<VolumeId, Status> {
+    let id = VolumeId::parse(text);
     id.ok_or_else(|| Status::invalid_argument("that is not a volume's id"))
 }
 
@@ -136,16 +136,17 @@ impl Agent for Service {
     }
 
     async fn confirm(&self, request: Request<VolumeReference>) -> Result<Response<Empty>, Status> {
-        self.aftercare.confirm(id_in(&request)?);
+        self.aftercare.confirm(id_in(&request.get_ref().volume_id)?);
         Ok(Response::new(Empty {}))
     }
 
     async fn quarantine_orphan(
         &self,
-        request: Request<VolumeReference>,
+        request: Request<QuarantineRequest>,
     ) -> Result<Response<Empty>, Status> {
-        let id = id_in(&request)?;
-        let work = move |plugin: &Plugin| match plugin.engine.quarantine_orphan(id) {
+        let id = id_in(&request.get_ref().volume_id)?;
+        let keep_for = request.get_ref().keep_seconds.map(Duration::from_secs);
+        let work = move |plugin: &Plugin| match plugin.engine.quarantine_orphan(id, keep_for) {
             Ok(true) => Ok(Response::new(Empty {})),
             Ok(false) => Err(Status::failed_precondition("a claim has taken the volume")),
             Err(error) => Err(status_of(Kind::Delete, &error)),

@@ -17,6 +17,8 @@ pub(super) fn is_about_this_node(error: &Error) -> bool {
             | Error::TooLarge { .. }
             | Error::UnknownPool(_)
             | Error::PoolUnavailable { .. }
+            | Error::Pool(_)
+            | Error::Host(_)
             | Error::NoIoCgroup
             | Error::UnfitIoCgroup { .. }
     )

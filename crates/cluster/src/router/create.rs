@@ -8,7 +8,7 @@ use tonic::{Code, Status};
 
 use super::Router;
 use crate::peer::Room;
-use crate::{Member, placement};
+use crate::{Member, Unroutable, is_uncertain, placement};
 
 impl Router {
     pub(super) async fn create(
@@ -16,7 +16,11 @@ impl Router {
         request: CreateVolumeRequest,
     ) -> Result<CreateVolumeResponse, Status> {
         holdfast_csi::create_request(&request)?;
-        let _turn = self.creating.lock().await;
+        let mut uncertain = self.creating.lock().await;
+        match uncertain.get(&request.name).map(|node| self.directory.member(node)) {
+            Some(Err(silent @ Unroutable::Unreachable { .. })) => return Err(silent.into()),
+            _ => uncertain.remove(&request.name),
+        };
         let members = self.directory.members();
         let found =
             try_join_all(members.iter().map(|member| member.has_volume_named(&request.name)));
@@ -31,7 +35,12 @@ impl Router {
                     Err(full) if full.code() == Code::ResourceExhausted => {
                         full.message().to_owned()
                     }
-                    outcome => return outcome,
+                    outcome => {
+                        if outcome.as_ref().is_err_and(is_uncertain) {
+                            uncertain.insert(request.name, member.node.clone());
+                        }
+                        return outcome;
+                    }
                 },
             };
             refusals.push((member.node.clone(), why));

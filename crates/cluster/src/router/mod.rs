@@ -3,6 +3,7 @@
 mod create;
 mod gather;
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use holdfast_csi::MOST_REQUEST_BYTES;
@@ -21,8 +22,9 @@ use crate::{Directory, Member};
 #[derive(Clone)]
 pub struct Router {
     directory: Directory,
-    /// Two calls for one name must not choose two nodes.
-    creating: Arc<Mutex<()>>,
+    /// Two calls for one name must not choose two nodes, so they take turns. It holds the names
+    /// that a node may have made without saying so, with that node.
+    creating: Arc<Mutex<HashMap<String, String>>>,
 }
 
 impl Router {

@@ -1,5 +1,7 @@
 //! Volumes made for claims that may yet vanish, or go to another node.
 
+use std::time::Duration;
+
 use holdfast_host::filesystem::Root;
 use holdfast_pools::VolumeId;
 
@@ -50,9 +52,9 @@ impl Engine {
     }
 
     /// Quarantines a volume that its claim never took. `false` if it is not such a one.
-    pub fn quarantine_orphan(&self, id: VolumeId) -> Result<bool> {
+    pub fn quarantine_orphan(&self, id: VolumeId, keep_for: Option<Duration>) -> Result<bool> {
         let Some(mut volume) = self.hold_provisional(id)? else { return Ok(false) };
-        let keep_for = volume.pool().spec().quarantine_for;
+        let keep_for = keep_for.unwrap_or(volume.pool().spec().quarantine_for);
         volume.quarantine(keep_for, "its claim never took it").map(|_| true)
     }
 

@@ -14,9 +14,9 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
-use super::Loops;
-use super::memory::Memory;
+use super::memory::{Memory, Stopwatches};
 use super::queue::Next;
+use super::{AGENT_MAY_BE_AWAY_FOR, Loops};
 use crate::error::Result;
 use crate::names::CONTROLLER;
 use crate::{api, quantity};
@@ -34,6 +34,8 @@ pub struct State {
     ceilings: Memory<(String, String), u64>,
     /// By node: its count of changes when its room was last published.
     published_at: Memory<String, u64>,
+    /// By node, since it has failed to measure its room.
+    unmeasured: Stopwatches,
     owner: Memory<(), OwnerReference>,
 }
 
@@ -124,7 +126,13 @@ impl Loops<'_> {
             Err((_, Some(patience))) if !present.is_empty() => return Ok(Next::After(patience)),
             Err(_) => {}
             Ok(member) => {
-                let (all, look_again) = self.offers(&member).await?;
+                let (all, look_again) = match self.offers(&member).await {
+                    // It is connected, so its disk hangs. No more Pods should be sent there.
+                    Err(_) if self.capacity.unmeasured.read(node) > AGENT_MAY_BE_AWAY_FOR => {
+                        (Vec::new(), LOOK_EVERY)
+                    }
+                    measured => measured.inspect(|_| self.capacity.unmeasured.reset(node))?,
+                };
                 let changes = member.state.changes;
                 let may_drift = self.capacity.published_at.get(&member.node) == Some(changes);
                 for wanted in all {

@@ -4,10 +4,10 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use holdfast_csi::DRIVER_NAME;
-use k8s_openapi::api::core::v1::{Event, ObjectReference};
+use k8s_openapi::api::core::v1::{Event, Node, ObjectReference};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
-use kube::api::{Patch, PostParams};
+use kube::api::{ObjectMeta, Patch, PostParams};
 use kube::{Api, Client};
 use serde_json::json;
 use tokio::sync::mpsc;
@@ -115,4 +115,13 @@ async fn write(client: &Client, note: &Note, earlier: Option<Written>) -> Result
     });
     events.create(&PostParams::default(), &serde_json::from_value(event)?).await?;
     Ok(Written { name, message: message.clone(), count: 1 })
+}
+
+/// `kubectl describe node` finds the events whose UID is the node's name.
+pub fn node(name: &str) -> Node {
+    let name = Some(name.to_owned());
+    Node {
+        metadata: ObjectMeta { uid: name.clone(), name, ..ObjectMeta::default() },
+        ..Node::default()
+    }
 }

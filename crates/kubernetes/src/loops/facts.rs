@@ -72,6 +72,8 @@ pub fn named(name: &Option<String>) -> Option<&str> {
 pub struct Volume {
     pub handle: String,
     pub phase: String,
+    /// As a key of the cache.
+    pub claim: Option<String>,
     /// Its policy is Delete, and no other provisioner claims to have made it.
     pub is_ours_to_delete: bool,
     pub has_finalizer: bool,
@@ -89,6 +91,9 @@ impl Volume {
                 .as_ref()
                 .and_then(|status| status.phase.clone())
                 .unwrap_or_default(),
+            claim: spec.claim_ref.as_ref().and_then(|claim| {
+                Some(format!("{}/{}", claim.namespace.as_ref()?, claim.name.as_ref()?))
+            }),
             is_ours_to_delete: spec.persistent_volume_reclaim_policy.as_deref() == Some("Delete")
                 && volume
                     .annotations()

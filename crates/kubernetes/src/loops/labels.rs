@@ -1,6 +1,7 @@
 //! The pool labels of a Node, by which the scheduler finds a volume. Kubelet only ever adds them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use holdfast_cluster::Unroutable;
 use holdfast_csi::topology::{NODE_KEY, pool_key, pool_of_key};
@@ -9,10 +10,12 @@ use kube::Api;
 use kube::api::Patch;
 use serde_json::json;
 
-use super::Loops;
 use super::queue::Next;
+use super::{Loops, events};
 use crate::api;
 use crate::error::Result;
+
+const LOOK_AGAIN_AFTER: Duration = Duration::from_secs(10);
 
 impl Loops<'_> {
     pub(super) async fn correct_labels(&self, name: &str) -> Result<Next> {
@@ -22,22 +25,33 @@ impl Loops<'_> {
         let knows_all = member
             .as_ref()
             .is_some_and(|member| member.pools().count() == member.state.pools.len());
-        let mut changes = BTreeMap::new();
-        for pool in node.labels.keys().filter_map(|key| pool_of_key(key)) {
-            let is_here =
-                member.as_ref().is_some_and(|member| member.pools().any(|held| held == pool));
-            let is_elsewhere =
-                !matches!(self.directory.holder_of_pool(pool), Err(Unroutable::NoPool(_)));
-            if !is_here && (knows_all || is_elsewhere) {
-                changes.insert(pool_key(pool), None);
-            }
-        }
-        // Until kubelet has registered the agent, no Pod should be sent there.
-        let registered = member.iter().filter(|_| node.labels.contains_key(NODE_KEY));
-        for pool in registered.flat_map(|member| member.pools()) {
-            if !node.labels.contains_key(&pool_key(pool)) {
-                self.directory.holder_of_pool(pool)?;
-                changes.insert(pool_key(pool), Some("true"));
+        let held: Vec<_> = member.iter().flat_map(|member| member.pools()).collect();
+        let labelled = node.labels.keys().filter_map(|key| pool_of_key(key));
+        let (mut changes, mut next) = (BTreeMap::new(), Next::Done);
+        for pool in labelled.chain(held.iter().copied()).collect::<BTreeSet<_>>() {
+            let objection = match self.directory.holder_of_pool(pool) {
+                Ok(holder) if holder.node == name => None,
+                Ok(holder) => Some(format!("the pool {pool} is now on {}", holder.node)),
+                Err(Unroutable::NoPool(_)) if !knows_all => continue,
+                Err(Unroutable::NoPool(_)) => Some(format!(
+                    "the node no longer has the pool {pool}; Pods that need its volumes wait until it is back"
+                )),
+                // Nobody can tell which copy is the current one, so no Pod is sent to either.
+                Err(twice) => {
+                    next = Next::After(LOOK_AGAIN_AFTER);
+                    Some(twice.to_string())
+                }
+            };
+            match (objection, node.labels.contains_key(&pool_key(pool))) {
+                (Some(why), true) => {
+                    self.events.warning(&events::node(name), "PoolLabelRemoved", why);
+                    changes.insert(pool_key(pool), None);
+                }
+                // Until kubelet has registered the agent, no Pod should be sent there.
+                (None, false) if node.labels.contains_key(NODE_KEY) => {
+                    changes.insert(pool_key(pool), Some("true"));
+                }
+                _ => {}
             }
         }
         if !changes.is_empty() {
@@ -47,6 +61,6 @@ impl Loops<'_> {
                 .patch_metadata(name, &api::as_controller(), &patch)
                 .await?;
         }
-        Ok(Next::Done)
+        Ok(next)
     }
 }

@@ -115,7 +115,8 @@ impl Loops<'_> {
             claims.filled(),
             volumes.filled(),
             classes.filled(),
-            attributes.filled(),
+            // A cluster may have their API turned off.
+            tokio::time::timeout(Duration::from_secs(5), attributes.filled()).map(drop),
             nodes.filled(),
             pods.filled(),
             offers.filled(),

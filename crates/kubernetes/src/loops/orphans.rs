@@ -1,7 +1,7 @@
 //! Volumes that no PV names.
 //!
 //! One that is still provisional was never handed to a claim or mounted, and goes into
-//! quarantine once its claim is known not to want it. Any other may hold data, and is kept.
+//! quarantine after a grace period. Any other may hold data, and is kept.
 
 use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
@@ -10,13 +10,11 @@ use std::time::Duration;
 
 use holdfast_cluster::Member;
 use holdfast_cluster::peer::VolumeReport;
-use k8s_openapi::api::core::v1::Node;
-use kube::api::ObjectMeta;
 
-use super::Loops;
 use super::facts::{Volume, named};
 use super::provision::volume_name;
 use super::queue::Next;
+use super::{Loops, events};
 use crate::error::Result;
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(300);
@@ -41,35 +39,47 @@ impl Loops<'_> {
         let ids: HashSet<_> = volumes.iter().map(|volume| &volume.id).collect();
         let objects = self.caches.volumes.select(|object| ids.contains(&object.handle));
         let referenced: HashSet<_> = objects.iter().map(|(_, object)| &object.handle).collect();
-        let mut kept = Vec::new();
+        let (mut kept, mut outcome) = (Vec::new(), Ok(()));
         for volume in &volumes {
             let is_old = volume.age_seconds > grace.as_secs();
             match (referenced.contains(&volume.id), volume.provisional) {
-                (true, true) => member.confirm(&volume.id).await?,
-                (false, true) if is_old => self.quarantine_if_unwanted(&member, volume).await?,
+                (true, true) => {
+                    outcome = outcome.and(member.confirm(&volume.id).await.map_err(Into::into))
+                }
+                (false, true) if is_old => {
+                    outcome = outcome.and(self.quarantine_if_unwanted(&member, volume).await)
+                }
                 (false, false) if is_old => kept.push(volume),
                 _ => {}
             }
         }
         self.note_kept(node, kept);
-        Ok(Next::After(grace.clamp(SHORTEST_PAUSE, LONGEST_PAUSE)))
+        outcome.map(|()| Next::After(grace.clamp(SHORTEST_PAUSE, LONGEST_PAUSE)))
     }
 
     /// A read that fails ends this with an error: it does not say that anything is gone.
     async fn quarantine_if_unwanted(&self, member: &Member, volume: &VolumeReport) -> Result<()> {
         let key = format!("{}/{}", volume.claim_namespace, volume.claim_name);
+        let Some(_turn) = self.take_turn(vec![key.clone()]) else { return Ok(()) };
         let claim = self.read_claim(&key).await?.filter(|claim| volume_name(claim) == volume.name);
-        let may_want_it = claim
-            .is_some_and(|claim| claim.spec.is_none_or(|spec| named(&spec.volume_name).is_none()));
-        let is_unwanted = match self.volume_api().get_opt(&volume.name).await? {
-            Some(object) => Volume::of(&object).is_none_or(|object| object.handle != volume.id),
-            None => !may_want_it,
-        };
-        if is_unwanted {
-            member.quarantine_orphan(&volume.id).await?;
-            let message = format!("{} is in quarantine: the claim {key} never took it", volume.id);
-            self.events.normal(&subject(&member.node), "OrphanQuarantined", message);
+        let object = self.volume_api().get_opt(&volume.name).await?;
+        if object.as_ref().and_then(Volume::of).is_some_and(|object| object.handle == volume.id) {
+            return Ok(());
         }
+        // A claim that still waits may need this very room, for a new volume.
+        let still_waits = object.is_none()
+            && claim
+                .and_then(|claim| claim.spec)
+                .is_some_and(|spec| named(&spec.volume_name).is_none());
+        member
+            .quarantine_orphan(
+                &volume.id,
+                still_waits.then_some(self.controller.settings.orphan_grace_period),
+            )
+            .await?;
+        let message = format!("{} is in quarantine: the claim {key} never took it", volume.id);
+        self.events.normal(&events::node(&member.node), "OrphanQuarantined", message);
+        self.queues.provision.add(&key);
         Ok(())
     }
 
@@ -82,21 +92,12 @@ impl Loops<'_> {
                 "{id}, made for the claim {claim_namespace}/{claim_name}, has no PV and is kept; \
                  write a PV for it, or delete it on the node with `holdfast volume delete`"
             );
-            self.events.warning(&subject(node), "VolumeWithoutPV", message);
+            self.events.warning(&events::node(node), "VolumeWithoutPV", message);
         }
         if !volumes.is_empty() {
             kept.insert(node.to_owned(), volumes.iter().map(|volume| volume.id.clone()).collect());
         }
         let count = kept.values().map(HashSet::len).sum();
         self.controller.gauges.volumes_without_pv.store(count, Ordering::Relaxed);
-    }
-}
-
-/// `kubectl describe node` finds the events whose UID is the node's name.
-fn subject(node: &str) -> Node {
-    let name = Some(node.to_owned());
-    Node {
-        metadata: ObjectMeta { uid: name.clone(), name, ..ObjectMeta::default() },
-        ..Node::default()
     }
 }

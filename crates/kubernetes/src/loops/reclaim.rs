@@ -47,7 +47,8 @@ pub fn step(volume: &Volume) -> Option<Step> {
 impl Loops<'_> {
     pub(super) async fn reclaim(&self, name: &str) -> Result<Next> {
         let api = self.volume_api();
-        if self.caches.volumes.get(name).is_none() {
+        // A cache that has seen this PV's change has also seen every earlier PV of its volume.
+        if self.caches.volumes.get(name).is_none_or(|cached| step(&cached).is_none()) {
             return Ok(Next::Done);
         }
         // Not from the cache: the policy may just have been changed to Retain.
@@ -134,6 +135,7 @@ mod tests {
                     [4, 2, 1].map(|bit| bits & bit != 0);
                 let volume = Volume {
                     handle: String::new(),
+                    claim: None,
                     phase: phase.into(),
                     is_ours_to_delete,
                     has_finalizer,

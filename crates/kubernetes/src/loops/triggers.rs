@@ -25,9 +25,12 @@ impl Loops<'_> {
             if reclaim::step(volume).is_some() {
                 self.queues.reclaim.add(name);
             }
-            let is_its_claim =
-                |claim: &Claim| matches!(claim, Claim::Changing { volume, .. } if volume == name);
-            self.wake_claims(is_its_claim);
+            self.note_pv(name);
+            if let Some((key, claim)) =
+                volume.claim.as_ref().and_then(|key| Some((key, claims.get(key)?)))
+            {
+                self.wake_claim(key, &claim);
+            }
         };
         let on_class = |_: &str, _: &Class| {
             self.wake_claims(|claim| claim.unbound().is_some());

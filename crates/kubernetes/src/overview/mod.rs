@@ -11,7 +11,7 @@ use holdfast_cluster::report::NodeReport;
 use holdfast_csi::DRIVER_NAME;
 use k8s_openapi::api::core::v1::{PersistentVolume, Service};
 use k8s_openapi::api::storage::v1::CSIDriver;
-use kube::api::{GetParams, ListParams, Request};
+use kube::api::ListParams;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Api, Client, Config, Resource, ResourceExt};
 
@@ -62,10 +62,10 @@ impl Overview {
             driver.as_ref().and_then(|driver| driver.annotations().get(NAMESPACE_ANNOTATION));
         let namespace =
             namespace.ok_or_else(|| Error::NotInstalled(format!("the CSIDriver {DRIVER_NAME}")))?;
-        let path = format!("{CONTROLLER}:http/proxy{REPORT_PATH}");
+        let services = Service::url_path(&(), Some(namespace));
         let request =
-            Request::new(Service::url_path(&(), Some(namespace))).get(&path, &GetParams::default());
-        match self.0.request(request.map_err(kube::Error::BuildRequest)?).await {
+            http::Request::get(format!("{services}/{CONTROLLER}:http/proxy{REPORT_PATH}"));
+        match self.0.request(request.body(Vec::new()).map_err(kube::Error::HttpError)?).await {
             Err(kube::Error::Api(status)) if status.code == 503 => {
                 Err(Error::NoController(namespace.clone()))
             }

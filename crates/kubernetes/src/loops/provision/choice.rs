@@ -21,6 +21,8 @@ use crate::loops::queue::Next;
 use crate::names::SELECTED_NODE;
 
 const LOOK_AGAIN_AFTER: Duration = Duration::from_secs(10);
+/// One node whose disk hangs must not hold up the choice among the others.
+const MEASURE_LIMIT: Duration = Duration::from_secs(3);
 const REFUSAL_COUNTS_FOR: Duration = Duration::from_secs(30);
 /// Until a node's own report shows the volumes that were sent there.
 const REPORT_LAG: Duration = Duration::from_secs(1);
@@ -39,8 +41,12 @@ type Verdict = std::result::Result<u64, Misfit>;
 impl Loops<'_> {
     async fn judge(&self, member: &Member, orders: &[&Order]) -> Verdict {
         let obstacle = |why: String| Misfit::Obstacle(why);
-        let rooms =
-            try_join_all(orders.iter().map(|order| member.measure(&order.parameters))).await;
+        let rooms = tokio::time::timeout(
+            MEASURE_LIMIT,
+            try_join_all(orders.iter().map(|order| member.measure(&order.parameters))),
+        )
+        .await;
+        let rooms = rooms.map_err(|_| obstacle("its agent is slow to answer".to_owned()))?;
         let rooms = rooms.map_err(|status| obstacle(status.message().to_owned()))?;
         placement::check(&orders.iter().map(|order| order.bytes).zip(&rooms).collect::<Vec<_>>())?;
         self.ambiguity(member).map_or(Ok(()), |why| Err(obstacle(why)))?;

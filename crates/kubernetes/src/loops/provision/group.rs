@@ -22,7 +22,6 @@ const WHILE_BUSY: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
 pub struct State {
-    /// Claims that are being worked on as part of a group.
     busy: RefCell<HashSet<String>>,
     /// By version of a claim, since it has waited for the Pod's others.
     waits: Stopwatches,
@@ -33,7 +32,7 @@ pub struct Group<'a> {
     pub selected: Vec<Order>,
     /// Those that will need the same node.
     pub expected: Vec<Order>,
-    busy: &'a RefCell<HashSet<String>>,
+    _turn: Turn<'a>,
 }
 
 impl Group<'_> {
@@ -42,14 +41,28 @@ impl Group<'_> {
     }
 }
 
-impl Drop for Group<'_> {
+/// While it lasts, no other work reserves or quarantines the volumes of these claims.
+pub struct Turn<'a> {
+    claims: Vec<String>,
+    busy: &'a RefCell<HashSet<String>>,
+}
+
+impl Drop for Turn<'_> {
     fn drop(&mut self) {
-        let mut busy = self.busy.borrow_mut();
-        self.selected.iter().for_each(|order| drop(busy.take(&key_of(&order.claim))));
+        self.busy.borrow_mut().retain(|claim| !self.claims.contains(claim));
     }
 }
 
 impl Loops<'_> {
+    pub(in crate::loops) fn take_turn(&self, claims: Vec<String>) -> Option<Turn<'_>> {
+        let busy = &self.provisioning.groups.busy;
+        if claims.iter().any(|claim| busy.borrow().contains(claim)) {
+            return None;
+        }
+        busy.borrow_mut().extend(claims.iter().cloned());
+        Some(Turn { claims, busy })
+    }
+
     pub(super) fn pods_waiting_for(&self, claim: &str) -> Vec<Rc<WaitingPod>> {
         let pods = self.caches.pods.select(|pod| pod.claims.iter().any(|key| key == claim));
         pods.into_iter().map(|(_, pod)| pod).collect()
@@ -87,21 +100,19 @@ impl Loops<'_> {
         // Of several Pods that share the claim, the one that the scheduler is placing.
         let (selected, expected) =
             pods.iter().map(split).min_by_key(|(_, expected)| expected.len()).unwrap_or_default();
-        let State { busy, waits } = &self.provisioning.groups;
+        let waits = &self.provisioning.groups.waits;
         let keys: Vec<_> = selected.iter().map(|order| key_of(&order.claim)).collect();
-        if !keys.iter().any(|selected| selected == key)
-            || keys.iter().any(|key| busy.borrow().contains(key))
-        {
+        let has_this_claim = keys.iter().any(|selected| selected == key);
+        let Some(turn) = self.take_turn(keys).filter(|_| has_this_claim) else {
             return Ok(Err(WHILE_BUSY));
-        }
+        };
         if !expected.is_empty() {
             let version = format!("{key}@{}", order.claim.resource_version().unwrap_or_default());
             if let Some(left) = WAIT_FOR_THE_REST.checked_sub(waits.read(&version)) {
                 return Ok(Err(left));
             }
         }
-        busy.borrow_mut().extend(keys);
-        Ok(Ok(Group { selected, expected, busy }))
+        Ok(Ok(Group { selected, expected, _turn: turn }))
     }
 
     /// The watch of Pods may lag behind that of claims.

@@ -51,6 +51,11 @@ impl Loops<'_> {
         (!has_pv).then(|| Order::new(claim, class, |name| self.caches.attributes.get(name)))
     }
 
+    /// The cache now has the truth about this PV.
+    pub(super) fn note_pv(&self, name: &str) {
+        self.provisioning.just_stored.forget(&name.to_owned());
+    }
+
     pub(super) async fn provision(&self, key: &str) -> Result<Next> {
         let Some(Ok(order)) = self.order(key) else { return Ok(Next::Done) };
         let Some(node) = order.selected_node() else {
@@ -94,6 +99,17 @@ impl Loops<'_> {
         let orders = &group.selected;
         let volumes =
             member.reserve(orders.iter().map(|order| order.request.clone()).collect()).await?;
+        // A PV for another node's volume would let this claim mount it, and delete it.
+        let is_its_own = |volume: &Volume| {
+            self.holder(&volume.volume_id).is_ok_and(|holder| holder.node == member.node)
+        };
+        if volumes.len() != orders.len() || !volumes.iter().all(is_its_own) {
+            return Err(tonic::Status::unavailable(format!(
+                "{} named a volume outside its pools",
+                member.node
+            ))
+            .into());
+        }
         let stored =
             orders.iter().zip(&volumes).map(|(order, volume)| self.store(member, order, volume));
         join_all(stored).await.into_iter().collect()
