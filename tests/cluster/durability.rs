@@ -60,7 +60,7 @@ fn workloads_outlive_holdfast_when_it_is_killed_or_upgraded_under_writes() {
         lab.helm_upgrade(&["--set", "logLevel=debug"]);
         assert_ne!(lab.agent_pod("node1")["metadata"]["uid"], old_agent["metadata"]["uid"]);
         assert!(written() > before);
-        lab.shell("files", "touch /ext4/stop; test -e /ext4/ended-well");
+        lab.shell("files", "touch /ext4/stop; timeout 60 sh -c 'until [ -e /ext4/ended-well ]; do sleep 0.1; done'");
     });
     lab.shell("files", "sha256sum -c /ext4/sums");
 }

@@ -175,8 +175,9 @@ fn an_agents_account_may_read_two_objects_and_write_none() {
     };
     let (mut extra, everybodys) = (rights("holdfast-node"), rights("default"));
     extra.retain(|right| !everybodys.contains(right));
+    extra.sort();
     assert_eq!(
         extra,
-        ["services [] [holdfast-controller] [get]", "configmaps [] [holdfast-peer-trust] [get]"]
+        ["configmaps [] [holdfast-peer-trust] [get]", "services [] [holdfast-controller] [get]"]
     );
 }
