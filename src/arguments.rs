@@ -26,10 +26,10 @@ pub struct Options {
     /// A TOML file of settings [default: /etc/holdfast/config.toml, if it exists]
     #[arg(long, global = true, value_name = "FILE", env = "HOLDFAST_CONFIG")]
     pub config: Option<PathBuf>,
-    /// A pool; may repeat [default: default=file:/var/lib/holdfast]
-    #[arg(long, global = true, value_name = "NAME=file:DIR", value_parser = values::pool)]
+    /// A pool, as NAME=file:DIR or NAME=lvm:VG; may repeat [default: default=file:/var/lib/holdfast]
+    #[arg(long, global = true, value_name = "NAME=LOCATION", value_parser = values::pool)]
     pub pool: Vec<(String, Location)>,
-    /// Space to leave free under every pool, such as 20Gi or 5% [default: 10%]
+    /// Space to leave free under every pool, such as 20Gi or 5% [default: 10%, or 0 on LVM]
     #[arg(long, global = true, value_name = "SIZE", value_parser = values::reserve)]
     pub reserve: Option<Reserve>,
     /// The cgroup v2 directory above the workloads, on which I/O limits are set
@@ -235,6 +235,10 @@ pub struct ParameterFlags {
 pub enum PoolCommand {
     /// List the pools and their room, making those that do not exist yet
     List,
+    /// Show which disks the pools would take, and why not the others; it changes nothing
+    Plan,
+    /// Zero the space of deleted LVM volumes now, as the agent does in the background
+    Wipe,
     /// Give up on a pool whose directory is now empty, and make a new one there
     Forget {
         /// The pool's name

@@ -16,7 +16,7 @@ pub enum Error {
     ConfigFile { path: PathBuf, problem: String },
     #[error("the pool {0} is given twice; give each pool a name of its own")]
     PoolTwice(String),
-    #[error("the pools {0} and {1} have one directory; give each its own")]
+    #[error("the pools {0} and {1} have one location; give each its own")]
     PoolsOverlap(String, String),
     #[error("cannot listen at {address}: {source}; choose another {flag}")]
     Listen { address: SocketAddr, source: io::Error, flag: &'static str },

@@ -11,7 +11,7 @@ use crate::timing::{self, Samples};
 const ROUNDS: u64 = 81;
 
 /// The words are split at spaces.
-fn program(file: &Path, words: &str, directory: &Path) -> Result<String> {
+pub fn program(file: &Path, words: &str, directory: &Path) -> Result<String> {
     let ended = Command::new(file).args(words.split(' ')).current_dir(directory).output()?;
     ensure!(ended.status.success(), "{words}: {}", String::from_utf8_lossy(&ended.stderr));
     Ok(String::from_utf8(ended.stdout)?.trim().to_owned())

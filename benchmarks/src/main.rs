@@ -1,8 +1,9 @@
-//! Run by `cargo xtask bench`: `node BINARY` in a mount namespace of its own, and `cluster` on a
-//! lab's network.
+//! Run by `cargo xtask bench`: `node BINARY` in a mount namespace of its own, `lvm BINARY` in a
+//! virtual machine, and `cluster` on a lab's network.
 
 mod cluster;
 mod first_mount;
+mod lvm;
 mod scale;
 mod timing;
 
@@ -13,6 +14,7 @@ use anyhow::{Context, Result, bail};
 fn main() -> Result<()> {
     match &std::env::args_os().skip(1).collect::<Vec<_>>()[..] {
         [part, holdfast] if part == "node" => on_one_node(holdfast.as_ref()),
+        [part, holdfast] if part == "lvm" => lvm::run(holdfast.as_ref()),
         [part] if part == "cluster" => tokio::runtime::Runtime::new()?.block_on(cluster::run()),
         _ => bail!("run `cargo xtask bench`"),
     }

@@ -27,7 +27,9 @@ nodeGroups: []
 #  - name: nvme
 #    nodeSelector: {disk: nvme}
 #    pools:
-#      fast: {location: "file:/mnt/nvme/holdfast"}
+#      fast:
+#        location: lvm:fast
+#        disks: {path: /dev/nvme*n1, minSize: 500Gi}
 
 node:
   # Agents run only on these nodes, whatever their group.

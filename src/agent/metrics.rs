@@ -35,8 +35,16 @@ pub fn measure(engine: &Engine) -> Registry {
 
 fn measure_pools(engine: &Engine, registry: &mut Registry) {
     type Figure = fn(&Capacity) -> u64;
-    let figures: [(&str, &str, Figure); 4] = [
-        ("pool_size_bytes", "Size of the filesystem under the pool", |pool| pool.total_bytes),
+    let figures: [(&str, &str, Figure); 6] = [
+        ("pool_healthy", "Whether nothing is known to be wrong with the pool", |pool| {
+            pool.problems.is_empty().into()
+        }),
+        ("pool_wiping_bytes", "Space of deleted volumes that is yet to be zeroed", |pool| {
+            pool.wiping_bytes
+        }),
+        ("pool_size_bytes", "Size of the filesystem or group under the pool", |pool| {
+            pool.total_bytes
+        }),
         ("pool_free_bytes", "Unwritten space, the reserve included", |pool| pool.free_bytes),
         ("pool_reserve_bytes", "Space that volumes leave free", |pool| pool.reserve_bytes),
         ("pool_available_bytes", "Room for thick volumes", |pool| pool.available_thick_bytes),

@@ -2,13 +2,13 @@
 
 mod http;
 mod metrics;
+mod upkeep;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use holdfast_cluster::link::{self, Identity};
 use holdfast_csi::{CallMetrics, Plugin};
-use holdfast_engine::Engine;
 use holdfast_host::files;
 use holdfast_kubernetes::{ClusterIntroducer, Registration};
 use prometheus_client::registry::Registry;
@@ -20,7 +20,6 @@ use crate::{Error, Result, serving};
 
 /// How long a call waits for another on its volume before it answers ABORTED.
 const PATIENCE: Duration = Duration::from_secs(5);
-const SWEEP_EVERY: Duration = Duration::from_secs(60);
 /// Time for running calls to end. One that takes longer is finished by the next start.
 const GRACE: Duration = Duration::from_secs(10);
 const MOST_CALLS_AT_ONCE: usize = 256;
@@ -46,7 +45,7 @@ async fn serve(config: Config) -> Result<()> {
             tracing::error!(pool = name, %error, "a pool is unavailable");
         }
     }
-    recover(&engine);
+    upkeep::recover(&engine);
 
     let mut registry = Registry::with_prefix("holdfast");
     let node_id = config.node_id.clone().unwrap_or_else(holdfast_host::host_name);
@@ -68,7 +67,7 @@ async fn serve(config: Config) -> Result<()> {
         version = env!("CARGO_PKG_VERSION"),
         "serving"
     );
-    tokio::spawn(sweep(Arc::clone(&engine)));
+    upkeep::start(&engine);
 
     let (stop, stopped) = oneshot::channel::<()>();
     let plugin = Arc::new(Plugin {
@@ -103,22 +102,5 @@ async fn serve_controller(plugin: Arc<Plugin>, listener: TcpListener) -> Result<
     tokio::select! {
         never = link::stay_enrolled(&identity, ClusterIntroducer) => match never {},
         ended = holdfast_cluster::agent::serve(plugin, listener, identity.clone()) => Ok(ended?),
-    }
-}
-
-fn recover(engine: &Engine) {
-    for (volume, error) in engine.recover() {
-        let volume = volume.map(|id| id.to_string());
-        tracing::warn!(volume, %error, "recovery left something for later");
-    }
-}
-
-async fn sweep(engine: Arc<Engine>) {
-    loop {
-        tokio::time::sleep(SWEEP_EVERY).await;
-        let engine = Arc::clone(&engine);
-        if let Err(error) = tokio::task::spawn_blocking(move || recover(&engine)).await {
-            tracing::error!(%error, "a sweep failed");
-        }
     }
 }

@@ -14,6 +14,7 @@ use crate::output::{Output, quoted};
 use crate::{Error, Result};
 
 pub fn run(engine: &Engine, command: VolumeCommand, output: Output) -> Result<()> {
+    engine.assemble_pools();
     let find = |named: &Named| engine.resolve(&named.volume, Prefer::Ready);
     let (id, message) = match command {
         VolumeCommand::List => {
@@ -80,8 +81,13 @@ fn create(engine: &Engine, flags: CreateFlags) -> Result<(VolumeId, String)> {
     let fs_type = fs_type.map(|name| ("fsType".to_owned(), name));
     let parameters = Parameters::parse(parameters.parameter.into_iter().chain(fs_type))?;
     let access = if block { WantedAccess::Block } else { WantedAccess::Filesystem(None) };
-    let size = SizeRange::about(size, access.settle(&parameters));
     engine.prepare_pool(&parameters.pool_name())?;
+    let size = engine.sizes_about(
+        &parameters.pool_name(),
+        size,
+        access.settle(&parameters),
+        &parameters,
+    )?;
     let request = CreateRequest { name, size, access, parameters };
     let created = match &mount {
         Some(path) => engine.create_mounted(&request, &mount_request(path.clone(), how))?,
@@ -136,7 +142,8 @@ fn unmount(engine: &Engine, id: VolumeId, name: &str, path: Option<&Path>) -> Re
 }
 
 fn expand(engine: &Engine, id: VolumeId, bytes: u64) -> Result<String> {
-    let range = SizeRange::about(bytes, engine.record(id)?.access);
+    let Record { access, parameters, .. } = engine.record(id)?;
+    let range = engine.sizes_about(&engine.status(id)?.pool_name, bytes, access, &parameters)?;
     let mut record = engine.expand(id, range, None)?;
     if record.filesystem_lags()
         && let Some(mount) = engine.status(id)?.mounts.first()

@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use holdfast_engine::text::{self, BadValue, duration};
-use holdfast_pools::PoolSpec;
+use holdfast_engine::text::{self, BadValue, duration, size};
+use holdfast_pools::{Location, PoolSpec, Selector};
 use toml::{Table, Value};
 
 use super::{Config, values};
@@ -22,7 +22,8 @@ const TOP_KEYS: [&str; 11] = [
     "logFormat",
     "pools",
 ];
-const POOL_KEYS: [&str; 4] = ["location", "reserve", "overcommit", "quarantineFor"];
+const POOL_KEYS: [&str; 5] = ["location", "disks", "reserve", "overcommit", "quarantineFor"];
+const DISK_KEYS: [&str; 5] = ["path", "model", "minSize", "maxSize", "rotational"];
 
 #[derive(Debug, thiserror::Error)]
 pub enum Problem {
@@ -88,12 +89,51 @@ fn pool(name: &str, settings: &Value, base: &Path) -> Result<PoolSpec> {
     for Entry { key, at, value } in &settings {
         match *key {
             "reserve" => spec.reserve = scalar(at, value, values::reserve)?,
+            "disks" => match &mut spec.location {
+                Location::Group { disks, .. } => *disks = Some(selector(at, value)?),
+                Location::Directory(_) => {
+                    return Err(Problem::Shape {
+                        at: at.clone(),
+                        expected: "left out, unless the location is lvm:VG",
+                    });
+                }
+            },
             "overcommit" => spec.overcommit = scalar(at, value, values::overcommit)?,
             "quarantineFor" => spec.quarantine_for = scalar(at, value, duration::parse)?,
             _ => {}
         }
     }
     Ok(spec)
+}
+
+fn selector(at: &str, value: &Value) -> Result<Selector> {
+    let expected = "a section with at least one of path, model, minSize, maxSize and rotational";
+    let mut selector = Selector::default();
+    for Entry { key, at, value } in
+        entries(section(at, value, expected)?, &format!("{at}."), &DISK_KEYS)?
+    {
+        match key {
+            "path" => selector.path = Some(scalar(&at, value, values::device_pattern)?),
+            "model" => selector.model = Some(scalar(&at, value, values::pattern)?),
+            "minSize" => selector.min_bytes = Some(scalar(&at, value, size::parse)?),
+            "maxSize" => selector.max_bytes = Some(scalar(&at, value, size::parse)?),
+            _ => {
+                selector.rotational =
+                    Some(value.as_bool().map_or_else(|| scalar(&at, value, values::switch), Ok)?)
+            }
+        }
+    }
+    if selector.min_bytes.zip(selector.max_bytes).is_some_and(|(least, most)| least > most) {
+        return Err(Problem::Shape {
+            at: format!("{at}.minSize"),
+            expected: "no more than maxSize",
+        });
+    }
+    if selector == Selector::default() {
+        Err(Problem::Shape { at: at.to_owned(), expected })
+    } else {
+        Ok(selector)
+    }
 }
 
 /// Takes the byte order marks that Windows editors write.
@@ -155,7 +195,7 @@ fn scalar<T>(
 
 #[cfg(test)]
 mod tests {
-    use holdfast_pools::{Location, Reserve};
+    use holdfast_pools::Reserve;
 
     use super::*;
 
@@ -187,6 +227,10 @@ mod tests {
             ("\n\nnodeId = n1", "line 3"),
             ("nodeId\u{a0}= 'a'", "correct \"nodeId\\u{a0}= 'a'\""),
             ("[pools.a]\nreserve = '1Gi'", "pools.a must be a section with a line such as"),
+            ("[pools.a]\nlocation = 'lvm:--all'", "a volume group's name"),
+            ("[pools.a]\nlocation = 'lvm:a'\ndisks = {}", "at least one of path"),
+            ("[pools.a]\nlocation = 'lvm:a'\ndisks.path = 'sd*'", "did you mean \"/dev/sd*\"?"),
+            ("[pools.a]\nlocation = 'file:/x'\ndisks.model = 'x'", "unless the location is lvm:VG"),
             ("[pools.a]\nlocation = '/x'", "did you mean \"file:/x\"?"),
             ("[pools.a]\nlocation = 'file:/x'\nreserve = '10g'", "pools.a.reserve: \"10g\""),
             ("[pools.a]\nlocation = 'file:/x'\nreserve = 0.1", "pools.a.reserve must be"),

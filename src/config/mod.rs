@@ -57,6 +57,8 @@ impl Config {
         refuse_repeats(options.pool.iter().map(|(name, _)| name))?;
         for (name, location) in options.pool.iter().cloned() {
             match config.pools.iter_mut().find(|spec| spec.name == name) {
+                // The same place keeps the file's selector.
+                Some(spec) if spec.location.to_string() == location.to_string() => {}
                 Some(spec) => spec.location = location,
                 None => config.pools.push(PoolSpec::new(name, location)),
             }
@@ -90,7 +92,9 @@ impl Config {
     fn refuse_overlaps(&self) -> Result<()> {
         let mut rest = &self.pools[..];
         while let [first, others @ ..] = rest {
-            if let Some(other) = others.iter().find(|other| other.location == first.location) {
+            if let Some(other) =
+                others.iter().find(|other| other.location.to_string() == first.location.to_string())
+            {
                 return Err(Error::PoolsOverlap(first.name.clone(), other.name.clone()));
             }
             rest = others;

@@ -21,17 +21,55 @@ pub fn path(text: &str, base: Option<&Path>) -> Result<PathBuf> {
 }
 
 pub fn location(text: &str, base: Option<&Path>) -> Result<Location> {
-    let bad = || BadValue::new(text, "a pool's location, such as file:/var/lib/holdfast");
+    let bad = || BadValue::new(text, "a pool's location, such as file:/var/lib/holdfast or lvm:VG");
     let Some((kind, place)) = text.split_once(':') else {
         return Err(bad().suggesting(Some(format!("file:{}", text.trim()))));
     };
-    text::word(kind, "a kind of pool", &["file"])?;
+    if text::word(kind, "a kind of pool", &["file", "lvm"])? == "lvm" {
+        return Ok(Location::Group { name: group_name(place)?, disks: None });
+    }
     Ok(Location::Directory(path(place.trim(), base).map_err(|_| bad())?))
+}
+
+/// Device-mapper's name for a volume holds its group's, with each hyphen doubled, in 127 bytes.
+fn group_name(text: &str) -> Result<String> {
+    let name = text.trim().trim_start_matches("/dev/");
+    let is_plain = |letter: char| letter.is_ascii_alphanumeric() || "+_.-".contains(letter);
+    if !name.chars().all(is_plain)
+        || name.starts_with(['-', '.'])
+        || !(1..=48).contains(&name.replace('-', "--").len())
+    {
+        return Err(BadValue::new(
+            text,
+            "a volume group's name: up to 48 letters, digits and + _ . -, with - counted twice",
+        ));
+    }
+    Ok(name.to_owned())
+}
+
+pub fn pattern(text: &str) -> Result<glob::Pattern> {
+    let pattern = glob::Pattern::new(text.trim())
+        .ok()
+        .filter(|pattern| !pattern.as_str().is_empty() && !text.contains("**"));
+    pattern.ok_or_else(|| BadValue::new(text, "a pattern with *, ? or [...], such as Samsung*"))
+}
+
+pub fn device_pattern(text: &str) -> Result<glob::Pattern> {
+    if text.trim().starts_with("/dev/") {
+        return pattern(text);
+    }
+    Err(BadValue::new(text, "a pattern of paths in /dev, such as /dev/nvme*n1")
+        .suggesting(Some(format!("/dev/{}", text.trim()))))
+}
+
+pub fn switch(text: &str) -> Result<bool> {
+    Ok(text::word(text, "one of", &["true", "false"])? == "true")
 }
 
 pub fn pool(text: &str) -> Result<(String, Location)> {
     let Some((name, place)) = text.split_once('=') else {
-        let expected = "NAME=file:DIR (to choose a volume's pool, use --parameter pool=NAME)";
+        let expected =
+            "NAME=file:DIR or NAME=lvm:VG (to choose a volume's pool, use --parameter pool=NAME)";
         return Err(BadValue::new(text, expected));
     };
     Ok((text::pool_name(name)?, location(place, None)?))

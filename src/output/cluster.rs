@@ -2,29 +2,12 @@
 
 use holdfast_kubernetes::overview::{Description, PoolRow, VolumeRow};
 
-use super::tables::{bytes, facts, health, render};
-use super::{Output, printable};
+use super::Output;
+use super::tables::{bytes, facts, health, with_problems};
 use crate::Result;
 
 fn text(value: &Option<String>) -> String {
     value.clone().unwrap_or_default()
-}
-
-/// A table, and under it the problems of its rows.
-fn with_problems<'a, const N: usize>(
-    header: [&str; N],
-    rows: impl Iterator<Item = (String, [String; N], &'a Vec<String>)>,
-) -> String {
-    let (mut table, mut notes) = (vec![header.map(str::to_owned)], String::new());
-    for (subject, row, problems) in rows {
-        table.push(row);
-        notes.extend(
-            problems
-                .iter()
-                .map(|problem| format!("\n{}", printable(&format!("{subject}: {problem}")))),
-        );
-    }
-    [render(table), notes].join("\n").trim_end().to_owned()
 }
 
 impl Output {

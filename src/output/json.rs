@@ -5,7 +5,8 @@ use std::time::SystemTime;
 
 use holdfast_engine::parameters::Key;
 use holdfast_engine::text::duration;
-use holdfast_engine::{PoolStatus, State, VolumeId, VolumeStatus};
+use holdfast_engine::{PoolStatus, State, Verdict, VolumeId, VolumeStatus};
+use holdfast_host::disk::Disk;
 use serde::Serialize;
 
 use super::time;
@@ -102,6 +103,7 @@ pub struct Pool {
     pub reserve_bytes: Option<u64>,
     pub available_bytes: Option<u64>,
     pub available_thin_bytes: Option<u64>,
+    pub wiping_bytes: Option<u64>,
     pub quarantine_for: String,
     pub healthy: bool,
     pub problems: Vec<String>,
@@ -120,9 +122,43 @@ impl From<&PoolStatus> for Pool {
             reserve_bytes: capacity.map(|pool| pool.reserve_bytes),
             available_bytes: capacity.map(|pool| pool.available_thick_bytes),
             available_thin_bytes: capacity.map(|pool| pool.available_thin_bytes),
+            wiping_bytes: capacity.map(|pool| pool.wiping_bytes),
             quarantine_for: duration::exact(status.spec.quarantine_for),
-            healthy: state.is_some(),
-            problems: status.state.as_ref().err().map(ToString::to_string).into_iter().collect(),
+            healthy: status.problems().is_empty(),
+            problems: status.problems(),
+        }
+    }
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct PlannedDisk {
+    pub path: String,
+    pub size_bytes: u64,
+    pub model: String,
+    pub rotational: bool,
+    /// `take`, `keep` or `pass over`.
+    pub action: &'static str,
+    pub pool: Option<String>,
+    pub reason: Option<String>,
+}
+
+impl From<&(Disk, Verdict)> for PlannedDisk {
+    fn from((disk, verdict): &(Disk, Verdict)) -> Self {
+        let (action, pool, reason) = match verdict {
+            Verdict::Take(pool) => ("take", Some(pool.clone()), None),
+            Verdict::Member(pool) => ("keep", Some(pool.clone()), None),
+            Verdict::PassOver(why) => ("pass over", None, Some(why.to_string())),
+        };
+        let (path, model) = (disk.path().to_string_lossy().into_owned(), disk.model.clone());
+        Self {
+            path,
+            size_bytes: disk.size_bytes,
+            model,
+            rotational: disk.is_rotational,
+            action,
+            pool,
+            reason,
         }
     }
 }

@@ -7,7 +7,8 @@ mod tables;
 use std::io::{self, Write};
 use std::time::SystemTime;
 
-use holdfast_engine::{PoolStatus, VolumeId, VolumeStatus};
+use holdfast_engine::{PoolStatus, Verdict, VolumeId, VolumeStatus};
+use holdfast_host::disk::Disk;
 use serde::Serialize;
 
 use crate::arguments::Format;
@@ -54,6 +55,11 @@ impl Output {
             ),
             None => format!("Deleted {name}."),
         })
+    }
+
+    pub fn plan(self, disks: &[(Disk, Verdict)]) -> Result<()> {
+        let disks: Vec<_> = disks.iter().map(json::PlannedDisk::from).collect();
+        self.either(&disks, |disks| tables::plan(disks))
     }
 
     pub fn pools(self, pools: &[PoolStatus]) -> Result<()> {

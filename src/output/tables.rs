@@ -5,12 +5,12 @@ use std::collections::BTreeMap;
 use comfy_table::{Table, presets};
 use holdfast_engine::text::size;
 
-use super::json::{Pool, Volume};
+use super::json::{PlannedDisk, Pool, Volume};
 use super::printable;
 
 const NONE: &str = "-";
 
-pub fn render<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> String {
+fn render<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> String {
     let mut table = Table::new();
     table.load_style(presets::NOTHING);
     for row in rows {
@@ -20,6 +20,23 @@ pub fn render<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> St
         column.set_padding((0, 2));
     });
     table.trim_fmt()
+}
+
+/// A table, and under it the problems of its rows.
+pub fn with_problems<'a, const N: usize>(
+    header: [&str; N],
+    rows: impl Iterator<Item = (String, [String; N], &'a Vec<String>)>,
+) -> String {
+    let (mut table, mut notes) = (vec![header.map(str::to_owned)], String::new());
+    for (subject, row, problems) in rows {
+        table.push(row);
+        notes.extend(
+            problems
+                .iter()
+                .map(|problem| format!("\n{}", printable(&format!("{subject}: {problem}")))),
+        );
+    }
+    [render(table), notes].join("\n").trim_end().to_owned()
 }
 
 /// A line for each that is known.
@@ -86,16 +103,35 @@ pub fn volume(volume: &Volume) -> String {
 }
 
 pub fn pools(pools: &[Pool]) -> String {
-    let header = ["NAME", "LOCATION", "SIZE", "RESERVE", "AVAILABLE", "HEALTH", "UUID"];
+    let header = ["NAME", "LOCATION", "SIZE", "RESERVE", "AVAILABLE", "WIPING", "HEALTH", "UUID"];
     let rows = pools.iter().map(|pool| {
-        [
+        let row = [
             pool.name.clone(),
             pool.location.clone(),
             bytes(pool.size_bytes),
             bytes(pool.reserve_bytes),
             bytes(pool.available_bytes),
+            bytes(pool.wiping_bytes.filter(|bytes| *bytes > 0)),
             health(pool.healthy),
             pool.uuid.clone().unwrap_or_default(),
+        ];
+        (pool.name.clone(), row, &pool.problems)
+    });
+    with_problems(header, rows)
+}
+
+pub fn plan(disks: &[PlannedDisk]) -> String {
+    let header = ["DISK", "SIZE", "MODEL", "ACTION", "POOL", "REASON"];
+    let rows = disks.iter().map(|disk| {
+        let (pool, reason) =
+            (disk.pool.clone().unwrap_or_default(), disk.reason.clone().unwrap_or_default());
+        [
+            disk.path.clone(),
+            size::rough(disk.size_bytes),
+            disk.model.clone(),
+            disk.action.to_owned(),
+            pool,
+            reason,
         ]
     });
     render([header.map(str::to_owned)].into_iter().chain(rows))

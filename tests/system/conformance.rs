@@ -19,55 +19,61 @@ fn provided(variable: &str) -> PathBuf {
     path.unwrap_or_else(|| panic!("{variable} is not set; `cargo xtask test` provides it")).into()
 }
 
-fn sanity(access: &str, parameters: &str) {
+fn sanity(node: &Node, access: &str, parameters: &str) {
     let program = provided("HOLDFAST_TEST_CSI_SANITY");
-    isolated(|node| {
-        let _agent = node.agent();
-        std::fs::write(node.path("fixed.yaml"), parameters).unwrap();
-        std::fs::write(node.path("mutable.yaml"), "readAhead: 256Ki\nlostAfter: 10m\n").unwrap();
-        let output = Command::new(program)
-            .current_dir(node.path(""))
-            .arg(format!("-csi.endpoint=unix://{}", node.path("csi.sock").display()))
-            .arg(format!("-csi.mountdir={}", node.path("kubelet/mount").display()))
-            .arg(format!("-csi.stagingdir={}", node.path("kubelet/stage").display()))
-            .arg(format!("-csi.testvolumeaccesstype={access}"))
-            .arg(format!("-csi.testvolumesize={}", 320 * MIB))
-            .arg(format!("-csi.testvolumeexpandsize={}", 400 * MIB))
-            .args([
-                "-csi.testvolumeparameters=fixed.yaml",
-                "-csi.testvolumemutableparameters=mutable.yaml",
-            ])
-            .args(["-ginkgo.json-report=report.json", "-ginkgo.no-color", "-ginkgo.seed=1"])
-            .output()
-            .unwrap();
-        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stdout));
+    let _agent = node.agent();
+    std::fs::write(node.path("fixed.yaml"), parameters).unwrap();
+    std::fs::write(node.path("mutable.yaml"), "readAhead: 256Ki\nlostAfter: 10m\n").unwrap();
+    let output = Command::new(program)
+        .current_dir(node.path(""))
+        .arg(format!("-csi.endpoint=unix://{}", node.path("csi.sock").display()))
+        .arg(format!("-csi.mountdir={}", node.path("kubelet/mount").display()))
+        .arg(format!("-csi.stagingdir={}", node.path("kubelet/stage").display()))
+        .arg(format!("-csi.testvolumeaccesstype={access}"))
+        .arg(format!("-csi.testvolumesize={}", 320 * MIB))
+        .arg(format!("-csi.testvolumeexpandsize={}", 400 * MIB))
+        .args([
+            "-csi.testvolumeparameters=fixed.yaml",
+            "-csi.testvolumemutableparameters=mutable.yaml",
+        ])
+        .args(["-ginkgo.json-report=report.json", "-ginkgo.no-color", "-ginkgo.seed=1"])
+        .output()
+        .unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stdout));
 
-        let report: Value =
-            serde_json::from_slice(&std::fs::read(node.path("report.json")).unwrap()).unwrap();
-        let specs = report[0]["SpecReports"].as_array().unwrap().iter();
-        let passed: Vec<_> = specs
-            .filter(|spec| spec["LeafNodeType"] == "It" && spec["State"] == "passed")
-            .collect();
-        let modifies =
-            |spec: &&&Value| spec["ContainerHierarchyTexts"].to_string().contains("ModifyVolume");
-        assert_eq!((passed.len(), passed.iter().filter(modifies).count()), (SPECS_THAT_RUN, 6));
-        assert!(node.mounts().is_empty() && node.volume_files().is_empty());
-    });
+    let report: Value =
+        serde_json::from_slice(&std::fs::read(node.path("report.json")).unwrap()).unwrap();
+    let specs = report[0]["SpecReports"].as_array().unwrap().iter();
+    let passed: Vec<_> =
+        specs.filter(|spec| spec["LeafNodeType"] == "It" && spec["State"] == "passed").collect();
+    let modifies =
+        |spec: &&&Value| spec["ContainerHierarchyTexts"].to_string().contains("ModifyVolume");
+    assert_eq!((passed.len(), passed.iter().filter(modifies).count()), (SPECS_THAT_RUN, 6));
+    node.run("pool wipe");
+    assert!(node.mounts().is_empty() && node.volume_files().is_empty());
 }
 
 #[test]
 fn csi_sanity_passes_with_ext4() {
-    sanity("mount", "fsType: ext4\n");
+    isolated(|node| sanity(node, "mount", "fsType: ext4\n"));
 }
 
 #[test]
 fn csi_sanity_passes_with_xfs() {
-    sanity("mount", "fsType: xfs\n");
+    isolated(|node| sanity(node, "mount", "fsType: xfs\n"));
 }
 
 #[test]
 fn csi_sanity_passes_with_block() {
-    sanity("block", "provisioning: thick\n");
+    isolated(|node| sanity(node, "block", "provisioning: thick\n"));
+}
+
+#[test]
+fn csi_sanity_passes_on_lvm() {
+    sandbox::on_disks(&["4G", "4G"], &[&[0, 1]], |node, _| {
+        node.use_lvm("disks.path = '/dev/vd*'");
+        sanity(node, "mount", "fsType: ext4\n");
+    });
 }
 
 /// Each fact about the wire, as `(the message or method that it belongs to, the fact)`.

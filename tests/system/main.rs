@@ -3,10 +3,13 @@
 #![allow(clippy::restriction, clippy::cast_possible_wrap, clippy::cast_sign_loss)]
 
 mod agent;
+mod backends;
 mod command_line;
 mod conformance;
 mod controller;
 mod faults;
+mod lvm_disks;
+mod lvm_faults;
 mod mounts;
 mod pools;
 mod promises;

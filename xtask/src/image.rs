@@ -5,12 +5,14 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 
+use crate::setup;
 use crate::shell::{output, target_directory};
 
 const NAME: &str = "localhost/holdfast:dev";
-const TOOLS: [&str; 4] = ["mkfs.ext4", "e2fsck", "resize2fs", "mkfs.xfs"];
+const TOOLS: [&str; 5] = ["mkfs.ext4", "e2fsck", "resize2fs", "mkfs.xfs", "blkid"];
+const LVM_TOOLS: [&str; 2] = ["lvm", "thin_check"];
 
 /// Writes an archive that `docker load`, `ctr images import` and the like accept.
 pub fn write(holdfast: &Path, archive: &Path) -> Result<()> {
@@ -50,23 +52,38 @@ fn fill(root: &Path, holdfast: &Path) -> Result<()> {
     };
     copy(holdfast, "/usr/bin/holdfast".as_ref())?;
     copy("LICENSE".as_ref(), "/usr/share/doc/holdfast/copyright".as_ref())?;
-    let mut files = libraries_of(holdfast)?;
-    for tool in TOOLS.map(|name| Path::new("/usr/sbin").join(name)) {
-        files.extend(libraries_of(&tool)?);
+    let lvm = setup::unpacked(&["lvm2", "thin-provisioning-tools"])?;
+    let mut files = libraries_of(holdfast, &lvm)?;
+    let installed = TOOLS.map(|name| Path::new("/usr/sbin").join(name));
+    for tool in installed.into_iter().chain(LVM_TOOLS.map(|name| lvm.join("usr/sbin").join(name))) {
+        files.extend(libraries_of(&tool, &lvm)?);
         files.insert(tool);
     }
     for file in &files {
+        if let Ok(inside) = file.strip_prefix(&lvm) {
+            copy(file, &Path::new("/").join(inside))?;
+            continue;
+        }
         copy(file, file)?;
         let licence = Path::new("/usr/share/doc").join(package_of(file)?).join("copyright");
         copy(&licence, &licence)?;
+    }
+    for package in fs::read_dir(lvm.join("usr/share/doc"))? {
+        let licence = package?.path().join("copyright");
+        if licence.exists() {
+            copy(&licence, &Path::new("/").join(licence.strip_prefix(&lvm)?))?;
+        }
     }
     // The filesystem tools look there for what is mounted.
     fs::create_dir(root.join("etc"))?;
     Ok(std::os::unix::fs::symlink("/proc/self/mounts", root.join("etc/mtab"))?)
 }
 
-fn libraries_of(program: &Path) -> Result<BTreeSet<PathBuf>> {
-    let listing = output(Command::new("ldd").arg(program).env_remove("LD_LIBRARY_PATH"))?;
+/// Those in `unpacked`, or else those of this machine.
+fn libraries_of(program: &Path, unpacked: &Path) -> Result<BTreeSet<PathBuf>> {
+    let directory = unpacked.join(format!("usr/lib/{}-linux-gnu", std::env::consts::ARCH));
+    let listing = output(Command::new("ldd").arg(program).env("LD_LIBRARY_PATH", directory))?;
+    ensure!(!listing.contains("not found"), "{} lacks a library: {listing}", program.display());
     Ok(listing.split_whitespace().filter(|word| word.starts_with('/')).map(PathBuf::from).collect())
 }
 

@@ -20,7 +20,7 @@ usage: cargo xtask COMMAND
   test [FILTER]...           check the code and run the tests; with filters, only those tests
   cluster-test [FILTER]...   run the tests that need a Kubernetes cluster
   image --output FILE        write a container image archive
-  bench [node|cluster]       measure Holdfast against its speed targets";
+  bench [node|lvm|cluster]   measure Holdfast against its speed targets";
 
 const SCRIPTS: [&str; 4] =
     [".ci/run", "tests/lab/kube-lab", "tests/lab/node-init", "tests/lab/vm-run"];
@@ -45,8 +45,8 @@ fn dispatch() -> Result<()> {
         ["test", filters @ ..] => test(filters),
         ["cluster-test", filters @ ..] => cluster_test(filters),
         ["image", "--output", file] => image(&started_in.join(file)),
-        ["bench"] => bench(&["node", "cluster"]),
-        ["bench", part @ ("node" | "cluster")] => bench(&[part]),
+        ["bench"] => bench(&["node", "lvm", "cluster"]),
+        ["bench", part @ ("node" | "lvm" | "cluster")] => bench(&[part]),
         ["help" | "--help" | "-h"] => {
             println!("{USAGE}");
             Ok(())
@@ -133,6 +133,16 @@ fn bench(parts: &[&str]) -> Result<()> {
     let (benchmarks, holdfast) = (built.join("holdfast-benchmarks"), built.join("holdfast"));
     if parts.contains(&"node") {
         run(Command::new("unshare").arg("--mount").arg(&benchmarks).arg("node").arg(&holdfast))?;
+    }
+    if parts.contains(&"lvm") {
+        setup::virtual_machine()?;
+        let disks = ["a", "b"].map(|name| built.join(format!("bench-disk-{name}")));
+        run(Command::new("truncate").args(["-s", "0"]).args(&disks))?;
+        run(Command::new("truncate").args(["-s", "4G"]).args(&disks))?;
+        let mut machine = Command::new("tests/lab/vm-run");
+        machine.args(disks.iter().flat_map(|disk| ["--disk".as_ref(), disk.as_os_str()]));
+        run(machine.arg("--").arg(&benchmarks).arg("lvm").arg(&holdfast))?;
+        disks.iter().try_for_each(std::fs::remove_file)?;
     }
     if parts.contains(&"cluster") {
         with_cluster(&holdfast, || {

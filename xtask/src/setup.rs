@@ -54,6 +54,31 @@ pub fn packages(names: &[&str]) -> Result<()> {
         .with_context(|| format!("cannot install the Debian packages {}", missing.join(", ")))
 }
 
+/// Gives a directory with the files of these packages, and of those that they need and this
+/// machine lacks. Installing LVM would have it scan the machine's disks.
+pub fn unpacked(names: &[&str]) -> Result<PathBuf> {
+    let root = target_directory()?.join("unpacked");
+    if root.exists() {
+        return Ok(root);
+    }
+    let work = target_directory()?.join("unpacking");
+    run(Command::new("rm").arg("-rf").arg(&work))?;
+    // Older packages have `/sbin` and `/lib`.
+    for part in ["sbin", "lib"] {
+        std::fs::create_dir_all(work.join("root/usr").join(part))?;
+        std::os::unix::fs::symlink(Path::new("usr").join(part), work.join("root").join(part))?;
+    }
+    update_package_lists();
+    let plan = output(apt("install").args(["--simulate", "--no-install-recommends"]).args(names))?;
+    let needed = plan.lines().filter_map(|line| line.strip_prefix("Inst ")?.split(' ').next());
+    output(apt("download").args(names).args(needed).current_dir(&work))?;
+    let unpack = "for file in *.deb; do dpkg-deb --fsys-tarfile \"$file\" | tar -x --keep-directory-symlink -C root; done";
+    output(Command::new("bash").args(["-eo", "pipefail", "-c", unpack]).current_dir(&work))?;
+    std::fs::rename(work.join("root"), &root)?;
+    std::fs::remove_dir_all(work)?;
+    Ok(root)
+}
+
 pub fn rust_component(verb: &str, component: &str) -> Result<()> {
     if output(cargo(verb).arg("--version")).is_ok() {
         return Ok(());

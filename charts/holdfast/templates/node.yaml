@@ -25,13 +25,22 @@
 {{- range $pool, $settings := . }}
 {{- $_ := unset $pools $pool }}
 {{- with $settings }}
-{{- $_ := set $pools $pool (include "holdfast.texts" . | fromJson) }}
+{{- $texts := include "holdfast.texts" (omit . "disks") | fromJson }}
+{{- with .disks }}
+{{- $_ := set $texts "disks" (include "holdfast.texts" . | fromJson) }}
+{{- end }}
+{{- $_ := set $pools $pool $texts }}
 {{- end }}
 {{- end }}
 {{- end }}
 {{- $directories := list }}
+{{- $hasLvm := false }}
 {{- range $pools }}
+{{- if .location | trim | lower | hasPrefix "lvm" }}
+{{- $hasLvm = true }}
+{{- else }}
 {{- $directories = append $directories (splitn ":" 2 .location)._1 }}
+{{- end }}
 {{- end }}
 {{- $config := dict "kubeletDir" $.Values.kubeletDir "stateDir" $.Values.stateDir "logLevel" $.Values.logLevel "pools" $pools }}
 {{- with $.Values.ioCgroup }}
@@ -102,6 +111,11 @@ spec:
             {{- if $.Values.ioCgroup }}
             - {name: cgroups, mountPath: /sys/fs/cgroup}
             {{- end }}
+            {{- if $hasLvm }}
+            # For the links in /dev/disk, and to take turns with the host's own LVM.
+            - {name: devices, mountPath: /dev}
+            - {name: lvm-locks, mountPath: /run/lock/lvm}
+            {{- end }}
             {{- range $index, $directory := $directories }}
             # HostToContainer, so that a disk that is mounted there late is seen.
             - {name: pool-{{ $index }}, mountPath: {{ trim $directory | clean | quote }}, mountPropagation: HostToContainer}
@@ -120,6 +134,12 @@ spec:
         {{- if $.Values.ioCgroup }}
         - name: cgroups
           hostPath: {path: /sys/fs/cgroup, type: Directory}
+        {{- end }}
+        {{- if $hasLvm }}
+        - name: devices
+          hostPath: {path: /dev, type: Directory}
+        - name: lvm-locks
+          hostPath: {path: /run/lock/lvm, type: DirectoryOrCreate}
         {{- end }}
         {{- range $index, $directory := $directories }}
         - name: pool-{{ $index }}

@@ -69,7 +69,7 @@ fn code(kind: Kind, error: &Error) -> Code {
         OverLimit { .. } | CannotShrink { .. } | TooLarge { .. } | NotExpanded { .. } => {
             Code::OutOfRange
         }
-        WrongAccess { .. } | NoIoCgroup | UnfitIoCgroup { .. } => match kind {
+        WrongAccess { .. } | Unsuitable(_) | NoIoCgroup | UnfitIoCgroup { .. } => match kind {
             Kind::Create | Kind::Expand | Kind::Modify => Code::InvalidArgument,
             Kind::Delete | Kind::Mount | Kind::Unmount | Kind::Read => Code::FailedPrecondition,
         },

@@ -229,6 +229,7 @@ impl Plugin {
             Err(
                 Error::UnknownPool(_)
                 | Error::PoolUnavailable { .. }
+                | Error::Unsuitable(_)
                 | Error::NoIoCgroup
                 | Error::UnfitIoCgroup { .. },
             ) => Ok(none),

@@ -3,7 +3,7 @@ use std::sync::Arc;
 
 use holdfast_host::HostError;
 use holdfast_host::cgroup::Unfit;
-use holdfast_pools::{PoolError, Provisioning, VolumeId};
+use holdfast_pools::{PoolError, Provisioning, Unsuitable, VolumeId};
 
 use crate::mounts::{Holders, OptionError, Unreachable};
 use crate::parameters::ParameterError;
@@ -82,6 +82,8 @@ pub enum Error {
     EntangledMount(PathBuf),
 
     // The node cannot do it.
+    #[error(transparent)]
+    Unsuitable(#[from] Unsuitable),
     #[error(
         "the pool {pool} has room for {}, and this needs {}; ask for less, delete or purge \
          volumes, or lower the pool's reserve{}",
@@ -127,7 +129,7 @@ pub enum Error {
     UnexpectedData,
     #[error("the filesystem met an error and takes no more writes; unmount it everywhere first")]
     FilesystemStopped,
-    #[error("the filesystem needs repair by hand; copy the volume's file, then run e2fsck: {0}")]
+    #[error("the filesystem needs repair by hand; copy the volume, then run e2fsck: {0}")]
     NeedsRepair(HostError),
 
     #[error("the change is recorded but not finished, and a retry will finish it: {0}")]
@@ -142,6 +144,7 @@ impl From<PoolError> for Error {
     fn from(error: PoolError) -> Self {
         match error {
             PoolError::Host(error) => Self::Host(error),
+            PoolError::Unsuitable(why) => Self::Unsuitable(why),
             PoolError::Busy => Self::Busy,
             PoolError::StorageMissing { pool } => Self::StorageMissing(pool),
             PoolError::NoSpace { pool, needed_bytes, available_bytes, provisioning } => {

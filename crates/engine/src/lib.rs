@@ -36,7 +36,7 @@ pub use catalog::Prefer;
 pub use error::{Error, Result};
 pub use holdfast_host::filesystem::Filesystem;
 use holdfast_pools::Pools;
-pub use holdfast_pools::{Provisioning, VolumeId};
+pub use holdfast_pools::{Provisioning, Verdict, VolumeId};
 pub use mounts::{Caller, MountRequest, Sharing, check_mount_options};
 pub use operations::{
     CreateRequest, Created, Deleted, Deletion, Listing, MountStatus, NotReserved, PoolStatus,

@@ -6,7 +6,7 @@ use std::io::{self, Seek, SeekFrom};
 use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{CWD, FileType, Mode, OFlags};
+use rustix::fs::{CWD, FallocateFlags, FileType, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::mount::{self, FsMountFlags, FsOpenFlags, MountAttrFlags};
 
@@ -24,6 +24,10 @@ impl DeviceNumber {
     pub(crate) fn parse(text: &str) -> Option<Self> {
         let (major, minor) = text.trim().split_once(':')?;
         Some(Self { major: major.parse().ok()?, minor: minor.parse().ok()? })
+    }
+
+    pub fn raw(self) -> u64 {
+        rustix::fs::makedev(self.major, self.minor)
     }
 
     pub(crate) fn from_raw(raw: u64) -> Self {
@@ -50,7 +54,7 @@ impl BlockDevice {
         let number = fs::read_to_string(sysfs(name).join("dev"))?;
         let number = DeviceNumber::parse(&number).ok_or(Errno::INVAL)?;
         let device = Self { name: name.to_owned(), number };
-        let raw = rustix::fs::makedev(number.major, number.minor);
+        let raw = number.raw();
         let mode = Mode::RUSR | Mode::WUSR;
         if !device.path().exists() {
             let made = rustix::fs::mknodat(CWD, device.path(), FileType::BlockDevice, mode, raw);
@@ -73,6 +77,43 @@ impl BlockDevice {
 
     pub(crate) fn read_start(&self, buffer: &mut [u8]) -> Result<()> {
         step("read", &self.path(), || File::open(self.path())?.read_exact_at(buffer, 0))
+    }
+
+    /// The device cannot be removed while the result lasts.
+    pub fn keep_open(&self) -> Result<File> {
+        step("open", &self.path(), || File::open(self.path()))
+    }
+
+    /// Whether any of the first `length` bytes on the disk itself is not zero.
+    pub fn starts_with_data(&self, length: usize) -> Result<bool> {
+        step("look for data in", &self.path(), || {
+            let (file, mut start) = (File::open(self.path())?, vec![0; length]);
+            rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::DontNeed)?;
+            file.read_exact_at(&mut start, 0)?;
+            Ok(start.iter().any(|byte| *byte != 0))
+        })
+    }
+
+    /// Makes a range read as zeros, durably: by the device's own command, or else by writing them.
+    pub fn zero(&self, offset: u64, length: u64) -> Result<()> {
+        step("zero", &self.path(), || {
+            let file = OpenOptions::new().write(true).open(self.path())?;
+            let zero =
+                |how| rustix::fs::fallocate(&file, how | FallocateFlags::KEEP_SIZE, offset, length);
+            if unless(&[Errno::OPNOTSUPP], zero(FallocateFlags::PUNCH_HOLE))?.is_none() {
+                zero(FallocateFlags::ZERO_RANGE)?;
+            }
+            file.sync_all()
+        })
+    }
+
+    /// Gives all of a thin device's blocks back.
+    pub fn discard(&self) -> Result<()> {
+        let size = self.size()?;
+        step("discard", &self.path(), || {
+            let file = OpenOptions::new().write(true).open(self.path())?;
+            sys::discard(&file, [0, size]).and_then(|()| file.sync_all())
+        })
     }
 
     /// Whether a filesystem, in any namespace, or a stacked device has claimed it.
@@ -108,7 +149,7 @@ fn claim(path: &Path) -> io::Result<Option<File>> {
 }
 
 pub(crate) fn sysfs(name: &str) -> PathBuf {
-    Path::new("/sys/block").join(name)
+    Path::new("/sys/class/block").join(name)
 }
 
 /// Opens a file under `/sys` for writing. Container runtimes leave `/sys` read-only even for

@@ -5,6 +5,7 @@
 
 mod block;
 pub mod cgroup;
+pub mod disk;
 mod error;
 #[cfg(feature = "fault-injection")]
 mod faults;
@@ -13,6 +14,8 @@ pub mod filesystem;
 pub mod image;
 mod lock;
 pub mod loop_device;
+pub mod lvm;
+pub mod mapper;
 pub mod mount;
 pub mod mount_table;
 pub mod processes;
@@ -31,4 +34,10 @@ pub fn is_root() -> bool {
 
 pub fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+/// Differs after each start of the kernel.
+pub fn boot_id() -> Result<String> {
+    let id = files::read("/proc/sys/kernel/random/boot_id".as_ref(), 64)?;
+    Ok(String::from_utf8_lossy(&id.unwrap_or_default()).trim().to_owned())
 }

@@ -1,11 +1,11 @@
-//! Running the filesystem tools.
+//! Running other programs.
 
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, Read, Seek};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, ExitStatus};
+use std::process::{Command, ExitStatus, Stdio};
 use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -16,7 +16,8 @@ use crate::{HostError, Lock, Result};
 
 /// `mkfs` and `fsck` can each take hundreds of megabytes.
 const MOST_AT_ONCE: usize = 4;
-const MOST_OUTPUT_BYTES: u64 = 4096;
+const MOST_OUTPUT_BYTES: u64 = 64 << 20;
+const MOST_COMPLAINT_LETTERS: usize = 4096;
 /// Searched after `PATH`, which some callers do not set and users' shells keep short.
 const SYSTEM_PATH: [&str; 6] =
     ["/usr/local/sbin", "/usr/sbin", "/sbin", "/usr/local/bin", "/usr/bin", "/bin"];
@@ -48,43 +49,57 @@ impl Program<'_> {
         subject: &Path,
         lock: &Lock,
     ) -> Result<()> {
-        let file = self.locate()?;
+        let words: Vec<_> =
+            arguments.iter().map(AsRef::as_ref).chain([subject.as_os_str()]).collect();
         let _turn = Turn::wait();
+        self.ask(&words, Some(lock)).map(drop)
+    }
+
+    /// For a program that takes little memory. Gives its exit status and its standard output.
+    pub(crate) fn ask(&self, arguments: &[&OsStr], lock: Option<&Lock>) -> Result<(i32, String)> {
+        let file = self.locate()?;
         let ended = step("run", &file, || {
             let mut command = Command::new(&file);
-            command.args(arguments).arg(subject).stdin(lock.for_child()?);
+            let input = lock.map(Lock::for_child).transpose()?;
+            command.args(arguments).stdin(input.map_or_else(Stdio::null, Stdio::from));
             self.wait_for(command)
         })?;
-        let Some((status, output)) = ended else {
+        let Some((status, [printed, complaints])) = ended else {
             return Err(HostError::ProgramTimedOut { program: self.name, limit: self.time_limit });
         };
-        if status.code().is_some_and(|code| self.good_statuses.contains(&code)) {
-            return Ok(());
+        if let Some(code) = status.code().filter(|code| self.good_statuses.contains(code)) {
+            return Ok((code, printed));
         }
+        let words: Vec<_> =
+            complaints.split_whitespace().chain(printed.split_whitespace()).collect();
+        let output = words.join(" ").chars().take(MOST_COMPLAINT_LETTERS).collect();
         Err(HostError::ProgramFailed { program: self.name, status, output })
     }
 
-    fn wait_for(&self, mut command: Command) -> io::Result<Option<(ExitStatus, String)>> {
-        // Not a pipe, which would kill the program in mid-write if this process died.
-        let mut output = File::from(rustix::fs::memfd_create("output", MemfdFlags::CLOEXEC)?);
+    fn wait_for(&self, mut command: Command) -> io::Result<Option<(ExitStatus, [String; 2])>> {
+        // Not pipes, which would kill the program in mid-write if this process died.
+        let stream = || rustix::fs::memfd_create("output", MemfdFlags::CLOEXEC).map(File::from);
+        let (printed, complaints) = (stream()?, stream()?);
         let mut child = command
             .env_clear()
             .envs(self.environment.iter().copied())
             // Out of the reach of a terminal's Ctrl-C.
             .process_group(0)
-            .stdout(output.try_clone()?)
-            .stderr(output.try_clone()?)
+            .stdout(printed.try_clone()?)
+            .stderr(complaints.try_clone()?)
             .spawn()?;
         let Some(status) = poll(self.time_limit, || child.try_wait())? else {
             child.kill()?;
             child.wait()?;
             return Ok(None);
         };
-        let mut text = Vec::new();
-        output.rewind()?;
-        output.take(MOST_OUTPUT_BYTES).read_to_end(&mut text)?;
-        let text = String::from_utf8_lossy(&text);
-        Ok(Some((status, text.split_whitespace().collect::<Vec<_>>().join(" "))))
+        let text = |mut stream: File| -> io::Result<String> {
+            let mut bytes = Vec::new();
+            stream.rewind()?;
+            stream.take(MOST_OUTPUT_BYTES).read_to_end(&mut bytes)?;
+            Ok(String::from_utf8_lossy(&bytes).into_owned())
+        };
+        Ok(Some((status, [text(printed)?, text(complaints)?])))
     }
 }
 

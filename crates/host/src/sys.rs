@@ -8,7 +8,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::path::Path;
 
 use linux_raw_sys::general::{F_SETSIG, mount_attr};
-use linux_raw_sys::ioctl::{BLKRASET, EXT4_IOC_RESIZE_FS};
+use linux_raw_sys::ioctl::{BLKDISCARD, BLKRASET, EXT4_IOC_RESIZE_FS};
 use linux_raw_sys::loop_device::{
     LOOP_CLR_FD, LOOP_CONFIGURE, LOOP_CTL_ADD, LOOP_CTL_REMOVE, LOOP_GET_STATUS64,
     LOOP_SET_CAPACITY, LOOP_SET_STATUS64, loop_config, loop_info64,
@@ -74,6 +74,65 @@ pub(crate) fn set_loop_status(device: &File, mut status: loop_info64) -> io::Res
 pub(crate) fn grow_ext4(root: &File, mut blocks: u64) -> io::Result<()> {
     // SAFETY: this request reads one `u64`.
     unsafe { exchange(root, EXT4_IOC_RESIZE_FS, &mut blocks) }
+}
+
+/// `range` is an offset and a length.
+pub(crate) fn discard(device: &File, mut range: [u64; 2]) -> io::Result<()> {
+    // SAFETY: this request reads two `u64`.
+    unsafe { exchange(device, BLKDISCARD, &mut range) }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum MapperCommand {
+    List = 2,
+    Remove = 4,
+    Status = 12,
+    TargetVersion = 17,
+}
+
+/// `dm_ioctl`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub(crate) struct MapperHeader {
+    version: [u32; 3],
+    data_size: u32,
+    data_start: u32,
+    unused_counts: [u32; 2],
+    flags: u32,
+    unused_numbers: [u64; 2],
+    name: [u8; 128],
+    unused_uuid: [u8; 136],
+}
+
+impl MapperHeader {
+    pub fn new(name: &str, flags: u32) -> io::Result<Self> {
+        // SAFETY: the structure holds only integers.
+        let mut header = Self { version: [4, 0, 0], flags, ..unsafe { std::mem::zeroed() } };
+        let room = header.name.split_last_mut().and_then(|(_, room)| room.get_mut(..name.len()));
+        room.ok_or(rustix::io::Errno::NAMETOOLONG)?.copy_from_slice(name.as_bytes());
+        Ok(header)
+    }
+}
+
+/// Gives the answer's flags and its data, for which there are `room` bytes less the header's.
+pub(crate) fn ask_mapper(
+    control: &File,
+    command: MapperCommand,
+    header: MapperHeader,
+    room: u32,
+) -> io::Result<(u32, Vec<u8>)> {
+    let mut buffer = vec![0_u8; (room as usize).max(size_of::<MapperHeader>())];
+    let start = buffer.as_mut_ptr().cast::<MapperHeader>();
+    let code = opcode::read_write::<MapperHeader>(0xfd, command as u8);
+    // SAFETY: the buffer holds a header, which is all integers, and the kernel writes no more
+    // than the `data_size` bytes that it has.
+    let answer = unsafe {
+        start.write_unaligned(MapperHeader { data_size: room, ..header });
+        checked(libc::ioctl(control.as_raw_fd(), code as _, start))?;
+        start.read_unaligned()
+    };
+    let data = buffer.get(answer.data_start as usize..answer.data_size as usize);
+    Ok((answer.flags, data.unwrap_or_default().to_vec()))
 }
 
 /// `xfs_fsop_geom_v1`.

@@ -1,10 +1,12 @@
-//! A volume's devices, known by their tags alone, so that they can be found and taken
+//! A volume's devices, known by their tags and names alone, so that they can be found and taken
 //! down when the pool or the record cannot be read.
 
-use holdfast_host::BlockDevice;
 use holdfast_host::loop_device::{Attachment, LoopDevice, Slots};
+use holdfast_host::mapper::Mapping;
 use holdfast_host::mount_table::Mount;
+use holdfast_host::{BlockDevice, files};
 
+use crate::lvm::names;
 use crate::{Result, VolumeId};
 
 pub(crate) fn volume_slots(id: VolumeId) -> Slots {
@@ -15,27 +17,40 @@ fn view_slots(id: VolumeId) -> Slots {
     Slots::for_tag(format!("hr:{id}"))
 }
 
+pub(crate) fn is_volume_tag(tag: &str) -> bool {
+    tag.split_once(':')
+        .is_some_and(|(role, id)| ["hf", "hr"].contains(&role) && VolumeId::parse(id).is_some())
+}
+
 /// The devices that carry a volume's tag.
 #[derive(Debug)]
 pub struct Footprint {
     id: VolumeId,
     /// Read-only views come first, since they rest on the others.
     devices: Vec<LoopDevice>,
+    logical: Vec<(Mapping, BlockDevice)>,
 }
 
 impl Footprint {
     pub fn of(id: VolumeId) -> Result<Self> {
         let mut devices = view_slots(id).attached()?;
         devices.extend(volume_slots(id).attached()?);
-        Ok(Self { id, devices })
+        let (ending, mut logical) = (names::mapping("", &names::volume(id)), Vec::new());
+        for mapping in Mapping::select(|name| name.ends_with(&ending))? {
+            logical.extend(mapping.device()?.map(|device| (mapping, device)));
+        }
+        Ok(Self { id, devices, logical })
     }
 
     pub fn is_empty(&self) -> bool {
-        self.devices.is_empty()
+        self.devices().next().is_none()
     }
 
     pub fn devices(&self) -> impl Iterator<Item = &BlockDevice> {
-        self.devices.iter().map(|attached| &attached.device)
+        self.devices
+            .iter()
+            .map(|attached| &attached.device)
+            .chain(self.logical.iter().map(|(_, device)| device))
     }
 
     /// The device that this mount shows, if it is one of the volume's.
@@ -61,8 +76,21 @@ impl Footprint {
     /// Detaches the devices of a volume that no pool answers for. Fails if one is in use.
     pub fn detach(&self) -> Result<()> {
         self.devices.iter().try_for_each(LoopDevice::detach)?;
+        self.logical.iter().try_for_each(|(mapping, _)| remove_mapping(mapping))?;
         remove_unattached(self.id)
     }
+}
+
+/// Deactivates a logical volume, which needs neither LVM nor the disks. Fails if it is in use.
+pub(crate) fn remove_mapping(mapping: &Mapping) -> Result<()> {
+    mapping.remove()?;
+    if let Some((group, name)) = names::split_mapping(&mapping.name) {
+        let link = std::path::Path::new("/dev").join(group).join(name);
+        if files::kind(&link)? == Some(files::Kind::Symlink) {
+            files::remove_file(&link)?;
+        }
+    }
+    Ok(())
 }
 
 /// Whether a crash left a device of the volume's with nothing attached to it.
@@ -80,6 +108,15 @@ pub fn views_of(id: VolumeId, device: &BlockDevice) -> Result<Vec<LoopDevice>> {
     let mut views = view_slots(id).attached()?;
     views.retain(|view| view.backing_device == Some(device.number));
     Ok(views)
+}
+
+pub(crate) fn resize_views(id: VolumeId, device: &BlockDevice, size_bytes: u64) -> Result<()> {
+    for view in views_of(id, device)? {
+        if view.device.size()? < size_bytes {
+            view.reread_size()?;
+        }
+    }
+    Ok(())
 }
 
 /// A device that shows `device` and refuses writes. A read-only mount of a device's file

@@ -40,6 +40,48 @@ pub enum PoolError {
     TwoImages { thick: PathBuf, thin: PathBuf },
     #[error("{device:?}, which Holdfast did not attach, uses it; detach that with `losetup -d`")]
     ForeignDevice { device: PathBuf },
+    #[error(
+        "there is no volume group {0} on this node's disks; attach them, make the group, or see \
+         with `holdfast pool plan` why no disk is taken for it"
+    )]
+    NoSuchGroup(String),
+    #[error("{0}")]
+    NotAssembled(String),
+    #[error("several volume groups are named {name} ({}); give all but one another name with `vgrename`", .uuids.join(", "))]
+    TwoGroups { name: String, uuids: Vec<String> },
+    #[error(
+        "the volume group {0} has Holdfast's volumes, but not their records; restore its volume holdfast-records"
+    )]
+    RecordsLost(String),
+    #[error("the volume group {0} lacks the 256Mi that the records need; make room, or add a disk")]
+    NoRoomForRecords(String),
+    #[error("the disk {disk} of the volume group {group} is missing; attach it again")]
+    DiskMissing { group: String, disk: String },
+    #[error(
+        "the thin pool is nearly full or has stopped, and takes no new volumes; add a disk, or delete or trim volumes"
+    )]
+    ThinPoolFull,
+    #[error("LVM's report cannot be understood ({0}); use LVM 2.03.12 or later")]
+    BadReport(String),
+    #[error(transparent)]
+    Unsuitable(#[from] Unsuitable),
     #[error("another call has been changing the pool for too long; try again")]
     Busy,
+}
+
+/// What a pool cannot do, whatever room it has.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Unsuitable {
+    #[error("stripes and stripeSize are only for LVM pools; remove them")]
+    OnlyForLvm,
+    #[error("thin volumes share the stripes of their thin pool; remove stripes and stripeSize")]
+    ThinStripes,
+    #[error("{stripes} stripes need as many disks, and the pool has {disks}; ask for fewer")]
+    TooFewDisks { stripes: u32, disks: usize },
+    #[error("stripeSize is above the group's extent size of {extent_bytes} bytes; ask for less")]
+    WideStripes { extent_bytes: u64 },
+    #[error(
+        "a thin volume of an LVM pool cannot become thick; copy its data to a new thick volume"
+    )]
+    ThinToThick,
 }

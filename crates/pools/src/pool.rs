@@ -1,8 +1,9 @@
 //! What every kind of pool can do.
 
-use std::path::PathBuf;
+use std::time::Duration;
 
 use holdfast_host::BlockDevice;
+use holdfast_host::filesystem::Target;
 use uuid::Uuid;
 
 use crate::{PoolSpec, Records, Result, VolumeId};
@@ -16,21 +17,37 @@ pub enum Provisioning {
     Thin,
 }
 
+/// How a volume lies on its pool's disks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Shape {
+    pub provisioning: Provisioning,
+    /// By default, as many as there is room for.
+    pub stripes: Option<u32>,
+    pub stripe_bytes: Option<u64>,
+}
+
+impl Shape {
+    pub(crate) fn names_stripes(self) -> bool {
+        self.stripes.is_some() || self.stripe_bytes.is_some()
+    }
+}
+
 /// A volume's storage as it is now, whatever its record says.
 #[derive(Clone, Debug)]
 pub struct Storage {
     pub size_bytes: u64,
-    pub allocated_bytes: u64,
+    /// Unknown for a thin logical volume that is not active.
+    pub allocated_bytes: Option<u64>,
     pub provisioning: Provisioning,
 }
 
 impl Storage {
     pub fn unallocated_bytes(&self) -> u64 {
-        self.size_bytes.saturating_sub(self.allocated_bytes)
+        self.allocated_bytes.map_or(0, |allocated| self.size_bytes.saturating_sub(allocated))
     }
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Capacity {
     pub total_bytes: u64,
     /// Not yet written by anybody, the reserve included.
@@ -38,6 +55,10 @@ pub struct Capacity {
     pub reserve_bytes: u64,
     pub available_thick_bytes: u64,
     pub available_thin_bytes: u64,
+    /// Of deleted volumes, and free once it has been zeroed.
+    pub wiping_bytes: u64,
+    /// What ails a pool that can still be read.
+    pub problems: Vec<String>,
 }
 
 impl Capacity {
@@ -57,10 +78,15 @@ pub trait Pool: Send + Sync {
     fn records(&self) -> &Records;
 
     fn capacity(&self) -> Result<Capacity>;
-    /// Whether writes have eaten into the reserve, so that thin volumes are at risk.
+    /// The room for volumes of this shape, and the largest of them.
+    fn room(&self, shape: Shape) -> Result<(u64, u64)>;
+    /// Whether so little is left that thin volumes are at risk.
     fn is_running_out(&self) -> Result<bool>;
     /// The limit on one volume's size, whatever room there is.
     fn size_limit(&self) -> Result<u64>;
+    /// What such a volume's size is a multiple of: in any case, and if it may be rounded up
+    /// freely. Fails for a shape that this kind of pool never has.
+    fn size_steps(&self, shape: Shape) -> Result<(u64, u64)>;
     /// The sector size for a new volume. It must keep that size for life.
     fn sector_bytes(&self) -> Result<u32>;
 
@@ -68,29 +94,39 @@ pub trait Pool: Send + Sync {
     fn storage(&self, id: VolumeId) -> Result<Option<Storage>>;
     /// Every volume that has storage here.
     fn stored_ids(&self) -> Result<Vec<VolumeId>>;
-    /// Whether any byte at or after `offset` is not zero.
-    fn holds_data(&self, id: VolumeId, offset: u64) -> Result<bool>;
+    /// Whether anything has been written to it since it was allocated or erased.
+    fn holds_data(&self, id: VolumeId) -> Result<bool>;
 
-    /// Makes storage that reads as zeros.
-    fn allocate(&self, id: VolumeId, size_bytes: u64, provisioning: Provisioning) -> Result<()>;
-    /// Never shrinks, and never makes storage that is missing.
-    fn grow(&self, id: VolumeId, size_bytes: u64) -> Result<()>;
-    /// Gives up everything past `size_bytes`, to undo a growth that failed.
-    fn truncate(&self, id: VolumeId, size_bytes: u64) -> Result<()>;
+    /// Makes storage that shows nothing of an earlier volume, and gives its size, which may be
+    /// rounded up as far as `limit_bytes`. It may leave the volume active.
+    fn allocate(
+        &self,
+        id: VolumeId,
+        size_bytes: u64,
+        limit_bytes: u64,
+        shape: Shape,
+    ) -> Result<u64>;
+    /// As [`Self::allocate`]. Never shrinks, and never makes storage that is missing.
+    fn grow(&self, id: VolumeId, size_bytes: u64, limit_bytes: u64, shape: Shape) -> Result<u64>;
+    /// Gives up what a growth that failed has left past `size_bytes`, if that is empty.
+    fn undo_growth(&self, id: VolumeId, size_bytes: u64) -> Result<()>;
     /// Fails as [`Self::thicken`] would for lack of room, and changes nothing.
     fn check_room_to_thicken(&self, id: VolumeId) -> Result<()>;
     fn thicken(&self, id: VolumeId) -> Result<()>;
-    /// Destroys the storage. The caller has deactivated it.
-    fn free(&self, id: VolumeId) -> Result<()>;
+    /// Destroys the storage. The caller has deactivated it. `is_blank` says that no workload
+    /// has had it.
+    fn free(&self, id: VolumeId, is_blank: bool) -> Result<()>;
 
-    /// Turns an inactive volume's contents back to zeros.
+    /// Makes an unused volume as it was when it was allocated.
     fn erase(&self, id: VolumeId) -> Result<()>;
-    /// Where a program can write to an inactive volume. [`Self::finish_writing`] follows.
-    fn begin_writing(&self, id: VolumeId) -> Result<PathBuf>;
+    /// Where a program can write to an unused volume. [`Self::finish_writing`] follows.
+    fn begin_writing(&self, id: VolumeId) -> Result<Target>;
     fn finish_writing(&self, id: VolumeId) -> Result<()>;
 
     /// Starts the slow part of [`Self::activate`]. It may run beside the calls above.
-    fn prepare_to_activate(&self, id: VolumeId, provisioning: Provisioning) -> Result<()>;
+    fn prepare_to_activate(&self, _: VolumeId, _: Provisioning) -> Result<()> {
+        Ok(())
+    }
     /// Gives the volume's one device, at the size of its storage, making it if need be.
     fn activate(&self, id: VolumeId, sector_bytes: u32) -> Result<BlockDevice>;
     /// The volume's device, if it is active.
@@ -99,4 +135,13 @@ pub trait Pool: Send + Sync {
     fn deactivate(&self, id: VolumeId) -> Result<()>;
     /// Fails if a device that is not Holdfast's shows the volume's storage.
     fn refuse_foreign_devices(&self, id: VolumeId) -> Result<()>;
+
+    /// Does what must not wait, such as extending a thin pool. It is cheap when nothing is due.
+    fn tend(&self) -> Result<()> {
+        Ok(())
+    }
+    /// Zeroes the space of deleted volumes for about so long, and tells whether some is now free.
+    fn wipe(&self, _: Duration) -> Result<bool> {
+        Ok(false)
+    }
 }

@@ -8,14 +8,32 @@ use std::time::Duration;
 use holdfast_host::files::{self, Lasting};
 use holdfast_host::{Lock, image};
 
-use crate::{NameKey, Result, VolumeId, devices};
+use crate::{NameKey, PoolError, Result, VolumeId, devices};
 
 const MOST_DOCUMENT_BYTES: u64 = 1 << 20;
 const SPARE_BYTES: u64 = 4 << 20;
 const SPARE_STEP_BYTES: u64 = 32 << 10;
 
 pub(crate) const RECORDS_DIRECTORY: &str = "records";
-pub(crate) const LOCK_FILE: &str = "locks";
+const LOCK_FILE: &str = "locks";
+
+/// The locks on a pool as a whole.
+#[derive(Clone, Copy)]
+pub(crate) enum PoolLock {
+    SetUp = 0,
+    Space = 1,
+    Wipe = 2,
+}
+
+impl PoolLock {
+    pub fn acquire(self, directory: &Path) -> Result<Lock> {
+        self.acquire_within(directory, Duration::from_secs(60))?.ok_or(PoolError::Busy)
+    }
+
+    pub fn acquire_within(self, directory: &Path, patience: Duration) -> Result<Option<Lock>> {
+        Ok(Lock::acquire(&directory.join(LOCK_FILE), self as i64, patience)?)
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Document {

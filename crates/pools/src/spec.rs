@@ -1,8 +1,10 @@
 //! How a pool is configured.
 
 use std::fmt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
+
+use crate::Selector;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PoolSpec {
@@ -15,11 +17,15 @@ pub struct PoolSpec {
 
 impl PoolSpec {
     pub fn new(name: String, location: Location) -> Self {
+        let reserve = match location {
+            // Kubelet evicts Pods when less than a tenth of its filesystem is free.
+            Location::Directory(_) => Reserve::Percent(10),
+            Location::Group { .. } => Reserve::Bytes(0),
+        };
         Self {
             name,
             location,
-            // Kubelet evicts Pods when less than a tenth of its filesystem is free.
-            reserve: Reserve::Percent(10),
+            reserve,
             overcommit: Overcommit::OFF,
             quarantine_for: Duration::from_hours(7 * 24),
         }
@@ -30,16 +36,30 @@ impl PoolSpec {
 pub enum Location {
     /// An absolute path.
     Directory(PathBuf),
+    /// An LVM volume group, which is built from `disks` if there is such a selector.
+    Group { name: String, disks: Option<Selector> },
+}
+
+impl Location {
+    pub fn directory(&self) -> Option<&Path> {
+        if let Self::Directory(directory) = self { Some(directory) } else { None }
+    }
+
+    pub(crate) fn selector(&self) -> Option<&Selector> {
+        if let Self::Group { disks, .. } = self { disks.as_ref() } else { None }
+    }
 }
 
 impl fmt::Display for Location {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        let Self::Directory(directory) = self;
-        write!(formatter, "file:{}", directory.display())
+        match self {
+            Self::Directory(directory) => write!(formatter, "file:{}", directory.display()),
+            Self::Group { name, .. } => write!(formatter, "lvm:{name}"),
+        }
     }
 }
 
-/// Space that volumes leave free on the filesystem under a pool.
+/// Space that volumes leave free in the filesystem or the group under a pool.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reserve {
     Bytes(u64),

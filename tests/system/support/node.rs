@@ -44,6 +44,28 @@ impl Node {
         fs::write(self.path("config.toml"), text).unwrap();
     }
 
+    /// Makes the pool `default` the volume group `pool`. `settings` go into its section.
+    pub fn use_lvm(&self, settings: &str) {
+        self.configure("", &format!("reserve = 0\n{settings}"));
+        let config = self.path("config.toml");
+        fs::write(&config, fs::read_to_string(&config).unwrap().replace("file:pool", "lvm:pool"))
+            .unwrap();
+    }
+
+    fn group_records(&self) -> PathBuf {
+        self.path("state/groups/pool/records")
+    }
+
+    /// By LVM's own account, but for the records and the thin pool.
+    pub fn logical_volumes(&self) -> Vec<String> {
+        let names = sh("lvs --noheadings -o lv_name pool", &[]);
+        names
+            .split_whitespace()
+            .filter(|name| !["holdfast-records", "holdfast-thin"].contains(name))
+            .map(str::to_owned)
+            .collect()
+    }
+
     /// Puts the pool on a filesystem of its own.
     pub fn give_pool_a_disk(&self, filesystem: &str, size: &str) {
         let reserved = if filesystem == "ext4" { "-m 0" } else { "" };
@@ -132,7 +154,8 @@ impl Node {
     pub fn mounts(&self) -> Vec<PathBuf> {
         let table = fs::read_to_string("/proc/self/mountinfo").unwrap();
         let paths = table.lines().map(|line| PathBuf::from(line.split(' ').nth(4).unwrap()));
-        let is_volume = |path: &PathBuf| ![&self.root, &self.pool()].contains(&path);
+        let is_volume =
+            |path: &PathBuf| ![&self.root, &self.pool(), &self.group_records()].contains(&path);
         paths.filter(|path| path.starts_with(&self.root) && is_volume(path)).collect()
     }
 
@@ -152,18 +175,30 @@ impl Node {
 
     /// Everything in the pool that belongs to some volume.
     pub fn volume_files(&self) -> Vec<String> {
-        sh("find \"$1\" -mindepth 2", &[&self.pool()]).lines().map(str::to_owned).collect()
+        let is_lvm = self.group_records().exists();
+        let directory = if is_lvm { self.group_records() } else { self.pool() };
+        let mut found: Vec<_> =
+            sh("find \"$1\" -mindepth 2", &[&directory]).lines().map(str::to_owned).collect();
+        if is_lvm {
+            found.extend(self.logical_volumes());
+        }
+        found
     }
 
-    /// Whether the volume has no loop device, attached or not.
+    /// Whether the volume has no device, not even an unattached one.
     pub fn is_inactive(&self, id: &str) -> bool {
+        let mapped = sh("cat /sys/block/*/dm/name 2>/dev/null || true", &[]).replace("--", "-");
         self.loop_devices(id).is_empty()
+            && !mapped.contains(id)
             && !devices::has_unattached(VolumeId::parse(id).unwrap()).unwrap()
     }
 
     #[track_caller]
     pub fn assert_nothing_is_left(&self, id: &str) {
-        assert!(self.is_inactive(id), "a loop device is left");
+        if self.group_records().exists() {
+            self.run("pool wipe");
+        }
+        assert!(self.is_inactive(id), "a device is left");
         assert_eq!(self.mounts(), [] as [PathBuf; 0]);
         assert_eq!(self.volume_files(), [] as [String; 0]);
         let made = "find \"$1\" -type f -o -name '*target*'";

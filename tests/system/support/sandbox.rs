@@ -76,23 +76,40 @@ fn detach_where(is_ours: &dyn Fn(&LoopDevice) -> bool) -> usize {
 
 /// Boots a virtual machine `boots` times on one disk, which holds the pool. Every boot but
 /// the last must end with [`cut_power`].
-pub fn in_virtual_machine(boots: u32, test: impl FnOnce(&Node, u32)) {
+pub fn in_virtual_machine(boots: usize, test: impl FnOnce(&Node, u32)) {
+    on_disks(&["2G"], &vec![&[0][..]; boots], |node, boot| {
+        let format = if boot == 1 { "mkfs.ext4 -q $VM_DISKS;" } else { "" };
+        sh(&format!("{format} mkdir \"$1\"; mount $VM_DISKS \"$1\""), &[&node.pool()]);
+        test(node, boot);
+    });
+}
+
+/// As [`in_virtual_machine`], with blank disks of these sizes. Each boot has those that it
+/// lists, as /dev/vda and so on. The working directory outlasts the machine; the node's own does not.
+pub fn on_disks(sizes: &[&str], boots: &[&[usize]], test: impl FnOnce(&Node, u32)) {
     if let (Some(root), Ok(boot)) = (env::var_os(ROOT), env::var(BOOT)) {
         let node = Node::new(PathBuf::from("/run/node"));
-        let format = if boot == "1" { "mkfs.ext4 -q $VM_DISKS;" } else { "" };
-        sh(&format!("{format} mkdir \"$1\"; mount $VM_DISKS \"$1\""), &[&node.pool()]);
         env::set_current_dir(root).unwrap();
         return test(&node, boot.parse().unwrap());
     }
     let root = new_root();
-    sh("truncate -s 2G \"$1/disk\"", &[root.path()]);
-    for boot in 1..=boots {
+    for (index, size) in sizes.iter().enumerate() {
+        sh(&format!("truncate -s {size} \"$1/disk{index}\""), &[root.path()]);
+    }
+    for (boot, disks) in (1..).zip(boots) {
         let mut machine = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/lab/vm-run"));
-        machine.args(["--disk", "disk", "--"]).current_dir(root.path());
-        machine.env(BOOT, boot.to_string()).env("VM_RUN_ENV", format!("{ROOT} {BOOT}"));
+        machine.args(disks.iter().flat_map(|index| ["--disk".to_owned(), format!("disk{index}")]));
+        machine
+            .args(["--timeout", "1200", "--"])
+            .current_dir(root.path())
+            .env(BOOT, boot.to_string());
+        machine.env("VM_RUN_ENV", format!("{ROOT} {BOOT} HOLDFAST_TEST_CSI_SANITY"));
         let output = rerun(&mut machine, root.path());
-        let ended_well =
-            if boot == boots { has_passed(&output) } else { output.status.code() == Some(137) };
+        let ended_well = if boot == boots.len() {
+            has_passed(&output)
+        } else {
+            output.status.code() == Some(137)
+        };
         assert!(ended_well, "boot {boot} failed (`cargo xtask test` installs the machine)");
     }
 }

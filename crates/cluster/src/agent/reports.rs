@@ -19,6 +19,7 @@ pub(super) fn is_about_this_node(error: &Error) -> bool {
             | Error::PoolUnavailable { .. }
             | Error::Pool(_)
             | Error::Host(_)
+            | Error::Unsuitable(_)
             | Error::NoIoCgroup
             | Error::UnfitIoCgroup { .. }
     )
@@ -29,7 +30,7 @@ pub(super) fn state(engine: &Engine, changes: u64) -> NodeState {
         Ok((uuid, capacity)) => Pool {
             name: spec.name,
             uuid: uuid.to_string(),
-            problem: String::new(),
+            problem: capacity.problems.join("; "),
             size_bytes: capacity.total_bytes,
             reserve_bytes: capacity.reserve_bytes,
             available_bytes: capacity.available_thick_bytes,

@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 use holdfast_host::mount::{Attributes, DetachedMount, Flag};
 use holdfast_host::mount_table::MountTable;
 use holdfast_host::{BlockDevice, files};
+use holdfast_pools::VolumeId;
 use holdfast_pools::devices::{self, Footprint};
-use holdfast_pools::{Location, VolumeId};
 
 use super::notes::{Note, Notes, Role};
 use super::options::{Options, key_of};
@@ -35,7 +35,7 @@ impl MountPlan {
     fn new(engine: &Engine, request: &MountRequest, path: PathBuf, role: Role) -> Result<Self> {
         let options = Options::parse(&request.options, request.read_only)?;
         for spec in engine.pools.specs() {
-            let Location::Directory(pool) = &spec.location;
+            let pool = &engine.pools.directory_of(spec);
             if files::canonical(pool).ok().flatten().as_ref().unwrap_or(pool).starts_with(&path) {
                 return Err(paths::bad(&path, "it would hide a pool; choose another path"));
             }

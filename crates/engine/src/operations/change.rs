@@ -26,9 +26,10 @@ impl Engine {
                 return Err(Error::CannotShrink { size_bytes });
             }
             if !size.contains(size_bytes) {
-                let target = size.choose(volume.record.access, volume.pool().size_limit()?)?;
+                let Record { access, parameters, .. } = &volume.record;
+                let target = size.choose_in(volume.pool(), *access, parameters.shape())?;
                 volume.commit(|record| record.growing_to_bytes = Some(target))?;
-                volume.finish_growth()?;
+                volume.finish_growth(size.limit_bytes())?;
             }
             volume.resize_device()?;
             Ok(volume.record)
@@ -52,28 +53,34 @@ impl Engine {
 
 impl Volume<'_> {
     /// Finishes the recorded growth or, if the pool cannot, undoes it.
-    fn finish_growth(&mut self) -> Result<()> {
+    fn finish_growth(&mut self, limit_bytes: u64) -> Result<()> {
         let Some(target) = self.record.growing_to_bytes else { return Ok(()) };
         let Record { id, size_bytes, .. } = self.record;
-        if let Err(error) = self.pool().grow(id, target) {
-            // No device has shown the new part, so it should be empty. Make sure.
-            if !self.pool().holds_data(id, size_bytes)? {
-                self.pool().truncate(id, size_bytes)?;
+        let grown = match self.pool().grow(
+            id,
+            target,
+            limit_bytes.max(target),
+            self.record.parameters.shape(),
+        ) {
+            Ok(grown) => grown,
+            Err(error) => {
+                self.pool().undo_growth(id, size_bytes)?;
+                self.commit(|record| record.growing_to_bytes = None)?;
+                return Err(error.into());
             }
-            self.commit(|record| record.growing_to_bytes = None)?;
-            return Err(error.into());
-        }
+        };
         self.commit(|record| {
-            record.size_bytes = target.max(size_bytes);
+            record.size_bytes = grown.max(size_bytes);
             record.growing_to_bytes = None;
         })?;
-        tracing::info!(volume = %id, size_bytes = target, "expanded");
+        tracing::info!(volume = %id, size_bytes = grown, "expanded");
         Ok(())
     }
 
     /// Leaves no growth half done, so that a device can be given the storage's size.
     pub(crate) fn settle_growth(&mut self) -> Result<()> {
-        match self.finish_growth() {
+        // The caller's limit is not recorded, so this adds nothing to the size that is.
+        match self.finish_growth(0) {
             Err(error @ Error::NoSpace { .. }) => {
                 tracing::warn!(volume = %self.id(), %error, "an unfinished growth was undone");
                 Ok(())
@@ -84,7 +91,13 @@ impl Volume<'_> {
 
     pub(crate) fn resize_device(&self) -> Result<()> {
         if self.pool().device(self.id())?.is_some() {
-            self.pool().activate(self.id(), self.record.sector_bytes)?;
+            let device = self.pool().activate(self.id(), self.record.sector_bytes)?;
+            // LVM sets its own when it reloads a device.
+            self.record
+                .parameters
+                .read_ahead()
+                .map(|bytes| device.set_read_ahead(bytes))
+                .transpose()?;
         }
         Ok(())
     }

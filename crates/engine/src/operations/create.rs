@@ -86,7 +86,7 @@ impl Engine {
                 return Ok(Created::Already(volume.record));
             }
             volume.record.provisional = provisional;
-            volume.finish_create()?;
+            volume.finish_create(request.size)?;
             Ok(Created::New(volume.record))
         })
     }
@@ -101,7 +101,7 @@ impl Engine {
             let is_new = volume.record.state == State::Creating;
             if is_new {
                 let made = volume.while_preparing_device(|volume| {
-                    volume.allocate()?;
+                    volume.allocate(request.size)?;
                     volume.format_if_blank()
                 });
                 volume.undo_create_after(made)?;
@@ -131,7 +131,7 @@ impl Engine {
         self.check_new_volume(access, &request.parameters)?;
         let open = self.pools.open();
         let pool = self.pool_named(&open, &request.parameters.pool_name())?;
-        let size_bytes = request.size.choose(access, pool.size_limit()?)?;
+        let size_bytes = request.size.choose_in(&*pool, access, request.parameters.shape())?;
 
         let key = NameKey::of(&request.name);
         let mut name_lock = self.lock_name(&open, key)?;
@@ -188,18 +188,23 @@ fn new_record(
 }
 
 impl Volume<'_> {
-    fn allocate(&mut self) -> Result<()> {
+    fn allocate(&mut self, size: SizeRange) -> Result<()> {
         let Record { id, size_bytes, .. } = self.record;
         self.pool().records().make_room(id.key())?;
         self.commit(|record| record.state = State::Creating)?;
-        self.pool().allocate(id, size_bytes, self.record.parameters.provisioning())?;
-        self.commit(|record| record.state = State::Ready)?;
+        let size_bytes = self.pool().allocate(
+            id,
+            size_bytes,
+            size.limit_bytes(),
+            self.record.parameters.shape(),
+        )?;
+        self.commit(|record| (record.state, record.size_bytes) = (State::Ready, size_bytes))?;
         tracing::info!(volume = %id, name = self.record.name, size_bytes, "created");
         Ok(())
     }
 
-    fn finish_create(&mut self) -> Result<()> {
-        let made = self.allocate();
+    fn finish_create(&mut self, size: SizeRange) -> Result<()> {
+        let made = self.allocate(size).map(|()| self.rest());
         self.undo_create_after(made)
     }
 

@@ -8,6 +8,8 @@ use crate::catalog::{locate, named};
 use crate::volume::Volume;
 use crate::{Contents, Engine, Error, Quarantine, Record, Result, State};
 
+const NEVER_WRITTEN: Contents = Contents::Blank { format_begun: false };
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Deletion {
     /// Keeps the volume for its `undeleteWindow`, if it has one.
@@ -111,7 +113,7 @@ impl Volume<'_> {
                 outcome => outcome?,
             }
         }
-        self.pool().free(self.id())?;
+        self.pool().free(self.id(), self.record.contents == NEVER_WRITTEN)?;
         self.pool().records().remove(self.id())?;
         tracing::info!(volume = %self.id(), name = self.record.name, "destroyed");
         Ok(())
@@ -120,8 +122,7 @@ impl Volume<'_> {
     /// Finishes a delete, or undoes a create, that was cut short.
     pub(super) fn finish_removal(&mut self) -> Result<()> {
         let is_untouched = || -> Result<bool> {
-            let is_blank = self.record.contents == Contents::Blank { format_begun: false };
-            Ok(is_blank && !self.pool().holds_data(self.id(), 0)?)
+            Ok(self.record.contents == NEVER_WRITTEN && !self.pool().holds_data(self.id())?)
         };
         if self.record.state != State::Deleting && !is_untouched()? {
             return Err(Error::UnexpectedData);

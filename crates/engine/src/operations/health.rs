@@ -33,7 +33,8 @@ pub(super) fn of_storage(
     let is_being_formatted = record.contents == Contents::Blank { format_begun: true };
     Ok(match storage.provisioning {
         _ if storage.size_bytes < record.size_bytes => Some(Problem::StorageShort),
-        Provisioning::Thick => (storage.allocated_bytes < record.size_bytes && !is_being_formatted)
+        Provisioning::Thick => (storage.allocated_bytes < Some(record.size_bytes)
+            && !is_being_formatted)
             .then_some(Problem::NotReserved),
         Provisioning::Thin => pool.is_running_out()?.then_some(Problem::PoolRunningOut),
     })

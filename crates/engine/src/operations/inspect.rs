@@ -210,7 +210,7 @@ fn status_in(pool: &dyn Pool, id: VolumeId, table: &mut LazyTable) -> Result<Opt
 
 fn observe(pool: &dyn Pool, status: &mut VolumeStatus, table: &mut LazyTable) -> Result<()> {
     let storage = pool.storage(status.id)?;
-    status.allocated_bytes = storage.as_ref().map(|storage| storage.allocated_bytes);
+    status.allocated_bytes = storage.as_ref().and_then(|storage| storage.allocated_bytes);
     if let Some(record) = &status.record
         && !matches!(record.state, State::Creating | State::Deleting)
     {

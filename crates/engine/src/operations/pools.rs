@@ -1,6 +1,9 @@
 //! The node's pools and their room.
 
-use holdfast_pools::{Capacity, PoolSpec};
+use std::time::Duration;
+
+use holdfast_host::disk::Disk;
+use holdfast_pools::{Capacity, PoolSpec, Pools, Verdict};
 use uuid::Uuid;
 
 use super::sizing;
@@ -8,13 +11,18 @@ use crate::catalog::unavailable;
 use crate::parameters::Parameters;
 use crate::{Engine, Result, WantedAccess};
 
-/// A create writes its record first, and the largest volume on offer must still fit after that.
-const RECORD_BYTES: u64 = 128 << 10;
-
 #[derive(Debug)]
 pub struct PoolStatus {
     pub spec: PoolSpec,
     pub state: Result<(Uuid, Capacity)>,
+}
+
+impl PoolStatus {
+    pub fn problems(&self) -> Vec<String> {
+        self.state
+            .as_ref()
+            .map_or_else(|error| vec![error.to_string()], |(_, capacity)| capacity.problems.clone())
+    }
 }
 
 /// The room for volumes of one kind.
@@ -33,8 +41,51 @@ impl Engine {
 
     /// Makes the pool if it has never existed.
     pub fn prepare_pool(&self, name: &str) -> Result<()> {
+        self.on_pool(name, Pools::prepare)
+    }
+
+    /// Makes the pools that exist readable, which volume groups are not after a boot. A pool
+    /// for which that fails says why when it is needed.
+    pub fn assemble_pools(&self) {
+        self.pools.specs().iter().for_each(|spec| drop(self.pools.assemble(spec)));
+    }
+
+    /// Looks at a volume group afresh, and gives it the disks that its selector finds.
+    pub fn review_pool(&self, name: &str) -> Result<()> {
+        self.on_pool(name, Pools::review)
+    }
+
+    fn on_pool(
+        &self,
+        name: &str,
+        work: fn(&Pools, &PoolSpec) -> holdfast_pools::Result<()>,
+    ) -> Result<()> {
         let spec = self.spec_named(name)?;
-        self.pools.prepare(spec).map_err(|cause| unavailable(&(spec.clone(), cause.into())))
+        work(&self.pools, spec).map_err(|cause| unavailable(&(spec.clone(), cause.into())))
+    }
+
+    /// What the pools' selectors make of each disk.
+    pub fn plan_disks(&self) -> Result<Vec<(Disk, Verdict)>> {
+        Ok(self.pools.plan()?)
+    }
+
+    /// Whether [`Self::tend_pools`] and [`Self::wipe_pools`] can have anything to do.
+    pub fn has_volume_groups(&self) -> bool {
+        self.pools.specs().iter().any(|spec| spec.location.directory().is_none())
+    }
+
+    /// Extends thin pools ahead of their writers. It is cheap when nothing is due.
+    pub fn tend_pools(&self) -> Result<()> {
+        let outcomes: Vec<_> = self.pools.open().available.iter().map(|pool| pool.tend()).collect();
+        Ok(outcomes.into_iter().collect::<holdfast_pools::Result<()>>()?)
+    }
+
+    /// Zeroes the space of deleted volumes for about `span` in each pool, and tells whether
+    /// some is now free.
+    pub fn wipe_pools(&self, span: Duration) -> Result<bool> {
+        let outcomes: Vec<_> =
+            self.pools.open().available.iter().map(|pool| pool.wipe(span)).collect();
+        outcomes.into_iter().try_fold(false, |so_far, freed| Ok(freed? || so_far))
     }
 
     /// Lets a new pool be made where this one has vanished.
@@ -72,10 +123,11 @@ impl Engine {
         let access = access.settle(parameters);
         self.check_new_volume(access, parameters)?;
         let pool = self.pool_named(&self.pools.open(), &parameters.pool_name())?;
-        let available = pool.capacity()?.available(parameters.provisioning());
-        let available_bytes = sizing::round_down(available.saturating_sub(RECORD_BYTES));
+        pool.size_steps(parameters.shape())?;
+        let (available, largest) = pool.room(parameters.shape())?;
+        let available_bytes = sizing::round_down(available);
         let smallest_bytes = sizing::smallest(access);
-        let largest = available_bytes.min(sizing::largest(pool.size_limit()?));
+        let largest = sizing::round_down(largest).min(sizing::largest(pool.size_limit()?));
         let largest_bytes = if largest < smallest_bytes { 0 } else { largest };
         Ok(Room { available_bytes, largest_bytes, smallest_bytes })
     }

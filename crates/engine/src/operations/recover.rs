@@ -14,8 +14,12 @@ impl Engine {
     /// Safe at any time, beside any call. It disturbs no mounted volume, leaves alone what it
     /// cannot identify, and goes on past failures, which it returns.
     pub fn recover(&self) -> Vec<(Option<VolumeId>, Error)> {
+        let reviewed = self.pool_names().filter_map(|name| self.review_pool(name).err());
+        let mut failures: Vec<_> = reviewed.map(|error| (None, error)).collect();
         let open = self.pools.open();
-        let mut failures: Vec<_> = open.failed.iter().map(|f| (None, unavailable(f))).collect();
+        if failures.is_empty() {
+            failures.extend(open.failed.iter().map(|failed| (None, unavailable(failed))));
+        }
         for pool in &open.available {
             if let Err(error) = self.recover_pool(pool, &mut failures) {
                 failures.push((None, error));
@@ -60,13 +64,18 @@ impl Engine {
         Ok(())
     }
 
-    /// Tries again, if there was no room, after ending the quarantines that are over. With no
-    /// agent running, nothing else ends them.
+    /// Tries again, if there was no room, after ending the quarantines that are over and
+    /// wiping for a while. With no agent running, nothing else does either.
     pub(super) fn with_room<T>(&self, attempt: impl Fn() -> Result<T>) -> Result<T> {
         match attempt() {
-            Err(Error::NoSpace { .. }) if self.end_quarantines() => attempt(),
+            Err(Error::NoSpace { .. }) if self.make_room() => attempt(),
             outcome => outcome,
         }
+    }
+
+    fn make_room(&self) -> bool {
+        let has_ended_some = self.end_quarantines();
+        self.wipe_pools(self.settings.patience).unwrap_or(false) || has_ended_some
     }
 
     fn end_quarantines(&self) -> bool {

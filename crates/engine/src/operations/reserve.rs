@@ -63,7 +63,12 @@ impl Engine {
         let mut volume = self.hold_ready(id)?;
         // A root with an owner stays blank until it is mounted, and would be formatted twice.
         if volume.record.parameters.root() == Root::AS_MADE {
-            volume.format_if_blank()?;
+            let was_blank = volume.is_blank();
+            let formatted = volume.format_if_blank();
+            if was_blank {
+                volume.rest();
+            }
+            formatted?;
         }
         Ok(())
     }

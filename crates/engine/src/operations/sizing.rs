@@ -1,6 +1,9 @@
 //! From the sizes that a caller would take to the one that a volume gets. Rounded once, here.
 
-use crate::{Access, Error, Result};
+use holdfast_pools::{Pool, Shape};
+
+use crate::parameters::Parameters;
+use crate::{Access, Engine, Error, Result};
 
 const STEP: u64 = 1 << 20;
 const DEFAULT_BYTES: u64 = 1 << 30;
@@ -28,10 +31,38 @@ pub(crate) fn largest(pool_limit: u64) -> u64 {
     round_down(pool_limit.min(MOST_BYTES))
 }
 
+impl Engine {
+    /// Only the sizes that `bytes` may round to in a volume with these parameters.
+    pub fn sizes_about(
+        &self,
+        pool: &str,
+        bytes: u64,
+        access: Access,
+        parameters: &Parameters,
+    ) -> Result<SizeRange> {
+        let pool = self.pool_named(&self.pools.open(), pool)?;
+        let (_, widest_step) = pool.size_steps(parameters.shape())?;
+        let limit = round_up(bytes, access).saturating_add(widest_step.saturating_sub(1));
+        Ok(SizeRange { required: Some(bytes), limit: Some(limit) })
+    }
+}
+
 impl SizeRange {
-    /// Only the size that `bytes` rounds to.
-    pub fn about(bytes: u64, access: Access) -> Self {
-        Self { required: Some(bytes), limit: Some(round_up(bytes, access)) }
+    pub(crate) fn limit_bytes(self) -> u64 {
+        self.limit.unwrap_or(u64::MAX)
+    }
+
+    /// The least that the pool can give. It may go further, up to the limit, to use more stripes.
+    pub(crate) fn choose_in(self, pool: &dyn Pool, access: Access, shape: Shape) -> Result<u64> {
+        let (step, _) = pool.size_steps(shape)?;
+        let size_bytes = self
+            .choose(access, pool.size_limit()?)?
+            .checked_next_multiple_of(step)
+            .unwrap_or(u64::MAX);
+        if size_bytes > self.limit_bytes() {
+            return Err(Error::OverLimit { size_bytes, limit_bytes: self.limit_bytes() });
+        }
+        Ok(size_bytes)
     }
 
     pub(crate) fn contains(self, bytes: u64) -> bool {
@@ -39,8 +70,8 @@ impl SizeRange {
             && self.limit.is_none_or(|limit| bytes <= limit)
     }
 
-    pub(crate) fn choose(self, access: Access, pool_limit: u64) -> Result<u64> {
-        let limit_bytes = self.limit.unwrap_or(u64::MAX);
+    fn choose(self, access: Access, pool_limit: u64) -> Result<u64> {
+        let limit_bytes = self.limit_bytes();
         let wanted = self.required.unwrap_or(DEFAULT_BYTES.min(round_down(limit_bytes)));
         let (size_bytes, most_bytes) = (round_up(wanted, access), largest(pool_limit));
         if size_bytes > most_bytes {

@@ -89,7 +89,7 @@ impl Key {
             Self::Uid | Self::Gid => count(text, text.trim().parse().ok(), 0..=below_u32_max),
             Self::Stripes => count(text, text.trim().parse().ok(), 1..=128),
             Self::Mode => permissions(text),
-            Self::StripeSize => size::parse(text).map(Value::Bytes),
+            Self::StripeSize => stripe_size(text),
             // The kernel takes no limit below 2.
             Self::ReadIops | Self::WriteIops => {
                 let number = size::parse(per_second(text)).ok().filter(|_| !text.contains('B'));
@@ -141,6 +141,13 @@ fn bandwidth(text: &str) -> Result<Value, BadValue> {
     match size::parse(per_second(text))? {
         0 | 1 => Err(BadValue::new(text, "a size per second of 2 bytes or more")),
         bytes => Ok(Value::Bytes(bytes)),
+    }
+}
+
+fn stripe_size(text: &str) -> Result<Value, BadValue> {
+    match size::parse(text)? {
+        bytes @ 4096.. if bytes.is_power_of_two() => Ok(Value::Bytes(bytes)),
+        _ => Err(BadValue::new(text, "a power of two from 4Ki up, such as 64Ki")),
     }
 }
 

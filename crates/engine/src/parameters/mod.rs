@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use holdfast_host::cgroup::IoLimits;
 use holdfast_host::filesystem::{Filesystem, Root};
-use holdfast_pools::Provisioning;
+use holdfast_pools::{Provisioning, Shape};
 
 pub use self::keys::Key;
 use self::keys::{KEYS, Value};
@@ -31,8 +31,6 @@ pub enum ParameterError {
     Twice(Key),
     #[error("{0} cannot be changed; it can only be given among a new volume's fixed parameters")]
     Fixed(Key),
-    #[error("{0} is only for LVM pools; remove it")]
-    OnlyForLvm(Key),
     #[error("{0} is for a filesystem's root, and a block volume has none; remove it")]
     OnlyForFilesystems(Key),
     #[error(
@@ -103,9 +101,6 @@ impl Parameters {
     /// Checks what no value shows by itself.
     pub(crate) fn check(&self, has_filesystem: bool) -> Result<(), ParameterError> {
         let first_given = |keys: &[Key]| keys.iter().copied().find(|k| self.values.contains_key(k));
-        if let Some(key) = first_given(&[Key::Stripes, Key::StripeSize]) {
-            return Err(ParameterError::OnlyForLvm(key));
-        }
         if let Some(key) = first_given(&[Key::Uid, Key::Gid, Key::Mode])
             && !has_filesystem
         {
@@ -176,6 +171,15 @@ impl Parameters {
         match self.text(Key::Provisioning).as_deref() {
             Some("thin") => Provisioning::Thin,
             _ => Provisioning::Thick,
+        }
+    }
+
+    pub(crate) fn shape(&self) -> Shape {
+        let stripes = self.number(Key::Stripes).and_then(|count| count.try_into().ok());
+        Shape {
+            provisioning: self.provisioning(),
+            stripes,
+            stripe_bytes: self.number(Key::StripeSize),
         }
     }
 

@@ -4,6 +4,7 @@ use holdfast_host::filesystem::{self, Root, ext4};
 use holdfast_host::mount::{DetachedMount, FilesystemOption};
 use holdfast_host::{BlockDevice, HostError};
 
+use super::device::refuse_if_used;
 use super::{Access, Contents, Volume};
 use crate::{Error, Filesystem, Result};
 
@@ -36,13 +37,14 @@ impl Volume<'_> {
             return Ok(());
         };
         let id = self.id();
-        if self.pool().device(id)?.is_some() {
-            self.locked.release(Some(self.record.access))?;
+        match self.pool().device(id)? {
+            Some(_) if self.is_a_file() => self.locked.release(Some(self.record.access))?,
+            device => refuse_if_used(device.as_slice(), Some(self.record.access))?,
         }
         self.pool().refuse_foreign_devices(id)?;
         if format_begun {
             self.pool().erase(id)?;
-        } else if self.pool().holds_data(id, 0)? {
+        } else if self.pool().holds_data(id)? {
             return Err(Error::UnexpectedData);
         } else {
             self.commit(|record| record.contents = Contents::Blank { format_begun: true })?;

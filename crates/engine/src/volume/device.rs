@@ -40,6 +40,21 @@ impl Volume<'_> {
         self.activate_as_it_is()
     }
 
+    /// Lets go of the device that making or formatting a logical volume needed. If udev still
+    /// has it open, the next sweep does.
+    pub fn rest(&self) {
+        if !self.is_a_file()
+            && let Err(error) = self.locked.release(Some(self.record.access))
+        {
+            tracing::info!(volume = %self.id(), %error, "stays active for now");
+        }
+    }
+
+    /// A file is written beside its device, and a logical volume through it.
+    pub fn is_a_file(&self) -> bool {
+        self.pool().spec().location.directory().is_some()
+    }
+
     pub fn activate_as_it_is(&self) -> Result<BlockDevice> {
         let device = self.pool().activate(self.id(), self.record.sector_bytes)?;
         self.tune(&device, self.record.intended_parameters())?;
@@ -128,7 +143,7 @@ pub(crate) fn release_unknown(footprint: &Footprint) -> Result<()> {
     name_holders(footprint.detach(), &layers)
 }
 
-fn refuse_if_used(layers: &[BlockDevice], access: Option<Access>) -> Result<()> {
+pub(super) fn refuse_if_used(layers: &[BlockDevice], access: Option<Access>) -> Result<()> {
     for layer in layers {
         if layer.stays_claimed()? {
             return Err(Error::InUse(Holders::of(layers)?));

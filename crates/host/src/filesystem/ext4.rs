@@ -10,7 +10,7 @@ use rustix::fs::{AtFlags, MemfdFlags};
 use rustix::io::Errno;
 use rustix::thread::CapabilitySet;
 
-use super::{Filesystem, Superblock};
+use super::{Filesystem, Superblock, Target};
 use crate::mount::DetachedMount;
 use crate::program::Program;
 use crate::step::{step, unless};
@@ -37,12 +37,15 @@ const FSCK: Program = Program {
 };
 const RESIZE: Program = Program { name: "resize2fs", good_statuses: &[0], ..FSCK };
 
-pub(super) fn make(target: &Path, lock: &Lock) -> Result<()> {
+pub(super) fn make(target: &Target, lock: &Lock) -> Result<()> {
     let run = |extended: &str| {
         let layout = ["-b", "4096", "-I", "256", "-i", "16384", "-m", "0", "-O", FEATURES];
         let behaviour = ["-q", "-F", "-e", "remount-ro", "-E", extended];
-        MKFS.run(&[&layout[..], &behaviour[..]].concat(), target, lock)
+        MKFS.run(&[&layout[..], &behaviour[..]].concat(), &target.path, lock)
     };
+    if !target.is_zeroed {
+        return run("nodiscard,lazy_itable_init=1");
+    }
     match run("nodiscard,assume_storage_prezeroed=1") {
         // Before e2fsprogs 1.47, which refuses before it writes anything. The inode tables are
         // not left to the kernel, whose zeroing can punch holes.

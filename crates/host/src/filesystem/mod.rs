@@ -4,7 +4,7 @@ pub mod ext4;
 mod xfs;
 
 use std::fmt;
-use std::path::Path;
+use std::path::PathBuf;
 
 use rustix::fs::Mode;
 
@@ -15,6 +15,14 @@ use crate::{BlockDevice, Lock, Result};
 pub enum Filesystem {
     Ext4,
     Xfs,
+}
+
+/// A file or device to format.
+#[derive(Clone, Debug)]
+pub struct Target {
+    pub path: PathBuf,
+    /// It reads as zeros throughout.
+    pub is_zeroed: bool,
 }
 
 /// What the start of a device says about it.
@@ -62,8 +70,8 @@ impl Filesystem {
         .map(drop)
     }
 
-    /// Formats `target`, which must read as zeros throughout. Discards nothing.
-    pub fn make(self, target: &Path, lock: &Lock) -> Result<()> {
+    /// Discards nothing.
+    pub fn make(self, target: &Target, lock: &Lock) -> Result<()> {
         match self {
             Self::Ext4 => ext4::make(target, lock),
             Self::Xfs => xfs::make(target, lock),

@@ -2,12 +2,11 @@
 
 use std::fs::File;
 use std::io;
-use std::path::Path;
 use std::time::Duration;
 
 use rustix::io::Errno;
 
-use super::{Filesystem, Superblock};
+use super::{Filesystem, Superblock, Target};
 use crate::program::Program;
 use crate::{HostError, Lock, Result, sys};
 
@@ -24,12 +23,15 @@ pub(super) const MKFS: Program = Program {
 const TOO_NEW: [[&str; 2]; 4] =
     [["-i", "nrext64=0"], ["-i", "exchange=0"], ["-n", "parent=0"], ["-m", "metadir=0"]];
 
-pub(super) fn make(target: &Path, lock: &Lock) -> Result<()> {
+pub(super) fn make(target: &Target, lock: &Lock) -> Result<()> {
     // 4 KiB sectors mount on a disk of either sector size.
     let always = ["-q", "-K", "-s", "size=4096", "-m", "bigtime=1,inobtcount=1,reflink=1,rmapbt=0"];
+    // What an earlier user of the disk left may look like a format.
+    let force = if target.is_zeroed { &[][..] } else { &["-f"] };
     let mut known = &TOO_NEW[..];
     loop {
-        let outcome = MKFS.run(&[&always[..], known.as_flattened()].concat(), target, lock);
+        let outcome =
+            MKFS.run(&[&always[..], force, known.as_flattened()].concat(), &target.path, lock);
         match (&outcome, known.split_last()) {
             (Err(HostError::ProgramFailed { output, .. }), Some((_, older)))
                 if output.contains("unknown option") =>

@@ -80,6 +80,10 @@ impl LoopDevice {
         unless(&VANISHED, read())
     }
 
+    pub fn tag(&self) -> &str {
+        &self.label
+    }
+
     /// Whether the backing file has lost its name.
     pub fn backing_is_deleted(&self) -> Result<bool> {
         let path = sysfs(&self.device.name).join(BACKING_PATH);

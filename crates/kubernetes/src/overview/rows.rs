@@ -34,9 +34,10 @@ impl PoolRow {
             ..Self::default()
         };
         let row = |pool: &Pool| {
-            let named = Self { name: Some(pool.name.clone()), ..blank() };
-            if !pool.problem.is_empty() {
-                return Self { problems: vec![pool.problem.clone()], ..named };
+            let mut named = Self { name: Some(pool.name.clone()), ..blank() };
+            named.problems.extend(Some(pool.problem.clone()).filter(|problem| !problem.is_empty()));
+            if pool.uuid.is_empty() {
+                return named;
             }
             let volumes = node.volumes.iter().filter(|volume| volume.pool == pool.name).count();
             Self {
@@ -45,7 +46,7 @@ impl PoolRow {
                 reserve_bytes: Some(pool.reserve_bytes),
                 available_bytes: Some(pool.available_bytes),
                 volumes: node.problem.is_none().then_some(volumes),
-                healthy: node.problem.is_none(),
+                healthy: named.problems.is_empty(),
                 ..named
             }
         };

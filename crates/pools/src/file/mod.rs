@@ -1,46 +1,30 @@
 //! A pool in a directory: each volume is a file, shown through a direct-I/O loop device.
 
-pub(crate) mod identity;
+pub(crate) mod finding;
 mod space;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
 
+use holdfast_host::filesystem::Target;
 use holdfast_host::image::{self, Image};
 use holdfast_host::loop_device::{Attachment, LoopDevice};
-use holdfast_host::{BlockDevice, Lock, files};
+use holdfast_host::{BlockDevice, files};
 use uuid::Uuid;
 
 use self::space::Space;
 use crate::devices::{self, volume_slots};
-use crate::records::LOCK_FILE;
+use crate::identity::IDENTITY_FILE;
 use crate::{
-    Capacity, Location, Pool, PoolError, PoolSpec, Provisioning, Records, Result, Storage, VolumeId,
+    Capacity, Pool, PoolError, PoolSpec, Provisioning, Records, Result, Shape, Storage, Unsuitable,
+    VolumeId,
 };
 
-const IDENTITY_FILE: &str = "pool.json";
 const THICK_DIRECTORY: &str = "thick";
 const THIN_DIRECTORY: &str = "thin";
+/// A create writes its record first, and the largest volume on offer must still fit after that.
+const RECORD_BYTES: u64 = 128 << 10;
 const IMAGE_SUFFIX: &str = ".img";
-
-#[derive(Clone, Copy)]
-enum PoolLock {
-    SetUp = 0,
-    Space = 1,
-}
-
-impl PoolLock {
-    fn acquire(self, directory: &Path) -> Result<Lock> {
-        Lock::acquire(&directory.join(LOCK_FILE), self as i64, Duration::from_secs(60))?
-            .ok_or(PoolError::Busy)
-    }
-}
-
-fn directory_of(spec: &PoolSpec) -> &Path {
-    let Location::Directory(directory) = &spec.location;
-    directory
-}
 
 fn image_directory(pool: &Path, provisioning: Provisioning) -> PathBuf {
     pool.join(match provisioning {
@@ -72,22 +56,29 @@ impl VolumeFile {
 
 pub(crate) struct FilePool {
     spec: PoolSpec,
+    directory: PathBuf,
     uuid: Uuid,
     records: Records,
     all_specs: Arc<[PoolSpec]>,
 }
 
 impl FilePool {
-    pub fn new(spec: PoolSpec, uuid: Uuid, all_specs: Arc<[PoolSpec]>) -> Self {
-        Self { records: Records::under(directory_of(&spec)), spec, uuid, all_specs }
+    pub fn new(spec: PoolSpec, directory: &Path, uuid: Uuid, all_specs: Arc<[PoolSpec]>) -> Self {
+        Self {
+            records: Records::under(directory),
+            directory: directory.to_owned(),
+            spec,
+            uuid,
+            all_specs,
+        }
     }
 
     fn directory(&self) -> &Path {
-        directory_of(&self.spec)
+        &self.directory
     }
 
     fn space(&self) -> Result<Space<'_>> {
-        Space::of(&self.spec, &self.all_specs)
+        Space::of(&self.spec, &self.directory, &self.all_specs)
     }
 
     fn find(&self, id: VolumeId) -> Result<Option<VolumeFile>> {
@@ -183,6 +174,11 @@ impl Pool for FilePool {
         self.space()?.capacity()
     }
 
+    fn room(&self, shape: Shape) -> Result<(u64, u64)> {
+        let bytes = self.capacity()?.available(shape.provisioning).saturating_sub(RECORD_BYTES);
+        Ok((bytes, bytes))
+    }
+
     fn is_running_out(&self) -> Result<bool> {
         let usage = files::usage(self.directory())?;
         // Half, since a pool that is exactly full is at its reserve and in good order.
@@ -193,6 +189,10 @@ impl Pool for FilePool {
         Ok(image::length_limit(self.directory())?.unwrap_or(u64::MAX))
     }
 
+    fn size_steps(&self, shape: Shape) -> Result<(u64, u64)> {
+        if shape.names_stripes() { Err(Unsuitable::OnlyForLvm.into()) } else { Ok((1, 1)) }
+    }
+
     fn sector_bytes(&self) -> Result<u32> {
         Ok(image::sector_bytes(&self.directory().join(IDENTITY_FILE))?)
     }
@@ -200,7 +200,7 @@ impl Pool for FilePool {
     fn storage(&self, id: VolumeId) -> Result<Option<Storage>> {
         Ok(self.find(id)?.map(|VolumeFile { image, provisioning, .. }| Storage {
             size_bytes: image.length,
-            allocated_bytes: image.allocated.min(image.length),
+            allocated_bytes: Some(image.allocated.min(image.length)),
             provisioning,
         }))
     }
@@ -211,21 +211,28 @@ impl Pool for FilePool {
         Ok(ids)
     }
 
-    fn holds_data(&self, id: VolumeId, offset: u64) -> Result<bool> {
+    fn holds_data(&self, id: VolumeId) -> Result<bool> {
         let Some(file) = self.find(id)? else { return Ok(false) };
-        Ok(image::holds_data(&file.path, offset)?)
+        Ok(image::holds_data(&file.path, 0)?)
     }
 
-    fn allocate(&self, id: VolumeId, size_bytes: u64, provisioning: Provisioning) -> Result<()> {
+    fn allocate(
+        &self,
+        id: VolumeId,
+        size_bytes: u64,
+        _: u64,
+        Shape { provisioning, .. }: Shape,
+    ) -> Result<u64> {
         let path = image_path(self.directory(), id, provisioning);
         let admission = self.space()?.admit(size_bytes, provisioning)?;
         image::create(&path)?;
         self.set_size(&path, size_bytes, provisioning)?;
         drop(admission);
-        Ok(files::sync(&image_directory(self.directory(), provisioning))?)
+        files::sync(&image_directory(self.directory(), provisioning))?;
+        Ok(size_bytes)
     }
 
-    fn grow(&self, id: VolumeId, size_bytes: u64) -> Result<()> {
+    fn grow(&self, id: VolumeId, size_bytes: u64, _: u64, _: Shape) -> Result<u64> {
         let file = self.require(id)?;
         let size_bytes = size_bytes.max(file.image.length);
         let more = size_bytes.saturating_sub(match file.provisioning {
@@ -233,11 +240,15 @@ impl Pool for FilePool {
             Provisioning::Thin => file.image.length,
         });
         let _admission = self.space()?.admit(more, file.provisioning)?;
-        self.set_size(&file.path, size_bytes, file.provisioning)
+        self.set_size(&file.path, size_bytes, file.provisioning).map(|()| size_bytes)
     }
 
-    fn truncate(&self, id: VolumeId, size_bytes: u64) -> Result<()> {
+    fn undo_growth(&self, id: VolumeId, size_bytes: u64) -> Result<()> {
         let file = self.require(id)?;
+        // No device has shown the new part, so it should be empty. Make sure.
+        if image::holds_data(&file.path, size_bytes)? {
+            return Ok(());
+        }
         Ok(image::set_length(&file.path, size_bytes.min(file.image.length))?)
     }
 
@@ -258,7 +269,7 @@ impl Pool for FilePool {
         Ok(files::sync(&image_directory(self.directory(), Provisioning::Thin))?)
     }
 
-    fn free(&self, id: VolumeId) -> Result<()> {
+    fn free(&self, id: VolumeId, _: bool) -> Result<()> {
         if let Some(file) = self.find(id)? {
             files::remove_file(&file.path)?;
         }
@@ -277,8 +288,8 @@ impl Pool for FilePool {
         self.finish_writing(id)
     }
 
-    fn begin_writing(&self, id: VolumeId) -> Result<PathBuf> {
-        Ok(self.require(id)?.path)
+    fn begin_writing(&self, id: VolumeId) -> Result<Target> {
+        Ok(Target { path: self.require(id)?.path, is_zeroed: true })
     }
 
     fn finish_writing(&self, id: VolumeId) -> Result<()> {
@@ -321,12 +332,10 @@ impl Pool for FilePool {
         if file.provisioning == Provisioning::Thick {
             attached.forbid_discards()?;
         }
-        let views = devices::views_of(id, &attached.device)?;
-        for layer in [&attached].into_iter().chain(&views) {
-            if layer.device.size()? < file.image.length {
-                layer.reread_size()?;
-            }
+        if attached.device.size()? < file.image.length {
+            attached.reread_size()?;
         }
+        devices::resize_views(id, &attached.device, file.image.length)?;
         Ok(attached.device)
     }
 

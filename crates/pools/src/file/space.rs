@@ -9,8 +9,9 @@ use std::path::Path;
 use holdfast_host::files::{self, Lasting, Usage};
 use holdfast_host::{Lock, image};
 
-use super::{PoolLock, THIN_DIRECTORY, directory_of, identity, image_ids, image_path};
-use crate::{Capacity, PoolError, PoolSpec, Provisioning, Result};
+use super::{THIN_DIRECTORY, image_ids, image_path};
+use crate::records::PoolLock;
+use crate::{Capacity, Location, PoolError, PoolSpec, Provisioning, Result, identity};
 
 /// At least the sum of the thin volumes' sizes. While even that leaves room, a new volume is
 /// admitted without looking at each of them. If the file is missing, it is worked out again.
@@ -18,8 +19,9 @@ const THIN_BOUND_FILE: &str = "thin-bound";
 
 pub(super) struct Space<'a> {
     own: &'a PoolSpec,
+    directory: &'a Path,
     /// All pools on this filesystem, this one included, in the order of their UUIDs.
-    sharers: Vec<&'a PoolSpec>,
+    sharers: Vec<(&'a PoolSpec, &'a Path)>,
 }
 
 /// Keeps other allocations out until the admitted one has been made.
@@ -34,28 +36,34 @@ struct ThinVolumes {
 }
 
 impl<'a> Space<'a> {
-    pub fn of(own: &'a PoolSpec, all: &'a [PoolSpec]) -> Result<Self> {
-        let filesystem = files::filesystem_of(directory_of(own))?;
+    pub fn of(own: &'a PoolSpec, home: &'a Path, all: &'a [PoolSpec]) -> Result<Self> {
+        let filesystem = files::filesystem_of(home)?;
         let mut sharers = Vec::new();
         for spec in all {
+            let Location::Directory(directory) = &spec.location else { continue };
             // A pool on a failing disk must not stop those on other disks.
-            let directory = directory_of(spec);
             if spec == own || files::filesystem_of(directory).is_ok_and(|at| at == filesystem) {
                 match identity::read(directory) {
                     Err(error) if spec == own => return Err(error),
-                    found => sharers.extend(found.ok().flatten().map(|uuid| (uuid, spec))),
+                    found => sharers.extend(
+                        found.ok().flatten().map(|uuid| (uuid, (spec, directory.as_path()))),
+                    ),
                 }
             }
         }
         sharers.sort_by_key(|(uuid, _)| *uuid);
         sharers.dedup_by_key(|(uuid, _)| *uuid);
-        Ok(Self { own, sharers: sharers.into_iter().map(|(_, spec)| spec).collect() })
+        Ok(Self {
+            own,
+            directory: home,
+            sharers: sharers.into_iter().map(|(_, spec)| spec).collect(),
+        })
     }
 
     pub fn capacity(&self) -> Result<Capacity> {
         // Claims first: a write in between is then counted twice, not missed.
         let claimed = self.claimed(|directory| Ok(thin_volumes(directory)?.unwritten_bytes))?;
-        let usage = files::usage(directory_of(self.own))?;
+        let usage = files::usage(self.directory)?;
         let room = self.room(&usage, claimed).unwrap_or(0);
         Ok(Capacity {
             total_bytes: usage.total_bytes,
@@ -63,14 +71,16 @@ impl<'a> Space<'a> {
             reserve_bytes: self.own.reserve.of(usage.total_bytes),
             available_thick_bytes: room,
             available_thin_bytes: self.own.overcommit.stretch(room),
+            wiping_bytes: 0,
+            problems: Vec::new(),
         })
     }
 
     /// Admits `bytes` more of a volume.
     pub fn admit(&self, bytes: u64, provisioning: Provisioning) -> Result<Admission> {
-        let locks = self.sharers.iter().map(|spec| PoolLock::Space.acquire(directory_of(spec)));
+        let locks = self.sharers.iter().map(|(_, directory)| PoolLock::Space.acquire(directory));
         let admission = Admission { _locks: locks.collect::<Result<_>>()? };
-        let directory = directory_of(self.own);
+        let directory = self.directory;
         let cost = match provisioning {
             Provisioning::Thick => bytes,
             Provisioning::Thin => self.own.overcommit.backing(bytes),
@@ -103,8 +113,8 @@ impl<'a> Space<'a> {
     }
 
     fn claimed(&self, unwritten: impl Fn(&Path) -> Result<u64>) -> Result<u64> {
-        self.sharers.iter().try_fold(0, |sum: u64, spec| {
-            Ok(sum.saturating_add(spec.overcommit.backing(unwritten(directory_of(spec))?)))
+        self.sharers.iter().try_fold(0, |sum: u64, (spec, directory)| {
+            Ok(sum.saturating_add(spec.overcommit.backing(unwritten(directory)?)))
         })
     }
 

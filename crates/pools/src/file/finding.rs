@@ -4,24 +4,13 @@ use std::path::Path;
 
 use holdfast_host::files;
 use holdfast_host::mount_table::MountTable;
-use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::{IDENTITY_FILE, PoolLock, THICK_DIRECTORY, THIN_DIRECTORY, directory_of};
+use super::{THICK_DIRECTORY, THIN_DIRECTORY};
+use crate::identity::{create, read};
 use crate::memory::{Memory, Place, Remembered};
-use crate::records::RECORDS_DIRECTORY;
-use crate::{PoolError, PoolSpec, Records, Result, versioned};
-
-#[derive(Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Identity {
-    uuid: Uuid,
-}
-
-pub(super) fn read(directory: &Path) -> Result<Option<Uuid>> {
-    let identity: Option<Identity> = versioned::read(&directory.join(IDENTITY_FILE))?;
-    Ok(identity.map(|identity| identity.uuid))
-}
+use crate::records::{PoolLock, RECORDS_DIRECTORY};
+use crate::{PoolError, PoolSpec, Records, Result};
 
 fn vanished(spec: &PoolSpec, remembered: Remembered) -> PoolError {
     let Remembered { directory, uuid, .. } = remembered;
@@ -29,8 +18,7 @@ fn vanished(spec: &PoolSpec, remembered: Remembered) -> PoolError {
 }
 
 /// `None` if there has never been a pool here.
-pub(crate) fn find(spec: &PoolSpec, memory: &Memory) -> Result<Option<Uuid>> {
-    let directory = directory_of(spec);
+pub(crate) fn find(spec: &PoolSpec, directory: &Path, memory: &Memory) -> Result<Option<Uuid>> {
     if let Some(uuid) = read(directory)? {
         return Ok(Some(uuid));
     }
@@ -39,8 +27,7 @@ pub(crate) fn find(spec: &PoolSpec, memory: &Memory) -> Result<Option<Uuid>> {
     read(directory)?.map(Some).ok_or_else(|| vanished(spec, remembered))
 }
 
-pub(crate) fn prepare(spec: &PoolSpec, memory: &Memory) -> Result<()> {
-    let directory = directory_of(spec);
+pub(crate) fn prepare(spec: &PoolSpec, directory: &Path, memory: &Memory) -> Result<()> {
     let remembered = memory.recall(directory)?;
     match (read(directory)?, remembered) {
         (Some(uuid), Some(remembered))
@@ -89,7 +76,7 @@ fn establish(directory: &Path, memory: &Memory) -> Result<()> {
     let _lock = PoolLock::SetUp.acquire(directory)?;
     let uuid = match read(directory)? {
         Some(uuid) => uuid,
-        None => create(directory)?,
+        None => create(directory, &[RECORDS_DIRECTORY, THICK_DIRECTORY, THIN_DIRECTORY])?,
     };
     // Whoever wrote the identity may have died before it was on disk.
     files::sync(directory)?;
@@ -98,26 +85,7 @@ fn establish(directory: &Path, memory: &Memory) -> Result<()> {
     memory.remember(&Remembered { directory: directory.to_owned(), uuid, place, device_hint })
 }
 
-fn create(directory: &Path) -> Result<Uuid> {
-    let path = directory.join(IDENTITY_FILE);
-    for name in [RECORDS_DIRECTORY, THICK_DIRECTORY, THIN_DIRECTORY] {
-        let part = directory.join(name);
-        if files::list(&part)?.is_some_and(|names| !names.is_empty()) {
-            let problem = format!(
-                "is missing although {part:?} has files; \
-                 restore it from a backup, or choose another directory"
-            );
-            return Err(PoolError::Unreadable { path, problem });
-        }
-        files::make_durable_directory(&part)?;
-    }
-    let uuid = Uuid::new_v4();
-    versioned::write(&path, &Identity { uuid })?;
-    Ok(uuid)
-}
-
-pub(crate) fn forget(spec: &PoolSpec, memory: &Memory) -> Result<()> {
-    let directory = directory_of(spec);
+pub(crate) fn forget(directory: &Path, memory: &Memory) -> Result<()> {
     match read(directory)? {
         Some(uuid) => Err(PoolError::StillThere { directory: directory.to_owned(), uuid }),
         None => memory.forget(directory),

@@ -1,0 +1,85 @@
+//! LVM pools, in a virtual machine that has two blank disks.
+
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use holdfast_engine::parameters::Parameters;
+use holdfast_engine::{DEFAULT_POOL, Engine, Prefer, Settings, WantedAccess};
+use holdfast_pools::{Location, PoolSpec, Pools};
+
+use crate::first_mount::program;
+use crate::timing::{self, Samples};
+
+const ROUNDS: usize = 15;
+const SCRATCH: &str = "/run/bench";
+/// It comes first in the machine's PATH.
+const COUNTING_LVM: &str = "/run/bin/lvm";
+
+pub fn run(holdfast: &Path) -> Result<()> {
+    let scratch = Path::new(SCRATCH);
+    std::fs::create_dir_all(scratch.join("by-hand"))?;
+    // Programs are slow to load from the host's files.
+    std::fs::copy(holdfast, scratch.join("holdfast"))?;
+    let tool = |name: &str, words: &str| program(name.as_ref(), words, scratch);
+    let holdfast = |words: &str| {
+        let settings = "--config /dev/null --pool default=lvm:pool --state-dir state";
+        program(&scratch.join("holdfast"), &format!("{settings} {words}"), scratch)
+    };
+    tool("vgcreate", "pool /dev/vda /dev/vdb")?;
+    holdfast("pool list")?;
+    let mut samples = Samples::default();
+    for _ in 0..ROUNDS {
+        samples.time("programs", || {
+            tool("lvcreate", "--yes --name plain --size 1G --stripes 2 pool")?;
+            tool("mkfs.ext4", "-q -F /dev/pool/plain")?;
+            tool("mount", "/dev/pool/plain by-hand")
+        })?;
+        tool("umount", "by-hand")?;
+        tool("lvremove", "--force pool/plain")?;
+        for provisioning in ["thick", "thin"] {
+            let create = format!(
+                "volume create v --size 1Gi --mount mounted -p provisioning={provisioning}"
+            );
+            samples.time(provisioning, || holdfast(&create))?;
+            ["volume unmount v", "volume delete v", "pool wipe"]
+                .into_iter()
+                .try_for_each(|words| holdfast(words).map(drop))?;
+        }
+    }
+    timing::heading("Create and mount 1 GiB of ext4 on LVM", "3 programs", "holdfast");
+    let mut medians = samples.medians();
+    let (_, base) = medians.next().context("nothing was measured")?;
+    medians.for_each(|(name, measured)| timing::row(name, base, measured, 1.25));
+
+    holdfast("volume create v --size 1Gi --mount mounted -p provisioning=thin")?;
+    count_commands(scratch)
+}
+
+fn count_commands(scratch: &Path) -> Result<()> {
+    std::fs::write(
+        COUNTING_LVM,
+        format!("#!/bin/sh\necho >>{SCRATCH}/count\nexec /usr/sbin/lvm \"$@\"\n"),
+    )?;
+    std::fs::set_permissions(COUNTING_LVM, PermissionsExt::from_mode(0o755))?;
+    let spec =
+        PoolSpec::new(DEFAULT_POOL.into(), Location::Group { name: "pool".into(), disks: None });
+    let settings =
+        Settings { io_cgroup: None, mount_roots: Vec::new(), patience: Duration::from_secs(5) };
+    let engine = Engine::new(Pools::new(vec![spec], &scratch.join("state")), settings);
+    let id = engine.resolve("v", Prefer::Ready)?;
+    let calls: [(&str, &dyn Fn() -> holdfast_engine::Result<()>); 4] = [
+        ("list", &|| engine.list(None, usize::MAX, |_| true).map(drop)),
+        ("capacity", &|| engine.room(WantedAccess::Block, &Parameters::default()).map(drop)),
+        ("stats", &|| engine.stats(id, &scratch.join("mounted")).map(drop)),
+        ("the sweep, to compare", &|| engine.review_pool(DEFAULT_POOL)),
+    ];
+    println!("\nLVM commands that a call runs");
+    for (name, call) in calls {
+        std::fs::write(scratch.join("count"), "")?;
+        call()?;
+        println!("{name:<22}{:>4}", std::fs::read(scratch.join("count"))?.len());
+    }
+    Ok(())
+}

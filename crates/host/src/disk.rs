@@ -1,0 +1,172 @@
+//! What the kernel and `blkid` say of the machine's block devices.
+
+use std::fs::{self, File};
+use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use rustix::io::Errno;
+
+use crate::block::sysfs;
+use crate::program::Program;
+use crate::step::{step, unless};
+use crate::{BlockDevice, DeviceNumber, Result, files};
+
+const BLKID: Program = Program {
+    name: "blkid",
+    package: "util-linux",
+    time_limit: Duration::from_secs(60),
+    // 2 says that it found nothing, and 8 that it found several things.
+    good_statuses: &[0, 2, 8],
+    environment: &[],
+};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Disk {
+    /// The kernel's name, such as `nvme0n1`.
+    pub name: String,
+    pub size_bytes: u64,
+    pub sector_bytes: u32,
+    pub model: String,
+    pub is_rotational: bool,
+    pub is_partition: bool,
+    /// The kernel shows some hardware behind it.
+    pub is_physical: bool,
+    /// It is reached over a network, so it may be another driver's volume.
+    pub is_remote: bool,
+    pub is_removable: bool,
+    pub is_read_only: bool,
+    pub is_logical_volume: bool,
+    pub partitions: Vec<String>,
+    /// The devices that rest on it.
+    pub holders: Vec<String>,
+    /// The devices that it rests on: a partition's disk, or what a mapping shows.
+    pub beneath: Vec<String>,
+}
+
+impl Disk {
+    /// Every block device that has a size and can be opened, partitions too. None is opened.
+    pub fn all() -> Result<Vec<Self>> {
+        let names = files::list(&sysfs(""))?.unwrap_or_default();
+        let mut all: Vec<_> = names
+            .iter()
+            .map(|name| Self::named(name))
+            .filter_map(Result::transpose)
+            .collect::<Result<_>>()?;
+        all.sort_by(|one, other| one.name.cmp(&other.name));
+        Ok(all)
+    }
+
+    /// Whether the kernel still has a device of this name.
+    pub fn is_present(name: &str) -> Result<bool> {
+        Ok(attribute(&sysfs(name), "size")?.parse().is_ok_and(|sectors: u64| sectors > 0))
+    }
+
+    fn named(name: &str) -> Result<Option<Self>> {
+        let directory = sysfs(name);
+        let read = |file: &str| attribute(&directory, file);
+        let list = |part: &str| {
+            Ok::<_, crate::HostError>(files::list(&directory.join(part))?.unwrap_or_default())
+        };
+        let size_bytes = read("size")?.parse().unwrap_or(0_u64).saturating_mul(512);
+        if size_bytes == 0 || read("hidden")? == "1" {
+            return Ok(None);
+        }
+        let is_partition = !read("partition")?.is_empty();
+        let queue = |file| read(&format!("{}queue/{file}", if is_partition { "../" } else { "" }));
+        let mut beneath = list("slaves")?;
+        if is_partition {
+            beneath.extend(last_part(&directory.join(".."))?);
+        }
+        let place =
+            files::canonical(&directory)?.unwrap_or_default().to_string_lossy().into_owned();
+        let mut partitions = list("")?;
+        partitions.retain(|entry| entry.starts_with(name));
+        Ok(Some(Self {
+            name: name.to_owned(),
+            size_bytes,
+            sector_bytes: queue("logical_block_size")?.parse().unwrap_or(512),
+            model: read("device/model")?,
+            is_rotational: queue("rotational")? == "1",
+            is_partition,
+            is_physical: directory.join("device").exists(),
+            is_remote: ["/rbd", "/nbd", "/drbd", "/session", "/rport-", "/nvme-fabrics/"]
+                .iter()
+                .any(|mark| place.contains(mark)),
+            is_removable: read("removable")? == "1",
+            is_read_only: read("ro")? == "1",
+            is_logical_volume: read("dm/uuid")?.starts_with("LVM-"),
+            partitions,
+            holders: list("holders")?,
+            beneath,
+        }))
+    }
+
+    pub fn path(&self) -> PathBuf {
+        Path::new("/dev").join(&self.name)
+    }
+}
+
+/// Finds a device by the kernel's name, and makes its file if need be.
+pub fn device(name: &str) -> Result<BlockDevice> {
+    step("find the device", name.as_ref(), || BlockDevice::named(name))
+}
+
+/// The kernel's name for the block device that a file or a link leads to.
+pub fn name_behind(path: &Path) -> Result<Option<String>> {
+    let found = step("look at", path, || unless(&[Errno::NOENT], fs::metadata(path)))?;
+    let Some(file) = found.filter(|file| file.file_type().is_block_device()) else {
+        return Ok(None);
+    };
+    name_of(DeviceNumber::from_raw(file.rdev()))
+}
+
+pub fn name_of(number: DeviceNumber) -> Result<Option<String>> {
+    last_part(format!("/sys/dev/block/{number}").as_ref())
+}
+
+fn last_part(link: &Path) -> Result<Option<String>> {
+    Ok(files::canonical(link)?.and_then(|path| Some(path.file_name()?.to_str()?.to_owned())))
+}
+
+pub fn sector_bytes(name: &str) -> Result<u32> {
+    Ok(Disk::named(name)?.map_or(512, |disk| disk.sector_bytes))
+}
+
+/// Whether LVM has labelled it, which it does in one of the first four sectors.
+pub fn has_lvm_label(device: &BlockDevice) -> Result<bool> {
+    let mut start = [0; 2048];
+    device.read_start(&mut start)?;
+    Ok(start.chunks(512).any(|sector| sector.starts_with(b"LABELONE")))
+}
+
+/// The kind of filesystem, partition table or other format that it carries.
+pub fn signature(device: &BlockDevice) -> Result<Option<String>> {
+    // To `blkid`, a disk that cannot be read is a blank one.
+    let read_both_ends = || {
+        let size = device.size()?;
+        step("read", &device.path(), || {
+            let (file, mut end) = (File::open(device.path())?, vec![0; 1 << 20]);
+            [0, size.saturating_sub(1 << 20)]
+                .into_iter()
+                .try_for_each(|at| file.read_exact_at(&mut end, at))
+        })
+    };
+    read_both_ends()?;
+    let (status, found) = BLKID
+        .ask(&["-p".as_ref(), "-o".as_ref(), "export".as_ref(), device.path().as_os_str()], None)?;
+    if status == 2 {
+        return read_both_ends().map(|()| None);
+    }
+    let kind =
+        found.lines().find_map(|line| line.strip_prefix("TYPE=").or(line.strip_prefix("PTTYPE=")));
+    Ok(Some(kind.unwrap_or("several formats").to_owned()))
+}
+
+/// Empty if there is no such file.
+fn attribute(directory: &Path, file: &str) -> Result<String> {
+    let path = directory.join(file);
+    let gone = [Errno::NOENT, Errno::NODEV, Errno::NXIO];
+    let bytes = step("read", &path, || unless(&gone, fs::read(&path)))?;
+    Ok(String::from_utf8_lossy(&bytes.unwrap_or_default()).trim().to_owned())
+}

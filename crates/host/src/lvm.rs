@@ -1,0 +1,47 @@
+//! The one place where LVM runs.
+
+use std::ffi::OsStr;
+use std::time::Duration;
+
+use crate::program::Program;
+use crate::{BlockDevice, HostError, Lock, Result};
+
+const LVM: Program = Program {
+    name: "lvm",
+    package: "lvm2",
+    time_limit: Duration::from_secs(120),
+    good_statuses: &[0],
+    environment: &[
+        // The host's settings are not read, and nothing is written beside them.
+        ("LVM_SYSTEM_DIR", ""),
+        ("LVM_SUPPRESS_FD_WARNINGS", "1"),
+        // Waiting for udev hangs in a container, whether or not the host runs it.
+        ("DM_DISABLE_UDEV", "1"),
+    ],
+};
+
+const SETTINGS: &str = "\
+    devices { obtain_device_list_from_udev=0 external_device_info_source=\"none\" hints=\"none\" } \
+    activation { udev_sync=0 udev_rules=0 monitoring=0 activation_mode=\"complete\" } \
+    global { use_lvmpolld=0 notify_dbus=0 } \
+    backup { backup=0 archive=0 }";
+
+/// Runs one command, which sees no device but `disks`, and gives its standard output. A question
+/// that it asks is answered with no.
+pub fn run(
+    command: &str,
+    arguments: &[&str],
+    disks: &[BlockDevice],
+    lock: &Lock,
+) -> Result<String> {
+    let paths: Vec<_> =
+        disks.iter().map(|disk| disk.path().to_string_lossy().into_owned()).collect();
+    let paths = paths.join(",");
+    let words = [command, "--config", SETTINGS, "--devices", &paths];
+    let words: Vec<&OsStr> = words.iter().chain(arguments).map(AsRef::as_ref).collect();
+    let mut outcome = LVM.ask(&words, Some(lock));
+    if let Err(HostError::ProgramFailed { output, .. }) = &mut outcome {
+        *output = output.replace("WARNING: Metadata changes will NOT be backed up ", "");
+    }
+    Ok(outcome?.1)
+}

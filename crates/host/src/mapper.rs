@@ -1,0 +1,146 @@
+//! Device-mapper devices, asked of the kernel itself: that needs neither LVM nor the disks.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use rustix::fs::{CWD, FileType, Mode};
+use rustix::io::Errno;
+
+use crate::step::{BRIEFLY, poll, step, unless};
+use crate::sys::{self, MapperCommand, MapperHeader};
+use crate::{BlockDevice, DeviceNumber, HostError, Result};
+
+const CONTROL: &str = "/dev/mapper/control";
+const BUFFER_IS_FULL: u32 = 1 << 8;
+/// Or else asking a thin pool for its status makes it write its metadata.
+const NO_FLUSH: u32 = 1 << 11;
+/// Of `dm_target_spec`, which the status follows.
+const TARGET_BYTES: usize = 40;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Mapping {
+    pub name: String,
+    pub number: DeviceNumber,
+}
+
+/// Has the kernel load device-mapper and this kind of mapping. LVM would run `modprobe`, which a
+/// container lacks.
+pub fn load(target: &str) -> Result<()> {
+    step("load device-mapper (the kernel module dm_mod) through", CONTROL.as_ref(), || {
+        // Whatever is missing, LVM will name it.
+        let _ = call(&control()?, MapperCommand::TargetVersion, target);
+        Ok(())
+    })
+}
+
+impl Mapping {
+    /// Those whose names `wanted` picks.
+    pub fn select(wanted: impl Fn(&str) -> bool) -> Result<Vec<Self>> {
+        if !Path::new("/sys/class/misc/device-mapper").exists() {
+            return Ok(Vec::new());
+        }
+        step("list the devices of", CONTROL.as_ref(), || {
+            // A process that may not open it has made no mapping either.
+            let Some(control) = unless(&[Errno::PERM, Errno::ACCESS], control())? else {
+                return Ok(Vec::new());
+            };
+            Ok(parse_list(&call(&control, MapperCommand::List, "")?, wanted))
+        })
+    }
+
+    pub fn named(name: &str) -> Result<Option<Self>> {
+        Ok(Self::select(|other| other == name)?.pop())
+    }
+
+    /// `None` if it has just gone.
+    pub fn device(&self) -> Result<Option<BlockDevice>> {
+        let name = format!("dm-{}", self.number.minor);
+        step("find the device of", self.name.as_ref(), || {
+            unless(&[Errno::NOENT], BlockDevice::named(&name))
+        })
+    }
+
+    /// Whether its I/O is on hold, as it is while LVM changes it.
+    pub fn is_suspended(&self) -> Result<bool> {
+        let path = format!("/sys/dev/block/{}/dm/suspended", self.number);
+        let text =
+            step("read", path.as_ref(), || unless(&[Errno::NOENT], fs::read_to_string(&path)))?;
+        Ok(text.is_some_and(|text| text.trim() == "1"))
+    }
+
+    /// What its first target says of itself.
+    pub fn status(&self) -> Result<Option<String>> {
+        step("read the status of", self.name.as_ref(), || {
+            let answer =
+                unless(&[Errno::NXIO], call(&control()?, MapperCommand::Status, &self.name))?;
+            Ok(answer.and_then(|answer| Some(text(answer.get(TARGET_BYTES..)?))))
+        })
+    }
+
+    /// Leaves it as it was if anybody has it open.
+    pub fn remove(&self) -> Result<()> {
+        let file = Path::new("/dev/mapper").join(&self.name);
+        let removed = step("remove", &file, || {
+            let control = control()?;
+            let remove =
+                || unless(&[Errno::NXIO], call(&control, MapperCommand::Remove, &self.name));
+            let removed = poll(BRIEFLY, || unless(&[Errno::BUSY], remove()))?.is_some();
+            // Without udev the file stays, and would lead to whichever device gets its number next.
+            if removed
+                && fs::symlink_metadata(&file).is_ok_and(|found| found.rdev() == self.number.raw())
+            {
+                unless(&[Errno::NOENT], fs::remove_file(&file))?;
+            }
+            Ok(removed)
+        })?;
+        let device = format!("/dev/dm-{}", self.number.minor).into();
+        if removed { Ok(()) } else { Err(HostError::DeviceBusy { device }) }
+    }
+}
+
+fn control() -> io::Result<File> {
+    if let Some(file) = unless(&[Errno::NOENT], File::open(CONTROL))? {
+        return Ok(file);
+    }
+    fs::create_dir_all("/dev/mapper")?;
+    let (mode, number) = (Mode::RUSR | Mode::WUSR, rustix::fs::makedev(10, 236));
+    unless(
+        &[Errno::EXIST],
+        rustix::fs::mknodat(CWD, CONTROL, FileType::CharacterDevice, mode, number),
+    )?;
+    File::open(CONTROL)
+}
+
+fn call(control: &File, command: MapperCommand, name: &str) -> io::Result<Vec<u8>> {
+    for room in [16 << 10, 256 << 10, 4 << 20, 64 << 20] {
+        let (flags, answer) =
+            sys::ask_mapper(control, command, MapperHeader::new(name, NO_FLUSH)?, room)?;
+        if flags & BUFFER_IS_FULL == 0 {
+            return Ok(answer);
+        }
+    }
+    Err(Errno::OVERFLOW.into())
+}
+
+fn text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes.split(|byte| *byte == 0).next().unwrap_or_default()).into_owned()
+}
+
+/// Each `dm_name_list` has a device number, the distance to the next, and a name.
+fn parse_list(mut rest: &[u8], wanted: impl Fn(&str) -> bool) -> Vec<Mapping> {
+    let mut found = Vec::new();
+    while let Some((raw, after)) = rest.split_first_chunk()
+        && let Some((next, name)) = after.split_first_chunk()
+        && u64::from_ne_bytes(*raw) != 0
+    {
+        let name = text(name);
+        if wanted(&name) {
+            found.push(Mapping { name, number: DeviceNumber::from_raw(u64::from_ne_bytes(*raw)) });
+        }
+        let next = usize::try_from(u32::from_ne_bytes(*next)).ok().filter(|next| *next > 0);
+        rest = next.and_then(|next| rest.get(next..)).unwrap_or_default();
+    }
+    found
+}

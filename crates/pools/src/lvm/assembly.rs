@@ -1,0 +1,348 @@
+//! Finding a pool's volume group, building it from disks, and mounting its records.
+
+use std::path::{Path, PathBuf};
+
+use holdfast_host::disk::{self, Disk};
+use holdfast_host::files::{self, Lasting};
+use holdfast_host::filesystem::{Filesystem, Target};
+use holdfast_host::mount::{self, DetachedMount, Unmounted};
+use holdfast_host::mount_table::MountTable;
+use holdfast_host::{BlockDevice, Lock, lvm, mapper};
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use super::group::{self, Group};
+use super::layout::Layout;
+use super::names::{self, NEW_RECORDS, RECORDS, THIN_POOL};
+use super::plan::{self, Verdict};
+use super::report::{self, Survey};
+use super::{PENDING_DIRECTORY, disks, placing};
+use crate::records::{PoolLock, RECORDS_DIRECTORY};
+use crate::{Objection, PoolError, PoolSpec, Records, Result, identity, versioned};
+
+const RECORDS_BYTES: u64 = 256 << 20;
+/// LVM's default of 1 MiB is full at about a thousand volumes.
+const METADATA_SIZE: &str = "16m";
+
+/// What the node remembers of a group, outside it.
+#[derive(Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+struct Remembered {
+    /// LVM's UUIDs of the groups that have served as the pool here.
+    groups: Vec<String>,
+    /// The labels that were about to be written to blank disks.
+    taking: Vec<String>,
+}
+
+/// One pool's group, and its place in the node's state directory.
+pub(crate) struct Assembly<'a> {
+    pub spec: &'a PoolSpec,
+    pub all_specs: &'a [PoolSpec],
+    pub group: &'a str,
+    pub groups_directory: &'a Path,
+}
+
+impl Assembly<'_> {
+    /// Where the records are mounted.
+    pub fn root(&self) -> PathBuf {
+        self.groups_directory.join(self.group).join("records")
+    }
+
+    fn beside(&self, file: &str) -> PathBuf {
+        self.root().with_file_name(file)
+    }
+
+    /// The pool's UUID and its layout, if it has been assembled in this mount namespace.
+    pub(super) fn current(&self) -> Result<Option<(Uuid, Layout)>> {
+        let Some(uuid) = identity::read(&self.root())? else { return Ok(None) };
+        let layout =
+            group::read_stored(&self.root())?.map(|bytes| group::decode(&bytes)).transpose()?;
+        Ok(layout.flatten().map(|layout| (uuid, layout)))
+    }
+
+    /// Why the last attempt failed. Finding out anew would mean running LVM.
+    pub fn last_failure(&self) -> PoolError {
+        match files::read(&self.beside("failure"), 16 << 10) {
+            Ok(Some(why)) => PoolError::NotAssembled(String::from_utf8_lossy(&why).into_owned()),
+            Ok(None) => PoolError::NotMade,
+            Err(error) => error.into(),
+        }
+    }
+
+    pub fn run_if_needed(&self, may_write: bool) -> Result<()> {
+        if self.current().is_ok_and(|current| current.is_some()) {
+            Ok(())
+        } else {
+            self.run(may_write)
+        }
+    }
+
+    /// Looks at the disks afresh. With `may_write`, it also makes the pool and takes new disks.
+    pub fn run(&self, may_write: bool) -> Result<()> {
+        files::make_durable_directory(&self.root())?;
+        let lock = PoolLock::SetUp.acquire(self.groups_directory)?;
+        let outcome = self.assemble(&lock, may_write);
+        match &outcome {
+            Ok(()) => files::remove_file(&self.beside("failure"))?,
+            Err(error) => files::replace(
+                &self.beside("failure"),
+                error.to_string().as_bytes(),
+                Lasting::Crash,
+            )?,
+        }
+        outcome
+    }
+
+    fn assemble(&self, lock: &Lock, may_write: bool) -> Result<()> {
+        self.unmount_if_failed()?;
+        let known = match self.current()? {
+            Some((_, layout)) => layout,
+            None => {
+                mapper::load("striped")?;
+                let found = self.find_or_build(lock, may_write)?;
+                self.mount_records(found, may_write)?
+            }
+        };
+        let mut group = Group::hold(&self.root(), &known)?;
+        group.refresh()?;
+        group.resume_suspended()?;
+        if group.layout.volumes.contains_key(THIN_POOL)
+            && super::thin::usage(&group.layout)?.is_none()
+        {
+            // Only the kernel knows how full it is. Thick volumes do without.
+            if let Err(error) = mapper::load("thin-pool")
+                .map_err(Into::into)
+                .and_then(|()| group.activate(THIN_POOL))
+            {
+                tracing::error!(pool = self.spec.name, %error, "the thin pool cannot be activated");
+            }
+        }
+        if may_write && group.layout.has_unfinished_thin_pool {
+            group.remove(THIN_POOL)?;
+        }
+        // Examining disks takes long, and a thin pool may need extending meanwhile.
+        let Group { layout, lock: turn, .. } = group;
+        drop(turn);
+        if may_write && layout.missing_disk()?.is_none() {
+            let new = self.label_new_disks(std::slice::from_ref(&layout), lock)?;
+            if !new.is_empty() {
+                Group::hold(&self.root(), &layout)?.add_disks(&new)?;
+                tracing::info!(pool = self.spec.name, disks = new.len(), "disks have joined");
+            }
+        }
+        let mut remembered = self.recall()?;
+        if !remembered.groups.contains(&layout.uuid) {
+            remembered.groups.push(layout.uuid);
+        }
+        self.remember(&remembered)
+    }
+
+    fn recall(&self) -> Result<Remembered> {
+        Ok(versioned::read(&self.beside("group.json"))?.unwrap_or_default())
+    }
+
+    fn remember(&self, facts: &Remembered) -> Result<()> {
+        if self.recall()? == *facts {
+            Ok(())
+        } else {
+            versioned::write(&self.beside("group.json"), facts)
+        }
+    }
+
+    fn find(&self, lock: &Lock) -> Result<Option<Layout>> {
+        let mut groups = report::survey(&disks::labelled()?, lock)?.groups;
+        groups.retain(|group| group.name == self.group);
+        if groups.len() > 1 {
+            let uuids = groups.iter().map(|group| group.uuid.clone()).collect();
+            let (twice, used) = (
+                PoolError::TwoGroups { name: self.group.to_owned(), uuids },
+                self.recall()?.groups,
+            );
+            groups.retain(|group| used.contains(&group.uuid));
+            if groups.len() != 1 {
+                return Err(twice);
+            }
+            tracing::error!(pool = self.spec.name, error = %twice, "only the group that was in use is used");
+        }
+        Ok(groups.pop())
+    }
+
+    fn find_or_build(&self, lock: &Lock, may_write: bool) -> Result<Layout> {
+        let missing = || PoolError::NoSuchGroup(self.group.to_owned());
+        if let Some(found) = self.find(lock)? {
+            return Ok(found);
+        }
+        // The group may be on a disk that cannot be read just now.
+        let is_doubtful = |(_, verdict): &(Disk, Verdict)| {
+            matches!(verdict, Verdict::PassOver(Objection::Unreadable(_)))
+        };
+        let may_build = may_write && !plan::judge(self.all_specs, &[])?.iter().any(is_doubtful);
+        let new = if may_build { self.label_new_disks(&[], lock)? } else { Vec::new() };
+        if new.is_empty() {
+            return Err(missing());
+        }
+        let paths: Vec<_> =
+            new.iter().map(|disk| disk.path().to_string_lossy().into_owned()).collect();
+        let words: Vec<_> =
+            [self.group].into_iter().chain(paths.iter().map(String::as_str)).collect();
+        lvm::run("vgcreate", &words, &new, lock)?;
+        tracing::info!(pool = self.spec.name, disks = paths.join(" "), "built a volume group");
+        self.find(lock)?.ok_or_else(missing)
+    }
+
+    /// Gives the disks that are now labelled for this pool, also by an attempt that was cut short.
+    fn label_new_disks(&self, groups: &[Layout], lock: &Lock) -> Result<Vec<BlockDevice>> {
+        if self.spec.location.selector().is_none() {
+            return Ok(Vec::new());
+        }
+        let mut remembered = self.recall()?;
+        let mut labelled = Vec::new();
+        if !remembered.taking.is_empty() {
+            let Survey { mut unused, .. } = report::survey(&disks::labelled()?, lock)?;
+            unused.retain(|disk| remembered.taking.contains(&disk.uuid));
+            remembered.taking = unused.iter().map(|disk| disk.uuid.clone()).collect();
+            self.remember(&remembered)?;
+            labelled = unused
+                .iter()
+                .filter_map(|disk| disk.device.as_deref())
+                .map(disk::device)
+                .collect::<holdfast_host::Result<_>>()?;
+        }
+        let ours = Verdict::Take(self.spec.name.clone());
+        for (Disk { name, .. }, _) in
+            plan::judge(self.all_specs, groups)?.iter().filter(|(_, verdict)| *verdict == ours)
+        {
+            let (device, label) = (disk::device(name)?, new_label());
+            remembered.taking.push(label.clone());
+            self.remember(&remembered)?;
+            // Without --yes or --force, LVM too refuses a disk that is in use or carries a signature.
+            let words = [
+                "--uuid",
+                &label,
+                "--norestorefile",
+                "--metadatasize",
+                METADATA_SIZE,
+                &format!("/dev/{name}"),
+            ];
+            match lvm::run("pvcreate", &words, std::slice::from_ref(&device), lock) {
+                Ok(_) => labelled.push(device),
+                Err(error) => {
+                    tracing::warn!(pool = self.spec.name, disk = name, %error, "a disk was not taken")
+                }
+            }
+        }
+        Ok(labelled)
+    }
+
+    /// After its disk has failed, the mount stays useless even when the disk is back.
+    fn unmount_if_failed(&self) -> Result<()> {
+        let (table, root) =
+            (MountTable::read()?, files::canonical(&self.root())?.unwrap_or_default());
+        let has_failed = |mount: &holdfast_host::mount_table::Mount| {
+            mount.filesystem_has_stopped()
+                || self.current().is_err_and(|error| matches!(error, PoolError::Host(_)))
+        };
+        if table.layers(&root).pop().is_some_and(has_failed)
+            && mount::unmount(&root)? == Unmounted::Yes
+        {
+            let mapping = mapper::Mapping::named(&names::mapping(self.group, RECORDS))?;
+            mapping.as_ref().map(crate::devices::remove_mapping).transpose()?;
+        }
+        Ok(())
+    }
+
+    fn mount_records(&self, layout: Layout, may_write: bool) -> Result<Layout> {
+        let (root, lock) = (self.root(), PoolLock::Space.acquire(self.groups_directory)?);
+        let mut group = Group::without_records(layout, lock);
+        let is_unused =
+            group.layout.volumes.keys().all(|name| [RECORDS, NEW_RECORDS].contains(&name.as_str()));
+        let may_begin = || match (is_unused, may_write) {
+            (false, _) => Err(PoolError::RecordsLost(self.group.to_owned())),
+            (true, false) => Err(PoolError::NotMade),
+            (true, true) => Ok(()),
+        };
+        if !group.layout.volumes.contains_key(RECORDS) {
+            may_begin()?;
+            self.make_records(&mut group)?;
+        }
+        let place = group
+            .layout
+            .volumes
+            .get(RECORDS)
+            .map(|records| records.disks.clone())
+            .unwrap_or_default();
+        if let Some(disk) = group.layout.missing_among(place)? {
+            return Err(PoolError::disk_missing(&group.layout, disk));
+        }
+        let device = group.activate(RECORDS)?;
+        let number = Some(device.number.raw());
+        if files::filesystem_of(&root)? != number {
+            let mount =
+                |device: &BlockDevice| DetachedMount::of_device(device, Filesystem::Ext4, &[]);
+            // A mapping from before a disk went and came back leads nowhere.
+            let mounted = mount(&device).or_else(|_| -> Result<_> {
+                group.deactivate(RECORDS)?;
+                Ok(mount(&group.activate(RECORDS)?)?)
+            });
+            mounted?.attach(&root)?;
+        }
+        if identity::read(&root)?.is_none() {
+            may_begin()?;
+            identity::create(&root, &[RECORDS_DIRECTORY, PENDING_DIRECTORY])?;
+        }
+        Records::under(&root).keep_spare();
+        let layout = group.layout.clone();
+        let mut held = Group::hold(&root, &layout)?;
+        // What is stored may name the disks as another machine did.
+        if held.layout != layout {
+            held.layout = layout;
+            held.refresh()?;
+        }
+        Ok(held.layout)
+    }
+
+    fn make_records(&self, group: &mut Group) -> Result<()> {
+        if group.layout.volumes.contains_key(NEW_RECORDS) {
+            group.remove(NEW_RECORDS)?;
+        }
+        let placement =
+            placing::exactly(&group.layout.free_extents(), group.layout.extents(RECORDS_BYTES), 1);
+        group.create(
+            NEW_RECORDS,
+            &placement.ok_or_else(|| PoolError::NoRoomForRecords(self.group.to_owned()))?,
+            None,
+        )?;
+        let path = group.activate(NEW_RECORDS)?.path();
+        Filesystem::Ext4.make(&Target { path: path.clone(), is_zeroed: false }, &group.lock)?;
+        files::sync(&path)?;
+        group.deactivate(NEW_RECORDS)?;
+        group.change("lvrename", &[self.group, NEW_RECORDS, RECORDS])
+    }
+}
+
+/// A random UUID, as LVM writes them.
+fn new_label() -> String {
+    let mut label = Uuid::new_v4().simple().to_string();
+    [26, 22, 18, 14, 10, 6].into_iter().for_each(|at| label.insert(at, '-'));
+    label
+}
+
+/// What each pool would take now.
+pub(crate) fn plan(specs: &[PoolSpec], groups_directory: &Path) -> Result<Vec<(Disk, Verdict)>> {
+    files::make_directory(groups_directory)?;
+    let lock = PoolLock::SetUp.acquire(groups_directory)?;
+    plan::judge(specs, &report::survey(&disks::labelled()?, &lock)?.groups)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn format_1_opens_whole() {
+        let sample = include_bytes!("../../golden/format-1/group.json");
+        let remembered: Remembered = versioned::decode(sample).unwrap();
+        assert_eq!((remembered.groups.len(), remembered.taking.len()), (1, 1));
+        assert_eq!(versioned::encode(&remembered).unwrap(), sample);
+    }
+}

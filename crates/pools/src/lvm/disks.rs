@@ -1,0 +1,167 @@
+//! Which disks LVM may see, and which may be taken for a pool.
+
+use std::collections::HashSet;
+
+use glob::{MatchOptions, Pattern};
+use holdfast_host::disk::{self, Disk};
+use holdfast_host::loop_device::LoopDevice;
+use holdfast_host::{BlockDevice, HostError};
+
+use crate::{Result, devices};
+
+/// Less holds little beside LVM's metadata and the records.
+const SMALLEST_BYTES: u64 = 512 << 20;
+
+/// A disk must meet all that is given.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Selector {
+    pub path: Option<Pattern>,
+    pub model: Option<Pattern>,
+    pub min_bytes: Option<u64>,
+    pub max_bytes: Option<u64>,
+    pub rotational: Option<bool>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Objection {
+    #[error("no pool has a selector for disks")]
+    NoSelector,
+    #[error("it is a volume, or lies within one")]
+    Volume,
+    #[error("it does not match the selector's {0}")]
+    Mismatch(&'static str),
+    #[error("it is not a local, fixed disk, and the selector has no path")]
+    NotLocal,
+    #[error("it is read-only")]
+    ReadOnly,
+    #[error("it is smaller than 512Mi")]
+    TooSmall,
+    #[error("it has partitions")]
+    Partitioned,
+    #[error("{0} rests on it")]
+    Held(String),
+    #[error("it is mounted or otherwise in use")]
+    InUse,
+    #[error("it carries a signature ({0})")]
+    Signed(String),
+    #[error("its sectors have {0} bytes, unlike those of the pool's other disks")]
+    OtherSectors(u32),
+    #[error("it cannot be examined: {0}")]
+    Unreadable(String),
+}
+
+/// The machine's block devices at one moment.
+pub(super) struct Machine {
+    pub disks: Vec<Disk>,
+    /// Volumes, and what rests on them. Their contents are their users' to choose.
+    volumes: HashSet<String>,
+}
+
+impl Machine {
+    pub fn look() -> Result<Self> {
+        let mut disks = Disk::all()?;
+        let mut volumes: HashSet<_> = disks
+            .iter()
+            .filter(|disk| disk.is_logical_volume)
+            .map(|disk| disk.name.clone())
+            .collect();
+        for attached in LoopDevice::all()? {
+            if devices::is_volume_tag(attached.tag()) {
+                volumes.insert(attached.device.name.clone());
+            }
+            let Some(lower) = attached.backing_device.map(disk::name_of).transpose()?.flatten()
+            else {
+                continue;
+            };
+            for disk in &mut disks {
+                if disk.name == attached.device.name {
+                    disk.beneath.push(lower.clone());
+                } else if disk.name == lower {
+                    disk.holders.push(attached.device.name.clone());
+                }
+            }
+        }
+        let rests_on = |volumes: &HashSet<_>, disk: &Disk| {
+            !volumes.contains(&disk.name)
+                && disk.beneath.iter().any(|lower| volumes.contains(lower))
+        };
+        while let Some(disk) = disks.iter().find(|disk| rests_on(&volumes, disk)) {
+            volumes.insert(disk.name.clone());
+        }
+        Ok(Self { disks, volumes })
+    }
+
+    /// Why a selector passes a disk over, by what the kernel says of it alone.
+    pub fn mismatch(&self, disk: &Disk, selector: &Selector) -> Option<Objection> {
+        let any_case = MatchOptions { case_sensitive: false, ..MatchOptions::new() };
+        let is_local = disk.is_physical && !disk.is_removable && !disk.is_remote;
+        let rules = [
+            (self.volumes.contains(&disk.name), Objection::Volume),
+            (
+                selector.path.as_ref().is_some_and(|pattern| !has_path(disk, pattern)),
+                Objection::Mismatch("path"),
+            ),
+            (selector.path.is_none() && !is_local, Objection::NotLocal),
+            (
+                selector
+                    .model
+                    .as_ref()
+                    .is_some_and(|model| !model.matches_with(&disk.model, any_case)),
+                Objection::Mismatch("model"),
+            ),
+            (
+                selector.min_bytes.is_some_and(|least| disk.size_bytes < least),
+                Objection::Mismatch("minSize"),
+            ),
+            (
+                selector.max_bytes.is_some_and(|most| disk.size_bytes > most),
+                Objection::Mismatch("maxSize"),
+            ),
+            (
+                selector.rotational.is_some_and(|wanted| wanted != disk.is_rotational),
+                Objection::Mismatch("rotational"),
+            ),
+        ];
+        rules.into_iter().find_map(|(applies, objection)| applies.then_some(objection))
+    }
+}
+
+fn has_path(disk: &Disk, pattern: &Pattern) -> bool {
+    let leads_here = |link: std::path::PathBuf| {
+        disk::name_behind(&link).is_ok_and(|name| name.as_ref() == Some(&disk.name))
+    };
+    // In a container a new disk has no file yet.
+    pattern.matches_path_with(
+        &disk.path(),
+        MatchOptions { require_literal_separator: true, ..MatchOptions::new() },
+    ) || glob::glob(pattern.as_str()).into_iter().flatten().flatten().any(leads_here)
+}
+
+/// Why a disk may hold something. Any doubt counts.
+pub(super) fn occupation(disk: &Disk) -> Option<Objection> {
+    let examine = || -> std::result::Result<_, HostError> {
+        let device = disk::device(&disk.name)?;
+        if device.is_claimed()? {
+            return Ok(Some(Objection::InUse));
+        }
+        Ok(disk::signature(&device)?.map(Objection::Signed))
+    };
+    match disk {
+        Disk { is_read_only: true, .. } => Some(Objection::ReadOnly),
+        _ if disk.size_bytes < SMALLEST_BYTES => Some(Objection::TooSmall),
+        _ if !disk.partitions.is_empty() => Some(Objection::Partitioned),
+        _ if !disk.holders.is_empty() => Some(Objection::Held(disk.holders.join(", "))),
+        _ => examine().unwrap_or_else(|error| Some(Objection::Unreadable(error.to_string()))),
+    }
+}
+
+/// The devices that LVM has labelled, but for volumes: a group inside one is its user's own.
+pub(super) fn labelled() -> Result<Vec<BlockDevice>> {
+    let Machine { disks, volumes } = Machine::look()?;
+    // Reading one whose server is gone would never end.
+    let may_hang = |disk: &Disk| disk.name.starts_with("rbd") || disk.name.starts_with("nbd");
+    let outside = disks.iter().filter(|disk| !volumes.contains(&disk.name) && !may_hang(disk));
+    // A disk that cannot be read is one that is missing.
+    let devices = outside.filter_map(|disk| disk::device(&disk.name).ok());
+    Ok(devices.filter(|device| disk::has_lvm_label(device).unwrap_or(false)).collect())
+}

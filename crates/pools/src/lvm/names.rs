@@ -1,0 +1,61 @@
+//! The logical volumes that are Holdfast's. Any other in the group is left alone.
+
+use crate::VolumeId;
+
+pub(crate) const RECORDS: &str = "holdfast-records";
+/// The records' volume until it has a filesystem.
+pub(crate) const NEW_RECORDS: &str = "holdfast-records-new";
+pub(crate) const THIN_POOL: &str = "holdfast-thin";
+const VOLUME_PREFIX: &str = "hf-";
+const WIPE_PREFIX: &str = "hf-wipe-";
+
+pub(crate) fn volume(id: VolumeId) -> String {
+    format!("{VOLUME_PREFIX}{id}")
+}
+
+pub(crate) fn id_of(name: &str) -> Option<VolumeId> {
+    VolumeId::parse(name.strip_prefix(VOLUME_PREFIX)?)
+}
+
+/// A deleted volume's, until it has been zeroed. Each is new, since an id can come back.
+pub(crate) fn to_wipe(id: VolumeId) -> String {
+    format!("{WIPE_PREFIX}{}", VolumeId::new(id.key(), id.first_pool()))
+}
+
+pub(crate) fn is_to_wipe(name: &str) -> bool {
+    name.strip_prefix(WIPE_PREFIX).and_then(VolumeId::parse).is_some()
+}
+
+pub(crate) fn is_ours(name: &str) -> bool {
+    [RECORDS, NEW_RECORDS, THIN_POOL].contains(&name) || id_of(name).is_some() || is_to_wipe(name)
+}
+
+/// Device-mapper's name for a logical volume.
+pub(crate) fn mapping(group: &str, name: &str) -> String {
+    format!("{}-{}", group.replace('-', "--"), name.replace('-', "--"))
+}
+
+/// The group and the logical volume in such a name, which may go on with a layer, as `-tpool`.
+pub(crate) fn split_mapping(mapping: &str) -> Option<(String, String)> {
+    let marked = mapping.replace("--", "/");
+    let mut parts = marked.split('-').map(|part| part.replace('/', "-"));
+    parts.next().zip(parts.next())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A new version must find the logical volumes that an old one made.
+    #[test]
+    fn names_stay_as_they_are() {
+        let id = "3a6eb0790f39ac87-0badcafe-5f0c1b9e7d2a4c58b3e61a7f9d04c2e8";
+        assert_eq!([RECORDS, THIN_POOL], ["holdfast-records", "holdfast-thin"]);
+        assert_eq!(id_of(&format!("hf-{id}")), VolumeId::parse(id));
+        assert!(is_to_wipe(&format!("hf-wipe-{id}")) && !is_ours("hf-wipe-theirs"));
+        assert_eq!(
+            split_mapping("a--b-holdfast--thin-tpool"),
+            Some(("a-b".into(), THIN_POOL.into()))
+        );
+    }
+}

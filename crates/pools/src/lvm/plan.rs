@@ -1,0 +1,60 @@
+//! What the pools' selectors make of each disk. Working it out changes nothing.
+
+use holdfast_host::disk::Disk;
+
+use super::disks::{Machine, Objection, occupation};
+use super::layout::Layout;
+use crate::{Location, PoolSpec, Result};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    /// It is in this pool already.
+    Member(String),
+    /// This pool would take it.
+    Take(String),
+    PassOver(Objection),
+}
+
+/// Of every whole disk, and of every member. A disk that several selectors match goes to the
+/// first. `groups` are those that exist.
+pub(super) fn judge(specs: &[PoolSpec], groups: &[Layout]) -> Result<Vec<(Disk, Verdict)>> {
+    let machine = Machine::look()?;
+    let mut pools = Vec::new();
+    for spec in specs {
+        if let Location::Group { name, disks } = &spec.location {
+            let group = groups.iter().find(|group| group.name == *name);
+            pools.push((&spec.name, disks.as_ref(), group, group.map(|group| group.sector_bytes)));
+        }
+    }
+    let mut verdicts = Vec::new();
+    for disk in &machine.disks {
+        let has_it = |group: &Layout| {
+            group.disks.iter().any(|member| member.device.as_ref() == Some(&disk.name))
+        };
+        if let Some((pool, ..)) = pools.iter().find(|(_, _, group, _)| group.is_some_and(has_it)) {
+            verdicts.push((disk.clone(), Verdict::Member((*pool).clone())));
+            continue;
+        }
+        if disk.is_partition {
+            continue;
+        }
+        let mut verdict = Verdict::PassOver(Objection::NoSelector);
+        for (pool, selector, _, sector_bytes) in &mut pools {
+            let Some(selector) = selector else { continue };
+            if let Some(objection) = machine.mismatch(disk, selector) {
+                verdict = Verdict::PassOver(objection);
+                continue;
+            }
+            verdict = match occupation(disk) {
+                Some(objection) => Verdict::PassOver(objection),
+                None if *sector_bytes.get_or_insert(disk.sector_bytes) == disk.sector_bytes => {
+                    Verdict::Take((*pool).clone())
+                }
+                None => Verdict::PassOver(Objection::OtherSectors(disk.sector_bytes)),
+            };
+            break;
+        }
+        verdicts.push((disk.clone(), verdict));
+    }
+    Ok(verdicts)
+}

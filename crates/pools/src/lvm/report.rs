@@ -1,0 +1,144 @@
+//! From LVM's JSON report to layouts.
+
+use std::collections::{BTreeSet, HashMap};
+use std::path::Path;
+
+use holdfast_host::{BlockDevice, Lock, disk, lvm};
+use serde::Deserialize;
+
+use super::layout::{Layout, Logical, Physical};
+use super::names::{self, THIN_POOL};
+use crate::{PoolError, Result};
+
+const COLUMNS: [(&str, &str); 5] = [
+    ("vg", "vg_name,vg_uuid,vg_extent_size"),
+    ("pv", "pv_uuid,pv_name,pv_missing,pv_allocatable,pv_in_use,pv_pe_count,pv_pe_alloc_count"),
+    ("lv", "lv_uuid,lv_name,lv_size"),
+    ("seg", "lv_uuid,segtype"),
+    ("pvseg", "pv_uuid,lv_uuid"),
+];
+
+type Row = HashMap<String, String>;
+
+#[derive(Deserialize)]
+struct Report {
+    report: Vec<Section>,
+}
+
+/// One group, or the disks that are in none.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Section {
+    vg: Vec<Row>,
+    pv: Vec<Row>,
+    lv: Vec<Row>,
+    seg: Vec<Row>,
+    pvseg: Vec<Row>,
+}
+
+#[derive(Default)]
+pub(crate) struct Survey {
+    pub groups: Vec<Layout>,
+    /// Labelled by LVM, and never put in a group.
+    pub unused: Vec<Physical>,
+}
+
+pub(crate) fn survey(disks: &[BlockDevice], lock: &Lock) -> Result<Survey> {
+    if disks.is_empty() {
+        return Ok(Survey::default());
+    }
+    let mut words =
+        vec!["--reportformat", "json", "--units", "b", "--nosuffix", "--binary", "--all"];
+    words
+        .extend(COLUMNS.iter().flat_map(|(part, columns)| ["--configreport", part, "-o", columns]));
+    let text = lvm::run("fullreport", &words, disks, lock)?;
+    let report: Report =
+        serde_json::from_str(&text).map_err(|error| PoolError::BadReport(error.to_string()))?;
+    let mut survey = Survey::default();
+    for section in &report.report {
+        match section.vg.first().filter(|group| !text_of(group, "vg_name").is_empty()) {
+            Some(group) => survey.groups.push(layout(group, section)?),
+            None => {
+                let unused = section.pv.iter().filter(|row| text_of(row, "pv_in_use") == "0");
+                survey.unused = unused.map(physical).collect::<Result<_>>()?;
+            }
+        }
+    }
+    Ok(survey)
+}
+
+fn text_of<'a>(row: &'a Row, column: &str) -> &'a str {
+    row.get(column).map_or("", |text| text.trim())
+}
+
+fn number<T: std::str::FromStr>(row: &Row, column: &str) -> Result<T> {
+    let text = text_of(row, column);
+    text.parse().map_err(|_| PoolError::BadReport(format!("{column} is {text:?}")))
+}
+
+fn physical(row: &Row) -> Result<Physical> {
+    let path = Some(Path::new(text_of(row, "pv_name")))
+        .filter(|path| path.is_absolute() && text_of(row, "pv_missing") != "1");
+    let extents: u64 = number(row, "pv_pe_count")?;
+    let is_open = path.is_some() && text_of(row, "pv_allocatable") == "1";
+    Ok(Physical {
+        uuid: text_of(row, "pv_uuid").to_owned(),
+        device: path.map(disk::name_behind).transpose()?.flatten(),
+        extents,
+        free_extents: if is_open {
+            extents.saturating_sub(number(row, "pv_pe_alloc_count")?)
+        } else {
+            0
+        },
+    })
+}
+
+fn layout(group: &Row, section: &Section) -> Result<Layout> {
+    let disks: Vec<_> = section.pv.iter().map(physical).collect::<Result<_>>()?;
+    let mut places: HashMap<_, BTreeSet<_>> = HashMap::new();
+    for row in &section.pvseg {
+        let disk = disks.iter().position(|disk| disk.uuid == text_of(row, "pv_uuid"));
+        places.entry(text_of(row, "lv_uuid")).or_default().extend(disk);
+    }
+    let thin = section.seg.iter().filter(|row| text_of(row, "segtype") == "thin");
+    let thin: BTreeSet<_> = thin.map(|row| text_of(row, "lv_uuid")).collect();
+    let mut all = HashMap::new();
+    for row in &section.lv {
+        let (uuid, name) =
+            (text_of(row, "lv_uuid"), text_of(row, "lv_name").trim_matches(['[', ']']));
+        let volume = Logical {
+            size_bytes: number(row, "lv_size")?,
+            is_thin: thin.contains(uuid),
+            disks: places.remove(uuid).into_iter().flatten().collect(),
+        };
+        all.insert(name, volume);
+    }
+    let has_unfinished_thin_pool =
+        !all.contains_key(format!("{THIN_POOL}_tdata").as_str()) && all.remove(THIN_POOL).is_some();
+    let part =
+        |suffix| all.get(format!("{THIN_POOL}_{suffix}").as_str()).cloned().unwrap_or_default();
+    let (data, metadata) = (part("tdata"), part("tmeta"));
+    let ours =
+        all.into_iter().filter(|(name, _)| names::is_ours(name)).map(|(name, mut volume)| {
+            if volume.is_thin || name == THIN_POOL {
+                volume.disks = [&data.disks[..], &metadata.disks].concat();
+            }
+            (name.to_owned(), volume)
+        });
+    let sectors = disks.iter().filter_map(|disk| disk.device.as_deref()).map(disk::sector_bytes);
+    Ok(Layout {
+        name: text_of(group, "vg_name").to_owned(),
+        uuid: text_of(group, "vg_uuid").to_owned(),
+        boot_id: holdfast_host::boot_id()?,
+        extent_bytes: number(group, "vg_extent_size")?,
+        sector_bytes: sectors
+            .collect::<holdfast_host::Result<Vec<_>>>()?
+            .into_iter()
+            .max()
+            .unwrap_or(512),
+        volumes: ours.collect(),
+        has_unfinished_thin_pool,
+        thin_metadata_bytes: metadata.size_bytes,
+        disks,
+    })
+}
