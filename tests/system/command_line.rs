@@ -47,7 +47,7 @@ fn json_has_the_documented_fields() {
         assert_eq!(
             keys.join(" "),
             "availableBytes availableThinBytes freeBytes healthy location name problems \
-             quarantineFor reserveBytes sizeBytes uuid"
+             quarantineFor reserveBytes sizeBytes uuid wipingBytes"
         );
 
         assert_eq!(node.json("volume expand v --size 1Gi")["sizeBytes"], 1024 * MIB);
