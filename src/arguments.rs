@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::{Args, Parser, Subcommand, ValueEnum};
+use clap::{ArgAction, Args, Parser, Subcommand, ValueEnum};
 use holdfast_engine::text::{BadValue, duration, size};
 use holdfast_pools::{Location, Reserve};
 
@@ -109,7 +109,7 @@ pub struct NodeFlags {
 
 #[derive(Args)]
 pub struct ControllerFlags {
-    /// Where agents ask for their certificates
+    /// Where agents ask for their certificates, and for volumes
     #[arg(long, value_name = "IP:PORT", default_value = "0.0.0.0:9810", value_parser = values::address)]
     pub peer_address: SocketAddr,
     /// Serve /metrics, /healthz and the report of `kubectl holdfast` here [default: off]
@@ -118,6 +118,15 @@ pub struct ControllerFlags {
     /// Serve CSI's controller calls for the whole cluster on this socket [default: off]
     #[arg(long, value_name = "URL", env = "CSI_ENDPOINT", value_parser = values::endpoint)]
     pub endpoint: Option<PathBuf>,
+    /// Serve the admission webhook here, over HTTPS [default: off]
+    #[arg(long, value_name = "IP:PORT", value_parser = values::address)]
+    pub admission_address: Option<SocketAddr>,
+    /// Deny a Pod whose claim does not exist yet
+    #[arg(long, value_name = "BOOL", default_value = "true", action = ArgAction::Set, value_parser = values::switch)]
+    pub deny_missing_claims: bool,
+    /// Deny a new claim that lacks the annotation holdfast.csi/accept-local-storage
+    #[arg(long, value_name = "BOOL", default_value = "false", action = ArgAction::Set, value_parser = values::switch)]
+    pub require_acceptance: bool,
     /// How long a certificate is valid; it is renewed after a third of that
     #[arg(long, value_name = "DURATION", default_value = "24h", value_parser = lifetime)]
     pub certificate_lifetime: Duration,

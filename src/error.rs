@@ -20,6 +20,12 @@ pub enum Error {
     PoolsOverlap(String, String),
     #[error("cannot listen at {address}: {source}; choose another {flag}")]
     Listen { address: SocketAddr, source: io::Error, flag: &'static str },
+    #[error(
+        "the node is not safe to switch off: {0} of its availability volumes would restart empty"
+    )]
+    NotSafeToStop(usize),
+    #[error("nothing was changed; type the claim's name, or pass --yes")]
+    NotConfirmed,
     #[error("cannot start: {0}")]
     Start(io::Error),
     #[error("cannot write the output: {0}")]

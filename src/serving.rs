@@ -32,6 +32,16 @@ pub async fn listen(address: SocketAddr, flag: &'static str) -> Result<TcpListen
     TcpListener::bind(address).await.map_err(|source| Error::Listen { address, source, flag })
 }
 
+pub async fn listen_if_given(
+    address: Option<SocketAddr>,
+    flag: &'static str,
+) -> Result<Option<TcpListener>> {
+    match address {
+        Some(address) => listen(address, flag).await.map(Some),
+        None => Ok(None),
+    }
+}
+
 pub fn listen_for_csi(endpoint: &Path) -> Result<UnixListener> {
     endpoint.parent().map(files::make_directory).transpose()?;
     UnixListener::from_std(socket::listen_privately(endpoint)?).map_err(Error::Start)

@@ -2,6 +2,7 @@
 //! virtual machine, and `cluster` on a lab's network.
 
 mod cluster;
+mod copy;
 mod first_mount;
 mod lvm;
 mod scale;
@@ -25,6 +26,7 @@ fn on_one_node(holdfast: &Path) -> Result<()> {
     // After a failure something may still be mounted there, so it is kept.
     let scratch = scratch.keep();
     first_mount::run(holdfast, &scratch)
+        .and_then(|()| copy::run(&scratch))
         .and_then(|()| scale::run(&scratch))
         .with_context(|| format!("the benchmark's files are left in {}", scratch.display()))?;
     Ok(std::fs::remove_dir_all(scratch)?)

@@ -55,7 +55,13 @@ impl Node {
 
     fn at(&self, name: &str) -> MountRequest {
         let (path, options) = (self.directory.join(name), Vec::new());
-        MountRequest { path, options, read_only: false, caller: Caller::ThisProcess }
+        MountRequest {
+            path,
+            options,
+            read_only: false,
+            caller: Caller::ThisProcess,
+            confirmed_epoch: None,
+        }
     }
 
     /// In parallel, since most of the time goes in waiting for the kernel.

@@ -58,3 +58,20 @@ storageClass:
   # Kubernetes lets neither of these change later; add another class for that.
   reclaimPolicy: Delete
   parameters: {}
+
+# For caches, and replicas that can rebuild: their volumes follow their Pods.
+availabilityClass:
+  create: true
+  name: holdfast-availability
+  isDefault: false
+  reclaimPolicy: Delete
+  parameters:
+    failoverMode: availability
+
+# The webhook that places Pods with their volumes. Data is safe without it.
+admission:
+  enabled: true
+  # It applies to every driver's claims. Turn it off if your tools make a Pod before its claim.
+  denyMissingClaims: true
+  # New claims, but for ephemeral ones, then need holdfast.csi/accept-local-storage: "true".
+  requireAcceptance: false

@@ -2,7 +2,9 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=proto");
     println!("cargo::rerun-if-changed=../csi/proto");
     let descriptors = protox::compile(["peer.proto"], ["proto", "../csi/proto"])?;
-    let builder = tonic_prost_build::configure().extern_path(".csi.v1", "::holdfast_csi::v1");
+    let builder = tonic_prost_build::configure()
+        .bytes(".holdfast.peer.v1.Piece.data")
+        .extern_path(".csi.v1", "::holdfast_csi::v1");
     let as_json = r#"#[derive(serde::Serialize, serde::Deserialize)] #[serde(default, rename_all = "camelCase")]"#;
     let builder = builder
         .type_attribute(".holdfast.peer.v1.Pool", as_json)

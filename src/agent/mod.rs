@@ -7,6 +7,7 @@ mod upkeep;
 use std::sync::Arc;
 use std::time::Duration;
 
+use holdfast_cluster::agent::ControllerGate;
 use holdfast_cluster::link::{self, Identity};
 use holdfast_csi::{CallMetrics, Plugin};
 use holdfast_host::files;
@@ -56,10 +57,7 @@ async fn serve(config: Config) -> Result<()> {
         let routes = http::routes(Arc::clone(&engine), registration.clone(), registry);
         serving::start_http(address, routes).await?;
     }
-    let peers = match config.peer_address {
-        Some(address) => Some(serving::listen(address, "--peer-address").await?),
-        None => None,
-    };
+    let peers = serving::listen_if_given(config.peer_address, "--peer-address").await?;
     let listener = serving::listen_for_csi(&endpoint)?;
     tracing::info!(
         node_id,
@@ -70,13 +68,17 @@ async fn serve(config: Config) -> Result<()> {
     upkeep::start(&engine);
 
     let (stop, stopped) = oneshot::channel::<()>();
+    let identity = Identity::default();
+    let gate = ControllerGate::new(node_id.clone(), identity.clone());
     let plugin = Arc::new(Plugin {
+        gate: peers.is_some().then(|| Arc::new(gate.clone()) as _),
         engine: Arc::clone(&engine),
         node_id,
         metrics,
         changes: Default::default(),
     });
-    let serve_peers = peers.map(|peers| serve_controller(Arc::clone(&plugin), peers));
+    let serve_peers =
+        peers.map(|peers| serve_controller(Arc::clone(&plugin), peers, identity, gate));
     let server = holdfast_csi::serve(plugin, listener, async {
         let _ = stopped.await;
     });
@@ -96,11 +98,15 @@ async fn serve(config: Config) -> Result<()> {
     Ok(tokio::time::timeout(Duration::from_secs(2), server).await.unwrap_or(Ok(()))?)
 }
 
-/// Mounting needs none of this, so the agent is healthy without a certificate.
-async fn serve_controller(plugin: Arc<Plugin>, listener: TcpListener) -> Result<()> {
-    let identity = Identity::default();
+/// A durability volume needs none of this, so the agent is healthy without a certificate.
+async fn serve_controller(
+    plugin: Arc<Plugin>,
+    listener: TcpListener,
+    identity: Identity,
+    gate: ControllerGate,
+) -> Result<()> {
     tokio::select! {
         never = link::stay_enrolled(&identity, ClusterIntroducer) => match never {},
-        ended = holdfast_cluster::agent::serve(plugin, listener, identity.clone()) => Ok(ended?),
+        ended = holdfast_cluster::agent::serve(plugin, listener, gate) => Ok(ended?),
     }
 }

@@ -69,7 +69,7 @@ fn quoted_path(path: &Path) -> String {
 
 fn mount_request(path: PathBuf, how: MountFlags) -> MountRequest {
     let MountFlags { read_only, options } = how;
-    MountRequest { path, options, read_only, caller: Caller::ThisProcess }
+    MountRequest { path, options, read_only, caller: Caller::ThisProcess, confirmed_epoch: None }
 }
 
 fn create(engine: &Engine, flags: CreateFlags) -> Result<(VolumeId, String)> {

@@ -1,12 +1,13 @@
 //! `holdfast controller`: the process that serves a cluster.
 
 mod http;
+mod webhook;
 
 use std::sync::Arc;
 
 use holdfast_cluster::link::Identity;
 use holdfast_cluster::{Directory, Router};
-use holdfast_kubernetes::{Controller, Settings};
+use holdfast_kubernetes::{Controller, Rules, Settings};
 
 use crate::arguments::ControllerFlags;
 use crate::{Error, Result, serving};
@@ -25,6 +26,10 @@ async fn serve(flags: ControllerFlags) -> Result<()> {
             name: holdfast_host::host_name(),
             certificate_lifetime: flags.certificate_lifetime,
             orphan_grace_period: flags.orphan_grace_period,
+            admission: Rules {
+                deny_missing_claims: flags.deny_missing_claims,
+                require_acceptance: flags.require_acceptance,
+            },
         },
         directory: Directory::new(identity.clone()),
         identity,
@@ -34,11 +39,17 @@ async fn serve(flags: ControllerFlags) -> Result<()> {
     if let Some(address) = flags.http_address {
         serving::start_http(address, http::routes(&controller)).await?;
     }
+    let reviews = serving::listen_if_given(flags.admission_address, "--admission-address").await?;
+    let serve_admission = |admission| {
+        if let Some(listener) = reviews {
+            webhook::start(listener, controller.identity.clone(), admission);
+        }
+    };
     let socket = flags.endpoint.as_deref().map(serving::listen_for_csi).transpose()?;
     let routing = socket.map(|socket| Router::new(controller.directory.clone()).serve(socket));
     tracing::info!(version = env!("CARGO_PKG_VERSION"), "serving");
     tokio::select! {
-        ended = controller.run(peers, stop) => Ok(ended?),
+        ended = controller.run(peers, serve_admission, stop) => Ok(ended?),
         ended = serving::if_any(routing) => Ok(ended?),
     }
 }

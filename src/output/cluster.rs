@@ -1,9 +1,9 @@
 //! What `kubectl holdfast` prints.
 
-use holdfast_kubernetes::overview::{Description, PoolRow, VolumeRow};
+use holdfast_kubernetes::overview::{Description, PoolRow, Prospect, Remaining, VolumeRow};
 
-use super::Output;
 use super::tables::{bytes, facts, health, with_problems};
+use super::{Output, printable};
 use crate::Result;
 
 fn text(value: &Option<String>) -> String {
@@ -58,6 +58,26 @@ impl Output {
             "HEALTH",
         ];
         self.either(&volumes, |_| with_problems(header, rows))
+    }
+
+    pub fn remaining(self, node: &str, volumes: &[Remaining]) -> Result<()> {
+        let line = |volume: &Remaining| {
+            let why = match volume.prospect {
+                Prospect::Moving => "is still moving",
+                Prospect::InUse => "is still in use on the node; drain it",
+                Prospect::Unwanted => "cannot move, since no Pod on another node uses it",
+                Prospect::Stays => {
+                    "cannot move: it is a durability volume, and its Pods wait for the node"
+                }
+            };
+            format!("{} {why}.", volume.claim)
+        };
+        let is_safe = volumes.iter().all(|volume| volume.prospect == Prospect::Stays);
+        let lines = volumes
+            .iter()
+            .map(line)
+            .chain(is_safe.then(|| format!("{node} is safe to switch off.")));
+        self.either(&volumes, |_| lines.map(|line| printable(&line)).collect::<Vec<_>>().join("\n"))
     }
 
     pub fn claim(self, claim: &Description) -> Result<()> {

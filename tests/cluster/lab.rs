@@ -5,7 +5,9 @@ use std::process::{Command, Stdio};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use serde_json::Value;
+use serde_json::{Value, json};
+
+use crate::objects::{claim, class, only_on, with};
 
 pub const NODES: [&str; 2] = ["node1", "node2"];
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
@@ -154,6 +156,25 @@ impl Lab {
         })
     }
 
+    pub fn default_pool(&self, node: &str) -> Value {
+        let mut pools = self.plugin_json("pools").unwrap().into_iter();
+        pools.find(|pool| pool["node"] == node && pool["name"] == "default").unwrap()
+    }
+
+    /// Takes all but so many bytes of a node, with the claim `filler` of the class `only-NODE`.
+    pub fn fill(&self, node: &str, bytes_left: u64) {
+        let (size, name) = (
+            self.default_pool(node)["availableBytes"].as_u64().unwrap() - bytes_left,
+            format!("only-{node}"),
+        );
+        let filler = with(
+            claim("filler", &name, &size.to_string()),
+            json!({"spec": {"volumeMode": "Block"}}),
+        );
+        self.apply(&[class(&name, "Immediate", only_on(node)), filler]);
+        assert_eq!(self.volume_of("filler")["node"], node);
+    }
+
     pub fn agent_pod(&self, node: &str) -> Value {
         let agents = "pods -n holdfast -l app.kubernetes.io/component=node";
         eventually(|| {
@@ -185,7 +206,7 @@ impl Lab {
 
     /// Deletes every workload and claim, after which nothing of theirs may be left.
     fn empty(&self) {
-        self.run("kubectl delete statefulsets,pods,pvc --all --timeout=180s");
+        self.run("kubectl delete deployments,statefulsets,pods,pvc --all --timeout=180s");
         eventually(|| check(self.list("pv").is_empty(), self.run("kubectl get pv")));
         self.wait_for_agents();
         for node in NODES {
@@ -216,10 +237,14 @@ impl Drop for Lab {
             return self.empty();
         }
         for words in [
-            "kubectl get events",
+            "node-start node1",
+            "start-kubelet node1",
+            "heal node1",
+            "kubectl uncordon node1 node2",
+            "kubectl get events --field-selector type=Warning",
             "kubectl get pods,pvc,pv -A -o wide",
             "kubectl -n holdfast logs --tail=25 -l app.kubernetes.io/name=holdfast",
-            "kubectl delete statefulsets,pods,pvc --all --timeout=60s",
+            "kubectl delete deployments,statefulsets,pods,pvc --all --timeout=60s",
         ] {
             println!("{}", self.attempt(words).unwrap_or_else(|error| error));
         }

@@ -44,7 +44,7 @@ fn authority_file(lab: &Lab, name: &str) -> String {
 fn credentials_from(certificate: &str, key: &str) -> Credentials {
     Authority::open(certificate, key, Duration::from_secs(600))
         .unwrap()
-        .credentials(Peer::Controller)
+        .credentials(Peer::Controller, &[])
         .unwrap()
 }
 

@@ -2,8 +2,10 @@
 //! brings the cluster up and runs these.
 #![allow(clippy::restriction)]
 
+mod admission;
 mod changes;
 mod durability;
+mod failover;
 mod lab;
 mod leaks;
 mod link;

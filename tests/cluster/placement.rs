@@ -7,20 +7,6 @@ use crate::objects::*;
 
 const GIB: u64 = 1 << 30;
 
-fn default_pool(lab: &Lab, node: &str) -> Value {
-    let mut pools = lab.plugin_json("pools").unwrap().into_iter();
-    pools.find(|pool| pool["node"] == node && pool["name"] == "default").unwrap()
-}
-
-/// Leaves 3 GiB on the first node.
-fn fill_node1(lab: &Lab) {
-    let size = default_pool(lab, "node1")["availableBytes"].as_u64().unwrap() - 3 * GIB;
-    let filler =
-        with(claim("filler", "first", &size.to_string()), json!({"spec": {"volumeMode": "Block"}}));
-    lab.apply(&[class("first", "Immediate", only_on("node1")), filler]);
-    assert_eq!(lab.volume_of("filler")["node"], "node1");
-}
-
 fn offered(lab: &Lab, class: &str, node: &str) -> Option<u64> {
     let is_it = |offer: &Value| {
         offer["storageClassName"] == class
@@ -33,7 +19,7 @@ fn offered(lab: &Lab, class: &str, node: &str) -> Option<u64> {
 #[test]
 fn claims_that_fit_only_apart_on_one_node_both_go_to_a_node_with_room() {
     let lab = Lab::take();
-    fill_node1(&lab);
+    lab.fill("node1", 3 * GIB);
     eventually(|| {
         check(
             offered(&lab, "holdfast", "node1").is_some_and(|room| room.abs_diff(3 * GIB) < GIB / 2),
@@ -50,22 +36,22 @@ fn claims_that_fit_only_apart_on_one_node_both_go_to_a_node_with_room() {
     lab.apply(&[claim("data", "holdfast", "2Gi"), claim("wal", "holdfast", "2Gi"), database]);
     assert_eq!(lab.wait("pod/database", "/status/phase", "Running")["spec"]["nodeName"], "node2");
     lab.wait_for_event("wal", "ProvisioningFailed", "node1 cannot take all of the Pod's claims");
-    assert_eq!(default_pool(&lab, "node1")["volumes"], 1);
-    assert_eq!(default_pool(&lab, "node2")["volumes"], 2);
+    assert_eq!(lab.default_pool("node1")["volumes"], 1);
+    assert_eq!(lab.default_pool("node2")["volumes"], 2);
 }
 
 #[test]
 fn an_immediate_claim_goes_where_most_room_is_among_the_allowed_nodes() {
     let lab = Lab::take();
-    fill_node1(&lab);
+    lab.fill("node1", 3 * GIB);
     lab.apply(&[
         class("anywhere", "Immediate", json!({})),
         claim("roomy", "anywhere", "1.2Gi"),
-        claim("confined", "first", "1Gi"),
+        claim("confined", "only-node1", "1Gi"),
     ]);
     assert_eq!(lab.volume_of("roomy")["node"], "node2");
     assert_eq!(lab.volume_of("confined")["node"], "node1");
-    lab.apply(&[claim("too-large", "first", "5Gi")]);
+    lab.apply(&[claim("too-large", "only-node1", "5Gi")]);
     lab.wait_for_event(
         "too-large",
         "ProvisioningFailed",
@@ -92,7 +78,7 @@ fn a_class_is_offered_only_where_its_pool_is() {
 #[test]
 fn a_pools_label_is_on_its_node_and_on_no_other() {
     let lab = Lab::take();
-    let label = format!("holdfast.csi/pool-{}", text(&default_pool(&lab, "node1")["uuid"]));
+    let label = format!("holdfast.csi/pool-{}", text(&lab.default_pool("node1")["uuid"]));
     lab.run(&format!("kubectl label node node2 {label}=true"));
     lab.run(&format!("kubectl label node node1 {label}-"));
     eventually(|| {

@@ -11,6 +11,7 @@ mod faults;
 mod lvm_disks;
 mod lvm_faults;
 mod mounts;
+mod moves;
 mod pools;
 mod promises;
 mod support;

@@ -13,7 +13,8 @@ pub const NAME: (&str, &str) = ("KUBE_LAB_NAME", "holdfast-lab");
 
 pub fn lab() -> Command {
     let mut command = Command::new("tests/lab/kube-lab");
-    command.envs([NAME]);
+    // So that the tests of lost nodes wait half as long.
+    command.envs([NAME, ("KUBE_LAB_CONTROLLER_ARGS", "--node-monitor-grace-period=25s")]);
     command
 }
 

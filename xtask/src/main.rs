@@ -115,7 +115,12 @@ fn cluster_test(filters: &[&str]) -> Result<()> {
         command
     };
     run(tests().arg("--no-run"))?;
-    with_cluster(&build_release()?, || run(tests().args(["--", "--test-threads=1"]).args(filters)))
+    // The tests' own build of the binary, since a release build would add minutes.
+    setup::packages(&["e2fsprogs", "xfsprogs", "binutils"])?;
+    let built = shell::target_directory()?.join("debug/holdfast");
+    let stripped = built.with_extension("stripped");
+    run(Command::new("strip").arg(&built).arg("-o").arg(&stripped))?;
+    with_cluster(&stripped, || run(tests().args(["--", "--test-threads=1"]).args(filters)))
 }
 
 fn bench(parts: &[&str]) -> Result<()> {

@@ -47,10 +47,7 @@ imagePullSecrets:
 {{- end }}
 {{- end }}
 
-{{- define "holdfast.listeners" -}}
-ports:
-  - {name: http, containerPort: 9809}
-  - {name: peer, containerPort: 9810}
+{{- define "holdfast.probes" -}}
 readinessProbe:
   httpGet: {path: /healthz, port: http}
   periodSeconds: 3

@@ -34,6 +34,9 @@ spec:
             - --endpoint=unix:///run/holdfast/csi.sock
             - --http-address=[$(POD_IP)]:9809
             - --peer-address=[$(POD_IP)]:9810
+            - --admission-address=[$(POD_IP)]:9443
+            - --deny-missing-claims={{ .Values.admission.denyMissingClaims }}
+            - --require-acceptance={{ .Values.admission.requireAcceptance }}
             - {{ printf "--certificate-lifetime=%s" .Values.controller.certificateLifetime | quote }}
             - {{ printf "--orphan-grace-period=%s" .Values.controller.orphanGracePeriod | quote }}
             - {{ printf "--log-level=%s" .Values.logLevel | quote }}
@@ -44,7 +47,11 @@ spec:
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
           resources: {{ toJson .Values.controller.resources }}
-          {{- include "holdfast.listeners" . | nindent 10 }}
+          ports:
+            - {name: http, containerPort: 9809}
+            - {name: peer, containerPort: 9810}
+            - {name: admission, containerPort: 9443}
+          {{- include "holdfast.probes" . | nindent 10 }}
           volumeMounts:
             - {name: socket, mountPath: /run/holdfast}
       volumes:
@@ -60,8 +67,9 @@ spec:
   ports:
     - {name: http, port: 9809, targetPort: http}
     - {name: peer, port: 9810, targetPort: peer}
+    - {name: admission, port: 9443, targetPort: admission}
 ---
-# The controller fills these two. They are made here so that it needs no right to any other.
+# The controller fills these three. They are made here so that it needs no right to any other.
 apiVersion: v1
 kind: Secret
 {{ include "holdfast.metadata" (list . "holdfast-peer-authority") }}
@@ -69,3 +77,7 @@ kind: Secret
 apiVersion: v1
 kind: ConfigMap
 {{ include "holdfast.metadata" (list . "holdfast-peer-trust") }}
+---
+apiVersion: v1
+kind: ConfigMap
+{{ include "holdfast.metadata" (list . "holdfast-abandoned") }}

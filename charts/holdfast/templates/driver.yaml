@@ -12,7 +12,7 @@ spec:
   fsGroupPolicy: File
   seLinuxMount: true
   volumeLifecycleModes: [Persistent]
-{{- with .Values.storageClass }}
+{{- range list .Values.storageClass .Values.availabilityClass }}
 {{- if .create }}
 ---
 apiVersion: storage.k8s.io/v1

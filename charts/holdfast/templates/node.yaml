@@ -102,7 +102,10 @@ spec:
           securityContext:
             privileged: true
           resources: {{ toJson $.Values.node.resources }}
-          {{- include "holdfast.listeners" $ | nindent 10 }}
+          ports:
+            - {name: http, containerPort: 9809}
+            - {name: peer, containerPort: 9810}
+          {{- include "holdfast.probes" $ | nindent 10 }}
           volumeMounts:
             - {name: config, mountPath: /etc/holdfast, readOnly: true}
             - {name: token, mountPath: /var/run/secrets/holdfast, readOnly: true}

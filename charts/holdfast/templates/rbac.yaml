@@ -10,7 +10,7 @@ kind: Role
 {{ include "holdfast.metadata" (list . "holdfast-controller") }}
 rules:
   - {apiGroups: [""], resources: [secrets], resourceNames: [holdfast-peer-authority], verbs: [get, patch]}
-  - {apiGroups: [""], resources: [configmaps], resourceNames: [holdfast-peer-trust], verbs: [get, patch]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [holdfast-peer-trust, holdfast-abandoned], verbs: [get, patch]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [holdfast-controller], verbs: [get, patch]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
   - {apiGroups: [storage.k8s.io], resources: [csistoragecapacities], verbs: [list, watch, create, patch, delete]}
@@ -23,14 +23,16 @@ metadata:
     {{- include "holdfast.labels" . | nindent 4 }}
 rules:
   - {apiGroups: [""], resources: [persistentvolumes], verbs: [get, list, watch, create, patch, delete]}
-  - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, list, watch, patch]}
+  # It deletes only a claim that an operator has abandoned.
+  - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, list, watch, patch, delete]}
   - {apiGroups: [""], resources: [persistentvolumeclaims/status], verbs: [patch]}
-  # To know which claims belong together, and where the agents are.
-  - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+  # To know which claims belong together, where the agents are, and to free the Pods of a lost node.
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch, delete]}
   # To take a pool's label off a node that no longer has the pool.
   - {apiGroups: [""], resources: [nodes], verbs: [list, watch, patch]}
   - {apiGroups: [""], resources: [events], verbs: [create, patch]}
-  - {apiGroups: [storage.k8s.io], resources: [storageclasses, volumeattributesclasses], verbs: [list, watch]}
+  - {apiGroups: [storage.k8s.io], resources: [storageclasses, volumeattributesclasses], verbs: [get, list, watch]}
+  - {apiGroups: [admissionregistration.k8s.io], resources: [mutatingwebhookconfigurations], resourceNames: [holdfast], verbs: [get, patch]}
   - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -159,7 +159,7 @@ impl Directory {
         let mut states =
             states.map_err(|_| Status::unavailable("it does not answer"))??.into_inner();
         while let Some(state) = states.message().await? {
-            let member = Member::new(node, state, channel.clone());
+            let member = Member::new(node, address, state, channel.clone());
             self.record(node, address, Ok(member));
         }
         Err(Status::unavailable("it has stopped").into())

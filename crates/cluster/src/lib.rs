@@ -10,17 +10,20 @@
 //! | `agent` | what a node serves on the link |
 //! | `directory` | the connected agents and their pools |
 //! | `member` | calls to one agent |
+//! | `handover` | moving an availability volume, or replacing a lost one |
 //! | `placement` | whether volumes fit on a node |
 //! | `report` | all pools and volumes, for people |
 //! | `router` | CSI's controller calls, for the whole cluster |
 
 pub mod agent;
 mod directory;
+pub mod handover;
 pub mod link;
 mod member;
 pub mod placement;
 pub mod report;
 mod router;
+mod wire;
 
 pub use directory::{Directory, Unroutable};
 pub use member::{Member, is_uncertain};

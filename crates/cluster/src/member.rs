@@ -1,17 +1,22 @@
 //! One connected agent.
 
 use std::collections::{BTreeMap, HashMap};
+use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use holdfast_csi::v1::controller_client::ControllerClient;
 use holdfast_csi::v1::*;
+use holdfast_engine::parameters::Parameters;
+use holdfast_engine::{self as engine, Ownership, VolumeId};
 use tonic::transport::Channel;
 use tonic::{Code, Response, Status};
 use uuid::Uuid;
 
 use crate::peer::agent_client::AgentClient;
+use crate::peer::moves_client::MovesClient;
 use crate::peer::*;
+use crate::wire;
 
 /// For a node that answers pings while its disk hangs. The call itself carries on there.
 const CALL_LIMIT: Duration = Duration::from_secs(30);
@@ -29,6 +34,7 @@ pub fn is_uncertain(status: &Status) -> bool {
 #[derive(Clone)]
 pub struct Member {
     pub node: String,
+    pub(crate) address: SocketAddr,
     pub state: Arc<NodeState>,
     channel: Channel,
     /// What it has measured in this state, by parameters.
@@ -36,8 +42,8 @@ pub struct Member {
 }
 
 impl Member {
-    pub(crate) fn new(node: &str, state: NodeState, channel: Channel) -> Self {
-        Self { node: node.to_owned(), state: state.into(), channel, rooms: Arc::default() }
+    pub(crate) fn new(node: &str, address: SocketAddr, state: NodeState, channel: Channel) -> Self {
+        Self { node: node.to_owned(), address, state: state.into(), channel, rooms: Arc::default() }
     }
 
     fn rooms(&self) -> MutexGuard<'_, Rooms> {
@@ -59,6 +65,10 @@ impl Member {
 
     fn agent(&self) -> AgentClient<Channel> {
         AgentClient::new(self.channel.clone())
+    }
+
+    fn moves(&self) -> MovesClient<Channel> {
+        MovesClient::new(self.channel.clone())
     }
 
     /// Bounds a call, and tells the link's failures from the node's answers.
@@ -143,6 +153,59 @@ impl Member {
 
     pub(crate) async fn has_volume_named(&self, name: &str) -> Result<bool, Status> {
         Ok(self.answer(self.agent().find(FindRequest { name: name.into() })).await?.exists)
+    }
+
+    pub async fn settle(
+        &self,
+        id: VolumeId,
+        ownership: Ownership,
+        timeouts: &Parameters,
+    ) -> Result<engine::Holding, Status> {
+        let timeouts = timeouts.to_text().into_iter().collect();
+        let request =
+            SettleRequest { volume_id: id.to_string(), ownership: ownership.to_string(), timeouts };
+        wire::holding_in(self.answer(self.moves().settle(request)).await?)
+    }
+
+    pub async fn seal(
+        &self,
+        id: VolumeId,
+        ownership: Ownership,
+        reader: &str,
+    ) -> Result<engine::Description, Status> {
+        let request = SealRequest {
+            volume_id: id.to_string(),
+            ownership: ownership.to_string(),
+            reader: reader.into(),
+        };
+        wire::description_in(self.answer(self.moves().seal(request)).await?)
+    }
+
+    pub async fn prepare(
+        &self,
+        volume: &engine::Description,
+        ownership: Ownership,
+        is_empty: bool,
+        source: Option<Source>,
+    ) -> Result<(Uuid, engine::Arrival), Status> {
+        let request = PrepareRequest {
+            description: Some(wire::description(volume)?),
+            ownership: ownership.to_string(),
+            is_empty,
+            source,
+        };
+        let (pool, arrival) = wire::arrival_in(self.answer(self.moves().prepare(request)).await?)?;
+        if !self.pools().any(|own| own == pool) {
+            return Err(Status::unavailable(format!(
+                "{} named a pool that it has not reported",
+                self.node
+            )));
+        }
+        Ok((pool, arrival))
+    }
+
+    pub async fn forsake(&self, id: &str) -> Result<(), Status> {
+        self.answer(self.moves().forsake(VolumeReference { volume_id: id.into() })).await.map(drop)
     }
 
     pub async fn inventory(&self, with_usage: bool) -> Result<Vec<VolumeReport>, Status> {

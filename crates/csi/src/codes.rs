@@ -90,10 +90,11 @@ fn code(kind: Kind, error: &Error) -> Code {
         AlreadyExists { .. } | NameTaken { .. } | PathTaken(_) | MountedDifferently(_) => {
             Code::AlreadyExists
         }
-        Busy => Code::Aborted,
+        Busy | Moving | OwnershipChanged | CopyBroken(_) => Code::Aborted,
         InUse(_) if kind == Kind::Unmount => Code::Unavailable,
 
         InUse(_)
+        | OwnerNotConfirmed
         | MaybeMounted { .. }
         | StillPublished(_)
         | Exclusive(_)

@@ -6,6 +6,7 @@ mod controller;
 mod identity;
 mod metrics;
 mod node;
+pub mod owner;
 mod requests;
 mod responses;
 mod server;
@@ -37,6 +38,8 @@ pub struct Plugin {
     pub engine: Arc<Engine>,
     pub node_id: String,
     pub metrics: CallMetrics,
+    /// `None` on a node that has no controller.
+    pub gate: Option<Arc<dyn owner::Gate>>,
     /// Counts the calls that may have changed the room in a pool.
     pub changes: watch::Sender<u64>,
 }

@@ -22,8 +22,16 @@ impl Plugin {
     ) -> Result<NodeStageVolumeResponse> {
         let path = required_path("staging_target_path", &request.staging_target_path)?.into();
         let Capability { access, options, .. } = capability(request.volume_capability.as_ref())?;
-        let mount = MountRequest { path, options: options.into(), read_only: false, caller };
-        self.engine.stage(requests::id(&request.volume_id)?, access, &mount)?;
+        let (id, confirmed_epoch) =
+            self.require_owner(&request.volume_id, &request.volume_context)?;
+        let mount = MountRequest {
+            path,
+            options: options.into(),
+            read_only: false,
+            caller,
+            confirmed_epoch,
+        };
+        self.engine.stage(id, access, &mount)?;
         Ok(NodeStageVolumeResponse {})
     }
 
@@ -52,12 +60,21 @@ impl Plugin {
             return Err(Failure::new(Code::FailedPrecondition, message));
         }
         let read_only = request.readonly || wanted.read_only;
+        // Kubelet may skip the stage, for a mount that has outlasted a change of owner.
+        let (id, confirmed_epoch) =
+            self.require_owner(&request.volume_id, &request.volume_context)?;
         self.engine.publish(
-            requests::id(&request.volume_id)?,
+            id,
             wanted.access,
             request.staging_target_path.as_ref(),
             wanted.sharing,
-            &MountRequest { path, options: wanted.options.into(), read_only, caller },
+            &MountRequest {
+                path,
+                options: wanted.options.into(),
+                read_only,
+                caller,
+                confirmed_epoch,
+            },
         )?;
         Ok(NodePublishVolumeResponse {})
     }

@@ -6,6 +6,7 @@ use holdfast_engine::parameters::Key;
 use holdfast_engine::{Problem, Record, VolumeId};
 use uuid::Uuid;
 
+use crate::owner::{FIRST_POOL_KEY, MODE_KEY};
 use crate::topology;
 use crate::v1::{Volume, VolumeCondition};
 
@@ -24,8 +25,8 @@ pub(crate) fn signed(bytes: u64) -> i64 {
 pub(crate) fn context(record: &Record) -> HashMap<String, String> {
     let mode = record.parameters.text(Key::FailoverMode).unwrap_or_default();
     HashMap::from([
-        ("holdfast.csi/failover-mode".to_owned(), mode),
-        ("holdfast.csi/first-pool".to_owned(), record.id.first_pool().to_string()),
+        (MODE_KEY.to_owned(), mode),
+        (FIRST_POOL_KEY.to_owned(), record.id.first_pool().to_string()),
     ])
 }
 

@@ -114,9 +114,11 @@ impl Engine {
             for id in pool.records().ids(NameKey::of(id_or_name))? {
                 match read_record(&**pool, id) {
                     Ok(Some(record)) if record.name == id_or_name => match record.state {
-                        State::Ready => ready.push(id),
+                        State::Ready | State::Sealed | State::Incoming(_) => ready.push(id),
                         State::Quarantined(_) => deleted.push(id),
-                        State::Creating | State::Deleting => unfinished.push(id),
+                        State::Creating | State::Deleting | State::Superseded { .. } => {
+                            unfinished.push(id)
+                        }
                     },
                     Ok(_) => {}
                     // The call that follows will say what is wrong with it, or not need it.

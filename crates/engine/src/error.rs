@@ -50,6 +50,16 @@ pub enum Error {
     AlreadyExists { name: String, difference: String },
     #[error("the name {name:?} now belongs to the volume {holder}; delete that one first")]
     NameTaken { name: String, holder: VolumeId },
+    #[error("the volume is moving to another node; try again when it has")]
+    Moving,
+    #[error("the volume's owner has changed meanwhile; try again")]
+    OwnershipChanged,
+    #[error(
+        "the controller keeps track of which node has this volume, and has not confirmed this one; use it through its claim"
+    )]
+    OwnerNotConfirmed,
+    #[error("the copy broke off, and will go on from its last checkpoint: {0}")]
+    CopyBroken(&'static str),
     #[error("another call is working on the volume; try again")]
     Busy,
     #[error("the volume is in use: {0}. Unmount it there, or end those processes, and try again")]

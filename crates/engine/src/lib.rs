@@ -20,10 +20,12 @@
 //! | `volume` | one volume: its record, its lock, its device, its contents |
 //! | `operations` | create, reserve, change, delete, inspect, recover |
 //! | `mounts` | stage, publish and their reverses |
+//! | `moves` | settling, sealing, copying and fencing an availability volume |
 
 mod catalog;
 mod error;
 mod mounts;
+mod moves;
 mod operations;
 pub mod parameters;
 pub mod text;
@@ -38,10 +40,12 @@ pub use holdfast_host::filesystem::Filesystem;
 use holdfast_pools::Pools;
 pub use holdfast_pools::{Provisioning, Verdict, VolumeId};
 pub use mounts::{Caller, MountRequest, Sharing, check_mount_options};
+pub use moves::{Description, Holding, Piece};
 pub use operations::{
     CreateRequest, Created, Deleted, Deletion, Listing, MountStatus, NotReserved, PoolStatus,
     Problem, Room, SizeRange, Stats, VolumeStatus,
 };
+pub use volume::ownership::{Arrival, Ownership, Standing, may_mount};
 pub use volume::{Access, Contents, Quarantine, Record, State, WantedAccess};
 
 /// The pool that a volume goes to if it names none.

@@ -98,11 +98,7 @@ impl BlockDevice {
     pub fn zero(&self, offset: u64, length: u64) -> Result<()> {
         step("zero", &self.path(), || {
             let file = OpenOptions::new().write(true).open(self.path())?;
-            let zero =
-                |how| rustix::fs::fallocate(&file, how | FallocateFlags::KEEP_SIZE, offset, length);
-            if unless(&[Errno::OPNOTSUPP], zero(FallocateFlags::PUNCH_HOLE))?.is_none() {
-                zero(FallocateFlags::ZERO_RANGE)?;
-            }
+            zero_range(&file, offset, length)?;
             file.sync_all()
         })
     }
@@ -136,12 +132,27 @@ impl BlockDevice {
         claim(&self.path())
     }
 
+    /// Also for those who have it open.
+    pub fn set_read_only(&self, is_read_only: bool) -> Result<()> {
+        step("protect", &self.path(), || {
+            sys::set_read_only(&File::open(self.path())?, is_read_only)
+        })
+    }
+
     pub fn set_read_ahead(&self, bytes: u64) -> Result<()> {
         step("set the read-ahead of", &self.path(), || {
             let sectors = u32::try_from(bytes / 512).map_err(io::Error::other)?;
             sys::request(&File::open(self.path())?, Request::SetReadAheadSectors(sectors))
         })
     }
+}
+
+pub(crate) fn zero_range(file: &File, offset: u64, length: u64) -> io::Result<()> {
+    let zero = |how| rustix::fs::fallocate(file, how | FallocateFlags::KEEP_SIZE, offset, length);
+    if unless(&[Errno::OPNOTSUPP], zero(FallocateFlags::PUNCH_HOLE))?.is_none() {
+        zero(FallocateFlags::ZERO_RANGE)?;
+    }
+    Ok(())
 }
 
 fn claim(path: &Path) -> io::Result<Option<File>> {

@@ -28,7 +28,7 @@ pub enum HostError {
 }
 
 impl HostError {
-    fn errno(&self) -> Option<Errno> {
+    pub(crate) fn errno(&self) -> Option<Errno> {
         match self {
             Self::Call { source, .. } => Errno::from_io_error(source),
             _ => None,

@@ -4,6 +4,7 @@
 //! tests inject faults. Nothing here decides whether an action is safe.
 
 mod block;
+pub mod bulk;
 pub mod cgroup;
 pub mod disk;
 mod error;

@@ -8,7 +8,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::path::Path;
 
 use linux_raw_sys::general::{F_SETSIG, mount_attr};
-use linux_raw_sys::ioctl::{BLKDISCARD, BLKRASET, EXT4_IOC_RESIZE_FS};
+use linux_raw_sys::ioctl::{BLKDISCARD, BLKRASET, BLKROSET, EXT4_IOC_RESIZE_FS, FIFREEZE, FITHAW};
 use linux_raw_sys::loop_device::{
     LOOP_CLR_FD, LOOP_CONFIGURE, LOOP_CTL_ADD, LOOP_CTL_REMOVE, LOOP_GET_STATUS64,
     LOOP_SET_CAPACITY, LOOP_SET_STATUS64, loop_config, loop_info64,
@@ -28,12 +28,16 @@ pub(crate) enum Request {
     ClearLoop,
     RereadLoopSize,
     SetReadAheadSectors(u32),
+    Freeze,
+    Thaw,
 }
 
 pub(crate) fn request(file: &File, request: Request) -> io::Result<()> {
     let (code, number) = match request {
         Request::AddLoop(index) => (LOOP_CTL_ADD, index),
         Request::RemoveLoop(index) => (LOOP_CTL_REMOVE, index),
+        Request::Freeze => (FIFREEZE, 0),
+        Request::Thaw => (FITHAW, 0),
         Request::ClearLoop => (LOOP_CLR_FD, 0),
         Request::RereadLoopSize => (LOOP_SET_CAPACITY, 0),
         Request::SetReadAheadSectors(sectors) => (BLKRASET, sectors),
@@ -74,6 +78,18 @@ pub(crate) fn set_loop_status(device: &File, mut status: loop_info64) -> io::Res
 pub(crate) fn grow_ext4(root: &File, mut blocks: u64) -> io::Result<()> {
     // SAFETY: this request reads one `u64`.
     unsafe { exchange(root, EXT4_IOC_RESIZE_FS, &mut blocks) }
+}
+
+pub(crate) fn set_read_only(device: &File, is_read_only: bool) -> io::Result<()> {
+    // SAFETY: this request reads one `int`.
+    unsafe { exchange(device, BLKROSET, &mut c_int::from(is_read_only)) }
+}
+
+/// ext4 and XFS have the same request. They write nothing more, not even their logs.
+pub(crate) fn shut_down_filesystem(root: &File) -> io::Result<()> {
+    const WITHOUT_LOG_FLUSH: u32 = 2;
+    // SAFETY: this request reads one `u32`.
+    unsafe { exchange(root, opcode::read::<u32>(b'X', 125), &mut { WITHOUT_LOG_FLUSH }) }
 }
 
 /// `range` is an offset and a length.

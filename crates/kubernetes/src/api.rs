@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use k8s_openapi::api::core::v1::ConfigMap;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
-use kube::api::{ListParams, Patch, PatchParams};
+use kube::api::{DeleteParams, ListParams, Patch, PatchParams, Preconditions};
 use kube::client::ClientBuilder;
-use kube::{Api, Client, Config, Resource};
+use kube::{Api, Client, Config, Resource, ResourceExt};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tower::limit::RateLimitLayer;
@@ -53,6 +53,15 @@ pub async fn patch<K: Object>(api: &Api<K>, object: &K, changes: Value) -> Resul
 pub async fn patch_status<K: Object>(api: &Api<K>, object: &K, changes: Value) -> Result<K> {
     let (name, changes) = pinned(object, changes);
     Ok(api.patch_status(name, &as_controller(), &changes).await?)
+}
+
+/// Deletes this very object, if it is still there.
+pub async fn delete<K: Object>(api: &Api<K>, object: &K, how: DeleteParams) -> Result<()> {
+    let preconditions = Some(Preconditions { uid: object.uid(), resource_version: None });
+    Ok(api
+        .delete_opt(&object.name_any(), &DeleteParams { preconditions, ..how })
+        .await
+        .map(drop)?)
 }
 
 /// Makes a patch fail if the object has changed since it was read.

@@ -6,14 +6,18 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use holdfast_cluster::Directory;
-use holdfast_cluster::link::{Identity, serve_enrollment};
-use kube::Client;
+use holdfast_cluster::link::{Identity, serve_agents};
+use kube::{Api, Client};
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 
 use crate::error::Result;
+use crate::events::Events;
+use crate::facts::Node;
+use crate::failover::VolumeLedger;
 use crate::leader::Candidate;
-use crate::{api, link, loops};
+use crate::watch::Cache;
+use crate::{Admission, Rules, api, link, loops};
 
 const RESIGN_LIMIT: Duration = Duration::from_secs(3);
 
@@ -22,6 +26,7 @@ pub struct Settings {
     pub name: String,
     pub certificate_lifetime: Duration,
     pub orphan_grace_period: Duration,
+    pub admission: Rules,
 }
 
 #[derive(Default)]
@@ -39,8 +44,14 @@ pub struct Controller {
 }
 
 impl Controller {
-    /// Enrolls agents on `listener`, and runs the loops whenever it is the leader.
-    pub async fn run(&self, listener: TcpListener, stop: impl Future<Output = ()>) -> Result<()> {
+    /// Serves agents on `listener`, and runs the loops whenever it is the leader. `serve_admission`
+    /// is called once, at the start.
+    pub async fn run(
+        &self,
+        listener: TcpListener,
+        serve_admission: impl FnOnce(Admission),
+        stop: impl Future<Output = ()>,
+    ) -> Result<()> {
         let config = api::configuration().await?;
         // Neither a flood of enrollments nor a burst of claims may cost the leader its Lease.
         let for_link = api::for_calls(&config)?;
@@ -51,16 +62,39 @@ impl Controller {
         };
         let (authority, latest) = watch::channel(None);
         let reviewer = link::TokenReviewer(api::for_calls(&config)?);
-        let enrolling = serve_enrollment(listener, self.identity.clone(), latest, reviewer);
+        let (nodes, (events, writing_events)) =
+            (Arc::new(Cache::default()), Events::new(api::for_calls(&config)?));
+        let ledger = VolumeLedger {
+            client: api::for_calls(&config)?,
+            directory: self.directory.clone(),
+            events: events.clone(),
+            nodes: Arc::clone(&nodes),
+            reported: Arc::default(),
+        };
+        serve_admission(Admission {
+            client: api::for_calls(&config)?,
+            nodes: Arc::clone(&nodes),
+            rules: self.settings.admission,
+        });
+        let serving = serve_agents(
+            listener,
+            self.identity.clone(),
+            latest,
+            reviewer,
+            ledger,
+            self.directory.clone(),
+        );
         let lifetime = self.settings.certificate_lifetime;
         let agents = link::AgentPods::default();
         tokio::select! {
-            ended = enrolling => ended?,
+            ended = serving => ended?,
+            never = writing_events => match never {},
+            never = nodes.follow(Api::all(clients.watches.clone()), Default::default(), Node::of, |_, _| {}) => match never {},
             never = link::keep_authority(&for_link, lifetime, &self.identity, authority) => match never {},
             never = agents.follow(clients.watches.clone(), &self.directory) => match never {},
             never = async {
                 agents.filled().await;
-                self.lead_when_elected(&mut candidate, &clients).await
+                self.lead_when_elected(&mut candidate, &clients, &events).await
             } => match never {},
             () = stop => {}
         }
@@ -71,13 +105,14 @@ impl Controller {
         &self,
         candidate: &mut Candidate,
         clients: &loops::Clients,
+        events: &Events,
     ) -> Infallible {
         loop {
             candidate.win().await;
             tracing::info!("leading");
             self.gauges.is_leader.store(true, Ordering::Relaxed);
             tokio::select! {
-                never = Box::pin(loops::run(self, clients)) => match never {},
+                never = Box::pin(loops::run(self, clients, events)) => match never {},
                 () = candidate.hold() => tracing::warn!("no longer leading"),
             }
             self.gauges.is_leader.store(false, Ordering::Relaxed);

@@ -18,6 +18,8 @@ pub enum Error {
     NoController(String),
     #[error("there is no claim {name:?} in the namespace {namespace:?}; check the name and -n")]
     NoSuchClaim { namespace: String, name: String },
+    #[error("the claim {name} cannot be abandoned: {why}")]
+    NotStranded { name: String, why: &'static str },
     #[error("an object is malformed: {0}")]
     Malformed(#[from] serde_json::Error),
     #[error("{}", .0.message())]
@@ -33,6 +35,15 @@ pub enum Error {
 impl From<kube::Error> for Error {
     fn from(error: kube::Error) -> Self {
         Self::Api(error.into())
+    }
+}
+
+impl From<Error> for tonic::Status {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Agent(status) => status,
+            other => Self::unavailable(other.to_string()),
+        }
     }
 }
 

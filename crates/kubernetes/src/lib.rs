@@ -5,21 +5,29 @@
 //! | `registration` | each agent | registering with kubelet |
 //! | `link` | every process | finding peers, and proving who they are |
 //! | `leader` | each controller | choosing the replica that runs the loops |
+//! | `admission` | each controller | placing Pods with their volumes |
+//! | `failover` | each controller | who owns a volume, and whether that node is lost |
 //! | `loops` | the leader | claims, PVs, capacity and node labels |
 //! | `overview` | `kubectl holdfast` | the agents' report, joined with claims |
 
+mod admission;
 mod api;
 mod controller;
 mod error;
+mod events;
+mod facts;
+mod failover;
 mod leader;
 mod link;
 mod loops;
+mod memory;
 mod names;
 pub mod overview;
 mod quantity;
 mod registration;
 mod watch;
 
+pub use admission::{Admission, Rules};
 pub use controller::{Controller, Gauges, Settings};
 pub use error::Error;
 pub use link::ClusterIntroducer;

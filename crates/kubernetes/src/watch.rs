@@ -1,9 +1,8 @@
 //! Following a kind of object, and keeping only the few facts of each that are needed.
 
-use std::cell::RefCell;
 use std::collections::{BTreeMap, HashSet};
 use std::convert::Infallible;
-use std::rc::Rc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use futures_util::StreamExt;
@@ -25,25 +24,29 @@ pub fn key_of(object: &impl Resource) -> String {
 
 /// It may lag behind the API server, so nothing is destroyed on its word alone.
 pub struct Cache<T> {
-    entries: RefCell<BTreeMap<String, Rc<T>>>,
+    entries: Mutex<BTreeMap<String, Arc<T>>>,
     is_filled: watch::Sender<bool>,
 }
 
 impl<T> Default for Cache<T> {
     fn default() -> Self {
-        Self { entries: RefCell::default(), is_filled: watch::Sender::new(false) }
+        Self { entries: Mutex::default(), is_filled: watch::Sender::new(false) }
     }
 }
 
 impl<T: PartialEq> Cache<T> {
-    pub fn get(&self, key: &str) -> Option<Rc<T>> {
-        self.entries.borrow().get(key).cloned()
+    fn entries(&self) -> MutexGuard<'_, BTreeMap<String, Arc<T>>> {
+        self.entries.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn select(&self, wanted: impl Fn(&T) -> bool) -> Vec<(String, Rc<T>)> {
-        let entries = self.entries.borrow();
+    pub fn get(&self, key: &str) -> Option<Arc<T>> {
+        self.entries().get(key).cloned()
+    }
+
+    pub fn select(&self, wanted: impl Fn(&T) -> bool) -> Vec<(String, Arc<T>)> {
+        let entries = self.entries();
         let selected = entries.iter().filter(|(_, facts)| wanted(facts));
-        selected.map(|(key, facts)| (key.clone(), Rc::clone(facts))).collect()
+        selected.map(|(key, facts)| (key.clone(), Arc::clone(facts))).collect()
     }
 
     /// Waits for the first complete list.
@@ -66,7 +69,7 @@ impl<T: PartialEq> Cache<T> {
         let store = |key: String, facts| self.store(key, facts, &changed);
         loop {
             match events.next().await {
-                Some(Ok(Event::Init)) => unlisted = self.entries.borrow().keys().cloned().collect(),
+                Some(Ok(Event::Init)) => unlisted = self.entries().keys().cloned().collect(),
                 Some(Ok(Event::InitApply(object) | Event::Apply(object))) => {
                     let key = key_of(&object);
                     unlisted.remove(&key);
@@ -90,10 +93,10 @@ impl<T: PartialEq> Cache<T> {
         if self.get(&key).as_deref() == facts.as_ref() {
             return;
         }
-        let now = facts.map(Rc::new);
+        let now = facts.map(Arc::new);
         let before = match &now {
-            Some(now) => self.entries.borrow_mut().insert(key.clone(), Rc::clone(now)),
-            None => self.entries.borrow_mut().remove(&key),
+            Some(now) => self.entries().insert(key.clone(), Arc::clone(now)),
+            None => self.entries().remove(&key),
         };
         if let Some(facts) = now.or(before) {
             changed(&key, &facts);

@@ -84,4 +84,8 @@ pub enum Unsuitable {
         "a thin volume of an LVM pool cannot become thick; copy its data to a new thick volume"
     )]
     ThinToThick,
+    #[error(
+        "the pool's disks have another sector size than this block volume; use a node with the same"
+    )]
+    OtherSectors,
 }

@@ -117,9 +117,12 @@ pub trait Pool: Send + Sync {
     /// has had it.
     fn free(&self, id: VolumeId, is_blank: bool) -> Result<()>;
 
+    /// Gives an inactive volume's storage, if it has any, to an id that has none.
+    fn rename(&self, id: VolumeId, new: VolumeId) -> Result<()>;
+
     /// Makes an unused volume as it was when it was allocated.
     fn erase(&self, id: VolumeId) -> Result<()>;
-    /// Where a program can write to an unused volume. [`Self::finish_writing`] follows.
+    /// Where an unused volume can be read or written whole. [`Self::finish_writing`] follows a write.
     fn begin_writing(&self, id: VolumeId) -> Result<Target>;
     fn finish_writing(&self, id: VolumeId) -> Result<()>;
 

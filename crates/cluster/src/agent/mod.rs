@@ -1,7 +1,11 @@
 //! What a node serves on the peer link.
 
 mod aftercare;
+mod fencing;
+mod gate;
+mod moves;
 mod reports;
+mod transfer;
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -10,16 +14,21 @@ use std::time::Duration;
 use futures_util::{Stream, stream};
 use holdfast_csi::v1::controller_server::ControllerServer;
 use holdfast_csi::{Kind, MOST_REQUEST_BYTES, Plugin, status_of};
-use holdfast_engine::{Engine, Error, NotReserved, Prefer, VolumeId};
+use holdfast_engine::{Engine, Error, NotReserved, Prefer};
 use tokio::net::TcpListener;
 use tokio::sync::RwLock;
-use tonic::service::InterceptorLayer;
+use tonic::service::interceptor::InterceptedService;
 use tonic::{Request, Response, Status};
 
 use self::aftercare::Aftercare;
-use crate::link::{self, Clients, Identity, LinkError};
+pub use self::gate::ControllerGate;
+use self::moves::Moves;
+use crate::link::{self, Clients, LinkError};
 use crate::peer::agent_server::{Agent, AgentServer};
+use crate::peer::moves_server::MovesServer;
+use crate::peer::transfer_server::TransferServer;
 use crate::peer::*;
+use crate::wire::id_in;
 
 /// For changes that no call makes: the command line's, and other users of the disk.
 const LOOK_EVERY: Duration = Duration::from_secs(5);
@@ -30,17 +39,35 @@ const MOST_VOLUMES_TOGETHER: usize = 256;
 pub async fn serve(
     plugin: Arc<Plugin>,
     listener: TcpListener,
-    identity: Identity,
+    gate: ControllerGate,
 ) -> Result<(), LinkError> {
     let csi = ControllerServer::new(holdfast_csi::Service(Arc::clone(&plugin)));
-    let reserving = Arc::default();
+    let (reserving, moves) =
+        (Arc::default(), Moves::new(Arc::clone(&plugin), gate.identity.clone()));
     let aftercare = Aftercare::start(Arc::clone(&plugin.engine), Arc::clone(&reserving));
-    let agent = AgentServer::new(Service { plugin, reserving, aftercare });
+    let agent = AgentServer::new(Service {
+        plugin: Arc::clone(&plugin),
+        reserving,
+        aftercare,
+        moves: moves.clone(),
+    });
+    let only_the_controller = link::require_controller;
     let server = link::server()
-        .layer(InterceptorLayer::new(link::require_controller))
-        .add_service(csi.max_decoding_message_size(MOST_REQUEST_BYTES))
-        .add_service(agent.max_decoding_message_size(MOST_REQUEST_BYTES));
-    Ok(server.serve_with_incoming(link::accept(listener, identity, Clients::Certified)).await?)
+        .add_service(InterceptedService::new(
+            csi.max_decoding_message_size(MOST_REQUEST_BYTES),
+            only_the_controller,
+        ))
+        .add_service(InterceptedService::new(
+            agent.max_decoding_message_size(MOST_REQUEST_BYTES),
+            only_the_controller,
+        ))
+        .add_service(MovesServer::with_interceptor(moves.clone(), only_the_controller))
+        .add_service(TransferServer::new(moves))
+        .serve_with_incoming(link::accept(listener, gate.identity.clone(), Clients::Certified));
+    tokio::select! {
+        ended = server => Ok(ended?),
+        never = fencing::keep_guard(plugin, gate) => match never {},
+    }
 }
 
 struct Service {
@@ -48,6 +75,7 @@ struct Service {
     /// A reservation of several volumes runs alone, since it may take them back.
     reserving: Arc<RwLock<()>>,
     aftercare: Aftercare,
+    moves: Moves,
 }
 
 /// Runs on a thread that carries on if the caller gives up.
@@ -58,11 +86,6 @@ async fn blocking<T: Send + 'static>(
     let plugin = Arc::clone(plugin);
     let done = tokio::task::spawn_blocking(move || work(&plugin)).await;
     done.map_err(|error| Status::internal(error.to_string()))?
-}
-
-fn id_in(text: &str) -> Result<VolumeId, Status> {
-    let id = VolumeId::parse(text);
-    id.ok_or_else(|| Status::invalid_argument("that is not a volume's id"))
 }
 
 fn reserve(engine: &Engine, request: &ReserveRequest) -> Result<ReserveResponse, Status> {
@@ -174,7 +197,8 @@ impl Agent for Service {
         &self,
         request: Request<InventoryRequest>,
     ) -> Result<Response<InventoryResponse>, Status> {
-        let list = move |plugin: &Plugin| reports::inventory(&plugin.engine, request.get_ref());
+        let moves = self.moves.clone();
+        let list = move |_: &Plugin| reports::inventory(&moves, request.get_ref());
         blocking(&self.plugin, list).await.map(Response::new)
     }
 }

@@ -2,9 +2,10 @@
 
 use holdfast_csi::{Kind, status_of};
 use holdfast_engine::parameters::{Key, Parameters};
-use holdfast_engine::{Engine, Error, PoolStatus, VolumeId, VolumeStatus, WantedAccess};
+use holdfast_engine::{Engine, Error, PoolStatus, State, VolumeId, VolumeStatus, WantedAccess};
 use tonic::Status;
 
+use super::moves::Moves;
 use crate::peer::*;
 
 const PAGE: usize = 500;
@@ -56,16 +57,20 @@ pub(super) fn room(engine: &Engine, request: &MeasureRequest) -> Room {
 
 /// A pool that cannot be read is left out; the node's state names it.
 pub(super) fn inventory(
-    engine: &Engine,
+    moves: &Moves,
     request: &InventoryRequest,
 ) -> Result<InventoryResponse, Status> {
+    let engine = &moves.plugin.engine;
     let listing = engine.list(VolumeId::parse(&request.after), PAGE, |_| true);
     let listing = listing.map_err(|error| status_of(Kind::Read, &error))?;
     let used_bytes = |status: &VolumeStatus| {
         let mount = status.mounts.first().filter(|_| request.with_usage)?;
         Some(engine.stats(status.id, &mount.path).ok()?.usage?.used_bytes)
     };
-    let volumes = listing.volumes.iter().map(|status| volume(status, used_bytes(status)));
+    let volumes = listing.volumes.iter().map(|status| VolumeReport {
+        idle_seconds: moves.idle_for(status.id).as_secs(),
+        ..volume(status, used_bytes(status))
+    });
     Ok(InventoryResponse { volumes: volumes.collect(), has_more: listing.has_more })
 }
 
@@ -87,6 +92,12 @@ fn volume(status: &VolumeStatus, used_bytes: Option<u64>) -> VolumeReport {
         size_bytes: record.size_bytes,
         r#type: record.access.name().to_owned(),
         failover_mode: record.parameters.text(Key::FailoverMode).unwrap_or_default(),
+        epoch: record.epoch,
+        copied_bytes: if let State::Incoming(arrival) = record.state {
+            arrival.copied_bytes
+        } else {
+            0
+        },
         provisional: record.provisional,
         age_seconds: record.created_at.elapsed().unwrap_or_default().as_secs(),
         claim_namespace: workload("pvc/namespace"),

@@ -49,10 +49,10 @@ impl Authority {
         self.lifetime
     }
 
-    /// A new key with its certificate.
-    pub fn credentials(&self, peer: Peer) -> Result<Credentials, LinkError> {
+    /// A new key with its certificate, which is also for the DNS names in `aliases`.
+    pub fn credentials(&self, peer: Peer, aliases: &[String]) -> Result<Credentials, LinkError> {
         let key = KeyPair::generate()?;
-        Credentials::new(&self.certificate_pem, Some((self.sign(peer, &key)?, key)))
+        Credentials::new(&self.certificate_pem, Some((self.sign(peer, aliases, &key)?, key)))
     }
 
     /// Whatever else the request asks for, such as a name, is ignored.
@@ -61,15 +61,20 @@ impl Authority {
         peer: Peer,
         request: &[u8],
     ) -> Result<CertificateDer<'static>, LinkError> {
-        self.sign(peer, &CertificateSigningRequestParams::from_der(&request.into())?.public_key)
+        self.sign(
+            peer,
+            &[],
+            &CertificateSigningRequestParams::from_der(&request.into())?.public_key,
+        )
     }
 
     fn sign(
         &self,
         peer: Peer,
+        aliases: &[String],
         key: &impl PublicKeyData,
     ) -> Result<CertificateDer<'static>, LinkError> {
-        let mut parameters = CertificateParams::new([peer.dns_name()])?;
+        let mut parameters = CertificateParams::new([&[peer.dns_name()], aliases].concat())?;
         parameters.distinguished_name.push(DnType::CommonName, peer.dns_name());
         let now = SystemTime::now();
         parameters.not_before = now.checked_sub(CLOCK_SKEW).unwrap_or(now).into();

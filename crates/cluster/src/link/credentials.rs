@@ -1,5 +1,6 @@
 //! Who a process is on the link, and whom it trusts.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use rcgen::KeyPair;
@@ -85,18 +86,19 @@ impl Credentials {
 
     pub(super) fn for_server(&self, clients: Clients) -> Result<ServerConfig, LinkError> {
         let (signed, key) = self.own.as_ref().ok_or(LinkError::NoCertificate)?;
+        let certified =
+            WebPkiClientVerifier::builder_with_provider(Arc::clone(&self.roots), ring());
         let verifier = match clients {
-            Clients::Anybody => WebPkiClientVerifier::no_client_auth(),
-            Clients::Certified => {
-                WebPkiClientVerifier::builder_with_provider(Arc::clone(&self.roots), ring())
-                    .build()?
-            }
+            Clients::Https => WebPkiClientVerifier::no_client_auth(),
+            Clients::Anybody => certified.allow_unauthenticated().build()?,
+            Clients::Certified => certified.build()?,
         };
         let mut config = ServerConfig::builder_with_provider(ring())
             .with_protocol_versions(&[&TLS13])?
             .with_client_cert_verifier(verifier)
             .with_single_cert(vec![signed.clone()], key.clone_key())?;
-        config.alpn_protocols = vec![b"h2".into()];
+        config.alpn_protocols =
+            vec![if clients == Clients::Https { "http/1.1" } else { "h2" }.into()];
         config.send_tls13_tickets = 0;
         Ok(config)
     }
@@ -106,6 +108,8 @@ impl Credentials {
 #[derive(Clone, Default)]
 pub struct Identity {
     current: watch::Sender<Option<Arc<Credentials>>>,
+    /// Where an agent last found the controller.
+    pub(super) controller: watch::Sender<Option<SocketAddr>>,
     /// A handshake has failed, perhaps because the authority is a new one.
     pub(super) doubt: Arc<Notify>,
 }
@@ -117,6 +121,10 @@ impl Identity {
 
     pub fn current(&self) -> Result<Arc<Credentials>, LinkError> {
         self.current.borrow().clone().ok_or(LinkError::NoCertificate)
+    }
+
+    pub(crate) fn controller(&self) -> Result<SocketAddr, LinkError> {
+        self.controller.borrow().ok_or(LinkError::NoCertificate)
     }
 
     pub(super) async fn ready(&self) {

@@ -13,14 +13,18 @@ use tokio::time::{Instant, sleep, timeout};
 use tonic::{Request, Response, Status};
 
 use super::{Authority, Clients, Credentials, Identity, LinkError, Peer, accept, dial, server};
+use crate::Directory;
+use crate::handover::{Ledger, Owners};
 use crate::peer::enrollment_client::EnrollmentClient;
 use crate::peer::enrollment_server::{Enrollment, EnrollmentServer};
+use crate::peer::owners_server::OwnersServer;
 use crate::peer::{EnrollRequest, EnrollResponse};
 
 const MOST_REQUEST_BYTES: usize = 32 << 10;
 /// Anybody may ask, and each request costs the orchestrator a call.
 const MOST_AT_ONCE: usize = 4;
 const ATTEMPT_LIMIT: Duration = Duration::from_secs(20);
+const CALL_LIMIT: Duration = Duration::from_secs(60);
 const RETRY_AFTER: Duration = Duration::from_secs(2);
 
 /// The orchestrator, as the controller asks it.
@@ -48,18 +52,24 @@ struct Registrar<A> {
     turns: Semaphore,
 }
 
-pub async fn serve_enrollment(
+/// Enrolls agents, and hands volumes to those that are enrolled.
+pub async fn serve_agents(
     listener: TcpListener,
     identity: Identity,
     authority: watch::Receiver<Option<Arc<Authority>>>,
     attestor: impl Attestor,
+    ledger: impl Ledger,
+    directory: Directory,
 ) -> Result<(), LinkError> {
     let registrar = Registrar { authority, attestor, turns: Semaphore::new(MOST_AT_ONCE) };
     let service = EnrollmentServer::new(registrar).max_decoding_message_size(MOST_REQUEST_BYTES);
+    let owners = OwnersServer::new(Owners { ledger, directory })
+        .max_decoding_message_size(MOST_REQUEST_BYTES);
     let connections = accept(listener, identity, Clients::Anybody);
     Ok(server()
-        .timeout(ATTEMPT_LIMIT)
+        .timeout(CALL_LIMIT)
         .add_service(service)
+        .add_service(owners)
         .serve_with_incoming(connections)
         .await?)
 }
@@ -126,6 +136,7 @@ async fn renew_if_due(
     held: &mut Option<Held>,
 ) -> Result<(), Box<dyn Error + Send + Sync>> {
     let Introduction { controller, authority_pem, token } = introducer.introduce().await?;
+    identity.controller.send_replace(Some(controller));
     let is_good =
         |held: &Held| held.authority_pem == authority_pem && !held.time_to_renewal().is_zero();
     if held.as_ref().is_some_and(is_good) {

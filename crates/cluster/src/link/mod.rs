@@ -10,9 +10,9 @@ mod transport;
 
 pub use authority::Authority;
 pub use credentials::{Credentials, Identity, Peer};
-pub use enrollment::{Attestor, Introducer, Introduction, serve_enrollment, stay_enrolled};
-pub use transport::dial;
-pub(crate) use transport::{Clients, accept, require_controller, server};
+pub use enrollment::{Attestor, Introducer, Introduction, serve_agents, stay_enrolled};
+pub(crate) use transport::{Clients, accept, require_controller, require_node, server};
+pub use transport::{accept_https, dial};
 
 #[derive(Debug, thiserror::Error)]
 pub enum LinkError {

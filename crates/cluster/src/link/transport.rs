@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use futures_util::{Stream, StreamExt, stream};
 use hyper_util::rt::TokioIo;
+use rustls::pki_types::CertificateDer;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::timeout;
@@ -21,6 +22,9 @@ use tonic::{Request, Status};
 use super::{Credentials, Identity, LinkError, Peer};
 
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
+/// HTTP/2's defaults would hold a copy far below the network's speed.
+const WINDOW_BYTES: u32 = 8 << 20;
+const FRAME_BYTES: u32 = 256 << 10;
 const MOST_HANDSHAKES: usize = 256;
 /// Together, how long a peer that has lost its power goes unnoticed.
 const PING_EVERY: Duration = Duration::from_secs(5);
@@ -48,7 +52,10 @@ pub async fn dial(
     });
     let endpoint = Endpoint::from_static("http://peer.holdfast")
         .http2_keep_alive_interval(PING_EVERY)
-        .keep_alive_timeout(PING_LIMIT);
+        .keep_alive_timeout(PING_LIMIT)
+        .initial_stream_window_size(WINDOW_BYTES)
+        .initial_connection_window_size(WINDOW_BYTES)
+        .max_frame_size(FRAME_BYTES);
     Ok(endpoint.connect_with_connector(hand_over).await?)
 }
 
@@ -58,8 +65,10 @@ pub(crate) fn server() -> Server {
         .http2_keepalive_timeout(Some(PING_LIMIT))
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Clients {
+    Https,
+    /// With a certificate or without.
     Anybody,
     Certified,
 }
@@ -105,27 +114,43 @@ async fn handshake(
     acceptor.accept(plain).await.map(Accepted)
 }
 
+/// For callers that are no peers, and show no certificate.
+pub fn accept_https(
+    listener: TcpListener,
+    identity: Identity,
+) -> impl Stream<Item = impl AsyncRead + AsyncWrite + Unpin> {
+    accept(listener, identity, Clients::Https)
+        .filter_map(|accepted| std::future::ready(accepted.ok()))
+}
+
+fn is_from<T>(request: &Request<T>, peer: Peer) -> bool {
+    matches!(request.extensions().get(), Some(Caller(Some(certificate))) if peer.is_named_in(certificate))
+}
+
 /// A node's certificate gives no right to another node's volumes.
 pub(crate) fn require_controller(request: Request<()>) -> Result<Request<()>, Status> {
-    match request.extensions().get() {
-        Some(Caller { is_controller: true }) => Ok(request),
-        _ => Err(Status::permission_denied("only the controller may call an agent")),
+    match is_from(&request, Peer::Controller) {
+        true => Ok(request),
+        false => Err(Status::permission_denied("only the controller may call an agent")),
     }
+}
+
+pub(crate) fn require_node<T>(request: &Request<T>, node: &str) -> Result<(), Status> {
+    let refusal = || Status::permission_denied("the caller's certificate is not that node's");
+    is_from(request, Peer::Node(node)).then_some(()).ok_or_else(refusal)
 }
 
 pub(crate) struct Accepted(TlsStream<TcpStream>);
 
+/// Its certificate, which the handshake has verified.
 #[derive(Clone)]
-pub(crate) struct Caller {
-    is_controller: bool,
-}
+pub(crate) struct Caller(Option<Arc<CertificateDer<'static>>>);
 
 impl Connected for Accepted {
     type ConnectInfo = Caller;
 
     fn connect_info(&self) -> Caller {
-        let own = self.0.get_ref().1.peer_certificates().and_then(<[_]>::first);
-        Caller { is_controller: own.is_some_and(|own| Peer::Controller.is_named_in(own)) }
+        Caller(self.0.get_ref().1.peer_certificates().and_then(<[_]>::first).cloned().map(Arc::new))
     }
 }
 

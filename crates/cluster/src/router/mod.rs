@@ -6,6 +6,7 @@ mod gather;
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use futures_util::future::try_join_all;
 use holdfast_csi::MOST_REQUEST_BYTES;
 use holdfast_csi::v1::controller_server::{Controller, ControllerServer};
 use holdfast_csi::v1::identity_server::{Identity, IdentityServer};
@@ -17,7 +18,7 @@ use tokio_stream::wrappers::UnixListenerStream;
 use tonic::{Request, Response, Status};
 
 use crate::link::LinkError;
-use crate::{Directory, Member};
+use crate::{Directory, Member, Unroutable};
 
 #[derive(Clone)]
 pub struct Router {
@@ -40,15 +41,24 @@ impl Router {
         Ok(served.await?)
     }
 
-    fn holder(&self, volume_id: &str) -> Result<Member, Status> {
-        match VolumeId::parse(volume_id) {
-            Some(id) => Ok(self.directory.holder(id)?),
+    async fn holder(&self, volume_id: &str) -> Result<Member, Status> {
+        let mut members = self.directory.members();
+        let Some(id) = VolumeId::parse(volume_id) else {
             // No node has it, and all give the same answer to that.
-            None => self
-                .directory
-                .members()
-                .pop()
-                .ok_or_else(|| Status::unavailable("no agent can be reached")),
+            return members.pop().ok_or_else(|| Status::unavailable("no agent can be reached"));
+        };
+        let first = self.directory.holder(id);
+        match &first {
+            Ok(member) if member.has_volume_named(volume_id).await? => return Ok(member.clone()),
+            Err(Unroutable::Twice { .. }) => return Ok(first?),
+            _ => {}
+        }
+        // An availability volume may have moved.
+        let found =
+            try_join_all(members.iter().map(|member| member.has_volume_named(volume_id))).await?;
+        match members.into_iter().zip(found).find(|(_, has_it)| *has_it) {
+            Some((holder, _)) => Ok(holder),
+            None => Ok(first?),
         }
     }
 }
@@ -81,7 +91,7 @@ macro_rules! controller {
         impl Controller for Router {
             $(async fn $method(&self, request: Request<$request>) -> Result<Response<$response>, Status> {
                 let request = request.into_inner();
-                let holder = self.holder(&request.volume_id)?;
+                let holder = self.holder(&request.volume_id).await?;
                 holder.answer(holder.csi().$method(request)).await.map(Response::new)
             })*
             $($others)*

@@ -32,6 +32,8 @@ pub struct MountRequest {
     pub read_only: bool,
     /// Who must be able to see the mount.
     pub caller: Caller,
+    /// The epoch at which the controller has just confirmed this node as the volume's owner.
+    pub confirmed_epoch: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -14,16 +14,18 @@ use crate::volume::Locked;
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub(crate) struct Notes {
-    pub(super) mounts: Vec<Note>,
+    pub mounts: Vec<Note>,
     /// Given when the filesystem was mounted first. The kernel ignores those of later mounts.
-    pub(super) filesystem_options: Vec<String>,
+    pub filesystem_options: Vec<String>,
     /// Where limits have been set for the device.
     pub io_cgroup: Option<PathBuf>,
+    #[serde(default, rename = "fenced", skip_serializing_if = "std::ops::Not::not")]
+    pub is_fenced: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(super) struct Note {
+pub(crate) struct Note {
     pub path: PathBuf,
     pub role: Role,
     pub options: Vec<String>,
@@ -31,7 +33,7 @@ pub(super) struct Note {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", rename_all_fields = "camelCase", deny_unknown_fields)]
-pub(super) enum Role {
+pub(crate) enum Role {
     Stage,
     Publish { stage: PathBuf, exclusive: bool },
     Direct { made_path: bool },

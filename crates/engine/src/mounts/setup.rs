@@ -16,7 +16,7 @@ use super::options::{Options, key_of};
 use super::planning::{self, Found};
 use super::{Holders, MountRequest, Sharing, paths, propagation, staged_device};
 use crate::volume::{Volume, tolerate_no_growth};
-use crate::{Access, Engine, Error, Record, Result, WantedAccess};
+use crate::{Access, Engine, Error, Record, Result, WantedAccess, may_mount};
 
 /// A request that has passed every check that needs no volume.
 pub(crate) struct MountPlan {
@@ -79,7 +79,7 @@ impl Engine {
     pub fn stage(&self, id: VolumeId, access: WantedAccess, request: &MountRequest) -> Result<()> {
         let plan = MountPlan::stage(self, request, access)?;
         require_reach(request, &[&plan])?;
-        let mut volume = self.hold_ready(id)?;
+        let mut volume = self.hold_to_mount(id, request)?;
         volume.record.access.require(access)?;
         volume.mount_device(&plan, Volume::activate)
     }
@@ -105,15 +105,20 @@ impl Engine {
             return Err(paths::bad(target.path(), "it overlaps the staging path; keep them apart"));
         }
         require_reach(request, &[&stage, &target])?;
-        let mut volume = self.hold_ready(id)?;
+        let mut volume = self.hold_to_mount(id, request)?;
         volume.record.access.require(access)?;
         volume.publish(&stage, &target)
     }
 
     /// Mounts a volume in one step, for a person.
     pub fn mount(&self, id: VolumeId, request: &MountRequest) -> Result<()> {
-        let mut volume = self.hold_ready(id)?;
+        let mut volume = self.hold_to_mount(id, request)?;
         volume.mount_directly(&MountPlan::direct(self, request, volume.record.access)?, false)
+    }
+
+    fn hold_to_mount(&self, id: VolumeId, request: &MountRequest) -> Result<Volume<'_>> {
+        let volume = self.hold_ready(id)?;
+        volume.require_confirmed(request).map(|()| volume)
     }
 
     /// Grows the filesystem that is mounted at `path` to the volume's size.
@@ -148,6 +153,16 @@ fn proven_bind(path: &Path, device: &BlockDevice) -> Result<DetachedMount> {
 }
 
 impl Volume<'_> {
+    pub(crate) fn require_confirmed(&self, request: &MountRequest) -> Result<()> {
+        let Record { is_tracked, epoch, state, .. } = &self.record;
+        match request.confirmed_epoch {
+            confirmed if may_mount(*epoch, state, confirmed) => Ok(()),
+            Some(_) => Err(Error::OwnershipChanged),
+            None if *is_tracked => Err(Error::OwnerNotConfirmed),
+            None => Ok(()),
+        }
+    }
+
     fn scene(&self) -> Result<Scene> {
         Ok(Scene {
             table: MountTable::read()?,

@@ -71,6 +71,8 @@ impl Engine {
             }
             Ok(volume) => volume,
         };
+        // A frozen filesystem would outlast its last mount.
+        volume.as_ref().map(Locked::unfence).transpose()?;
         steps(&mut Teardown { pool_has_failed, ..Teardown::begin(id, volume.as_ref(), caller)? })
     }
 }

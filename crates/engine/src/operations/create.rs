@@ -1,6 +1,5 @@
 //! Making a volume, once for each name.
 
-use std::sync::Arc;
 use std::time::SystemTime;
 
 use holdfast_pools::{NameKey, Pool, VolumeId};
@@ -55,6 +54,27 @@ impl Parameters {
 }
 
 impl CreateRequest {
+    pub(crate) fn new_record(&self, id: VolumeId, size_bytes: u64, sector_bytes: u32) -> Record {
+        Record {
+            id,
+            name: self.name.clone(),
+            created_at: SystemTime::now(),
+            state: State::Creating,
+            size_bytes,
+            sector_bytes,
+            access: self.access.settle(&self.parameters),
+            contents: Contents::Blank { format_begun: false },
+            parameters: self.parameters.for_record(),
+            created_with: self.parameters.for_record(),
+            workload: self.parameters.workload().clone(),
+            epoch: 1,
+            is_tracked: false,
+            provisional: false,
+            growing_to_bytes: None,
+            changing_to: None,
+        }
+    }
+
     /// The first way in which an existing volume is not what this asks for.
     fn difference(&self, pool: &dyn Pool, record: &Record) -> Option<String> {
         let wanted = self.parameters.for_record();
@@ -86,7 +106,7 @@ impl Engine {
                 return Ok(Created::Already(volume.record));
             }
             volume.record.provisional = provisional;
-            volume.finish_create(request.size)?;
+            volume.finish_create(request.size, State::Ready)?;
             Ok(Created::New(volume.record))
         })
     }
@@ -101,13 +121,14 @@ impl Engine {
             let is_new = volume.record.state == State::Creating;
             if is_new {
                 let made = volume.while_preparing_device(|volume| {
-                    volume.allocate(request.size)?;
+                    volume.allocate(request.size, State::Ready)?;
                     volume.format_if_blank()
                 });
                 volume.undo_create_after(made)?;
             }
             Ok((volume, is_new))
         })?;
+        volume.require_confirmed(mount)?;
         let mounted = volume.mount_directly(&plan, is_new);
         if is_new {
             volume.undo_create_after(mounted)?;
@@ -136,8 +157,10 @@ impl Engine {
         let key = NameKey::of(&request.name);
         let mut name_lock = self.lock_name(&open, key)?;
         for (holder, record) in named(&open, &request.name)? {
-            if matches!(record.state, State::Quarantined(_)) {
-                continue;
+            match record.state {
+                State::Quarantined(_) | State::Superseded { .. } => continue,
+                State::Sealed | State::Incoming(_) => return Err(Error::Moving),
+                State::Creating | State::Ready | State::Deleting => {}
             }
             let mut volume = self.load(name_lock.take(&*holder, record.id)?)?;
             if record.state == State::Ready {
@@ -152,7 +175,7 @@ impl Engine {
         }
 
         let id = VolumeId::new(key, pool.uuid());
-        let record = new_record(request, &pool, id, size_bytes)?;
+        let record = request.new_record(id, size_bytes, pool.sector_bytes()?);
         let locked = name_lock.take(&*pool, id)?;
         if pool.records().is_untidy(key)? {
             pool.records().tidy(key)?;
@@ -162,33 +185,8 @@ impl Engine {
     }
 }
 
-fn new_record(
-    request: &CreateRequest,
-    pool: &Arc<dyn Pool>,
-    id: VolumeId,
-    size_bytes: u64,
-) -> Result<Record> {
-    Ok(Record {
-        id,
-        name: request.name.clone(),
-        created_at: SystemTime::now(),
-        state: State::Creating,
-        size_bytes,
-        sector_bytes: pool.sector_bytes()?,
-        access: request.access.settle(&request.parameters),
-        contents: Contents::Blank { format_begun: false },
-        parameters: request.parameters.for_record(),
-        created_with: request.parameters.for_record(),
-        workload: request.parameters.workload().clone(),
-        epoch: 1,
-        provisional: false,
-        growing_to_bytes: None,
-        changing_to: None,
-    })
-}
-
 impl Volume<'_> {
-    fn allocate(&mut self, size: SizeRange) -> Result<()> {
+    fn allocate(&mut self, size: SizeRange, then: State) -> Result<()> {
         let Record { id, size_bytes, .. } = self.record;
         self.pool().records().make_room(id.key())?;
         self.commit(|record| record.state = State::Creating)?;
@@ -198,13 +196,13 @@ impl Volume<'_> {
             size.limit_bytes(),
             self.record.parameters.shape(),
         )?;
-        self.commit(|record| (record.state, record.size_bytes) = (State::Ready, size_bytes))?;
+        self.commit(|record| (record.state, record.size_bytes) = (then, size_bytes))?;
         tracing::info!(volume = %id, name = self.record.name, size_bytes, "created");
         Ok(())
     }
 
-    fn finish_create(&mut self, size: SizeRange) -> Result<()> {
-        let made = self.allocate(size).map(|()| self.rest());
+    pub(crate) fn finish_create(&mut self, size: SizeRange, then: State) -> Result<()> {
+        let made = self.allocate(size, then).map(|()| self.rest());
         self.undo_create_after(made)
     }
 

@@ -38,10 +38,16 @@ impl Engine {
             (State::Creating | State::Deleting, _) => {
                 return volume.finish_removal().map(|()| Deleted::Destroyed);
             }
+            (State::Superseded { .. }, _) => {
+                return volume.supersede().map(|()| Deleted::AlreadyGone);
+            }
+            (State::Incoming(arrival), _) if !arrival.is_complete() => {
+                return volume.destroy().map(|()| Deleted::Destroyed);
+            }
             (_, Deletion::Purge) => (Duration::ZERO, ""),
             (State::Quarantined(kept), _) => return Ok(Deleted::Quarantined { until: kept.until }),
-            (State::Ready, Deletion::AsConfigured) => (window, "deleted"),
-            (State::Ready, Deletion::Quarantine { reason }) => {
+            (_, Deletion::AsConfigured) => (window, "deleted"),
+            (_, Deletion::Quarantine { reason }) => {
                 (window.max(volume.pool().spec().quarantine_for), reason.as_str())
             }
         };
@@ -65,7 +71,8 @@ impl Engine {
         if !matches!(volume.record.state, State::Quarantined(_)) {
             return volume.record.require_ready().map(|()| volume.record);
         }
-        let has_the_name = |record: &Record| matches!(record.state, State::Ready | State::Creating);
+        let has_the_name =
+            |record: &Record| !matches!(record.state, State::Quarantined(_) | State::Deleting);
         let namesakes = named(&open, &volume.record.name)?;
         if let Some((_, holder)) = namesakes.into_iter().find(|(_, other)| has_the_name(other)) {
             return Err(Error::NameTaken { name: holder.name, holder: holder.id });
@@ -84,7 +91,7 @@ impl Record {
 }
 
 impl Volume<'_> {
-    fn prove_unused(&self) -> Result<()> {
+    pub(crate) fn prove_unused(&self) -> Result<()> {
         self.locked.release_if_idle(self.record.access)?;
         self.pool().refuse_foreign_devices(self.id())?;
         Ok(self.pool().records().remove_mount_notes(self.id())?)
@@ -99,12 +106,13 @@ impl Volume<'_> {
             record.state = State::Quarantined(quarantine);
             // Whoever brings it back means to keep it.
             record.provisional = false;
+            record.is_tracked = false;
         })?;
         tracing::info!(volume = %self.id(), name = self.record.name, reason, "quarantined");
         Ok(until)
     }
 
-    pub(super) fn destroy(&mut self) -> Result<()> {
+    pub(crate) fn destroy(&mut self) -> Result<()> {
         self.prove_unused()?;
         if self.record.state != State::Deleting {
             match self.commit(|record| record.state = State::Deleting) {
@@ -120,7 +128,7 @@ impl Volume<'_> {
     }
 
     /// Finishes a delete, or undoes a create, that was cut short.
-    pub(super) fn finish_removal(&mut self) -> Result<()> {
+    pub(crate) fn finish_removal(&mut self) -> Result<()> {
         let is_untouched = || -> Result<bool> {
             Ok(self.record.contents == NEVER_WRITTEN && !self.pool().holds_data(self.id())?)
         };

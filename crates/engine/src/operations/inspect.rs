@@ -52,14 +52,17 @@ pub struct Stats {
 }
 
 impl VolumeStatus {
-    pub const STATE_NAMES: [&str; 5] = ["creating", "ready", "quarantined", "deleting", "damaged"];
+    pub const STATE_NAMES: [&str; 7] =
+        ["creating", "ready", "sealed", "incoming", "quarantined", "deleting", "damaged"];
 
     pub fn state_name(&self) -> &'static str {
-        let [creating, ready, quarantined, deleting, damaged] = Self::STATE_NAMES;
+        let [creating, ready, sealed, incoming, quarantined, deleting, damaged] = Self::STATE_NAMES;
         match self.record.as_ref().map(|record| &record.state) {
             Some(State::Creating) => creating,
             Some(State::Ready) => ready,
-            Some(State::Quarantined(_)) => quarantined,
+            Some(State::Sealed) => sealed,
+            Some(State::Incoming(_)) => incoming,
+            Some(State::Quarantined(_) | State::Superseded { .. }) => quarantined,
             Some(State::Deleting) => deleting,
             None => damaged,
         }
@@ -67,7 +70,9 @@ impl VolumeStatus {
 
     /// Whether an orchestrator should see it. A damaged volume still exists.
     pub fn is_live(&self) -> bool {
-        self.record.as_ref().is_none_or(|record| record.state == State::Ready)
+        self.record
+            .as_ref()
+            .is_none_or(|record| matches!(record.state, State::Ready | State::Sealed))
     }
 }
 
@@ -212,7 +217,7 @@ fn observe(pool: &dyn Pool, status: &mut VolumeStatus, table: &mut LazyTable) ->
     let storage = pool.storage(status.id)?;
     status.allocated_bytes = storage.as_ref().and_then(|storage| storage.allocated_bytes);
     if let Some(record) = &status.record
-        && !matches!(record.state, State::Creating | State::Deleting)
+        && !matches!(record.state, State::Creating | State::Deleting | State::Superseded { .. })
     {
         status.problems.extend(health::of_storage(pool, record, storage.as_ref())?);
     }

@@ -66,7 +66,7 @@ impl Engine {
 
     /// Tries again, if there was no room, after ending the quarantines that are over and
     /// wiping for a while. With no agent running, nothing else does either.
-    pub(super) fn with_room<T>(&self, attempt: impl Fn() -> Result<T>) -> Result<T> {
+    pub(crate) fn with_room<T>(&self, attempt: impl Fn() -> Result<T>) -> Result<T> {
         match attempt() {
             Err(Error::NoSpace { .. }) if self.make_room() => attempt(),
             outcome => outcome,
@@ -99,9 +99,9 @@ fn has_holes(pool: &dyn Pool, record: &Record) -> Result<bool> {
 
 fn needs_attention(record: &Record, table: &MountTable) -> Result<bool> {
     match record.state {
-        State::Creating | State::Deleting => return Ok(true),
+        State::Creating | State::Deleting | State::Superseded { .. } => return Ok(true),
         State::Quarantined(_) => return Ok(record.quarantine_is_over()),
-        State::Ready => {}
+        State::Ready | State::Sealed | State::Incoming(_) => {}
     }
     if record.growing_to_bytes.is_some()
         || record.changing_to.is_some()
@@ -128,6 +128,10 @@ impl Volume<'_> {
             State::Creating | State::Deleting => self.finish_removal(),
             State::Quarantined(_) if self.record.quarantine_is_over() => self.destroy(),
             State::Quarantined(_) => Ok(()),
+            State::Superseded { .. } => self.supersede(),
+            State::Sealed | State::Incoming(_) => {
+                self.locked.release_if_abandoned(self.record.access)
+            }
             State::Ready => {
                 self.locked.release_if_abandoned(self.record.access)?;
                 self.settle_growth()?;

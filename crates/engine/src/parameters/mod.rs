@@ -99,7 +99,7 @@ impl Parameters {
     }
 
     /// Checks what no value shows by itself.
-    pub(crate) fn check(&self, has_filesystem: bool) -> Result<(), ParameterError> {
+    pub fn check(&self, has_filesystem: bool) -> Result<(), ParameterError> {
         let first_given = |keys: &[Key]| keys.iter().copied().find(|k| self.values.contains_key(k));
         if let Some(key) = first_given(&[Key::Uid, Key::Gid, Key::Mode])
             && !has_filesystem
@@ -122,7 +122,7 @@ impl Parameters {
     }
 
     /// The first key whose value, given or default, is not the same in both.
-    pub(crate) fn difference(&self, other: &Self) -> Option<Key> {
+    pub fn difference(&self, other: &Self) -> Option<Key> {
         KEYS.iter().map(|(key, ..)| *key).find(|key| self.get(*key) != other.get(*key))
     }
 
@@ -165,6 +165,27 @@ impl Parameters {
 
     pub(crate) fn filesystem(&self) -> Option<Filesystem> {
         parse_filesystem(&self.text(Key::FsType)?).ok()
+    }
+
+    /// Whether the volume follows its workload to other nodes.
+    pub fn is_availability(&self) -> bool {
+        self.text(Key::FailoverMode).as_deref() == Some("availability")
+    }
+
+    pub fn lost_after(&self) -> Duration {
+        self.duration(Key::LostAfter).unwrap_or(Duration::MAX)
+    }
+
+    pub fn fence_after(&self) -> Option<Duration> {
+        self.duration(Key::FenceAfter)
+    }
+
+    /// Those that are given of `lostAfter` and `fenceAfter`, which need no node to take effect.
+    #[must_use]
+    pub fn timeouts(&self) -> Self {
+        let mut values = self.values.clone();
+        values.retain(|key, _| matches!(key, Key::LostAfter | Key::FenceAfter));
+        Self { values, workload: BTreeMap::new() }
     }
 
     pub fn provisioning(&self) -> Provisioning {

@@ -2,6 +2,7 @@
 
 mod contents;
 mod device;
+pub(crate) mod ownership;
 mod record;
 pub(crate) mod stored;
 
@@ -42,12 +43,17 @@ impl Volume<'_> {
     pub fn commit(&mut self, change: impl FnOnce(&mut Record)) -> Result<()> {
         let mut next = self.record.clone();
         change(&mut next);
-        let records = self.pool().records();
-        let bytes = stored::encode(&next)
-            .map_err(|error| error.at(&records.path(self.id(), Document::Record)))?;
-        records.write(self.id(), Document::Record, &bytes)?;
+        self.write(&next)?;
         self.record = next;
         Ok(())
+    }
+
+    /// The lock covers every id that has this volume's key.
+    pub fn write(&self, record: &Record) -> Result<()> {
+        let records = self.pool().records();
+        let bytes = stored::encode(record)
+            .map_err(|error| error.at(&records.path(record.id, Document::Record)))?;
+        Ok(records.write(record.id, Document::Record, &bytes)?)
     }
 
     /// The storage, provided that all of it is there.

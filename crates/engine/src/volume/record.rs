@@ -7,7 +7,7 @@ use std::time::SystemTime;
 use holdfast_pools::VolumeId;
 
 use crate::parameters::Parameters;
-use crate::{Error, Filesystem, Result};
+use crate::{Arrival, Error, Filesystem, Result};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Record {
@@ -24,8 +24,10 @@ pub struct Record {
     pub created_with: Parameters,
     /// The orchestrator's names for the claim.
     pub workload: BTreeMap<String, String>,
-    /// Counts changes of owner.
+    /// Of the ownership under which it was last the current copy.
     pub epoch: u64,
+    /// An orchestrator keeps its ownership, so it is mounted only when that has confirmed it.
+    pub is_tracked: bool,
     /// Reserved for a claim that is not known to have taken it. The first mount ends this, so
     /// a provisional volume holds nobody's data.
     pub provisional: bool,
@@ -38,6 +40,13 @@ pub enum State {
     /// Nobody has been given the id yet.
     Creating,
     Ready,
+    /// The source of a move. Nothing changes it.
+    Sealed,
+    Incoming(Arrival),
+    /// On its way into quarantine, under another id.
+    Superseded {
+        kept_as: VolumeId,
+    },
     Quarantined(Quarantine),
     Deleting,
 }
@@ -86,7 +95,10 @@ impl Record {
         match self.state {
             State::Ready => Ok(()),
             State::Quarantined(_) => Err(Error::Quarantined(self.id)),
-            State::Creating | State::Deleting => Err(Error::NotFound(self.id.to_string())),
+            State::Sealed | State::Incoming(_) => Err(Error::Moving),
+            State::Creating | State::Deleting | State::Superseded { .. } => {
+                Err(Error::NotFound(self.id.to_string()))
+            }
         }
     }
 }

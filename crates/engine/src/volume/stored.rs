@@ -9,6 +9,7 @@ use holdfast_pools::versioned::{self, FormatError};
 use serde::{Deserialize, Serialize};
 
 use super::{Access, Contents, Quarantine, Record, State};
+use crate::Arrival;
 use crate::parameters::{Parameters, parse_filesystem};
 
 type Text = BTreeMap<String, String>;
@@ -29,6 +30,8 @@ struct StoredRecord {
     workload: Text,
     epoch: u64,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    tracked: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     provisional: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     growing_to_bytes: Option<u64>,
@@ -37,10 +40,13 @@ struct StoredRecord {
 }
 
 #[derive(Serialize, Deserialize)]
-#[serde(rename_all = "camelCase", deny_unknown_fields)]
+#[serde(rename_all = "camelCase", rename_all_fields = "camelCase", deny_unknown_fields)]
 enum StoredState {
     Creating,
     Ready,
+    Sealed,
+    Incoming { attempt: u32, copied_bytes: u64, total_bytes: u64 },
+    Superseded { kept_as: VolumeId },
     Quarantined { since: String, until: String, reason: String },
     Deleting,
 }
@@ -69,6 +75,11 @@ pub(crate) fn encode(record: &Record) -> Result<Vec<u8>, FormatError> {
                 until: time(*until),
                 reason: reason.clone(),
             },
+            State::Sealed => StoredState::Sealed,
+            &State::Incoming(Arrival { attempt, copied_bytes, total_bytes }) => {
+                StoredState::Incoming { attempt, copied_bytes, total_bytes }
+            }
+            &State::Superseded { kept_as } => StoredState::Superseded { kept_as },
             State::Deleting => StoredState::Deleting,
         },
         size_bytes: record.size_bytes,
@@ -83,6 +94,7 @@ pub(crate) fn encode(record: &Record) -> Result<Vec<u8>, FormatError> {
         created_with: record.created_with.to_text(),
         workload: record.workload.clone(),
         epoch: record.epoch,
+        tracked: record.is_tracked,
         provisional: record.provisional,
         growing_to_bytes: record.growing_to_bytes,
         changing_to: record.changing_to.as_ref().map(Parameters::to_text),
@@ -125,6 +137,11 @@ pub(crate) fn decode(id: VolumeId, bytes: &[u8]) -> Result<Record, FormatError> 
                 until: time(&until)?,
                 reason,
             }),
+            StoredState::Sealed => State::Sealed,
+            StoredState::Incoming { attempt, copied_bytes, total_bytes } => {
+                State::Incoming(Arrival { attempt, copied_bytes, total_bytes })
+            }
+            StoredState::Superseded { kept_as } => State::Superseded { kept_as },
             StoredState::Deleting => State::Deleting,
         },
         size_bytes: stored.size_bytes,
@@ -135,6 +152,7 @@ pub(crate) fn decode(id: VolumeId, bytes: &[u8]) -> Result<Record, FormatError> 
         created_with: parameters(&stored.created_with)?,
         workload: stored.workload,
         epoch: stored.epoch,
+        is_tracked: stored.tracked,
         provisional: stored.provisional,
         growing_to_bytes: stored.growing_to_bytes,
         changing_to: stored.changing_to.as_ref().map(parameters).transpose()?,
@@ -148,7 +166,10 @@ mod tests {
 
     const ID: &str = "3a6eb0790f39ac87-0badcafe-5f0c1b9e7d2a4c58b3e61a7f9d04c2e8";
     const READY: &str = include_str!("../../golden/format-1/record-changing.json");
-    const OTHERS: [&str; 4] = [
+    const OTHERS: [&str; 7] = [
+        include_str!("../../golden/format-1/record-sealed.json"),
+        include_str!("../../golden/format-1/record-incoming.json"),
+        include_str!("../../golden/format-1/record-superseded.json"),
         include_str!("../../golden/format-1/record-provisional.json"),
         include_str!("../../golden/format-1/record-creating.json"),
         include_str!("../../golden/format-1/record-quarantined.json"),

@@ -7,8 +7,11 @@ use std::fmt;
 use std::path::PathBuf;
 
 use rustix::fs::Mode;
+use rustix::io::Errno;
 
 use crate::mount::DetachedMount;
+use crate::step::unless;
+use crate::sys::{self, Request};
 use crate::{BlockDevice, Lock, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -108,6 +111,29 @@ pub fn probe(device: &BlockDevice) -> Result<Option<Superblock>> {
     let mut start = [0; 2048];
     device.read_start(&mut start)?;
     Ok(xfs::recognise(&start).or_else(|| ext4::recognise(&start)))
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Halt {
+    /// Syncs it, and makes its writers wait.
+    Freeze,
+    Thaw,
+    /// Makes its writers fail, also those that wait, until it is mounted anew.
+    ShutDown,
+}
+
+/// It may be so already.
+pub fn halt(mount: &DetachedMount, how: Halt) -> Result<()> {
+    let thaw = |root: &_| unless(&[Errno::INVAL], sys::request(root, Request::Thaw)).map(drop);
+    let halted = mount.with_root("freeze, thaw or shut down", |root| match how {
+        Halt::Freeze => unless(&[Errno::BUSY], sys::request(root, Request::Freeze)).map(drop),
+        Halt::Thaw => thaw(root),
+        Halt::ShutDown => sys::shut_down_filesystem(root).and_then(|()| thaw(root)),
+    });
+    // XFS fails every call once it has shut down.
+    halted.or_else(|error| {
+        if error.errno() == Some(Errno::IO) && how != Halt::Freeze { Ok(()) } else { Err(error) }
+    })
 }
 
 /// Gives a filesystem's root its owner and mode, durably.

@@ -5,6 +5,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use holdfast_cluster::link::{Authority, Identity, Peer};
+use k8s_openapi::ByteString;
+use k8s_openapi::api::admissionregistration::v1::MutatingWebhookConfiguration;
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use kube::{Api, Client};
 use serde_json::json;
@@ -12,7 +14,7 @@ use tokio::sync::watch;
 
 use crate::api;
 use crate::error::{Error, Result};
-use crate::names::{AUTHORITY_SECRET, TRUST_CONFIG_MAP, TRUST_KEY};
+use crate::names::{AUTHORITY_SECRET, CONTROLLER, TRUST_CONFIG_MAP, TRUST_KEY, WEBHOOKS};
 
 const LOOK_EVERY: Duration = Duration::from_secs(30);
 const RETRY_AFTER: Duration = Duration::from_secs(1);
@@ -27,17 +29,19 @@ pub async fn keep_authority(
     latest: watch::Sender<Option<Arc<Authority>>>,
 ) -> Infallible {
     let renew_after = lifetime.checked_div(3).unwrap_or_default();
+    let for_admission = [format!("{CONTROLLER}.{}.svc", client.default_namespace())];
     let mut signed_at = Instant::now();
     let mut refresh = async || -> Result<()> {
         let authority = read_or_make(client, lifetime).await?;
         let same = |known: &Arc<Authority>| known.certificate_pem() == authority.certificate_pem();
         let certificate = authority.certificate_pem().to_owned();
         if !latest.borrow().as_ref().is_some_and(same) || signed_at.elapsed() >= renew_after {
-            identity.replace(authority.credentials(Peer::Controller)?);
+            identity.replace(authority.credentials(Peer::Controller, &for_admission)?);
             latest.send_replace(Some(authority.into()));
             signed_at = Instant::now();
         }
-        publish(client, &certificate).await
+        publish(client, &certificate).await?;
+        publish_for_admission(client, &certificate).await
     };
     loop {
         let pause = refresh().await.map_or_else(
@@ -77,6 +81,30 @@ async fn publish(client: &Client, certificate: &str) -> Result<()> {
     if published.is_none_or(|published| published != certificate) {
         let changes = api::if_unchanged(&trust, json!({"data": {TRUST_KEY: certificate}}));
         api::patch(&config_maps, &trust, changes).await?;
+    }
+    Ok(())
+}
+
+/// The chart may have been installed without the webhook.
+async fn publish_for_admission(client: &Client, certificate: &str) -> Result<()> {
+    let (api, bundle) =
+        (Api::<MutatingWebhookConfiguration>::all(client.clone()), ByteString(certificate.into()));
+    let Some(configuration) = api.get_opt(WEBHOOKS).await? else { return Ok(()) };
+    let outdated = configuration
+        .webhooks
+        .iter()
+        .flatten()
+        .filter(|hook| hook.client_config.ca_bundle.as_ref() != Some(&bundle));
+    let hooks: Vec<_> = outdated
+        .map(|hook| json!({"name": hook.name, "clientConfig": {"caBundle": bundle}}))
+        .collect();
+    if !hooks.is_empty() {
+        api::patch(
+            &api,
+            &configuration,
+            api::if_unchanged(&configuration, json!({"webhooks": hooks})),
+        )
+        .await?;
     }
     Ok(())
 }

@@ -14,10 +14,10 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
-use super::memory::{Memory, Stopwatches};
 use super::queue::Next;
 use super::{AGENT_MAY_BE_AWAY_FOR, Loops};
 use crate::error::Result;
+use crate::memory::{Memory, Stopwatches};
 use crate::names::CONTROLLER;
 use crate::{api, quantity};
 

@@ -8,10 +8,10 @@ use kube::ResourceExt;
 use serde_json::{Value, json};
 use tonic::{Code, Status};
 
-use super::memory::Memory;
 use super::queue::Next;
 use super::{Bound, INFEASIBLE_FOR, Loops, conditions};
 use crate::error::Result;
+use crate::memory::Memory;
 use crate::{api, quantity};
 
 const RESIZING: &str = "Resizing";
@@ -59,7 +59,7 @@ fn state(name: Option<&str>) -> Value {
 
 impl Loops<'_> {
     pub(super) async fn expand(&self, key: &str) -> Result<Next> {
-        let Some(Bound { mut claim, volume, handle }) = self.read_bound(key).await? else {
+        let Some(Bound { mut claim, volume, handle, tenure }) = self.read_bound(key).await? else {
             return Ok(Next::Done);
         };
         let status = claim.status.clone().unwrap_or_default();
@@ -87,10 +87,12 @@ impl Loops<'_> {
             claim = self.announce_growth(&claim, target).await?;
         }
         self.expansion.has_failed.forget(&claim.uid());
-        let grown = match async { self.holder(&handle)?.expand(&handle, target).await }.await {
-            Ok(grown) => grown,
-            Err(status) => return self.record_failed_growth(&claim, target, status).await,
-        };
+        let grown =
+            match async { self.holder(tenure.as_ref()).await?.expand(&handle, target).await }.await
+            {
+                Ok(grown) => grown,
+                Err(status) => return self.record_failed_growth(&claim, target, status).await,
+            };
         if progress.state == "NodeResizeInfeasible" {
             self.expansion.infeasible.keep(claim.uid(), target, INFEASIBLE_FOR);
         }

@@ -4,16 +4,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use holdfast_cluster::Unroutable;
-use holdfast_csi::topology::{NODE_KEY, pool_key, pool_of_key};
+use holdfast_csi::topology::{pool_key, pool_of_key};
 use k8s_openapi::api::core::v1::Node;
 use kube::Api;
 use kube::api::Patch;
 use serde_json::json;
 
+use super::Loops;
 use super::queue::Next;
-use super::{Loops, events};
 use crate::api;
 use crate::error::Result;
+use crate::events;
 
 const LOOK_AGAIN_AFTER: Duration = Duration::from_secs(10);
 
@@ -48,7 +49,7 @@ impl Loops<'_> {
                     changes.insert(pool_key(pool), None);
                 }
                 // Until kubelet has registered the agent, no Pod should be sent there.
-                (None, false) if node.labels.contains_key(NODE_KEY) => {
+                (None, false) if node.has_agent() => {
                     changes.insert(pool_key(pool), Some("true"));
                 }
                 _ => {}

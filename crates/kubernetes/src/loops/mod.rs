@@ -3,11 +3,10 @@
 
 mod capacity;
 mod conditions;
-mod events;
+mod copies;
 mod expand;
-pub(crate) mod facts;
 mod labels;
-mod memory;
+mod lost;
 mod modify;
 mod orphans;
 mod provision;
@@ -16,22 +15,23 @@ mod reclaim;
 mod triggers;
 
 use std::convert::Infallible;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::{LocalBoxFuture, select_all};
 use holdfast_cluster::{Directory, Member, Unroutable};
-use holdfast_engine::VolumeId;
 use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
 use kube::{Api, Client, ResourceExt};
 use tonic::Status;
 
-use self::events::Events;
-use self::facts::{Attributes, Claim, Class, Node, Volume, WaitingPod};
-use self::memory::Stopwatches;
 use self::queue::Queue;
 use crate::Controller;
 use crate::error::Result;
+use crate::events::Events;
+use crate::facts::{Attributes, Claim, Class, Node, Volume, WaitingPod};
+use crate::failover::tenure::Tenure;
+use crate::memory::{Memory, Stopwatches};
 use crate::watch::Cache;
 
 /// Longer than an upgrade of an agent takes.
@@ -65,20 +65,24 @@ struct Queues {
     capacity: Queue,
     labels: Queue,
     orphans: Queue,
+    /// Its one key stands for all nodes.
+    owners: Queue,
+    lost: Queue,
 }
 
 struct Loops<'a> {
     controller: &'a Controller,
     directory: &'a Directory,
     client: &'a Client,
-    events: Events,
+    events: &'a Events,
     caches: Caches,
     queues: Queues,
     /// By node, since its agent could last be reached.
     absences: Stopwatches,
     provisioning: provision::State,
     capacity: capacity::State,
-    reclaiming: reclaim::State,
+    /// By name, the PVs of silent owners as they were last woken.
+    silent: Memory<String, Arc<Volume>>,
     expansion: expand::State,
     modification: modify::State,
     orphans: orphans::State,
@@ -86,8 +90,7 @@ struct Loops<'a> {
 
 type Forever<'a> = LocalBoxFuture<'a, Infallible>;
 
-pub async fn run(controller: &Controller, clients: &Clients) -> Infallible {
-    let (events, writing) = Events::new(clients.calls.clone());
+pub async fn run(controller: &Controller, clients: &Clients, events: &Events) -> Infallible {
     let loops = Loops {
         controller,
         directory: &controller.directory,
@@ -98,13 +101,13 @@ pub async fn run(controller: &Controller, clients: &Clients) -> Infallible {
         absences: Stopwatches::default(),
         provisioning: Default::default(),
         capacity: Default::default(),
-        reclaiming: Default::default(),
+        silent: Default::default(),
         expansion: Default::default(),
         modification: Default::default(),
         orphans: Default::default(),
     };
     let mut all = loops.triggers(&clients.watches);
-    all.extend([writing.boxed_local(), loops.work().boxed_local()]);
+    all.push(loops.work().boxed_local());
     select_all(all).await.0
 }
 
@@ -121,8 +124,18 @@ impl Loops<'_> {
             pods.filled(),
             offers.filled(),
         );
-        let Queues { provision, explain, reclaim, expand, modify, capacity, labels, orphans } =
-            &self.queues;
+        let Queues {
+            provision,
+            explain,
+            reclaim,
+            expand,
+            modify,
+            capacity,
+            labels,
+            orphans,
+            owners,
+            lost,
+        } = &self.queues;
         select_all([
             provision.run("provision", async |claim| self.provision(claim).await).boxed_local(),
             explain.run("explain", async |claim| self.explain_wait(claim).await).boxed_local(),
@@ -131,6 +144,9 @@ impl Loops<'_> {
             modify.run("modify", async |claim| self.modify(claim).await).boxed_local(),
             capacity.run("capacity", async |node| self.publish_capacity(node).await).boxed_local(),
             labels.run("labels", async |node| self.correct_labels(node).await).boxed_local(),
+            owners.run("owners", async |_| Ok(self.find_silent_owners())).boxed_local(),
+            lost.run("lost", async |volume| self.attend_to_silent_owner(volume).await)
+                .boxed_local(),
             orphans.run("orphans", async |node| self.sweep(node).await).boxed_local(),
         ])
         .await
@@ -153,20 +169,28 @@ impl Loops<'_> {
     /// A claim and its PV as they are now, if they are bound to each other and are Holdfast's.
     async fn read_bound(&self, key: &str) -> Result<Option<Bound>> {
         let Some(claim) = self.read_claim(key).await? else { return Ok(None) };
-        let name = claim.spec.as_ref().and_then(|spec| facts::named(&spec.volume_name));
+        let name = claim.spec.as_ref().and_then(|spec| crate::facts::named(&spec.volume_name));
         let Some(name) = name else { return Ok(None) };
         let Some(volume) = self.volume_api().get_opt(name).await? else { return Ok(None) };
         let holder = volume.spec.as_ref().and_then(|spec| spec.claim_ref.as_ref()?.uid.clone());
         let ours =
             Volume::of(&volume).filter(|ours| ours.phase == "Bound" && holder == claim.uid());
-        Ok(ours.map(|Volume { handle, .. }| Bound { claim, volume, handle }))
+        Ok(ours.map(|Volume { handle, tenure, .. }| Bound { claim, volume, handle, tenure }))
     }
 
-    fn holder(&self, handle: &str) -> std::result::Result<Member, Status> {
-        let id = VolumeId::parse(handle).ok_or_else(|| {
-            Status::not_found("the PV's volumeHandle is no id of a volume; write the PV anew")
-        })?;
-        Ok(self.directory.holder(id)?)
+    /// The agent that has the volume's current copy, ready for a change.
+    async fn holder(&self, tenure: Option<&Tenure>) -> std::result::Result<Member, Status> {
+        let unreadable = || {
+            Status::not_found(
+                "the PV's volumeHandle or annotations are not as Holdfast writes them; correct them",
+            )
+        };
+        let Tenure { id, ownership, timeouts, is_movable, .. } = tenure.ok_or_else(unreadable)?;
+        let holder = self.directory.holder_of_pool(ownership.pool)?;
+        if *is_movable {
+            holder.settle(*id, *ownership, timeouts).await?;
+        }
+        Ok(holder)
     }
 
     /// A node's agent. Or else why there is none, and how much longer that is no cause to act.
@@ -181,4 +205,5 @@ struct Bound {
     claim: PersistentVolumeClaim,
     volume: PersistentVolume,
     handle: String,
+    tenure: Option<Tenure>,
 }

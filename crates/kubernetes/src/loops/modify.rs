@@ -1,17 +1,21 @@
 //! Applying the VolumeAttributesClass that a claim names.
 
+use std::collections::BTreeMap;
+
 use holdfast_cluster::is_uncertain;
+use holdfast_engine::parameters::{ParameterError, Parameters};
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use kube::ResourceExt;
 use serde_json::{Value, json};
 use tonic::{Code, Status};
 
-use super::facts::{Attributes, named};
-use super::memory::Memory;
 use super::queue::Next;
 use super::{Bound, INFEASIBLE_FOR, Loops, conditions};
 use crate::api;
 use crate::error::Result;
+use crate::facts::{Attributes, named};
+use crate::failover::tenure::{self, CHANGED_PARAMETERS};
+use crate::memory::Memory;
 
 const MODIFYING: &str = "ModifyingVolume";
 const MODIFY_ERROR: &str = "ModifyVolumeError";
@@ -20,7 +24,7 @@ const FAILED: &str = "VolumeModifyFailed";
 #[derive(Default)]
 pub struct State {
     /// By claim UID: the class that was refused, as it was then.
-    infeasible: Memory<Option<String>, std::rc::Rc<Attributes>>,
+    infeasible: Memory<Option<String>, std::sync::Arc<Attributes>>,
     /// Claims whose last attempt is known to have ended.
     has_failed: Memory<Option<String>, ()>,
 }
@@ -69,10 +73,10 @@ impl Loops<'_> {
         self.modification.has_failed.forget(&claim.uid());
         let applied = async {
             let changes = attributes.0.as_ref().map_err(Status::invalid_argument)?;
-            self.holder(&bound.handle)?.modify(&bound.handle, changes).await
+            self.apply(&bound, changes).await
         };
         match applied.await {
-            Ok(()) => self.record_change(&bound, target).await,
+            Ok(parameters) => self.record_change(&bound, target, &parameters).await,
             Err(status) => {
                 if status.code() == Code::InvalidArgument {
                     self.modification.infeasible.keep(claim.uid(), attributes, INFEASIBLE_FOR);
@@ -80,6 +84,28 @@ impl Loops<'_> {
                 self.record_failed_change(claim, status).await
             }
         }
+    }
+
+    /// Gives the volume's parameters as they now are.
+    async fn apply(
+        &self,
+        bound: &Bound,
+        changes: &BTreeMap<String, String>,
+    ) -> std::result::Result<Parameters, Status> {
+        let invalid = |error: ParameterError| Status::invalid_argument(error.to_string());
+        let (before, parsed) = (
+            tenure::parameters(&bound.volume).unwrap_or_default(),
+            Parameters::parse_changes(changes).map_err(invalid)?,
+        );
+        let after = before.overlaid_with(&parsed);
+        let is_silent = bound.tenure.as_ref().is_some_and(|tenure| tenure.silent_since.is_some());
+        // The timeouts are the controller's to act on, and the owner learns them when it is back.
+        if is_silent && after.difference(&before.overlaid_with(&parsed.timeouts())).is_none() {
+            after.timeouts().check(true).map_err(invalid)?;
+        } else {
+            self.holder(bound.tenure.as_ref()).await?.modify(&bound.handle, changes).await?;
+        }
+        Ok(after)
     }
 
     async fn write_status(&self, claim: &PersistentVolumeClaim, status: Value) -> Result<()> {
@@ -111,13 +137,13 @@ impl Loops<'_> {
         &self,
         Bound { claim, volume, .. }: &Bound,
         target: &str,
+        parameters: &Parameters,
     ) -> Result<Next> {
-        api::patch(
-            &self.volume_api(),
-            volume,
-            json!({"spec": {"volumeAttributesClassName": target}}),
-        )
-        .await?;
+        let changes = json!({
+            "metadata": {"annotations": {CHANGED_PARAMETERS: serde_json::to_string(&parameters.to_text())?}},
+            "spec": {"volumeAttributesClassName": target},
+        });
+        api::patch(&self.volume_api(), volume, changes).await?;
         // Read again for its conditions, one of which is new.
         let now = self.claim_api(claim).get(&claim.name_any()).await?;
         if now.uid() == claim.uid() {

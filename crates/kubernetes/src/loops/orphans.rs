@@ -1,6 +1,6 @@
-//! Volumes that no PV names.
+//! A node's volumes, held against the PVs.
 //!
-//! One that is still provisional was never handed to a claim or mounted, and goes into
+//! One with no PV that is still provisional was never handed to a claim or mounted, and goes into
 //! quarantine after a grace period. Any other may hold data, and is kept.
 
 use std::cell::RefCell;
@@ -11,11 +11,13 @@ use std::time::Duration;
 use holdfast_cluster::Member;
 use holdfast_cluster::peer::VolumeReport;
 
-use super::facts::{Volume, named};
+use super::Loops;
 use super::provision::volume_name;
 use super::queue::Next;
-use super::{Loops, events};
 use crate::error::Result;
+use crate::events;
+use crate::facts::{Volume, named};
+use crate::failover::debts;
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 const SHORTEST_PAUSE: Duration = Duration::from_secs(2);
@@ -34,24 +36,43 @@ impl Loops<'_> {
         };
         let grace = self.controller.settings.orphan_grace_period;
         let mut volumes = member.inventory(false).await?;
-        // Volumes that were made by hand are their maker's business.
-        volumes.retain(|volume| volume.state == "ready" && !volume.claim_name.is_empty());
+        volumes.retain(|volume| ["ready", "sealed", "incoming"].contains(&volume.state.as_str()));
         let ids: HashSet<_> = volumes.iter().map(|volume| &volume.id).collect();
         let objects = self.caches.volumes.select(|object| ids.contains(&object.handle));
-        let referenced: HashSet<_> = objects.iter().map(|(_, object)| &object.handle).collect();
+        let objects: HashMap<_, _> =
+            objects.iter().map(|(name, object)| (&object.handle, (name, object))).collect();
+        let debts = if ids.iter().all(|id| objects.contains_key(id)) {
+            Default::default()
+        } else {
+            debts::read(self.client).await?
+        };
         let (mut kept, mut outcome) = (Vec::new(), Ok(()));
         for volume in &volumes {
-            let is_old = volume.age_seconds > grace.as_secs();
-            match (referenced.contains(&volume.id), volume.provisional) {
-                (true, true) => {
-                    outcome = outcome.and(member.confirm(&volume.id).await.map_err(Into::into))
+            // Volumes that were made by hand are their maker's business.
+            let is_overdue = volume.age_seconds > grace.as_secs() && !volume.claim_name.is_empty();
+            outcome = outcome.and(match objects.get(&volume.id) {
+                Some(_) if volume.provisional => {
+                    member.confirm(&volume.id).await.map_err(Into::into)
                 }
-                (false, true) if is_old => {
-                    outcome = outcome.and(self.quarantine_if_unwanted(&member, volume).await)
+                Some((name, object)) => {
+                    match object.tenure.as_ref().filter(|tenure| tenure.is_movable) {
+                        Some(tenure) => self.settle_copy(&member, volume, name, tenure).await,
+                        None => Ok(()),
+                    }
                 }
-                (false, false) if is_old => kept.push(volume),
-                _ => {}
-            }
+                None if debts.contains_key(&volume.id)
+                    || (volume.state == "incoming" && volume.idle_seconds > grace.as_secs()) =>
+                {
+                    member.forsake(&volume.id).await.map_err(Into::into)
+                }
+                None if is_overdue && volume.provisional => {
+                    self.quarantine_if_unwanted(&member, volume).await
+                }
+                None => {
+                    kept.extend(is_overdue.then_some(volume));
+                    Ok(())
+                }
+            });
         }
         self.note_kept(node, kept);
         outcome.map(|()| Next::After(grace.clamp(SHORTEST_PAUSE, LONGEST_PAUSE)))

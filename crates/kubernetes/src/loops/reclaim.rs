@@ -1,27 +1,21 @@
 //! Deleting the volumes of released PVs, and the finalizer that keeps a PV until then.
 
-use holdfast_cluster::Unroutable;
-use holdfast_csi::topology::pool_key;
+use holdfast_cluster::handover::Liveness;
 use holdfast_engine::VolumeId;
 use k8s_openapi::api::core::v1::PersistentVolume;
 use kube::ResourceExt;
-use kube::api::{DeleteParams, Preconditions};
+use kube::api::DeleteParams;
 use serde_json::json;
 use tonic::Status;
 
 use super::Loops;
-use super::facts::Volume;
-use super::memory::Stopwatches;
 use super::queue::Next;
 use crate::api;
 use crate::error::Result;
+use crate::facts::Volume;
+use crate::failover::tenure::Tenure;
+use crate::failover::{debts, liveness};
 use crate::names::FINALIZER;
-
-#[derive(Default)]
-pub struct State {
-    /// By PV, since no node has had its pool.
-    homeless: Stopwatches,
-}
 
 #[derive(Debug, PartialEq)]
 pub enum Step {
@@ -66,10 +60,7 @@ impl Loops<'_> {
                     self.events.warning(&object, "VolumeFailedDelete", status.message())
                 };
                 self.destroy(&object, &volume.handle).await.inspect_err(failed)?;
-                let preconditions =
-                    Some(Preconditions { uid: object.uid(), resource_version: None });
-                api.delete_opt(name, &DeleteParams { preconditions, ..DeleteParams::default() })
-                    .await?;
+                api::delete(&api, &object, DeleteParams::default()).await?;
                 if !volume.has_finalizer {
                     return Ok(Next::Done);
                 }
@@ -99,26 +90,22 @@ impl Loops<'_> {
                  set this PV's reclaim policy to Retain and delete it"
             )));
         }
-        let has_label = |pool| {
-            !self.caches.nodes.select(|node| node.labels.contains_key(&pool_key(pool))).is_empty()
-        };
-        match self.directory.holder(id) {
-            Err(Unroutable::NoPool(pool)) if !has_label(pool) => {
-                if self.reclaiming.homeless.read(&name)
-                    < self.controller.settings.orphan_grace_period
-                {
-                    return Err(Unroutable::NoPool(pool).into());
-                }
-                let message = "no node has the volume's pool any more, so only the PV is removed; \
-                               if the disks return, the volume is reported as having no PV";
-                self.events.warning(object, "VolumeAbandoned", message);
-                Ok(())
-            }
-            holder => {
-                self.reclaiming.homeless.reset(&name);
-                holder?.delete(handle).await
-            }
+        let tenure = Tenure::of(object).ok_or_else(|| {
+            Status::failed_precondition("the PV's annotations cannot be read; correct them")
+        })?;
+        let is_lost = tenure.silent_since.is_some()
+            && liveness::observe(self.client, self.directory, object, &tenure).await?
+                == Liveness::Lost;
+        // A node that was away at a change of owner has a copy too.
+        if is_lost || tenure.ownership.epoch > 1 {
+            debts::record(self.client, handle).await?;
         }
+        if is_lost {
+            let message = "its node is lost, so deleting its storage is skipped; if that returns, it goes into quarantine";
+            self.events.warning(object, "VolumeAbandoned", message);
+            return Ok(());
+        }
+        self.directory.holder_of_pool(tenure.ownership.pool)?.delete(handle).await
     }
 }
 
@@ -136,6 +123,7 @@ mod tests {
                 let volume = Volume {
                     handle: String::new(),
                     claim: None,
+                    tenure: None,
                     phase: phase.into(),
                     is_ours_to_delete,
                     has_finalizer,

@@ -10,8 +10,8 @@ use kube::runtime::watcher::Config;
 use kube::{Api, Client};
 
 use super::capacity::Offer;
-use super::facts::{Attributes, Claim, Class, Node, Volume, WaitingPod};
 use super::{Caches, Forever, Loops, reclaim};
+use crate::facts::{Attributes, Claim, Class, Node, Volume, WaitingPod};
 
 /// Time for the scheduler to place a Pod, before its wait needs explaining.
 const EXPLAIN_AFTER: Duration = Duration::from_secs(2);
@@ -26,6 +26,7 @@ impl Loops<'_> {
                 self.queues.reclaim.add(name);
             }
             self.note_pv(name);
+            self.wake_owners();
             if let Some((key, claim)) =
                 volume.claim.as_ref().and_then(|key| Some((key, claims.get(key)?)))
             {
@@ -38,6 +39,8 @@ impl Loops<'_> {
         };
         let on_attributes = |_: &str, _: &Attributes| self.wake_claims(|_| true);
         let on_node = |name: &str, _: &Node| {
+            self.silent.clear();
+            self.wake_owners();
             self.queues.labels.add(name);
             self.queues.capacity.add(name);
         };
@@ -63,6 +66,11 @@ impl Loops<'_> {
                 .boxed_local(),
             self.follow_agents().boxed_local(),
         ]
+    }
+
+    /// Not at once, since it looks at every PV.
+    fn wake_owners(&self) {
+        self.queues.owners.add_after("all", Duration::from_millis(300));
     }
 
     fn wake_claim(&self, key: &str, claim: &Claim) {
@@ -106,6 +114,7 @@ impl Loops<'_> {
                 let pools: Vec<_> =
                     member.state.pools.iter().map(|pool| pool.uuid.clone()).collect();
                 if known_pools.insert(node.clone(), pools.clone()) != Some(pools) {
+                    self.wake_owners();
                     self.queues.orphans.add(&node);
                     self.queues.labels.add(&node);
                     for label in member.pools().map(pool_key) {

@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use super::{Overview, VolumeRow, rows};
 use crate::error::{Error, Result};
-use crate::loops::facts::{Attributes, claims_of, named};
+use crate::facts::{Attributes, claims_of, named};
 use crate::names::SELECTED_NODE;
 use crate::{api, quantity};
 
@@ -28,7 +28,11 @@ pub struct Description {
 }
 
 impl Overview {
-    pub async fn describe(&self, namespace: Option<&str>, name: &str) -> Result<Description> {
+    pub(super) async fn claim(
+        &self,
+        namespace: Option<&str>,
+        name: &str,
+    ) -> Result<PersistentVolumeClaim> {
         let namespace = namespace.unwrap_or(self.0.default_namespace());
         let missing = || Error::NoSuchClaim { namespace: namespace.into(), name: name.into() };
         // Both become parts of a URL.
@@ -42,7 +46,11 @@ impl Overview {
             return Err(missing());
         }
         let claims = Api::<PersistentVolumeClaim>::namespaced(self.0.clone(), namespace);
-        let claim = claims.get_opt(name).await?.ok_or_else(missing)?;
+        claims.get_opt(name).await?.ok_or_else(missing)
+    }
+
+    pub async fn describe(&self, namespace: Option<&str>, name: &str) -> Result<Description> {
+        let claim = self.claim(namespace, name).await?;
         let (spec, status) =
             (claim.spec.clone().unwrap_or_default(), claim.status.clone().unwrap_or_default());
         let (report, mut reasons) = match self.report().await {
@@ -75,7 +83,7 @@ impl Overview {
             reasons.extend(named(&spec.volume_attributes_class_name).map(Attributes::missing));
         }
         Ok(Description {
-            namespace: namespace.to_owned(),
+            namespace: claim.namespace().unwrap_or_default(),
             claim: claim.name_any(),
             phase: status.phase.unwrap_or_default(),
             storage_class: spec.storage_class_name,

@@ -3,6 +3,7 @@
 //! Programs rely on these types as JSON: fields may be added, never changed or removed.
 
 mod claim;
+mod departure;
 mod rows;
 
 use std::path::PathBuf;
@@ -16,6 +17,7 @@ use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Api, Client, Config, Resource, ResourceExt};
 
 pub use self::claim::Description;
+pub use self::departure::{Prospect, Remaining, Stranded};
 pub use self::rows::{PoolRow, VolumeRow};
 use crate::api;
 use crate::error::{Error, Result};

@@ -8,7 +8,7 @@ use k8s_openapi::api::core::v1::PersistentVolume;
 use kube::ResourceExt;
 use serde::Serialize;
 
-use crate::loops::facts::Volume;
+use crate::facts::Volume;
 use crate::quantity;
 
 #[derive(Default, Serialize)]
@@ -58,6 +58,9 @@ impl PoolRow {
 #[serde(rename_all = "camelCase")]
 pub struct VolumeRow {
     pub id: String,
+    /// The pool that has its current copy.
+    #[serde(skip)]
+    owner: Option<uuid::Uuid>,
     pub namespace: Option<String>,
     pub claim: Option<String>,
     pub persistent_volume: Option<String>,
@@ -81,10 +84,12 @@ pub struct VolumeRow {
 impl VolumeRow {
     /// As it stays if no agent reports the volume.
     pub(super) fn of_object(object: &PersistentVolume) -> Option<Self> {
-        let (Volume { handle, phase, .. }, spec) = (Volume::of(object)?, object.spec.as_ref()?);
+        let (Volume { handle, phase, tenure, .. }, spec) =
+            (Volume::of(object)?, object.spec.as_ref()?);
         let claim = spec.claim_ref.clone().unwrap_or_default();
         Some(Self {
             id: handle,
+            owner: tenure.map(|tenure| tenure.ownership.pool),
             namespace: claim.namespace,
             claim: claim.name,
             persistent_volume: Some(object.name_any()),
@@ -122,20 +127,27 @@ impl VolumeRow {
     }
 }
 
-/// The rows of the PVs by claim, and then a row for each volume that has no PV.
+/// The rows of the PVs by claim, and then a row for each other volume or copy.
 pub(super) fn join(mut rows: Vec<VolumeRow>, nodes: &[NodeReport]) -> Vec<VolumeRow> {
     let reported =
         || nodes.iter().flat_map(|node| node.volumes.iter().map(move |volume| (node, volume)));
-    let by_id: HashMap<_, _> = reported().map(|found| (&found.1.id, found)).collect();
-    let with_pv: HashSet<_> = rows.iter().map(|row| row.id.clone()).collect();
+    let mut copies: HashMap<_, Vec<_>> = HashMap::new();
+    reported().for_each(|found| copies.entry(&found.1.id).or_default().push(found));
     rows.sort_by(|one, other| (&one.namespace, &one.claim).cmp(&(&other.namespace, &other.claim)));
-    let complete = |row: VolumeRow| match by_id.get(&row.id) {
-        Some((node, volume)) => row.with(node, volume),
-        None => row,
+    let mut with_pv = HashSet::new();
+    let mut complete = |row: VolumeRow| {
+        let is_owner =
+            |node: &NodeReport| node.pools.iter().any(|pool| pool.uuid.parse().ok() == row.owner);
+        match copies.get(&row.id).into_iter().flatten().find(|(node, _)| is_owner(node)) {
+            Some((node, volume)) => {
+                with_pv.insert((&node.name, &volume.id));
+                row.with(node, volume)
+            }
+            None => row,
+        }
     };
-    let others = reported().filter(|(_, volume)| !with_pv.contains(&volume.id));
-    rows.into_iter()
-        .map(complete)
-        .chain(others.map(|(node, volume)| VolumeRow::default().with(node, volume)))
-        .collect()
+    let mut rows: Vec<_> = rows.into_iter().map(&mut complete).collect();
+    let others = reported().filter(|(node, volume)| !with_pv.contains(&(&node.name, &volume.id)));
+    rows.extend(others.map(|(node, volume)| VolumeRow::default().with(node, volume)));
+    rows
 }

@@ -99,6 +99,11 @@ impl FilePool {
         self.find(id)?.ok_or_else(|| PoolError::StorageMissing { pool: self.spec.name.clone() })
     }
 
+    fn sync_image_directories(&self) -> Result<()> {
+        files::sync(&image_directory(self.directory(), Provisioning::Thick))?;
+        Ok(files::sync(&image_directory(self.directory(), Provisioning::Thin))?)
+    }
+
     fn reserve(&self, path: &Path, length: u64) -> Result<()> {
         match image::reserve(path, length) {
             Err(error) if error.is_out_of_space() => {
@@ -265,19 +270,23 @@ impl Pool for FilePool {
         if file.provisioning == Provisioning::Thin {
             files::rename(&file.path, &image_path(self.directory(), id, Provisioning::Thick))?;
         }
-        files::sync(&image_directory(self.directory(), Provisioning::Thick))?;
-        Ok(files::sync(&image_directory(self.directory(), Provisioning::Thin))?)
+        self.sync_image_directories()
     }
 
     fn free(&self, id: VolumeId, _: bool) -> Result<()> {
         if let Some(file) = self.find(id)? {
             files::remove_file(&file.path)?;
         }
-        for provisioning in [Provisioning::Thick, Provisioning::Thin] {
-            files::sync(&image_directory(self.directory(), provisioning))?;
-        }
+        self.sync_image_directories()?;
         self.records.keep_spare();
         Ok(())
+    }
+
+    fn rename(&self, id: VolumeId, new: VolumeId) -> Result<()> {
+        if let Some(file) = self.find(id)? {
+            files::rename(&file.path, &image_path(self.directory(), new, file.provisioning))?;
+        }
+        self.sync_image_directories()
     }
 
     fn erase(&self, id: VolumeId) -> Result<()> {

@@ -318,6 +318,16 @@ impl Pool for LvmPool {
         Ok(files::remove_file(&self.unzeroed_mark(id))?)
     }
 
+    fn rename(&self, id: VolumeId, new: VolumeId) -> Result<()> {
+        let (mut group, name) = (self.group()?, names::volume(id));
+        group.refresh()?;
+        if group.layout.volumes.contains_key(&name) {
+            group.deactivate(&name)?;
+            group.change("lvrename", &[&group.path_of(&name), &names::volume(new)])?;
+        }
+        Ok(())
+    }
+
     fn erase(&self, id: VolumeId) -> Result<()> {
         let (device, volume) = self.bring_up(id)?;
         Ok(if volume.is_thin { device.discard() } else { device.zero(0, HEAD_BYTES as u64) }?)

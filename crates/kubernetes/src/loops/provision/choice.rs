@@ -16,8 +16,8 @@ use super::order::Order;
 use crate::api;
 use crate::error::Result;
 use crate::loops::Loops;
-use crate::loops::memory::Memory;
 use crate::loops::queue::Next;
+use crate::memory::Memory;
 use crate::names::SELECTED_NODE;
 
 const LOOK_AGAIN_AFTER: Duration = Duration::from_secs(10);
@@ -118,7 +118,11 @@ impl Loops<'_> {
         let fitting =
             verdicts.iter().filter_map(|(node, verdict)| Some((node, *verdict.as_ref().ok()?)));
         let best = fitting.max_by_key(|(node, room)| {
-            let is_open = self.caches.nodes.get(node).is_some_and(|node| node.takes_any_pod);
+            let is_open = self
+                .caches
+                .nodes
+                .get(node)
+                .is_some_and(|node| !node.is_tainted && !node.is_cordoned);
             (is_open, room.saturating_sub(sent_to(node)))
         });
         let Some((node, _)) = best else {

@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::HashSet;
-use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use kube::api::ListParams;
@@ -11,9 +11,9 @@ use kube::{Api, ResourceExt};
 use super::order::Order;
 use crate::api;
 use crate::error::Result;
+use crate::facts::WaitingPod;
 use crate::loops::Loops;
-use crate::loops::facts::WaitingPod;
-use crate::loops::memory::Stopwatches;
+use crate::memory::Stopwatches;
 use crate::watch::key_of;
 
 /// The scheduler marks a Pod's claims one by one, and may fail halfway.
@@ -63,7 +63,7 @@ impl Loops<'_> {
         Some(Turn { claims, busy })
     }
 
-    pub(super) fn pods_waiting_for(&self, claim: &str) -> Vec<Rc<WaitingPod>> {
+    pub(super) fn pods_waiting_for(&self, claim: &str) -> Vec<Arc<WaitingPod>> {
         let pods = self.caches.pods.select(|pod| pod.claims.iter().any(|key| key == claim));
         pods.into_iter().map(|(_, pod)| pod).collect()
     }
@@ -87,10 +87,10 @@ impl Loops<'_> {
             pods = self.read_pods_waiting_for(key, order).await?;
         }
         if pods.is_empty() {
-            pods.push(Rc::new(WaitingPod { claims: vec![key.to_owned()] }));
+            pods.push(Arc::new(WaitingPod { claims: vec![key.to_owned()] }));
         }
         let node = order.selected_node();
-        let split = |pod: &Rc<WaitingPod>| -> (Vec<_>, Vec<_>) {
+        let split = |pod: &Arc<WaitingPod>| -> (Vec<_>, Vec<_>) {
             let orders = pod.claims.iter().filter_map(|key| self.order(key)?.ok());
             orders
                 .filter(|other| other.class.waits_for_a_pod == order.class.waits_for_a_pod)
@@ -116,11 +116,15 @@ impl Loops<'_> {
     }
 
     /// The watch of Pods may lag behind that of claims.
-    async fn read_pods_waiting_for(&self, key: &str, order: &Order) -> Result<Vec<Rc<WaitingPod>>> {
+    async fn read_pods_waiting_for(
+        &self,
+        key: &str,
+        order: &Order,
+    ) -> Result<Vec<Arc<WaitingPod>>> {
         let pods =
             Api::namespaced(self.client.clone(), &order.claim.namespace().unwrap_or_default());
         let uses_claim = |pod: &WaitingPod| pod.claims.iter().any(|claim| claim == key);
         let waiting = ListParams::default().fields(WaitingPod::SELECTOR);
-        api::list(&pods, waiting, |pod| WaitingPod::of(pod).filter(uses_claim).map(Rc::new)).await
+        api::list(&pods, waiting, |pod| WaitingPod::of(pod).filter(uses_claim).map(Arc::new)).await
     }
 }

@@ -12,16 +12,18 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use holdfast_cluster::Member;
 use holdfast_csi::v1::Volume;
+use holdfast_engine::VolumeId;
 use kube::ResourceExt;
 use kube::api::PostParams;
 use tonic::Code;
 
 pub(super) use self::order::volume_name;
 use self::order::{Order, Unfit};
-use super::memory::Memory;
 use super::queue::Next;
-use super::{INFEASIBLE_FOR, Loops, facts};
+use super::{INFEASIBLE_FOR, Loops};
 use crate::error::{Error, Result};
+use crate::facts;
+use crate::memory::Memory;
 
 const FAILED: &str = "ProvisioningFailed";
 const AGENT_RETRY: Duration = Duration::from_secs(1);
@@ -101,7 +103,9 @@ impl Loops<'_> {
             member.reserve(orders.iter().map(|order| order.request.clone()).collect()).await?;
         // A PV for another node's volume would let this claim mount it, and delete it.
         let is_its_own = |volume: &Volume| {
-            self.holder(&volume.volume_id).is_ok_and(|holder| holder.node == member.node)
+            VolumeId::parse(&volume.volume_id).is_some_and(|id| {
+                self.directory.holder(id).is_ok_and(|holder| holder.node == member.node)
+            })
         };
         if volumes.len() != orders.len() || !volumes.iter().all(is_its_own) {
             return Err(tonic::Status::unavailable(format!(

@@ -1,9 +1,10 @@
 //! From a claim and its class to the request for a volume, and from the volume to its PV.
 
 use std::collections::BTreeMap;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use holdfast_csi::DRIVER_NAME;
+use holdfast_csi::owner::LEDGER_KEY;
 use holdfast_csi::v1::volume_capability::access_mode::Mode;
 use holdfast_csi::v1::volume_capability::{AccessMode, AccessType, BlockVolume, MountVolume};
 use holdfast_csi::v1::{CapacityRange, CreateVolumeRequest, Topology, Volume, VolumeCapability};
@@ -15,7 +16,8 @@ use k8s_openapi::api::core::v1::{
 use kube::{Resource, ResourceExt};
 use serde_json::json;
 
-use crate::loops::facts::{Attributes, Class, named};
+use crate::facts::{Attributes, Class, named};
+use crate::failover::tenure::PARAMETERS;
 use crate::names::{FINALIZER, PROVISIONED_BY, SELECTED_NODE};
 use crate::quantity;
 
@@ -34,19 +36,20 @@ pub enum Unfit {
 
 pub struct Order {
     pub claim: PersistentVolumeClaim,
-    pub class: Rc<Class>,
+    pub class: Arc<Class>,
     pub bytes: u64,
     /// The class's, with those of the VolumeAttributesClass over them.
     pub parameters: BTreeMap<String, String>,
     pub request: CreateVolumeRequest,
     access: Access,
+    is_movable: bool,
 }
 
 impl Order {
     pub fn new(
         claim: &PersistentVolumeClaim,
-        class: Rc<Class>,
-        attributes: impl Fn(&str) -> Option<Rc<Attributes>>,
+        class: Arc<Class>,
+        attributes: impl Fn(&str) -> Option<Arc<Attributes>>,
     ) -> Result<Self, Unfit> {
         let spec = claim.spec.clone().unwrap_or_default();
         refuse_unsupported(&spec)?;
@@ -82,7 +85,15 @@ impl Order {
             .map_err(|status| Unfit::Invalid(status.message().to_owned()))?;
         let (access, parameters) =
             (read.access.settle(&read.parameters), read.parameters.to_text());
-        Ok(Self { claim: claim.clone(), class, bytes, parameters, request, access })
+        Ok(Self {
+            claim: claim.clone(),
+            class,
+            bytes,
+            parameters,
+            request,
+            access,
+            is_movable: read.parameters.is_availability(),
+        })
     }
 
     pub fn selected_node(&self) -> Option<&str> {
@@ -101,6 +112,9 @@ impl Order {
             json!({"matchExpressions": place.segments.iter().map(rule).collect::<Vec<_>>()})
         };
         let terms: Vec<_> = volume.accessible_topology.iter().map(term).collect();
+        let mut attributes = volume.volume_context.clone();
+        attributes.insert(PARAMETERS.to_owned(), serde_json::to_string(&self.parameters)?);
+        attributes.extend(self.is_movable.then(|| (LEDGER_KEY.to_owned(), volume_name(claim))));
         serde_json::from_value(json!({
             "metadata": {
                 "name": volume_name(claim),
@@ -124,9 +138,9 @@ impl Order {
                     "driver": DRIVER_NAME,
                     "volumeHandle": volume.volume_id,
                     "fsType": (self.access != Access::Block).then(|| self.access.name()),
-                    "volumeAttributes": volume.volume_context,
+                    "volumeAttributes": attributes,
                 },
-                "nodeAffinity": {"required": {"nodeSelectorTerms": terms}},
+                "nodeAffinity": (!self.is_movable).then(|| json!({"required": {"nodeSelectorTerms": terms}})),
             },
         }))
     }
@@ -210,14 +224,19 @@ mod tests {
         let volume = Volume {
             capacity_bytes: 1 << 30,
             volume_id: source.volume_handle,
-            volume_context: source.volume_attributes.unwrap().into_iter().collect(),
+            volume_context: source
+                .volume_attributes
+                .unwrap()
+                .into_iter()
+                .filter(|(key, _)| key != PARAMETERS)
+                .collect(),
             accessible_topology: vec![Topology {
                 segments: [(holdfast_csi::topology::pool_key(pool), "true".into())].into(),
             }],
             content_source: None,
         };
         assert_eq!(order(json!({})).unwrap().persistent_volume(&volume).unwrap(), golden);
-        assert!(crate::loops::facts::Volume::of(&golden).unwrap().is_ours_to_delete);
+        assert!(crate::facts::Volume::of(&golden).unwrap().is_ours_to_delete);
     }
 
     #[test]

@@ -36,6 +36,10 @@ impl<K: Eq + Hash, V: Clone> Memory<K, V> {
         self.recall(key).map(|(value, _)| value)
     }
 
+    pub fn clear(&self) {
+        self.0.borrow_mut().clear();
+    }
+
     pub fn forget(&self, key: &K) {
         self.0.borrow_mut().remove(key);
     }

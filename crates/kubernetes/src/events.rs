@@ -12,9 +12,9 @@ use kube::{Api, Client};
 use serde_json::json;
 use tokio::sync::mpsc;
 
-use super::memory::Memory;
 use crate::api::{self, Object};
 use crate::error::Result;
+use crate::memory::Memory;
 
 const MOST_WAITING: usize = 2048;
 const MOST_MESSAGE_LETTERS: usize = 1000;
@@ -29,6 +29,7 @@ pub struct Note {
     message: String,
 }
 
+#[derive(Clone)]
 pub struct Events(mpsc::Sender<Note>);
 
 impl Events {
@@ -58,6 +59,22 @@ impl Events {
             tracing::debug!(reason, "too many events are waiting; one is dropped");
         }
     }
+}
+
+/// Returns once it is stored.
+pub async fn warn_now(
+    client: &Client,
+    subject: &impl Object,
+    reason: &'static str,
+    message: String,
+) -> Result<()> {
+    write(
+        client,
+        &Note { subject: subject.object_ref(&()), kind: "Warning", reason, message },
+        None,
+    )
+    .await
+    .map(drop)
 }
 
 /// The last event about an object for a reason.

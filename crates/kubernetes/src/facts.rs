@@ -3,10 +3,13 @@
 use std::collections::BTreeMap;
 
 use holdfast_csi::DRIVER_NAME;
+use holdfast_csi::topology::NODE_KEY;
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::api::storage::v1::{StorageClass, VolumeAttributesClass};
+use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 
+use crate::failover::tenure::Tenure;
 use crate::names::{FINALIZER, PROVISIONED_BY};
 use crate::quantity;
 
@@ -71,6 +74,7 @@ pub fn named(name: &Option<String>) -> Option<&str> {
 #[derive(Debug, PartialEq)]
 pub struct Volume {
     pub handle: String,
+    pub tenure: Option<Tenure>,
     pub phase: String,
     /// As a key of the cache.
     pub claim: Option<String>,
@@ -85,6 +89,7 @@ impl Volume {
         let spec = volume.spec.as_ref()?;
         let source = spec.csi.as_ref().filter(|source| source.driver == DRIVER_NAME)?;
         Some(Self {
+            tenure: Tenure::of(volume),
             handle: source.volume_handle.clone(),
             phase: volume
                 .status
@@ -160,20 +165,51 @@ impl Attributes {
     }
 }
 
-#[derive(PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Node {
     pub labels: BTreeMap<String, String>,
-    /// Not cordoned, and with no taint that keeps Pods away.
-    pub takes_any_pod: bool,
+    /// With a taint that keeps Pods away.
+    pub is_tainted: bool,
+    pub is_cordoned: bool,
+    pub is_out_of_service: bool,
+    pub is_ready: bool,
+    /// Since when the control plane has had no word from it.
+    pub unheard_since: Option<Timestamp>,
 }
 
 impl Node {
     pub fn of(node: core::Node) -> Option<Self> {
         let spec = node.spec.unwrap_or_default();
-        let is_tainted =
-            spec.taints.iter().flatten().any(|taint| taint.effect != "PreferNoSchedule");
-        let takes_any_pod = !is_tainted && spec.unschedulable != Some(true);
-        Some(Self { labels: node.metadata.labels.unwrap_or_default(), takes_any_pod })
+        let taints = || spec.taints.iter().flatten();
+        let conditions = node.status.and_then(|status| status.conditions).unwrap_or_default();
+        let ready =
+            conditions.into_iter().find(|condition| condition.type_ == "Ready").unwrap_or_default();
+        Some(Self {
+            labels: node.metadata.labels.unwrap_or_default(),
+            is_tainted: taints().any(|taint| taint.effect != "PreferNoSchedule"),
+            is_cordoned: spec.unschedulable == Some(true),
+            is_out_of_service: taints()
+                .any(|taint| taint.key == "node.kubernetes.io/out-of-service"),
+            is_ready: ready.status == "True",
+            unheard_since: ready
+                .last_transition_time
+                .filter(|_| ready.status == "Unknown")
+                .map(|time| time.0),
+        })
+    }
+
+    pub fn is_live(&self) -> bool {
+        self.is_ready && !self.is_out_of_service
+    }
+
+    /// Kubelet has registered one at some time.
+    pub fn has_agent(&self) -> bool {
+        self.labels.contains_key(NODE_KEY)
+    }
+
+    /// A Pod with a volume of Holdfast's could start there.
+    pub fn is_open(&self) -> bool {
+        self.is_live() && !self.is_cordoned && self.has_agent()
     }
 }
 
@@ -204,4 +240,10 @@ pub fn claims_of(pod: &core::Pod) -> impl Iterator<Item = String> {
         (None, Some(_)) => Some(format!("{}-{}", pod.name_any(), volume.name)),
         (None, None) => None,
     })
+}
+
+/// Or is yet to start: it has not ended, and is not being deleted.
+pub fn is_running(pod: &core::Pod) -> bool {
+    let phase = pod.status.as_ref().and_then(|status| status.phase.as_deref());
+    pod.metadata.deletion_timestamp.is_none() && !matches!(phase, Some("Succeeded" | "Failed"))
 }

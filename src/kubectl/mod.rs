@@ -1,8 +1,12 @@
 //! `kubectl holdfast`: this binary under the name `kubectl-holdfast`.
 
+mod departure;
+
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use clap::{Parser, Subcommand};
+use holdfast_engine::text::duration;
 use holdfast_kubernetes::overview::Overview;
 
 use crate::arguments::Format;
@@ -50,11 +54,31 @@ enum Command {
         /// The name of a PersistentVolumeClaim
         claim: String,
     },
+    /// Wait until a drained node's availability volumes have left, and name what stays
+    Wait {
+        node: String,
+        /// Give up after this long [default: never]
+        #[arg(long, value_name = "DURATION", value_parser = duration::parse)]
+        timeout: Option<Duration>,
+    },
+    /// Give up the data of a claim whose node is gone
+    Abandon {
+        /// The name of a PersistentVolumeClaim
+        claim: String,
+        /// Do not ask
+        #[arg(long)]
+        yes: bool,
+    },
 }
 
 pub fn is_invoked() -> bool {
     let program = std::env::args_os().next().unwrap_or_default();
     Path::new(&program).file_name().is_some_and(|name| name == "kubectl-holdfast")
+}
+
+/// Takes a name as `kubectl get -o name` prints it, too.
+fn bare<'a>(name: &'a str, kind: &str) -> &'a str {
+    name.trim().trim_start_matches(kind).trim_start_matches("persistentvolumeclaim/")
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
@@ -67,8 +91,13 @@ pub fn run(arguments: Arguments) -> Result<()> {
             Command::Pools => output.cluster_pools(&cluster.pools().await?),
             Command::Volumes => output.cluster_volumes(&cluster.volumes(namespace).await?),
             Command::Describe { claim } => {
-                let name = claim.trim().trim_start_matches("pvc/");
-                output.claim(&cluster.describe(namespace, name).await?)
+                output.claim(&cluster.describe(namespace, bare(&claim, "pvc/")).await?)
+            }
+            Command::Wait { node, timeout } => {
+                departure::wait(&cluster, bare(&node, "node/"), timeout, output).await
+            }
+            Command::Abandon { claim, yes } => {
+                departure::abandon(&cluster, namespace, bare(&claim, "pvc/"), yes).await
             }
         }
     })

@@ -1,0 +1,133 @@
+//! Asking the controller for a volume, before it is mounted.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use holdfast_csi::owner::Gate;
+use holdfast_engine::VolumeId;
+use tokio::runtime::Handle;
+use tokio::sync::{Notify, watch};
+use tokio::time::{sleep, timeout};
+use tonic::transport::Channel;
+use tonic::{Code, Status};
+
+use crate::link::{self, Identity, Peer};
+use crate::peer::owners_client::OwnersClient;
+use crate::peer::{Admission, Claimant};
+
+/// How long a call waits before it answers ABORTED.
+const PATIENCE: Duration = Duration::from_secs(20);
+/// Longer than kubelet's longest pause between two calls.
+const ASK_ON_FOR: Duration = Duration::from_secs(180);
+const CALL_LIMIT: Duration = Duration::from_secs(90);
+const PAUSES: std::ops::Range<Duration> = Duration::from_millis(50)..Duration::from_secs(2);
+
+/// The asking that goes on for a volume between one call and the next.
+struct Pursuit {
+    wanted_at: Instant,
+    /// What it waits for. It closes when there is an answer.
+    progress: watch::Receiver<String>,
+}
+
+#[derive(Clone)]
+pub struct ControllerGate {
+    node: String,
+    pub(super) identity: Identity,
+    runtime: Handle,
+    pursuits: Arc<Mutex<HashMap<VolumeId, Pursuit>>>,
+    /// A volume may have been mounted that needs fencing.
+    pub(super) admitted: Arc<Notify>,
+}
+
+impl ControllerGate {
+    /// Call it within the runtime.
+    pub fn new(node: String, identity: Identity) -> Self {
+        Self {
+            node,
+            identity,
+            runtime: Handle::current(),
+            pursuits: Arc::default(),
+            admitted: Arc::default(),
+        }
+    }
+
+    fn pursuits(&self) -> MutexGuard<'_, HashMap<VolumeId, Pursuit>> {
+        self.pursuits.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn claimant(&self, id: VolumeId, ledger: &str) -> Claimant {
+        Claimant { node: self.node.clone(), volume_id: id.to_string(), ledger: ledger.to_owned() }
+    }
+
+    pub(super) async fn controller(&self) -> Result<OwnersClient<Channel>, Status> {
+        let connect = async {
+            link::dial(self.identity.controller()?, Peer::Controller, &*self.identity.current()?)
+                .await
+        };
+        let channel = connect.await.map_err(|error| {
+            Status::unavailable(format!("the controller cannot be reached: {error}"))
+        })?;
+        Ok(OwnersClient::new(channel))
+    }
+
+    /// The epoch, or else what there is to wait for. Only an error is final.
+    async fn ask(&self, id: VolumeId, ledger: &str) -> Result<Result<u64, String>, Status> {
+        let call = async { self.controller().await?.acquire(self.claimant(id, ledger)).await };
+        let answer = timeout(CALL_LIMIT, call)
+            .await
+            .unwrap_or_else(|_| Err(Status::unavailable("the controller does not answer")));
+        match answer.map(tonic::Response::into_inner) {
+            Ok(Admission { epoch, waiting_for }) => Ok(epoch.ok_or(waiting_for)),
+            Err(status) if crate::is_uncertain(&status) => Ok(Err(status.message().to_owned())),
+            Err(status) if status.code() == Code::PermissionDenied => {
+                Err(Status::failed_precondition(status.message()))
+            }
+            Err(status) => Err(Status::new(status.code(), status.message())),
+        }
+    }
+
+    fn pursue(&self, id: VolumeId, ledger: &str, why: String) -> watch::Receiver<String> {
+        let mut pursuits = self.pursuits();
+        let pursuit = pursuits.entry(id).or_insert_with(|| {
+            let (sender, progress) = watch::channel(why);
+            self.runtime.spawn(self.clone().ask_on(id, ledger.to_owned(), sender));
+            Pursuit { wanted_at: Instant::now(), progress }
+        });
+        pursuit.wanted_at = Instant::now();
+        pursuit.progress.clone()
+    }
+
+    async fn ask_on(self, id: VolumeId, ledger: String, progress: watch::Sender<String>) {
+        let began = Instant::now();
+        while self
+            .pursuits()
+            .get(&id)
+            .is_some_and(|pursuit| pursuit.wanted_at.elapsed() < ASK_ON_FOR)
+        {
+            sleep(began.elapsed().div_f32(16.0).clamp(PAUSES.start, PAUSES.end)).await;
+            let Ok(Err(why)) = self.ask(id, &ledger).await else { break };
+            progress.send_replace(why);
+        }
+        self.pursuits().remove(&id);
+    }
+}
+
+impl Gate for ControllerGate {
+    /// The epoch is always from an answer to this very call: an older one may be out of date.
+    fn admit(&self, id: VolumeId, ledger: &str) -> Result<u64, Status> {
+        let mut latest = watch::channel("the controller does not answer".to_owned()).1;
+        let asking = async {
+            loop {
+                match self.ask(id, ledger).await? {
+                    Ok(epoch) => return Ok(epoch),
+                    Err(why) => latest = self.pursue(id, ledger, why),
+                }
+                while latest.changed().await.is_ok() {}
+            }
+        };
+        let admitted = self.runtime.block_on(async { timeout(PATIENCE, asking).await });
+        self.admitted.notify_one();
+        admitted.unwrap_or_else(|_| Err(Status::aborted(latest.borrow().clone())))
+    }
+}

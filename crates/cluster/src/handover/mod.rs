@@ -1,0 +1,169 @@
+//! Handing an availability volume to the node that wants to mount it.
+//!
+//! [`step`] keeps nothing between calls. It reads where things stand and takes the next step, so
+//! any replica can go on after any crash, and any number may race.
+//!
+//! From a live owner: reserve space, seal the source, copy, swap the epoch, quarantine the source.
+//! From a lost one: reserve space, swap the epoch. A move is called off by a swap too.
+
+mod service;
+#[cfg(test)]
+mod simulation;
+
+use std::time::Duration;
+
+use holdfast_engine::text::{duration, size};
+use holdfast_engine::{Arrival, Holding, Ownership};
+use tonic::{Code, Status};
+use uuid::Uuid;
+
+pub(crate) use self::service::Owners;
+pub use self::service::{Entry, Ledger};
+
+/// The orchestrator's verdict on the node that has a pool. An agent's health has no part in it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Liveness {
+    Live,
+    /// With the time until it is lost.
+    Silent(Duration),
+    Lost,
+}
+
+/// What a volume's user is told.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum News {
+    Copying {
+        from: String,
+        arrival: Arrival,
+    },
+    Moved,
+    /// It is told before it happens, so that no crash can leave it untold.
+    Emptied,
+    /// The node cannot take the volume, for this reason.
+    Refused(String),
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Outcome {
+    /// The node is the owner at this epoch.
+    Granted(u64),
+    /// The ownership has changed; read it, and step again.
+    Changed,
+    Waiting(String),
+}
+
+pub(crate) enum Origin<D> {
+    /// An empty volume, in place of the lost one.
+    Nothing,
+    /// Only the space.
+    Reserve(D),
+    /// The bytes too, from this node.
+    Copy(D, String),
+}
+
+/// The cluster, for one volume and one reading of its ownership.
+pub(crate) trait World {
+    type Description;
+
+    fn ownership(&self) -> Ownership;
+    /// Fails unless the ownership is still as it was read.
+    async fn swap(&self, next: Ownership) -> Result<(), Status>;
+    /// Fails unless a workload on this node uses the volume.
+    async fn authorize(&self, node: &str) -> Result<(), Status>;
+    async fn liveness(&self) -> Result<Liveness, Status>;
+    async fn tell(&self, node: &str, news: News) -> Result<(), Status>;
+
+    /// The node that has the owner's pool.
+    fn owner(&self) -> Result<String, Status>;
+    async fn settle(
+        &self,
+        node: &str,
+        ownership: Ownership,
+    ) -> Result<Holding<Self::Description>, Status>;
+    async fn seal(&self, node: &str, reader: &str) -> Result<Self::Description, Status>;
+    async fn prepare(
+        &self,
+        node: &str,
+        origin: Origin<Self::Description>,
+    ) -> Result<(Uuid, Arrival), Status>;
+}
+
+pub(crate) async fn step(world: &impl World, node: &str) -> Result<Outcome, Status> {
+    let outcome = try_step(world, node).await;
+    if let Some(refusal) =
+        outcome.as_ref().err().filter(|status| status.code() == Code::ResourceExhausted)
+    {
+        world.tell(node, News::Refused(refusal.message().to_owned())).await?;
+    }
+    outcome
+}
+
+async fn try_step(world: &impl World, node: &str) -> Result<Outcome, Status> {
+    let ownership = world.ownership();
+    let call_off = async || world.swap(ownership.renewed()).await.map(|()| Outcome::Changed);
+    let arrived = match world.settle(node, ownership).await? {
+        Holding::Current(_) => return Ok(Outcome::Granted(ownership.epoch)),
+        Holding::Sealed(_) => return call_off().await,
+        Holding::Incoming(pool, arrival) => arrival.is_complete().then_some((pool, arrival)),
+        Holding::Nothing => None,
+    };
+    world.authorize(node).await?;
+    if let Some((pool, _)) = arrived.filter(|(_, arrival)| !arrival.is_empty()) {
+        return finish_move(world, node, pool).await;
+    }
+    match world.liveness().await? {
+        Liveness::Silent(left) => Ok(Outcome::Waiting(format!(
+            "the node that has the volume is silent; unless it returns within {}, the volume restarts empty here",
+            duration::exact(Duration::from_secs(left.as_secs().saturating_add(1)))
+        ))),
+        Liveness::Lost => match world.prepare(node, Origin::Nothing).await? {
+            (pool, arrival) if arrival.is_empty() => {
+                world.tell(node, News::Emptied).await?;
+                world.swap(ownership.moved_to(pool)).await.map(|()| Outcome::Changed)
+            }
+            (pool, _) => finish_move(world, node, pool).await,
+        },
+        // The owner is back. Only a new epoch can be rid of the empty volume that was to replace it.
+        Liveness::Live if arrived.is_some() => call_off().await,
+        Liveness::Live => copy(world, node).await,
+    }
+}
+
+async fn copy(world: &impl World, node: &str) -> Result<Outcome, Status> {
+    let owner = world.owner()?;
+    match world.settle(&owner, world.ownership()).await? {
+        Holding::Current(description) | Holding::Sealed(description) => {
+            world.prepare(node, Origin::Reserve(description)).await?;
+        }
+        _ => {
+            return Err(Status::not_found(format!(
+                "{owner} has the volume's pool, but not the volume; restore it, or delete the claim"
+            )));
+        }
+    }
+    let sealed = world.seal(&owner, node).await?;
+    let (_, arrival) = world.prepare(node, Origin::Copy(sealed, owner.clone())).await?;
+    if arrival.is_complete() {
+        return Ok(Outcome::Changed);
+    }
+    let (copied, total) = (size::rough(arrival.copied_bytes), size::rough(arrival.total_bytes));
+    world.tell(node, News::Copying { from: owner.clone(), arrival }).await?;
+    Ok(Outcome::Waiting(format!("the volume is being copied from {owner}: {copied} of {total}")))
+}
+
+async fn finish_move(world: &impl World, node: &str, pool: Uuid) -> Result<Outcome, Status> {
+    let moved = world.ownership().moved_to(pool);
+    world.swap(moved).await?;
+    world.tell(node, News::Moved).await?;
+    // A source that is not told now is told by the next sweep, and is sealed until then.
+    if let (Ok(Liveness::Live), Ok(source)) = (world.liveness().await, world.owner())
+        && let Err(status) = world.settle(&source, moved).await
+    {
+        tracing::warn!(
+            node = source,
+            error = status.message(),
+            "the source of a move is not yet in quarantine"
+        );
+    }
+    Ok(Outcome::Changed)
+}

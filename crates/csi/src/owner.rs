@@ -1,0 +1,58 @@
+//! Whether this node may mount a volume, by the volume's context. It is settled before anything
+//! is touched.
+
+use std::collections::HashMap;
+
+use holdfast_engine::VolumeId;
+use holdfast_engine::text::excerpt;
+use tonic::{Code, Status};
+
+use crate::codes::{Failure, Result};
+use crate::{Plugin, requests};
+
+pub const MODE_KEY: &str = "holdfast.csi/failover-mode";
+pub const FIRST_POOL_KEY: &str = "holdfast.csi/first-pool";
+/// The name under which the orchestrator keeps the ownership. A volume without it never moves.
+pub const LEDGER_KEY: &str = "holdfast.csi/ledger";
+
+/// The way to the controller.
+pub trait Gate: Send + Sync {
+    /// Makes this node the volume's owner, and gives the epoch. It answers ABORTED while that
+    /// goes on. It blocks.
+    fn admit(&self, id: VolumeId, ledger: &str) -> std::result::Result<u64, Status>;
+}
+
+impl Plugin {
+    /// The volume's id, with the confirmed epoch of one that can move.
+    pub(crate) fn require_owner(
+        &self,
+        id: &str,
+        context: &HashMap<String, String>,
+    ) -> Result<(VolumeId, Option<u64>)> {
+        let refuse = |why: String| Err(Failure::new(Code::FailedPrecondition, why));
+        let first_pool = context.get(FIRST_POOL_KEY);
+        if context.contains_key(MODE_KEY) && first_pool.is_none() {
+            return refuse(format!(
+                "the volume's context records no owner; add {FIRST_POOL_KEY}, with its pool's UUID"
+            ));
+        }
+        let id = requests::id(id)?;
+        let pool = id.first_pool();
+        if let Some(other) = first_pool.filter(|named| named.parse() != Ok(pool)) {
+            return refuse(format!(
+                "the context names the pool {:?}, but the volume was made in {pool}; correct it",
+                excerpt(other)
+            ));
+        }
+        match (context.get(LEDGER_KEY), &self.gate) {
+            (Some(ledger), Some(gate)) => Ok((id, Some(gate.admit(id, ledger).map_err(Failure::Request)?))),
+            (Some(_), None) => refuse("only the controller knows this volume's owner; start the agent with --peer-address".into()),
+            (None, _) if self.engine.pool_uuids().contains(&pool) => Ok((id, None)),
+            (None, _) => {
+                self.engine.check_pools()?;
+                let node = &self.node_id;
+                refuse(format!("the volume is in the pool {pool}, which {node} does not have; run the workload on the node that has it"))
+            }
+        }
+    }
+}

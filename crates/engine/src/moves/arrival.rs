@@ -1,0 +1,87 @@
+//! Reserving the space for a volume that is to come to this node.
+
+use holdfast_pools::Unsuitable;
+use uuid::Uuid;
+
+use super::{Description, Holding};
+use crate::catalog::locate;
+use crate::volume::{Locked, Volume};
+use crate::{
+    Access, Arrival, Contents, Engine, Error, Ownership, Record, Result, SizeRange, State,
+};
+
+impl Engine {
+    /// With `is_empty`, nothing will be copied into it. A complete copy that is here already stays.
+    pub fn prepare_arrival(
+        &self,
+        description: &Description,
+        ownership: Ownership,
+        is_empty: bool,
+    ) -> Result<(Uuid, Arrival)> {
+        let Description { pool_name, record: source } = description;
+        let total_bytes = if is_empty { 0 } else { source.size_bytes };
+        self.check_new_volume(source.access, &source.parameters)?;
+        self.with_room(|| {
+            let open = self.pools.open();
+            let pool = self.pool_named(&open, pool_name)?;
+            let mut name_lock = self.lock_name(&open, source.id.key())?;
+            if let Some(holder) = locate(&open, source.id)? {
+                let mut earlier = self.load(name_lock.take(&*holder, source.id)?)?;
+                match earlier.settle(ownership)? {
+                    Holding::Nothing => {}
+                    Holding::Incoming(pool, arrival) if arrival.serves_for(total_bytes) => {
+                        return Ok((pool, arrival));
+                    }
+                    Holding::Incoming(..) => earlier.destroy()?,
+                    Holding::Current(_) | Holding::Sealed(_) => {
+                        return Err(Error::OwnershipChanged);
+                    }
+                }
+                name_lock.give_back(earlier.locked);
+            }
+            let locked = name_lock.take(&*pool, source.id)?;
+            let arrival =
+                Arrival { attempt: Uuid::new_v4().as_fields().0, copied_bytes: 0, total_bytes };
+            self.make_arrival(locked, source, ownership, arrival).map(|()| (pool.uuid(), arrival))
+        })
+    }
+
+    fn make_arrival(
+        &self,
+        locked: Locked,
+        source: &Record,
+        ownership: Ownership,
+        arrival: Arrival,
+    ) -> Result<()> {
+        let pool = locked.pool.clone();
+        let size = SizeRange { required: Some(source.size_bytes), limit: None };
+        let own_sectors = pool.sector_bytes()?;
+        // A loop device can show any sector size, and Holdfast's filesystems take either.
+        let sector_bytes = match pool.spec().location.directory() {
+            Some(_) if !arrival.is_empty() => source.sector_bytes,
+            None if source.access == Access::Block
+                && !arrival.is_empty()
+                && source.sector_bytes != own_sectors =>
+            {
+                return Err(Unsuitable::OtherSectors.into());
+            }
+            _ => own_sectors,
+        };
+        let record = Record {
+            state: State::Creating,
+            size_bytes: size.choose_in(&*pool, source.access, source.parameters.shape())?,
+            sector_bytes,
+            contents: Contents::Blank { format_begun: false },
+            epoch: ownership.renewed().epoch,
+            is_tracked: true,
+            provisional: false,
+            growing_to_bytes: None,
+            changing_to: None,
+            ..source.clone()
+        };
+        pool.records().tidy(source.id.key())?;
+        pool.records().announce(source.id)?;
+        Volume { locked, record, settings: &self.settings }
+            .finish_create(size, State::Incoming(arrival))
+    }
+}

@@ -1,0 +1,138 @@
+//! Bringing a copy into line with the ownership, and sealing it as the source of a move.
+
+use std::time::SystemTime;
+
+use holdfast_pools::{Document, VolumeId};
+
+use super::{Description, Holding};
+use crate::parameters::Parameters;
+use crate::volume::Volume;
+use crate::{Engine, Error, Ownership, Quarantine, Record, Result, Standing, State};
+
+impl Engine {
+    /// `timeouts` are `lostAfter` and `fenceAfter`, which may have changed while the node was away.
+    pub fn settle(
+        &self,
+        id: VolumeId,
+        ownership: Ownership,
+        timeouts: &Parameters,
+    ) -> Result<Holding> {
+        let Some(mut volume) = self.hold_if_here(id)? else { return Ok(Holding::Nothing) };
+        let holding = volume.settle(ownership)?;
+        let parameters = volume.record.parameters.overlaid_with(timeouts);
+        if matches!(holding, Holding::Current(_))
+            && parameters.difference(&volume.record.parameters).is_some()
+        {
+            volume.commit(|record| record.parameters = parameters)?;
+        }
+        Ok(holding)
+    }
+
+    /// From now until the next epoch, nothing changes the volume. It must not be in use.
+    pub fn seal(&self, id: VolumeId, ownership: Ownership) -> Result<Description> {
+        let mut volume = self.hold(id)?;
+        if !ownership.may_seal(volume.pool().uuid(), volume.record.epoch, &volume.record.state) {
+            return Err(Error::OwnershipChanged);
+        }
+        if volume.record.state != State::Sealed {
+            volume.prove_unused()?;
+            volume.settle_growth()?;
+            volume.finish_change()?;
+            volume.storage()?;
+            volume.commit(|record| (record.state, record.is_tracked) = (State::Sealed, true))?;
+            tracing::info!(volume = %id, epoch = ownership.epoch, "sealed");
+        }
+        Ok(volume.description())
+    }
+
+    /// Gives up a copy that the orchestrator no longer has any use for.
+    pub fn forsake(&self, id: VolumeId) -> Result<()> {
+        let Some(mut volume) = self.hold_if_here(id)? else { return Ok(()) };
+        match volume.record.state {
+            State::Quarantined(_) | State::Creating | State::Deleting => Ok(()),
+            State::Incoming(arrival) if arrival.is_empty() || !arrival.is_complete() => {
+                volume.destroy()
+            }
+            _ => volume.supersede(),
+        }
+    }
+
+    fn hold_if_here(&self, id: VolumeId) -> Result<Option<Volume<'_>>> {
+        match self.hold(id) {
+            Err(Error::NotFound(_)) => Ok(None),
+            held => held.map(Some),
+        }
+    }
+}
+
+impl Volume<'_> {
+    fn description(&self) -> Description {
+        Description { pool_name: self.pool().spec().name.clone(), record: self.record.clone() }
+    }
+
+    pub(super) fn settle(&mut self, ownership: Ownership) -> Result<Holding> {
+        let pool = self.pool().uuid();
+        let gone = match (
+            ownership.standing(pool, self.record.epoch, &self.record.state),
+            &self.record.state,
+        ) {
+            (_, State::Creating | State::Deleting) => self.finish_removal(),
+            (Standing::Superseded, _) | (_, State::Superseded { .. }) => self.supersede(),
+            (Standing::Worthless, _) => self.destroy(),
+            (Standing::Unknown, _) => Err(Error::OwnershipChanged),
+            (Standing::Awaited(arrival), _) => return Ok(Holding::Incoming(pool, arrival)),
+            (Standing::Sealed, _) => return Ok(Holding::Sealed(self.description())),
+            (Standing::Current, State::Quarantined(_)) => Err(Error::Quarantined(self.id())),
+            (Standing::Current, _) => {
+                let settled = Record {
+                    state: State::Ready,
+                    epoch: ownership.epoch,
+                    is_tracked: true,
+                    ..self.record.clone()
+                };
+                if settled != self.record {
+                    self.commit(|record| *record = settled)?;
+                    tracing::info!(volume = %self.id(), epoch = ownership.epoch, "is the owner");
+                }
+                return Ok(Holding::Current(self.description()));
+            }
+        };
+        gone.map(|()| Holding::Nothing)
+    }
+
+    /// Puts the copy into quarantine as a volume of its own, so that its id can come back.
+    pub(crate) fn supersede(&mut self) -> Result<()> {
+        let (id, pool) = (self.id(), self.locked.pool.clone());
+        let kept_as = match self.record.state {
+            State::Superseded { kept_as } => kept_as,
+            _ => {
+                self.prove_unused()?;
+                let kept_as = VolumeId::new(id.key(), pool.uuid());
+                self.commit(|record| record.state = State::Superseded { kept_as })?;
+                kept_as
+            }
+        };
+        if pool.records().read(kept_as, Document::Record)?.is_none() && pool.storage(id)?.is_some()
+        {
+            let since = SystemTime::now();
+            let until = since.checked_add(pool.spec().quarantine_for).unwrap_or(since);
+            let state = State::Quarantined(Quarantine {
+                since,
+                until,
+                reason: format!("a superseded copy of {id}"),
+            });
+            self.write(&Record {
+                id: kept_as,
+                state,
+                epoch: 1,
+                is_tracked: false,
+                provisional: false,
+                ..self.record.clone()
+            })?;
+        }
+        pool.rename(id, kept_as)?;
+        pool.records().remove(id)?;
+        tracing::info!(volume = %id, %kept_as, "quarantined a superseded copy");
+        Ok(())
+    }
+}

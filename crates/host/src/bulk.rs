@@ -1,0 +1,98 @@
+//! Reading and writing all of a volume's file or device, past the page cache where that matters.
+
+use std::fs::{File, OpenOptions};
+use std::ops::Range;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{Advice, SeekFrom};
+use rustix::io::Errno;
+
+use crate::Result;
+use crate::step::{step, unless};
+
+/// Offsets and lengths of reads are multiples of it.
+const ALIGNMENT: usize = 4096;
+
+pub struct Reader {
+    file: File,
+    path: PathBuf,
+}
+
+impl Reader {
+    pub fn open(path: &Path) -> Result<Self> {
+        let file = step("open", path, || {
+            let direct = OpenOptions::new().read(true).custom_flags(libc::O_DIRECT).open(path);
+            unless(&[Errno::INVAL], direct)?.map_or_else(|| File::open(path), Ok)
+        })?;
+        Ok(Self { file, path: path.to_owned() })
+    }
+
+    /// The first part of `range` that is not known to be zeros. Of a device, nothing is known.
+    pub fn next_data(&self, range: Range<u64>) -> Result<Option<Range<u64>>> {
+        let block = ALIGNMENT as u64;
+        step("look for data in", &self.path, || {
+            let seek = |to| unless(&[Errno::NXIO], rustix::fs::seek(&self.file, to));
+            let found = match unless(&[Errno::INVAL], seek(SeekFrom::Data(range.start)))? {
+                None => range,
+                Some(None) => return Ok(None),
+                Some(Some(start)) => {
+                    let end = seek(SeekFrom::Hole(start))?.unwrap_or(range.end);
+                    start.saturating_sub(start.checked_rem(block).unwrap_or(0))
+                        ..end.next_multiple_of(block).min(range.end)
+                }
+            };
+            Ok(Some(found).filter(|found| !found.is_empty()))
+        })
+    }
+
+    /// Gives a buffer, and the part of it that was filled from the disk.
+    pub fn read(&self, offset: u64, length: usize) -> Result<(Vec<u8>, Range<usize>)> {
+        step("read", &self.path, || {
+            let mut buffer = vec![0; length.saturating_add(ALIGNMENT)];
+            let start = buffer.as_ptr().align_offset(ALIGNMENT);
+            let part = start..start.saturating_add(length);
+            self.file.read_exact_at(buffer.get_mut(part.clone()).ok_or(Errno::INVAL)?, offset)?;
+            Ok((buffer, part))
+        })
+    }
+}
+
+pub struct Writer {
+    file: File,
+    path: PathBuf,
+}
+
+impl Writer {
+    pub fn open(path: &Path) -> Result<Self> {
+        let file = step("open", path, || OpenOptions::new().write(true).open(path))?;
+        Ok(Self { file, path: path.to_owned() })
+    }
+
+    pub fn write(&self, offset: u64, bytes: &[u8]) -> Result<()> {
+        step("write", &self.path, || {
+            self.file.write_all_at(bytes, offset)?;
+            // This starts the disk on it at once.
+            Ok(rustix::fs::fadvise(
+                &self.file,
+                offset,
+                (bytes.len() as u64).try_into().ok(),
+                Advice::DontNeed,
+            )?)
+        })
+    }
+
+    /// Only for a device.
+    pub fn zero(&self, range: Range<u64>) -> Result<()> {
+        let length = range.end.saturating_sub(range.start);
+        step("zero", &self.path, || crate::block::zero_range(&self.file, range.start, length))
+    }
+
+    /// Leaves nothing of what was written in the cache.
+    pub fn sync(&self) -> Result<()> {
+        step("sync", &self.path, || {
+            self.file.sync_all()?;
+            Ok(rustix::fs::fadvise(&self.file, 0, None, Advice::DontNeed)?)
+        })
+    }
+}

@@ -1,0 +1,176 @@
+//! Where a Pod may run, given its volumes. It is pure, and the order of the volumes plays no part.
+
+use std::sync::Arc;
+
+use holdfast_csi::topology::{NODE_KEY, pool_key};
+use k8s_openapi::api::core::v1::{
+    NodeAffinity, NodeSelector, NodeSelectorTerm as Term, PreferredSchedulingTerm,
+};
+use uuid::Uuid;
+
+use super::affinity::{matches, narrow, rule, with_label};
+use crate::facts::Node;
+
+const OWNER_WEIGHT: i32 = 100;
+const MOST_TERMS: usize = 512;
+const MOST_NODES_NAMED: usize = 3;
+
+pub type Nodes = [(String, Arc<Node>)];
+
+/// What one claim means for its Pod's place.
+#[derive(Clone, Debug)]
+pub enum Need {
+    /// It does not exist yet, is unbound, or is another driver's.
+    Nothing,
+    Missing,
+    /// It lacks the annotation that accepts local storage.
+    NotAccepted,
+    /// Its data is on the nodes that these terms match, and stays there.
+    Durable(Vec<Term>),
+    Movable {
+        owner: Uuid,
+        is_in_use: bool,
+        refused_by: Vec<String>,
+    },
+}
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum Denial {
+    #[error(
+        "the claim {0} does not exist; create it first, so that the Pod can be placed where its data is"
+    )]
+    Missing(String),
+    #[error("{}", not_accepted(.0))]
+    NotAccepted(String),
+    #[error("the Pod's volumes share no node: {0}. Use claims of one node, or new ones")]
+    Apart(String),
+    #[error("nodeName is {node}, but {places}; remove nodeName")]
+    WrongNode { node: String, places: String },
+    #[error(
+        "the Pod's node affinity would have more than {MOST_TERMS} terms; simplify it, or its PVs'"
+    )]
+    TooIntricate,
+}
+
+pub const ACCEPTED: &str = "holdfast.csi/accept-local-storage";
+
+pub fn not_accepted(claim: &str) -> String {
+    format!(
+        "the claim {claim} would keep its data on one node's disks, and lose it with them; to accept that, annotate it with {ACCEPTED}: \"true\""
+    )
+}
+
+/// The Pod's node affinity as it should be.
+pub fn decide(
+    mut affinity: NodeAffinity,
+    node_name: Option<&str>,
+    needs: &[(String, Need)],
+    nodes: &Nodes,
+) -> Result<NodeAffinity, Denial> {
+    let mut needs: Vec<_> = needs.iter().collect();
+    needs.sort_by_key(|(claim, _)| claim);
+    let (mut places, mut owners, mut pins, mut refusers) =
+        (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+    for (claim, need) in needs {
+        match need {
+            Need::Nothing => {}
+            Need::Missing => return Err(Denial::Missing(claim.clone())),
+            Need::NotAccepted => return Err(Denial::NotAccepted(claim.clone())),
+            Need::Durable(terms) => places.push((claim.as_str(), terms.clone())),
+            Need::Movable { owner, is_in_use, refused_by } => {
+                owners.push(with_label(&pool_key(*owner)));
+                pins.extend(is_in_use.then(|| vec![with_label(&pool_key(*owner))]));
+                refusers.extend(refused_by);
+            }
+        }
+    }
+    refuse_the_impossible(&places, node_name, nodes)?;
+
+    let mut required = affinity
+        .required_during_scheduling_ignored_during_execution
+        .take()
+        .map(|selector| selector.node_selector_terms);
+    for (_, place) in &places {
+        required = Some(narrow(required, place))
+            .filter(|terms| terms.len() <= MOST_TERMS)
+            .map(Some)
+            .ok_or(Denial::TooIntricate)?;
+    }
+    // These give way, since a volume that can move is no reason for a Pod to fit nowhere.
+    let mut if_possible = |places: &[Vec<Term>]| {
+        let narrowed =
+            places.iter().fold(required.clone(), |terms, place| Some(narrow(terms, place)));
+        let is_a_way = |(name, node): &(String, Arc<Node>)| {
+            node.is_open() && narrowed.as_ref().is_none_or(|terms| matches(terms, name, node))
+        };
+        if nodes.iter().any(is_a_way) {
+            required = narrowed;
+        }
+    };
+    if node_name.is_none() && !owners.is_empty() {
+        if_possible(&pins);
+        let not_there = |node: &&String| {
+            vec![Term {
+                match_fields: Some(vec![rule("metadata.name", "NotIn", Some(node))]),
+                match_expressions: None,
+            }]
+        };
+        if_possible(&refusers.iter().map(not_there).collect::<Vec<_>>());
+        if nodes.iter().any(|(_, node)| !node.has_agent()) {
+            if_possible(&[vec![Term {
+                match_expressions: Some(vec![rule(NODE_KEY, "Exists", None)]),
+                match_fields: None,
+            }]]);
+        }
+        let preferred =
+            affinity.preferred_during_scheduling_ignored_during_execution.get_or_insert_default();
+        for term in owners
+            .into_iter()
+            .map(|preference| PreferredSchedulingTerm { preference, weight: OWNER_WEIGHT })
+        {
+            if !preferred.contains(&term) {
+                preferred.push(term);
+            }
+        }
+    }
+    affinity.required_during_scheduling_ignored_during_execution =
+        required.map(|node_selector_terms| NodeSelector { node_selector_terms });
+    Ok(affinity)
+}
+
+/// A volume whose node is away just now contradicts no other: its Pod waits for it.
+fn refuse_the_impossible(
+    places: &[(&str, Vec<Term>)],
+    node_name: Option<&str>,
+    nodes: &Nodes,
+) -> Result<(), Denial> {
+    let homes_of = |terms: &[Term]| -> Vec<&str> {
+        nodes
+            .iter()
+            .filter(|(name, node)| matches(terms, name, node))
+            .map(|(name, _)| name.as_str())
+            .collect()
+    };
+    let homes: Vec<_> = places.iter().map(|(claim, terms)| (*claim, homes_of(terms))).collect();
+    let describe = |(claim, homes): &(&str, Vec<&str>)| match homes.len() {
+        0 => format!("the claim {claim} is on no node that is there now"),
+        _ => format!(
+            "the claim {claim} is on {}",
+            homes.iter().take(MOST_NODES_NAMED).copied().collect::<Vec<_>>().join(" or ")
+        ),
+    };
+    let known = || homes.iter().filter(|(_, homes)| !homes.is_empty());
+    if known().next().is_some_and(|(_, first)| {
+        !first.iter().any(|node| known().all(|(_, homes)| homes.contains(node)))
+    }) {
+        return Err(Denial::Apart(known().map(describe).collect::<Vec<_>>().join(", ")));
+    }
+    let Some(node) = node_name else { return Ok(()) };
+    let elsewhere: Vec<_> =
+        homes.iter().filter(|(_, homes)| !homes.contains(&node)).map(describe).collect();
+    if elsewhere.is_empty() {
+        Ok(())
+    } else {
+        Err(Denial::WrongNode { node: node.to_owned(), places: elsewhere.join(", ") })
+    }
+}

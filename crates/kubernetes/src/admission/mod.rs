@@ -1,0 +1,135 @@
+//! The webhook that places Pods with their volumes. It fails open: a PV's own topology and
+//! staging keep data safe without it.
+
+mod affinity;
+mod decision;
+mod needs;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+
+use futures_util::future::try_join_all;
+use holdfast_engine::text::excerpt;
+use k8s_openapi::ByteString;
+use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod};
+use kube::{Client, ResourceExt};
+use serde_json::{Value, json};
+
+use crate::error::Result;
+use crate::facts::{Node, named};
+use crate::watch::Cache;
+
+const MOST_CLAIMS: usize = 256;
+
+#[derive(Clone, Copy)]
+pub struct Rules {
+    pub deny_missing_claims: bool,
+    /// New claims must say that they accept local storage.
+    pub require_acceptance: bool,
+}
+
+#[derive(Clone)]
+pub struct Admission {
+    pub(crate) client: Client,
+    pub(crate) nodes: Arc<Cache<Node>>,
+    pub(crate) rules: Rules,
+}
+
+enum Verdict {
+    Allow,
+    Patch(Value),
+    Deny(String),
+}
+
+impl Admission {
+    /// Answers an AdmissionReview.
+    pub async fn review(&self, mut review: Value) -> Value {
+        let mut request = review.get_mut("request").map(Value::take).unwrap_or_default();
+        let mut response = json!({"uid": request["uid"], "allowed": true});
+        match self.judge(&mut request).await {
+            Ok(Verdict::Allow) => {}
+            Ok(Verdict::Patch(operation)) => {
+                response["patchType"] = json!("JSONPatch");
+                response["patch"] = json!(ByteString(json!([operation]).to_string().into_bytes()));
+            }
+            Ok(Verdict::Deny(message)) => {
+                (response["allowed"], response["status"]) =
+                    (json!(false), json!({"code": 403, "message": message}));
+            }
+            Err(error) => {
+                tracing::warn!(%error, "admitted without a look at its volumes");
+                response["warnings"] = json!([format!(
+                    "Holdfast could not check the volumes: {}",
+                    excerpt(&error.to_string())
+                )]);
+            }
+        }
+        json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response})
+    }
+
+    async fn judge(&self, request: &mut Value) -> Result<Verdict> {
+        let object = request.get_mut("object").map(Value::take).unwrap_or_default();
+        match (request["kind"]["kind"].as_str(), request["namespace"].as_str()) {
+            (Some("Pod"), Some(namespace)) => {
+                self.judge_pod(namespace, serde_json::from_value(object)?).await
+            }
+            (Some("PersistentVolumeClaim"), _) => {
+                let claim: PersistentVolumeClaim = serde_json::from_value(object)?;
+                let is_ephemeral = claim.owner_references().iter().any(|owner| owner.kind == "Pod");
+                let is_refused = !is_ephemeral && self.lacks_acceptance(&claim).await?;
+                Ok(if is_refused {
+                    Verdict::Deny(decision::not_accepted(&claim.name_any()))
+                } else {
+                    Verdict::Allow
+                })
+            }
+            _ => Ok(Verdict::Allow),
+        }
+    }
+
+    async fn judge_pod(&self, namespace: &str, pod: Pod) -> Result<Verdict> {
+        let spec = pod.spec.unwrap_or_default();
+        let claims = spec.volumes.iter().flatten().filter_map(|volume| {
+            match (&volume.persistent_volume_claim, &volume.ephemeral) {
+                (Some(source), _) => Some((source.claim_name.clone(), false)),
+                // A Pod whose name is yet to be generated has no such claim yet.
+                (None, Some(_)) => {
+                    Some((format!("{}-{}", named(&pod.metadata.name)?, volume.name), true))
+                }
+                (None, None) => None,
+            }
+        });
+        let claims: Vec<_> = claims.collect();
+        if claims.len() > MOST_CLAIMS {
+            return Ok(Verdict::Allow);
+        }
+        let needs = try_join_all(claims.into_iter().map(|(name, is_ephemeral)| async move {
+            self.need_of(namespace, &name, is_ephemeral).await.map(|need| (name, need))
+        }))
+        .await?;
+        self.nodes.filled().await;
+        let given = spec
+            .affinity
+            .as_ref()
+            .and_then(|affinity| affinity.node_affinity.clone())
+            .unwrap_or_default();
+        Ok(
+            match decision::decide(
+                given.clone(),
+                named(&spec.node_name),
+                &needs,
+                &self.nodes.select(|_| true),
+            ) {
+                Err(denial) => Verdict::Deny(denial.to_string()),
+                Ok(affinity) if affinity == given => Verdict::Allow,
+                Ok(affinity) if spec.affinity.is_some() => Verdict::Patch(
+                    json!({"op": "add", "path": "/spec/affinity/nodeAffinity", "value": affinity}),
+                ),
+                Ok(affinity) => Verdict::Patch(
+                    json!({"op": "add", "path": "/spec/affinity", "value": {"nodeAffinity": affinity}}),
+                ),
+            },
+        )
+    }
+}

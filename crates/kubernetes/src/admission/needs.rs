@@ -1,0 +1,102 @@
+//! From a claim's name to what it means for its Pod. Claims and PVs are read afresh: a Pod often
+//! follows its claim within milliseconds.
+
+use holdfast_csi::DRIVER_NAME;
+use holdfast_csi::owner::FIRST_POOL_KEY;
+use holdfast_csi::topology::pool_key;
+use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim, Pod};
+use k8s_openapi::api::storage::v1::StorageClass;
+use kube::api::ListParams;
+use kube::{Api, ResourceExt};
+use uuid::Uuid;
+
+use super::Admission;
+use super::affinity::with_label;
+use super::decision::{ACCEPTED, Need};
+use crate::api;
+use crate::error::Result;
+use crate::facts::{Volume, claims_of, is_running, named};
+use crate::failover::tenure;
+
+impl Admission {
+    pub(super) async fn need_of(
+        &self,
+        namespace: &str,
+        name: &str,
+        is_ephemeral: bool,
+    ) -> Result<Need> {
+        let claims = Api::<PersistentVolumeClaim>::namespaced(self.client.clone(), namespace);
+        let Some(claim) = claims.get_opt(name).await? else {
+            return Ok(if self.rules.deny_missing_claims && !is_ephemeral {
+                Need::Missing
+            } else {
+                Need::Nothing
+            });
+        };
+        // Its successor may be anywhere.
+        if claim.metadata.deletion_timestamp.is_some() {
+            return Ok(Need::Nothing);
+        }
+        let Some(volume) = claim.spec.as_ref().and_then(|spec| named(&spec.volume_name)) else {
+            return Ok(if !is_ephemeral && self.lacks_acceptance(&claim).await? {
+                Need::NotAccepted
+            } else {
+                Need::Nothing
+            });
+        };
+        let object = Api::<PersistentVolume>::all(self.client.clone()).get_opt(volume).await?;
+        let Some((object, ours)) =
+            object.and_then(|object| Volume::of(&object).map(|ours| (object, ours)))
+        else {
+            return Ok(Need::Nothing);
+        };
+        if let Some(tenure) = ours.tenure.as_ref().filter(|tenure| tenure.is_movable) {
+            let owner = tenure.ownership.pool;
+            let is_in_use = self.is_in_use(namespace, name, owner).await?;
+            return Ok(Need::Movable {
+                owner,
+                is_in_use,
+                refused_by: tenure::refusals(&object).into_keys().collect(),
+            });
+        }
+        let recorded =
+            tenure::attribute(&object, FIRST_POOL_KEY).and_then(|pool| pool.parse().ok());
+        let topology = || Some(object.spec.clone()?.node_affinity?.required?.node_selector_terms);
+        let of_pool = |pool| vec![with_label(&pool_key(pool))];
+        let place = recorded
+            .map(of_pool)
+            .or_else(topology)
+            .or(ours.tenure.map(|tenure| of_pool(tenure.ownership.pool)));
+        Ok(place.map_or(Need::Nothing, Need::Durable))
+    }
+
+    /// By a Pod that is not ending, on the owner's node, unless that is being drained.
+    async fn is_in_use(&self, namespace: &str, claim: &str, owner: Uuid) -> Result<bool> {
+        let label = pool_key(owner);
+        let Some((node, _)) =
+            self.nodes.select(|node| node.labels.contains_key(&label) && node.is_open()).pop()
+        else {
+            return Ok(false);
+        };
+        let uses_it = |pod: Pod| {
+            (is_running(&pod) && claims_of(&pod).any(|name| name == claim)).then_some(())
+        };
+        let there = ListParams::default().fields(&format!("spec.nodeName={node}"));
+        Ok(!api::list(&Api::namespaced(self.client.clone(), namespace), there, uses_it)
+            .await?
+            .is_empty())
+    }
+
+    pub(super) async fn lacks_acceptance(&self, claim: &PersistentVolumeClaim) -> Result<bool> {
+        let has_accepted = claim
+            .annotations()
+            .get(ACCEPTED)
+            .is_some_and(|word| word.trim().eq_ignore_ascii_case("true"));
+        let class = claim.spec.as_ref().and_then(|spec| named(&spec.storage_class_name));
+        let Some(class) = class.filter(|_| self.rules.require_acceptance && !has_accepted) else {
+            return Ok(false);
+        };
+        let class = Api::<StorageClass>::all(self.client.clone()).get_opt(class).await?;
+        Ok(class.is_some_and(|class| class.provisioner == DRIVER_NAME))
+    }
+}

@@ -1,0 +1,36 @@
+//! The volumes that were deleted while a node that may have a copy was away. When it returns,
+//! this is what tells such a copy from a volume whose PV was lost.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::core::v1::ConfigMap;
+use k8s_openapi::jiff::Timestamp;
+use kube::{Api, Client};
+use serde_json::{Value, json};
+
+use crate::api;
+use crate::error::Result;
+use crate::names::DEBTS_CONFIG_MAP;
+
+/// What fits in a ConfigMap. A copy whose entry has gone is kept, and reported.
+const MOST_ENTRIES: usize = 8000;
+
+/// By id, the time of the delete.
+pub async fn read(client: &Client) -> Result<BTreeMap<String, String>> {
+    let stored = Api::<ConfigMap>::default_namespaced(client.clone()).get(DEBTS_CONFIG_MAP).await?;
+    Ok(stored.data.unwrap_or_default())
+}
+
+pub async fn record(client: &Client, id: &str) -> Result<()> {
+    let api = Api::<ConfigMap>::default_namespaced(client.clone());
+    let stored = api.get(DEBTS_CONFIG_MAP).await?;
+    let mut newest_first: Vec<_> = stored.data.iter().flatten().collect();
+    newest_first.sort_by_key(|(_, time)| std::cmp::Reverse(*time));
+    let mut data: BTreeMap<_, _> = newest_first
+        .iter()
+        .skip(MOST_ENTRIES)
+        .map(|(old, _)| (old.as_str(), Value::Null))
+        .collect();
+    data.insert(id, format!("{:.0}", Timestamp::now()).into());
+    api::patch(&api, &stored, json!({"data": data})).await.map(drop)
+}

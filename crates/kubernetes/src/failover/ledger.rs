@@ -1,0 +1,232 @@
+//! PVs as the ledger of owners.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use holdfast_cluster::Directory;
+use holdfast_cluster::handover::{Entry, Ledger, Liveness, News};
+use holdfast_csi::owner::LEDGER_KEY;
+use holdfast_engine::parameters::Parameters;
+use holdfast_engine::text::size::rough;
+use holdfast_engine::{CreateRequest, Description, Ownership, SizeRange, VolumeId, WantedAccess};
+use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim, Pod};
+use k8s_openapi::jiff::Timestamp;
+use kube::api::{DeleteParams, ListParams, ObjectMeta};
+use kube::{Api, Client, ResourceExt};
+use serde_json::json;
+use tonic::Status;
+
+use super::liveness;
+use super::tenure::{self, REFUSED_BY, Tenure};
+use crate::error::Result as ApiResult;
+use crate::events::{self, Events};
+use crate::facts::{Node, Volume, claims_of, is_running};
+use crate::watch::Cache;
+use crate::{api, quantity};
+
+const REPORT_PROGRESS_EVERY: Duration = Duration::from_secs(15);
+
+#[derive(Clone)]
+pub struct VolumeLedger {
+    pub client: Client,
+    pub directory: Directory,
+    pub events: Events,
+    pub nodes: Arc<Cache<Node>>,
+    pub reported: Arc<Mutex<HashMap<VolumeId, Instant>>>,
+}
+
+pub struct VolumeEntry {
+    ledger: VolumeLedger,
+    volume: PersistentVolume,
+    tenure: Tenure,
+}
+
+#[tonic::async_trait]
+impl Ledger for VolumeLedger {
+    type Entry = VolumeEntry;
+
+    async fn read(&self, name: &str, id: VolumeId) -> Result<VolumeEntry, Status> {
+        let found = Api::<PersistentVolume>::all(self.client.clone())
+            .get_opt(name)
+            .await
+            .map_err(crate::Error::from)?;
+        let entry = found
+            .filter(|volume| tenure::attribute(volume, LEDGER_KEY).is_some_and(|own| own == name))
+            .and_then(|volume| {
+                let tenure = Volume::of(&volume)?.tenure.filter(|tenure| tenure.id == id)?;
+                Some(VolumeEntry { ledger: self.clone(), volume, tenure })
+            });
+        entry.ok_or_else(|| Status::failed_precondition(format!("no PV named {name:?} records this volume's owner; restore the PV and its annotations")))
+    }
+}
+
+impl VolumeEntry {
+    /// Enough of it to be the subject of events.
+    fn claim(&self) -> PersistentVolumeClaim {
+        let claim =
+            self.volume.spec.as_ref().and_then(|spec| spec.claim_ref.clone()).unwrap_or_default();
+        let metadata = ObjectMeta {
+            namespace: claim.namespace,
+            name: claim.name,
+            uid: claim.uid,
+            ..ObjectMeta::default()
+        };
+        PersistentVolumeClaim { metadata, ..PersistentVolumeClaim::default() }
+    }
+
+    fn pod_api(&self) -> Api<Pod> {
+        Api::namespaced(self.ledger.client.clone(), &self.claim().namespace().unwrap_or_default())
+    }
+
+    async fn users_on(&self, node: &str) -> ApiResult<Vec<Pod>> {
+        let claim = self.claim().name_any();
+        let uses_it = |pod: Pod| {
+            (is_running(&pod) && claims_of(&pod).any(|name| name == claim)).then_some(pod)
+        };
+        api::list(
+            &self.pod_api(),
+            ListParams::default().fields(&format!("spec.nodeName={node}")),
+            uses_it,
+        )
+        .await
+    }
+
+    fn is_time_to_report(&self) -> bool {
+        let mut reported = self.ledger.reported.lock().unwrap_or_else(PoisonError::into_inner);
+        reported.retain(|_, at| at.elapsed() < REPORT_PROGRESS_EVERY);
+        !reported.contains_key(&self.tenure.id)
+            && reported.insert(self.tenure.id, Instant::now()).is_none()
+    }
+
+    /// Deletes the node's Pods that wait for the volume, if something will make them anew and
+    /// another node might take them. Admission keeps their successors away from this one.
+    async fn send_elsewhere(&self, node: &str) -> ApiResult<()> {
+        let mut refusals = tenure::refusals(&self.volume);
+        if refusals.insert(node.to_owned(), Timestamp::now()).is_none() {
+            tenure::annotate(
+                &self.ledger.client,
+                &self.volume,
+                json!({REFUSED_BY: serde_json::to_string(&refusals)?}),
+            )
+            .await?;
+        }
+        if self
+            .ledger
+            .nodes
+            .select(Node::is_open)
+            .iter()
+            .all(|(other, _)| refusals.contains_key(other))
+        {
+            return Ok(());
+        }
+        for pod in self.users_on(node).await?.iter().filter(|pod| can_be_replaced(pod)) {
+            if pod.status.as_ref().is_some_and(|status| status.phase.as_deref() == Some("Pending"))
+            {
+                api::delete(&self.pod_api(), pod, DeleteParams::default()).await?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A DaemonSet's would come back to the same node.
+pub fn can_be_replaced(pod: &Pod) -> bool {
+    pod.owner_references().iter().any(|owner| {
+        owner.controller == Some(true) && !["DaemonSet", "Node"].contains(&owner.kind.as_str())
+    })
+}
+
+#[tonic::async_trait]
+impl Entry for VolumeEntry {
+    fn ownership(&self) -> Ownership {
+        self.tenure.ownership
+    }
+
+    fn timeouts(&self) -> Parameters {
+        self.tenure.timeouts.clone()
+    }
+
+    fn replacement(&self) -> Result<Description, Status> {
+        let (spec, claim) = (self.volume.spec.clone().unwrap_or_default(), self.claim());
+        let names = [
+            ("pvc/name", claim.name_any()),
+            ("pvc/namespace", claim.namespace().unwrap_or_default()),
+            ("pv/name", self.volume.name_any()),
+        ];
+        let names = names.map(|(key, name)| (format!("csi.storage.k8s.io/{key}"), name));
+        let pairs =
+            tenure::parameters(&self.volume).unwrap_or_default().to_text().into_iter().chain(names);
+        let request = CreateRequest {
+            name: self.volume.name_any(),
+            size: SizeRange { required: quantity::storage(spec.capacity.as_ref()), limit: None },
+            access: if spec.volume_mode.as_deref() == Some("Block") {
+                WantedAccess::Block
+            } else {
+                WantedAccess::Filesystem(None)
+            },
+            parameters: Parameters::parse(pairs)
+                .map_err(|error| Status::failed_precondition(error.to_string()))?,
+        };
+        Ok(Description::of_empty(self.tenure.id, &request))
+    }
+
+    async fn swap(&self, next: Ownership) -> Result<(), Status> {
+        Ok(tenure::swap(&self.ledger.client, &self.volume, next).await?)
+    }
+
+    async fn authorize(&self, node: &str) -> Result<(), Status> {
+        let is_bound = Volume::of(&self.volume).is_some_and(|volume| volume.phase == "Bound");
+        if !is_bound || self.users_on(node).await?.is_empty() {
+            return Err(Status::permission_denied(format!(
+                "no Pod on {node} uses the volume's claim"
+            )));
+        }
+        Ok(())
+    }
+
+    async fn liveness(&self) -> Result<Liveness, Status> {
+        Ok(liveness::observe(
+            &self.ledger.client,
+            &self.ledger.directory,
+            &self.volume,
+            &self.tenure,
+        )
+        .await?)
+    }
+
+    async fn tell(&self, node: &str, news: News) -> Result<(), Status> {
+        let (events, claim) = (&self.ledger.events, self.claim());
+        match news {
+            News::Copying { from, arrival } if self.is_time_to_report() => {
+                let (copied, total) = (rough(arrival.copied_bytes), rough(arrival.total_bytes));
+                events.normal(
+                    &claim,
+                    "VolumeMoving",
+                    format!("copying from {from} to {node}: {copied} of {total}"),
+                );
+            }
+            News::Copying { .. } => {}
+            News::Moved => events.normal(
+                &claim,
+                "VolumeMoved",
+                format!("the volume is now on {node}, with its data"),
+            ),
+            News::Emptied => {
+                let message = format!(
+                    "the volume's node is lost, so it restarts empty on {node}; if that node returns, its copy goes into quarantine"
+                );
+                events::warn_now(&self.ledger.client, &claim, "VolumeEmptied", message).await?;
+            }
+            News::Refused(why) => {
+                events.warning(
+                    &claim,
+                    "VolumeMoveRefused",
+                    format!("{node} cannot take the volume, which stays where it is: {why}"),
+                );
+                self.send_elsewhere(node).await?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,228 @@
+//! One node's part in a move, with two engines as the nodes.
+
+use std::time::Duration;
+
+use holdfast_engine::parameters::Parameters;
+use holdfast_engine::{
+    Arrival, Caller, CreateRequest, Description, Engine, Error, Holding, MountRequest, Ownership,
+    Piece, Settings, SizeRange, State, VolumeId, WantedAccess,
+};
+use holdfast_pools::{Location, PoolSpec, Pools, Reserve};
+
+use crate::support::sandbox::on_disks;
+use crate::support::*;
+
+fn engine(node: &Node, name: &str, location: Location) -> Engine {
+    let spec = PoolSpec { reserve: Reserve::Bytes(0), ..PoolSpec::new("default".into(), location) };
+    let settings =
+        Settings { io_cgroup: None, mount_roots: Vec::new(), patience: Duration::from_secs(5) };
+    let engine =
+        Engine::new(Pools::new(vec![spec], &node.path(&format!("{name}-state"))), settings);
+    engine.prepare_pool("default").unwrap();
+    engine
+}
+
+fn in_files(node: &Node, name: &str) -> Engine {
+    engine(node, name, Location::Directory(node.path(name)))
+}
+
+fn settle(engine: &Engine, id: VolumeId, ownership: Ownership) -> Holding {
+    engine.settle(id, ownership, &Parameters::default()).unwrap()
+}
+
+fn mount(
+    node: &Node,
+    engine: &Engine,
+    id: VolumeId,
+    confirmed_epoch: Option<u64>,
+) -> Result<(), Error> {
+    let (path, caller) = (node.path("mounted"), Caller::ThisProcess);
+    engine.mount(
+        id,
+        &MountRequest { path, options: Vec::new(), read_only: false, caller, confirmed_epoch },
+    )
+}
+
+fn pieces(source: &Engine, sealed: &Description, arrival: Arrival) -> Vec<Piece> {
+    let mut pieces = Vec::new();
+    let keep = |piece| {
+        pieces.push(piece);
+        true
+    };
+    source.send_copy(sealed.id(), sealed.epoch(), arrival.copied_bytes, keep).unwrap();
+    pieces
+}
+
+fn receive(
+    target: &Engine,
+    sealed: &Description,
+    arrival: Arrival,
+    pieces: Vec<Piece>,
+) -> Result<(), Error> {
+    let mut pieces = pieces.into_iter();
+    target.receive_copy(sealed, arrival, || pieces.next())
+}
+
+/// With a corrupted try and an interrupted one first.
+fn move_volume(source: &Engine, target: &Engine, id: VolumeId, ownership: Ownership) -> Ownership {
+    let sealed = source.seal(id, ownership).unwrap();
+    assert!(matches!(source.expand(id, SizeRange::default(), None), Err(Error::Moving)));
+    let prepare = || target.prepare_arrival(&sealed, ownership, false).unwrap();
+    let (pool, arrival) = prepare();
+    let whole = pieces(source, &sealed, arrival);
+    assert!(
+        whole.iter().map(|piece| piece.data.len() as i64).sum::<i64>() < 80 * MIB,
+        "zeros were sent"
+    );
+
+    let mut corrupted = whole.clone();
+    corrupted[0].data = vec![7; corrupted[0].data.len()].into();
+    assert!(
+        receive(target, &sealed, arrival, corrupted).unwrap_err().to_string().contains("read back")
+    );
+    assert_eq!(prepare().1, arrival);
+    receive(target, &sealed, arrival, whole[..whole.len() - 2].to_vec()).unwrap_err();
+    let (_, resumed) = prepare();
+    assert!(resumed.copied_bytes > 0 && !resumed.is_complete());
+    receive(target, &sealed, resumed, pieces(source, &sealed, resumed)).unwrap();
+
+    let moved = ownership.moved_to(pool);
+    assert!(matches!(settle(target, id, moved), Holding::Current(_)));
+    moved
+}
+
+fn there_and_back(node: &Node, first: &Engine, second: &Engine) {
+    let parameters = Parameters::parse([("failoverMode", "availability")]).unwrap();
+    let size = SizeRange { required: Some(200 << 20), limit: None };
+    let request = CreateRequest { name: "v".into(), size, access: WantedAccess::Block, parameters };
+    let id = first.create(&request).unwrap().record().id;
+    let (device, mut ownership) = (node.path("mounted"), Ownership::first(id));
+    let sum = || sh("cksum <\"$1\"", &[&device]);
+    settle(first, id, ownership);
+    assert!(matches!(mount(node, first, id, None), Err(Error::OwnerNotConfirmed)));
+
+    for (round, (source, target)) in [(first, second), (second, first)].into_iter().enumerate() {
+        mount(node, source, id, Some(ownership.epoch)).unwrap();
+        let fill = format!(
+            "yes {round} | head -c 66M >\"$1\"; yes {round} | dd of=\"$1\" bs=4k seek=40000 count=1 conv=fsync"
+        );
+        sh(&fill, &[&device]);
+        let written = sum();
+        assert!(matches!(source.seal(id, ownership), Err(Error::InUse(_))));
+        source.unmount(id, None).unwrap();
+
+        let old = ownership;
+        ownership = move_volume(source, target, id, old);
+        assert!(matches!(mount(node, source, id, Some(old.epoch)), Err(Error::Moving)));
+        assert_eq!(settle(source, id, ownership), Holding::Nothing);
+        mount(node, target, id, Some(ownership.epoch)).unwrap();
+        assert_eq!(sum(), written);
+        target.unmount(id, None).unwrap();
+    }
+    let states = |engine: &Engine| {
+        let volumes = engine.list(None, 9, |volume| volume.problems.is_empty()).unwrap().volumes;
+        let mut states: Vec<_> =
+            volumes.iter().map(|volume| (volume.state_name(), volume.id == id)).collect();
+        states.sort_unstable();
+        states
+    };
+    assert_eq!(states(first), [("quarantined", false), ("ready", true)]);
+    assert_eq!(states(second), [("quarantined", false)]);
+
+    // A move that is called off leaves the source as it was, and nothing at the target.
+    let sealed = first.seal(id, ownership).unwrap();
+    second.prepare_arrival(&sealed, ownership, false).unwrap();
+    assert!(matches!(settle(first, id, ownership.renewed()), Holding::Current(_)));
+    assert!(matches!(first.seal(id, ownership), Err(Error::OwnershipChanged)));
+    assert_eq!(settle(second, id, ownership.renewed()), Holding::Nothing);
+    assert_eq!((first.record(id).unwrap().state, states(second).len()), (State::Ready, 1));
+}
+
+#[test]
+fn promise_5_a_volume_moves_there_and_back_with_one_current_copy() {
+    isolated(|node| there_and_back(node, &in_files(node, "first"), &in_files(node, "second")));
+}
+
+#[test]
+fn promise_5_a_volume_moves_between_a_file_pool_and_lvm() {
+    on_disks(&["1G", "1G"], &[&[0, 1]], |node, _| {
+        // What was on the disk before must not show in the copy.
+        sh(
+            "yes junk | dd of=/dev/vda bs=1M seek=350 count=20 iflag=fullblock; vgcreate -q pool /dev/vda",
+            &[],
+        );
+        sh("mkfs.ext4 -q /dev/vdb; mkdir \"$1\"; mount /dev/vdb \"$1\"", &[&node.path("first")]);
+        let lvm = engine(node, "second", Location::Group { name: "pool".into(), disks: None });
+        there_and_back(node, &in_files(node, "first"), &lvm);
+    });
+}
+
+#[test]
+fn a_fence_stops_writers_until_it_is_lifted_and_never_blocks_teardown() {
+    isolated(|node| {
+        let (agent, engine) = (node.agent(), in_files(node, "pool"));
+        for kind in Kind::ALL {
+            let claim = agent.claim("v", kind, "");
+            let (sum, id) = (claim.fill(), VolumeId::parse(&claim.id).unwrap());
+            let write = || {
+                try_sh(
+                    "dd if=/dev/zero of=\"$1\" bs=4k seek=300 count=1 conv=fsync,notrunc",
+                    &[&claim.data()],
+                )
+            };
+            engine.fence(id).unwrap();
+            if kind == Kind::Block {
+                write().unwrap_err();
+            } else {
+                assert!(
+                    try_sh("fsfreeze -f \"$1\"", &[&claim.target]).unwrap_err().contains("busy")
+                );
+            }
+            engine.unfence(id).unwrap();
+            write().unwrap();
+            engine.fence(id).unwrap();
+            claim.stop();
+            claim.start();
+            engine.fence(id).and_then(|()| engine.cut_off(id)).unwrap();
+            write().unwrap_err();
+            claim.stop();
+            claim.assert_holds(&sum);
+            claim.finish();
+        }
+    });
+}
+
+#[test]
+fn promise_2_a_durability_volume_is_staged_only_where_its_recorded_owner_is() {
+    isolated(|node| {
+        let agent = node.agent();
+        let claim = agent.claim("v", Kind::Ext4, "");
+        let context = claim.get().unwrap().volume.unwrap().volume_context;
+        let stage = |volume_id: &str, volume_context| {
+            agent.node_stage_volume(NodeStageVolumeRequest {
+                volume_id: volume_id.into(),
+                volume_context,
+                ..claim.stage_request()
+            })
+        };
+        let elsewhere = format!("{}{}", &claim.id[..26], "0".repeat(32));
+        assert_refused(
+            stage(&elsewhere, pairs("")),
+            Code::FailedPrecondition,
+            "which n1 does not have",
+        );
+        assert_refused(
+            stage(&claim.id, pairs("holdfast.csi/failover-mode=durability")),
+            Code::FailedPrecondition,
+            "records no owner",
+        );
+        assert_refused(
+            stage(&claim.id, pairs("holdfast.csi/ledger=v")),
+            Code::FailedPrecondition,
+            "only the controller",
+        );
+        claim.delete().unwrap();
+        assert_refused(stage(&claim.id, context), Code::NotFound, "no volume");
+        node.assert_nothing_is_left(&claim.id);
+    });
+}
