@@ -29,16 +29,21 @@ pub fn run(holdfast: &Path) -> Result<()> {
     };
     tool("vgcreate", "pool /dev/vda /dev/vdb")?;
     holdfast("pool list")?;
-    let mut samples = Samples::default();
-    for _ in 0..ROUNDS {
-        samples.time("programs", || {
-            tool("lvcreate", "--yes --name plain --size 1G --stripes 2 pool")?;
-            tool("mkfs.ext4", "-q -F /dev/pool/plain")?;
-            tool("mount", "/dev/pool/plain by-hand")
-        })?;
-        tool("umount", "by-hand")?;
-        tool("lvremove", "--force pool/plain")?;
-        for provisioning in ["thick", "thin"] {
+    timing::heading("Create and mount 1 GiB of ext4 on LVM", "3 programs", "holdfast");
+    tool("lvcreate", "--yes --type thin-pool --name theirs --size 1G --stripes 2 pool")?;
+    for (provisioning, how) in [
+        ("thick", "--size 1G --stripes 2 pool"),
+        ("thin", "--virtualsize 1G --thinpool pool/theirs"),
+    ] {
+        let mut samples = Samples::default();
+        for _ in 0..ROUNDS {
+            samples.time("programs", || {
+                tool("lvcreate", &format!("--yes --name plain {how}"))?;
+                tool("mkfs.ext4", "-q -F /dev/pool/plain")?;
+                tool("mount", "/dev/pool/plain by-hand")
+            })?;
+            tool("umount", "by-hand")?;
+            tool("lvremove", "--force pool/plain")?;
             let create = format!(
                 "volume create v --size 1Gi --mount mounted -p provisioning={provisioning}"
             );
@@ -47,11 +52,10 @@ pub fn run(holdfast: &Path) -> Result<()> {
                 .into_iter()
                 .try_for_each(|words| holdfast(words).map(drop))?;
         }
+        let mut medians = samples.medians();
+        let (_, base) = medians.next().context("nothing was measured")?;
+        medians.for_each(|(name, measured)| timing::row(name, base, measured, 1.25));
     }
-    timing::heading("Create and mount 1 GiB of ext4 on LVM", "3 programs", "holdfast");
-    let mut medians = samples.medians();
-    let (_, base) = medians.next().context("nothing was measured")?;
-    medians.for_each(|(name, measured)| timing::row(name, base, measured, 1.25));
 
     holdfast("volume create v --size 1Gi --mount mounted -p provisioning=thin")?;
     count_commands(scratch)

@@ -114,7 +114,7 @@ fn code(kind: Kind, error: &Error) -> Code {
         | NeedsRepair(_)
         | Pool(_)
         | Host(HostError::ProgramMissing { .. }) => Code::FailedPrecondition,
-        Host(_) => Code::Internal,
+        Host(_) | CopyDiffers => Code::Internal,
     }
 }
 

@@ -60,6 +60,8 @@ pub enum Error {
     OwnerNotConfirmed,
     #[error("the copy broke off, and will go on from its last checkpoint: {0}")]
     CopyBroken(&'static str),
+    #[error("what was read back is not what the source read; check this node's disk")]
+    CopyDiffers,
     #[error("another call is working on the volume; try again")]
     Busy,
     #[error("the volume is in use: {0}. Unmount it there, or end those processes, and try again")]

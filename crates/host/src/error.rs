@@ -28,7 +28,7 @@ pub enum HostError {
 }
 
 impl HostError {
-    pub(crate) fn errno(&self) -> Option<Errno> {
+    fn errno(&self) -> Option<Errno> {
         match self {
             Self::Call { source, .. } => Errno::from_io_error(source),
             _ => None,
@@ -40,6 +40,10 @@ impl HostError {
         let declined = [Errno::INVAL, Errno::PERM, Errno::FBIG, Errno::NOSPC, Errno::OPNOTSUPP];
         matches!(self, Self::ProgramFailed { .. })
             || self.errno().is_some_and(|errno| declined.contains(&errno))
+    }
+
+    pub fn is_failed_io(&self) -> bool {
+        self.errno() == Some(Errno::IO)
     }
 
     pub fn is_out_of_space(&self) -> bool {

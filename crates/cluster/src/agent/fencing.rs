@@ -9,10 +9,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use holdfast_csi::{Kind, Plugin, status_of};
-use holdfast_engine::{Engine, VolumeId, VolumeStatus};
+use holdfast_engine::{Engine, State, VolumeId, VolumeStatus};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
-use tonic::Status;
+use tonic::{Code, Status};
 
 use super::{ControllerGate, blocking};
 
@@ -61,7 +61,8 @@ pub(super) async fn keep_guard(plugin: Arc<Plugin>, gate: ControllerGate) -> Inf
 fn guarded(engine: &Engine) -> Result<HashMap<(VolumeId, Duration), String>, Status> {
     let listing = engine.list(None, usize::MAX, |volume| volume.device.is_some());
     let entry = |volume: VolumeStatus| {
-        let record = volume.record.filter(|record| record.is_tracked)?;
+        let record =
+            volume.record.filter(|record| record.is_tracked && record.state == State::Ready)?;
         Some(((record.id, record.parameters.fence_after()?), record.name))
     };
     Ok(listing
@@ -72,17 +73,17 @@ fn guarded(engine: &Engine) -> Result<HashMap<(VolumeId, Duration), String>, Sta
         .collect())
 }
 
+/// Tells whether it worked.
 async fn act(
     plugin: &Arc<Plugin>,
     id: VolumeId,
     action: fn(&Engine, VolumeId) -> holdfast_engine::Result<()>,
-) {
+) -> bool {
     let work = move |plugin: &Plugin| {
         action(&plugin.engine, id).map_err(|error| status_of(Kind::Read, &error))
     };
-    if let Err(status) = blocking(plugin, work).await {
-        tracing::warn!(volume = %id, error = status.message(), "a fence was not set or lifted");
-    }
+    let complain = |status: &Status| tracing::warn!(volume = %id, error = status.message(), "a fence was not set or lifted");
+    blocking(plugin, work).await.inspect_err(complain).is_ok()
 }
 
 struct Guard {
@@ -100,6 +101,8 @@ impl Guard {
         let until_due = |since: Instant| {
             Some(left(since)).filter(|left| !left.is_zero()).map_or(pause, |left| left.min(pause))
         };
+        // An earlier agent may have fenced it.
+        let mut may_be_fenced = true;
         loop {
             let asked_at = Instant::now();
             let renew = async {
@@ -108,17 +111,26 @@ impl Guard {
             match timeout(until_due(confirmed_at), renew).await {
                 Ok(Ok(answer)) if answer.get_ref().is_owner => {
                     confirmed_at = asked_at;
-                    act(&self.plugin, self.id, Engine::unfence).await;
+                    may_be_fenced =
+                        may_be_fenced && !act(&self.plugin, self.id, Engine::unfence).await;
                 }
-                Ok(Ok(_)) => act(&self.plugin, self.id, Engine::cut_off).await,
+                Ok(Ok(_)) => {
+                    act(&self.plugin, self.id, Engine::cut_off).await;
+                }
+                // It has been deleted, and frozen writers could never end.
+                Ok(Err(gone)) if gone.code() == Code::NotFound && left(confirmed_at).is_zero() => {
+                    act(&self.plugin, self.id, Engine::cut_off).await;
+                }
                 _ if left(confirmed_at).is_zero() => {
-                    act(&self.plugin, self.id, Engine::fence).await
+                    may_be_fenced = true;
+                    act(&self.plugin, self.id, Engine::fence).await;
                 }
                 _ => {}
             }
             let was_due = left(confirmed_at).is_zero();
             sleep(until_due(confirmed_at)).await;
             if !was_due && left(confirmed_at).is_zero() {
+                may_be_fenced = true;
                 act(&self.plugin, self.id, Engine::fence).await;
             }
         }

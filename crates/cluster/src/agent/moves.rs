@@ -8,7 +8,7 @@ use holdfast_csi::{Kind, Plugin, status_of};
 use holdfast_engine::parameters::Parameters;
 use holdfast_engine::{Arrival, Description, Error, VolumeId};
 use tokio::task::JoinHandle;
-use tonic::{Request, Response, Status};
+use tonic::{Code, Request, Response, Status};
 
 use super::{blocking, reports, transfer};
 use crate::link::Identity;
@@ -93,8 +93,9 @@ impl Moves {
         });
         let Some(ended) = ended else { return Ok(()) };
         let outcome = ended.await.map_err(|error| Status::internal(error.to_string()))?;
-        outcome.map_err(|status| {
-            Status::aborted(format!("the copy was interrupted: {}", status.message()))
+        outcome.map_err(|status| match status.code() {
+            Code::ResourceExhausted => status,
+            _ => Status::aborted(format!("the copy was interrupted: {}", status.message())),
         })
     }
 
@@ -130,6 +131,9 @@ impl peer::moves_server::Moves for Moves {
             // A superseded copy that kubelet keeps mounted for the new workload would never go.
             Err(error @ Error::InUse(_)) => {
                 Err(Status::resource_exhausted(format!("an old copy is in the way: {error}")))
+            }
+            Err(error @ Error::PoolUnavailable { .. }) => {
+                Err(Status::resource_exhausted(error.to_string()))
             }
             settled => wire::holding(settled.map_err(failed)?).map(Response::new),
         }

@@ -93,6 +93,7 @@ fn volume(status: &VolumeStatus, used_bytes: Option<u64>) -> VolumeReport {
         r#type: record.access.name().to_owned(),
         failover_mode: record.parameters.text(Key::FailoverMode).unwrap_or_default(),
         epoch: record.epoch,
+        timeouts: record.parameters.timeouts().to_text().into_iter().collect(),
         copied_bytes: if let State::Incoming(arrival) = record.state {
             arrival.copied_bytes
         } else {

@@ -1,7 +1,7 @@
 //! A volume's bytes, from one agent to another.
 
 use holdfast_csi::{Kind, status_of};
-use holdfast_engine::{Arrival, Description, Piece};
+use holdfast_engine::{Arrival, Description, Error, Piece};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status};
@@ -81,6 +81,12 @@ pub(super) async fn receive(
     let read = reading.await;
     match writing.await.map_err(|error| Status::internal(error.to_string()))? {
         Ok(()) => Ok(()),
-        Err(error) => read.and(Err(status_of(Kind::Read, &error))),
+        // This node's disk is full or failing.
+        Err(error @ (Error::Host(_) | Error::CopyDiffers)) => {
+            Err(Status::resource_exhausted(error.to_string()))
+        }
+        Err(error) => read
+            .and(Err(status_of(Kind::Read, &error)))
+            .map_err(|status| Status::aborted(status.message())),
     }
 }

@@ -131,7 +131,9 @@ async fn try_step(world: &impl World, node: &str) -> Result<Outcome, Status> {
 
 async fn copy(world: &impl World, node: &str) -> Result<Outcome, Status> {
     let owner = world.owner()?;
-    match world.settle(&owner, world.ownership()).await? {
+    let at_the_owner =
+        |status: Status| Status::aborted(format!("on {owner}: {}", status.message()));
+    match world.settle(&owner, world.ownership()).await.map_err(at_the_owner)? {
         Holding::Current(description) | Holding::Sealed(description) => {
             world.prepare(node, Origin::Reserve(description)).await?;
         }

@@ -355,6 +355,7 @@ fn run(seed: u64, counts: Counts) -> Counts {
     let mut tasks: Vec<Task> = Vec::new();
     for tick in 0..2000 {
         let mut sim = shared.borrow_mut();
+        sim.check_that_the_owner_has_the_volume();
         let (node, task, late) = (sim.below(3), sim.below(tasks.len().max(1)), sim.late.len());
         match sim.below(200) {
             0..=3 if tasks.len() < 4 => tasks.push(Box::pin(stage(Rc::clone(&shared), node))),
@@ -383,7 +384,6 @@ fn run(seed: u64, counts: Counts) -> Counts {
             }
             _ => {}
         }
-        shared.borrow().check_that_the_owner_has_the_volume();
     }
 
     // Whatever state the faults have left, any node gets the volume once they stop.

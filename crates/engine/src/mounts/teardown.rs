@@ -5,6 +5,7 @@
 
 use std::path::{Path, PathBuf};
 
+use holdfast_host::filesystem::Halt;
 use holdfast_host::mount::{self, Unmounted};
 use holdfast_host::mount_table::{Mount, MountTable};
 use holdfast_host::processes::View;
@@ -71,8 +72,6 @@ impl Engine {
             }
             Ok(volume) => volume,
         };
-        // A frozen filesystem would outlast its last mount.
-        volume.as_ref().map(Locked::unfence).transpose()?;
         steps(&mut Teardown { pool_has_failed, ..Teardown::begin(id, volume.as_ref(), caller)? })
     }
 }
@@ -100,6 +99,7 @@ impl<'a> Teardown<'a> {
         let device_file = staged_device(staging);
         self.refuse_if_published_from(staging)?;
         self.refuse_if_published_from(&device_file)?;
+        self.lift_fence()?;
         let mut was_mounted = self.clear(staging, false)?;
         // What else is mounted on the staging directory is not for us to look into.
         let is_plain_directory = self.table.layers(staging).is_empty();
@@ -118,6 +118,7 @@ impl<'a> Teardown<'a> {
         let mut unmounted = Vec::new();
         for path in paths {
             self.refuse_if_published_from(&path)?;
+            self.lift_fence()?;
             let is_here = self.lowest_layer(&self.table, &path)?.is_some();
             if !is_here && self.is_live(&path)? {
                 return Err(self.in_use()?);
@@ -134,6 +135,15 @@ impl<'a> Teardown<'a> {
         self.release_if_last(!unmounted.is_empty())?;
         self.drop_idle_views();
         Ok(unmounted)
+    }
+
+    /// A frozen filesystem would outlast its last mount.
+    fn lift_fence(&mut self) -> Result<()> {
+        if let Some(volume) = self.volume.filter(|_| self.notes.is_fenced) {
+            volume.halt(Halt::Thaw)?;
+            self.notes.is_fenced = false;
+        }
+        Ok(())
     }
 
     fn is_live(&self, path: &Path) -> Result<bool> {

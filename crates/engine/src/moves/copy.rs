@@ -166,9 +166,7 @@ impl Engine {
         writer.sync()?;
         for (range, checksum) in &checkpoint.written {
             if Piece::read(reader, range.clone())?.checksum != *checksum {
-                return Err(Error::CopyBroken(
-                    "what was read back is not what the source read; check the disk",
-                ));
+                return Err(Error::CopyDiffers);
             }
         }
         let advanced = Arrival { copied_bytes: checkpoint.end, ..arrival };

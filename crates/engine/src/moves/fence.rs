@@ -13,17 +13,15 @@ impl Engine {
     /// A filesystem's writers wait, and those of a block device fail.
     pub fn fence(&self, id: VolumeId) -> Result<()> {
         let volume = self.lock_in(self.pool_of(id)?, id)?;
-        let notes = Notes::read(&volume)?;
-        if !notes.is_fenced {
-            Notes { is_fenced: true, ..notes }.write(&volume)?;
-            tracing::warn!(volume = %id, "fenced: the controller has not confirmed the owner for fenceAfter");
-        }
-        volume.halt(Halt::Freeze)
+        // A pool that cannot be written is no reason to leave the volume writable.
+        let noted = volume.note_fence(true);
+        volume.halt(Halt::Freeze).and(noted)
     }
 
     /// For a volume that is still this node's.
     pub fn unfence(&self, id: VolumeId) -> Result<()> {
-        self.lock_in(self.pool_of(id)?, id)?.unfence()
+        let volume = self.lock_in(self.pool_of(id)?, id)?;
+        volume.halt(Halt::Thaw).and_then(|()| volume.note_fence(false))
     }
 
     /// For one that no longer is. Its writers fail, so that their workload can end.
@@ -33,26 +31,29 @@ impl Engine {
 }
 
 impl Locked {
-    pub(crate) fn unfence(&self) -> Result<()> {
-        let Some(notes) = Notes::read_for_teardown(self).filter(|notes| notes.is_fenced) else {
+    fn note_fence(&self, is_fenced: bool) -> Result<()> {
+        let notes = Notes::read(self)?;
+        if notes.is_fenced == is_fenced {
             return Ok(());
-        };
-        self.halt(Halt::Thaw)?;
-        tracing::info!(volume = %self.id, "no longer fenced");
-        Notes { is_fenced: false, ..notes }.write(self)
+        }
+        tracing::warn!(volume = %self.id, is_fenced, "the fence has changed");
+        Notes { is_fenced, ..notes }.write(self)
     }
 
-    fn halt(&self, how: Halt) -> Result<()> {
+    pub(crate) fn halt(&self, how: Halt) -> Result<()> {
         let Some(device) = self.pool.device(self.id)? else { return Ok(()) };
         let table = MountTable::read()?;
         let Some(mount) = table.iter().find(|mount| mount.device == device.number) else {
             return Ok(device.set_read_only(how != Halt::Thaw)?);
         };
         let bind = DetachedMount::bind(&mount.path)?;
-        // Anything else could be the host's own filesystem.
-        if bind.device()? != device.number {
-            return Err(Error::StageNotProven(mount.path.clone()));
+        match bind.device() {
+            Ok(number) if number == device.number => Ok(filesystem::halt(&bind, how)?),
+            // It could be the host's own filesystem.
+            Ok(_) => Err(Error::StageNotProven(mount.path.clone())),
+            // XFS fails every call once it has shut down, and writes nothing.
+            Err(error) if error.is_failed_io() => Ok(()),
+            Err(error) => Err(error.into()),
         }
-        Ok(filesystem::halt(&bind, how)?)
     }
 }

@@ -6,6 +6,7 @@ use holdfast_host::{BlockDevice, HostError};
 
 use super::device::refuse_if_used;
 use super::{Access, Contents, Volume};
+use crate::mounts::Notes;
 use crate::{Error, Filesystem, Result};
 
 /// A filesystem that cannot grow is no reason to keep a workload from its data. The call that
@@ -111,6 +112,10 @@ impl Volume<'_> {
         let Some(filesystem) = lagging else { return Ok(()) };
         if !filesystem.can_grow_mounted() {
             return Err(Error::CannotGrowMounted);
+        }
+        // It would wait for the thaw, while holding the lock that the thaw needs.
+        if Notes::read(&self.locked)?.is_fenced {
+            return Err(Error::Busy);
         }
         filesystem.grow_mounted(mount, self.record.size_bytes)?;
         self.commit_filesystem_size()

@@ -125,14 +125,10 @@ pub enum Halt {
 /// It may be so already.
 pub fn halt(mount: &DetachedMount, how: Halt) -> Result<()> {
     let thaw = |root: &_| unless(&[Errno::INVAL], sys::request(root, Request::Thaw)).map(drop);
-    let halted = mount.with_root("freeze, thaw or shut down", |root| match how {
+    mount.with_root("freeze, thaw or shut down", |root| match how {
         Halt::Freeze => unless(&[Errno::BUSY], sys::request(root, Request::Freeze)).map(drop),
         Halt::Thaw => thaw(root),
         Halt::ShutDown => sys::shut_down_filesystem(root).and_then(|()| thaw(root)),
-    });
-    // XFS fails every call once it has shut down.
-    halted.or_else(|error| {
-        if error.errno() == Some(Errno::IO) && how != Halt::Freeze { Ok(()) } else { Err(error) }
     })
 }
 

@@ -7,6 +7,7 @@ mod needs;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use futures_util::future::try_join_all;
@@ -76,8 +77,8 @@ impl Admission {
             }
             (Some("PersistentVolumeClaim"), _) => {
                 let claim: PersistentVolumeClaim = serde_json::from_value(object)?;
-                let is_ephemeral = claim.owner_references().iter().any(|owner| owner.kind == "Pod");
-                let is_refused = !is_ephemeral && self.lacks_acceptance(&claim).await?;
+                let is_refused =
+                    !needs::is_of_a_pod(&claim) && self.lacks_acceptance(&claim).await?;
                 Ok(if is_refused {
                     Verdict::Deny(decision::not_accepted(&claim.name_any()))
                 } else {
@@ -86,6 +87,21 @@ impl Admission {
             }
             _ => Ok(Verdict::Allow),
         }
+    }
+
+    /// To the Pod, a node that its nodeSelector rules out is as good as cordoned.
+    fn nodes_for(&self, selector: Option<&BTreeMap<String, String>>) -> Vec<(String, Arc<Node>)> {
+        let mut nodes = self.nodes.select(|_| true);
+        for (_, node) in &mut nodes {
+            if selector
+                .into_iter()
+                .flatten()
+                .any(|(key, value)| node.labels.get(key) != Some(value))
+            {
+                Arc::make_mut(node).is_cordoned = true;
+            }
+        }
+        nodes
     }
 
     async fn judge_pod(&self, namespace: &str, pod: Pod) -> Result<Verdict> {
@@ -119,7 +135,7 @@ impl Admission {
                 given.clone(),
                 named(&spec.node_name),
                 &needs,
-                &self.nodes.select(|_| true),
+                &self.nodes_for(spec.node_selector.as_ref()),
             ) {
                 Err(denial) => Verdict::Deny(denial.to_string()),
                 Ok(affinity) if affinity == given => Verdict::Allow,

@@ -18,6 +18,10 @@ use crate::error::Result;
 use crate::facts::{Volume, claims_of, is_running, named};
 use crate::failover::tenure;
 
+pub(super) fn is_of_a_pod(claim: &PersistentVolumeClaim) -> bool {
+    claim.owner_references().iter().any(|owner| owner.kind == "Pod")
+}
+
 impl Admission {
     pub(super) async fn need_of(
         &self,
@@ -33,8 +37,8 @@ impl Admission {
                 Need::Nothing
             });
         };
-        // Its successor may be anywhere.
-        if claim.metadata.deletion_timestamp.is_some() {
+        // It is on its way out, as an earlier Pod's ephemeral claim is, and the next may be anywhere.
+        if claim.metadata.deletion_timestamp.is_some() || (is_ephemeral && is_of_a_pod(&claim)) {
             return Ok(Need::Nothing);
         }
         let Some(volume) = claim.spec.as_ref().and_then(|spec| named(&spec.volume_name)) else {

@@ -7,6 +7,7 @@ use k8s_openapi::api::core::v1::ConfigMap;
 use k8s_openapi::jiff::Timestamp;
 use kube::{Api, Client};
 use serde_json::{Value, json};
+use uuid::Uuid;
 
 use crate::api;
 use crate::error::Result;
@@ -15,13 +16,13 @@ use crate::names::DEBTS_CONFIG_MAP;
 /// What fits in a ConfigMap. A copy whose entry has gone is kept, and reported.
 const MOST_ENTRIES: usize = 8000;
 
-/// By id, the time of the delete.
+/// By id, the time of the delete, and then the pool that has carried it out, if one has.
 pub async fn read(client: &Client) -> Result<BTreeMap<String, String>> {
     let stored = Api::<ConfigMap>::default_namespaced(client.clone()).get(DEBTS_CONFIG_MAP).await?;
     Ok(stored.data.unwrap_or_default())
 }
 
-pub async fn record(client: &Client, id: &str) -> Result<()> {
+pub async fn record(client: &Client, id: &str, deleted_in: Option<Uuid>) -> Result<()> {
     let api = Api::<ConfigMap>::default_namespaced(client.clone());
     let stored = api.get(DEBTS_CONFIG_MAP).await?;
     let mut newest_first: Vec<_> = stored.data.iter().flatten().collect();
@@ -31,6 +32,7 @@ pub async fn record(client: &Client, id: &str) -> Result<()> {
         .skip(MOST_ENTRIES)
         .map(|(old, _)| (old.as_str(), Value::Null))
         .collect();
-    data.insert(id, format!("{:.0}", Timestamp::now()).into());
+    let pool = deleted_in.map(|pool| format!(" {pool}")).unwrap_or_default();
+    data.insert(id, format!("{:.0}{pool}", Timestamp::now()).into());
     api::patch(&api, &stored, json!({"data": data})).await.map(drop)
 }

@@ -15,7 +15,7 @@ use k8s_openapi::jiff::Timestamp;
 use kube::api::{DeleteParams, ListParams, ObjectMeta};
 use kube::{Api, Client, ResourceExt};
 use serde_json::json;
-use tonic::Status;
+use tonic::{Code, Status};
 
 use super::liveness;
 use super::tenure::{self, REFUSED_BY, Tenure};
@@ -51,13 +51,14 @@ impl Ledger for VolumeLedger {
             .get_opt(name)
             .await
             .map_err(crate::Error::from)?;
+        let gone = found.is_none();
         let entry = found
             .filter(|volume| tenure::attribute(volume, LEDGER_KEY).is_some_and(|own| own == name))
             .and_then(|volume| {
                 let tenure = Volume::of(&volume)?.tenure.filter(|tenure| tenure.id == id)?;
                 Some(VolumeEntry { ledger: self.clone(), volume, tenure })
             });
-        entry.ok_or_else(|| Status::failed_precondition(format!("no PV named {name:?} records this volume's owner; restore the PV and its annotations")))
+        entry.ok_or_else(|| Status::new(if gone { Code::NotFound } else { Code::FailedPrecondition }, format!("no PV named {name:?} records this volume's owner; restore the PV and its annotations")))
     }
 }
 
@@ -103,7 +104,8 @@ impl VolumeEntry {
     /// another node might take them. Admission keeps their successors away from this one.
     async fn send_elsewhere(&self, node: &str) -> ApiResult<()> {
         let mut refusals = tenure::refusals(&self.volume);
-        if refusals.insert(node.to_owned(), Timestamp::now()).is_none() {
+        let earlier = refusals.insert(node.to_owned(), Timestamp::now());
+        if earlier.is_none() {
             tenure::annotate(
                 &self.ledger.client,
                 &self.volume,
@@ -121,7 +123,15 @@ impl VolumeEntry {
             return Ok(());
         }
         for pod in self.users_on(node).await?.iter().filter(|pod| can_be_replaced(pod)) {
-            if pod.status.as_ref().is_some_and(|status| status.phase.as_deref() == Some("Pending"))
+            // One that came here in spite of the refusal can go nowhere else, and would come again.
+            let knew_of_it = earlier
+                .zip(pod.creation_timestamp())
+                .is_some_and(|(refused, made)| made.0.as_second() >= refused.as_second());
+            if !knew_of_it
+                && pod
+                    .status
+                    .as_ref()
+                    .is_some_and(|status| status.phase.as_deref() == Some("Pending"))
             {
                 api::delete(&self.pod_api(), pod, DeleteParams::default()).await?;
             }

@@ -20,7 +20,13 @@ impl Loops<'_> {
         cached: &Tenure,
     ) -> Result<()> {
         let is_home = member.pools().any(|pool| pool == cached.ownership.pool);
-        if is_home && copy.state == "ready" && copy.epoch == cached.ownership.epoch {
+        let has_timeouts = cached
+            .timeouts
+            .to_text()
+            .iter()
+            .all(|(key, value)| copy.timeouts.get(key) == Some(value));
+        if is_home && has_timeouts && copy.state == "ready" && copy.epoch == cached.ownership.epoch
+        {
             return Ok(());
         }
         let Some(object) = self.volume_api().get_opt(name).await? else { return Ok(()) };

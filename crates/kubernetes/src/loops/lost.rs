@@ -121,9 +121,24 @@ impl Loops<'_> {
         for pod in users.iter().filter(|pod| can_be_replaced(pod)) {
             let node =
                 pod.spec.as_ref().and_then(|spec| self.caches.nodes.get(spec.node_name.as_ref()?));
-            if node.is_some_and(|node| node.labels.contains_key(pool_label))
-                && self.has_only_lost_movable_volumes(pod).await?
-            {
+            // Admission may have tied one that has no node yet to the lost one.
+            let required = pod.spec.as_ref().and_then(|spec| {
+                spec.affinity
+                    .as_ref()?
+                    .node_affinity
+                    .as_ref()?
+                    .required_during_scheduling_ignored_during_execution
+                    .as_ref()
+            });
+            let mut rules = required
+                .iter()
+                .flat_map(|selector| &selector.node_selector_terms)
+                .flat_map(|term| term.match_expressions.iter().flatten());
+            let is_stuck = node.map_or_else(
+                || rules.any(|rule| rule.key == pool_label),
+                |node| node.labels.contains_key(pool_label),
+            );
+            if is_stuck && self.has_only_lost_movable_volumes(pod).await? {
                 self.remove_pod(&pods, pod).await?;
                 self.events.warning(
                     claim,

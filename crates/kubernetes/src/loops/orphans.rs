@@ -46,6 +46,8 @@ impl Loops<'_> {
         } else {
             debts::read(self.client).await?
         };
+        // A volume in the pool that carried out the delete has been brought back on purpose.
+        let is_owed = |debt: &String| member.pools().all(|pool| !debt.ends_with(&pool.to_string()));
         let (mut kept, mut outcome) = (Vec::new(), Ok(()));
         for volume in &volumes {
             // Volumes that were made by hand are their maker's business.
@@ -60,9 +62,14 @@ impl Loops<'_> {
                         None => Ok(()),
                     }
                 }
-                None if debts.contains_key(&volume.id)
+                None if debts.get(&volume.id).is_some_and(is_owed)
                     || (volume.state == "incoming" && volume.idle_seconds > grace.as_secs()) =>
                 {
+                    let message = format!(
+                        "the copy of {} goes into quarantine, since the volume was deleted",
+                        volume.id
+                    );
+                    self.events.normal(&events::node(node), "OrphanQuarantined", message);
                     member.forsake(&volume.id).await.map_err(Into::into)
                 }
                 None if is_overdue && volume.provisional => {

@@ -98,7 +98,8 @@ impl Loops<'_> {
                 == Liveness::Lost;
         // A node that was away at a change of owner has a copy too.
         if is_lost || tenure.ownership.epoch > 1 {
-            debts::record(self.client, handle).await?;
+            debts::record(self.client, handle, Some(tenure.ownership.pool).filter(|_| !is_lost))
+                .await?;
         }
         if is_lost {
             let message = "its node is lost, so deleting its storage is skipped; if that returns, it goes into quarantine";
