@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use holdfast_engine::parameters::Parameters;
 use holdfast_engine::{
-    Arrival, Caller, CreateRequest, Description, Engine, Error, Holding, MountRequest, Ownership,
-    Piece, Settings, SizeRange, State, VolumeId, WantedAccess,
+    Arrival, Caller, CreateRequest, Deletion, Description, Engine, Error, Holding, MountRequest,
+    Ownership, Piece, Settings, SizeRange, State, VolumeId, WantedAccess,
 };
 use holdfast_pools::{Location, PoolSpec, Pools, Reserve};
 
@@ -138,6 +138,51 @@ fn there_and_back(node: &Node, first: &Engine, second: &Engine) {
     assert_eq!((first.record(id).unwrap().state, states(second).len()), (State::Ready, 1));
 }
 
+fn only_what_is_used_leaves_lvm(node: &Node, lvm: &Engine, files: &Engine, filesystem: &str) {
+    for is_clean in [true, false] {
+        let parameters =
+            Parameters::parse([("failoverMode", "availability"), ("fsType", filesystem)]).unwrap();
+        let size = SizeRange { required: Some(300 << 20), limit: None };
+        let request = CreateRequest {
+            name: "fs".into(),
+            size,
+            access: WantedAccess::Filesystem(None),
+            parameters,
+        };
+        let (id, place) = (lvm.create(&request).unwrap().record().id, node.path("mounted"));
+        mount(node, lvm, id, None).unwrap();
+        sh(
+            "yes deleted | head -c 60M >\"$1/old\"; sync \"$1/old\"; rm \"$1/old\"; sync -f \"$1\"",
+            &[&place],
+        );
+        let sum = write_data(&place.join("data"), 3);
+        if !is_clean {
+            // The file is then in the log alone, and its blocks seem free.
+            sh("xfs_io -xc shutdown \"$1\"", &[&place]);
+        }
+        lvm.unmount(id, None).unwrap();
+
+        let ownership = Ownership::first(id);
+        let sealed = lvm.seal(id, ownership).unwrap();
+        let (pool, arrival) = files.prepare_arrival(&sealed, ownership, false).unwrap();
+        let sent = pieces(lvm, &sealed, arrival);
+        assert_eq!(
+            sent.iter().map(|piece| piece.data.len() as i64).sum::<i64>() < 40 * MIB,
+            is_clean
+        );
+        receive(files, &sealed, arrival, sent).unwrap();
+        settle(files, id, ownership.moved_to(pool));
+        mount(node, files, id, Some(2)).unwrap();
+        assert_eq!(checksum(&place.join("data")), sum);
+        files.unmount(id, None).unwrap();
+        let check = if filesystem == "xfs" { "xfs_repair -nf" } else { "e2fsck -fn" };
+        sh(&format!("{check} \"$1\""), &[&node.path(&format!("first/thick/{id}.img"))]);
+        for engine in [lvm, files] {
+            engine.delete(id, &Deletion::Purge).unwrap();
+        }
+    }
+}
+
 #[test]
 fn promise_5_a_volume_moves_there_and_back_with_one_current_copy() {
     isolated(|node| there_and_back(node, &in_files(node, "first"), &in_files(node, "second")));
@@ -145,7 +190,7 @@ fn promise_5_a_volume_moves_there_and_back_with_one_current_copy() {
 
 #[test]
 fn promise_5_a_volume_moves_between_a_file_pool_and_lvm() {
-    on_disks(&["1G", "1G"], &[&[0, 1]], |node, _| {
+    on_disks(&["2G", "1G"], &[&[0, 1]], |node, _| {
         // What was on the disk before must not show in the copy.
         sh(
             "yes junk | dd of=/dev/vda bs=1M seek=350 count=20 iflag=fullblock; vgcreate -q pool /dev/vda",
@@ -153,7 +198,11 @@ fn promise_5_a_volume_moves_between_a_file_pool_and_lvm() {
         );
         sh("mkfs.ext4 -q /dev/vdb; mkdir \"$1\"; mount /dev/vdb \"$1\"", &[&node.path("first")]);
         let lvm = engine(node, "second", Location::Group { name: "pool".into(), disks: None });
-        there_and_back(node, &in_files(node, "first"), &lvm);
+        let files = in_files(node, "first");
+        there_and_back(node, &files, &lvm);
+        for filesystem in ["ext4", "xfs"] {
+            only_what_is_used_leaves_lvm(node, &lvm, &files, filesystem);
+        }
     });
 }
 

@@ -164,7 +164,7 @@ fn an_unmounted_disk_is_an_error_and_never_a_new_pool() {
         claim.assert_holds(&sum);
         node.unmount_pool_disk();
         assert_ne!(node.json("pool forget default")[0]["uuid"], uuid);
-        assert_refused(claim.stage(), Code::NotFound, "no volume");
+        assert_refused(claim.stage(), Code::FailedPrecondition, "which n1 does not have");
     });
 }
 

@@ -151,6 +151,52 @@ pub(crate) fn ask_mapper(
     Ok((answer.flags, data.unwrap_or_default().to_vec()))
 }
 
+/// `fsmap`.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub(crate) struct MappedExtent {
+    device: u32,
+    pub flags: u32,
+    pub start: u64,
+    pub owner: u64,
+    offset: u64,
+    pub length: u64,
+    unused: [u64; 3],
+}
+
+/// The next few extents of the filesystem's device.
+pub(crate) fn map_extents(root: &File, after: MappedExtent) -> io::Result<Vec<MappedExtent>> {
+    const MOST: u32 = 256;
+    /// `fsmap_head`.
+    #[repr(C)]
+    #[derive(Default)]
+    struct Head {
+        unused_flags: [u32; 2],
+        room: u32,
+        count: u32,
+        unused: [u64; 6],
+        bounds: [MappedExtent; 2],
+    }
+    #[repr(C)]
+    struct Map(Head, [MappedExtent; MOST as usize]);
+    let (most, all) = (u64::MAX, u32::MAX);
+    let end = MappedExtent {
+        device: all,
+        flags: all,
+        start: most,
+        owner: most,
+        offset: most,
+        ..MappedExtent::default()
+    };
+    let mut map = Map(
+        Head { room: MOST, bounds: [after, end], ..Head::default() },
+        [MappedExtent::default(); _],
+    );
+    // SAFETY: this request reads the head, and writes it and no more extents than it has room for.
+    unsafe { exchange(root, opcode::read_write::<Head>(b'X', 59), &mut map) }?;
+    Ok(map.1.into_iter().take(map.0.count as usize).collect())
+}
+
 /// `xfs_fsop_geom_v1`.
 #[repr(C)]
 #[derive(Default)]

@@ -8,10 +8,11 @@ use holdfast_host::bulk::{Reader, Writer};
 use holdfast_pools::VolumeId;
 
 use super::Description;
+use super::unused::used_ranges;
 use crate::volume::Volume;
 use crate::{Arrival, Engine, Error, Result, State};
 
-const PIECE_BYTES: u64 = 1 << 20;
+const PIECE_BYTES: usize = 1 << 20;
 /// How much is copied again after a crash.
 const CHECKPOINT_BYTES: u64 = 64 << 20;
 
@@ -57,7 +58,7 @@ impl Engine {
         &self,
         id: VolumeId,
         epoch: u64,
-        mut offset: u64,
+        offset: u64,
         mut send: impl FnMut(Piece) -> bool,
     ) -> Result<()> {
         let sealed = || {
@@ -66,23 +67,25 @@ impl Engine {
                 .then_some(volume)
                 .ok_or(Error::OwnershipChanged)
         };
-        let (reader, size_bytes) = sealed().and_then(|volume| {
-            Ok((Reader::open(&volume.pool().begin_writing(id)?.path)?, volume.record.size_bytes))
-        })?;
+        let volume = sealed()?;
+        let (size_bytes, unused) = (volume.record.size_bytes, volume.unused_ranges()?);
+        let reader = Reader::open(&volume.pool().begin_writing(id)?.path)?;
+        drop(volume);
         let mut reported = offset;
-        while let Some(data) = reader.next_data(offset..size_bytes)? {
-            offset = data.start;
-            while offset < data.end {
-                let end = data.end.min(offset.saturating_add(PIECE_BYTES));
-                let piece = Piece::read(&reader, offset..end)?;
-                let is_zeros = piece.data.chunks(4096).all(|block| block == [0; 4096]);
-                offset = end;
-                if !is_zeros || end.saturating_sub(reported) >= CHECKPOINT_BYTES {
-                    reported = end;
-                    if !send(if is_zeros { Piece::mark(end) } else { piece }) {
-                        return Ok(());
+        for mut rest in used_ranges(offset..size_bytes, &unused) {
+            while let Some(data) = reader.next_data(rest.clone())? {
+                for start in data.clone().step_by(PIECE_BYTES) {
+                    let end = data.end.min(start.saturating_add(PIECE_BYTES as u64));
+                    let piece = Piece::read(&reader, start..end)?;
+                    let is_zeros = piece.data.chunks(4096).all(|block| block == [0; 4096]);
+                    if !is_zeros || end.saturating_sub(reported) >= CHECKPOINT_BYTES {
+                        reported = end;
+                        if !send(if is_zeros { Piece::mark(end) } else { piece }) {
+                            return Ok(());
+                        }
                     }
                 }
+                rest.start = data.end;
             }
         }
         sealed()?;

@@ -7,6 +7,7 @@ mod arrival;
 mod copy;
 mod fence;
 mod settle;
+mod unused;
 
 use holdfast_pools::VolumeId;
 use uuid::Uuid;

@@ -1,6 +1,7 @@
 //! Making, recognising and growing the filesystems that volumes carry.
 
 pub mod ext4;
+mod free_space;
 mod xfs;
 
 use std::fmt;
@@ -9,6 +10,7 @@ use std::path::PathBuf;
 use rustix::fs::Mode;
 use rustix::io::Errno;
 
+pub use self::free_space::free_ranges;
 use crate::mount::DetachedMount;
 use crate::step::unless;
 use crate::sys::{self, Request};
