@@ -80,6 +80,8 @@ pub enum Command {
     /// Show this node's pools
     #[command(subcommand)]
     Pool(PoolCommand),
+    /// Find what is wrong with this node's mounts, of any CSI driver, and with its pools
+    Doctor(DoctorFlags),
     /// Print a completion script for a shell
     #[command(alias = "completion")]
     Completions { shell: clap_complete::Shell },
@@ -105,6 +107,28 @@ pub struct NodeFlags {
     /// A directory under which the orchestrator mounts volumes, for Probe to check; may repeat
     #[arg(long, value_name = "DIR", value_parser = absolute)]
     pub mount_root: Vec<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct DoctorFlags {
+    /// Kubelet's root [default: /var/lib/kubelet, if it exists]
+    #[arg(long, value_name = "DIR", value_parser = absolute)]
+    pub kubelet_dir: Option<PathBuf>,
+    /// To ask which volumes this node's Pods want [default: as for kubectl, or else kubelet's]
+    #[arg(long, value_name = "FILE")]
+    pub kubeconfig: Option<PathBuf>,
+    /// This node's name in the orchestrator [default: the host name]
+    #[arg(long, value_name = "NAME", value_parser = values::node_id)]
+    pub node_id: Option<String>,
+    /// Clean up Holdfast's orphaned volumes
+    #[arg(long)]
+    pub fix: bool,
+    /// And those of this CSI driver; may repeat
+    #[arg(long, value_name = "NAME", value_parser = values::driver)]
+    pub driver: Vec<String>,
+    /// How long a volume must stay unwanted before it is cleaned up [default: 2m]
+    #[arg(long, value_name = "DURATION", value_parser = values::grace_period)]
+    pub grace_period: Option<Duration>,
 }
 
 #[derive(Args)]

@@ -24,6 +24,8 @@ pub enum Error {
         "the node is not safe to switch off: {0} of its availability volumes would restart empty"
     )]
     NotSafeToStop(usize),
+    #[error("findings that are not fixed: {0}")]
+    Findings(usize),
     #[error("nothing was changed; type the claim's name, or pass --yes")]
     NotConfirmed,
     #[error("cannot start: {0}")]
@@ -46,6 +48,8 @@ pub enum Error {
     Serve(#[from] holdfast_csi::ServeError),
     #[error(transparent)]
     Link(#[from] holdfast_cluster::link::LinkError),
+    #[error(transparent)]
+    Kubelet(#[from] holdfast_kubelet::Error),
     #[error(transparent)]
     Kubernetes(#[from] holdfast_kubernetes::Error),
 }

@@ -6,6 +6,7 @@ mod arguments;
 mod commands;
 mod config;
 mod controller;
+mod doctor;
 mod error;
 mod kubectl;
 mod logging;
@@ -31,7 +32,7 @@ fn main() -> ExitCode {
         // The reader, such as `head`, has all that it wants.
         Err(Error::Output(error)) if error.kind() == ErrorKind::BrokenPipe => ExitCode::SUCCESS,
         Err(error) => {
-            output::complain(&error);
+            output::remark(&error.to_string());
             ExitCode::FAILURE
         }
     }
@@ -57,6 +58,7 @@ fn run(arguments: Arguments) -> Result<()> {
         }
         Command::Volume(command) => commands::volume::run(&for_command()?, command, output),
         Command::Pool(command) => commands::pool::run(&for_command()?, command, output),
+        Command::Doctor(flags) => doctor::run(start(false)?, flags, output),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "holdfast", &mut script);

@@ -66,6 +66,7 @@ async fn start(
         plugin.into(),
         listener,
         ControllerGate::new(name.into(), identity(authority, Peer::Node(name))?),
+        None,
     ));
     directory.locate(name, Some(address));
     while directory.member(name).is_err() {

@@ -68,6 +68,15 @@ availabilityClass:
   parameters:
     failoverMode: availability
 
+# Cleaning up the mounts that kubelet has forgotten.
+mountRecovery:
+  # If not, they are only reported.
+  enabled: true
+  # How long no Pod on the node must have wanted the volume.
+  gracePeriod: 2m
+  # Other CSI drivers whose volumes to clean up, through their own sockets.
+  drivers: []
+
 # The webhook that places Pods with their volumes. Data is safe without it.
 admission:
   enabled: true

@@ -8,6 +8,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let as_json = r#"#[derive(serde::Serialize, serde::Deserialize)] #[serde(default, rename_all = "camelCase")]"#;
     let builder = builder
         .type_attribute(".holdfast.peer.v1.Pool", as_json)
+        .type_attribute(".holdfast.peer.v1.Finding", as_json)
         .type_attribute(".holdfast.peer.v1.VolumeReport", as_json);
     Ok(builder.compile_fds(descriptors)?)
 }

@@ -8,7 +8,7 @@ use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use holdfast_engine::Engine;
-use holdfast_kubernetes::Registration;
+use holdfast_kubelet::Registration;
 use prometheus_client::registry::Registry;
 use tokio::sync::Semaphore;
 

@@ -11,12 +11,14 @@ use holdfast_cluster::agent::ControllerGate;
 use holdfast_cluster::link::{self, Identity};
 use holdfast_csi::{CallMetrics, Plugin};
 use holdfast_host::files;
-use holdfast_kubernetes::{ClusterIntroducer, Registration};
+use holdfast_kubelet::{Registration, Sweeper};
+use holdfast_kubernetes::ClusterIntroducer;
 use prometheus_client::registry::Registry;
 use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 
 use crate::config::Config;
+use crate::doctor::Examination;
 use crate::{Error, Result, serving};
 
 /// How long a call waits for another on its volume before it answers ABORTED.
@@ -52,7 +54,18 @@ async fn serve(config: Config) -> Result<()> {
     let node_id = config.node_id.clone().unwrap_or_else(holdfast_host::host_name);
     let metrics = CallMetrics::register(&mut registry);
     let endpoint = config.endpoint();
-    let registration = config.kubelet_directory.map(|root| Registration::new(&root, &endpoint));
+    let kubelet = config.kubelet_directory.as_ref();
+    let registration = kubelet.map(|root| Registration::new(root, &endpoint));
+    let identity = Identity::default();
+    let gate = ControllerGate::new(node_id.clone(), identity.clone());
+    let sweeper = kubelet.filter(|_| config.peer_address.is_some()).map(|root| {
+        Sweeper::new(root.clone(), config.mount_recovery.clone(), gate.clone(), &mut registry)
+    });
+    let examination = Examination {
+        engine: Some(Arc::clone(&engine)),
+        kubelet: kubelet.map(|root| (root.clone(), Arc::new(gate.clone()) as _)),
+        policy: config.mount_recovery.clone(),
+    };
     if let Some(address) = config.http_address {
         let routes = http::routes(Arc::clone(&engine), registration.clone(), registry);
         serving::start_http(address, routes).await?;
@@ -68,8 +81,6 @@ async fn serve(config: Config) -> Result<()> {
     upkeep::start(&engine);
 
     let (stop, stopped) = oneshot::channel::<()>();
-    let identity = Identity::default();
-    let gate = ControllerGate::new(node_id.clone(), identity.clone());
     let plugin = Arc::new(Plugin {
         gate: peers.is_some().then(|| Arc::new(gate.clone()) as _),
         engine: Arc::clone(&engine),
@@ -77,8 +88,8 @@ async fn serve(config: Config) -> Result<()> {
         metrics,
         changes: Default::default(),
     });
-    let serve_peers =
-        peers.map(|peers| serve_controller(Arc::clone(&plugin), peers, identity, gate));
+    let serve_peers = peers
+        .map(|peers| serve_controller(Arc::clone(&plugin), peers, identity, gate, examination));
     let server = holdfast_csi::serve(plugin, listener, async {
         let _ = stopped.await;
     });
@@ -86,6 +97,7 @@ async fn serve(config: Config) -> Result<()> {
     let stay_registered = registration.as_ref().map(|registration| registration.keep_up(engine));
     tokio::select! {
         never = serving::if_any(stay_registered) => match never {},
+        never = serving::if_any(sweeper.map(Sweeper::run)) => match never {},
         outcome = serving::if_any(serve_peers) => return outcome,
         outcome = &mut server => return Ok(outcome?),
         () = stop_signal => {}
@@ -104,9 +116,10 @@ async fn serve_controller(
     listener: TcpListener,
     identity: Identity,
     gate: ControllerGate,
+    examination: Examination,
 ) -> Result<()> {
     tokio::select! {
         never = link::stay_enrolled(&identity, ClusterIntroducer) => match never {},
-        ended = holdfast_cluster::agent::serve(plugin, listener, gate) => Ok(ended?),
+        ended = holdfast_cluster::agent::serve(plugin, listener, gate, Some(Arc::new(examination))) => Ok(ended?),
     }
 }

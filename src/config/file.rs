@@ -3,13 +3,14 @@
 use std::path::Path;
 
 use holdfast_engine::text::{self, BadValue, duration, size};
+use holdfast_kubelet::Policy;
 use holdfast_pools::{Location, PoolSpec, Selector};
 use toml::{Table, Value};
 
 use super::{Config, values};
 
 pub const MOST_BYTES: u64 = 256 << 10;
-const TOP_KEYS: [&str; 11] = [
+const TOP_KEYS: [&str; 12] = [
     "nodeId",
     "endpoint",
     "httpAddress",
@@ -20,9 +21,11 @@ const TOP_KEYS: [&str; 11] = [
     "stateDir",
     "logLevel",
     "logFormat",
+    "mountRecovery",
     "pools",
 ];
 const POOL_KEYS: [&str; 5] = ["location", "disks", "reserve", "overcommit", "quarantineFor"];
+const RECOVERY_KEYS: [&str; 3] = ["enabled", "gracePeriod", "drivers"];
 const DISK_KEYS: [&str; 5] = ["path", "model", "minSize", "maxSize", "rotational"];
 
 #[derive(Debug, thiserror::Error)]
@@ -62,11 +65,8 @@ pub fn apply(bytes: &[u8], base: &Path, config: &mut Config) -> Result<()> {
             "stateDir" => config.state_directory = scalar(&at, value, path)?,
             "logLevel" => config.log_level = Some(scalar(&at, value, values::log_level)?),
             "logFormat" => config.log_format = Some(scalar(&at, value, values::log_format)?),
-            "mountRoots" => {
-                let all = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
-                let roots = all.iter().map(|root| scalar(&at, root, path));
-                config.mount_roots = roots.collect::<Result<_>>()?;
-            }
+            "mountRoots" => config.mount_roots = list(&at, value, path)?,
+            "mountRecovery" => config.mount_recovery = recovery(&at, value)?,
             _ => {
                 let pools = section(&at, value, "made of sections such as [pools.default]")?;
                 let pools = pools.iter().map(|(name, settings)| pool(name, settings, base));
@@ -75,6 +75,18 @@ pub fn apply(bytes: &[u8], base: &Path, config: &mut Config) -> Result<()> {
         }
     }
     Ok(())
+}
+
+fn recovery(at: &str, value: &Value) -> Result<Policy> {
+    let (mut policy, settings) = (Policy::default(), section(at, value, "a section")?);
+    for Entry { key, at, value } in entries(settings, &format!("{at}."), &RECOVERY_KEYS)? {
+        match key {
+            "enabled" => policy.is_enabled = switch(&at, value)?,
+            "gracePeriod" => policy.grace_period = scalar(&at, value, values::grace_period)?,
+            _ => policy.drivers = list(&at, value, values::driver)?,
+        }
+    }
+    Ok(policy)
 }
 
 fn pool(name: &str, settings: &Value, base: &Path) -> Result<PoolSpec> {
@@ -117,10 +129,7 @@ fn selector(at: &str, value: &Value) -> Result<Selector> {
             "model" => selector.model = Some(scalar(&at, value, values::pattern)?),
             "minSize" => selector.min_bytes = Some(scalar(&at, value, size::parse)?),
             "maxSize" => selector.max_bytes = Some(scalar(&at, value, size::parse)?),
-            _ => {
-                selector.rotational =
-                    Some(value.as_bool().map_or_else(|| scalar(&at, value, values::switch), Ok)?)
-            }
+            _ => selector.rotational = Some(switch(&at, value)?),
         }
     }
     if selector.min_bytes.zip(selector.max_bytes).is_some_and(|(least, most)| least > most) {
@@ -175,6 +184,20 @@ fn entries<'a>(table: &'a Table, prefix: &str, keys: &[&'static str]) -> Result<
 
 fn section<'a>(at: &str, value: &'a Value, expected: &'static str) -> Result<&'a Table> {
     value.as_table().ok_or_else(|| Problem::Shape { at: at.to_owned(), expected })
+}
+
+fn switch(at: &str, value: &Value) -> Result<bool> {
+    value.as_bool().map_or_else(|| scalar(at, value, values::switch), Ok)
+}
+
+/// One value counts as a list of it.
+fn list<T>(
+    at: &str,
+    value: &Value,
+    parse: impl Fn(&str) -> std::result::Result<T, BadValue>,
+) -> Result<Vec<T>> {
+    let all = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+    all.iter().map(|one| scalar(at, one, &parse)).collect()
 }
 
 fn scalar<T>(

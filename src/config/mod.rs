@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use holdfast_engine::{DEFAULT_POOL, Engine, Settings};
 use holdfast_host::files;
+use holdfast_kubelet::Policy;
 use holdfast_pools::{Location, PoolSpec, Pools};
 
 use crate::arguments::{LogFormat, NodeFlags, Options};
@@ -24,6 +25,9 @@ pub struct Config {
     pub peer_address: Option<SocketAddr>,
     pub log_level: Option<tracing::Level>,
     pub log_format: Option<LogFormat>,
+    pub mount_recovery: Policy,
+    /// Whether any pool was named, as opposed to the default.
+    pub names_pools: bool,
     endpoint: Option<PathBuf>,
     mount_roots: Vec<PathBuf>,
     io_cgroup: Option<PathBuf>,
@@ -36,6 +40,8 @@ impl Default for Config {
         Self {
             node_id: None,
             kubelet_directory: None,
+            mount_recovery: Policy::default(),
+            names_pools: false,
             endpoint: None,
             http_address: None,
             peer_address: None,
@@ -63,6 +69,7 @@ impl Config {
                 None => config.pools.push(PoolSpec::new(name, location)),
             }
         }
+        config.names_pools = !config.pools.is_empty();
         if config.pools.is_empty() {
             let location = Location::Directory("/var/lib/holdfast".into());
             config.pools.push(PoolSpec::new(DEFAULT_POOL.to_owned(), location));
@@ -120,8 +127,7 @@ impl Config {
     }
 
     pub fn endpoint(&self) -> PathBuf {
-        let for_kubelet =
-            self.kubelet_directory.as_deref().map(holdfast_kubernetes::default_endpoint);
+        let for_kubelet = self.kubelet_directory.as_deref().map(holdfast_kubelet::default_endpoint);
         self.endpoint.clone().or(for_kubelet).unwrap_or_else(|| "/run/holdfast/csi.sock".into())
     }
 

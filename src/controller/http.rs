@@ -1,4 +1,4 @@
-//! `/metrics`, `/healthz` and the report that `kubectl holdfast` reads.
+//! `/metrics`, `/healthz` and the reports that `kubectl holdfast` reads.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -10,7 +10,6 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use holdfast_cluster::link::Identity;
 use holdfast_cluster::{Directory, report};
-use holdfast_kubernetes::overview::REPORT_PATH;
 use holdfast_kubernetes::{Controller, Gauges};
 use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::registry::Registry;
@@ -24,6 +23,7 @@ struct Shared {
     gauges: Arc<Gauges>,
     /// Anybody may ask for a report, and each costs every agent some work.
     reporting: Mutex<()>,
+    examining: Mutex<()>,
 }
 
 pub fn routes(Controller { identity, directory, gauges, .. }: &Controller) -> Router {
@@ -32,11 +32,13 @@ pub fn routes(Controller { identity, directory, gauges, .. }: &Controller) -> Ro
         directory: directory.clone(),
         gauges: Arc::clone(gauges),
         reporting: Mutex::default(),
+        examining: Mutex::default(),
     };
     Router::new()
         .route("/metrics", get(scrape))
         .route("/healthz", get(health))
-        .route(REPORT_PATH, get(report))
+        .route(report::REPORT_PATH, get(report))
+        .route(report::FINDINGS_PATH, get(findings))
         .with_state(Arc::new(shared))
 }
 
@@ -46,7 +48,16 @@ async fn health(State(shared): State<Arc<Shared>>) -> Response {
 
 async fn report(State(shared): State<Arc<Shared>>) -> Response {
     let _turn = shared.reporting.lock().await;
-    match serde_json::to_string(&report::gather(&shared.directory).await) {
+    json(&report::gather(&shared.directory).await)
+}
+
+async fn findings(State(shared): State<Arc<Shared>>) -> Response {
+    let _turn = shared.examining.lock().await;
+    json(&report::findings(&shared.directory).await)
+}
+
+fn json(value: &impl serde::Serialize) -> Response {
+    match serde_json::to_string(value) {
         Ok(body) => ([(header::CONTENT_TYPE, "application/json")], body).into_response(),
         Err(_) => StatusCode::INTERNAL_SERVER_ERROR.into_response(),
     }

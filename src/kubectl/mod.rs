@@ -54,6 +54,8 @@ enum Command {
         /// The name of a PersistentVolumeClaim
         claim: String,
     },
+    /// Run `holdfast doctor` on every node that has an agent
+    Doctor,
     /// Wait until a drained node's availability volumes have left, and name what stays
     Wait {
         node: String,
@@ -93,6 +95,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
             Command::Describe { claim } => {
                 output.claim(&cluster.describe(namespace, bare(&claim, "pvc/")).await?)
             }
+            Command::Doctor => output.findings(&cluster.findings().await?),
             Command::Wait { node, timeout } => {
                 departure::wait(&cluster, bare(&node, "node/"), timeout, output).await
             }

@@ -1,6 +1,7 @@
 //! What commands print.
 
 mod cluster;
+mod findings;
 mod json;
 mod tables;
 
@@ -72,9 +73,10 @@ pub fn print(text: &str) -> Result<()> {
     writeln!(io::stdout().lock(), "{text}").map_err(Error::Output)
 }
 
-pub fn complain(error: &Error) {
+/// On standard error.
+pub fn remark(text: &str) {
     // There is nowhere left to report a failure to.
-    let _ = writeln!(io::stderr().lock(), "holdfast: {}", printable(&error.to_string()));
+    let _ = writeln!(io::stderr().lock(), "holdfast: {}", printable(text));
 }
 
 fn time(time: SystemTime) -> String {

@@ -5,8 +5,8 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::os::unix::fs::PermissionsExt;
 
-use holdfast_kubernetes::pluginregistration::registration_client::RegistrationClient;
-use holdfast_kubernetes::pluginregistration::{InfoRequest, RegistrationStatus};
+use holdfast_kubelet::pluginregistration::registration_client::RegistrationClient;
+use holdfast_kubelet::pluginregistration::{InfoRequest, RegistrationStatus};
 use serde_json::Value;
 use tonic_reflection::pb::v1::ServerReflectionRequest;
 use tonic_reflection::pb::v1::server_reflection_client::ServerReflectionClient;

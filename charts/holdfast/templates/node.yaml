@@ -42,7 +42,7 @@
 {{- $directories = append $directories (splitn ":" 2 .location)._1 }}
 {{- end }}
 {{- end }}
-{{- $config := dict "kubeletDir" $.Values.kubeletDir "stateDir" $.Values.stateDir "logLevel" $.Values.logLevel "pools" $pools }}
+{{- $config := dict "kubeletDir" $.Values.kubeletDir "stateDir" $.Values.stateDir "logLevel" $.Values.logLevel "pools" $pools "mountRecovery" $.Values.mountRecovery }}
 {{- with $.Values.ioCgroup }}
 {{- $_ := set $config "ioCgroup" . }}
 {{- end }}

@@ -12,10 +12,12 @@
 //! | `member` | calls to one agent |
 //! | `handover` | moving an availability volume, or replacing a lost one |
 //! | `placement` | whether volumes fit on a node |
+//! | `diagnosis` | findings, and those about Holdfast itself |
 //! | `report` | all pools and volumes, for people |
 //! | `router` | CSI's controller calls, for the whole cluster |
 
 pub mod agent;
+pub mod diagnosis;
 mod directory;
 pub mod handover;
 pub mod link;

@@ -208,6 +208,10 @@ impl Member {
         self.answer(self.moves().forsake(VolumeReference { volume_id: id.into() })).await.map(drop)
     }
 
+    pub async fn examine(&self) -> Result<Vec<Finding>, Status> {
+        Ok(self.answer(self.agent().examine(Empty {})).await?.findings)
+    }
+
     pub async fn inventory(&self, with_usage: bool) -> Result<Vec<VolumeReport>, Status> {
         let mut volumes: Vec<VolumeReport> = Vec::new();
         loop {

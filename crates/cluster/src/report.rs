@@ -4,9 +4,11 @@
 use futures_util::{StreamExt, stream};
 use serde::{Deserialize, Serialize};
 
-use crate::peer::{Pool, VolumeReport};
+use crate::peer::{Finding, Pool, VolumeReport};
 use crate::{Directory, Member, Unroutable};
 
+pub const REPORT_PATH: &str = "/v1/report";
+pub const FINDINGS_PATH: &str = "/v1/findings";
 const MOST_ASKED_AT_ONCE: usize = 64;
 
 #[derive(Default, Serialize, Deserialize)]
@@ -23,6 +25,42 @@ pub struct NodeReport {
 pub async fn gather(directory: &Directory) -> Vec<NodeReport> {
     let nodes = stream::iter(directory.nodes());
     nodes.map(|(name, member)| of_node(name, member)).buffered(MOST_ASKED_AT_ONCE).collect().await
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct NodeFinding {
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub node: String,
+    #[serde(flatten)]
+    pub finding: Finding,
+    /// `NAMESPACE/NAME`, where the reader may know it.
+    #[serde(rename = "podName", skip_serializing_if = "String::is_empty")]
+    pub pod_name: String,
+}
+
+pub async fn findings(directory: &Directory) -> Vec<NodeFinding> {
+    let examine = async |(node, member): (String, Result<Member, Unroutable>)| {
+        let findings = async { member?.examine().await }.await.unwrap_or_else(|status| {
+            vec![Finding::new(
+                "not-examined",
+                &node,
+                status.message(),
+                "run `holdfast doctor` on that node",
+            )]
+        });
+        stream::iter(findings.into_iter().map(move |finding| NodeFinding {
+            node: node.clone(),
+            finding,
+            ..NodeFinding::default()
+        }))
+    };
+    stream::iter(directory.nodes())
+        .map(examine)
+        .buffered(MOST_ASKED_AT_ONCE)
+        .flatten()
+        .collect()
+        .await
 }
 
 fn without_names(volume: VolumeReport) -> VolumeReport {

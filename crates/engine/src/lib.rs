@@ -31,7 +31,7 @@ pub mod parameters;
 pub mod text;
 mod volume;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 pub use catalog::Prefer;
@@ -39,7 +39,7 @@ pub use error::{Error, Result};
 pub use holdfast_host::filesystem::Filesystem;
 use holdfast_pools::Pools;
 pub use holdfast_pools::{Provisioning, Verdict, VolumeId};
-pub use mounts::{Caller, MountRequest, Sharing, check_mount_options};
+pub use mounts::{Caller, MountRequest, Sharing, check_mount_options, staged_device};
 pub use moves::{Description, Holding, Piece};
 pub use operations::{
     CreateRequest, Created, Deleted, Deletion, Listing, MountStatus, NotReserved, PoolStatus,
@@ -71,5 +71,9 @@ impl Engine {
     /// Touches nothing. [`Engine::prepare_pool`] makes a pool that does not exist yet.
     pub fn new(pools: Pools, settings: Settings) -> Self {
         Self { pools, settings }
+    }
+
+    pub fn io_cgroup(&self) -> Option<&Path> {
+        self.settings.io_cgroup.as_deref()
     }
 }

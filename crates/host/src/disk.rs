@@ -12,7 +12,7 @@ use crate::program::Program;
 use crate::step::{step, unless};
 use crate::{BlockDevice, DeviceNumber, Result, files};
 
-const BLKID: Program = Program {
+pub(crate) const BLKID: Program = Program {
     name: "blkid",
     package: "util-linux",
     time_limit: Duration::from_secs(60),

@@ -3,14 +3,15 @@
 
 use std::fs::{self, DirBuilder, File, OpenOptions};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use rustix::fs::{CWD, RenameFlags};
 use rustix::io::Errno;
 
-use crate::Result;
 use crate::step::{step, unless};
+use crate::{DeviceNumber, Result};
 
 /// What [`replace`] adds to a file's name while it writes it.
 pub const PARTIAL_SUFFIX: &str = ".partial";
@@ -27,6 +28,7 @@ pub enum Lasting {
 pub enum Kind {
     Directory,
     EmptyFile,
+    File,
     Symlink,
     Other,
 }
@@ -150,8 +152,23 @@ pub fn kind(path: &Path) -> Result<Option<Kind>> {
         kind if kind.is_dir() => Kind::Directory,
         kind if kind.is_symlink() => Kind::Symlink,
         kind if kind.is_file() && metadata.len() == 0 => Kind::EmptyFile,
+        kind if kind.is_file() => Kind::File,
         _ => Kind::Other,
     }))
+}
+
+pub fn modified(path: &Path) -> Result<Option<SystemTime>> {
+    step("look at", path, || {
+        let found = unless(&[Errno::NOENT, Errno::NOTDIR], fs::symlink_metadata(path))?;
+        found.map(|metadata| metadata.modified()).transpose()
+    })
+}
+
+/// The device whose file this is.
+pub fn block_device_at(path: &Path) -> Result<Option<DeviceNumber>> {
+    let found = step("look at", path, || unless(&[Errno::NOENT], fs::metadata(path)))?;
+    let device = found.filter(|metadata| metadata.file_type().is_block_device());
+    Ok(device.map(|metadata| DeviceNumber::from_raw(metadata.rdev())))
 }
 
 /// The path with its links resolved, as the mount table would spell it.

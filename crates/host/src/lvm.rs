@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::program::Program;
 use crate::{BlockDevice, HostError, Lock, Result};
 
-const LVM: Program = Program {
+pub(crate) const LVM: Program = Program {
     name: "lvm",
     package: "lvm2",
     time_limit: Duration::from_secs(120),

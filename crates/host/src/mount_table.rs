@@ -137,6 +137,12 @@ impl MountTable {
         self.mounts.iter()
     }
 
+    pub fn index(&self) -> Index<'_> {
+        let mut by_path: HashMap<_, Vec<_>> = HashMap::new();
+        self.iter().for_each(|mount| by_path.entry(mount.path.as_path()).or_default().push(mount));
+        Index { by_id: self.iter().map(|mount| (mount.id, mount)).collect(), by_path }
+    }
+
     pub fn by_id(&self, id: u64) -> Option<&Mount> {
         self.iter().find(|mount| mount.id == id)
     }
@@ -176,6 +182,37 @@ impl MountTable {
     pub fn children(&self, parent: &Mount) -> impl Iterator<Item = &Mount> {
         let id = parent.id;
         self.iter().filter(move |mount| mount.parent == id && mount.id != id)
+    }
+}
+
+/// For many questions to one table, each in a time that does not grow with it. It does not tell
+/// a hidden mount from one in view.
+pub struct Index<'a> {
+    by_id: HashMap<u64, &'a Mount>,
+    by_path: HashMap<&'a Path, Vec<&'a Mount>>,
+}
+
+impl<'a> Index<'a> {
+    pub fn by_id(&self, id: u64) -> Option<&'a Mount> {
+        self.by_id.get(&id).copied()
+    }
+
+    pub fn parent(&self, mount: &Mount) -> Option<&'a Mount> {
+        self.by_id(mount.parent).filter(|parent| parent.id != mount.id)
+    }
+
+    /// In the order in which they were mounted.
+    pub fn at(&self, path: &Path) -> impl DoubleEndedIterator<Item = &'a Mount> + use<'a, '_> {
+        self.by_path.get(path).into_iter().flatten().copied()
+    }
+
+    pub fn lowest_at(&self, path: &Path) -> Option<&'a Mount> {
+        self.at(path).next()
+    }
+
+    /// The latest of the deepest mounts over `path`.
+    pub fn covering(&self, path: &Path) -> Option<&'a Mount> {
+        path.ancestors().find_map(|above| self.at(above).next_back())
     }
 }
 
@@ -235,6 +272,13 @@ mod tests {
             });
             let parsed = parse_path(&escaped.collect::<Vec<_>>());
             prop_assert_eq!(parsed.into_os_string().into_vec(), name);
+        }
+
+        #[test]
+        fn a_damaged_table_is_refused_or_keeps_every_line(at in 0..TABLE.len(), noise: Vec<u8>) {
+            let text = [&TABLE.as_bytes()[..at], &noise[..noise.len().min(4)]].concat();
+            let lines = text.split(|byte| *byte == b'\n').filter(|line| !line.is_empty()).count();
+            prop_assert!(MountTable::parse(&text).ok().is_none_or(|table| table.iter().count() == lines));
         }
 
         #[test]

@@ -7,8 +7,7 @@ use std::fs;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use crate::mount_table::{Mount, MountTable};
-use crate::step::step;
+use crate::mount_table::{Index, Mount, MountTable};
 use crate::{BlockDevice, DeviceNumber, Result};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -22,7 +21,7 @@ pub struct Process {
 pub struct Namespace {
     pub is_ours: bool,
     pub table: MountTable,
-    pids: Vec<u32>,
+    pub pids: Vec<u32>,
 }
 
 /// Another process's mounts, compared with ours.
@@ -42,7 +41,7 @@ fn namespace_of(process: &Path) -> Option<PathBuf> {
     fs::read_link(process.join("ns/mnt")).ok()
 }
 
-fn describe(pid: u32) -> Process {
+pub fn describe(pid: u32) -> Process {
     let command = fs::read(directory(pid).join("comm")).unwrap_or_default();
     Process { pid, command: String::from_utf8_lossy(&command).trim_end().to_owned() }
 }
@@ -55,22 +54,26 @@ pub fn view_of(pid: u32) -> View {
     MountTable::read_from(&directory(pid).join("mountinfo")).map_or(View::Hidden, View::Other)
 }
 
+pub fn all() -> Result<Vec<u32>> {
+    let names = crate::files::list(Path::new("/proc"))?.unwrap_or_default();
+    Ok(names.iter().filter_map(|name| name.parse().ok()).collect())
+}
+
+/// As `/proc/PID/cgroup` lists them.
+pub fn cgroups_of(pid: u32) -> String {
+    String::from_utf8_lossy(&fs::read(directory(pid).join("cgroup")).unwrap_or_default())
+        .into_owned()
+}
+
 /// Every mount namespace that has a process which we can see, ours first.
 pub fn namespaces() -> Result<Vec<Namespace>> {
-    let root = Path::new("/proc");
     let mut members: HashMap<PathBuf, Vec<u32>> = HashMap::new();
-    step("list the processes in", root, || {
-        for entry in fs::read_dir(root)? {
-            let pid = entry?.file_name().to_str().and_then(|name| name.parse().ok());
-            if let Some((pid, namespace)) =
-                pid.and_then(|pid| Some((pid, namespace_of(&directory(pid))?)))
-            {
-                members.entry(namespace).or_default().push(pid);
-            }
+    for pid in all()? {
+        if let Some(namespace) = namespace_of(&directory(pid)) {
+            members.entry(namespace).or_default().push(pid);
         }
-        Ok(())
-    })?;
-    let pids = namespace_of(&root.join("self")).and_then(|ours| members.remove(&ours));
+    }
+    let pids = namespace_of(Path::new("/proc/self")).and_then(|ours| members.remove(&ours));
     let ours =
         Namespace { is_ours: true, table: MountTable::read()?, pids: pids.unwrap_or_default() };
     let others = members.into_values().filter_map(|pids| {
@@ -88,36 +91,49 @@ impl Namespace {
 
     /// The processes that have the device, or anything on its filesystem, open.
     pub fn users_of(&self, device: &BlockDevice) -> Vec<Process> {
-        let uses = |pid: &u32| self.uses(&directory(*pid), device);
-        self.pids.iter().copied().filter(uses).map(describe).collect()
-    }
-
-    /// Goes by names and mount ids, since asking a dead network filesystem would hang.
-    fn uses(&self, process: &Path, device: &BlockDevice) -> bool {
-        let stands_on_it = ["cwd", "root", "exe"].iter().any(|link| {
-            let path = fs::read_link(process.join(link)).unwrap_or_default();
-            self.table.covering(&path).is_some_and(|mount| mount.device == device.number)
-        });
-        let is_the_device = |descriptor: &Path| {
-            fs::metadata(descriptor).is_ok_and(|file| {
-                file.file_type().is_block_device()
-                    && DeviceNumber::from_raw(file.rdev()) == device.number
-            })
+        let is_it = |opened: &Opened| {
+            opened.mount.device == device.number || opened.raw_device == Some(device.number)
         };
-        let mut descriptors = fs::read_dir(process.join("fd")).into_iter().flatten().flatten();
-        stands_on_it
-            || descriptors.any(|descriptor| {
-                let info = process.join("fdinfo").join(descriptor.file_name());
-                self.mount_of(&info).is_some_and(|mount| {
-                    mount.device == device.number
-                        || (mount.may_hold_devices() && is_the_device(&descriptor.path()))
-                })
-            })
+        let mut pids: Vec<_> =
+            self.opened(&self.table.index()).filter(is_it).map(|opened| opened.pid).collect();
+        pids.dedup();
+        pids.into_iter().map(describe).collect()
     }
 
-    fn mount_of(&self, descriptor_info: &Path) -> Option<&Mount> {
-        let info = fs::read_to_string(descriptor_info).ok()?;
-        let id = info.lines().find_map(|line| line.strip_prefix("mnt_id:"))?;
-        self.table.by_id(id.trim().parse().ok()?)
+    /// What its processes have open or stand in, by process. `mounts` is the index of its table.
+    pub fn opened<'a>(&self, mounts: &Index<'a>) -> impl Iterator<Item = Opened<'a>> {
+        self.pids.iter().flat_map(|pid| opened_by(*pid, mounts))
     }
+}
+
+pub struct Opened<'a> {
+    pub pid: u32,
+    pub mount: &'a Mount,
+    /// If the file is a block device's.
+    pub raw_device: Option<DeviceNumber>,
+}
+
+/// Goes by names and mount ids, since asking a dead network filesystem would hang.
+fn opened_by<'a>(pid: u32, mounts: &Index<'a>) -> Vec<Opened<'a>> {
+    let process = directory(pid);
+    let stood_in = ["cwd", "root", "exe"].iter().filter_map(|link| {
+        let mount = mounts.covering(&fs::read_link(process.join(link)).ok()?)?;
+        Some(Opened { pid, mount, raw_device: None })
+    });
+    let descriptors = fs::read_dir(process.join("fd")).into_iter().flatten().flatten();
+    let files = descriptors.filter_map(|descriptor| {
+        // Most are sockets and pipes.
+        fs::read_link(descriptor.path()).ok().filter(|target| target.is_absolute())?;
+        let info = fs::read_to_string(process.join("fdinfo").join(descriptor.file_name())).ok()?;
+        let id = info.lines().find_map(|line| line.strip_prefix("mnt_id:"))?;
+        let mount = mounts.by_id(id.trim().parse().ok()?)?;
+        let file = mount.may_hold_devices().then(|| fs::metadata(descriptor.path()).ok()).flatten();
+        let device = file.filter(|file| file.file_type().is_block_device());
+        Some(Opened {
+            pid,
+            mount,
+            raw_device: device.map(|file| DeviceNumber::from_raw(file.rdev())),
+        })
+    });
+    stood_in.chain(files).collect()
 }

@@ -7,10 +7,13 @@ use std::time::Duration;
 
 use holdfast_cluster::Directory;
 use holdfast_cluster::link::{Identity, serve_agents};
+use holdfast_cluster::peer::workloads_server::WorkloadsServer;
 use kube::{Api, Client};
 use tokio::net::TcpListener;
 use tokio::sync::watch;
+use tonic::service::Routes;
 
+use crate::demand::NodeService;
 use crate::error::Result;
 use crate::events::Events;
 use crate::facts::Node;
@@ -83,6 +86,10 @@ impl Controller {
             reviewer,
             ledger,
             self.directory.clone(),
+            Routes::new(WorkloadsServer::new(NodeService {
+                client: api::for_calls(&config)?,
+                events: events.clone(),
+            })),
         );
         let lifetime = self.settings.certificate_lifetime;
         let agents = link::AgentPods::default();

@@ -20,6 +20,12 @@ pub enum Error {
     NoSuchClaim { namespace: String, name: String },
     #[error("the claim {name} cannot be abandoned: {why}")]
     NotStranded { name: String, why: &'static str },
+    #[error("the cluster has no node {0:?}; give this node's name with --node-id")]
+    NoSuchNode(String),
+    #[error(
+        "the node {0:?} is not this machine, by its boot id; check --node-id and the kubeconfig"
+    )]
+    OtherMachine(String),
     #[error("an object is malformed: {0}")]
     Malformed(#[from] serde_json::Error),
     #[error("{}", .0.message())]

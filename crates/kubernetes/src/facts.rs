@@ -244,6 +244,10 @@ pub fn claims_of(pod: &core::Pod) -> impl Iterator<Item = String> {
 
 /// Or is yet to start: it has not ended, and is not being deleted.
 pub fn is_running(pod: &core::Pod) -> bool {
+    pod.metadata.deletion_timestamp.is_none() && !has_ended(pod)
+}
+
+pub fn has_ended(pod: &core::Pod) -> bool {
     let phase = pod.status.as_ref().and_then(|status| status.phase.as_deref());
-    pod.metadata.deletion_timestamp.is_none() && !matches!(phase, Some("Succeeded" | "Failed"))
+    matches!(phase, Some("Succeeded" | "Failed"))
 }

@@ -2,17 +2,18 @@
 //!
 //! | Module | Runs in | Job |
 //! | --- | --- | --- |
-//! | `registration` | each agent | registering with kubelet |
 //! | `link` | every process | finding peers, and proving who they are |
 //! | `leader` | each controller | choosing the replica that runs the loops |
 //! | `admission` | each controller | placing Pods with their volumes |
 //! | `failover` | each controller | who owns a volume, and whether that node is lost |
+//! | `demand` | each controller, and `doctor` | which volumes a node's Pods need |
 //! | `loops` | the leader | claims, PVs, capacity and node labels |
 //! | `overview` | `kubectl holdfast` | the agents' report, joined with claims |
 
 mod admission;
 mod api;
 mod controller;
+mod demand;
 mod error;
 mod events;
 mod facts;
@@ -24,16 +25,10 @@ mod memory;
 mod names;
 pub mod overview;
 mod quantity;
-mod registration;
 mod watch;
 
 pub use admission::{Admission, Rules};
 pub use controller::{Controller, Gauges, Settings};
+pub use demand::DirectCluster;
 pub use error::Error;
 pub use link::ClusterIntroducer;
-pub use registration::{NotRegistered, Registration, default_endpoint};
-
-pub mod pluginregistration {
-    #![allow(clippy::all, clippy::restriction)]
-    tonic::include_proto!("pluginregistration");
-}

@@ -17,9 +17,24 @@ fn view_slots(id: VolumeId) -> Slots {
     Slots::for_tag(format!("hr:{id}"))
 }
 
+fn id_in(tag: &str) -> Option<VolumeId> {
+    VolumeId::parse(tag.strip_prefix("hf:").or(tag.strip_prefix("hr:"))?)
+}
+
 pub(crate) fn is_volume_tag(tag: &str) -> bool {
-    tag.split_once(':')
-        .is_some_and(|(role, id)| ["hf", "hr"].contains(&role) && VolumeId::parse(id).is_some())
+    id_in(tag).is_some()
+}
+
+/// The devices of every volume that the kernel has, whichever agent's it is.
+pub fn tagged() -> Result<Vec<(BlockDevice, VolumeId)>> {
+    let attached = LoopDevice::all()?.into_iter();
+    let mut found: Vec<_> =
+        attached.filter_map(|one| id_in(one.tag()).map(|id| (one.device, id))).collect();
+    let id_of = |name: &str| names::id_of(&names::split_mapping(name)?.1);
+    for mapping in Mapping::select(|name| id_of(name).is_some())? {
+        found.extend(mapping.device()?.zip(id_of(&mapping.name)));
+    }
+    Ok(found)
 }
 
 /// The devices that carry a volume's tag.

@@ -1,4 +1,4 @@
-//! Asking the controller for a volume, before it is mounted.
+//! What an agent asks of the controller: above all a volume, before it is mounted.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -10,17 +10,20 @@ use tokio::runtime::Handle;
 use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
 use tonic::transport::Channel;
-use tonic::{Code, Status};
+use tonic::{Code, Response, Status};
 
 use crate::link::{self, Identity, Peer};
 use crate::peer::owners_client::OwnersClient;
-use crate::peer::{Admission, Claimant};
+use crate::peer::workloads_client::WorkloadsClient;
+use crate::peer::{Admission, Claimant, Demand, DemandRequest, NodeNews};
 
 /// How long a call waits before it answers ABORTED.
 const PATIENCE: Duration = Duration::from_secs(20);
 /// Longer than kubelet's longest pause between two calls.
 const ASK_ON_FOR: Duration = Duration::from_secs(180);
 const CALL_LIMIT: Duration = Duration::from_secs(90);
+const DEMAND_LIMIT: Duration = Duration::from_secs(10);
+const TELL_LIMIT: Duration = Duration::from_secs(2);
 const PAUSES: std::ops::Range<Duration> = Duration::from_millis(50)..Duration::from_secs(2);
 
 /// The asking that goes on for a volume between one call and the next.
@@ -61,23 +64,43 @@ impl ControllerGate {
     }
 
     pub(super) async fn controller(&self) -> Result<OwnersClient<Channel>, Status> {
+        self.connect().await.map(OwnersClient::new)
+    }
+
+    pub async fn enrolled(&self) {
+        self.identity.ready().await;
+    }
+
+    pub async fn ask_demand(&self, hashes: Vec<String>) -> Result<Demand, Status> {
+        let request = DemandRequest { node: self.node.clone(), hashes };
+        let call = async { WorkloadsClient::new(self.connect().await?).read(request).await };
+        bounded(DEMAND_LIMIT, call).await
+    }
+
+    /// Logs it, and makes it an event of the node's if the controller can be reached.
+    pub async fn tell(&self, reason: &str, message: String) {
+        tracing::warn!(reason, "{}", message.escape_debug());
+        let news = NodeNews { node: self.node.clone(), reason: reason.to_owned(), message };
+        let call = async { WorkloadsClient::new(self.connect().await?).tell(news).await };
+        if let Err(status) = bounded(TELL_LIMIT, call).await {
+            tracing::info!(error = status.message(), "an event was not written");
+        }
+    }
+
+    async fn connect(&self) -> Result<Channel, Status> {
         let connect = async {
             link::dial(self.identity.controller()?, Peer::Controller, &*self.identity.current()?)
                 .await
         };
-        let channel = connect.await.map_err(|error| {
+        connect.await.map_err(|error| {
             Status::unavailable(format!("the controller cannot be reached: {error}"))
-        })?;
-        Ok(OwnersClient::new(channel))
+        })
     }
 
     /// The epoch, or else what there is to wait for. Only an error is final.
     async fn ask(&self, id: VolumeId, ledger: &str) -> Result<Result<u64, String>, Status> {
         let call = async { self.controller().await?.acquire(self.claimant(id, ledger)).await };
-        let answer = timeout(CALL_LIMIT, call)
-            .await
-            .unwrap_or_else(|_| Err(Status::unavailable("the controller does not answer")));
-        match answer.map(tonic::Response::into_inner) {
+        match bounded(CALL_LIMIT, call).await {
             Ok(Admission { epoch, waiting_for }) => Ok(epoch.ok_or(waiting_for)),
             Err(status) if crate::is_uncertain(&status) => Ok(Err(status.message().to_owned())),
             Err(status) if status.code() == Code::PermissionDenied => {
@@ -111,6 +134,14 @@ impl ControllerGate {
         }
         self.pursuits().remove(&id);
     }
+}
+
+async fn bounded<T>(
+    limit: Duration,
+    call: impl Future<Output = Result<Response<T>, Status>>,
+) -> Result<T, Status> {
+    let silent = |_| Status::unavailable("the controller does not answer");
+    timeout(limit, call).await.map_err(silent)?.map(Response::into_inner)
 }
 
 impl Gate for ControllerGate {

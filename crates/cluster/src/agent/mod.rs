@@ -23,6 +23,7 @@ use tonic::{Request, Response, Status};
 use self::aftercare::Aftercare;
 pub use self::gate::ControllerGate;
 use self::moves::Moves;
+use crate::diagnosis::Examiner;
 use crate::link::{self, Clients, LinkError};
 use crate::peer::agent_server::{Agent, AgentServer};
 use crate::peer::moves_server::MovesServer;
@@ -40,6 +41,7 @@ pub async fn serve(
     plugin: Arc<Plugin>,
     listener: TcpListener,
     gate: ControllerGate,
+    examiner: Option<Arc<dyn Examiner>>,
 ) -> Result<(), LinkError> {
     let csi = ControllerServer::new(holdfast_csi::Service(Arc::clone(&plugin)));
     let (reserving, moves) =
@@ -49,6 +51,7 @@ pub async fn serve(
         plugin: Arc::clone(&plugin),
         reserving,
         aftercare,
+        examiner,
         moves: moves.clone(),
     });
     let only_the_controller = link::require_controller;
@@ -75,6 +78,7 @@ struct Service {
     /// A reservation of several volumes runs alone, since it may take them back.
     reserving: Arc<RwLock<()>>,
     aftercare: Aftercare,
+    examiner: Option<Arc<dyn Examiner>>,
     moves: Moves,
 }
 
@@ -191,6 +195,14 @@ impl Agent for Service {
             }
         };
         blocking(&self.plugin, work).await.map(|exists| Response::new(FindResponse { exists }))
+    }
+
+    async fn examine(&self, _: Request<Empty>) -> Result<Response<Findings>, Status> {
+        let examiner = self
+            .examiner
+            .as_ref()
+            .ok_or_else(|| Status::unimplemented("this agent has no doctor"))?;
+        Ok(Response::new(Findings { findings: examiner.examine().await? }))
     }
 
     async fn inventory(

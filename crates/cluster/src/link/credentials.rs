@@ -127,7 +127,7 @@ impl Identity {
         self.controller.borrow().ok_or(LinkError::NoCertificate)
     }
 
-    pub(super) async fn ready(&self) {
+    pub(crate) async fn ready(&self) {
         // The sender is ours, so the channel cannot close.
         let _ = self.current.subscribe().wait_for(Option::is_some).await;
     }

@@ -10,6 +10,7 @@ use rcgen::{CertificateParams, KeyPair};
 use tokio::net::TcpListener;
 use tokio::sync::{Semaphore, watch};
 use tokio::time::{Instant, sleep, timeout};
+use tonic::service::Routes;
 use tonic::{Request, Response, Status};
 
 use super::{Authority, Clients, Credentials, Identity, LinkError, Peer, accept, dial, server};
@@ -52,7 +53,7 @@ struct Registrar<A> {
     turns: Semaphore,
 }
 
-/// Enrolls agents, and hands volumes to those that are enrolled.
+/// Enrolls agents, and hands volumes to those that are enrolled. `others` are the orchestrator's own.
 pub async fn serve_agents(
     listener: TcpListener,
     identity: Identity,
@@ -60,6 +61,7 @@ pub async fn serve_agents(
     attestor: impl Attestor,
     ledger: impl Ledger,
     directory: Directory,
+    others: Routes,
 ) -> Result<(), LinkError> {
     let registrar = Registrar { authority, attestor, turns: Semaphore::new(MOST_AT_ONCE) };
     let service = EnrollmentServer::new(registrar).max_decoding_message_size(MOST_REQUEST_BYTES);
@@ -68,6 +70,7 @@ pub async fn serve_agents(
     let connections = accept(listener, identity, Clients::Anybody);
     Ok(server()
         .timeout(CALL_LIMIT)
+        .add_routes(others)
         .add_service(service)
         .add_service(owners)
         .serve_with_incoming(connections)

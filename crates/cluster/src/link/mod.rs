@@ -11,8 +11,8 @@ mod transport;
 pub use authority::Authority;
 pub use credentials::{Credentials, Identity, Peer};
 pub use enrollment::{Attestor, Introducer, Introduction, serve_agents, stay_enrolled};
-pub(crate) use transport::{Clients, accept, require_controller, require_node, server};
-pub use transport::{accept_https, dial};
+pub(crate) use transport::{Clients, accept, require_controller, server};
+pub use transport::{accept_https, dial, require_node};
 
 #[derive(Debug, thiserror::Error)]
 pub enum LinkError {

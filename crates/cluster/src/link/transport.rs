@@ -135,7 +135,7 @@ pub(crate) fn require_controller(request: Request<()>) -> Result<Request<()>, St
     }
 }
 
-pub(crate) fn require_node<T>(request: &Request<T>, node: &str) -> Result<(), Status> {
+pub fn require_node<T>(request: &Request<T>, node: &str) -> Result<(), Status> {
     let refusal = || Status::permission_denied("the caller's certificate is not that node's");
     is_from(request, Peer::Node(node)).then_some(()).ok_or_else(refusal)
 }

@@ -54,6 +54,6 @@ pub fn check_mount_options(
 
 /// A block volume is staged as a file in the staging directory, so that the mount table
 /// shows the stage as it does a filesystem's.
-fn staged_device(staging: &Path) -> PathBuf {
+pub fn staged_device(staging: &Path) -> PathBuf {
     staging.join("holdfast-device")
 }

@@ -65,7 +65,7 @@ pub(super) fn remove(path: &Path) -> Result<()> {
         None => true,
         Some(Kind::EmptyFile) => files::remove_file(path).map(|()| true)?,
         Some(Kind::Directory) => files::remove_empty_directory(path)?,
-        Some(Kind::Symlink | Kind::Other) => false,
+        Some(Kind::File | Kind::Symlink | Kind::Other) => false,
     };
     if !is_gone {
         tracing::warn!(

@@ -102,6 +102,11 @@ impl Engine {
         self.pools.open().available.iter().map(|pool| pool.uuid()).collect()
     }
 
+    pub fn has_ever_had_pools(&self) -> bool {
+        let open = self.pools.open();
+        !open.available.is_empty() || !open.failed.is_empty()
+    }
+
     /// Fails if any pool is not there.
     pub fn check_pools(&self) -> Result<()> {
         let open = self.pools.open();

@@ -20,7 +20,7 @@ use crate::{BlockDevice, HostError, Lock, Result, sys};
 const FEATURES: &str = "none,has_journal,ext_attr,resize_inode,dir_index,filetype,extent,64bit,\
     flex_bg,sparse_super,large_file,huge_file,dir_nlink,extra_isize,metadata_csum";
 
-pub(super) const MKFS: Program = Program {
+pub(crate) const MKFS: Program = Program {
     name: "mkfs.ext4",
     package: "e2fsprogs",
     time_limit: Duration::from_secs(600),
@@ -28,14 +28,14 @@ pub(super) const MKFS: Program = Program {
     environment: &[("MKE2FS_CONFIG", "/dev/null")],
 };
 /// Stopping these two in mid-write does harm, so their limit is only for a true hang.
-const FSCK: Program = Program {
+pub(crate) const FSCK: Program = Program {
     name: "e2fsck",
     time_limit: Duration::from_secs(24 * 3600),
     // 1 and 2 say that it mended something.
     good_statuses: &[0, 1, 2],
     ..MKFS
 };
-const RESIZE: Program = Program { name: "resize2fs", good_statuses: &[0], ..FSCK };
+pub(crate) const RESIZE: Program = Program { name: "resize2fs", good_statuses: &[0], ..FSCK };
 
 pub(super) fn make(target: &Target, lock: &Lock) -> Result<()> {
     let run = |extended: &str| {

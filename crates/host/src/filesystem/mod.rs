@@ -2,7 +2,7 @@
 
 pub mod ext4;
 mod free_space;
-mod xfs;
+pub(crate) mod xfs;
 
 use std::fmt;
 use std::path::PathBuf;

@@ -10,7 +10,7 @@ use super::{Filesystem, Superblock, Target};
 use crate::program::Program;
 use crate::{HostError, Lock, Result, sys};
 
-pub(super) const MKFS: Program = Program {
+pub(crate) const MKFS: Program = Program {
     name: "mkfs.xfs",
     package: "xfsprogs",
     time_limit: Duration::from_secs(600),

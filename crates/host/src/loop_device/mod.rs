@@ -3,9 +3,11 @@
 mod grace_period;
 mod slots;
 
+use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::path::Path;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 
 use linux_raw_sys::loop_device::{LO_FLAGS_AUTOCLEAR, LO_FLAGS_DIRECT_IO};
 use rustix::io::Errno;
@@ -84,11 +86,18 @@ impl LoopDevice {
         &self.label
     }
 
-    /// Whether the backing file has lost its name.
-    pub fn backing_is_deleted(&self) -> Result<bool> {
+    /// As the mount namespace in which it was attached spells it.
+    pub fn backing_path(&self) -> Result<Option<PathBuf>> {
         let path = sysfs(&self.device.name).join(BACKING_PATH);
         let name = step("read", &path, || unless(&VANISHED, fs::read(&path)))?;
-        Ok(name.is_some_and(|name| name.ends_with(b" (deleted)\n")))
+        Ok(name.map(|name| OsStr::from_bytes(name.trim_ascii_end()).into()))
+    }
+
+    /// Whether the backing file has lost its name.
+    pub fn backing_is_deleted(&self) -> Result<bool> {
+        Ok(self
+            .backing_path()?
+            .is_some_and(|path| path.as_os_str().as_bytes().ends_with(b" (deleted)")))
     }
 
     /// Takes up the backing file's present length.
@@ -124,6 +133,11 @@ impl LoopDevice {
 
     /// Detaches and removes the device, or leaves it as it was if anybody has it open.
     pub fn detach(&self) -> Result<()> {
+        self.release().and_then(|()| remove(self.index))
+    }
+
+    /// As [`Self::detach`], but the device stays for its next user.
+    pub fn release(&self) -> Result<()> {
         let path = self.device.path();
         let detached = step("detach", &path, || {
             let cleared = poll(BRIEFLY, || self.clear())?.is_some();
@@ -135,10 +149,7 @@ impl LoopDevice {
             }
             Ok(cleared && unless(&VANISHED, self.cancel_detach())?.is_none())
         })?;
-        if !detached {
-            return Err(HostError::DeviceBusy { device: path });
-        }
-        remove(self.index)
+        if detached { Ok(()) } else { Err(HostError::DeviceBusy { device: path }) }
     }
 
     /// `None` while the device is claimed.

@@ -8,24 +8,24 @@ mod rows;
 
 use std::path::PathBuf;
 
-use holdfast_cluster::report::NodeReport;
+use holdfast_cluster::report::{FINDINGS_PATH, NodeFinding, NodeReport, REPORT_PATH};
 use holdfast_csi::DRIVER_NAME;
 use k8s_openapi::api::core::v1::{PersistentVolume, Service};
 use k8s_openapi::api::storage::v1::CSIDriver;
 use kube::api::ListParams;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Api, Client, Config, Resource, ResourceExt};
+use serde::de::DeserializeOwned;
 
 pub use self::claim::Description;
 pub use self::departure::{Prospect, Remaining, Stranded};
 pub use self::rows::{PoolRow, VolumeRow};
 use crate::api;
+use crate::demand::name_pods;
 use crate::error::{Error, Result};
 use crate::names::{CONTROLLER, NAMESPACE_ANNOTATION};
 
-pub const REPORT_PATH: &str = "/v1/report";
-
-pub struct Overview(Client);
+pub struct Overview(pub(crate) Client);
 
 impl Overview {
     pub async fn connect(file: Option<PathBuf>, context: Option<String>) -> Result<Self> {
@@ -57,16 +57,26 @@ impl Overview {
         Ok(rows)
     }
 
-    /// Through the API server's proxy, so that it works from wherever kubectl does.
+    /// What `holdfast doctor` finds on every node that has an agent.
+    pub async fn findings(&self) -> Result<Vec<NodeFinding>> {
+        let mut findings: Vec<NodeFinding> = self.ask_controller(FINDINGS_PATH).await?;
+        name_pods(&self.0, ListParams::default(), &mut findings).await;
+        Ok(findings)
+    }
+
     async fn report(&self) -> Result<Vec<NodeReport>> {
+        self.ask_controller(REPORT_PATH).await
+    }
+
+    /// Through the API server's proxy, so that it works from wherever kubectl does.
+    async fn ask_controller<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
         let driver = Api::<CSIDriver>::all(self.0.clone()).get_opt(DRIVER_NAME).await?;
         let namespace =
             driver.as_ref().and_then(|driver| driver.annotations().get(NAMESPACE_ANNOTATION));
         let namespace =
             namespace.ok_or_else(|| Error::NotInstalled(format!("the CSIDriver {DRIVER_NAME}")))?;
         let services = Service::url_path(&(), Some(namespace));
-        let request =
-            http::Request::get(format!("{services}/{CONTROLLER}:http/proxy{REPORT_PATH}"));
+        let request = http::Request::get(format!("{services}/{CONTROLLER}:http/proxy{path}"));
         match self.0.request(request.body(Vec::new()).map_err(kube::Error::HttpError)?).await {
             Err(kube::Error::Api(status)) if status.code == 503 => {
                 Err(Error::NoController(namespace.clone()))

@@ -1,0 +1,125 @@
+//! Findings, and those that need no orchestrator: pools, tools, the kernel, stray devices.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use holdfast_engine::Engine;
+use holdfast_host::{processes, requirements};
+use holdfast_pools::devices;
+use tonic::Status;
+
+use crate::peer::Finding;
+
+/// Longer than a volume's ordinary set-up or teardown shows.
+const LOOK_AGAIN_AFTER: Duration = Duration::from_secs(3);
+
+/// What an agent runs when the controller asks for its findings.
+#[tonic::async_trait]
+pub trait Examiner: Send + Sync {
+    async fn examine(&self) -> Result<Vec<Finding>, Status>;
+}
+
+impl Finding {
+    pub fn new(
+        kind: &str,
+        subject: impl AsRef<str>,
+        evidence: impl AsRef<str>,
+        remedy: impl AsRef<str>,
+    ) -> Self {
+        Self {
+            kind: kind.to_owned(),
+            subject: subject.as_ref().to_owned(),
+            evidence: evidence.as_ref().to_owned(),
+            remedy: remedy.as_ref().to_owned(),
+            ..Self::default()
+        }
+    }
+
+    /// The same for the same fault, from one look to the next.
+    pub fn key(&self) -> (String, String, String) {
+        (self.kind.clone(), self.subject.clone(), self.pod.clone())
+    }
+}
+
+/// The findings that two looks, a moment apart, both give.
+pub async fn lasting<F: Future<Output = Result<Vec<Finding>, E>>, E>(
+    look: impl Fn() -> F,
+) -> Result<Vec<Finding>, E> {
+    let first: HashSet<_> = look().await?.iter().map(Finding::key).collect();
+    if first.is_empty() {
+        return Ok(Vec::new());
+    }
+    tokio::time::sleep(LOOK_AGAIN_AFTER).await;
+    Ok(look().await?.into_iter().filter(|finding| first.contains(&finding.key())).collect())
+}
+
+/// It blocks, and changes nothing.
+pub fn of_installation(engine: &Engine) -> holdfast_engine::Result<Vec<Finding>> {
+    let mut findings = Vec::new();
+    // The engine's messages give the cause, and after a semicolon the fix.
+    let mut add = |kind, subject: &str, message: String| {
+        let (evidence, remedy) =
+            message.rsplit_once("; ").unwrap_or((&message, "check the disk, and the agent's log"));
+        findings.push(Finding::new(kind, subject, evidence, remedy));
+    };
+    for pool in engine.pool_statuses() {
+        pool.problems()
+            .into_iter()
+            .for_each(|problem| add("unhealthy-pool", &pool.spec.name, problem));
+    }
+    for volume in engine.list(None, usize::MAX, |volume| !volume.problems.is_empty())?.volumes {
+        volume.problems.iter().for_each(|problem| {
+            add("unhealthy-volume", &volume.id.to_string(), problem.to_string())
+        });
+    }
+    for (program, error) in requirements::missing_programs(engine.has_volume_groups()) {
+        add("missing-tool", program, error.to_string());
+    }
+    for (feature, message) in requirements::missing_features(engine.io_cgroup())? {
+        add("missing-kernel-feature", feature, message);
+    }
+    findings.extend(stray_devices(engine)?);
+    Ok(findings)
+}
+
+fn stray_devices(engine: &Engine) -> holdfast_engine::Result<Vec<Finding>> {
+    let pools = engine.pool_uuids();
+    let mut idle = devices::tagged()?;
+    // The kernel also shows those of other agents.
+    idle.retain(|(device, id)| {
+        device.name.starts_with("loop")
+            && (pools.contains(&id.first_pool()) || engine.status(*id).is_ok())
+    });
+    idle.retain(|(device, _)| device.is_claimed().is_ok_and(|is_claimed| !is_claimed));
+    if idle.is_empty() {
+        return Ok(Vec::new());
+    }
+    let mut used = HashSet::new();
+    for namespace in processes::namespaces()? {
+        used.extend(
+            namespace.table.iter().filter_map(|mount| mount.device_file().map(str::to_owned)),
+        );
+        used.extend(
+            namespace
+                .opened(&namespace.table.index())
+                .filter_map(|opened| Some(opened.raw_device?.to_string())),
+        );
+    }
+    idle.retain(|(device, _)| {
+        !used.contains(&device.name) && !used.contains(&device.number.to_string())
+    });
+    let finding = |(device, id): &(holdfast_host::BlockDevice, holdfast_engine::VolumeId)| {
+        Finding {
+            volume: id.to_string(),
+            ..Finding::new(
+                "stray-loop-device",
+                device.path().to_string_lossy(),
+                format!("it is attached for the volume {id}, and nothing has it mounted or open"),
+                format!(
+                    "run `holdfast volume unmount {id}`, or start the agent, which lets go of it within a minute"
+                ),
+            )
+        }
+    };
+    Ok(idle.iter().map(finding).collect())
+}

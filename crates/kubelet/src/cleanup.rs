@@ -1,0 +1,104 @@
+//! Taking an orphan down as kubelet would have: its own binds, the driver's mounts, its directories.
+
+use std::path::{Path, PathBuf};
+
+use holdfast_host::files::{self, Kind};
+use holdfast_host::loop_device::LoopDevice;
+use holdfast_host::mount::{self, Unmounted};
+use holdfast_host::mount_table::MountTable;
+use tokio::task::spawn_blocking;
+
+use crate::directories::{Publish, StageKey};
+use crate::drivers;
+use crate::error::{Error, Result};
+use crate::orphans::Orphan;
+use crate::record::Record;
+use crate::scene::host_table;
+
+/// `keep_records` leaves the directories for kubelet.
+pub async fn clean_up(root: &Path, orphan: &Orphan, keep_records: bool) -> Result<()> {
+    let driver = match orphan.volume.driver.as_ref().zip(orphan.volume.handle.as_ref()) {
+        Some((name, handle)) => {
+            let driver = drivers::registered(root).await.remove(name);
+            Some((driver.ok_or_else(|| Error::NoDriver(name.clone()))?, handle))
+        }
+        None => None,
+    };
+    for publish in &orphan.publishes {
+        let (root, own) = (root.to_owned(), publish.clone());
+        spawn_blocking(move || remove_binds(&root, &own)).await??;
+        if let Some((driver, handle)) = &driver {
+            driver.unpublish(handle, &publish.target).await?;
+        }
+    }
+    if let (Some(stage), Some((driver, handle))) = (&orphan.stage, &driver)
+        && !matches!(stage.key, StageKey::Block { is_staged: false, .. })
+    {
+        require_unmounted(orphan.publishes.iter().map(|publish| &publish.target))?;
+        require_unchanged(&stage.record)?;
+        driver.unstage(handle, &stage.target).await?;
+    }
+    let orphan = orphan.clone();
+    spawn_blocking(move || {
+        require_unmounted(&orphan.mount_points())?;
+        if keep_records { Ok(()) } else { remove_leftovers(&orphan) }
+    })
+    .await?
+}
+
+fn remove_binds(root: &Path, publish: &Publish) -> Result<()> {
+    let table = MountTable::read()?;
+    let target = table.layers(&publish.target).first().map(|mount| mount.device);
+    for bind in &publish.binds {
+        if publish.record.is_none() {
+            // The path is as kubelet's namespace spells it, and holds the Pod's UID.
+            let ending = bind.strip_prefix(root).unwrap_or(bind);
+            for device in LoopDevice::all()? {
+                if device.backing_path()?.is_some_and(|path| path.ends_with(ending)) {
+                    device.release()?;
+                }
+            }
+        }
+        for layer in table.layers(bind).iter().rev() {
+            // A subPath's directory is named for the volume, which is no proof.
+            let is_foreign = publish.record.is_some() && Some(layer.device) != target;
+            if is_foreign || mount::unmount(bind)? == Unmounted::Busy {
+                return Err(Error::StillMounted(bind.clone()));
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Removing a mount point would detach what another namespace has on it, so the host's counts too.
+fn require_unmounted<'a>(paths: impl IntoIterator<Item = &'a PathBuf>) -> Result<()> {
+    let tables = [MountTable::read()?, host_table()?];
+    let is_mounted = |path: &&PathBuf| {
+        tables.iter().flat_map(MountTable::iter).any(|mount| mount.path.starts_with(path))
+    };
+    paths.into_iter().find(is_mounted).map_or(Ok(()), |path| Err(Error::StillMounted(path.clone())))
+}
+
+fn require_unchanged(record: &Record) -> Result<()> {
+    match files::modified(&record.path)? {
+        Some(now) if Some(now) != record.written => Err(Error::Rewritten(record.path.clone())),
+        _ => Ok(()),
+    }
+}
+
+fn remove_leftovers(orphan: &Orphan) -> Result<()> {
+    orphan.records().try_for_each(require_unchanged)?;
+    let of_publishes = orphan.publishes.iter().flat_map(|publish| &publish.leftovers);
+    for path in of_publishes.chain(orphan.stage.iter().flat_map(|stage| &stage.leftovers)) {
+        let record = orphan.records().find(|record| record.path == *path);
+        record.map(require_unchanged).transpose()?;
+        match files::kind(path)? {
+            None => {}
+            Some(Kind::Directory) if files::remove_empty_directory(path)? => {}
+            Some(Kind::EmptyFile | Kind::Symlink) => files::remove_file(path)?,
+            Some(Kind::File | Kind::Other) if record.is_some() => files::remove_file(path)?,
+            Some(_) => return Err(Error::NotEmpty(path.clone())),
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,108 @@
+//! `vol_data.json`: kubelet's note of a volume's driver and handle.
+
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use holdfast_host::files::{self, Kind};
+use serde::Deserialize;
+use sha2::{Digest, Sha256};
+
+const MOST_BYTES: u64 = 64 << 10;
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+pub struct Named {
+    #[serde(rename = "driverName")]
+    pub driver: String,
+    #[serde(rename = "volumeHandle")]
+    pub handle: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Flaw {
+    #[error("is missing")]
+    Missing,
+    #[error("is empty")]
+    Empty,
+    #[error("is cut short")]
+    Truncated,
+    #[error("does not name a driver and a volume")]
+    Garbage,
+    #[error("names another volume than its directory does")]
+    Misplaced,
+    #[error("cannot be read ({0})")]
+    Unreadable(String),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Record {
+    pub path: PathBuf,
+    pub contents: Result<Named, Flaw>,
+    /// Kubelet writes it anew whenever it sets the volume up.
+    pub written: Option<SystemTime>,
+}
+
+impl Record {
+    pub fn in_directory(directory: &Path) -> Self {
+        let path = directory.join("vol_data.json");
+        let written = files::modified(&path).ok().flatten();
+        let read = || match files::kind(&path)? {
+            None => Ok(Err(Flaw::Missing)),
+            // Opening a pipe would hang.
+            Some(Kind::EmptyFile | Kind::File) => files::read(&path, MOST_BYTES)
+                .map(|bytes| bytes.map_or(Err(Flaw::Missing), |bytes| parse(&bytes))),
+            Some(_) => Ok(Err(Flaw::Garbage)),
+        };
+        let contents = read().unwrap_or_else(|error| Err(Flaw::Unreadable(error.to_string())));
+        Self { path, contents, written }
+    }
+}
+
+fn parse(bytes: &[u8]) -> Result<Named, Flaw> {
+    match serde_json::from_slice::<Named>(bytes) {
+        _ if bytes.is_empty() => Err(Flaw::Empty),
+        Ok(named) if is_driver_name(&named.driver) && !named.handle.is_empty() => Ok(named),
+        Err(error) if error.is_eof() => Err(Flaw::Truncated),
+        _ => Err(Flaw::Garbage),
+    }
+}
+
+pub fn is_driver_name(name: &str) -> bool {
+    (1..=63).contains(&name.len())
+        && name.starts_with(|first: char| first.is_ascii_alphanumeric())
+        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
+}
+
+/// The name of a volume's global directory.
+pub fn handle_hash(handle: &str) -> String {
+    Sha256::digest(handle).iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn a_whole_record_is_read_and_no_part_of_one_is(driver in "[a-z][a-z.-]{0,20}", handle in ".{1,40}") {
+            let record = serde_json::json!({"driverName": driver, "specVolID": "pv", "volumeHandle": handle});
+            let bytes = record.to_string().into_bytes();
+            prop_assert_eq!(parse(&bytes), Ok(Named { driver, handle }));
+            for length in 0..bytes.len() {
+                let padded = [&bytes[..length], &[0; 8]].concat();
+                prop_assert!(parse(&bytes[..length]).is_err() && parse(&padded).is_err());
+            }
+        }
+
+        #[test]
+        fn a_damaged_record_never_gives_a_path_for_a_driver(at in 0..45usize, noise: Vec<u8>) {
+            let mut bytes = br#"{"driverName":"a.example","volumeHandle":"h"}"#.to_vec();
+            bytes.splice(at..at, noise.into_iter().take(3).chain(*b"/"));
+            prop_assert!(parse(&bytes).ok().is_none_or(|named| !named.driver.contains('/')));
+        }
+    }
+}

@@ -1,0 +1,198 @@
+//! Which volumes a node's Pods need, read afresh for each question.
+
+use std::collections::{BTreeSet, HashMap};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+use holdfast_cluster::link::require_node;
+use holdfast_cluster::peer::workloads_server::Workloads;
+use holdfast_cluster::peer::{Demand, DemandRequest, DemandedVolume, Empty, NodeNews};
+use holdfast_cluster::report::NodeFinding;
+use holdfast_kubelet::{Cluster, handle_hash};
+use k8s_openapi::api::core::v1::{Node, PersistentVolume, PersistentVolumeClaim, Pod};
+use kube::api::ListParams;
+use kube::{Api, Client, ResourceExt};
+use tonic::{Request, Response, Status};
+
+use crate::api;
+use crate::error::{Error, Result};
+use crate::events::{self, Events};
+use crate::facts::{claims_of, has_ended, named};
+use crate::overview::Overview;
+use crate::watch::key_of;
+
+const MOST_READS_AT_ONCE: usize = 16;
+const LIMIT: Duration = Duration::from_secs(10);
+const WARNINGS: [&str; 3] = ["OrphanedMount", "UnreadableMountRecord", "MountRecoveryFailed"];
+const MIGRATED_TO: &str = "pv.kubernetes.io/migrated-to";
+const RECOVERED: &str = "MountRecovered";
+/// Kubelet knows a static Pod by this, and not by its mirror's UID.
+const STATIC_UID: &str = "kubernetes.io/config.mirror";
+
+fn on_node(node: &str) -> ListParams {
+    ListParams::default().fields(&format!("spec.nodeName={node}"))
+}
+
+fn uid_on_node(pod: &Pod) -> String {
+    pod.annotations().get(STATIC_UID).cloned().or(pod.uid()).unwrap_or_default()
+}
+
+/// No Pod is on a node that does not exist, so a wrong name must not pass for an empty node.
+async fn find_node(client: &Client, name: &str) -> Result<Node> {
+    let selection = ListParams::default().fields(&format!("metadata.name={name}"));
+    let found = Api::<Node>::all(client.clone()).list(&selection).await?.items.pop();
+    found.ok_or_else(|| Error::NoSuchNode(name.to_owned()))
+}
+
+async fn read(client: &Client, node: &str, hashes: &[String]) -> Result<Demand> {
+    let (mut pods, mut claims) = (Vec::new(), BTreeSet::new());
+    let note = |pod: Pod| {
+        if !has_ended(&pod) {
+            pods.push(uid_on_node(&pod));
+            claims.extend(claims_of(&pod).map(|name| (pod.namespace().unwrap_or_default(), name)));
+        }
+        None::<()>
+    };
+    api::list(&Api::all(client.clone()), on_node(node), note).await?;
+    let reads = stream::iter(claims).map(|(namespace, name)| volume_of(client, namespace, name));
+    let volumes: Vec<_> = reads.buffer_unordered(MOST_READS_AT_ONCE).try_collect().await?;
+    let mut demand =
+        Demand { pods, volumes: volumes.into_iter().flatten().collect(), handles: Vec::new() };
+    if !hashes.is_empty() {
+        let sought = |volume| {
+            Some(csi_volume(volume)?.handle).filter(|handle| hashes.contains(&handle_hash(handle)))
+        };
+        // Kubelet's own account may not list them, and fewer handles only mean less proof.
+        demand.handles = api::list(&Api::all(client.clone()), ListParams::default(), sought)
+            .await
+            .unwrap_or_default();
+    }
+    Ok(demand)
+}
+
+async fn volume_of(
+    client: &Client,
+    namespace: String,
+    claim: String,
+) -> Result<Option<DemandedVolume>> {
+    let claim = Api::<PersistentVolumeClaim>::namespaced(client.clone(), &namespace)
+        .get_opt(&claim)
+        .await?;
+    let spec = claim.and_then(|claim| claim.spec).unwrap_or_default();
+    let Some(name) = named(&spec.volume_name) else { return Ok(None) };
+    let volume: Option<PersistentVolume> = Api::all(client.clone()).get_opt(name).await?;
+    // Only kubelet derives the handle under which a CSI driver serves a PV of an in-tree kind.
+    let is_migrated =
+        volume.as_ref().is_some_and(|volume| volume.annotations().contains_key(MIGRATED_TO));
+    let vague = is_migrated.then(|| DemandedVolume { name: name.to_owned(), ..Default::default() });
+    Ok(volume.and_then(csi_volume).or(vague))
+}
+
+fn csi_volume(volume: PersistentVolume) -> Option<DemandedVolume> {
+    let (name, source) = (volume.name_any(), volume.spec?.csi?);
+    Some(DemandedVolume { name, driver: source.driver, handle: source.volume_handle })
+}
+
+/// Where the reader may list Pods.
+pub(crate) async fn name_pods(
+    client: &Client,
+    selection: ListParams,
+    findings: &mut [NodeFinding],
+) {
+    if findings.iter().all(|found| found.finding.pod.is_empty()) {
+        return;
+    }
+    let name = |pod: Pod| Some((uid_on_node(&pod), key_of(&pod)));
+    let names: HashMap<_, _> =
+        api::list(&Api::all(client.clone()), selection, name).await.into_iter().flatten().collect();
+    for found in findings {
+        found.pod_name = names.get(&found.finding.pod).cloned().unwrap_or_default();
+    }
+}
+
+/// What the controller serves to agents.
+pub(crate) struct NodeService {
+    pub client: Client,
+    pub events: Events,
+}
+
+#[tonic::async_trait]
+impl Workloads for NodeService {
+    async fn read(&self, request: Request<DemandRequest>) -> tonic::Result<Response<Demand>> {
+        let DemandRequest { node, hashes } = request.get_ref();
+        require_node(&request, node)?;
+        find_node(&self.client, node).await?;
+        Ok(Response::new(read(&self.client, node, hashes).await?))
+    }
+
+    async fn tell(&self, request: Request<NodeNews>) -> tonic::Result<Response<Empty>> {
+        let NodeNews { node, reason, message } = request.get_ref();
+        require_node(&request, node)?;
+        match WARNINGS.into_iter().find(|known| known == reason) {
+            Some(reason) => self.events.warning(&events::node(node), reason, message),
+            None if reason == RECOVERED => {
+                self.events.normal(&events::node(node), RECOVERED, message)
+            }
+            None => {
+                return Err(Status::invalid_argument("the controller does not know that reason"));
+            }
+        }
+        Ok(Response::new(Empty {}))
+    }
+}
+
+/// The API server as `holdfast doctor` reaches it, with a kubeconfig.
+pub struct DirectCluster {
+    client: std::result::Result<Client, String>,
+    node: String,
+}
+
+impl DirectCluster {
+    /// A kubeconfig that is given must work. With none, one of `fallbacks` follows kubectl's.
+    pub async fn connect(
+        given: Option<PathBuf>,
+        fallbacks: &[PathBuf],
+        node: String,
+    ) -> Result<Self> {
+        let mut connected = Overview::connect(given.clone(), None).await;
+        if given.is_some() {
+            connected = Ok(connected?);
+        }
+        for file in fallbacks {
+            if connected.is_err()
+                && let Ok(found) = Overview::connect(Some(file.clone()), None).await
+            {
+                connected = Ok(found);
+            }
+        }
+        let client = connected
+            .map(|found| found.0)
+            .map_err(|_| "no kubeconfig was found; give one with --kubeconfig".to_owned());
+        Ok(Self { client, node })
+    }
+
+    pub async fn name_pods(&self, findings: &mut [NodeFinding]) {
+        if let Ok(client) = &self.client {
+            let _late =
+                tokio::time::timeout(LIMIT, name_pods(client, on_node(&self.node), findings)).await;
+        }
+    }
+
+    async fn read(&self, client: &Client, hashes: &[String]) -> Result<Demand> {
+        let status = find_node(client, &self.node).await?.status;
+        let boot = status.and_then(|status| status.node_info).map(|info| info.boot_id);
+        if boot != holdfast_host::boot_id().ok() {
+            return Err(Error::OtherMachine(self.node.clone()));
+        }
+        read(client, &self.node, hashes).await
+    }
+}
+
+#[tonic::async_trait]
+impl Cluster for DirectCluster {
+    async fn demand(&self, hashes: Vec<String>) -> std::result::Result<Demand, String> {
+        let answer = tokio::time::timeout(LIMIT, self.read(self.client.as_ref()?, &hashes)).await;
+        answer.map_err(|_| "it does not answer".to_owned())?.map_err(|error| error.to_string())
+    }
+}

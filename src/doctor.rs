@@ -1,0 +1,112 @@
+//! `holdfast doctor`, and the same examination inside the agent.
+
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use holdfast_cluster::diagnosis::{self, Examiner};
+use holdfast_cluster::peer::Finding;
+use holdfast_cluster::report::NodeFinding;
+use holdfast_engine::Engine;
+use holdfast_engine::text::duration;
+use holdfast_host::files;
+use holdfast_kubelet::doctor::Doctor;
+use holdfast_kubelet::{Cluster, Policy};
+use holdfast_kubernetes::DirectCluster;
+use tonic::Status;
+
+use crate::arguments::DoctorFlags;
+use crate::config::Config;
+use crate::output::{self, Output};
+use crate::{Error, Result, commands};
+
+const KUBELET_DIRECTORY: &str = "/var/lib/kubelet";
+
+pub struct Examination {
+    /// `None` where Holdfast has no pools.
+    pub engine: Option<Arc<Engine>>,
+    /// Kubelet's directory, on a node that has one.
+    pub kubelet: Option<(PathBuf, Arc<dyn Cluster>)>,
+    pub policy: Policy,
+}
+
+impl Examination {
+    fn doctor(&self) -> Option<Doctor<'_>> {
+        let (root, cluster) = self.kubelet.as_ref()?;
+        Some(Doctor { root, cluster: &**cluster, policy: &self.policy })
+    }
+
+    async fn look(&self) -> Result<Vec<Finding>> {
+        let mut findings = Vec::new();
+        if let Some(doctor) = self.doctor() {
+            findings = doctor.examine().await?;
+        }
+        if let Some(engine) = self.engine.clone() {
+            let look = tokio::task::spawn_blocking(move || diagnosis::of_installation(&engine));
+            findings.extend(look.await.map_err(holdfast_kubelet::Error::from)??);
+        }
+        Ok(findings)
+    }
+}
+
+#[tonic::async_trait]
+impl Examiner for Examination {
+    async fn examine(&self) -> std::result::Result<Vec<Finding>, Status> {
+        diagnosis::lasting(|| self.look())
+            .await
+            .map_err(|error| Status::internal(error.to_string()))
+    }
+}
+
+pub fn run(config: Config, flags: DoctorFlags, output: Output) -> Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    output.findings(&runtime.map_err(Error::Start)?.block_on(examine(config, flags))?)
+}
+
+async fn examine(config: Config, flags: DoctorFlags) -> Result<Vec<NodeFinding>> {
+    let exists = |path: &Path| files::kind(path).is_ok_and(|kind| kind.is_some());
+    let usual = Some(PathBuf::from(KUBELET_DIRECTORY)).filter(|root| exists(root));
+    let root = flags.kubelet_dir.or(config.kubelet_directory.clone()).or(usual);
+    let engine = config.engine(commands::PATIENCE);
+    // An agent in a Pod has its own pools and tools, which `kubectl holdfast doctor` examines.
+    let has_agent =
+        root.as_deref().is_some_and(|root| exists(&holdfast_kubelet::default_endpoint(root)));
+    let has_pools = config.names_pools || (!has_agent && engine.has_ever_had_pools());
+    let mut policy = config.mount_recovery;
+    policy.drivers.extend(flags.driver);
+    policy.grace_period = flags.grace_period.unwrap_or(policy.grace_period);
+
+    let node = flags
+        .node_id
+        .or(config.node_id)
+        .unwrap_or_else(|| holdfast_host::host_name().to_lowercase());
+    let mut cluster = None;
+    if let Some(root) = &root {
+        let kubelets = ["/etc/kubernetes/kubelet.conf".into(), root.join("kubeconfig")];
+        cluster = Some(Arc::new(DirectCluster::connect(flags.kubeconfig, &kubelets, node).await?));
+    }
+    let kubelet = root.zip(cluster.clone().map(|cluster| cluster as _));
+    let examination = Examination { engine: has_pools.then(|| engine.into()), kubelet, policy };
+
+    let mut findings = Vec::new();
+    if let Some(doctor) = examination.doctor().filter(|_| flags.fix) {
+        let announce = |span| {
+            output::remark(&format!(
+                "waiting {} to see that no Pod wants the orphans",
+                duration::exact(span)
+            ))
+        };
+        findings = doctor.fix(announce).await?;
+    }
+    let tried: HashSet<_> = findings.iter().map(Finding::key).collect();
+    let lasting = diagnosis::lasting(|| examination.look()).await?;
+    findings.extend(lasting.into_iter().filter(|finding| !tried.contains(&finding.key())));
+    let mut findings: Vec<_> = findings
+        .into_iter()
+        .map(|finding| NodeFinding { finding, ..NodeFinding::default() })
+        .collect();
+    if let Some(cluster) = cluster {
+        cluster.name_pods(&mut findings).await;
+    }
+    Ok(findings)
+}
