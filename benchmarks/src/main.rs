@@ -1,8 +1,9 @@
-//! Run by `cargo xtask bench`: `node BINARY` in a mount namespace of its own, `lvm BINARY` in a
+//! Run by `cargo xtask bench`: `node BINARY` in namespaces of its own, `lvm BINARY` in a
 //! virtual machine, and `cluster` on a lab's network.
 
 mod cluster;
 mod copy;
+mod doctor;
 mod first_mount;
 mod lvm;
 mod scale;
@@ -27,6 +28,7 @@ fn on_one_node(holdfast: &Path) -> Result<()> {
     let scratch = scratch.keep();
     first_mount::run(holdfast, &scratch)
         .and_then(|()| copy::run(&scratch))
+        .and_then(|()| doctor::run(&scratch))
         .and_then(|()| scale::run(&scratch))
         .with_context(|| format!("the benchmark's files are left in {}", scratch.display()))?;
     Ok(std::fs::remove_dir_all(scratch)?)

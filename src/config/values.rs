@@ -62,14 +62,14 @@ pub fn device_pattern(text: &str) -> Result<glob::Pattern> {
         .suggesting(Some(format!("/dev/{}", text.trim()))))
 }
 
-pub fn grace_period(text: &str) -> Result<std::time::Duration, BadValue> {
+pub fn grace_period(text: &str) -> Result<std::time::Duration> {
     let span = text::duration::parse(text)?;
     (span.as_secs() > 0)
         .then_some(span)
         .ok_or_else(|| BadValue::new(text, "a duration of 1s or more"))
 }
 
-pub fn driver(text: &str) -> Result<String, BadValue> {
+pub fn driver(text: &str) -> Result<String> {
     let name = Some(text.trim()).filter(|name| holdfast_kubelet::is_driver_name(name));
     name.map(str::to_owned).ok_or_else(|| {
         BadValue::new(text, "a CSI driver's name, as `kubectl get csidrivers` shows it")

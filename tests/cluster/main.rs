@@ -4,11 +4,15 @@
 
 mod admission;
 mod changes;
+mod doctor;
 mod durability;
 mod failover;
+mod kubelet;
 mod lab;
 mod leaks;
 mod link;
 mod objects;
+mod other_driver;
 mod placement;
 mod reclaim;
+mod recovery;

@@ -2,6 +2,8 @@
 controller:
   certificateLifetime: 30s
   orphanGracePeriod: 5s
+mountRecovery:
+  gracePeriod: 2s
 nodeGroups:
   - name: second
     nodeSelector: {kubernetes.io/hostname: node2, kubernetes.io/os: linux}

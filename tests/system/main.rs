@@ -7,6 +7,7 @@ mod backends;
 mod command_line;
 mod conformance;
 mod controller;
+mod doctor;
 mod faults;
 mod lvm_disks;
 mod lvm_faults;

@@ -137,7 +137,8 @@ fn bench(parts: &[&str]) -> Result<()> {
     let built = shell::target_directory()?.join("release");
     let (benchmarks, holdfast) = (built.join("holdfast-benchmarks"), built.join("holdfast"));
     if parts.contains(&"node") {
-        run(Command::new("unshare").arg("--mount").arg(&benchmarks).arg("node").arg(&holdfast))?;
+        let apart = ["--mount", "--pid", "--fork", "--kill-child", "--mount-proc"];
+        run(Command::new("unshare").args(apart).arg(&benchmarks).arg("node").arg(&holdfast))?;
     }
     if parts.contains(&"lvm") {
         setup::virtual_machine()?;

@@ -160,10 +160,13 @@ impl Sweeper {
             let keep_records =
                 orphan.kubelet_may_finish() && (orphan.is_mounted || age < KUBELET_RETRIES_WITHIN);
             let is_idle = keep_records && !orphan.is_mounted;
-            if self.policy.is_enabled && is_allowed && orphan.obstacle.is_none() && !is_idle {
-                if survey.confirms(&orphan, &self.gate).await? {
-                    self.recover(&survey, &orphan, keep_records).await;
-                }
+            if self.policy.is_enabled
+                && is_allowed
+                && orphan.obstacle.is_none()
+                && !is_idle
+                && survey.confirms(&orphan, &self.gate).await?
+            {
+                self.recover(&survey, &orphan, keep_records).await;
             }
         }
         Ok(())
