@@ -22,8 +22,8 @@ usage: cargo xtask COMMAND
   image --output FILE        write a container image archive
   bench [node|lvm|cluster]   measure Holdfast against its speed targets";
 
-const SCRIPTS: [&str; 4] =
-    [".ci/run", "tests/lab/kube-lab", "tests/lab/node-init", "tests/lab/vm-run"];
+const SCRIPTS: [&str; 6] =
+    [".ci/run", "tests/lab/kube-lab", "tests/lab/machines.sh", "tests/lab/nomad-lab", "tests/lab/node-init", "tests/lab/vm-run"];
 
 fn main() -> ExitCode {
     match dispatch() {
