@@ -68,11 +68,18 @@ pub enum LogFormat {
     Text,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
+pub enum Orchestrator {
+    #[default]
+    Kubernetes,
+    Nomad,
+}
+
 #[derive(Subcommand)]
 pub enum Command {
     /// Serve this node's pools as a CSI plugin
     Node(NodeFlags),
-    /// Serve a Kubernetes cluster's claims, through its nodes' agents
+    /// Serve a cluster's volumes, through its nodes' agents
     Controller(ControllerFlags),
     /// Make, show, change and remove volumes
     #[command(subcommand)]
@@ -82,6 +89,8 @@ pub enum Command {
     Pool(PoolCommand),
     /// Find what is wrong with this node's mounts, of any CSI driver, and with its pools
     Doctor(DoctorFlags),
+    /// Show and change the volumes of a Nomad cluster; it reads NOMAD_ADDR and NOMAD_TOKEN
+    Nomad(NomadFlags),
     /// Print a completion script for a shell
     #[command(alias = "completion")]
     Completions { shell: clap_complete::Shell },
@@ -98,9 +107,12 @@ pub struct NodeFlags {
     /// Serve /metrics and /healthz here, such as 127.0.0.1:9809 [default: off]
     #[arg(long, value_name = "IP:PORT", value_parser = values::address)]
     pub http_address: Option<SocketAddr>,
-    /// Serve the controller here, such as 0.0.0.0:9810; needs Kubernetes [default: off]
+    /// Serve the controller here, such as 0.0.0.0:9810 [default: off]
     #[arg(long, value_name = "IP:PORT", value_parser = values::address)]
     pub peer_address: Option<SocketAddr>,
+    /// Through which it finds the controller
+    #[arg(long, value_name = "NAME", default_value = "kubernetes", ignore_case = true)]
+    pub orchestrator: Orchestrator,
     /// Register with the kubelet whose root this is, and put the CSI socket there by default
     #[arg(long, value_name = "DIR", value_parser = absolute)]
     pub kubelet_dir: Option<PathBuf>,
@@ -133,6 +145,12 @@ pub struct DoctorFlags {
 
 #[derive(Args)]
 pub struct ControllerFlags {
+    /// Which kind of cluster it runs in
+    #[arg(long, value_name = "NAME", default_value = "kubernetes", ignore_case = true)]
+    pub orchestrator: Orchestrator,
+    /// Purge a Nomad client that is disconnected for an availability volume's lostAfter
+    #[arg(long, value_name = "BOOL", default_value = "false", action = ArgAction::Set, value_parser = values::switch)]
+    pub purge_disconnected: bool,
     /// Where agents ask for their certificates, and for volumes
     #[arg(long, value_name = "IP:PORT", default_value = "0.0.0.0:9810", value_parser = values::address)]
     pub peer_address: SocketAddr,
@@ -157,6 +175,33 @@ pub struct ControllerFlags {
     /// How old a volume that its claim never took must be, before it is quarantined
     #[arg(long, value_name = "DURATION", default_value = "10m", value_parser = duration::parse)]
     pub orphan_grace_period: Duration,
+}
+
+#[derive(Args)]
+pub struct NomadFlags {
+    /// The namespace of Holdfast's own jobs
+    #[arg(long, global = true, value_name = "NAME", default_value = "holdfast")]
+    pub namespace: String,
+    #[command(subcommand)]
+    pub command: NomadCommand,
+}
+
+#[derive(Subcommand)]
+pub enum NomadCommand {
+    /// List every client's pools and their room
+    Pools,
+    /// List the volumes, with their clients, use and health
+    Volumes,
+    /// Change a CSI volume's parameters; those not named stay as they are
+    Modify {
+        /// Its id in Nomad, or NAMESPACE/ID
+        volume: String,
+        /// A parameter, such as writeIops=500
+        #[arg(value_name = "KEY=VALUE", value_parser = pair, required = true)]
+        changes: Vec<(String, String)>,
+    },
+    /// Run `holdfast doctor` on every client that has an agent, and check the jobs
+    Doctor,
 }
 
 #[derive(Subcommand)]

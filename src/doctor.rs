@@ -18,7 +18,7 @@ use tonic::Status;
 use crate::arguments::DoctorFlags;
 use crate::config::Config;
 use crate::output::{self, Output};
-use crate::{Error, Result, commands};
+use crate::{Result, commands, serving};
 
 const KUBELET_DIRECTORY: &str = "/var/lib/kubelet";
 
@@ -59,8 +59,7 @@ impl Examiner for Examination {
 }
 
 pub fn run(config: Config, flags: DoctorFlags, output: Output) -> Result<()> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-    output.findings(&runtime.map_err(Error::Start)?.block_on(examine(config, flags))?)
+    output.findings(&serving::block_on(examine(config, flags))?)
 }
 
 async fn examine(config: Config, flags: DoctorFlags) -> Result<Vec<NodeFinding>> {

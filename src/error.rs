@@ -28,6 +28,8 @@ pub enum Error {
     Findings(usize),
     #[error("nothing was changed; type the claim's name, or pass --yes")]
     NotConfirmed,
+    #[error("Nomad has given no CSI socket; give the task a csi_plugin block, or pass --endpoint")]
+    NoEndpoint,
     #[error("cannot start: {0}")]
     Start(io::Error),
     #[error("cannot write the output: {0}")]
@@ -48,6 +50,10 @@ pub enum Error {
     Serve(#[from] holdfast_csi::ServeError),
     #[error(transparent)]
     Link(#[from] holdfast_cluster::link::LinkError),
+    #[error(transparent)]
+    Nomad(#[from] holdfast_nomad::Error),
+    #[error(transparent)]
+    HostVolume(#[from] holdfast_nomad::host_volume::Error),
     #[error(transparent)]
     Kubelet(#[from] holdfast_kubelet::Error),
     #[error(transparent)]

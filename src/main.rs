@@ -10,6 +10,7 @@ mod doctor;
 mod error;
 mod kubectl;
 mod logging;
+mod nomad;
 mod output;
 mod serving;
 
@@ -25,6 +26,9 @@ use crate::error::{Error, Result};
 use crate::output::Output;
 
 fn main() -> ExitCode {
+    if let Some(status) = nomad::run_as_plugin() {
+        return status;
+    }
     let outcome =
         if kubectl::is_invoked() { kubectl::run(Parser::parse()) } else { run(Parser::parse()) };
     match outcome {
@@ -59,6 +63,7 @@ fn run(arguments: Arguments) -> Result<()> {
         Command::Volume(command) => commands::volume::run(&for_command()?, command, output),
         Command::Pool(command) => commands::pool::run(&for_command()?, command, output),
         Command::Doctor(flags) => doctor::run(start(false)?, flags, output),
+        Command::Nomad(flags) => nomad::run(flags, output),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "holdfast", &mut script);

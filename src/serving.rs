@@ -77,3 +77,9 @@ pub async fn if_any<T>(work: Option<impl Future<Output = T>>) -> T {
         None => std::future::pending().await,
     }
 }
+
+/// For a command, which needs no more than its own thread.
+pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    runtime.map_err(Error::Start)?.block_on(work)
+}

@@ -65,7 +65,7 @@ async fn start(
     tokio::spawn(agent::serve(
         plugin.into(),
         listener,
-        ControllerGate::new(name.into(), identity(authority, Peer::Node(name))?),
+        ControllerGate::new(name.into(), identity(authority, Peer::Node(name))?, Duration::ZERO),
         None,
     ));
     directory.locate(name, Some(address));

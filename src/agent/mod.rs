@@ -8,15 +8,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use holdfast_cluster::agent::ControllerGate;
-use holdfast_cluster::link::{self, Identity};
+use holdfast_cluster::link::{self, Identity, Introducer};
 use holdfast_csi::{CallMetrics, Plugin};
 use holdfast_host::files;
 use holdfast_kubelet::{Registration, Sweeper};
 use holdfast_kubernetes::ClusterIntroducer;
+use holdfast_nomad::TaskIntroducer;
 use prometheus_client::registry::Registry;
 use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 
+use crate::arguments::Orchestrator;
 use crate::config::Config;
 use crate::doctor::Examination;
 use crate::{Error, Result, serving};
@@ -26,6 +28,12 @@ const PATIENCE: Duration = Duration::from_secs(5);
 /// Time for running calls to end. One that takes longer is finished by the next start.
 const GRACE: Duration = Duration::from_secs(10);
 const MOST_CALLS_AT_ONCE: usize = 256;
+
+/// How long a stage waits for a volume that is on its way. Kubelet asks again; Nomad would fail
+/// the allocation, and sets no deadline.
+fn move_patience(orchestrator: Orchestrator) -> Duration {
+    Duration::from_secs(if orchestrator == Orchestrator::Nomad { 3600 } else { 20 })
+}
 
 pub fn run(config: Config) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_multi_thread()
@@ -57,7 +65,8 @@ async fn serve(config: Config) -> Result<()> {
     let kubelet = config.kubelet_directory.as_ref();
     let registration = kubelet.map(|root| Registration::new(root, &endpoint));
     let identity = Identity::default();
-    let gate = ControllerGate::new(node_id.clone(), identity.clone());
+    let gate =
+        ControllerGate::new(node_id.clone(), identity.clone(), move_patience(config.orchestrator));
     let sweeper = kubelet.filter(|_| config.peer_address.is_some()).map(|root| {
         Sweeper::new(root.clone(), config.mount_recovery.clone(), gate.clone(), &mut registry)
     });
@@ -88,8 +97,16 @@ async fn serve(config: Config) -> Result<()> {
         metrics,
         changes: Default::default(),
     });
-    let serve_peers = peers
-        .map(|peers| serve_controller(Arc::clone(&plugin), peers, identity, gate, examination));
+    let serve_peers = peers.map(|peers| {
+        serve_controller(
+            config.orchestrator,
+            Arc::clone(&plugin),
+            peers,
+            identity,
+            gate,
+            examination,
+        )
+    });
     let server = holdfast_csi::serve(plugin, listener, async {
         let _ = stopped.await;
     });
@@ -112,14 +129,19 @@ async fn serve(config: Config) -> Result<()> {
 
 /// A durability volume needs none of this, so the agent is healthy without a certificate.
 async fn serve_controller(
+    orchestrator: Orchestrator,
     plugin: Arc<Plugin>,
     listener: TcpListener,
     identity: Identity,
     gate: ControllerGate,
     examination: Examination,
 ) -> Result<()> {
+    let introducer: Box<dyn Introducer> = match orchestrator {
+        Orchestrator::Kubernetes => Box::new(ClusterIntroducer),
+        Orchestrator::Nomad => Box::new(TaskIntroducer::new()?),
+    };
     tokio::select! {
-        never = link::stay_enrolled(&identity, ClusterIntroducer) => match never {},
+        never = link::stay_enrolled(&identity, &*introducer) => match never {},
         ended = holdfast_cluster::agent::serve(plugin, listener, gate, Some(Arc::new(examination))) => Ok(ended?),
     }
 }

@@ -12,7 +12,7 @@ use holdfast_host::files;
 use holdfast_kubelet::Policy;
 use holdfast_pools::{Location, PoolSpec, Pools};
 
-use crate::arguments::{LogFormat, NodeFlags, Options};
+use crate::arguments::{LogFormat, NodeFlags, Options, Orchestrator};
 use crate::{Error, Result};
 
 const DEFAULT_FILE: &str = "/etc/holdfast/config.toml";
@@ -23,6 +23,7 @@ pub struct Config {
     pub kubelet_directory: Option<PathBuf>,
     pub http_address: Option<SocketAddr>,
     pub peer_address: Option<SocketAddr>,
+    pub orchestrator: Orchestrator,
     pub log_level: Option<tracing::Level>,
     pub log_format: Option<LogFormat>,
     pub mount_recovery: Policy,
@@ -45,6 +46,7 @@ impl Default for Config {
             endpoint: None,
             http_address: None,
             peer_address: None,
+            orchestrator: Orchestrator::default(),
             log_level: None,
             log_format: None,
             mount_roots: Vec::new(),
@@ -117,6 +119,7 @@ impl Config {
             kubelet_directory: flags.kubelet_dir.or(self.kubelet_directory),
             http_address: flags.http_address.or(self.http_address),
             peer_address: flags.peer_address.or(self.peer_address),
+            orchestrator: flags.orchestrator,
             mount_roots: if flags.mount_root.is_empty() {
                 self.mount_roots
             } else {

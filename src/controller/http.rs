@@ -10,7 +10,7 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use holdfast_cluster::link::Identity;
 use holdfast_cluster::{Directory, report};
-use holdfast_kubernetes::{Controller, Gauges};
+use holdfast_kubernetes::Gauges;
 use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::registry::Registry;
 use tokio::sync::Mutex;
@@ -20,26 +20,28 @@ use crate::serving;
 struct Shared {
     identity: Identity,
     directory: Directory,
-    gauges: Arc<Gauges>,
+    gauges: Option<Arc<Gauges>>,
     /// Anybody may ask for a report, and each costs every agent some work.
     reporting: Mutex<()>,
     examining: Mutex<()>,
 }
 
-pub fn routes(Controller { identity, directory, gauges, .. }: &Controller) -> Router {
+/// Only Kubernetes has `gauges`, and needs the reports.
+pub fn routes(identity: &Identity, directory: &Directory, gauges: Option<&Arc<Gauges>>) -> Router {
     let shared = Shared {
         identity: identity.clone(),
         directory: directory.clone(),
-        gauges: Arc::clone(gauges),
+        gauges: gauges.cloned(),
         reporting: Mutex::default(),
         examining: Mutex::default(),
     };
-    Router::new()
-        .route("/metrics", get(scrape))
-        .route("/healthz", get(health))
-        .route(report::REPORT_PATH, get(report))
-        .route(report::FINDINGS_PATH, get(findings))
-        .with_state(Arc::new(shared))
+    let mut routes = Router::new().route("/metrics", get(scrape)).route("/healthz", get(health));
+    if gauges.is_some() {
+        routes = routes
+            .route(report::REPORT_PATH, get(report))
+            .route(report::FINDINGS_PATH, get(findings));
+    }
+    routes.with_state(Arc::new(shared))
 }
 
 async fn health(State(shared): State<Arc<Shared>>) -> Response {
@@ -66,16 +68,25 @@ fn json(value: &impl serde::Serialize) -> Response {
 async fn scrape(State(shared): State<Arc<Shared>>) -> Response {
     let (Shared { directory, gauges, .. }, mut registry) =
         (&*shared, Registry::with_prefix("holdfast_controller"));
-    for (name, help, value) in [
-        ("leader", "Whether this replica runs the loops", gauges.is_leader.load(Relaxed).into()),
-        ("agents", "Agents that Kubernetes runs", directory.nodes().len()),
+    let always = [
+        ("agents", "Agents that the orchestrator runs", directory.nodes().len()),
         ("connected_agents", "Agents that this replica can reach", directory.members().len()),
-        (
-            "volumes_without_pv",
-            "Volumes that are kept though their PV is gone",
-            gauges.volumes_without_pv.load(Relaxed),
-        ),
-    ] {
+    ];
+    let of_kubernetes = gauges.iter().flat_map(|gauges| {
+        [
+            (
+                "leader",
+                "Whether this replica runs the loops",
+                gauges.is_leader.load(Relaxed).into(),
+            ),
+            (
+                "volumes_without_pv",
+                "Volumes that are kept though their PV is gone",
+                gauges.volumes_without_pv.load(Relaxed),
+            ),
+        ]
+    });
+    for (name, help, value) in always.into_iter().chain(of_kubernetes) {
         registry.register(name, help, ConstGauge::new(i64::try_from(value).unwrap_or(i64::MAX)));
     }
     serving::metrics(&[&registry])

@@ -9,16 +9,45 @@ use holdfast_cluster::link::Identity;
 use holdfast_cluster::{Directory, Router};
 use holdfast_kubernetes::{Controller, Rules, Settings};
 
-use crate::arguments::ControllerFlags;
+use crate::arguments::{ControllerFlags, Orchestrator};
 use crate::{Error, Result, serving};
 
 pub fn run(flags: ControllerFlags) -> Result<()> {
     let runtime =
         tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build();
-    runtime.map_err(Error::Start)?.block_on(serve(flags))
+    let runtime = runtime.map_err(Error::Start)?;
+    match flags.orchestrator {
+        Orchestrator::Kubernetes => runtime.block_on(serve_kubernetes(flags)),
+        Orchestrator::Nomad => runtime.block_on(serve_nomad(flags)),
+    }
 }
 
-async fn serve(flags: ControllerFlags) -> Result<()> {
+async fn serve_nomad(flags: ControllerFlags) -> Result<()> {
+    let (stop, identity) = (serving::stop_signal()?, Identity::default());
+    let controller = holdfast_nomad::Controller {
+        directory: Directory::new(identity.clone()),
+        identity,
+        certificate_lifetime: flags.certificate_lifetime,
+        stalled_after: flags.orphan_grace_period,
+        purges_disconnected: flags.purge_disconnected,
+    };
+    let socket = serving::listen_for_csi(&flags.endpoint.ok_or(Error::NoEndpoint)?)?;
+    let peers = serving::listen(flags.peer_address, "--peer-address").await?;
+    if let Some(address) = flags.http_address {
+        serving::start_http(
+            address,
+            http::routes(&controller.identity, &controller.directory, None),
+        )
+        .await?;
+    }
+    tracing::info!(version = env!("CARGO_PKG_VERSION"), "serving");
+    tokio::select! {
+        ended = controller.run(peers, socket) => Ok(ended?),
+        () = stop => Ok(()),
+    }
+}
+
+async fn serve_kubernetes(flags: ControllerFlags) -> Result<()> {
     let stop = serving::stop_signal()?;
     let identity = Identity::default();
     let controller = Controller {
@@ -37,7 +66,11 @@ async fn serve(flags: ControllerFlags) -> Result<()> {
     };
     let peers = serving::listen(flags.peer_address, "--peer-address").await?;
     if let Some(address) = flags.http_address {
-        serving::start_http(address, http::routes(&controller)).await?;
+        serving::start_http(
+            address,
+            http::routes(&controller.identity, &controller.directory, Some(&controller.gauges)),
+        )
+        .await?;
     }
     let reviews = serving::listen_if_given(flags.admission_address, "--admission-address").await?;
     let serve_admission = |admission| {
@@ -46,7 +79,8 @@ async fn serve(flags: ControllerFlags) -> Result<()> {
         }
     };
     let socket = flags.endpoint.as_deref().map(serving::listen_for_csi).transpose()?;
-    let routing = socket.map(|socket| Router::new(controller.directory.clone()).serve(socket));
+    let router = Router::new(controller.directory.clone());
+    let routing = socket.map(|socket| router.clone().serve(router, socket));
     tracing::info!(version = env!("CARGO_PKG_VERSION"), "serving");
     tokio::select! {
         ended = controller.run(peers, serve_admission, stop) => Ok(ended?),

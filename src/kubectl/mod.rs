@@ -10,8 +10,10 @@ use holdfast_engine::text::duration;
 use holdfast_kubernetes::overview::Overview;
 
 use crate::arguments::Format;
-use crate::output::Output;
-use crate::{Error, Result};
+use crate::output::{Output, Wording};
+use crate::{Result, serving};
+
+const WORDING: Wording = Wording { claim: "CLAIM", unclaimed: "no PV" };
 
 /// Shows Holdfast's pools and volumes in a Kubernetes cluster
 #[derive(Parser)]
@@ -86,12 +88,11 @@ fn bare<'a>(name: &'a str, kind: &str) -> &'a str {
 pub fn run(arguments: Arguments) -> Result<()> {
     let Arguments { namespace, kubeconfig, context, output, command, .. } = arguments;
     let (namespace, output) = (namespace.as_deref(), Output(output));
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-    runtime.map_err(Error::Start)?.block_on(async {
+    serving::block_on(async {
         let cluster = Overview::connect(kubeconfig, context).await?;
         match command {
             Command::Pools => output.cluster_pools(&cluster.pools().await?),
-            Command::Volumes => output.cluster_volumes(&cluster.volumes(namespace).await?),
+            Command::Volumes => output.cluster_volumes(&cluster.volumes(namespace).await?, WORDING),
             Command::Describe { claim } => {
                 output.claim(&cluster.describe(namespace, bare(&claim, "pvc/")).await?)
             }

@@ -1,10 +1,20 @@
-//! What `kubectl holdfast` prints.
+//! What `kubectl holdfast` and `holdfast nomad` print.
 
-use holdfast_kubernetes::overview::{Description, PoolRow, Prospect, Remaining, VolumeRow};
+use holdfast_cluster::report::{PoolRow, VolumeRow};
+use holdfast_kubernetes::overview::{Description, Prospect, Remaining};
 
 use super::tables::{bytes, facts, health, with_problems};
 use super::{Output, printable};
 use crate::Result;
+
+/// An orchestrator's words.
+#[derive(Clone, Copy)]
+pub struct Wording {
+    /// What stands for a volume there.
+    pub claim: &'static str,
+    /// The status of a volume that it does not know.
+    pub unclaimed: &'static str,
+}
 
 fn text(value: &Option<String>) -> String {
     value.clone().unwrap_or_default()
@@ -28,7 +38,7 @@ impl Output {
         self.either(&pools, |_| with_problems(header, rows))
     }
 
-    pub fn cluster_volumes(self, volumes: &[VolumeRow]) -> Result<()> {
+    pub fn cluster_volumes(self, volumes: &[VolumeRow], wording: Wording) -> Result<()> {
         let rows = volumes.iter().map(|volume| {
             let name = volume.claim.clone().unwrap_or_else(|| volume.id.clone());
             let row = [
@@ -40,14 +50,14 @@ impl Output {
                 bytes(volume.used_bytes),
                 text(&volume.kind),
                 text(&volume.failover_mode),
-                status(volume),
+                status(volume, wording),
                 health(volume.healthy),
             ];
             (name, row, &volume.problems)
         });
         let header = [
             "NAMESPACE",
-            "CLAIM",
+            wording.claim,
             "NODE",
             "POOL",
             "SIZE",
@@ -111,10 +121,13 @@ impl Output {
     }
 }
 
-fn status(volume: &VolumeRow) -> String {
+fn status(volume: &VolumeRow, wording: Wording) -> String {
     match (&volume.phase, volume.state.as_deref()) {
-        (Some(phase), _) => phase.clone(),
-        (None, Some("ready")) => "no PV".to_owned(),
+        (Some(phase), _) => volume
+            .emptied_at
+            .as_ref()
+            .map_or(phase.clone(), |time| format!("{phase}, emptied {time}")),
+        (None, Some("ready")) => wording.unclaimed.to_owned(),
         (None, _) => text(&volume.state),
     }
 }

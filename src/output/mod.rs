@@ -12,6 +12,7 @@ use holdfast_engine::{PoolStatus, Verdict, VolumeId, VolumeStatus};
 use holdfast_host::disk::Disk;
 use serde::Serialize;
 
+pub use self::cluster::Wording;
 use crate::arguments::Format;
 use crate::{Error, Result};
 
@@ -19,7 +20,11 @@ use crate::{Error, Result};
 pub struct Output(pub Format);
 
 impl Output {
-    fn either<T: Serialize>(self, value: &T, for_people: impl FnOnce(&T) -> String) -> Result<()> {
+    pub fn either<T: Serialize>(
+        self,
+        value: &T,
+        for_people: impl FnOnce(&T) -> String,
+    ) -> Result<()> {
         match self.0 {
             Format::Table => print(&for_people(value)),
             Format::Json => {

@@ -3,11 +3,11 @@
 use std::io::Write;
 use std::process::{Command, Stdio};
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
 use crate::objects::{claim, class, only_on, with};
+pub use crate::waiting::{check, eventually, text};
 
 pub const NODES: [&str; 2] = ["node1", "node2"];
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
@@ -249,27 +249,5 @@ impl Drop for Lab {
             println!("{}", self.attempt(words).unwrap_or_else(|error| error));
         }
         *self.is_installed = false;
-    }
-}
-
-#[track_caller]
-pub fn text(value: &Value) -> &str {
-    value.as_str().unwrap_or_else(|| panic!("{value} is no text"))
-}
-
-pub fn check(is_so: bool, seen: impl std::fmt::Debug) -> Result<(), String> {
-    if is_so { Ok(()) } else { Err(format!("{seen:?}")) }
-}
-
-/// Repeats `attempt` until it succeeds.
-#[track_caller]
-pub fn eventually<T>(mut attempt: impl FnMut() -> Result<T, String>) -> T {
-    let began = Instant::now();
-    loop {
-        match attempt() {
-            Ok(value) => return value,
-            Err(error) => assert!(began.elapsed() < Duration::from_secs(180), "gave up: {error}"),
-        }
-        std::thread::sleep(Duration::from_millis(400));
     }
 }

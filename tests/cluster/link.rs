@@ -86,7 +86,7 @@ fn enroll_as_node1(lab: &Lab) -> Identity {
             }
         };
         tokio::select! {
-            never = link::stay_enrolled(&identity, given) => match never {},
+            never = link::stay_enrolled(&identity, &given) => match never {},
             outcome = tokio::time::timeout(Duration::from_secs(60), enrolled) => outcome.unwrap(),
         }
     });

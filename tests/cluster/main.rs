@@ -16,3 +16,4 @@ mod other_driver;
 mod placement;
 mod reclaim;
 mod recovery;
+mod waiting;

@@ -9,6 +9,7 @@ mod conformance;
 mod controller;
 mod doctor;
 mod faults;
+mod host_volume;
 mod lvm_disks;
 mod lvm_faults;
 mod mounts;

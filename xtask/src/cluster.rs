@@ -18,8 +18,8 @@ pub fn lab() -> Command {
     command
 }
 
-pub fn with_cluster(holdfast: &Path, job: impl FnOnce() -> Result<()>) -> Result<()> {
-    setup::cluster()?;
+pub fn with_cluster(holdfast: &Path, job: &dyn Fn() -> Result<()>) -> Result<()> {
+    setup::lab(lab())?;
     let archive = target_directory()?.join("holdfast-image.tar");
     image::write(holdfast, &archive)?;
     // In case an earlier run was killed.

@@ -2,6 +2,7 @@
 
 mod cluster;
 mod image;
+mod nomad;
 mod setup;
 mod shell;
 
@@ -19,11 +20,18 @@ usage: cargo xtask COMMAND
   quickstart                 build Holdfast, and mount a volume at /mnt/data
   test [FILTER]...           check the code and run the tests; with filters, only those tests
   cluster-test [FILTER]...   run the tests that need a Kubernetes cluster
+  nomad-test [FILTER]...     run the tests that need a Nomad cluster
   image --output FILE        write a container image archive
   bench [node|lvm|cluster]   measure Holdfast against its speed targets";
 
-const SCRIPTS: [&str; 6] =
-    [".ci/run", "tests/lab/kube-lab", "tests/lab/machines.sh", "tests/lab/nomad-lab", "tests/lab/node-init", "tests/lab/vm-run"];
+const SCRIPTS: [&str; 6] = [
+    ".ci/run",
+    "tests/lab/kube-lab",
+    "tests/lab/machines.sh",
+    "tests/lab/nomad-lab",
+    "tests/lab/node-init",
+    "tests/lab/vm-run",
+];
 
 fn main() -> ExitCode {
     match dispatch() {
@@ -43,7 +51,8 @@ fn dispatch() -> Result<()> {
     match &words.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["quickstart"] => quickstart(),
         ["test", filters @ ..] => test(filters),
-        ["cluster-test", filters @ ..] => cluster_test(filters),
+        ["cluster-test", filters @ ..] => lab_test("cluster", filters, with_cluster),
+        ["nomad-test", filters @ ..] => lab_test("nomad", filters, nomad::with_cluster),
         ["image", "--output", file] => image(&started_in.join(file)),
         ["bench"] => bench(&["node", "lvm", "cluster"]),
         ["bench", part @ ("node" | "lvm" | "cluster")] => bench(&[part]),
@@ -85,6 +94,8 @@ fn test(filters: &[&str]) -> Result<()> {
         run(cargo("clippy").args([
             "--test",
             "cluster",
+            "--test",
+            "nomad",
             "--workspace",
             "--all-targets",
             "--locked",
@@ -107,20 +118,27 @@ fn image(archive: &Path) -> Result<()> {
     image::write(&build_release()?, archive)
 }
 
-fn cluster_test(filters: &[&str]) -> Result<()> {
-    setup::require_root("cluster-test")?;
+/// `with_lab` runs a job on a cluster that has the binary.
+fn lab_test(
+    suite: &str,
+    filters: &[&str],
+    with_lab: fn(&Path, &dyn Fn() -> Result<()>) -> Result<()>,
+) -> Result<()> {
+    setup::require_root(&format!("{suite}-test"))?;
     let tests = || {
         let mut command = cargo("test");
-        command.args(["--workspace", "--locked", "--test", "cluster"]).envs([cluster::NAME]);
+        command
+            .args(["--workspace", "--locked", "--test", suite])
+            .envs([cluster::NAME, nomad::NAME]);
         command
     };
     run(tests().arg("--no-run"))?;
     // The tests' own build of the binary, since a release build would add minutes.
-    setup::packages(&["e2fsprogs", "xfsprogs", "binutils"])?;
+    setup::packages(&["e2fsprogs", "xfsprogs", "binutils", "procps"])?;
     let built = shell::target_directory()?.join("debug/holdfast");
     let stripped = built.with_extension("stripped");
     run(Command::new("strip").arg(&built).arg("-o").arg(&stripped))?;
-    with_cluster(&stripped, || run(tests().args(["--", "--test-threads=1"]).args(filters)))
+    with_lab(&stripped, &|| run(tests().args(["--", "--test-threads=1"]).args(filters)))
 }
 
 fn bench(parts: &[&str]) -> Result<()> {
@@ -151,7 +169,7 @@ fn bench(parts: &[&str]) -> Result<()> {
         disks.iter().try_for_each(std::fs::remove_file)?;
     }
     if parts.contains(&"cluster") {
-        with_cluster(&holdfast, || {
+        with_cluster(&holdfast, &|| {
             let install =
                 "helm install holdfast charts/holdfast -n holdfast --create-namespace --wait";
             run(cluster::lab().args(["exec", "control"]).args(install.split(' ')))?;

@@ -95,10 +95,10 @@ pub fn virtual_machine() -> Result<()> {
     run(machine().arg("install"))
 }
 
-pub fn cluster() -> Result<()> {
+pub fn lab(mut script: Command) -> Result<()> {
     output(Command::new("micromamba").arg("--version"))
         .context("the cluster's programs come from conda-forge; install micromamba")?;
-    run(Command::new("tests/lab/kube-lab").arg("install"))
+    run(script.arg("install"))
 }
 
 pub struct CsiTools {

@@ -59,7 +59,7 @@ impl Member {
         holdfast_csi::topology::of_node(&self.node, self.pools())
     }
 
-    pub(crate) fn csi(&self) -> ControllerClient<Channel> {
+    pub fn csi(&self) -> ControllerClient<Channel> {
         ControllerClient::new(self.channel.clone())
     }
 
@@ -72,7 +72,7 @@ impl Member {
     }
 
     /// Bounds a call, and tells the link's failures from the node's answers.
-    pub(crate) async fn answer<T>(
+    pub async fn answer<T>(
         &self,
         call: impl Future<Output = Result<Response<T>, Status>>,
     ) -> Result<T, Status> {

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use holdfast_cluster::Directory;
-use holdfast_cluster::link::{Identity, serve_agents};
+use holdfast_cluster::link::{Identity, keep_authority, serve_agents};
 use holdfast_cluster::peer::workloads_server::WorkloadsServer;
 use kube::{Api, Client};
 use tokio::net::TcpListener;
@@ -19,6 +19,7 @@ use crate::events::Events;
 use crate::facts::Node;
 use crate::failover::VolumeLedger;
 use crate::leader::Candidate;
+use crate::names::CONTROLLER;
 use crate::watch::Cache;
 use crate::{Admission, Rules, api, link, loops};
 
@@ -57,7 +58,8 @@ impl Controller {
     ) -> Result<()> {
         let config = api::configuration().await?;
         // Neither a flood of enrollments nor a burst of claims may cost the leader its Lease.
-        let for_link = api::for_calls(&config)?;
+        let safe = link::SecretSafe(api::for_calls(&config)?);
+        let for_admission = [format!("{CONTROLLER}.{}.svc", config.default_namespace)];
         let mut candidate = Candidate::new(api::for_calls(&config)?, self.settings.name.clone());
         let clients = loops::Clients {
             calls: api::for_calls(&config)?,
@@ -97,7 +99,7 @@ impl Controller {
             ended = serving => ended?,
             never = writing_events => match never {},
             never = nodes.follow(Api::all(clients.watches.clone()), Default::default(), Node::of, |_, _| {}) => match never {},
-            never = link::keep_authority(&for_link, lifetime, &self.identity, authority) => match never {},
+            never = keep_authority(&safe, lifetime, &for_admission, &self.identity, authority) => match never {},
             never = agents.follow(clients.watches.clone(), &self.directory) => match never {},
             never = async {
                 agents.filled().await;

@@ -12,7 +12,7 @@ client {
 
   # The default would copy all of /usr for every task.
   chroot_env {
-    "/usr/bin/busybox" = "/bin/busybox"
+    "/usr/bin/busybox" = "/bin/sh"
   }
 }
 

@@ -17,8 +17,6 @@ use crate::peer::owners_client::OwnersClient;
 use crate::peer::workloads_client::WorkloadsClient;
 use crate::peer::{Admission, Claimant, Demand, DemandRequest, NodeNews};
 
-/// How long a call waits before it answers ABORTED.
-const PATIENCE: Duration = Duration::from_secs(20);
 /// Longer than kubelet's longest pause between two calls.
 const ASK_ON_FOR: Duration = Duration::from_secs(180);
 const CALL_LIMIT: Duration = Duration::from_secs(90);
@@ -36,6 +34,8 @@ struct Pursuit {
 #[derive(Clone)]
 pub struct ControllerGate {
     node: String,
+    /// How long a call waits before it answers ABORTED.
+    patience: Duration,
     pub(super) identity: Identity,
     runtime: Handle,
     pursuits: Arc<Mutex<HashMap<VolumeId, Pursuit>>>,
@@ -45,9 +45,10 @@ pub struct ControllerGate {
 
 impl ControllerGate {
     /// Call it within the runtime.
-    pub fn new(node: String, identity: Identity) -> Self {
+    pub fn new(node: String, identity: Identity, patience: Duration) -> Self {
         Self {
             node,
+            patience,
             identity,
             runtime: Handle::current(),
             pursuits: Arc::default(),
@@ -93,6 +94,7 @@ impl ControllerGate {
                 .await
         };
         connect.await.map_err(|error| {
+            self.identity.doubt.notify_one();
             Status::unavailable(format!("the controller cannot be reached: {error}"))
         })
     }
@@ -157,7 +159,7 @@ impl Gate for ControllerGate {
                 while latest.changed().await.is_ok() {}
             }
         };
-        let admitted = self.runtime.block_on(async { timeout(PATIENCE, asking).await });
+        let admitted = self.runtime.block_on(async { timeout(self.patience, asking).await });
         self.admitted.notify_one();
         admitted.unwrap_or_else(|_| Err(Status::aborted(latest.borrow().clone())))
     }

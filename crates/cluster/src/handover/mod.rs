@@ -6,6 +6,7 @@
 //! From a live owner: reserve space, seal the source, copy, swap the epoch, quarantine the source.
 //! From a lost one: reserve space, swap the epoch. A move is called off by a swap too.
 
+mod copies;
 mod service;
 #[cfg(test)]
 mod simulation;
@@ -17,6 +18,7 @@ use holdfast_engine::{Arrival, Holding, Ownership};
 use tonic::{Code, Status};
 use uuid::Uuid;
 
+pub use self::copies::{is_settled, settle_copy};
 pub(crate) use self::service::Owners;
 pub use self::service::{Entry, Ledger};
 

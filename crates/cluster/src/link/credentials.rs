@@ -46,7 +46,7 @@ impl Peer<'_> {
     deprecated,
     reason = "kube brings this provider, and a second would cost every agent memory"
 )]
-fn ring() -> Arc<CryptoProvider> {
+pub fn cryptography() -> Arc<CryptoProvider> {
     rustls::crypto::ring::default_provider().into()
 }
 
@@ -71,7 +71,7 @@ impl Credentials {
     }
 
     pub(super) fn for_client(&self) -> Result<ClientConfig, LinkError> {
-        let builder = ClientConfig::builder_with_provider(ring())
+        let builder = ClientConfig::builder_with_provider(cryptography())
             .with_protocol_versions(&[&TLS13])?
             .with_root_certificates(Arc::clone(&self.roots));
         let mut config = match &self.own {
@@ -87,13 +87,13 @@ impl Credentials {
     pub(super) fn for_server(&self, clients: Clients) -> Result<ServerConfig, LinkError> {
         let (signed, key) = self.own.as_ref().ok_or(LinkError::NoCertificate)?;
         let certified =
-            WebPkiClientVerifier::builder_with_provider(Arc::clone(&self.roots), ring());
+            WebPkiClientVerifier::builder_with_provider(Arc::clone(&self.roots), cryptography());
         let verifier = match clients {
             Clients::Https => WebPkiClientVerifier::no_client_auth(),
             Clients::Anybody => certified.allow_unauthenticated().build()?,
             Clients::Certified => certified.build()?,
         };
-        let mut config = ServerConfig::builder_with_provider(ring())
+        let mut config = ServerConfig::builder_with_provider(cryptography())
             .with_protocol_versions(&[&TLS13])?
             .with_client_cert_verifier(verifier)
             .with_single_cert(vec![signed.clone()], key.clone_key())?;
@@ -110,8 +110,8 @@ pub struct Identity {
     current: watch::Sender<Option<Arc<Credentials>>>,
     /// Where an agent last found the controller.
     pub(super) controller: watch::Sender<Option<SocketAddr>>,
-    /// A handshake has failed, perhaps because the authority is a new one.
-    pub(super) doubt: Arc<Notify>,
+    /// A handshake has failed, perhaps because the authority or the controller is a new one.
+    pub(crate) doubt: Arc<Notify>,
 }
 
 impl Identity {

@@ -113,10 +113,10 @@ impl Held {
 }
 
 /// Keeps `identity` valid: renews it after a third of its life, and when the authority changes.
-pub async fn stay_enrolled(identity: &Identity, introducer: impl Introducer) -> Infallible {
+pub async fn stay_enrolled(identity: &Identity, introducer: &dyn Introducer) -> Infallible {
     let (mut held, mut last_complaint) = (None, String::new());
     loop {
-        let attempt = timeout(ATTEMPT_LIMIT, renew_if_due(identity, &introducer, &mut held)).await;
+        let attempt = timeout(ATTEMPT_LIMIT, renew_if_due(identity, introducer, &mut held)).await;
         let outcome = attempt.unwrap_or_else(|late| Err(late.into()));
         let complaint = outcome.err().map(|error| crate::explain(&*error)).unwrap_or_default();
         if !complaint.is_empty() && complaint != last_complaint {
@@ -135,7 +135,7 @@ pub async fn stay_enrolled(identity: &Identity, introducer: impl Introducer) -> 
 
 async fn renew_if_due(
     identity: &Identity,
-    introducer: &impl Introducer,
+    introducer: &dyn Introducer,
     held: &mut Option<Held>,
 ) -> Result<(), Box<dyn Error + Send + Sync>> {
     let Introduction { controller, authority_pem, token } = introducer.introduce().await?;

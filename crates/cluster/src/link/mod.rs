@@ -6,11 +6,13 @@
 mod authority;
 mod credentials;
 mod enrollment;
+mod keeper;
 mod transport;
 
 pub use authority::Authority;
-pub use credentials::{Credentials, Identity, Peer};
+pub use credentials::{Credentials, Identity, Peer, cryptography};
 pub use enrollment::{Attestor, Introducer, Introduction, serve_agents, stay_enrolled};
+pub use keeper::{Safe, keep_authority};
 pub(crate) use transport::{Clients, accept, require_controller, server};
 pub use transport::{accept_https, dial, require_node};
 

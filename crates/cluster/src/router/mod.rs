@@ -33,10 +33,17 @@ impl Router {
         Self { directory, creating: Arc::default() }
     }
 
-    pub async fn serve(self, listener: UnixListener) -> Result<(), LinkError> {
+    /// `controller` is this router, or what an orchestrator has put around it.
+    pub async fn serve(
+        self,
+        controller: impl Controller,
+        listener: UnixListener,
+    ) -> Result<(), LinkError> {
         let served = tonic::transport::Server::builder()
-            .add_service(IdentityServer::new(self.clone()))
-            .add_service(ControllerServer::new(self).max_decoding_message_size(MOST_REQUEST_BYTES))
+            .add_service(IdentityServer::new(self))
+            .add_service(
+                ControllerServer::new(controller).max_decoding_message_size(MOST_REQUEST_BYTES),
+            )
             .serve_with_incoming(UnixListenerStream::new(listener));
         Ok(served.await?)
     }
@@ -80,7 +87,8 @@ impl Identity for Router {
     }
 
     async fn probe(&self, _: Request<ProbeRequest>) -> Result<Response<ProbeResponse>, Status> {
-        Ok(Response::new(ProbeResponse { ready: Some(!self.directory.members().is_empty()) }))
+        // A call says which agent is away. Nomad would stop placing every volume instead.
+        Ok(Response::new(ProbeResponse { ready: Some(true) }))
     }
 }
 

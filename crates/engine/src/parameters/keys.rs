@@ -58,7 +58,7 @@ pub(super) enum Value {
 }
 
 impl Key {
-    pub(super) fn parse(name: &str) -> Result<Self, BadValue> {
+    pub fn parse(name: &str) -> Result<Self, BadValue> {
         let found = KEYS.iter().find(|(_, known, _)| known.eq_ignore_ascii_case(name.trim()));
         found.map(|(key, ..)| *key).ok_or_else(|| {
             let likely = text::nearest(name, KEYS.iter().map(|(_, name, _)| *name));

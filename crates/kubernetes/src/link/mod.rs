@@ -6,6 +6,6 @@ mod introducer;
 mod reviewer;
 
 pub(crate) use agents::AgentPods;
-pub(crate) use authority::keep_authority;
+pub(crate) use authority::SecretSafe;
 pub use introducer::ClusterIntroducer;
 pub(crate) use reviewer::TokenReviewer;

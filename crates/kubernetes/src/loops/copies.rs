@@ -1,9 +1,7 @@
-//! The copies of availability volumes on a node: settling those that are behind, and calling off
-//! moves that nobody wants any more.
+//! The copies of availability volumes on a node, held against their PVs.
 
-use holdfast_cluster::Member;
 use holdfast_cluster::peer::VolumeReport;
-use holdfast_engine::Holding;
+use holdfast_cluster::{Member, handover};
 
 use super::Loops;
 use crate::error::Result;
@@ -19,14 +17,7 @@ impl Loops<'_> {
         name: &str,
         cached: &Tenure,
     ) -> Result<()> {
-        let is_home = member.pools().any(|pool| pool == cached.ownership.pool);
-        let has_timeouts = cached
-            .timeouts
-            .to_text()
-            .iter()
-            .all(|(key, value)| copy.timeouts.get(key) == Some(value));
-        if is_home && has_timeouts && copy.state == "ready" && copy.epoch == cached.ownership.epoch
-        {
+        if handover::is_settled(member, copy, cached.ownership, &cached.timeouts) {
             return Ok(());
         }
         let Some(object) = self.volume_api().get_opt(name).await? else { return Ok(()) };
@@ -35,15 +26,9 @@ impl Loops<'_> {
         else {
             return Ok(());
         };
-        let holding = member.settle(id, ownership, &timeouts).await?;
-        // A stage that wants it asks every few seconds.
-        let is_stalled =
-            copy.idle_seconds > self.controller.settings.orphan_grace_period.as_secs().max(30);
-        if is_stalled && matches!(holding, Holding::Sealed(_) | Holding::Incoming(..)) {
-            tracing::info!(volume = %id, "calling off a move that no Pod waits for");
-            tenure::swap(self.client, &object, ownership.renewed()).await?;
-            member.settle(id, ownership.renewed(), &timeouts).await?;
-        }
-        Ok(())
+        let swap = async |next| Ok(tenure::swap(self.client, &object, next).await?);
+        let stalled_after = self.controller.settings.orphan_grace_period;
+        Ok(handover::settle_copy(member, copy, (id, ownership, &timeouts), stalled_after, swap)
+            .await?)
     }
 }

@@ -36,7 +36,7 @@ impl Loops<'_> {
         };
         let grace = self.controller.settings.orphan_grace_period;
         let mut volumes = member.inventory(false).await?;
-        volumes.retain(|volume| ["ready", "sealed", "incoming"].contains(&volume.state.as_str()));
+        volumes.retain(VolumeReport::is_a_copy);
         let ids: HashSet<_> = volumes.iter().map(|volume| &volume.id).collect();
         let objects = self.caches.volumes.select(|object| ids.contains(&object.handle));
         let objects: HashMap<_, _> =

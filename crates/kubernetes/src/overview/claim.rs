@@ -7,11 +7,12 @@ use kube::api::ListParams;
 use kube::{Api, ResourceExt};
 use serde::Serialize;
 
-use super::{Overview, VolumeRow, rows};
+use super::{Overview, row_of};
 use crate::error::{Error, Result};
 use crate::facts::{Attributes, claims_of, named};
 use crate::names::SELECTED_NODE;
 use crate::{api, quantity};
+use holdfast_cluster::report::{VolumeRow, join};
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -63,9 +64,9 @@ impl Overview {
                 .get_opt(name)
                 .await?
                 .as_ref()
-                .map(VolumeRow::of_object)
+                .map(row_of)
             {
-                Some(Some(row)) => volume = rows::join(vec![row], &report).into_iter().next(),
+                Some(Some(row)) => volume = join(vec![row], &report).into_iter().next(),
                 Some(None) => reasons.push(format!("its PV {name} is not Holdfast's")),
                 None => {
                     reasons.push(format!("its PV {name} does not exist; write one for its volume"))

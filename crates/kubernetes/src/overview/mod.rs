@@ -4,11 +4,12 @@
 
 mod claim;
 mod departure;
-mod rows;
 
 use std::path::PathBuf;
 
-use holdfast_cluster::report::{FINDINGS_PATH, NodeFinding, NodeReport, REPORT_PATH};
+use holdfast_cluster::report::{
+    FINDINGS_PATH, NodeFinding, NodeReport, PoolRow, REPORT_PATH, VolumeRow, join,
+};
 use holdfast_csi::DRIVER_NAME;
 use k8s_openapi::api::core::v1::{PersistentVolume, Service};
 use k8s_openapi::api::storage::v1::CSIDriver;
@@ -19,11 +20,12 @@ use serde::de::DeserializeOwned;
 
 pub use self::claim::Description;
 pub use self::departure::{Prospect, Remaining, Stranded};
-pub use self::rows::{PoolRow, VolumeRow};
 use crate::api;
 use crate::demand::name_pods;
 use crate::error::{Error, Result};
+use crate::facts::Volume;
 use crate::names::{CONTROLLER, NAMESPACE_ANNOTATION};
+use crate::quantity;
 
 pub struct Overview(pub(crate) Client);
 
@@ -50,9 +52,8 @@ impl Overview {
     /// With a namespace, only the volumes of its claims.
     pub async fn volumes(&self, namespace: Option<&str>) -> Result<Vec<VolumeRow>> {
         let api = Api::<PersistentVolume>::all(self.0.clone());
-        let objects =
-            api::list(&api, ListParams::default(), |object| VolumeRow::of_object(&object)).await?;
-        let mut rows = rows::join(objects, &self.report().await?);
+        let objects = api::list(&api, ListParams::default(), |object| row_of(&object)).await?;
+        let mut rows = join(objects, &self.report().await?);
         rows.retain(|row| namespace.is_none() || row.namespace.as_deref() == namespace);
         Ok(rows)
     }
@@ -84,4 +85,23 @@ impl Overview {
             answer => Ok(answer?),
         }
     }
+}
+
+/// As it stays if no agent reports the volume.
+fn row_of(object: &PersistentVolume) -> Option<VolumeRow> {
+    let (Volume { handle, phase, tenure, .. }, spec) = (Volume::of(object)?, object.spec.as_ref()?);
+    let claim = spec.claim_ref.clone().unwrap_or_default();
+    Some(VolumeRow {
+        id: handle,
+        owner: tenure.map(|tenure| tenure.ownership.pool),
+        namespace: claim.namespace,
+        claim: claim.name,
+        persistent_volume: Some(object.name_any()),
+        phase: Some(phase),
+        size_bytes: quantity::storage(spec.capacity.as_ref()),
+        problems: vec![
+            "no node that can be reached has this volume; see `kubectl holdfast pools`".into(),
+        ],
+        ..VolumeRow::default()
+    })
 }

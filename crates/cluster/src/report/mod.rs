@@ -1,9 +1,12 @@
 //! Every node's pools and volumes, as the controller serves them to `kubectl holdfast`.
 //! The two may be of different releases, so fields are only ever added.
 
+mod rows;
+
 use futures_util::{StreamExt, stream};
 use serde::{Deserialize, Serialize};
 
+pub use self::rows::{PoolRow, VolumeRow, join};
 use crate::peer::{Finding, Pool, VolumeReport};
 use crate::{Directory, Member, Unroutable};
 

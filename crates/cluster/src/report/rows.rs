@@ -1,15 +1,13 @@
-//! What the agents report, joined with the PVs.
+//! What the agents report, joined with what the orchestrator knows.
+//!
+//! Programs rely on these types as JSON: fields may be added, never changed or removed.
 
 use std::collections::{HashMap, HashSet};
 
-use holdfast_cluster::peer::{Pool, VolumeReport};
-use holdfast_cluster::report::NodeReport;
-use k8s_openapi::api::core::v1::PersistentVolume;
-use kube::ResourceExt;
 use serde::Serialize;
 
-use crate::facts::Volume;
-use crate::quantity;
+use super::NodeReport;
+use crate::peer::{Pool, VolumeReport};
 
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -27,7 +25,7 @@ pub struct PoolRow {
 }
 
 impl PoolRow {
-    pub(super) fn all_of(node: &NodeReport) -> Vec<Self> {
+    pub fn all_of(node: &NodeReport) -> Vec<Self> {
         let blank = || Self {
             node: node.name.clone(),
             problems: node.problem.iter().cloned().collect(),
@@ -60,11 +58,11 @@ pub struct VolumeRow {
     pub id: String,
     /// The pool that has its current copy.
     #[serde(skip)]
-    owner: Option<uuid::Uuid>,
+    pub owner: Option<uuid::Uuid>,
     pub namespace: Option<String>,
     pub claim: Option<String>,
     pub persistent_volume: Option<String>,
-    /// Of the PV.
+    /// The orchestrator's.
     pub phase: Option<String>,
     pub node: Option<String>,
     pub pool: Option<String>,
@@ -77,35 +75,18 @@ pub struct VolumeRow {
     /// Of a mounted filesystem.
     pub used_bytes: Option<u64>,
     pub mounted: Option<bool>,
+    /// When it last restarted empty, where no event tells that.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub emptied_at: Option<String>,
     pub healthy: bool,
     pub problems: Vec<String>,
 }
 
 impl VolumeRow {
-    /// As it stays if no agent reports the volume.
-    pub(super) fn of_object(object: &PersistentVolume) -> Option<Self> {
-        let (Volume { handle, phase, tenure, .. }, spec) =
-            (Volume::of(object)?, object.spec.as_ref()?);
-        let claim = spec.claim_ref.clone().unwrap_or_default();
-        Some(Self {
-            id: handle,
-            owner: tenure.map(|tenure| tenure.ownership.pool),
-            namespace: claim.namespace,
-            claim: claim.name,
-            persistent_volume: Some(object.name_any()),
-            phase: Some(phase),
-            size_bytes: quantity::storage(spec.capacity.as_ref()),
-            problems: vec![
-                "no node that can be reached has this volume; see `kubectl holdfast pools`".into(),
-            ],
-            ..Self::default()
-        })
-    }
-
     fn with(self, node: &NodeReport, volume: &VolumeReport) -> Self {
         let known = |text: &String| Some(text.clone()).filter(|text| !text.is_empty());
         let mut problems = volume.problems.clone();
-        if self.persistent_volume.is_some() && volume.state == "quarantined" {
+        if self.phase.is_some() && volume.state == "quarantined" {
             problems
                 .push("it is in quarantine; bring it back with `holdfast volume undelete`".into());
         }
@@ -127,27 +108,27 @@ impl VolumeRow {
     }
 }
 
-/// The rows of the PVs by claim, and then a row for each other volume or copy.
-pub(super) fn join(mut rows: Vec<VolumeRow>, nodes: &[NodeReport]) -> Vec<VolumeRow> {
+/// The rows that the orchestrator knows, by claim, and then a row for each other volume or copy.
+pub fn join(mut rows: Vec<VolumeRow>, nodes: &[NodeReport]) -> Vec<VolumeRow> {
     let reported =
         || nodes.iter().flat_map(|node| node.volumes.iter().map(move |volume| (node, volume)));
     let mut copies: HashMap<_, Vec<_>> = HashMap::new();
     reported().for_each(|found| copies.entry(&found.1.id).or_default().push(found));
     rows.sort_by(|one, other| (&one.namespace, &one.claim).cmp(&(&other.namespace, &other.claim)));
-    let mut with_pv = HashSet::new();
+    let mut known = HashSet::new();
     let mut complete = |row: VolumeRow| {
         let is_owner =
             |node: &NodeReport| node.pools.iter().any(|pool| pool.uuid.parse().ok() == row.owner);
         match copies.get(&row.id).into_iter().flatten().find(|(node, _)| is_owner(node)) {
             Some((node, volume)) => {
-                with_pv.insert((&node.name, &volume.id));
+                known.insert((&node.name, &volume.id));
                 row.with(node, volume)
             }
             None => row,
         }
     };
     let mut rows: Vec<_> = rows.into_iter().map(&mut complete).collect();
-    let others = reported().filter(|(node, volume)| !with_pv.contains(&(&node.name, &volume.id)));
+    let others = reported().filter(|(node, volume)| !known.contains(&(&node.name, &volume.id)));
     rows.extend(others.map(|(node, volume)| VolumeRow::default().with(node, volume)));
     rows
 }

@@ -1,0 +1,176 @@
+//! Calls to Nomad's HTTP API. None is answered from a cache or by a follower.
+
+mod objects;
+mod transport;
+mod variables;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use holdfast_engine::text::excerpt;
+use http::{Method, Request, Response, StatusCode};
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::body::Incoming;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use tokio::time::timeout;
+
+pub use self::objects::*;
+use self::transport::{Failure, Transport, setting};
+pub use self::variables::{Stored, Version};
+use crate::error::{Error, Result};
+
+const CALL_LIMIT: Duration = Duration::from_secs(15);
+/// Nomad sends a heartbeat every 10 seconds.
+const STREAM_SILENCE: Duration = Duration::from_secs(30);
+const MOST_BYTES: usize = 256 << 20;
+
+type Query<'a> = &'a [(&'a str, &'a str)];
+
+#[derive(Clone)]
+pub struct Nomad {
+    transport: Arc<Transport>,
+    token: Option<String>,
+    region: Option<String>,
+    /// That of Holdfast's jobs and variables.
+    pub namespace: String,
+}
+
+fn of_task(name: &'static str) -> Result<String> {
+    setting(name).ok_or(Error::NotInTask(name))
+}
+
+pub fn secrets_directory() -> Result<PathBuf> {
+    of_task("NOMAD_SECRETS_DIR").map(PathBuf::from)
+}
+
+/// A name as one part of a path.
+fn segment(name: &str) -> String {
+    form_urlencoded::byte_serialize(name.as_bytes()).collect::<String>().replace('+', "%20")
+}
+
+impl Nomad {
+    /// Through the socket that Nomad gives every task, as that task.
+    pub fn for_task() -> Result<Self> {
+        Ok(Self {
+            transport: Transport::Socket(Path::join(&secrets_directory()?, "api.sock")).into(),
+            token: Some(of_task("NOMAD_TOKEN")?),
+            region: None,
+            namespace: of_task("NOMAD_NAMESPACE")?,
+        })
+    }
+
+    pub fn for_person(namespace: String) -> Result<Self> {
+        let transport = Transport::from_environment()?.into();
+        Ok(Self {
+            transport,
+            token: setting("NOMAD_TOKEN"),
+            region: setting("NOMAD_REGION"),
+            namespace,
+        })
+    }
+
+    fn unreachable(&self, why: &Failure) -> Error {
+        Error::Unreachable {
+            address: self.transport.to_string(),
+            why: holdfast_cluster::explain(&**why),
+        }
+    }
+
+    fn request(
+        &self,
+        method: &Method,
+        path: &str,
+        query: Query,
+        body: Option<&Value>,
+    ) -> http::Result<Request<Full<Bytes>>> {
+        let mut pairs = form_urlencoded::Serializer::new(String::new());
+        pairs.extend_pairs(query).extend_pairs(self.region.iter().map(|region| ("region", region)));
+        if query.iter().all(|(key, _)| *key != "namespace") {
+            pairs.append_pair("namespace", &self.namespace);
+        }
+        let mut request =
+            Request::builder().method(method).uri(format!("{path}?{}", pairs.finish()));
+        if let Some(token) = &self.token {
+            request = request.header("X-Nomad-Token", token);
+        }
+        request
+            .header("Host", self.transport.host())
+            .body(body.map(Value::to_string).unwrap_or_default().into())
+    }
+
+    async fn send(
+        &self,
+        request: http::Result<Request<Full<Bytes>>>,
+    ) -> std::result::Result<Response<Incoming>, Failure> {
+        Ok(self.transport.connect().await?.send_request(request?).await?)
+    }
+
+    async fn call(
+        &self,
+        method: Method,
+        path: &str,
+        query: Query<'_>,
+        body: Option<&Value>,
+    ) -> Result<Bytes> {
+        let exchange = async {
+            let (head, body) =
+                self.send(self.request(&method, path, query, body)).await?.into_parts();
+            Ok((head.status, Limited::new(body, MOST_BYTES).collect().await?.to_bytes()))
+        };
+        let answer =
+            timeout(CALL_LIMIT, exchange).await.unwrap_or_else(|late| Err(Failure::from(late)));
+        let call = format!("{method} {path}");
+        match answer.map_err(|why| self.unreachable(&why))? {
+            (code, body) if code.is_success() => Ok(body),
+            (StatusCode::FORBIDDEN | StatusCode::UNAUTHORIZED, _) => Err(Error::Forbidden(call)),
+            // Its body is the variable, which may be secret.
+            (StatusCode::CONFLICT, _) => Err(Error::Conflict),
+            (code, body) => Err(Error::Refused {
+                call,
+                code: code.as_u16(),
+                message: excerpt(&String::from_utf8_lossy(&body)),
+            }),
+        }
+    }
+
+    async fn get<T: DeserializeOwned>(&self, path: &str, query: Query<'_>) -> Result<T> {
+        let body = self.call(Method::GET, path, query, None).await?;
+        serde_json::from_slice(&body).map_err(|error| Error::BadAnswer(path.to_owned(), error))
+    }
+
+    /// `None` only on Nomad's word.
+    async fn find<T: DeserializeOwned>(&self, path: &str, query: Query<'_>) -> Result<Option<T>> {
+        match self.get(path, query).await {
+            Err(Error::Refused { code: 404, .. }) => Ok(None),
+            found => found,
+        }
+    }
+
+    async fn list<T: DeserializeOwned>(&self, path: &str, query: Query<'_>) -> Result<Vec<T>> {
+        self.get(path, query).await.map(Option::unwrap_or_default)
+    }
+
+    /// Calls `wake` for each event of a node, or of a service of Holdfast's, until the stream ends.
+    pub async fn follow_events(&self, wake: impl Fn()) -> Error {
+        let follow = async {
+            let topics = [("topic", "Node"), ("topic", "Service")];
+            let request = self.request(&Method::GET, "/v1/event/stream", &topics, None);
+            let (head, mut body) = timeout(STREAM_SILENCE, self.send(request)).await??.into_parts();
+            while head.status.is_success()
+                && let Some(frame) = timeout(STREAM_SILENCE, body.frame()).await?
+            {
+                if frame?.data_ref().is_some_and(|data| !matches!(data.trim_ascii(), b"{}" | b"")) {
+                    wake();
+                }
+            }
+            Err::<std::convert::Infallible, Failure>(
+                format!("its events ended ({})", head.status).into(),
+            )
+        };
+        let Err(why) = follow.await;
+        self.unreachable(&why)
+    }
+}

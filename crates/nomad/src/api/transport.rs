@@ -1,0 +1,115 @@
+//! Connections to Nomad's HTTP API, from the settings that its own command line takes.
+
+use std::error::Error as AnyError;
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http_body_util::Full;
+use hyper::client::conn::http1::{self, SendRequest};
+use hyper_util::rt::TokioIo;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
+use rustls::{ClientConfig, RootCertStore};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpStream, UnixStream};
+use tokio_rustls::TlsConnector;
+
+use crate::error::{Error, Result};
+
+pub type Failure = Box<dyn AnyError + Send + Sync>;
+
+pub enum Transport {
+    Socket(PathBuf),
+    Tcp { address: String, tls: Option<(Arc<ClientConfig>, ServerName<'static>)> },
+}
+
+pub fn setting(name: &str) -> Option<String> {
+    std::env::var(name).ok().map(|text| text.trim().to_owned()).filter(|text| !text.is_empty())
+}
+
+fn bad<E: ToString>(name: &'static str) -> impl Fn(E) -> Error {
+    move |problem| Error::BadSetting { name, problem: problem.to_string() }
+}
+
+impl Transport {
+    pub fn from_environment() -> Result<Self> {
+        let text = setting("NOMAD_ADDR").unwrap_or_else(|| "http://127.0.0.1:4646".to_owned());
+        if let Some(path) = text.strip_prefix("unix://") {
+            return Ok(Self::Socket(path.into()));
+        }
+        let expected = || bad("NOMAD_ADDR")("it must be like https://HOST:4646");
+        let url: http::Uri = text.parse().map_err(|_| expected())?;
+        let host = url.host().ok_or_else(expected)?;
+        let (port, tls) = match url.scheme_str() {
+            Some("http") => (80, None),
+            Some("https") => (443, Some(secured(host.trim_matches(['[', ']']))?)),
+            _ => return Err(expected()),
+        };
+        Ok(Self::Tcp { address: format!("{host}:{}", url.port_u16().unwrap_or(port)), tls })
+    }
+
+    pub fn host(&self) -> &str {
+        if let Self::Tcp { address, .. } = self { address } else { "localhost" }
+    }
+
+    pub async fn connect(&self) -> std::result::Result<SendRequest<Full<Bytes>>, Failure> {
+        match self {
+            Self::Socket(path) => speak_http(UnixStream::connect(path).await?).await,
+            Self::Tcp { address, tls: None } => {
+                speak_http(TcpStream::connect(address).await?).await
+            }
+            Self::Tcp { address, tls: Some((config, name)) } => {
+                let (connector, plain) =
+                    (TlsConnector::from(Arc::clone(config)), TcpStream::connect(address).await?);
+                speak_http(connector.connect(name.clone(), plain).await?).await
+            }
+        }
+    }
+}
+
+impl fmt::Display for Transport {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Socket(path) => path.display().fmt(formatter),
+            Self::Tcp { address, .. } => address.fmt(formatter),
+        }
+    }
+}
+
+async fn speak_http(
+    stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+) -> std::result::Result<SendRequest<Full<Bytes>>, Failure> {
+    let (sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
+    tokio::spawn(connection);
+    Ok(sender)
+}
+
+fn certificates(name: &'static str) -> Result<Option<Vec<CertificateDer<'static>>>> {
+    let read = |path| CertificateDer::pem_file_iter(path)?.collect();
+    setting(name).map(read).transpose().map_err(bad::<rustls::pki_types::pem::Error>(name))
+}
+
+fn secured(host: &str) -> Result<(Arc<ClientConfig>, ServerName<'static>)> {
+    let mut roots = RootCertStore::empty();
+    let trusted = certificates("NOMAD_CACERT")?;
+    roots.add_parsable_certificates(
+        trusted.unwrap_or_else(|| rustls_native_certs::load_native_certs().certs),
+    );
+    let builder = ClientConfig::builder_with_provider(holdfast_cluster::link::cryptography())
+        .with_safe_default_protocol_versions()
+        .map_err(bad("TLS"))?
+        .with_root_certificates(roots);
+    let config = match certificates("NOMAD_CLIENT_CERT")? {
+        Some(chain) => {
+            let key = PrivateKeyDer::from_pem_file(setting("NOMAD_CLIENT_KEY").unwrap_or_default());
+            builder
+                .with_client_auth_cert(chain, key.map_err(bad("NOMAD_CLIENT_KEY"))?)
+                .map_err(bad("NOMAD_CLIENT_CERT"))?
+        }
+        None => builder.with_no_client_auth(),
+    };
+    let name = setting("NOMAD_TLS_SERVER_NAME").unwrap_or_else(|| host.to_owned());
+    Ok((config.into(), name.try_into().map_err(bad("NOMAD_TLS_SERVER_NAME"))?))
+}

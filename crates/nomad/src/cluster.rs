@@ -1,0 +1,83 @@
+//! Nomad's API, and the agents that it says there are.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, SystemTime};
+
+use holdfast_cluster::Directory;
+
+use crate::api::{Node, Nomad};
+use crate::error::Result;
+
+/// The name of their job, and of their service.
+pub const AGENTS: &str = "holdfast-node";
+
+#[derive(Clone)]
+pub struct Cluster {
+    pub nomad: Nomad,
+    pub directory: Directory,
+    /// Nomad's ids of the nodes in the directory, by name.
+    ids: Arc<Mutex<HashMap<String, String>>>,
+}
+
+/// In Unix seconds.
+pub fn now() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
+}
+
+impl Cluster {
+    pub fn new(nomad: Nomad, directory: Directory) -> Self {
+        Self { nomad, directory, ids: Arc::default() }
+    }
+
+    fn ids(&self) -> MutexGuard<'_, HashMap<String, String>> {
+        self.ids.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn id_of(&self, node: &str) -> Option<String> {
+        self.ids().get(node).cloned()
+    }
+
+    /// Brings the directory up to date, and gives the nodes by id. A node that is not ready is
+    /// left out of it, so that nothing calls that node.
+    pub async fn discover(&self) -> Result<HashMap<String, Node>> {
+        let mut services = self.nomad.services(AGENTS).await?;
+        services.sort_by_key(|service| service.create_index);
+        let nodes: HashMap<_, _> =
+            self.nomad.nodes().await?.into_iter().map(|node| (node.id.clone(), node)).collect();
+        let mut agents: HashMap<&String, HashMap<&String, _>> = HashMap::new();
+        for service in &services {
+            if let Some(node) = nodes.get(&service.node_id).filter(|node| node.is_ready()) {
+                agents.entry(&node.name).or_default().insert(&node.id, service.address());
+            }
+        }
+        let mut ids = self.ids();
+        let mut earlier = std::mem::take(&mut *ids);
+        for (name, namesakes) in agents {
+            match namesakes.into_iter().collect::<Vec<_>>()[..] {
+                [(id, address)] => {
+                    earlier.remove(name);
+                    ids.insert(name.clone(), id.clone());
+                    self.directory.locate(name, address);
+                }
+                _ => tracing::error!(
+                    node = name,
+                    "several clients have this name, so none is used; rename them"
+                ),
+            }
+        }
+        earlier.keys().for_each(|gone| self.directory.locate(gone, None));
+        Ok(nodes)
+    }
+
+    /// Waits a moment for the agents that have just been discovered.
+    pub async fn await_connections(&self) {
+        let mut changes = self.directory.changes();
+        let all = async {
+            while self.directory.nodes().iter().any(|(_, member)| member.is_err()) {
+                let _any = changes.recv().await;
+            }
+        };
+        let _some_stay_away = tokio::time::timeout(Duration::from_secs(4), all).await;
+    }
+}

@@ -1,0 +1,59 @@
+//! One replica of the controller, on Nomad. Every write is a check-and-set and every step bears
+//! repeating, so all replicas run the loops and none leads.
+
+use std::time::Duration;
+
+use holdfast_cluster::link::{Identity, keep_authority, serve_agents};
+use holdfast_cluster::{Directory, Router};
+use tokio::net::{TcpListener, UnixListener};
+use tokio::sync::watch;
+
+use crate::api::Nomad;
+use crate::claims::Watcher;
+use crate::cluster::Cluster;
+use crate::error::Result;
+use crate::link::IdentityChecker;
+use crate::service::Service;
+use crate::sweep::Sweeper;
+
+pub struct Controller {
+    pub identity: Identity,
+    pub directory: Directory,
+    pub certificate_lifetime: Duration,
+    /// After which a move that nobody waits for is called off.
+    pub stalled_after: Duration,
+    pub purges_disconnected: bool,
+}
+
+impl Controller {
+    pub async fn run(self, agents: TcpListener, csi: UnixListener) -> Result<()> {
+        let nomad = Nomad::for_task()?;
+        let cluster = Cluster::new(nomad.clone(), self.directory.clone());
+        let (authority, latest) = watch::channel(None);
+        let checker = IdentityChecker(nomad.clone());
+        let serving = serve_agents(
+            agents,
+            self.identity.clone(),
+            latest,
+            checker,
+            cluster.clone(),
+            self.directory.clone(),
+            Default::default(),
+        );
+        let router = Router::new(self.directory.clone());
+        let service = Service { cluster: cluster.clone(), router: router.clone() };
+        let routing = async {
+            // Nomad sends calls as soon as it is answered. The watcher reports a failure.
+            let _reported = cluster.discover().await;
+            cluster.await_connections().await;
+            router.serve(service, csi).await
+        };
+        tokio::select! {
+            ended = serving => Ok(ended?),
+            ended = routing => Ok(ended?),
+            never = keep_authority(&nomad, self.certificate_lifetime, &[], &self.identity, authority) => match never {},
+            never = Watcher::new(cluster.clone(), self.purges_disconnected).run() => match never {},
+            never = Sweeper::new(cluster.clone(), self.stalled_after).run() => match never {},
+        }
+    }
+}

@@ -1,0 +1,61 @@
+use std::path::PathBuf;
+
+use holdfast_cluster::link::LinkError;
+use holdfast_pools::versioned::FormatError;
+use tonic::{Code, Status};
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{0} is not set; run this as a task, from the job files in deploy/nomad")]
+    NotInTask(&'static str),
+    #[error("{name} cannot be used: {problem}")]
+    BadSetting { name: &'static str, problem: String },
+    #[error("Nomad cannot be reached at {address}: {why}; check NOMAD_ADDR, or Nomad's agent")]
+    Unreachable { address: String, why: String },
+    #[error(
+        "Nomad does not let this token {0}; apply the policies in deploy/nomad, or check NOMAD_TOKEN"
+    )]
+    Forbidden(String),
+    #[error("another controller has just changed the same; try again")]
+    Conflict,
+    #[error("Nomad answered {code} to {call}: {message}")]
+    Refused { call: String, code: u16, message: String },
+    #[error("Nomad's answer to {0} cannot be read: {1}")]
+    BadAnswer(String, serde_json::Error),
+    #[error("the Nomad variable {0} {1}")]
+    BadVariable(String, FormatError),
+    #[error(
+        "Holdfast's controller has not run in the namespace {0:?}; run its job, or give --namespace"
+    )]
+    NotInstalled(String),
+    #[error("no controller can be reached; check the job holdfast-controller")]
+    NoController,
+    #[error(
+        "{0:?} does not exist; give the task the identity block of deploy/nomad/node.nomad.hcl"
+    )]
+    NoIdentity(PathBuf),
+    #[error("Nomad has no Holdfast volume {0:?}; see `holdfast nomad volumes`")]
+    NoVolume(String),
+    #[error("{0:?} is a volume in several namespaces; give it as NAMESPACE/ID")]
+    Ambiguous(String),
+    #[error("{}", .0.message())]
+    Call(#[from] Status),
+    #[error(transparent)]
+    Link(#[from] LinkError),
+    #[error(transparent)]
+    Host(#[from] holdfast_host::HostError),
+}
+
+impl From<Error> for Status {
+    fn from(error: Error) -> Self {
+        let code = match error {
+            Error::Call(status) => return status,
+            Error::Conflict => Code::Aborted,
+            Error::BadVariable(..) => Code::FailedPrecondition,
+            _ => Code::Unavailable,
+        };
+        Self::new(code, error.to_string())
+    }
+}

@@ -1,0 +1,164 @@
+//! The plugin for dynamic host volumes. Nomad repeats `create` to grow a volume, and for every
+//! volume when its client starts.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use holdfast_engine::parameters::{Key, ParameterError, Parameters};
+use holdfast_engine::text::BadValue;
+use holdfast_engine::{
+    Caller, CreateRequest, Deletion, Engine, MountRequest, Prefer, Record, SizeRange, State,
+    WantedAccess,
+};
+use holdfast_host::files;
+
+type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("DHV_{0}: {1}")]
+    BadVariable(&'static str, BadValue),
+    #[error("a host volume stays on its node; leave failoverMode out, or use a CSI volume")]
+    CannotMove,
+    #[error(
+        "the volume was mounted at {0:?}, but is in none of this node's pools; bring back its \
+         disk, undelete it, or remove that directory to start it empty"
+    )]
+    Vanished(PathBuf),
+    #[error(transparent)]
+    Parameter(#[from] ParameterError),
+    #[error(transparent)]
+    Engine(#[from] holdfast_engine::Error),
+    #[error(transparent)]
+    Host(#[from] holdfast_host::HostError),
+}
+
+fn variable<T>(
+    name: &'static str,
+    expected: &str,
+    parse: impl FnOnce(&str) -> Option<T>,
+) -> Result<T> {
+    let text = std::env::var(format!("DHV_{name}")).unwrap_or_default();
+    parse(&text).ok_or_else(|| Error::BadVariable(name, BadValue::new(&text, expected)))
+}
+
+fn bytes(name: &'static str) -> Result<Option<u64>> {
+    let parse = |text: &str| if text.is_empty() { Some(0) } else { text.parse().ok() };
+    variable(name, "a number of bytes", parse).map(|bytes| Some(bytes).filter(|bytes| *bytes > 0))
+}
+
+/// The volume that Nomad's variables name.
+pub struct HostVolume<'a> {
+    engine: &'a Engine,
+    name: String,
+    /// It exists once the volume has been mounted, and until it is deleted.
+    pub path: PathBuf,
+}
+
+impl<'a> HostVolume<'a> {
+    pub fn from_environment(engine: &'a Engine) -> Result<Self> {
+        let is_id = |text: &&str| {
+            (1..=64).contains(&text.len())
+                && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
+        };
+        let id = variable("VOLUME_ID", "a volume's id", |text| {
+            Some(text).filter(is_id).map(str::to_owned)
+        })?;
+        let directory = variable("VOLUMES_DIR", "an absolute path", |text| {
+            Some(PathBuf::from(text)).filter(|path| path.is_absolute())
+        })?;
+        engine.assemble_pools();
+        Ok(Self { engine, name: format!("nomad-{id}"), path: directory.join(id) })
+    }
+
+    fn find(&self) -> Result<Option<Record>> {
+        let status = match self.engine.resolve(&self.name, Prefer::Ready) {
+            Err(holdfast_engine::Error::NotFound(_)) => return Ok(None),
+            id => self.engine.status(id?)?,
+        };
+        match status.record {
+            Some(record) => Ok(Some(record).filter(|record| record.state == State::Ready)),
+            None => Ok(Some(self.engine.record(status.id)?)),
+        }
+    }
+
+    /// Gives its size.
+    pub fn create(&self) -> Result<u64> {
+        let given: Option<BTreeMap<String, String>> =
+            variable("PARAMETERS", "a JSON object of texts", |text| {
+                if text.is_empty() { Some(None) } else { serde_json::from_str(text).ok() }
+            })?;
+        let parameters = Parameters::parse(given.unwrap_or_default())?;
+        if parameters.is_availability() {
+            return Err(Error::CannotMove);
+        }
+        let size = SizeRange {
+            required: bytes("CAPACITY_MIN_BYTES")?,
+            limit: bytes("CAPACITY_MAX_BYTES")?,
+        };
+        self.engine.prepare_pool(&parameters.pool_name())?;
+        if let Some(record) = self.find()? {
+            return self.update(&record, size, &parameters);
+        }
+        if files::kind(&self.path)?.is_some() {
+            return Err(Error::Vanished(self.path.clone()));
+        }
+        let request = CreateRequest {
+            name: self.name.clone(),
+            size,
+            access: WantedAccess::Filesystem(None),
+            parameters,
+        };
+        Ok(self.engine.create_mounted(&request, &mount_at(&self.path))?.record().size_bytes)
+    }
+
+    fn update(&self, record: &Record, size: SizeRange, parameters: &Parameters) -> Result<u64> {
+        let (id, mount) = (record.id, mount_at(&self.path));
+        let (changeable, fixed): (Vec<_>, Vec<_>) = parameters
+            .to_text()
+            .into_iter()
+            .partition(|(key, _)| Key::parse(key).is_ok_and(Key::is_changeable));
+        if let Some(key) = self.engine.contradiction(record, &Parameters::parse(fixed)?)? {
+            return Err(ParameterError::Fixed(key).into());
+        }
+        let changes = Parameters::parse(changeable)?;
+        if record.parameters.overlaid_with(&changes) != record.parameters {
+            self.engine.modify(id, &changes)?;
+        }
+        if size.required > Some(record.size_bytes) {
+            self.engine.expand(id, size, None)?;
+        }
+        self.engine.mount(id, &mount)?;
+        // Nomad grows only what no task uses, so ext4 can do it offline where it must.
+        if size.required > Some(record.size_bytes) && self.engine.record(id)?.filesystem_lags() {
+            self.engine.unmount(id, Some(&self.path))?;
+            self.engine.mount(id, &mount)?;
+        }
+        Ok(self.engine.record(id)?.size_bytes)
+    }
+
+    pub fn delete(&self) -> Result<()> {
+        if let Some(Record { id, .. }) = self.find()? {
+            let was_mounted = !self.engine.unmount(id, Some(&self.path))?.is_empty();
+            if let Err(error) = self.engine.delete(id, &Deletion::AsConfigured) {
+                // Nomad keeps the volume, and may start a task on it.
+                was_mounted.then(|| self.engine.mount(id, &mount_at(&self.path))).transpose()?;
+                return Err(error.into());
+            }
+        }
+        if files::kind(&self.path)?.is_some() {
+            files::remove_empty_directory(&self.path)?;
+        }
+        Ok(())
+    }
+}
+
+fn mount_at(path: &Path) -> MountRequest {
+    MountRequest {
+        path: path.to_owned(),
+        options: Vec::new(),
+        read_only: false,
+        caller: Caller::ThisProcess,
+        confirmed_epoch: None,
+    }
+}

@@ -1,0 +1,189 @@
+//! Variables as the ledger of owners.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use holdfast_cluster::handover::{Entry, Ledger, Liveness, News};
+use holdfast_engine::parameters::Parameters;
+use holdfast_engine::{CreateRequest, Description, Ownership, SizeRange, VolumeId, WantedAccess};
+use holdfast_pools::versioned::FormatError;
+use serde::{Deserialize, Serialize};
+use tonic::Status;
+use uuid::Uuid;
+
+use crate::api::{Stored, Version};
+use crate::cluster::{Cluster, now};
+use crate::error::{Error, Result};
+
+pub const TENURES: &str = "volumes";
+pub const DEBTS: &str = "deleted";
+
+/// An availability volume's owner, and what to make in its place if that is lost.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct Tenure {
+    pub name: String,
+    pub owner: String,
+    pub size_bytes: u64,
+    pub block: bool,
+    pub parameters: BTreeMap<String, String>,
+    /// When it last restarted empty, in Unix seconds.
+    pub emptied_at: Option<u64>,
+}
+
+/// A volume that was deleted while a node that may have a copy was away.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct Debt {
+    /// The pool that has carried the delete out, if one has.
+    pub deleted_in: Option<Uuid>,
+}
+
+pub struct VolumeEntry {
+    cluster: Cluster,
+    pub id: VolumeId,
+    pub tenure: Tenure,
+    pub parameters: Parameters,
+    pub version: Version,
+    ownership: Ownership,
+    is_emptied: AtomicBool,
+}
+
+impl Cluster {
+    /// `None` for a volume that never moves.
+    pub async fn entry(&self, id: VolumeId) -> Result<Option<VolumeEntry>> {
+        let name = format!("{TENURES}/{id}");
+        let Some(Stored { document: tenure, version }) = self.nomad.read::<Tenure>(&name).await?
+        else {
+            return Ok(None);
+        };
+        let damaged = |why: String| Error::BadVariable(name.clone(), FormatError::Damaged(why));
+        Ok(Some(VolumeEntry {
+            cluster: self.clone(),
+            id,
+            ownership: tenure.owner.parse().map_err(|bad| damaged(format!("{bad}")))?,
+            parameters: Parameters::parse(&tenure.parameters)
+                .map_err(|bad| damaged(bad.to_string()))?,
+            tenure,
+            version,
+            is_emptied: false.into(),
+        }))
+    }
+}
+
+impl VolumeEntry {
+    /// Fails if the entry has changed since it was read.
+    pub async fn change(&self, change: impl FnOnce(&mut Tenure)) -> Result<()> {
+        let mut next = self.tenure.clone();
+        change(&mut next);
+        self.cluster.nomad.write(&format!("{TENURES}/{}", self.id), &next, self.version).await
+    }
+
+    pub async fn remove(&self) -> Result<()> {
+        self.cluster.nomad.remove(&format!("{TENURES}/{}", self.id), self.version).await
+    }
+}
+
+#[tonic::async_trait]
+impl Ledger for Cluster {
+    type Entry = VolumeEntry;
+
+    async fn read(&self, _: &str, id: VolumeId) -> tonic::Result<VolumeEntry> {
+        let missing = || {
+            Status::not_found(format!(
+                "the variable holdfast/{TENURES}/{id}, which records the volume's owner, is gone; restore it"
+            ))
+        };
+        self.entry(id).await?.ok_or_else(missing)
+    }
+}
+
+#[tonic::async_trait]
+impl Entry for VolumeEntry {
+    fn ownership(&self) -> Ownership {
+        self.ownership
+    }
+
+    fn timeouts(&self) -> Parameters {
+        self.parameters.timeouts()
+    }
+
+    fn replacement(&self) -> tonic::Result<Description> {
+        let request = CreateRequest {
+            name: self.tenure.name.clone(),
+            size: SizeRange { required: Some(self.tenure.size_bytes), limit: None },
+            access: if self.tenure.block {
+                WantedAccess::Block
+            } else {
+                WantedAccess::Filesystem(None)
+            },
+            parameters: self.parameters.clone(),
+        };
+        Ok(Description::of_empty(self.id, &request))
+    }
+
+    async fn swap(&self, next: Ownership) -> tonic::Result<()> {
+        // So that the new owner's node is known, whenever it goes.
+        self.cluster.silence(next.pool).await?;
+        let emptied_at =
+            self.is_emptied.load(Ordering::Relaxed).then(now).or(self.tenure.emptied_at);
+        Ok(self
+            .change(|tenure| (tenure.owner, tenure.emptied_at) = (next.to_string(), emptied_at))
+            .await?)
+    }
+
+    async fn authorize(&self, node: &str) -> tonic::Result<()> {
+        for volume in self.cluster.nomad.volumes_of(self.id).await? {
+            let claimants = self.cluster.nomad.claimants(&volume).await?;
+            if claimants
+                .iter()
+                .any(|one| one.node_name == node && one.desired_status == "run" && !one.has_ended())
+            {
+                return Ok(());
+            }
+        }
+        Err(Status::permission_denied(format!("no allocation on {node} has claimed the volume")))
+    }
+
+    async fn liveness(&self) -> tonic::Result<Liveness> {
+        Ok(self.cluster.liveness(self.ownership.pool, self.parameters.lost_after()).await?)
+    }
+
+    async fn tell(&self, node: &str, news: News) -> tonic::Result<()> {
+        let name = &self.tenure.name;
+        match news {
+            News::Copying { from, arrival } => {
+                tracing::debug!(name, from, node, copied_bytes = arrival.copied_bytes, "copying")
+            }
+            News::Moved => tracing::info!(name, node, "the volume has moved, with its data"),
+            News::Emptied => {
+                tracing::warn!(name, node, "the volume's node is lost, so it restarts empty");
+                self.is_emptied.store(true, Ordering::Relaxed);
+            }
+            News::Refused(why) => tracing::warn!(
+                name,
+                node,
+                why,
+                "the node cannot take the volume, which stays where it is"
+            ),
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use holdfast_pools::versioned::{decode, encode};
+
+    use super::*;
+
+    #[test]
+    fn format_1_opens_whole() {
+        let (tenure, debt) = (
+            include_bytes!("../golden/format-1/volume.json"),
+            include_bytes!("../golden/format-1/deleted.json"),
+        );
+        assert_eq!(encode(&decode::<Tenure>(tenure).unwrap()).unwrap(), tenure);
+        assert_eq!(encode(&decode::<Debt>(debt).unwrap()).unwrap(), debt);
+    }
+}

@@ -1,0 +1,31 @@
+//! Holdfast on Nomad. Nomad speaks CSI itself; this adds what it leaves out.
+//!
+//! | Module | Job |
+//! | --- | --- |
+//! | `host_volume` | the plugin for dynamic host volumes, which needs nothing else here |
+//! | `api` | Nomad's HTTP API |
+//! | `link` | finding peers, and proving which node an agent is on |
+//! | `ledger`, `liveness` | who owns an availability volume, and whether that node lives |
+//! | `service` | CSI's controller calls, with the ledger kept in step |
+//! | `claims` | getting Nomad to let go of lost nodes |
+//! | `sweep` | the copies on nodes that have been away |
+//! | `controller` | one replica, which runs all that |
+//! | `overview` | the cluster, for the command line |
+
+mod api;
+mod claims;
+mod cluster;
+mod controller;
+mod error;
+pub mod host_volume;
+mod ledger;
+mod link;
+mod liveness;
+mod overview;
+mod service;
+mod sweep;
+
+pub use controller::Controller;
+pub use error::Error;
+pub use link::TaskIntroducer;
+pub use overview::Overview;

@@ -1,0 +1,115 @@
+//! The authority that the replicas share, and how an agent learns of it and of them.
+
+use std::error::Error as AnyError;
+use std::time::Duration;
+
+use futures_util::future::select_ok;
+use holdfast_cluster::link::{Authority, Introducer, Introduction, Safe};
+use serde::{Deserialize, Serialize};
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+use tonic::Status;
+
+use crate::api::{Nomad, Service, secrets_directory};
+use crate::error::{Error, Result};
+
+const AUTHORITY: &str = "authority";
+/// The certificate alone, which agents may read.
+const TRUST: &str = "trust";
+const CONTROLLERS: &str = "holdfast-controller";
+const IDENTITY_FILE: &str = "nomad_holdfast.jwt";
+const MOST_TOKEN_BYTES: u64 = 16 << 10;
+const CONNECT_LIMIT: Duration = Duration::from_secs(5);
+
+#[derive(Serialize, Deserialize)]
+struct KeyPair {
+    certificate: String,
+    key: String,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Trust {
+    certificate: String,
+}
+
+/// Its certificate and its key.
+pub async fn read_authority(nomad: &Nomad) -> Result<(String, String)> {
+    let stored = nomad.read::<KeyPair>(AUTHORITY).await?;
+    let pair = stored.ok_or_else(|| Error::NotInstalled(nomad.namespace.clone()))?.document;
+    Ok((pair.certificate, pair.key))
+}
+
+#[tonic::async_trait]
+impl Safe for Nomad {
+    async fn read_or_make(&self) -> tonic::Result<(String, String)> {
+        if self.read::<KeyPair>(AUTHORITY).await?.is_none() {
+            let (certificate, key) = Authority::generate().map_err(Error::from)?;
+            self.write_once(AUTHORITY, &KeyPair { certificate, key }).await?;
+        }
+        Ok(read_authority(self).await?)
+    }
+
+    async fn publish(&self, certificate: &str) -> std::result::Result<(), Status> {
+        let stored = self.read::<Trust>(TRUST).await?;
+        if stored.as_ref().is_none_or(|trust| trust.document.certificate != certificate) {
+            let found = stored.map(|trust| trust.version).unwrap_or_default();
+            self.write(TRUST, &Trust { certificate: certificate.to_owned() }, found).await?;
+        }
+        Ok(())
+    }
+}
+
+pub struct TaskIntroducer(Nomad);
+
+impl TaskIntroducer {
+    pub fn new() -> Result<Self> {
+        Nomad::for_task().map(Self)
+    }
+}
+
+#[tonic::async_trait]
+impl Introducer for TaskIntroducer {
+    async fn introduce(
+        &self,
+    ) -> std::result::Result<Introduction, Box<dyn AnyError + Send + Sync>> {
+        let trust = self.0.read::<Trust>(TRUST).await?.ok_or(Error::NoController)?;
+        // Nomad lists a replica for a while after its node has died.
+        let reach =
+            |address| Box::pin(async move { TcpStream::connect(address).await.map(|_| address) });
+        let tries: Vec<_> = self
+            .0
+            .services(CONTROLLERS)
+            .await?
+            .iter()
+            .filter_map(Service::address)
+            .map(reach)
+            .collect();
+        if tries.is_empty() {
+            return Err(Error::NoController.into());
+        }
+        let first =
+            timeout(CONNECT_LIMIT, select_ok(tries)).await.ok().and_then(std::io::Result::ok);
+        let file = secrets_directory()?.join(IDENTITY_FILE);
+        let token =
+            holdfast_host::files::read(&file, MOST_TOKEN_BYTES)?.ok_or(Error::NoIdentity(file))?;
+        Ok(Introduction {
+            controller: first.ok_or(Error::NoController)?.0,
+            authority_pem: trust.document.certificate,
+            token: String::from_utf8_lossy(&token).trim().to_owned(),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use holdfast_pools::versioned::decode;
+
+    use super::*;
+
+    #[test]
+    fn format_1_opens_whole() {
+        let pair: KeyPair = decode(include_bytes!("../../golden/format-1/authority.json")).unwrap();
+        let trust: Trust = decode(include_bytes!("../../golden/format-1/trust.json")).unwrap();
+        assert_eq!((pair.certificate, &*pair.key), (trust.certificate, "a key in PEM"));
+    }
+}

@@ -1,0 +1,206 @@
+//! CSI's controller calls as Nomad needs them: routed, checked against its claims, and noted in
+//! the ledger.
+
+use std::collections::BTreeMap;
+
+use holdfast_cluster::handover::Entry;
+use holdfast_cluster::{Member, Router};
+use holdfast_csi::owner::LEDGER_KEY;
+use holdfast_csi::v1::controller_server::Controller;
+use holdfast_csi::v1::*;
+use holdfast_engine::parameters::Parameters;
+use holdfast_engine::{Ownership, VolumeId};
+use tonic::{Request, Response, Result, Status};
+
+use crate::claims::PROMPT;
+use crate::cluster::Cluster;
+use crate::ledger::{DEBTS, Debt, TENURES, Tenure, VolumeEntry};
+
+pub struct Service {
+    pub cluster: Cluster,
+    pub router: Router,
+}
+
+impl Cluster {
+    async fn entry_of(&self, handle: &str) -> Result<Option<VolumeEntry>> {
+        let Some(id) = VolumeId::parse(handle) else { return Ok(None) };
+        Ok(self.entry(id).await?)
+    }
+
+    /// Another node may still have an old copy.
+    fn owner_of(&self, entry: &VolumeEntry) -> Result<Member> {
+        Ok(self.directory.holder_of_pool(entry.ownership().pool)?)
+    }
+
+    async fn track(
+        &self,
+        id: VolumeId,
+        request: &CreateVolumeRequest,
+        volume: &mut Volume,
+    ) -> Result<()> {
+        let wanted = holdfast_csi::create_request(request)?;
+        if !wanted.parameters.is_availability() {
+            return Ok(());
+        }
+        let filesystem = wanted.access.settle(&wanted.parameters).filesystem();
+        let mut parameters = wanted.parameters.to_text();
+        parameters.extend(filesystem.map(|kind| ("fsType".to_owned(), kind.name().to_owned())));
+        let tenure = Tenure {
+            name: wanted.name.clone(),
+            owner: Ownership::first(id).to_string(),
+            size_bytes: volume.capacity_bytes.unsigned_abs(),
+            block: filesystem.is_none(),
+            parameters,
+            emptied_at: None,
+        };
+        self.nomad.write_once(&format!("{TENURES}/{id}"), &tenure).await?;
+        volume.volume_context.insert(LEDGER_KEY.to_owned(), wanted.name);
+        volume.accessible_topology =
+            request.accessibility_requirements.clone().unwrap_or_default().requisite;
+        Ok(())
+    }
+
+    async fn delete(&self, id: VolumeId) -> Result<()> {
+        // Nomad looks at its claims only afterwards.
+        match &self.nomad.volumes_of(id).await?[..] {
+            [one, other, ..] => {
+                let (one, other) = (one.key(), other.key());
+                return Err(Status::failed_precondition(format!(
+                    "{one} and {other} are the same volume; deregister one of them first"
+                )));
+            }
+            [only] if only.is_claimed() => {
+                return Err(Status::failed_precondition(
+                    "the volume is in use by an allocation; stop its job, and try again",
+                ));
+            }
+            _ => {}
+        }
+        let entry = self.entry(id).await?;
+        let ownership = entry.as_ref().map_or(Ownership::first(id), Entry::ownership);
+        let is_away = self.silence(ownership.pool).await?.is_some();
+        if is_away {
+            tracing::warn!(volume = %id, "its node is away, so deleting its storage is skipped; if that returns, it goes into quarantine");
+        } else {
+            self.directory.holder_of_pool(ownership.pool)?.delete(&id.to_string()).await?;
+        }
+        if is_away || entry.is_some() {
+            let debt = Debt { deleted_in: (!is_away).then_some(ownership.pool) };
+            self.nomad.write_once(&format!("{DEBTS}/{id}"), &debt).await?;
+        }
+        match entry {
+            Some(entry) => Ok(entry.remove().await?),
+            None => Ok(()),
+        }
+    }
+
+    pub async fn modify(&self, id: VolumeId, changes: &BTreeMap<String, String>) -> Result<()> {
+        let Some(entry) = self.entry(id).await? else {
+            return self.directory.holder(id)?.modify(&id.to_string(), changes).await;
+        };
+        let invalid = |error: holdfast_engine::parameters::ParameterError| {
+            Status::invalid_argument(error.to_string())
+        };
+        let parsed = Parameters::parse_changes(changes).map_err(invalid)?;
+        let merged = entry.parameters.overlaid_with(&parsed);
+        merged.check(!entry.tenure.block).map_err(invalid)?;
+        match self.owner_of(&entry) {
+            Ok(owner) => owner.modify(&id.to_string(), changes).await?,
+            // The owner learns of these when it is back.
+            Err(_) if !changes.is_empty() && parsed == parsed.timeouts() => {}
+            Err(away) => return Err(away),
+        }
+        Ok(entry.change(|tenure| tenure.parameters = merged.to_text()).await?)
+    }
+}
+
+/// The `Controller` service, given the calls that only need routing and then the others.
+macro_rules! controller {
+    ({ $($method:ident($request:ty) -> $response:ty;)* } $($others:tt)*) => {
+        #[tonic::async_trait]
+        impl Controller for Service {
+            $(async fn $method(&self, request: Request<$request>) -> Result<Response<$response>> {
+                self.router.$method(request).await
+            })*
+            $($others)*
+        }
+    };
+}
+
+controller! {
+    {
+        controller_get_capabilities(ControllerGetCapabilitiesRequest) -> ControllerGetCapabilitiesResponse;
+        controller_get_volume(ControllerGetVolumeRequest) -> ControllerGetVolumeResponse;
+        get_capacity(GetCapacityRequest) -> GetCapacityResponse;
+        list_volumes(ListVolumesRequest) -> ListVolumesResponse;
+    }
+
+    async fn create_volume(&self, request: Request<CreateVolumeRequest>) -> Result<Response<CreateVolumeResponse>> {
+        self.create(request.into_inner()).await.map(Response::new)
+    }
+
+    async fn delete_volume(&self, request: Request<DeleteVolumeRequest>) -> Result<Response<DeleteVolumeResponse>> {
+        let Some(id) = VolumeId::parse(&request.get_ref().volume_id) else {
+            return self.router.delete_volume(request).await;
+        };
+        self.cluster.delete(id).await.map(|()| Response::new(DeleteVolumeResponse {}))
+    }
+
+    async fn validate_volume_capabilities(
+        &self,
+        request: Request<ValidateVolumeCapabilitiesRequest>,
+    ) -> Result<Response<ValidateVolumeCapabilitiesResponse>> {
+        if request.get_ref().volume_id == PROMPT {
+            // An answer that confirms nothing is no refusal to Nomad.
+            return Ok(Response::new(ValidateVolumeCapabilitiesResponse::default()));
+        }
+        self.router.validate_volume_capabilities(request).await
+    }
+
+    async fn controller_expand_volume(
+        &self,
+        request: Request<ControllerExpandVolumeRequest>,
+    ) -> Result<Response<ControllerExpandVolumeResponse>> {
+        let Some(entry) = self.cluster.entry_of(&request.get_ref().volume_id).await? else {
+            return self.router.controller_expand_volume(request).await;
+        };
+        let owner = self.cluster.owner_of(&entry)?;
+        let grown = owner.answer(owner.csi().controller_expand_volume(request.into_inner())).await?;
+        entry.change(|tenure| tenure.size_bytes = grown.capacity_bytes.unsigned_abs()).await?;
+        Ok(Response::new(grown))
+    }
+
+    async fn controller_modify_volume(
+        &self,
+        request: Request<ControllerModifyVolumeRequest>,
+    ) -> Result<Response<ControllerModifyVolumeResponse>> {
+        let Some(id) = VolumeId::parse(&request.get_ref().volume_id) else {
+            return self.router.controller_modify_volume(request).await;
+        };
+        let changes = request.into_inner().mutable_parameters.into_iter().collect();
+        self.cluster.modify(id, &changes).await.map(|()| Response::new(ControllerModifyVolumeResponse {}))
+    }
+}
+
+impl Service {
+    async fn create(&self, request: CreateVolumeRequest) -> Result<CreateVolumeResponse> {
+        let created = self.router.create_volume(Request::new(request.clone())).await?;
+        let mut volume = created.into_inner().volume.unwrap_or_default();
+        let id = VolumeId::parse(&volume.volume_id)
+            .ok_or_else(|| Status::internal("the node named no volume"))?;
+        // Nomad sends the name without its namespace, and never asks again for a volume that it has.
+        if let Some(other) = self.cluster.nomad.volumes_of(id).await?.first() {
+            return Err(Status::already_exists(format!(
+                "the volume {} has this name; choose another",
+                other.key()
+            )));
+        }
+        // So that its node is known, whenever that goes.
+        match self.cluster.silence(id.first_pool()).await {
+            Ok(_) | Err(crate::Error::Conflict) => {}
+            Err(error) => return Err(error.into()),
+        }
+        self.cluster.track(id, &request, &mut volume).await?;
+        Ok(CreateVolumeResponse { volume: Some(volume) })
+    }
+}

@@ -1,0 +1,24 @@
+namespace "holdfast" {
+  # To tell an agent's client from its allocation, and to write the volume that prompts Nomad
+  # to release claims.
+  capabilities = ["read-job", "csi-list-volume", "csi-read-volume", "csi-write-volume"]
+
+  variables {
+    path "holdfast/*" {
+      capabilities = ["list", "read", "write", "destroy"]
+    }
+  }
+}
+
+# To see who has claimed a volume.
+namespace "*" {
+  capabilities = ["csi-list-volume", "csi-read-volume"]
+}
+
+node {
+  policy = "read"
+}
+
+plugin {
+  policy = "read"
+}

@@ -1,0 +1,10 @@
+//! Holdfast on a real Nomad cluster of two clients, with ACLs on. `cargo xtask nomad-test` brings
+//! the cluster up and runs these.
+#![allow(clippy::restriction)]
+
+mod csi;
+mod failover;
+mod host_volumes;
+mod lab;
+#[path = "../cluster/waiting.rs"]
+mod waiting;
