@@ -84,6 +84,9 @@ pub enum Command {
     /// Make, show, change and remove volumes
     #[command(subcommand)]
     Volume(VolumeCommand),
+    /// Take, list and delete snapshots
+    #[command(subcommand)]
+    Snapshot(SnapshotCommand),
     /// Show this node's pools
     #[command(subcommand)]
     Pool(PoolCommand),
@@ -274,9 +277,12 @@ pub struct Named {
 pub struct CreateFlags {
     /// Any text of up to 128 bytes
     pub name: String,
-    /// Such as 10Gi or 1.5G
-    #[arg(long, value_parser = positive_size)]
-    pub size: u64,
+    /// Such as 10Gi or 1.5G [default with --from: the source's]
+    #[arg(long, value_parser = positive_size, required_unless_present = "from")]
+    pub size: Option<u64>,
+    /// Fill it from the snapshot or volume of this name or id
+    #[arg(long, value_name = "SOURCE")]
+    pub from: Option<String>,
     /// Make a raw block device, with no filesystem
     #[arg(long)]
     pub block: bool,
@@ -307,6 +313,24 @@ pub struct ParameterFlags {
     /// A parameter, such as provisioning=thin or undeleteWindow=1d; may repeat
     #[arg(short, long, alias = "param", value_name = "KEY=VALUE", value_parser = pair)]
     pub parameter: Vec<(String, String)>,
+}
+
+#[derive(Subcommand)]
+pub enum SnapshotCommand {
+    /// Keep a volume's data as it is now; `volume create --from` restores it
+    Create {
+        #[command(flatten)]
+        volume: Named,
+        /// The snapshot's name
+        name: String,
+    },
+    /// List the snapshots
+    List,
+    /// Delete a snapshot; volumes that were made from it stay whole
+    Delete {
+        /// Its name or id
+        snapshot: String,
+    },
 }
 
 #[derive(Subcommand)]

@@ -71,6 +71,9 @@ async fn examine(config: Config, flags: DoctorFlags) -> Result<Vec<NodeFinding>>
     let has_agent =
         root.as_deref().is_some_and(|root| exists(&holdfast_kubelet::default_endpoint(root)));
     let has_pools = config.names_pools || (!has_agent && engine.has_ever_had_pools());
+    if root.is_none() && !has_pools {
+        return Err(holdfast_kubelet::Error::NoDirectory(KUBELET_DIRECTORY.into()).into());
+    }
     let mut policy = config.mount_recovery;
     policy.drivers.extend(flags.driver);
     policy.grace_period = flags.grace_period.unwrap_or(policy.grace_period);

@@ -61,6 +61,7 @@ fn run(arguments: Arguments) -> Result<()> {
             controller::run(flags)
         }
         Command::Volume(command) => commands::volume::run(&for_command()?, command, output),
+        Command::Snapshot(command) => commands::snapshot::run(&for_command()?, command, output),
         Command::Pool(command) => commands::pool::run(&for_command()?, command, output),
         Command::Doctor(flags) => doctor::run(start(false)?, flags, output),
         Command::Nomad(flags) => nomad::run(flags, output),

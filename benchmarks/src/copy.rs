@@ -54,6 +54,7 @@ async fn start(
     engine.prepare_pool(DEFAULT_POOL)?;
     let metrics = CallMetrics::register(&mut Default::default());
     let plugin = Plugin {
+        elsewhere: None,
         engine: Arc::clone(&engine),
         node_id: name.into(),
         metrics,
@@ -93,6 +94,7 @@ fn make_volume(
         Parameters::parse([("failoverMode", "availability"), ("provisioning", "thin")])?;
     let request = CreateRequest {
         name: "v".into(),
+        source: None,
         size,
         access: WantedAccess::Filesystem(None),
         parameters,

@@ -48,8 +48,13 @@ impl Node {
 
     fn create(&self, name: &str, provisioning: &str) -> Result<VolumeId> {
         let parameters = Parameters::parse([("provisioning", provisioning)])?;
-        let request =
-            CreateRequest { name: name.into(), size: mebibytes(8), access: FILESYSTEM, parameters };
+        let request = CreateRequest {
+            name: name.into(),
+            source: None,
+            size: mebibytes(8),
+            access: FILESYSTEM,
+            parameters,
+        };
         Ok(self.engine.create(&request)?.record().id)
     }
 

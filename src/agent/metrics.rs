@@ -30,6 +30,14 @@ pub fn measure(engine: &Engine) -> Registry {
         // No figure is better than a zero that is not true.
         Err(error) => tracing::warn!(%error, "the volumes cannot be measured"),
     }
+    if let Ok(listing) = engine.list_snapshots(None, usize::MAX, |_| true) {
+        let counts = Gauges::register(&mut registry, "snapshots", "Snapshots in the pool");
+        engine
+            .pool_names()
+            .filter(|name| engine.pool_uuid(name).is_ok())
+            .for_each(|pool| counts.add(&[("pool", pool)], 0));
+        listing.volumes.iter().for_each(|snapshot| counts.add(&[("pool", &snapshot.pool_name)], 1));
+    }
     registry
 }
 

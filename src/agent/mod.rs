@@ -92,6 +92,7 @@ async fn serve(config: Config) -> Result<()> {
     let (stop, stopped) = oneshot::channel::<()>();
     let plugin = Arc::new(Plugin {
         gate: peers.is_some().then(|| Arc::new(gate.clone()) as _),
+        elsewhere: peers.is_some().then(|| Arc::new(gate.loans.clone()) as _),
         engine: Arc::clone(&engine),
         node_id,
         metrics,
@@ -140,7 +141,11 @@ async fn serve_controller(
         Orchestrator::Kubernetes => Box::new(ClusterIntroducer),
         Orchestrator::Nomad => Box::new(TaskIntroducer::new()?),
     };
+    let on_nomad = orchestrator == Orchestrator::Nomad;
+    let leftovers =
+        on_nomad.then(|| holdfast_nomad::clear_leftovers(Arc::clone(&plugin.engine), gate.clone()));
     tokio::select! {
+        never = serving::if_any(leftovers) => match never {},
         never = link::stay_enrolled(&identity, &*introducer) => match never {},
         ended = holdfast_cluster::agent::serve(plugin, listener, gate, Some(Arc::new(examination))) => Ok(ended?),
     }

@@ -8,6 +8,8 @@ use holdfast_engine::{Engine, Result};
 const SWEEP_EVERY: Duration = Duration::from_secs(60);
 /// A full thin pool holds its writers for a minute before it fails them.
 const TEND_EVERY: Duration = Duration::from_secs(1);
+/// For a command that is killed in mid-snapshot.
+const THAW_EVERY: Duration = Duration::from_secs(5);
 /// Short, so that the agent can stop in between.
 const WIPE_FOR: Duration = Duration::from_secs(5);
 const AFTER_A_FAILURE: Duration = Duration::from_secs(10);
@@ -22,6 +24,7 @@ pub fn start(engine: &Arc<Engine>) {
             Ok(())
         }) as Work,
     );
+    repeat("thaw", THAW_EVERY, Engine::thaw_abandoned);
     if engine.has_volume_groups() {
         repeat("extend", TEND_EVERY, Engine::tend_pools);
         repeat("wipe", TEND_EVERY, |engine| engine.wipe_pools(WIPE_FOR).map(drop));

@@ -2,6 +2,7 @@
 //! agent, so it does not matter whether one is running.
 
 pub mod pool;
+pub mod snapshot;
 pub mod volume;
 
 use std::time::Duration;

@@ -5,12 +5,12 @@ use std::path::{Path, PathBuf};
 use holdfast_engine::parameters::{ParameterError, Parameters};
 use holdfast_engine::text::{BadValue, size};
 use holdfast_engine::{
-    Caller, CreateRequest, Created, Deleted, Deletion, Engine, MountRequest, Prefer, Record,
-    SizeRange, VolumeId, WantedAccess,
+    Access, Caller, CreateRequest, Created, Deleted, Deletion, Engine, MountRequest, Prefer,
+    Record, SizeRange, Source, VolumeId, WantedAccess,
 };
 
 use crate::arguments::{CreateFlags, MountFlags, Named, VolumeCommand};
-use crate::output::{Output, quoted};
+use crate::output::{Output, quoted, with_progress};
 use crate::{Error, Result};
 
 pub fn run(engine: &Engine, command: VolumeCommand, output: Output) -> Result<()> {
@@ -73,13 +73,20 @@ fn mount_request(path: PathBuf, how: MountFlags) -> MountRequest {
 }
 
 fn create(engine: &Engine, flags: CreateFlags) -> Result<(VolumeId, String)> {
-    let CreateFlags { name, size, block, fs_type, mount, how, parameters } = flags;
+    let CreateFlags { name, size, from, block, fs_type, mount, how, parameters } = flags;
     if mount.is_none() && (how.read_only || !how.options.is_empty()) {
         let flag = if how.read_only { "--read-only" } else { "--options" };
         return Err(BadValue::new(flag, "of use without --mount; add that, or remove it").into());
     }
     let fs_type = fs_type.map(|name| ("fsType".to_owned(), name));
     let parameters = Parameters::parse(parameters.parameter.into_iter().chain(fs_type))?;
+    let origin = from.map(|from| find_source(engine, &from)).transpose()?;
+    let least = origin.as_ref().map_or(0, |(_, record)| record.size_bytes);
+    let (size, source) = (size.unwrap_or(least), origin.as_ref().map(|(source, _)| *source));
+    if size < least {
+        return Err(holdfast_engine::Error::SmallerThanSource { size_bytes: least }.into());
+    }
+    let block = block || origin.is_some_and(|(_, record)| record.access == Access::Block);
     let access = if block { WantedAccess::Block } else { WantedAccess::Filesystem(None) };
     engine.prepare_pool(&parameters.pool_name())?;
     let size = engine.sizes_about(
@@ -88,11 +95,15 @@ fn create(engine: &Engine, flags: CreateFlags) -> Result<(VolumeId, String)> {
         access.settle(&parameters),
         &parameters,
     )?;
-    let request = CreateRequest { name, size, access, parameters };
+    let request = CreateRequest { name, size, access, parameters, source };
+    let copied = source
+        .map(|_| with_progress(|progress| engine.create_from(&request, None, progress)))
+        .transpose()?;
     let created = match &mount {
         Some(path) => engine.create_mounted(&request, &mount_request(path.clone(), how))?,
         None => engine.create(&request)?,
     };
+    let created = copied.unwrap_or(created);
 
     let Record { id, name, size_bytes, access, .. } = created.record();
     let name = quoted(name);
@@ -112,6 +123,25 @@ fn create(engine: &Engine, flags: CreateFlags) -> Result<(VolumeId, String)> {
         ));
     }
     Ok((*id, message))
+}
+
+/// A name that both have could mean the wrong data.
+fn find_source(engine: &Engine, name: &str) -> Result<(Source, Record)> {
+    use holdfast_engine::Error::{Ambiguous, NoSnapshot, NotFound};
+    match (engine.resolve_snapshot(name), engine.resolve(name, Prefer::Ready)) {
+        (Ok(one), Ok(other)) if one != other => {
+            Err(Ambiguous { name: name.to_owned(), ids: vec![one, other] }.into())
+        }
+        (Ok(id), _) => Ok((
+            Source::Snapshot(id),
+            engine.snapshot_status(id)?.record.ok_or(NoSnapshot(id.to_string()))?,
+        )),
+        (Err(NoSnapshot(_)), Ok(id)) => Ok((Source::Volume(id), engine.record(id)?)),
+        (Err(NoSnapshot(_)), Err(NotFound(name))) => {
+            Err(BadValue::new(&name, "a snapshot or a volume of this node").into())
+        }
+        (Err(NoSnapshot(_)), Err(error)) | (Err(error), _) => Err(error.into()),
+    }
 }
 
 /// How to run this program again on the same pools.

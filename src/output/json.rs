@@ -26,6 +26,8 @@ pub struct Volume {
     pub allocated_bytes: Option<u64>,
     pub filesystem_growth_pending: bool,
     pub created_at: Option<String>,
+    /// The id of the snapshot or volume that it was made from.
+    pub source: Option<String>,
     pub quarantined_until: Option<String>,
     pub parameters: BTreeMap<String, String>,
     pub pending_parameters: Option<BTreeMap<String, String>>,
@@ -62,6 +64,7 @@ impl From<&VolumeStatus> for Volume {
             allocated_bytes: status.allocated_bytes,
             filesystem_growth_pending: record.is_some_and(|record| record.filesystem_lags()),
             created_at: record.map(|record| time(record.created_at)),
+            source: record.and_then(|record| Some(record.source?.id().to_string())),
             quarantined_until: record.and_then(|record| match &record.state {
                 State::Quarantined(quarantine) => Some(time(quarantine.until)),
                 _ => None,

@@ -3,6 +3,7 @@
 mod cluster;
 mod findings;
 mod json;
+mod snapshots;
 mod tables;
 
 use std::io::{self, Write};
@@ -13,6 +14,7 @@ use holdfast_host::disk::Disk;
 use serde::Serialize;
 
 pub use self::cluster::Wording;
+pub use self::snapshots::with_progress;
 use crate::arguments::Format;
 use crate::{Error, Result};
 

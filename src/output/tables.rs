@@ -90,6 +90,7 @@ pub fn volume(volume: &Volume) -> String {
         ("Allocated", volume.allocated_bytes.map(size::rough)),
         ("Provisioning", volume.provisioning.clone()),
         ("Created", volume.created_at.clone()),
+        ("Made from", volume.source.clone()),
         ("Parameters", Some(pairs(&volume.parameters))),
         ("Changing to", volume.pending_parameters.as_ref().map(pairs)),
         ("Workload", Some(pairs(&volume.workload)).filter(|names| !names.is_empty())),

@@ -94,7 +94,13 @@ fn move_volume(source: &Engine, target: &Engine, id: VolumeId, ownership: Owners
 fn there_and_back(node: &Node, first: &Engine, second: &Engine) {
     let parameters = Parameters::parse([("failoverMode", "availability")]).unwrap();
     let size = SizeRange { required: Some(200 << 20), limit: None };
-    let request = CreateRequest { name: "v".into(), size, access: WantedAccess::Block, parameters };
+    let request = CreateRequest {
+        name: "v".into(),
+        source: None,
+        size,
+        access: WantedAccess::Block,
+        parameters,
+    };
     let id = first.create(&request).unwrap().record().id;
     let (device, mut ownership) = (node.path("mounted"), Ownership::first(id));
     let sum = || sh("cksum <\"$1\"", &[&device]);
@@ -145,6 +151,7 @@ fn only_what_is_used_leaves_lvm(node: &Node, lvm: &Engine, files: &Engine, files
         let size = SizeRange { required: Some(300 << 20), limit: None };
         let request = CreateRequest {
             name: "fs".into(),
+            source: None,
             size,
             access: WantedAccess::Filesystem(None),
             parameters,

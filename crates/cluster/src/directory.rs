@@ -145,6 +145,7 @@ impl Directory {
     }
 
     async fn follow(self, node: String, address: SocketAddr) -> Infallible {
+        self.identity.ready().await;
         loop {
             let Err(error) = self.listen(&node, address).await;
             self.record(&node, address, Err(error.to_string()));

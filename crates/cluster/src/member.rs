@@ -18,8 +18,6 @@ use crate::peer::moves_client::MovesClient;
 use crate::peer::*;
 use crate::wire;
 
-/// For a node that answers pings while its disk hangs. The call itself carries on there.
-const CALL_LIMIT: Duration = Duration::from_secs(30);
 /// For obstacles that come and go while the pools stay as they are.
 const MEASURE_AGAIN_AFTER: Duration = Duration::from_secs(20);
 
@@ -42,6 +40,9 @@ pub struct Member {
 }
 
 impl Member {
+    /// For a node that answers pings while its disk hangs. The call itself carries on there.
+    pub const CALL_LIMIT: Duration = Duration::from_secs(30);
+
     pub(crate) fn new(node: &str, address: SocketAddr, state: NodeState, channel: Channel) -> Self {
         Self { node: node.to_owned(), address, state: state.into(), channel, rooms: Arc::default() }
     }
@@ -79,7 +80,7 @@ impl Member {
         let silent = |why: String| {
             Status::unavailable(format!("the agent on {} did not answer: {why}", self.node))
         };
-        let outcome = tokio::time::timeout(CALL_LIMIT, call).await;
+        let outcome = tokio::time::timeout(Self::CALL_LIMIT, call).await;
         match outcome.map_err(|late| silent(late.to_string()))? {
             Ok(response) => Ok(response.into_inner()),
             Err(status) => Err(match std::error::Error::source(&status) {
@@ -208,6 +209,40 @@ impl Member {
         self.answer(self.moves().forsake(VolumeReference { volume_id: id.into() })).await.map(drop)
     }
 
+    /// Lets it make a volume from a source that `holder` has.
+    pub async fn expect(&self, source: VolumeId, holder: &Self) -> Result<(), Status> {
+        let (source_id, is_here) = (source.to_string(), holder.node == self.node);
+        if !is_here {
+            let request = LendRequest { source_id: source_id.clone(), reader: self.node.clone() };
+            holder.answer(holder.moves().lend(request)).await?;
+        }
+        let lender = (!is_here)
+            .then(|| Source { node: holder.node.clone(), address: holder.address.to_string() });
+        self.answer(self.moves().expect(ExpectRequest { source_id, lender })).await.map(drop)
+    }
+
+    pub async fn delete_snapshot(&self, id: &str) -> Result<(), Status> {
+        let request = DeleteSnapshotRequest { snapshot_id: id.into(), ..Default::default() };
+        self.answer(self.csi().delete_snapshot(request)).await.map(drop)
+    }
+
+    /// The ownership under which its copy is the current one, for a ledger that has none.
+    pub async fn ownership_of(&self, id: VolumeId) -> Result<Ownership, Status> {
+        let request = InventoryRequest { only: id.to_string(), ..Default::default() };
+        let copy =
+            self.answer(self.agent().inventory(request)).await?.volumes.pop().unwrap_or_default();
+        let pool = self
+            .state
+            .pools
+            .iter()
+            .find(|pool| pool.name == copy.pool)
+            .and_then(|pool| pool.uuid.parse().ok());
+        let pool = pool.ok_or_else(|| {
+            Status::unavailable(format!("{} named a pool that it has not reported", self.node))
+        })?;
+        Ok(Ownership { pool, since: copy.epoch, epoch: copy.epoch })
+    }
+
     pub async fn examine(&self) -> Result<Vec<Finding>, Status> {
         Ok(self.answer(self.agent().examine(Empty {})).await?.findings)
     }
@@ -216,7 +251,7 @@ impl Member {
         let mut volumes: Vec<VolumeReport> = Vec::new();
         loop {
             let after = volumes.last().map(|last| last.id.clone()).unwrap_or_default();
-            let request = InventoryRequest { after, with_usage };
+            let request = InventoryRequest { after, with_usage, only: String::new() };
             let page = self.answer(self.agent().inventory(request)).await?;
             let is_last = !page.has_more || page.volumes.is_empty();
             volumes.extend(page.volumes);

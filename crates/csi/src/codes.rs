@@ -66,9 +66,11 @@ fn code(kind: Kind, error: &Error) -> Code {
             Code::InvalidArgument
         }
         Host(HostError::MountOptionRefused { .. }) => Code::InvalidArgument,
-        OverLimit { .. } | CannotShrink { .. } | TooLarge { .. } | NotExpanded { .. } => {
-            Code::OutOfRange
-        }
+        OverLimit { .. }
+        | SmallerThanSource { .. }
+        | CannotShrink { .. }
+        | TooLarge { .. }
+        | NotExpanded { .. } => Code::OutOfRange,
         WrongAccess { .. } | Unsuitable(_) | NoIoCgroup | UnfitIoCgroup { .. } => match kind {
             Kind::Create | Kind::Expand | Kind::Modify => Code::InvalidArgument,
             Kind::Delete | Kind::Mount | Kind::Unmount | Kind::Read => Code::FailedPrecondition,
@@ -82,18 +84,27 @@ fn code(kind: Kind, error: &Error) -> Code {
             }
         },
 
-        NotFound(_) | Quarantined(_) | NotMountedAt(_) => Code::NotFound,
+        NotFound(_) | NoSnapshot(_) | Quarantined(_) | NotMountedAt(_) => Code::NotFound,
         StorageMissing(_) | RecordMissing(_) => match kind {
             Kind::Create | Kind::Delete | Kind::Unmount => Code::FailedPrecondition,
             Kind::Expand | Kind::Modify | Kind::Mount | Kind::Read => Code::NotFound,
         },
-        AlreadyExists { .. } | NameTaken { .. } | PathTaken(_) | MountedDifferently(_) => {
-            Code::AlreadyExists
-        }
-        Busy | Moving | OwnershipChanged | CopyBroken(_) => Code::Aborted,
+        AlreadyExists { .. }
+        | SnapshotExists(_)
+        | NameTaken { .. }
+        | PathTaken(_)
+        | MountedDifferently(_) => Code::AlreadyExists,
+        Busy
+        | Moving
+        | Filling { .. }
+        | SourceRefused { is_passing: true, .. }
+        | OwnershipChanged
+        | CopyBroken(_) => Code::Aborted,
         InUse(_) if kind == Kind::Unmount => Code::Unavailable,
 
         InUse(_)
+        | CannotCopyInUse(_)
+        | SourceRefused { .. }
         | OwnerNotConfirmed
         | MaybeMounted { .. }
         | StillPublished(_)

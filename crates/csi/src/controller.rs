@@ -2,15 +2,15 @@
 
 use holdfast_engine::parameters::{ParameterError, Parameters};
 use holdfast_engine::{
-    Access, Caller, CreateRequest, Deletion, Error, Prefer, Record, VolumeId, VolumeStatus,
-    WantedAccess, check_mount_options,
+    Access, Caller, CreateRequest, Deletion, Error, Prefer, Record, VolumeStatus, WantedAccess,
+    check_mount_options,
 };
 use tonic::{Code, Status};
 
 use crate::Plugin;
 use crate::codes::{Failure, Kind, Result};
 use crate::requests::{self, Combined};
-use crate::responses::{self, TOKEN_PREFIX, signed};
+use crate::responses::{self, signed};
 use crate::v1::controller_service_capability::{Rpc, Type, rpc};
 use crate::v1::*;
 
@@ -31,12 +31,16 @@ pub fn controller_capabilities() -> ControllerGetCapabilitiesResponse {
         GetVolume,
         SingleNodeMultiWriter,
         ModifyVolume,
+        CreateDeleteSnapshot,
+        ListSnapshots,
+        GetSnapshot,
+        CloneVolume,
     ];
     ControllerGetCapabilitiesResponse { capabilities: kinds.map(capability).into() }
 }
 
-pub fn page_size(request: &ListVolumesRequest) -> std::result::Result<usize, Status> {
-    match usize::try_from(request.max_entries) {
+pub fn page_size(max_entries: i32) -> std::result::Result<usize, Status> {
+    match usize::try_from(max_entries) {
         Ok(0) => Ok(MOST_ENTRIES),
         Ok(most) => Ok(most.min(MOST_ENTRIES)),
         Err(_) => Err(Status::invalid_argument("max_entries is negative; give 0 or more")),
@@ -51,14 +55,12 @@ pub fn create_request(request: &CreateVolumeRequest) -> std::result::Result<Crea
 fn read_create(request: &CreateVolumeRequest) -> Result<CreateRequest> {
     let name = requests::required("name", &request.name)?;
     let wanted = requests::combined(&request.volume_capabilities)?.map_err(Failure::invalid)?;
-    if request.volume_content_source.is_some() {
-        return Err(Failure::invalid("a volume cannot be made from a source; leave it out"));
-    }
     let parameters = Parameters::parse(&request.parameters)?
         .overlaid_with(&Parameters::parse_changes(&request.mutable_parameters)?);
     wanted.check_options(wanted.access.settle(&parameters), &parameters)?;
     let size = requests::size(request.capacity_range)?;
-    Ok(CreateRequest { name: name.into(), size, access: wanted.access, parameters })
+    let source = request.volume_content_source.as_ref().map(requests::source).transpose()?;
+    Ok(CreateRequest { name: name.into(), size, access: wanted.access, parameters, source })
 }
 
 impl Plugin {
@@ -80,7 +82,7 @@ impl Plugin {
             let message = format!("the node {node:?} is in no requisite topology; ask one that is");
             return Err(Failure::new(code, message));
         }
-        let created = self.engine.create(&wanted)?;
+        let created = self.engine.create_from(&wanted, self.elsewhere.as_deref(), &|_, _| {})?;
         Ok(CreateVolumeResponse { volume: Some(responses::created_volume(created.record())) })
     }
 
@@ -149,20 +151,13 @@ impl Plugin {
         request: &ListVolumesRequest,
         _: Caller,
     ) -> Result<ListVolumesResponse> {
-        let most = page_size(request).map_err(Failure::Request)?;
-        // A token names a place in the order, so it outlives the volume that it names.
-        let token = request.starting_token.as_str();
-        let after = token.strip_prefix(TOKEN_PREFIX).and_then(VolumeId::parse);
-        if after.is_none() && !token.is_empty() {
-            let message = "starting_token is not from this plugin; start again without one";
-            return Err(Failure::new(Code::Aborted, message));
-        }
+        let most = page_size(request.max_entries).map_err(Failure::Request)?;
+        let after = requests::page_start(&request.starting_token)?;
         let mut listing = self.engine.list(after, most, VolumeStatus::is_live)?;
         // A list with a pool left out would say that its volumes are gone.
         if let Some(failure) = listing.failures.pop() {
             return Err(failure.into());
         }
-        let last = listing.volumes.last().filter(|_| listing.has_more);
         let entry = |status: &VolumeStatus| list_volumes_response::Entry {
             volume: Some(responses::volume(status.id, status.pool_uuid, status.record.as_ref())),
             status: Some(list_volumes_response::VolumeStatus {
@@ -171,7 +166,7 @@ impl Plugin {
             }),
         };
         Ok(ListVolumesResponse {
-            next_token: last.map(|last| responses::page_token(last.id)).unwrap_or_default(),
+            next_token: responses::next_token(&listing),
             entries: listing.volumes.iter().map(entry).collect(),
         })
     }

@@ -10,6 +10,7 @@ pub mod owner;
 mod requests;
 mod responses;
 mod server;
+mod snapshots;
 pub mod topology;
 
 use std::sync::Arc;
@@ -21,7 +22,7 @@ pub use codes::{Kind, status_of};
 pub use controller::{controller_capabilities, create_request, page_size};
 pub use identity::{plugin_capabilities, plugin_info};
 pub use metrics::CallMetrics;
-pub use responses::{created_volume, page_token};
+pub use responses::{content_source, created_volume, page_token};
 pub use server::{MOST_REQUEST_BYTES, ServeError, Service, serve};
 
 pub mod v1 {
@@ -40,6 +41,8 @@ pub struct Plugin {
     pub metrics: CallMetrics,
     /// `None` on a node that has no controller.
     pub gate: Option<Arc<dyn owner::Gate>>,
+    /// Likewise.
+    pub elsewhere: Option<Arc<dyn holdfast_engine::Elsewhere>>,
     /// Counts the calls that may have changed the room in a pool.
     pub changes: watch::Sender<u64>,
 }

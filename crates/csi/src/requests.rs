@@ -4,13 +4,13 @@ use std::path::Path;
 
 use holdfast_engine::parameters::parse_filesystem;
 use holdfast_engine::text::excerpt;
-use holdfast_engine::{Error, Sharing, SizeRange, VolumeId, WantedAccess};
+use holdfast_engine::{Error, Sharing, SizeRange, Source, VolumeId, WantedAccess};
 use tonic::Code;
 
 use crate::codes::{Failure, Result};
 use crate::v1::volume_capability::AccessType;
 use crate::v1::volume_capability::access_mode::Mode;
-use crate::v1::{CapacityRange, VolumeCapability};
+use crate::v1::{CapacityRange, VolumeCapability, VolumeContentSource, volume_content_source};
 
 fn missing(field: &str) -> Failure {
     Failure::invalid(format!("{field} is missing; the request must have it"))
@@ -32,6 +32,28 @@ pub(crate) fn optional_id(text: &str) -> Result<Option<VolumeId>> {
 /// Read it after the other fields: a malformed request is invalid before it is not found.
 pub(crate) fn id(text: &str) -> Result<VolumeId> {
     Ok(optional_id(text)?.ok_or_else(|| Error::NotFound(excerpt(text)))?)
+}
+
+pub(crate) fn source(given: &VolumeContentSource) -> Result<Source> {
+    match given.r#type.as_ref().ok_or_else(|| missing("snapshot or volume"))? {
+        volume_content_source::Type::Volume(volume) => id(&volume.volume_id).map(Source::Volume),
+        volume_content_source::Type::Snapshot(snapshot) => {
+            let text = required("snapshot_id", &snapshot.snapshot_id)?;
+            Ok(Source::Snapshot(
+                VolumeId::parse(text).ok_or_else(|| Error::NoSnapshot(excerpt(text)))?,
+            ))
+        }
+    }
+}
+
+/// A token names a place in the order, so it outlives what it names.
+pub(crate) fn page_start(token: &str) -> Result<Option<VolumeId>> {
+    let after = token.strip_prefix(crate::responses::TOKEN_PREFIX).and_then(VolumeId::parse);
+    if after.is_none() && !token.is_empty() {
+        let message = "starting_token is not from this plugin; start again without one";
+        return Err(Failure::new(Code::Aborted, message));
+    }
+    Ok(after)
 }
 
 pub(crate) fn size(range: Option<CapacityRange>) -> Result<SizeRange> {

@@ -3,18 +3,36 @@
 use std::collections::HashMap;
 
 use holdfast_engine::parameters::Key;
-use holdfast_engine::{Problem, Record, VolumeId};
+use holdfast_engine::{Listing, Problem, Record, Source, VolumeId};
 use uuid::Uuid;
 
 use crate::owner::{FIRST_POOL_KEY, MODE_KEY};
 use crate::topology;
-use crate::v1::{Volume, VolumeCondition};
+use crate::v1::volume_content_source::{SnapshotSource, Type, VolumeSource};
+use crate::v1::{Volume, VolumeCondition, VolumeContentSource};
 
 pub(crate) const TOKEN_PREFIX: &str = "after-";
 
 /// Asks for the volumes that come after this one, on any node.
 pub fn page_token(last: impl std::fmt::Display) -> String {
     format!("{TOKEN_PREFIX}{last}")
+}
+
+pub(crate) fn next_token(listing: &Listing) -> String {
+    listing
+        .volumes
+        .last()
+        .filter(|_| listing.has_more)
+        .map(|last| page_token(last.id))
+        .unwrap_or_default()
+}
+
+pub fn content_source(source: Source) -> VolumeContentSource {
+    let kind = match source {
+        Source::Snapshot(id) => Type::Snapshot(SnapshotSource { snapshot_id: id.to_string() }),
+        Source::Volume(id) => Type::Volume(VolumeSource { volume_id: id.to_string() }),
+    };
+    VolumeContentSource { r#type: Some(kind) }
 }
 
 pub(crate) fn signed(bytes: u64) -> i64 {
@@ -36,7 +54,7 @@ pub(crate) fn volume(id: VolumeId, pool: Uuid, record: Option<&Record>) -> Volum
         capacity_bytes: record.map_or(0, |record| signed(record.size_bytes)),
         volume_id: id.to_string(),
         volume_context: record.map(context).unwrap_or_default(),
-        content_source: None,
+        content_source: record.and_then(|record| record.source).map(content_source),
         accessible_topology: vec![topology::of_pool(pool)],
     }
 }

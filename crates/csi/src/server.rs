@@ -138,6 +138,10 @@ route!(Controller {
         -> ControllerGetVolumeResponse, Read, volume_id;
     controller_modify_volume(ControllerModifyVolumeRequest)
         -> ControllerModifyVolumeResponse, Modify, volume_id;
+    create_snapshot(CreateSnapshotRequest) -> CreateSnapshotResponse, Create, source_volume_id;
+    delete_snapshot(DeleteSnapshotRequest) -> DeleteSnapshotResponse, Delete, snapshot_id;
+    list_snapshots(ListSnapshotsRequest) -> ListSnapshotsResponse, Read;
+    get_snapshot(GetSnapshotRequest) -> GetSnapshotResponse, Read, snapshot_id;
 });
 
 route!(Node {

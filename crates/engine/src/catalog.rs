@@ -116,9 +116,10 @@ impl Engine {
                     Ok(Some(record)) if record.name == id_or_name => match record.state {
                         State::Ready | State::Sealed | State::Incoming(_) => ready.push(id),
                         State::Quarantined(_) => deleted.push(id),
-                        State::Creating | State::Deleting | State::Superseded { .. } => {
-                            unfinished.push(id)
-                        }
+                        State::Creating
+                        | State::Filling { .. }
+                        | State::Deleting
+                        | State::Superseded { .. } => unfinished.push(id),
                     },
                     Ok(_) => {}
                     // The call that follows will say what is wrong with it, or not need it.
@@ -165,9 +166,32 @@ impl Engine {
         locate(&self.pools.open(), id)?.ok_or_else(|| Error::NotFound(id.to_string()))
     }
 
+    /// Locks a volume or a snapshot.
+    pub(crate) fn hold_any(&self, id: VolumeId) -> Result<Volume<'_>> {
+        self.load(self.lock_in(self.pool_of(id)?, id)?)
+    }
+
     /// Locks a volume in any state.
     pub(crate) fn hold(&self, id: VolumeId) -> Result<Volume<'_>> {
-        self.load(self.lock_in(self.pool_of(id)?, id)?)
+        Some(self.hold_any(id)?)
+            .filter(|held| !held.record.is_snapshot)
+            .ok_or_else(|| Error::NotFound(id.to_string()))
+    }
+
+    /// Says at once how far another call has got with a copy, rather than wait for its lock.
+    pub(crate) fn refuse_if_filling(&self, open: &OpenPools, key: NameKey) -> Result<()> {
+        for pool in &open.available {
+            for id in pool.records().ids(key)? {
+                if let Ok(Some(Record {
+                    state: State::Filling { copied_bytes }, size_bytes, ..
+                })) = read_record(&**pool, id)
+                    && pool.records().lock(key, std::time::Duration::ZERO)?.is_none()
+                {
+                    return Err(Error::Filling { copied_bytes, size_bytes });
+                }
+            }
+        }
+        Ok(())
     }
 
     /// Locks a volume that is ready for use and has all of its storage.

@@ -32,6 +32,8 @@ pub enum Error {
     OverLimit { size_bytes: u64, limit_bytes: u64 },
     #[error("the volume already has {}, and volumes cannot shrink", size::exact(*.size_bytes))]
     CannotShrink { size_bytes: u64 },
+    #[error("the source has {}; ask for at least that", size::exact(*.size_bytes))]
+    SmallerThanSource { size_bytes: u64 },
     #[error("a volume in this pool has at most {}; ask for less", size::rough(*.most_bytes))]
     TooLarge { most_bytes: u64 },
     #[error("the volume has {}; expand it before its filesystem", size::exact(*.size_bytes))]
@@ -42,6 +44,19 @@ pub enum Error {
     // The volume is not in the state that the call needs.
     #[error("there is no volume {0:?} in this node's pools")]
     NotFound(String),
+    #[error("there is no snapshot {0:?} in this node's pools")]
+    NoSnapshot(String),
+    #[error("a snapshot named {0:?} exists, of another volume; choose another name")]
+    SnapshotExists(String),
+    #[error("its data is being copied: {} of {}", size::rough(*.copied_bytes), size::rough(*.size_bytes))]
+    Filling { copied_bytes: u64, size_bytes: u64 },
+    #[error(
+        "the volume is in use, and the filesystem under the pool {0} has no reflinks; stop its \
+         workload first, or use a pool on XFS, btrfs or LVM"
+    )]
+    CannotCopyInUse(String),
+    #[error("{node} cannot send the source: {why}")]
+    SourceRefused { node: String, why: String, is_passing: bool },
     #[error("the volume was deleted; `holdfast volume undelete {0}` brings it back")]
     Quarantined(VolumeId),
     #[error("{name:?} names several volumes; give one of their ids: {}", list(.ids))]
@@ -58,7 +73,7 @@ pub enum Error {
         "the controller keeps track of which node has this volume, and has not confirmed this one; use it through its claim"
     )]
     OwnerNotConfirmed,
-    #[error("the copy broke off, and will go on from its last checkpoint: {0}")]
+    #[error("the copy broke off ({0}); try again")]
     CopyBroken(&'static str),
     #[error("what was read back is not what the source read; check this node's disk")]
     CopyDiffers,
@@ -157,7 +172,7 @@ impl From<PoolError> for Error {
         match error {
             PoolError::Host(error) => Self::Host(error),
             PoolError::Unsuitable(why) => Self::Unsuitable(why),
-            PoolError::Busy => Self::Busy,
+            PoolError::Busy | PoolError::BeingCopied => Self::Busy,
             PoolError::StorageMissing { pool } => Self::StorageMissing(pool),
             PoolError::NoSpace { pool, needed_bytes, available_bytes, provisioning } => {
                 Self::NoSpace { pool, needed_bytes, available_bytes, provisioning }

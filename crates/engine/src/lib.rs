@@ -21,6 +21,8 @@
 //! | `operations` | create, reserve, change, delete, inspect, recover |
 //! | `mounts` | stage, publish and their reverses |
 //! | `moves` | settling, sealing, copying and fencing an availability volume |
+//! | `snapshots` | snapshots, restores and clones |
+//! | `pieces` | a volume's bytes as a checked stream |
 
 mod catalog;
 mod error;
@@ -28,6 +30,8 @@ mod mounts;
 mod moves;
 mod operations;
 pub mod parameters;
+mod pieces;
+mod snapshots;
 pub mod text;
 mod volume;
 
@@ -40,11 +44,13 @@ pub use holdfast_host::filesystem::Filesystem;
 use holdfast_pools::Pools;
 pub use holdfast_pools::{Provisioning, Verdict, VolumeId};
 pub use mounts::{Caller, MountRequest, Sharing, check_mount_options, staged_device};
-pub use moves::{Description, Holding, Piece};
+pub use moves::{Description, Holding};
 pub use operations::{
     CreateRequest, Created, Deleted, Deletion, Listing, MountStatus, NotReserved, PoolStatus,
-    Problem, Room, SizeRange, Stats, VolumeStatus,
+    Problem, Reserved, Room, SizeRange, Stats, VolumeStatus,
 };
+pub use pieces::Piece;
+pub use snapshots::{Elsewhere, Feed, Filling, Progress, Source};
 pub use volume::ownership::{Arrival, Ownership, Standing, may_mount};
 pub use volume::{Access, Contents, Quarantine, Record, State, WantedAccess};
 

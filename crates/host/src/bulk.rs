@@ -32,6 +32,9 @@ impl Reader {
     pub fn next_data(&self, range: Range<u64>) -> Result<Option<Range<u64>>> {
         let block = ALIGNMENT as u64;
         step("look for data in", &self.path, || {
+            if range.is_empty() {
+                return Ok(None);
+            }
             let seek = |to| unless(&[Errno::NXIO], rustix::fs::seek(&self.file, to));
             let found = match unless(&[Errno::INVAL], seek(SeekFrom::Data(range.start)))? {
                 None => range,

@@ -193,3 +193,16 @@ pub fn usage(path: &Path) -> Result<Usage> {
         available_inodes: stats.f_ffree,
     })
 }
+
+/// Not even root can then add to it. It does nothing where the filesystem or the process cannot.
+pub fn set_immutable(directory: &Path, is_immutable: bool) -> Result<()> {
+    step("set the attributes of", directory, || {
+        let directory = fs::File::open(directory)?;
+        let change = || {
+            let mut flags = rustix::fs::ioctl_getflags(&directory)?;
+            flags.set(rustix::fs::IFlags::IMMUTABLE, is_immutable);
+            rustix::fs::ioctl_setflags(&directory, flags)
+        };
+        unless(&[Errno::NOTTY, Errno::OPNOTSUPP, Errno::PERM], change()).map(drop)
+    })
+}

@@ -12,7 +12,7 @@ use crate::files::private_file;
 use crate::step::{step, unless};
 use crate::{DeviceNumber, Result, sys};
 
-const BTRFS_MAGIC: u32 = 0x9123_683e;
+pub(crate) const BTRFS_MAGIC: u32 = 0x9123_683e;
 const EXT4_MAGIC: u32 = 0xef53;
 
 /// Tells one file from all others, whatever it is called and in whichever namespace.
@@ -54,6 +54,16 @@ pub fn create(path: &Path) -> Result<()> {
 /// Allocates every block up to `length`. Existing data stays, and the rest reads as zeros.
 pub fn reserve(path: &Path, length: u64) -> Result<()> {
     change("reserve space for", path, |file| allocate(file, 0, length))
+}
+
+/// Sets the length, and allocates only these parts.
+pub fn reserve_parts(path: &Path, length: u64, parts: &[std::ops::Range<u64>]) -> Result<()> {
+    change("reserve space for", path, |file| {
+        file.set_len(length)?;
+        parts
+            .iter()
+            .try_for_each(|part| allocate(file, part.start, part.end.saturating_sub(part.start)))
+    })
 }
 
 /// XFS wants room for the whole range, even where it is allocated, so ask for less at a time.

@@ -21,6 +21,7 @@ pub mod mount;
 pub mod mount_table;
 pub mod processes;
 mod program;
+pub mod reflink;
 pub mod requirements;
 pub mod socket;
 mod step;

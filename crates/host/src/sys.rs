@@ -319,3 +319,36 @@ pub(crate) fn is_only_opener(file: &File) -> bool {
         && control(libc::F_SETLEASE, libc::F_WRLCK)
         && control(libc::F_SETLEASE, libc::F_UNLCK)
 }
+
+/// `fiemap_extent`.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub(crate) struct FileExtent {
+    pub offset: u64,
+    physical: u64,
+    pub length: u64,
+    reserved: [u64; 2],
+    pub flags: u32,
+    reserved_too: [u32; 3],
+}
+
+/// The next few extents of a file, from `offset` on.
+pub(crate) fn file_extents(file: &File, offset: u64) -> io::Result<Vec<FileExtent>> {
+    const ROOM: u32 = 256;
+    /// `fiemap`.
+    #[repr(C)]
+    struct Query {
+        range: [u64; 2],
+        flags: u32,
+        found: u32,
+        room: u32,
+        reserved: u32,
+        extents: [FileExtent; ROOM as usize],
+    }
+    let extents = [FileExtent::default(); ROOM as usize];
+    let mut query =
+        Query { range: [offset, u64::MAX], flags: 0, found: 0, room: ROOM, reserved: 0, extents };
+    // SAFETY: this request writes the header, and no more extents than that has room for.
+    unsafe { exchange(file, linux_raw_sys::ioctl::FS_IOC_FIEMAP, &mut query) }?;
+    Ok(query.extents.into_iter().take(query.found as usize).collect())
+}

@@ -25,8 +25,16 @@ pub async fn clean_up(root: &Path, orphan: &Orphan, keep_records: bool) -> Resul
         None => None,
     };
     for publish in &orphan.publishes {
-        let (root, own) = (root.to_owned(), publish.clone());
-        spawn_blocking(move || remove_binds(&root, &own)).await??;
+        orphan.records().try_for_each(require_unchanged)?;
+        let (root, own, stage) = (
+            root.to_owned(),
+            publish.clone(),
+            orphan.volume.stage.as_ref().map(|stage| stage.target.clone()),
+        );
+        spawn_blocking(move || {
+            refuse_bare_files(&own).and_then(|()| remove_binds(&root, &own, stage))
+        })
+        .await??;
         if let Some((driver, handle)) = &driver {
             driver.unpublish(handle, &publish.target).await?;
         }
@@ -46,9 +54,19 @@ pub async fn clean_up(root: &Path, orphan: &Orphan, keep_records: bool) -> Resul
     .await?
 }
 
-fn remove_binds(root: &Path, publish: &Publish) -> Result<()> {
+/// Many drivers remove a target with all that is in it.
+fn refuse_bare_files(Publish { target, record, .. }: &Publish) -> Result<()> {
+    let is_bare = record.is_some() && require_unmounted([target]).is_ok();
+    if is_bare && files::list(target)?.is_some_and(|names| !names.is_empty()) {
+        return Err(Error::NotEmpty(target.clone()));
+    }
+    Ok(())
+}
+
+fn remove_binds(root: &Path, publish: &Publish, stage: Option<PathBuf>) -> Result<()> {
     let table = MountTable::read()?;
-    let target = table.layers(&publish.target).first().map(|mount| mount.device);
+    let device_at = |path: &Path| table.layers(path).first().map(|mount| mount.device);
+    let target = device_at(&publish.target).or_else(|| device_at(&stage?));
     for bind in &publish.binds {
         if publish.record.is_none() {
             // The path is as kubelet's namespace spells it, and holds the Pod's UID.

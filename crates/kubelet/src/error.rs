@@ -8,7 +8,13 @@ pub type Result<T> = std::result::Result<T, Error>;
 pub enum Error {
     #[error("kubelet's directory {0:?} does not exist; give it with --kubelet-dir")]
     NoDirectory(PathBuf),
-    #[error("the node's processes cannot be seen from this container; give its Pod hostPID: true")]
+    #[error(
+        "{0:?} is another place on the host, perhaps a link; set kubeletDir to kubelet's real directory"
+    )]
+    OtherDirectory(PathBuf),
+    #[error(
+        "the node's processes cannot be seen from this container; give it the host's PID namespace (hostPID: true)"
+    )]
     Blind,
     #[error("the driver {0} is not registered with kubelet, or does not answer; start it")]
     NoDriver(String),

@@ -19,8 +19,8 @@ pub struct Wanted {
     pods: HashSet<String>,
     keys: HashSet<(String, String)>,
     names: HashSet<String>,
-    /// A Pod wants a PV that another driver may serve under a handle that is not known.
-    is_vague: bool,
+    /// The drivers that serve a wanted PV under a handle that is not known.
+    vague: HashSet<String>,
 }
 
 impl From<&Demand> for Wanted {
@@ -31,7 +31,10 @@ impl From<&Demand> for Wanted {
             keys: volumes()
                 .map(|volume| (volume.driver.clone(), handle_hash(&volume.handle)))
                 .collect(),
-            is_vague: volumes().any(|volume| volume.handle.is_empty()),
+            vague: volumes()
+                .filter(|volume| volume.handle.is_empty())
+                .map(|volume| volume.driver.clone())
+                .collect(),
             names: volumes().map(|volume| volume.name.clone()).collect(),
         }
     }
@@ -44,7 +47,7 @@ impl Wanted {
             StageKey::Name(name) | StageKey::Block { name, .. } => Some(name),
             StageKey::Hash { .. } => None,
         });
-        (self.is_vague && volume.driver.as_deref() != Some(DRIVER_NAME))
+        volume.driver.as_ref().is_some_and(|driver| self.vague.contains(driver))
             || volume.key().is_some_and(|key| self.keys.contains(&key))
             || name.is_some_and(|name| self.names.contains(name))
     }
@@ -66,6 +69,10 @@ pub enum Obstacle {
     NoProof,
     InUse(Holder),
     NoApi(String),
+    /// A static Pod that has yet to start leaves no other trace.
+    MaybeStatic,
+    /// It would skip the stage for the next Pod, which only Holdfast makes up for.
+    KubeletRemembers,
 }
 
 impl Orphan {
@@ -87,6 +94,21 @@ impl Orphan {
         orphan.obstacle =
             (volume.handle.is_none() && !needs_no_handle).then_some(Obstacle::NoProof);
         (orphan.stage.is_some() || !orphan.publishes.is_empty()).then_some(orphan)
+    }
+
+    /// Asks whether kubelet has restarted since the stage was last changed.
+    pub fn consider_kubelet(&mut self, has_forgotten: impl Fn(&Stage) -> bool) {
+        if self.volume.driver.as_deref() == Some(DRIVER_NAME)
+            || self.obstacle.is_some()
+            || self.publishes.is_empty()
+        {
+            return;
+        }
+        if self.publishes.iter().any(|publish| !publish.pod.contains('-')) {
+            self.obstacle = Some(Obstacle::MaybeStatic);
+        } else if self.stage.as_ref().is_some_and(|stage| !has_forgotten(stage)) {
+            self.obstacle = Some(Obstacle::KubeletRemembers);
+        }
     }
 
     /// While other Pods keep the volume, they may use it.
@@ -136,6 +158,8 @@ impl Orphan {
             Some(Obstacle::NoProof) => "nothing proves which volume this is, so nothing is done; find its Pod, unmount it through its driver, and remove what is left with rm and rmdir".to_owned(),
             Some(Obstacle::InUse(holder)) => format!("{holder}; end that use, and it can be cleaned up"),
             Some(Obstacle::NoApi(why)) => format!("a Pod that has yet to start may want it, since the API server cannot be asked ({why}); make that possible, and look again"),
+            Some(Obstacle::MaybeStatic) => "a static Pod may be waiting to start with it; if none is, unmount it through its driver".to_owned(),
+            Some(Obstacle::KubeletRemembers) => "kubelet may still count it as staged; restart kubelet, and it can be cleaned up".to_owned(),
             None if is_allowed => "run `holdfast doctor --fix`, unless Holdfast's agent cleans it up first".to_owned(),
             None => format!("run `holdfast doctor --fix --driver {driver}`, or add the driver to mountRecovery.drivers"),
         };

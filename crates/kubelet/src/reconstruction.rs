@@ -126,6 +126,11 @@ pub fn place(mount: &Mount) -> Place<'_> {
     (mount.device, &mount.root)
 }
 
+/// Where `path`, which lies in `mount`, is in its filesystem.
+pub fn place_of(mount: &Mount, path: &Path) -> Option<(DeviceNumber, PathBuf)> {
+    Some((mount.device, mount.root.join(path.strip_prefix(&mount.path).ok()?)))
+}
+
 pub fn reconstruct(directories: &Directories, mounts: &Index, known: &Known) -> Vec<Volume> {
     let local = directories
         .publishes

@@ -35,6 +35,10 @@ impl Pods {
         namespace.pids.iter().find_map(|pid| self.of(*pid)).filter(|_| !namespace.pids.contains(&1))
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.running.is_empty()
+    }
+
     pub fn is_running(&self, pod: &str) -> bool {
         self.running.contains(pod)
     }

@@ -16,7 +16,7 @@ use crate::directories::Directories;
 use crate::error::{Error, Result};
 use crate::holders;
 use crate::orphans::{Obstacle, Orphan, Wanted};
-use crate::reconstruction::{Known, Volume, reconstruct};
+use crate::reconstruction::{Known, Volume, place_of, reconstruct};
 use crate::scene::{Pods, Scene, host_table};
 
 /// Nothing is taken down on the word of an older look.
@@ -77,6 +77,11 @@ impl Survey {
         let root = files::canonical(root)?.ok_or_else(|| Error::NoDirectory(root.to_owned()))?;
         let began = Instant::now();
         let (directories, host) = (Directories::read(&root), host_table()?);
+        let place =
+            |table: &MountTable| table.covering(&root).and_then(|mount| place_of(mount, &root));
+        if place(&host) != place(&MountTable::read()?) {
+            return Err(Error::OtherDirectory(root));
+        }
         let mut survey = Self {
             root,
             host,
@@ -121,11 +126,21 @@ impl Survey {
         }
         let subjects: Vec<_> =
             self.orphans.iter().map(|orphan| orphan.volume.mount_points().collect()).collect();
-        let holders = holders::find(&Scene::read()?, &self.host.index(), &self.root, &subjects);
+        let scene = Scene::read()?;
+        if demand.as_ref().is_ok_and(|demand| !demand.pods.is_empty()) && scene.pods.is_empty() {
+            return Err(Error::Blind);
+        }
+        let changed = |path: &Path| files::modified(path).ok().flatten();
+        // Kubelet makes this socket anew at each start.
+        let kubelet_started = changed(&self.root.join("pod-resources/kubelet.sock"));
+        let holders = holders::find(&scene, &self.host.index(), &self.root, &subjects);
         for (orphan, holders) in self.orphans.iter_mut().zip(holders) {
             orphan.obstacle =
                 demand.as_ref().err().cloned().map(Obstacle::NoApi).or(orphan.obstacle.take());
             orphan.consider(&holders);
+            orphan.consider_kubelet(|stage| {
+                stage.record.path.parent().and_then(changed) < kubelet_started
+            });
         }
         Ok(())
     }

@@ -55,6 +55,23 @@ pub async fn patch_status<K: Object>(api: &Api<K>, object: &K, changes: Value) -
     Ok(api.patch_status(name, &as_controller(), &changes).await?)
 }
 
+/// Fails if the object has changed since it was read.
+pub async fn set_finalizer<K: Object>(
+    api: &Api<K>,
+    object: &K,
+    finalizer: &str,
+    is_wanted: bool,
+) -> Result<()> {
+    let (own, others): (Vec<_>, Vec<_>) =
+        object.finalizers().iter().map(String::as_str).partition(|one| *one == finalizer);
+    if own.is_empty() == is_wanted {
+        let all: Vec<_> = others.into_iter().chain(is_wanted.then_some(finalizer)).collect();
+        let changes = if_unchanged(object, serde_json::json!({"metadata": {"finalizers": all}}));
+        api.patch(&object.name_any(), &as_controller(), &Patch::Merge(changes)).await?;
+    }
+    Ok(())
+}
+
 /// Deletes this very object, if it is still there.
 pub async fn delete<K: Object>(api: &Api<K>, object: &K, how: DeleteParams) -> Result<()> {
     let preconditions = Some(Preconditions { uid: object.uid(), resource_version: None });
@@ -70,9 +87,12 @@ pub fn if_unchanged(object: &impl Resource, mut changes: Value) -> Value {
     changes
 }
 
-fn pinned(object: &impl Resource, mut changes: Value) -> (&str, Patch<Value>) {
+fn pinned<K: Object>(object: &K, mut changes: Value) -> (&str, Patch<Value>) {
     changes["metadata"]["uid"] = object.meta().uid.clone().into();
-    (object.meta().name.as_deref().unwrap_or_default(), Patch::Strategic(changes))
+    // A custom resource takes no strategic patch.
+    let kind =
+        if K::group(&()) == crate::snapshot_api::GROUP { Patch::Merge } else { Patch::Strategic };
+    (object.meta().name.as_deref().unwrap_or_default(), kind(changes))
 }
 
 /// Reads in pages, and keeps only what `keep` makes of each object.

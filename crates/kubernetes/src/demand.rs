@@ -64,9 +64,13 @@ async fn read(client: &Client, node: &str, hashes: &[String]) -> Result<Demand> 
             Some(csi_volume(volume)?.handle).filter(|handle| hashes.contains(&handle_hash(handle)))
         };
         // Kubelet's own account may not list them, and fewer handles only mean less proof.
-        demand.handles = api::list(&Api::all(client.clone()), ListParams::default(), sought)
-            .await
-            .unwrap_or_default();
+        let volumes = Api::all(client.clone());
+        let listed = tokio::time::timeout(
+            LIMIT.div_f32(2.0),
+            api::list(&volumes, ListParams::default(), sought),
+        )
+        .await;
+        demand.handles = listed.ok().and_then(Result::ok).unwrap_or_default();
     }
     Ok(demand)
 }
@@ -83,9 +87,13 @@ async fn volume_of(
     let Some(name) = named(&spec.volume_name) else { return Ok(None) };
     let volume: Option<PersistentVolume> = Api::all(client.clone()).get_opt(name).await?;
     // Only kubelet derives the handle under which a CSI driver serves a PV of an in-tree kind.
-    let is_migrated =
-        volume.as_ref().is_some_and(|volume| volume.annotations().contains_key(MIGRATED_TO));
-    let vague = is_migrated.then(|| DemandedVolume { name: name.to_owned(), ..Default::default() });
+    let migrated_to =
+        volume.as_ref().and_then(|volume| volume.annotations().get(MIGRATED_TO).cloned());
+    let vague = migrated_to.map(|driver| DemandedVolume {
+        name: name.to_owned(),
+        driver,
+        handle: String::new(),
+    });
     Ok(volume.and_then(csi_volume).or(vague))
 }
 

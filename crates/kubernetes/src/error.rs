@@ -34,6 +34,8 @@ pub enum Error {
     Size(#[from] BadValue),
     #[error(transparent)]
     Unroutable(#[from] Unroutable),
+    #[error("{0}")]
+    BadSource(String),
     #[error(transparent)]
     Link(#[from] LinkError),
 }

@@ -21,6 +21,8 @@ pub enum Claim {
         volume: String,
         growth: Option<Growth>,
         wanted_class: Option<String>,
+        /// It has the finalizer that keeps it for a clone.
+        is_kept: bool,
     },
 }
 
@@ -53,10 +55,12 @@ impl Claim {
         let is_settled = wanted == named(&status.current_volume_attributes_class_name)
             && status.modify_volume_status.is_none();
         let wanted_class = (!is_settled).then(|| wanted.unwrap_or_default().to_owned());
-        (growth.is_some() || wanted_class.is_some()).then_some(Self::Changing {
+        let is_kept = claim.finalizers().iter().any(|own| own == crate::sources::KEEPS_CLAIM);
+        (growth.is_some() || wanted_class.is_some() || is_kept).then_some(Self::Changing {
             volume,
             growth,
             wanted_class,
+            is_kept,
         })
     }
 

@@ -25,6 +25,8 @@ mod memory;
 mod names;
 pub mod overview;
 mod quantity;
+mod snapshot_api;
+mod sources;
 mod watch;
 
 pub use admission::{Admission, Rules};

@@ -12,6 +12,7 @@ use tokio::sync::watch;
 
 use crate::api::Object;
 
+const LOOK_FOR_THE_KIND_EVERY: Duration = Duration::from_secs(5);
 const RETRY_AFTER: Duration = Duration::from_secs(2);
 
 /// `NAMESPACE/NAME`, or `NAME` for what has no namespace.
@@ -79,6 +80,12 @@ impl<T: PartialEq> Cache<T> {
                 Some(Ok(Event::InitDone)) => {
                     std::mem::take(&mut unlisted).into_iter().for_each(|key| store(key, None));
                     self.is_filled.send_replace(true);
+                }
+                // A cluster may lack the kind, and get it later.
+                Some(Err(watcher::Error::InitialListFailed(kube::Error::Api(status))))
+                    if status.code == 404 =>
+                {
+                    tokio::time::sleep(LOOK_FOR_THE_KIND_EVERY).await;
                 }
                 failed => {
                     let error = failed.and_then(Result::err).map(|error| error.to_string());

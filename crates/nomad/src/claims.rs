@@ -13,7 +13,7 @@ use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
 use crate::api::{Allocation, Node, Volume};
-use crate::cluster::Cluster;
+use crate::cluster::{Cluster, now};
 use crate::error::Result;
 
 /// The id of that volume. It has no storage.
@@ -124,9 +124,13 @@ impl Watcher {
         let Some(id) = VolumeId::parse(&volume.handle) else { return Ok(()) };
         let Some(entry) = self.cluster.entry(id).await? else { return Ok(()) };
         let node = self.cluster.nomad.node(&allocation.node_id).await?;
-        if entry.liveness().await? != Liveness::Lost
-            || node.is_none_or(|node| node.status != "disconnected")
-        {
+        // It need not be the owner.
+        let is_overdue = |node: Node| {
+            node.status == "disconnected"
+                && now().saturating_sub(node.status_updated_at)
+                    > entry.parameters.lost_after().as_secs()
+        };
+        if entry.liveness().await? != Liveness::Lost || !node.is_some_and(is_overdue) {
             return Ok(());
         }
         let (volume, node) = (volume.key(), &allocation.node_name);

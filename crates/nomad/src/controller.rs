@@ -4,9 +4,11 @@
 use std::time::Duration;
 
 use holdfast_cluster::link::{Identity, keep_authority, serve_agents};
+use holdfast_cluster::peer::workloads_server::WorkloadsServer;
 use holdfast_cluster::{Directory, Router};
 use tokio::net::{TcpListener, UnixListener};
 use tokio::sync::watch;
+use tonic::service::Routes;
 
 use crate::api::Nomad;
 use crate::claims::Watcher;
@@ -38,7 +40,7 @@ impl Controller {
             checker,
             cluster.clone(),
             self.directory.clone(),
-            Default::default(),
+            Routes::new(WorkloadsServer::new(cluster.clone())),
         );
         let router = Router::new(self.directory.clone());
         let service = Service { cluster: cluster.clone(), router: router.clone() };

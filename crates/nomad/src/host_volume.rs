@@ -2,13 +2,13 @@
 //! volume when its client starts.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use holdfast_engine::parameters::{Key, ParameterError, Parameters};
 use holdfast_engine::text::BadValue;
 use holdfast_engine::{
     Caller, CreateRequest, Deletion, Engine, MountRequest, Prefer, Record, SizeRange, State,
-    WantedAccess,
+    VolumeId, WantedAccess,
 };
 use holdfast_host::files;
 
@@ -22,7 +22,7 @@ pub enum Error {
     CannotMove,
     #[error(
         "the volume was mounted at {0:?}, but is in none of this node's pools; bring back its \
-         disk, undelete it, or remove that directory to start it empty"
+         disk, undelete it, or run `chattr -i` and `rmdir` on that directory to start it empty"
     )]
     Vanished(PathBuf),
     #[error(transparent)]
@@ -108,12 +108,44 @@ impl<'a> HostVolume<'a> {
             size,
             access: WantedAccess::Filesystem(None),
             parameters,
+            source: None,
         };
-        Ok(self.engine.create_mounted(&request, &mount_at(&self.path))?.record().size_bytes)
+        let Record { id, size_bytes, .. } = *self.engine.create(&request)?.record();
+        if let Err(error) = self.mount(id) {
+            // Nomad does not know of it yet, and would never delete it.
+            self.engine.delete(id, &Deletion::Purge)?;
+            return self.remove_mount_point().and(Err(error));
+        }
+        Ok(size_bytes)
+    }
+
+    /// Nomad may start a task on the mount point while nothing is mounted there, so it takes no files.
+    fn mount(&self, id: VolumeId) -> Result<()> {
+        if files::kind(&self.path)?.is_none() {
+            files::make_durable_directory(&self.path)?;
+            files::set_immutable(&self.path, true)?;
+        }
+        let (path, options) = (self.path.clone(), Vec::new());
+        let request = MountRequest {
+            path,
+            options,
+            read_only: false,
+            caller: Caller::ThisProcess,
+            confirmed_epoch: None,
+        };
+        Ok(self.engine.mount(id, &request)?)
+    }
+
+    fn remove_mount_point(&self) -> Result<()> {
+        if files::list(&self.path)?.is_some_and(|names| names.is_empty()) {
+            files::set_immutable(&self.path, false)?;
+            files::remove_empty_directory(&self.path)?;
+        }
+        Ok(())
     }
 
     fn update(&self, record: &Record, size: SizeRange, parameters: &Parameters) -> Result<u64> {
-        let (id, mount) = (record.id, mount_at(&self.path));
+        let id = record.id;
         let (changeable, fixed): (Vec<_>, Vec<_>) = parameters
             .to_text()
             .into_iter()
@@ -128,11 +160,11 @@ impl<'a> HostVolume<'a> {
         if size.required > Some(record.size_bytes) {
             self.engine.expand(id, size, None)?;
         }
-        self.engine.mount(id, &mount)?;
+        self.mount(id)?;
         // Nomad grows only what no task uses, so ext4 can do it offline where it must.
         if size.required > Some(record.size_bytes) && self.engine.record(id)?.filesystem_lags() {
             self.engine.unmount(id, Some(&self.path))?;
-            self.engine.mount(id, &mount)?;
+            self.mount(id)?;
         }
         Ok(self.engine.record(id)?.size_bytes)
     }
@@ -142,23 +174,10 @@ impl<'a> HostVolume<'a> {
             let was_mounted = !self.engine.unmount(id, Some(&self.path))?.is_empty();
             if let Err(error) = self.engine.delete(id, &Deletion::AsConfigured) {
                 // Nomad keeps the volume, and may start a task on it.
-                was_mounted.then(|| self.engine.mount(id, &mount_at(&self.path))).transpose()?;
+                was_mounted.then(|| self.mount(id)).transpose()?;
                 return Err(error.into());
             }
         }
-        if files::kind(&self.path)?.is_some() {
-            files::remove_empty_directory(&self.path)?;
-        }
-        Ok(())
-    }
-}
-
-fn mount_at(path: &Path) -> MountRequest {
-    MountRequest {
-        path: path.to_owned(),
-        options: Vec::new(),
-        read_only: false,
-        caller: Caller::ThisProcess,
-        confirmed_epoch: None,
+        self.remove_mount_point()
     }
 }

@@ -31,7 +31,7 @@ pub struct Tenure {
     pub emptied_at: Option<u64>,
 }
 
-/// A volume that was deleted while a node that may have a copy was away.
+/// A volume or a snapshot that was deleted while a node that may have a copy was away.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct Debt {
@@ -68,6 +68,23 @@ impl Cluster {
             version,
             is_emptied: false.into(),
         }))
+    }
+
+    /// Quarantines the node's copy if the volume was deleted without it, and tells whether it was.
+    pub async fn collect_debt(&self, member: &holdfast_cluster::Member, id: &str) -> Result<bool> {
+        let debt = self.nomad.read::<Debt>(&format!("{DEBTS}/{id}")).await?;
+        // In the pool that carried out the delete, it has been brought back on purpose.
+        let is_owed = debt
+            .is_some_and(|debt| member.pools().all(|pool| Some(pool) != debt.document.deleted_in));
+        if is_owed {
+            tracing::info!(
+                volume = id,
+                node = member.node,
+                "a deleted volume's copy goes into quarantine"
+            );
+            member.forsake(id).await?;
+        }
+        Ok(is_owed)
     }
 }
 
@@ -118,6 +135,7 @@ impl Entry for VolumeEntry {
                 WantedAccess::Filesystem(None)
             },
             parameters: self.parameters.clone(),
+            source: None,
         };
         Ok(Description::of_empty(self.id, &request))
     }
@@ -133,14 +151,12 @@ impl Entry for VolumeEntry {
     }
 
     async fn authorize(&self, node: &str) -> tonic::Result<()> {
-        for volume in self.cluster.nomad.volumes_of(self.id).await? {
-            let claimants = self.cluster.nomad.claimants(&volume).await?;
-            if claimants
-                .iter()
-                .any(|one| one.node_name == node && one.desired_status == "run" && !one.has_ended())
-            {
-                return Ok(());
-            }
+        let claimants = self.cluster.nomad.claimants_of(self.id).await?;
+        if claimants
+            .iter()
+            .any(|one| one.node_name == node && one.desired_status == "run" && !one.has_ended())
+        {
+            return Ok(());
         }
         Err(Status::permission_denied(format!("no allocation on {node} has claimed the volume")))
     }

@@ -9,6 +9,7 @@
 //! | `service` | CSI's controller calls, with the ledger kept in step |
 //! | `claims` | getting Nomad to let go of lost nodes |
 //! | `sweep` | the copies on nodes that have been away |
+//! | `leftovers` | the mounts that Nomad leaves on such a node |
 //! | `controller` | one replica, which runs all that |
 //! | `overview` | the cluster, for the command line |
 
@@ -19,6 +20,7 @@ mod controller;
 mod error;
 pub mod host_volume;
 mod ledger;
+mod leftovers;
 mod link;
 mod liveness;
 mod overview;
@@ -27,5 +29,6 @@ mod sweep;
 
 pub use controller::Controller;
 pub use error::Error;
+pub use leftovers::clear_leftovers;
 pub use link::TaskIntroducer;
 pub use overview::Overview;

@@ -2,6 +2,7 @@
 //! the ledger.
 
 use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
 
 use holdfast_cluster::handover::Entry;
 use holdfast_cluster::{Member, Router};
@@ -9,12 +10,38 @@ use holdfast_csi::owner::LEDGER_KEY;
 use holdfast_csi::v1::controller_server::Controller;
 use holdfast_csi::v1::*;
 use holdfast_engine::parameters::Parameters;
-use holdfast_engine::{Ownership, VolumeId};
-use tonic::{Request, Response, Result, Status};
+use holdfast_engine::{Ownership, Source, VolumeId};
+use tonic::{Code, Request, Response, Result, Status};
 
 use crate::claims::PROMPT;
 use crate::cluster::Cluster;
 use crate::ledger::{DEBTS, Debt, TENURES, Tenure, VolumeEntry};
+
+/// Nomad gives a call two minutes, and does not repeat it.
+const WAIT_FOR_A_COPY: Duration = Duration::from_secs(80);
+
+/// Repeats a call while the node is at work on it.
+async fn patiently<T, F: Future<Output = Result<T>>>(call: impl Fn() -> F) -> Result<T> {
+    let began = Instant::now();
+    loop {
+        let asked = Instant::now();
+        match call().await {
+            Err(busy) if busy.code() == Code::Aborted && began.elapsed() >= WAIT_FOR_A_COPY => {
+                return Err(Status::aborted(format!(
+                    "{}; that goes on, so repeat the command",
+                    busy.message()
+                )));
+            }
+            Err(busy) if busy.code() == Code::Aborted => {}
+            // The first call lasts as long as the copy.
+            Err(_)
+                if asked.elapsed() >= Member::CALL_LIMIT
+                    && asked.duration_since(began) < Member::CALL_LIMIT => {}
+            outcome => return outcome,
+        }
+        tokio::time::sleep(Duration::from_secs(1)).await;
+    }
+}
 
 pub struct Service {
     pub cluster: Cluster,
@@ -34,6 +61,7 @@ impl Cluster {
 
     async fn track(
         &self,
+        holder: &Member,
         id: VolumeId,
         request: &CreateVolumeRequest,
         volume: &mut Volume,
@@ -47,7 +75,7 @@ impl Cluster {
         parameters.extend(filesystem.map(|kind| ("fsType".to_owned(), kind.name().to_owned())));
         let tenure = Tenure {
             name: wanted.name.clone(),
-            owner: Ownership::first(id).to_string(),
+            owner: holder.ownership_of(id).await?.to_string(),
             size_bytes: volume.capacity_bytes.unsigned_abs(),
             block: filesystem.is_none(),
             parameters,
@@ -133,6 +161,31 @@ controller! {
         controller_get_volume(ControllerGetVolumeRequest) -> ControllerGetVolumeResponse;
         get_capacity(GetCapacityRequest) -> GetCapacityResponse;
         list_volumes(ListVolumesRequest) -> ListVolumesResponse;
+        get_snapshot(GetSnapshotRequest) -> GetSnapshotResponse;
+        list_snapshots(ListSnapshotsRequest) -> ListSnapshotsResponse;
+    }
+
+    async fn create_snapshot(&self, request: Request<CreateSnapshotRequest>) -> Result<Response<CreateSnapshotResponse>> {
+        let request = request.into_inner();
+        let Some(entry) = self.cluster.entry_of(&request.source_volume_id).await? else {
+            return patiently(|| self.router.create_snapshot(Request::new(request.clone()))).await;
+        };
+        let owner = self.cluster.owner_of(&entry)?;
+        let take = || async { owner.answer(owner.csi().create_snapshot(request.clone())).await };
+        patiently(take).await.map(Response::new)
+    }
+
+    async fn delete_snapshot(&self, request: Request<DeleteSnapshotRequest>) -> Result<Response<DeleteSnapshotResponse>> {
+        match VolumeId::parse(&request.get_ref().snapshot_id) {
+            Some(id) if self.cluster.silence(id.first_pool()).await?.is_some() => {
+                tracing::warn!(snapshot = %id, "its node is away, so it is deleted when that returns");
+                // With its pool named, the debt cannot stand for a volume of that id.
+                let debt = Debt { deleted_in: Some(id.first_pool()) };
+                self.cluster.nomad.write_once(&format!("{DEBTS}/{id}"), &debt).await?;
+                Ok(Response::new(DeleteSnapshotResponse {}))
+            }
+            _ => self.router.delete_snapshot(request).await,
+        }
     }
 
     async fn create_volume(&self, request: Request<CreateVolumeRequest>) -> Result<Response<CreateVolumeResponse>> {
@@ -184,10 +237,24 @@ controller! {
 
 impl Service {
     async fn create(&self, request: CreateVolumeRequest) -> Result<CreateVolumeResponse> {
-        let created = self.router.create_volume(Request::new(request.clone())).await?;
-        let mut volume = created.into_inner().volume.unwrap_or_default();
+        let lender = match holdfast_csi::create_request(&request)?.source {
+            Some(Source::Volume(id)) => self
+                .cluster
+                .entry(id)
+                .await?
+                .map(|entry| self.cluster.owner_of(&entry))
+                .transpose()?,
+            _ => None,
+        };
+        let (holder, mut volume) =
+            patiently(|| self.router.create(request.clone(), lender.clone())).await?;
         let id = VolumeId::parse(&volume.volume_id)
             .ok_or_else(|| Status::internal("the node named no volume"))?;
+        if self.cluster.collect_debt(&holder, &volume.volume_id).await? {
+            return Err(Status::aborted(
+                "a deleted volume of this name was still on a client that has been away; try again",
+            ));
+        }
         // Nomad sends the name without its namespace, and never asks again for a volume that it has.
         if let Some(other) = self.cluster.nomad.volumes_of(id).await?.first() {
             return Err(Status::already_exists(format!(
@@ -200,7 +267,7 @@ impl Service {
             Ok(_) | Err(crate::Error::Conflict) => {}
             Err(error) => return Err(error.into()),
         }
-        self.cluster.track(id, &request, &mut volume).await?;
+        self.cluster.track(&holder, id, &request, &mut volume).await?;
         Ok(CreateVolumeResponse { volume: Some(volume) })
     }
 }

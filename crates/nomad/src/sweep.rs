@@ -14,7 +14,7 @@ use uuid::Uuid;
 use crate::api::Version;
 use crate::cluster::Cluster;
 use crate::error::Result;
-use crate::ledger::{DEBTS, Debt, TENURES, VolumeEntry};
+use crate::ledger::{DEBTS, TENURES, VolumeEntry};
 use crate::liveness::HOMES;
 
 const SWEEP_EVERY: Duration = Duration::from_secs(60);
@@ -90,11 +90,18 @@ impl Sweeper {
         debts: &Versions,
     ) -> Result<()> {
         let mut outcome = Ok(());
+        // For a volume's id this does nothing.
+        let was_here = |id: &&String| {
+            VolumeId::parse(id).is_some_and(|id| member.pools().any(|pool| pool == id.first_pool()))
+        };
+        for id in debts.keys().filter(was_here) {
+            outcome = outcome.and(member.delete_snapshot(id).await.map_err(Into::into));
+        }
         for copy in member.inventory(false).await?.iter().filter(|copy| copy.is_a_copy()) {
             if tenures.contains_key(&copy.id) {
                 outcome = outcome.and(self.settle(member, copy).await);
             } else if debts.contains_key(&copy.id) {
-                outcome = outcome.and(self.collect_debt(member, copy).await);
+                outcome = outcome.and(self.cluster.collect_debt(member, &copy.id).await.map(drop));
             }
         }
         outcome
@@ -118,22 +125,6 @@ impl Sweeper {
             .await?;
         }
         self.entries.insert(copy.id.clone(), entry);
-        Ok(())
-    }
-
-    async fn collect_debt(&self, member: &Member, copy: &VolumeReport) -> Result<()> {
-        let debt = self.cluster.nomad.read::<Debt>(&format!("{DEBTS}/{}", copy.id)).await?;
-        // In the pool that carried out the delete, it has been brought back on purpose.
-        if debt
-            .is_some_and(|debt| member.pools().all(|pool| Some(pool) != debt.document.deleted_in))
-        {
-            tracing::info!(
-                volume = copy.id,
-                node = member.node,
-                "a deleted volume's copy goes into quarantine"
-            );
-            member.forsake(&copy.id).await?;
-        }
         Ok(())
     }
 }

@@ -65,6 +65,8 @@ pub enum PoolError {
     BadReport(String),
     #[error(transparent)]
     Unsuitable(#[from] Unsuitable),
+    #[error("the volume is being copied for a snapshot or a clone; try again")]
+    BeingCopied,
     #[error("another call has been changing the pool for too long; try again")]
     Busy,
 }
@@ -72,6 +74,8 @@ pub enum PoolError {
 /// What a pool cannot do, whatever room it has.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Unsuitable {
+    #[error("only a thick volume of an LVM pool can be cut")]
+    NoCuts,
     #[error("stripes and stripeSize are only for LVM pools; remove them")]
     OnlyForLvm,
     #[error("thin volumes share the stripes of their thin pool; remove stripes and stripeSize")]

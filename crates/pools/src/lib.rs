@@ -20,7 +20,7 @@ pub use error::{PoolError, Result, Unsuitable};
 pub use id::{NameKey, VolumeId};
 pub use lvm::disks::{Objection, Selector};
 pub use lvm::plan::Verdict;
-pub use pool::{Capacity, Pool, Provisioning, Shape, Storage};
+pub use pool::{Capacity, Pool, Provisioning, Shape, Stillness, Storage};
 pub use records::{Document, Records};
 pub use set::{OpenPools, Pools};
 pub use spec::{Location, Overcommit, PoolSpec, Reserve};

@@ -70,6 +70,11 @@ impl Capacity {
     }
 }
 
+/// Keeps a volume's filesystem from changing, for a pool that cannot do that itself.
+pub trait Stillness {
+    fn during(&self, work: &dyn Fn() -> holdfast_host::Result<()>) -> Result<()>;
+}
+
 /// Each change can be repeated, and is on disk when it returns. The caller holds the
 /// volume's lock, from [`Records::lock`].
 pub trait Pool: Send + Sync {
@@ -117,6 +122,25 @@ pub trait Pool: Send + Sync {
     /// has had it.
     fn free(&self, id: VolumeId, is_blank: bool) -> Result<()>;
 
+    /// Whether a volume of this shape, or else a snapshot, can share the blocks of `source`.
+    fn can_share(&self, source: VolumeId, shape: Option<Shape>) -> Result<bool>;
+    /// Makes that storage, as the source is at one instant, and gives its size. `volume` has the
+    /// size and shape of a volume; without it, it is a snapshot's.
+    fn share(
+        &self,
+        source: VolumeId,
+        new: VolumeId,
+        volume: Option<(u64, Shape)>,
+        stillness: &dyn Stillness,
+    ) -> Result<u64>;
+    /// Makes storage for a snapshot that will be filled by a copy.
+    fn allocate_snapshot(&self, source: VolumeId, new: VolumeId) -> Result<()>;
+    /// Shows a volume as it is now while it changes on, until `reader` is freed. Meanwhile the
+    /// volume stays active, and cannot be grown or given up.
+    fn cut(&self, _source: VolumeId, _reader: VolumeId) -> Result<BlockDevice> {
+        Err(crate::Unsuitable::NoCuts.into())
+    }
+
     /// Gives an inactive volume's storage, if it has any, to an id that has none.
     fn rename(&self, id: VolumeId, new: VolumeId) -> Result<()>;
 
@@ -136,7 +160,7 @@ pub trait Pool: Send + Sync {
     fn device(&self, id: VolumeId) -> Result<Option<BlockDevice>>;
     /// Removes the volume's devices, or fails if one is in use.
     fn deactivate(&self, id: VolumeId) -> Result<()>;
-    /// Fails if a device that is not Holdfast's shows the volume's storage.
+    /// Fails if a device that is not the volume's own shows the volume's storage.
     fn refuse_foreign_devices(&self, id: VolumeId) -> Result<()>;
 
     /// Does what must not wait, such as extending a thin pool. It is cheap when nothing is due.

@@ -15,6 +15,7 @@ const SPARE_BYTES: u64 = 4 << 20;
 const SPARE_STEP_BYTES: u64 = 32 << 10;
 
 pub(crate) const RECORDS_DIRECTORY: &str = "records";
+const FROZEN_DIRECTORY: &str = "frozen";
 const LOCK_FILE: &str = "locks";
 
 /// The locks on a pool as a whole.
@@ -160,6 +161,23 @@ impl Records {
         }
         files::remove_empty_directory(&directory)?;
         Ok(())
+    }
+
+    /// The volumes whose filesystems a snapshot may have frozen.
+    pub fn frozen(&self) -> Result<Vec<VolumeId>> {
+        let names = files::list(&self.root.join(FROZEN_DIRECTORY))?.unwrap_or_default();
+        Ok(names.iter().filter_map(|name| VolumeId::parse(name)).collect())
+    }
+
+    /// It need not outlast a power cut, since no freeze does.
+    pub fn mark_frozen(&self, id: VolumeId, is_frozen: bool) -> Result<()> {
+        let directory = self.root.join(FROZEN_DIRECTORY);
+        let mark = directory.join(id.to_string());
+        if !is_frozen {
+            return Ok(files::remove_file(&mark)?);
+        }
+        files::make_directory(&directory)?;
+        Ok(files::make_empty_file(&mark)?)
     }
 
     fn spare(&self) -> PathBuf {

@@ -12,6 +12,7 @@ use tokio::time::{sleep, timeout};
 use tonic::transport::Channel;
 use tonic::{Code, Response, Status};
 
+use super::loans::Loans;
 use crate::link::{self, Identity, Peer};
 use crate::peer::owners_client::OwnersClient;
 use crate::peer::workloads_client::WorkloadsClient;
@@ -37,6 +38,7 @@ pub struct ControllerGate {
     /// How long a call waits before it answers ABORTED.
     patience: Duration,
     pub(super) identity: Identity,
+    pub loans: Loans,
     runtime: Handle,
     pursuits: Arc<Mutex<HashMap<VolumeId, Pursuit>>>,
     /// A volume may have been mounted that needs fencing.
@@ -47,6 +49,7 @@ impl ControllerGate {
     /// Call it within the runtime.
     pub fn new(node: String, identity: Identity, patience: Duration) -> Self {
         Self {
+            loans: Loans::new(node.clone(), identity.clone()),
             node,
             patience,
             identity,

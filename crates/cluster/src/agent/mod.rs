@@ -3,6 +3,7 @@
 mod aftercare;
 mod fencing;
 mod gate;
+mod loans;
 mod moves;
 mod reports;
 mod transfer;
@@ -14,7 +15,7 @@ use std::time::Duration;
 use futures_util::{Stream, stream};
 use holdfast_csi::v1::controller_server::ControllerServer;
 use holdfast_csi::{Kind, MOST_REQUEST_BYTES, Plugin, status_of};
-use holdfast_engine::{Engine, Error, NotReserved, Prefer};
+use holdfast_engine::{Error, NotReserved, Prefer, Reserved, State};
 use tokio::net::TcpListener;
 use tokio::sync::RwLock;
 use tonic::service::interceptor::InterceptedService;
@@ -44,8 +45,7 @@ pub async fn serve(
     examiner: Option<Arc<dyn Examiner>>,
 ) -> Result<(), LinkError> {
     let csi = ControllerServer::new(holdfast_csi::Service(Arc::clone(&plugin)));
-    let (reserving, moves) =
-        (Arc::default(), Moves::new(Arc::clone(&plugin), gate.identity.clone()));
+    let (reserving, moves) = (Arc::default(), Moves::new(Arc::clone(&plugin), &gate));
     let aftercare = Aftercare::start(Arc::clone(&plugin.engine), Arc::clone(&reserving));
     let agent = AgentServer::new(Service {
         plugin: Arc::clone(&plugin),
@@ -92,12 +92,30 @@ async fn blocking<T: Send + 'static>(
     done.map_err(|error| Status::internal(error.to_string()))?
 }
 
-fn reserve(engine: &Engine, request: &ReserveRequest) -> Result<ReserveResponse, Status> {
+fn reserve(plugin: &Arc<Plugin>, request: &ReserveRequest) -> Result<ReserveResponse, Status> {
     let wanted = request.volumes.iter().map(holdfast_csi::create_request);
-    match engine.reserve(&wanted.collect::<Result<Vec<_>, _>>()?) {
-        Ok(records) => Ok(ReserveResponse {
+    match plugin
+        .engine
+        .reserve(&wanted.collect::<Result<Vec<_>, _>>()?, plugin.elsewhere.as_deref())
+    {
+        Ok(Reserved { records, to_fill }) if to_fill.is_empty() => Ok(ReserveResponse {
             volumes: records.iter().map(holdfast_csi::created_volume).collect(),
         }),
+        Ok(Reserved { to_fill, .. }) => {
+            for filling in to_fill {
+                let (plugin, id) = (Arc::clone(plugin), filling.record().id);
+                tokio::task::spawn_blocking(move || {
+                    if let Err(error) = plugin.engine.fill(filling, &|_, _| {}) {
+                        tracing::warn!(volume = %id, %error, "a copy failed, and the next call begins it anew");
+                    }
+                    plugin.note_change();
+                });
+            }
+            Err(Status::aborted("its data is being copied"))
+        }
+        Err(NotReserved { cause: filling @ Error::Filling { .. }, .. }) => {
+            Err(status_of(Kind::Create, &filling))
+        }
         Err(NotReserved { index, cause }) => {
             let name = request.volumes.get(index).map(|volume| volume.name.as_str());
             tracing::warn!(name, error = %cause, "not reserved");
@@ -153,9 +171,10 @@ impl Agent for Service {
                 )));
             }
         };
+        let shared = Arc::clone(&self.plugin);
         let work = move |plugin: &Plugin| {
             let _turn = turn;
-            let outcome = reserve(&plugin.engine, request.get_ref());
+            let outcome = reserve(&shared, request.get_ref());
             plugin.note_change();
             outcome
         };
@@ -185,7 +204,10 @@ impl Agent for Service {
         let work = move |Plugin { engine, .. }: &Plugin| {
             let id = engine.resolve(&request.get_ref().name, Prefer::Ready);
             match id.and_then(|id| engine.status(id)) {
-                Ok(status) => Ok(status.is_live()),
+                Ok(status) => Ok(status.is_live()
+                    || status
+                        .record
+                        .is_some_and(|record| matches!(record.state, State::Filling { .. }))),
                 Err(Error::NotFound(_) | Error::PoolUnavailable { .. }) => Ok(false),
                 // Several in quarantine, or else the call to make it will say what is wrong.
                 Err(Error::Ambiguous { ids, .. }) => {

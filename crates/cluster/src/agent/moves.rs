@@ -10,10 +10,12 @@ use holdfast_engine::{Arrival, Description, Error, VolumeId};
 use tokio::task::JoinHandle;
 use tonic::{Code, Request, Response, Status};
 
-use super::{blocking, reports, transfer};
+use super::loans::Loans;
+use super::{ControllerGate, blocking, reports, transfer};
 use crate::link::Identity;
 use crate::peer::{
-    self, Empty, PrepareRequest, SealRequest, SettleRequest, Source, VolumeReference,
+    self, Empty, ExpectRequest, LendRequest, PrepareRequest, SealRequest, SettleRequest, Source,
+    VolumeReference,
 };
 use crate::wire;
 
@@ -32,13 +34,15 @@ struct Transit {
 pub(super) struct Moves {
     pub plugin: Arc<Plugin>,
     pub identity: Identity,
+    pub loans: Loans,
     transits: Arc<Mutex<HashMap<VolumeId, Transit>>>,
     started_at: Instant,
 }
 
 impl Moves {
-    pub fn new(plugin: Arc<Plugin>, identity: Identity) -> Self {
-        Self { plugin, identity, transits: Arc::default(), started_at: Instant::now() }
+    pub fn new(plugin: Arc<Plugin>, gate: &ControllerGate) -> Self {
+        let (identity, loans) = (gate.identity.clone(), gate.loans.clone());
+        Self { plugin, identity, loans, transits: Arc::default(), started_at: Instant::now() }
     }
 
     fn transits(&self) -> MutexGuard<'_, HashMap<VolumeId, Transit>> {
@@ -174,6 +178,18 @@ impl peer::moves_server::Moves for Moves {
             self.start_copy(description, arrival, source).await?;
         }
         Ok(Response::new(wire::arrival(pool, arrival)))
+    }
+
+    async fn lend(&self, request: Request<LendRequest>) -> Result<Response<Empty>, Status> {
+        let LendRequest { source_id, reader } = request.into_inner();
+        self.loans.lend(wire::id_in(&source_id)?, reader);
+        Ok(Response::new(Empty {}))
+    }
+
+    async fn expect(&self, request: Request<ExpectRequest>) -> Result<Response<Empty>, Status> {
+        let ExpectRequest { source_id, lender } = request.into_inner();
+        self.loans.expect(wire::id_in(&source_id)?, lender);
+        Ok(Response::new(Empty {}))
     }
 
     async fn forsake(&self, request: Request<VolumeReference>) -> Result<Response<Empty>, Status> {

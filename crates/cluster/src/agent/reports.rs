@@ -2,7 +2,9 @@
 
 use holdfast_csi::{Kind, status_of};
 use holdfast_engine::parameters::{Key, Parameters};
-use holdfast_engine::{Engine, Error, PoolStatus, State, VolumeId, VolumeStatus, WantedAccess};
+use holdfast_engine::{
+    Engine, Error, Listing, PoolStatus, State, VolumeId, VolumeStatus, WantedAccess,
+};
 use tonic::Status;
 
 use super::moves::Moves;
@@ -61,7 +63,12 @@ pub(super) fn inventory(
     request: &InventoryRequest,
 ) -> Result<InventoryResponse, Status> {
     let engine = &moves.plugin.engine;
-    let listing = engine.list(VolumeId::parse(&request.after), PAGE, |_| true);
+    let listing = match VolumeId::parse(&request.only) {
+        Some(id) => {
+            engine.status(id).map(|only| Listing { volumes: vec![only], ..Listing::default() })
+        }
+        None => engine.list(VolumeId::parse(&request.after), PAGE, |_| true),
+    };
     let listing = listing.map_err(|error| status_of(Kind::Read, &error))?;
     let used_bytes = |status: &VolumeStatus| {
         let mount = status.mounts.first().filter(|_| request.with_usage)?;

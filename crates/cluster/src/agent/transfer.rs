@@ -1,19 +1,19 @@
 //! A volume's bytes, from one agent to another.
 
 use holdfast_csi::{Kind, status_of};
-use holdfast_engine::{Arrival, Description, Error, Piece};
+use holdfast_engine::{Arrival, Description, Error, Piece, Source as Origin};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status};
 
 use super::moves::Moves;
-use crate::link::{self, Peer};
+use crate::link::{self, Identity, Peer};
 use crate::peer::transfer_client::TransferClient;
-use crate::peer::{self, ReadRequest, Source};
+use crate::peer::{self, BorrowRequest, Loaned, ReadRequest, Source};
 use crate::wire;
 
 /// Each is a mebibyte.
-const PIECES_IN_FLIGHT: usize = 4;
+pub(super) const PIECES_IN_FLIGHT: usize = 4;
 
 #[tonic::async_trait]
 impl peer::transfer_server::Transfer for Moves {
@@ -41,6 +41,32 @@ impl peer::transfer_server::Transfer for Moves {
         });
         Ok(Response::new(ReceiverStream::new(pieces)))
     }
+
+    type BorrowStream = ReceiverStream<Result<Loaned, Status>>;
+
+    async fn borrow(
+        &self,
+        request: Request<BorrowRequest>,
+    ) -> Result<Response<Self::BorrowStream>, Status> {
+        let BorrowRequest { node, source_id, is_snapshot } = request.get_ref();
+        link::require_node(&request, node)?;
+        let id = wire::id_in(source_id)?;
+        if !self.loans.may_borrow(id, node) {
+            return Err(Status::permission_denied("the controller has ordered no such transfer"));
+        }
+        let source = if *is_snapshot { Origin::Snapshot(id) } else { Origin::Volume(id) };
+        Ok(Response::new(super::loans::send(self.plugin.engine.clone(), source).into()))
+    }
+}
+
+pub(super) async fn connect(
+    source: &Source,
+    identity: &Identity,
+) -> Result<TransferClient<tonic::transport::Channel>, Status> {
+    let address =
+        source.address.parse().map_err(|_| Status::invalid_argument("that is not an address"))?;
+    let dial = async { link::dial(address, Peer::Node(&source.node), &*identity.current()?).await };
+    dial.await.map(TransferClient::new).map_err(|error| Status::unavailable(error.to_string()))
 }
 
 pub(super) async fn receive(
@@ -50,11 +76,6 @@ pub(super) async fn receive(
     source: Source,
 ) -> Result<(), Status> {
     let (id, engine) = (description.id(), moves.plugin.engine.clone());
-    let address =
-        source.address.parse().map_err(|_| Status::invalid_argument("that is not an address"))?;
-    let connect =
-        async { link::dial(address, Peer::Node(&source.node), &*moves.identity.current()?).await };
-    let channel = connect.await.map_err(|error| Status::unavailable(error.to_string()))?;
     let node = moves.plugin.node_id.clone();
     let request = ReadRequest {
         node,
@@ -62,7 +83,7 @@ pub(super) async fn receive(
         epoch: description.epoch(),
         offset: arrival.copied_bytes,
     };
-    let mut stream = TransferClient::new(channel).read(request).await?.into_inner();
+    let mut stream = connect(&source, &moves.identity).await?.read(request).await?.into_inner();
     tracing::info!(volume = %id, from = source.node, offset = arrival.copied_bytes, "copying");
 
     let (sender, mut pieces) = mpsc::channel(PIECES_IN_FLIGHT);

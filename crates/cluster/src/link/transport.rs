@@ -93,7 +93,10 @@ pub(crate) fn accept(
         async move {
             let secured = timeout(HANDSHAKE_LIMIT, handshake(plain, &identity, clients)).await;
             let refusal = |error: &io::Error| {
-                tracing::warn!(%from, %error, "a peer's handshake failed");
+                // An agent that only looks for a replica that is up says nothing.
+                if error.kind() != io::ErrorKind::UnexpectedEof {
+                    tracing::warn!(%from, %error, "a peer's handshake failed");
+                }
                 identity.doubt.notify_one();
             };
             secured.ok()?.inspect_err(refusal).ok().map(Ok)

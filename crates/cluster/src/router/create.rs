@@ -3,7 +3,8 @@
 use std::cmp::Reverse;
 
 use futures_util::future::{join_all, try_join_all};
-use holdfast_csi::v1::{CreateVolumeRequest, CreateVolumeResponse, TopologyRequirement};
+use holdfast_csi::v1::{CreateVolumeRequest, TopologyRequirement, Volume};
+use holdfast_engine::Source;
 use tonic::{Code, Status};
 
 use super::Router;
@@ -11,11 +12,41 @@ use crate::peer::Room;
 use crate::{Member, Unroutable, is_uncertain, placement};
 
 impl Router {
-    pub(super) async fn create(
+    /// Gives the node too. `lender` is the one that has the request's source, if the caller knows.
+    pub async fn create(
         &self,
         request: CreateVolumeRequest,
-    ) -> Result<CreateVolumeResponse, Status> {
-        holdfast_csi::create_request(&request)?;
+        lender: Option<Member>,
+    ) -> Result<(Member, Volume), Status> {
+        let router = self.clone();
+        // A task of its own keeps the turn if the caller gives up.
+        let created = tokio::spawn(async move { router.create_in_turn(request, lender).await });
+        created.await.map_err(|error| Status::internal(error.to_string()))?
+    }
+
+    async fn create_in_turn(
+        &self,
+        request: CreateVolumeRequest,
+        lender: Option<Member>,
+    ) -> Result<(Member, Volume), Status> {
+        let source = holdfast_csi::create_request(&request)?.source;
+        let lender = match (source, lender) {
+            (None, _) => Ok(None),
+            (Some(source), Some(lender)) => Ok(Some((source.id(), lender))),
+            (Some(Source::Snapshot(id)), None) => {
+                self.directory.holder(id).map(|lender| Some((id, lender))).map_err(Status::from)
+            }
+            (Some(Source::Volume(id)), None) => {
+                self.holder(&id.to_string()).await.map(|lender| Some((id, lender)))
+            }
+        };
+        let ask = async |member: &Member| {
+            if let Ok(Some((id, lender))) = &lender {
+                member.expect(*id, lender).await?;
+            }
+            let created = member.answer(member.csi().create_volume(request.clone())).await?;
+            Ok::<_, Status>((member.clone(), created.volume.unwrap_or_default()))
+        };
         let mut uncertain = self.creating.lock().await;
         match uncertain.get(&request.name).map(|node| self.directory.member(node)) {
             Some(Err(silent @ Unroutable::Unreachable { .. })) => return Err(silent.into()),
@@ -25,19 +56,21 @@ impl Router {
         let found =
             try_join_all(members.iter().map(|member| member.has_volume_named(&request.name)));
         if let Some((holder, _)) = members.iter().zip(found.await?).find(|(_, exists)| *exists) {
-            return holder.answer(holder.csi().create_volume(request)).await;
+            // It may be done, and its source gone.
+            return ask(holder).await;
         }
+        let near = lender.clone()?.map(|(_, lender)| lender.node);
         let mut refusals = Vec::new();
-        for (member, obstacle) in candidates(&members, &request).await {
+        for (member, obstacle) in candidates(&members, &request, near).await {
             let why = match obstacle {
                 Some(obstacle) => obstacle,
-                None => match member.answer(member.csi().create_volume(request.clone())).await {
+                None => match ask(member).await {
                     Err(full) if full.code() == Code::ResourceExhausted => {
                         full.message().to_owned()
                     }
                     outcome => {
                         if outcome.as_ref().is_err_and(is_uncertain) {
-                            uncertain.insert(request.name, member.node.clone());
+                            uncertain.insert(request.name.clone(), member.node.clone());
                         }
                         return outcome;
                     }
@@ -50,10 +83,12 @@ impl Router {
     }
 }
 
-/// The nodes within the requisite topology: the preferred first, then those with most room.
+/// The nodes within the requisite topology: the preferred first, then the one that has the source,
+/// then those with most room.
 async fn candidates<'a>(
     members: &'a [Member],
     request: &CreateVolumeRequest,
+    near: Option<String>,
 ) -> Vec<(&'a Member, Option<String>)> {
     let TopologyRequirement { requisite, preferred } =
         request.accessibility_requirements.clone().unwrap_or_default();
@@ -75,7 +110,11 @@ async fn candidates<'a>(
     measured.sort_by_cached_key(|(member, room)| {
         let here = member.topology();
         let rank = preferred.chunks(1).position(|place| here.is_within(place));
-        (rank.unwrap_or(usize::MAX), Reverse(room.available_bytes))
+        (
+            rank.unwrap_or(usize::MAX),
+            near.as_ref() != Some(&member.node),
+            Reverse(room.available_bytes),
+        )
     });
     measured
         .into_iter()

@@ -4,36 +4,63 @@ use futures_util::future::try_join_all;
 use holdfast_csi::v1::*;
 use tonic::Status;
 
-use crate::Directory;
+use crate::{Directory, Member};
 
-/// Fails while any agent is out of reach: a list without its volumes would say that they are gone.
-pub(super) async fn list(
-    directory: &Directory,
-    request: &ListVolumesRequest,
-) -> Result<ListVolumesResponse, Status> {
-    let most = holdfast_csi::page_size(request)?;
+/// Fails while any agent is out of reach: a list without its entries would say that they are gone.
+fn everyone(directory: &Directory) -> Result<Vec<Member>, Status> {
     let members =
         directory.nodes().into_iter().map(|(_, member)| member).collect::<Result<Vec<_>, _>>()?;
     if members.is_empty() {
         return Err(Status::unavailable("no agent can be reached"));
     }
-    let pages = members.iter().map(|member| async move {
-        member.answer(member.csi().list_volumes(request.clone())).await
-    });
-    let pages = try_join_all(pages).await?;
-    let has_more = pages.iter().any(|page| !page.next_token.is_empty());
-    let id = |entry: &list_volumes_response::Entry| {
-        entry.volume.as_ref().map(|volume| volume.volume_id.clone())
-    };
-    let mut entries: Vec<_> = pages.into_iter().flat_map(|page| page.entries).collect();
-    entries.sort_by_cached_key(id);
+    Ok(members)
+}
+
+/// One page with its token, out of each node's.
+fn merge<E>(
+    pages: Vec<(Vec<E>, String)>,
+    max_entries: i32,
+    id: impl Fn(&E) -> Option<String>,
+) -> Result<(Vec<E>, String), Status> {
+    let most = holdfast_csi::page_size(max_entries)?;
+    let has_more = pages.iter().any(|(_, token)| !token.is_empty());
+    let mut entries: Vec<_> = pages.into_iter().flat_map(|(entries, _)| entries).collect();
+    entries.sort_by_cached_key(&id);
     let has_more = has_more || entries.len() > most;
     entries.truncate(most);
     let last = entries.last().and_then(id).filter(|_| has_more);
-    Ok(ListVolumesResponse {
-        entries,
-        next_token: last.map(holdfast_csi::page_token).unwrap_or_default(),
-    })
+    Ok((entries, last.map(holdfast_csi::page_token).unwrap_or_default()))
+}
+
+pub(super) async fn list(
+    directory: &Directory,
+    request: &ListVolumesRequest,
+) -> Result<ListVolumesResponse, Status> {
+    let pages = everyone(directory)?.into_iter().map(|member| async move {
+        member
+            .answer(member.csi().list_volumes(request.clone()))
+            .await
+            .map(|page| (page.entries, page.next_token))
+    });
+    let id = |entry: &list_volumes_response::Entry| Some(entry.volume.as_ref()?.volume_id.clone());
+    let (entries, next_token) = merge(try_join_all(pages).await?, request.max_entries, id)?;
+    Ok(ListVolumesResponse { entries, next_token })
+}
+
+pub(super) async fn snapshots(
+    directory: &Directory,
+    request: &ListSnapshotsRequest,
+) -> Result<ListSnapshotsResponse, Status> {
+    let pages = everyone(directory)?.into_iter().map(|member| async move {
+        member
+            .answer(member.csi().list_snapshots(request.clone()))
+            .await
+            .map(|page| (page.entries, page.next_token))
+    });
+    let id =
+        |entry: &list_snapshots_response::Entry| Some(entry.snapshot.as_ref()?.snapshot_id.clone());
+    let (entries, next_token) = merge(try_join_all(pages).await?, request.max_entries, id)?;
+    Ok(ListSnapshotsResponse { entries, next_token })
 }
 
 pub(super) async fn capacity(

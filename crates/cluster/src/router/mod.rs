@@ -48,6 +48,14 @@ impl Router {
         Ok(served.await?)
     }
 
+    /// A snapshot never leaves its pool.
+    async fn keeper(&self, snapshot_id: &str) -> Result<Member, Status> {
+        match VolumeId::parse(snapshot_id) {
+            Some(id) => Ok(self.directory.holder(id)?),
+            None => self.holder(snapshot_id).await,
+        }
+    }
+
     async fn holder(&self, volume_id: &str) -> Result<Member, Status> {
         let mut members = self.directory.members();
         let Some(id) = VolumeId::parse(volume_id) else {
@@ -92,14 +100,15 @@ impl Identity for Router {
     }
 }
 
-/// The `Controller` service, given the calls that name a volume and then the others.
+/// The `Controller` service, given the calls that go to one node, with the way to find that, and
+/// then the others.
 macro_rules! controller {
-    ({ $($method:ident($request:ty) -> $response:ty;)* } $($others:tt)*) => {
+    ({ $($method:ident($request:ty) -> $response:ty, $find:ident($field:ident);)* } $($others:tt)*) => {
         #[tonic::async_trait]
         impl Controller for Router {
             $(async fn $method(&self, request: Request<$request>) -> Result<Response<$response>, Status> {
                 let request = request.into_inner();
-                let holder = self.holder(&request.volume_id).await?;
+                let holder = self.$find(&request.$field).await?;
                 holder.answer(holder.csi().$method(request)).await.map(Response::new)
             })*
             $($others)*
@@ -109,12 +118,25 @@ macro_rules! controller {
 
 controller! {
     {
-        delete_volume(DeleteVolumeRequest) -> DeleteVolumeResponse;
+        delete_volume(DeleteVolumeRequest) -> DeleteVolumeResponse, holder(volume_id);
         validate_volume_capabilities(ValidateVolumeCapabilitiesRequest)
-            -> ValidateVolumeCapabilitiesResponse;
-        controller_expand_volume(ControllerExpandVolumeRequest) -> ControllerExpandVolumeResponse;
-        controller_get_volume(ControllerGetVolumeRequest) -> ControllerGetVolumeResponse;
-        controller_modify_volume(ControllerModifyVolumeRequest) -> ControllerModifyVolumeResponse;
+            -> ValidateVolumeCapabilitiesResponse, holder(volume_id);
+        controller_expand_volume(ControllerExpandVolumeRequest)
+            -> ControllerExpandVolumeResponse, holder(volume_id);
+        controller_get_volume(ControllerGetVolumeRequest)
+            -> ControllerGetVolumeResponse, holder(volume_id);
+        controller_modify_volume(ControllerModifyVolumeRequest)
+            -> ControllerModifyVolumeResponse, holder(volume_id);
+        create_snapshot(CreateSnapshotRequest) -> CreateSnapshotResponse, holder(source_volume_id);
+        delete_snapshot(DeleteSnapshotRequest) -> DeleteSnapshotResponse, keeper(snapshot_id);
+        get_snapshot(GetSnapshotRequest) -> GetSnapshotResponse, keeper(snapshot_id);
+    }
+
+    async fn list_snapshots(
+        &self,
+        request: Request<ListSnapshotsRequest>,
+    ) -> Result<Response<ListSnapshotsResponse>, Status> {
+        gather::snapshots(&self.directory, request.get_ref()).await.map(Response::new)
     }
 
     async fn controller_get_capabilities(
@@ -128,10 +150,8 @@ controller! {
         &self,
         request: Request<CreateVolumeRequest>,
     ) -> Result<Response<CreateVolumeResponse>, Status> {
-        let router = self.clone();
-        // A task of its own keeps the turn if the caller gives up.
-        let created = tokio::spawn(async move { router.create(request.into_inner()).await });
-        created.await.map_err(|error| Status::internal(error.to_string()))?.map(Response::new)
+        let (_, volume) = self.create(request.into_inner(), None).await?;
+        Ok(Response::new(CreateVolumeResponse { volume: Some(volume) }))
     }
 
     async fn list_volumes(

@@ -1,14 +1,12 @@
 //! Reserving the space for a volume that is to come to this node.
 
-use holdfast_pools::Unsuitable;
 use uuid::Uuid;
 
 use super::{Description, Holding};
 use crate::catalog::locate;
+use crate::snapshots::sector_bytes_for;
 use crate::volume::{Locked, Volume};
-use crate::{
-    Access, Arrival, Contents, Engine, Error, Ownership, Record, Result, SizeRange, State,
-};
+use crate::{Arrival, Contents, Engine, Error, Ownership, Record, Result, SizeRange, State};
 
 impl Engine {
     /// With `is_empty`, nothing will be copied into it. A complete copy that is here already stays.
@@ -55,17 +53,10 @@ impl Engine {
     ) -> Result<()> {
         let pool = locked.pool.clone();
         let size = SizeRange { required: Some(source.size_bytes), limit: None };
-        let own_sectors = pool.sector_bytes()?;
-        // A loop device can show any sector size, and Holdfast's filesystems take either.
-        let sector_bytes = match pool.spec().location.directory() {
-            Some(_) if !arrival.is_empty() => source.sector_bytes,
-            None if source.access == Access::Block
-                && !arrival.is_empty()
-                && source.sector_bytes != own_sectors =>
-            {
-                return Err(Unsuitable::OtherSectors.into());
-            }
-            _ => own_sectors,
+        let sector_bytes = if arrival.is_empty() {
+            pool.sector_bytes()?
+        } else {
+            sector_bytes_for(&*pool, source, source.access)?
         };
         let record = Record {
             state: State::Creating,

@@ -1,5 +1,6 @@
 //! Stopping the writes to a volume whose node may be about to be given up on.
 
+use holdfast_host::BlockDevice;
 use holdfast_host::filesystem::{self, Halt};
 use holdfast_host::mount::DetachedMount;
 use holdfast_host::mount_table::MountTable;
@@ -42,18 +43,26 @@ impl Locked {
 
     pub(crate) fn halt(&self, how: Halt) -> Result<()> {
         let Some(device) = self.pool.device(self.id)? else { return Ok(()) };
+        match Self::filesystem_on(&device) {
+            Ok(Some(mount)) => Ok(filesystem::halt(&mount, how)?),
+            Ok(None) => Ok(device.set_read_only(how != Halt::Thaw)?),
+            // XFS fails every call once it has shut down, and writes nothing.
+            Err(Error::Host(error)) if error.is_failed_io() => Ok(()),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// The device's filesystem, if it is mounted in sight.
+    pub(crate) fn filesystem_on(device: &BlockDevice) -> Result<Option<DetachedMount>> {
         let table = MountTable::read()?;
         let Some(mount) = table.iter().find(|mount| mount.device == device.number) else {
-            return Ok(device.set_read_only(how != Halt::Thaw)?);
+            return Ok(None);
         };
         let bind = DetachedMount::bind(&mount.path)?;
-        match bind.device() {
-            Ok(number) if number == device.number => Ok(filesystem::halt(&bind, how)?),
-            // It could be the host's own filesystem.
-            Ok(_) => Err(Error::StageNotProven(mount.path.clone())),
-            // XFS fails every call once it has shut down, and writes nothing.
-            Err(error) if error.is_failed_io() => Ok(()),
-            Err(error) => Err(error.into()),
+        // It could be the host's own filesystem.
+        if bind.device()? != device.number {
+            return Err(Error::StageNotProven(mount.path.clone()));
         }
+        Ok(Some(bind))
     }
 }

@@ -7,12 +7,10 @@ mod arrival;
 mod copy;
 mod fence;
 mod settle;
-mod unused;
 
 use holdfast_pools::VolumeId;
 use uuid::Uuid;
 
-pub use self::copy::Piece;
 use crate::volume::stored;
 use crate::{Arrival, CreateRequest, Error, Record, Result};
 
@@ -29,7 +27,7 @@ pub enum Holding<D = Description> {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Description {
     pub pool_name: String,
-    record: Record,
+    pub(crate) record: Record,
 }
 
 impl Description {

@@ -49,7 +49,9 @@ impl Engine {
     pub fn forsake(&self, id: VolumeId) -> Result<()> {
         let Some(mut volume) = self.hold_if_here(id)? else { return Ok(()) };
         match volume.record.state {
-            State::Quarantined(_) | State::Creating | State::Deleting => Ok(()),
+            State::Quarantined(_) | State::Creating | State::Filling { .. } | State::Deleting => {
+                Ok(())
+            }
             State::Incoming(arrival) if arrival.is_empty() || !arrival.is_complete() => {
                 volume.destroy()
             }
@@ -66,7 +68,7 @@ impl Engine {
 }
 
 impl Volume<'_> {
-    fn description(&self) -> Description {
+    pub(crate) fn description(&self) -> Description {
         Description { pool_name: self.pool().spec().name.clone(), record: self.record.clone() }
     }
 
@@ -76,7 +78,7 @@ impl Volume<'_> {
             ownership.standing(pool, self.record.epoch, &self.record.state),
             &self.record.state,
         ) {
-            (_, State::Creating | State::Deleting) => self.finish_removal(),
+            (_, State::Creating | State::Filling { .. } | State::Deleting) => self.finish_removal(),
             (Standing::Superseded, _) | (_, State::Superseded { .. }) => self.supersede(),
             (Standing::Worthless, _) => self.destroy(),
             (Standing::Unknown, _) => Err(Error::OwnershipChanged),

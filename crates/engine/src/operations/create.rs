@@ -10,8 +10,8 @@ use crate::mounts::MountPlan;
 use crate::parameters::{Key, Parameters};
 use crate::volume::Volume;
 use crate::{
-    Access, Contents, DEFAULT_POOL, Engine, Error, Filesystem, MountRequest, Record, Result, State,
-    WantedAccess, text,
+    Access, Contents, DEFAULT_POOL, Elsewhere, Engine, Error, Filesystem, Filling, MountRequest,
+    Progress, Record, Result, Source, State, WantedAccess, text,
 };
 
 #[derive(Clone, Debug)]
@@ -20,12 +20,19 @@ pub struct CreateRequest {
     pub size: SizeRange,
     pub access: WantedAccess,
     pub parameters: Parameters,
+    pub source: Option<Source>,
 }
 
 #[derive(Clone, Debug)]
 pub enum Created {
     New(Record),
     Already(Record),
+}
+
+#[allow(clippy::large_enum_variant, reason = "it is only ever returned")]
+pub(super) enum Begun {
+    Done(Created),
+    Filling(Filling),
 }
 
 impl Created {
@@ -70,19 +77,38 @@ impl CreateRequest {
             epoch: 1,
             is_tracked: false,
             provisional: false,
+            is_snapshot: false,
+            source: self.source,
             growing_to_bytes: None,
             changing_to: None,
+        }
+    }
+
+    /// With the filesystem that the parameters name, if the access names none.
+    pub(crate) fn named_access(&self) -> WantedAccess {
+        match self.access {
+            WantedAccess::Filesystem(None) => {
+                WantedAccess::Filesystem(self.parameters.filesystem())
+            }
+            named => named,
         }
     }
 
     /// The first way in which an existing volume is not what this asks for.
     fn difference(&self, pool: &dyn Pool, record: &Record) -> Option<String> {
         let wanted = self.parameters.for_record();
+        let access = if self.source.is_some() {
+            self.named_access()
+        } else {
+            self.access.settle(&self.parameters).into()
+        };
         if pool.spec().name != self.parameters.pool_name() {
             Some("pool".to_owned())
         } else if !self.size.contains(record.size_bytes) {
             Some(format!("size ({})", text::size::exact(record.size_bytes)))
-        } else if record.access != self.access.settle(&self.parameters) {
+        } else if record.source != self.source {
+            Some("source".to_owned())
+        } else if record.access.require(access).is_err() {
             Some(format!("type ({})", record.access.name()))
         } else {
             wanted.difference(&record.created_with)?;
@@ -93,29 +119,60 @@ impl CreateRequest {
 
 impl Engine {
     pub fn create(&self, request: &CreateRequest) -> Result<Created> {
-        self.create_as(request, false)
+        self.create_from(request, None, &|_, _| {})
     }
 
-    pub(super) fn create_as(&self, request: &CreateRequest, provisional: bool) -> Result<Created> {
+    /// For a request that may have a source, whose copy may take long.
+    pub fn create_from(
+        &self,
+        request: &CreateRequest,
+        elsewhere: Option<&dyn Elsewhere>,
+        progress: Progress,
+    ) -> Result<Created> {
+        match self.create_as(request, false, elsewhere)? {
+            Begun::Done(created) => Ok(created),
+            Begun::Filling(filling) => self.fill(filling, progress).map(Created::New),
+        }
+    }
+
+    pub(super) fn create_as(
+        &self,
+        request: &CreateRequest,
+        provisional: bool,
+        elsewhere: Option<&dyn Elsewhere>,
+    ) -> Result<Begun> {
         self.with_room(|| {
             let (mut volume, _name_lock) = self.begin_create(request)?;
             if volume.record.state == State::Ready {
                 if !provisional {
                     volume.confirm()?;
                 }
-                return Ok(Created::Already(volume.record));
+                return Ok(Begun::Done(Created::Already(volume.record)));
             }
             volume.record.provisional = provisional;
-            volume.finish_create(request.size, State::Ready)?;
-            Ok(Created::New(volume.record))
+            let feed = match request.source {
+                Some(source) => {
+                    let allocated = self.allocate_from(&mut volume, request, source, elsewhere);
+                    volume.undo_create_after(allocated)?
+                }
+                None => volume.finish_create(request.size, State::Ready).map(|()| None)?,
+            };
+            Ok(match feed {
+                Some(feed) => Begun::Filling(volume.wait_for(feed)),
+                None => Begun::Done(Created::New(volume.record)),
+            })
         })
     }
 
     /// As [`Self::create`] and then [`Self::mount`], but faster. If the mount fails, a new
-    /// volume is removed again.
+    /// volume is removed again. One that has a source stays.
     pub fn create_mounted(&self, request: &CreateRequest, mount: &MountRequest) -> Result<Created> {
         let access = request.access.settle(&request.parameters);
         let plan = MountPlan::direct(self, mount, access)?;
+        if request.source.is_some() {
+            let created = self.create(request)?;
+            return self.mount(created.record().id, mount).map(|()| created);
+        }
         let (mut volume, is_new) = self.with_room(|| {
             let (mut volume, _name_lock) = self.begin_create(request)?;
             let is_new = volume.record.state == State::Creating;
@@ -155,12 +212,15 @@ impl Engine {
         let size_bytes = request.size.choose_in(&*pool, access, request.parameters.shape())?;
 
         let key = NameKey::of(&request.name);
+        if request.source.is_some() {
+            self.refuse_if_filling(&open, key)?;
+        }
         let mut name_lock = self.lock_name(&open, key)?;
         for (holder, record) in named(&open, &request.name)? {
             match record.state {
                 State::Quarantined(_) | State::Superseded { .. } => continue,
                 State::Sealed | State::Incoming(_) => return Err(Error::Moving),
-                State::Creating | State::Ready | State::Deleting => {}
+                State::Creating | State::Filling { .. } | State::Ready | State::Deleting => {}
             }
             let mut volume = self.load(name_lock.take(&*holder, record.id)?)?;
             if record.state == State::Ready {
@@ -208,7 +268,7 @@ impl Volume<'_> {
 
     /// Removes a volume that this call made and could not hand over. Its lock has been held
     /// from the start, so nobody has used it.
-    fn undo_create_after(&mut self, outcome: Result<()>) -> Result<()> {
+    pub(crate) fn undo_create_after<T>(&mut self, outcome: Result<T>) -> Result<T> {
         if outcome.is_err()
             && let Err(error) = self.destroy()
         {

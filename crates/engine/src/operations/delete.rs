@@ -35,7 +35,7 @@ impl Engine {
         };
         let window = volume.record.intended_parameters().undelete_window();
         let (keep_for, reason) = match (&volume.record.state, how) {
-            (State::Creating | State::Deleting, _) => {
+            (State::Creating | State::Filling { .. } | State::Deleting, _) => {
                 return volume.finish_removal().map(|()| Deleted::Destroyed);
             }
             (State::Superseded { .. }, _) => {
@@ -58,7 +58,7 @@ impl Engine {
     }
 
     /// An earlier try may have ended between the record and its directory.
-    fn tidy_after(&self, id: VolumeId) -> Result<()> {
+    pub(crate) fn tidy_after(&self, id: VolumeId) -> Result<()> {
         self.pools.open().available.iter().try_for_each(|pool| self.tidy(&**pool, id.key()))
     }
 
@@ -132,7 +132,7 @@ impl Volume<'_> {
         let is_untouched = || -> Result<bool> {
             Ok(self.record.contents == NEVER_WRITTEN && !self.pool().holds_data(self.id())?)
         };
-        if self.record.state != State::Deleting && !is_untouched()? {
+        if self.record.state == State::Creating && !is_untouched()? {
             return Err(Error::UnexpectedData);
         }
         self.destroy()

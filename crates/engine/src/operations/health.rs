@@ -33,6 +33,7 @@ pub(super) fn of_storage(
     let is_being_formatted = record.contents == Contents::Blank { format_begun: true };
     Ok(match storage.provisioning {
         _ if storage.size_bytes < record.size_bytes => Some(Problem::StorageShort),
+        _ if record.is_snapshot => None,
         Provisioning::Thick => (storage.allocated_bytes < Some(record.size_bytes)
             && !is_being_formatted)
             .then_some(Problem::NotReserved),

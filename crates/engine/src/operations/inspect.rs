@@ -58,7 +58,7 @@ impl VolumeStatus {
     pub fn state_name(&self) -> &'static str {
         let [creating, ready, sealed, incoming, quarantined, deleting, damaged] = Self::STATE_NAMES;
         match self.record.as_ref().map(|record| &record.state) {
-            Some(State::Creating) => creating,
+            Some(State::Creating | State::Filling { .. }) => creating,
             Some(State::Ready) => ready,
             Some(State::Sealed) => sealed,
             Some(State::Incoming(_)) => incoming,
@@ -66,6 +66,10 @@ impl VolumeStatus {
             Some(State::Deleting) => deleting,
             None => damaged,
         }
+    }
+
+    pub(crate) fn is_snapshot(&self) -> bool {
+        self.record.as_ref().is_some_and(|record| record.is_snapshot)
     }
 
     /// Whether an orchestrator should see it. A damaged volume still exists.
@@ -78,6 +82,12 @@ impl VolumeStatus {
 
 impl Engine {
     pub fn status(&self, id: VolumeId) -> Result<VolumeStatus> {
+        Some(self.any_status(id)?)
+            .filter(|status| !status.is_snapshot())
+            .ok_or_else(|| Error::NotFound(id.to_string()))
+    }
+
+    pub(crate) fn any_status(&self, id: VolumeId) -> Result<VolumeStatus> {
         self.status_by(id, &mut LazyTable::default())
     }
 
@@ -88,6 +98,15 @@ impl Engine {
     /// The volumes after `after` that `wanted` picks, up to `most` of them. Only those that
     /// are looked at are read.
     pub fn list(
+        &self,
+        after: Option<VolumeId>,
+        most: usize,
+        wanted: impl Fn(&VolumeStatus) -> bool,
+    ) -> Result<Listing> {
+        self.list_any(after, most, |status| !status.is_snapshot() && wanted(status))
+    }
+
+    pub(crate) fn list_any(
         &self,
         after: Option<VolumeId>,
         most: usize,
@@ -217,7 +236,10 @@ fn observe(pool: &dyn Pool, status: &mut VolumeStatus, table: &mut LazyTable) ->
     let storage = pool.storage(status.id)?;
     status.allocated_bytes = storage.as_ref().and_then(|storage| storage.allocated_bytes);
     if let Some(record) = &status.record
-        && !matches!(record.state, State::Creating | State::Deleting | State::Superseded { .. })
+        && !matches!(
+            record.state,
+            State::Creating | State::Filling { .. } | State::Deleting | State::Superseded { .. }
+        )
     {
         status.problems.extend(health::of_storage(pool, record, storage.as_ref())?);
     }

@@ -15,5 +15,5 @@ pub use delete::{Deleted, Deletion};
 pub use health::Problem;
 pub use inspect::{Listing, MountStatus, Stats, VolumeStatus};
 pub use pools::{PoolStatus, Room};
-pub use reserve::NotReserved;
+pub use reserve::{NotReserved, Reserved};
 pub use sizing::SizeRange;

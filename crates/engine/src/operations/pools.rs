@@ -45,9 +45,12 @@ impl Engine {
     }
 
     /// Makes the pools that exist readable, which volume groups are not after a boot. A pool
-    /// for which that fails says why when it is needed.
+    /// for which that fails says why when it is needed. It also thaws what a command left frozen.
     pub fn assemble_pools(&self) {
         self.pools.specs().iter().for_each(|spec| drop(self.pools.assemble(spec)));
+        if let Err(error) = self.thaw_abandoned() {
+            tracing::warn!(%error, "a filesystem may still be frozen");
+        }
     }
 
     /// Looks at a volume group afresh, and gives it the disks that its selector finds.

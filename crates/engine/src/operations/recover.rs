@@ -16,6 +16,7 @@ impl Engine {
     pub fn recover(&self) -> Vec<(Option<VolumeId>, Error)> {
         let reviewed = self.pool_names().filter_map(|name| self.review_pool(name).err());
         let mut failures: Vec<_> = reviewed.map(|error| (None, error)).collect();
+        failures.extend(self.thaw_abandoned().err().map(|error| (None, error)));
         let open = self.pools.open();
         if failures.is_empty() {
             failures.extend(open.failed.iter().map(|failed| (None, unavailable(failed))));
@@ -58,6 +59,11 @@ impl Engine {
     fn recover_volume(&self, pool: &Arc<dyn Pool>, id: VolumeId, table: &MountTable) -> Result<()> {
         // A first look without the lock, so that the volumes that are well cost little.
         let Some(record) = read_record(&**pool, id)? else { return Ok(()) };
+        if let State::Filling { .. } = record.state
+            && pool.records().lock(id.key(), std::time::Duration::ZERO)?.is_none()
+        {
+            return Ok(());
+        }
         if needs_attention(&record, table)? || has_holes(&**pool, &record)? {
             self.load(self.lock_in(Arc::clone(pool), id)?)?.recover()?;
         }
@@ -91,7 +97,8 @@ impl Engine {
 
 /// A sparse copy of the pool makes them, and so can zeroing on an old kernel.
 fn has_holes(pool: &dyn Pool, record: &Record) -> Result<bool> {
-    let storage = pool.storage(record.id)?.filter(|_| record.state == State::Ready);
+    let storage =
+        pool.storage(record.id)?.filter(|_| record.state == State::Ready && !record.is_snapshot);
     Ok(storage.is_some_and(|storage| {
         storage.provisioning == Provisioning::Thick && storage.unallocated_bytes() > 0
     }))
@@ -99,7 +106,9 @@ fn has_holes(pool: &dyn Pool, record: &Record) -> Result<bool> {
 
 fn needs_attention(record: &Record, table: &MountTable) -> Result<bool> {
     match record.state {
-        State::Creating | State::Deleting | State::Superseded { .. } => return Ok(true),
+        State::Creating | State::Filling { .. } | State::Deleting | State::Superseded { .. } => {
+            return Ok(true);
+        }
         State::Quarantined(_) => return Ok(record.quarantine_is_over()),
         State::Ready | State::Sealed | State::Incoming(_) => {}
     }
@@ -125,11 +134,14 @@ fn needs_attention(record: &Record, table: &MountTable) -> Result<bool> {
 impl Volume<'_> {
     fn recover(&mut self) -> Result<()> {
         match self.record.state {
-            State::Creating | State::Deleting => self.finish_removal(),
+            State::Creating | State::Filling { .. } | State::Deleting => self.finish_removal(),
             State::Quarantined(_) if self.record.quarantine_is_over() => self.destroy(),
             State::Quarantined(_) => Ok(()),
             State::Superseded { .. } => self.supersede(),
             State::Sealed | State::Incoming(_) => {
+                self.locked.release_if_abandoned(self.record.access)
+            }
+            State::Ready if self.record.is_snapshot => {
                 self.locked.release_if_abandoned(self.record.access)
             }
             State::Ready => {

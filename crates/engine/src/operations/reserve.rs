@@ -5,8 +5,9 @@ use std::time::Duration;
 use holdfast_host::filesystem::Root;
 use holdfast_pools::VolumeId;
 
+use super::create::Begun;
 use crate::volume::Volume;
-use crate::{CreateRequest, Created, Engine, Error, Record, Result, State};
+use crate::{CreateRequest, Created, Elsewhere, Engine, Error, Filling, Record, Result, State};
 
 #[derive(Debug)]
 pub struct NotReserved {
@@ -15,32 +16,54 @@ pub struct NotReserved {
     pub cause: Error,
 }
 
+#[derive(Default)]
+pub struct Reserved {
+    /// In the order of the requests.
+    pub records: Vec<Record>,
+    /// Those of them that are yet to be copied from their sources.
+    pub to_fill: Vec<Filling>,
+}
+
 impl Engine {
     /// Makes all of these volumes as provisional ones, or else none that was not there before.
     /// The caller keeps other reservations of these names out until this one has ended.
     pub fn reserve(
         &self,
         requests: &[CreateRequest],
-    ) -> std::result::Result<Vec<Record>, NotReserved> {
+        elsewhere: Option<&dyn Elsewhere>,
+    ) -> std::result::Result<Reserved, NotReserved> {
         let mut made = Vec::new();
         for (index, request) in requests.iter().enumerate() {
-            match self.create_as(request, true) {
-                Ok(created) => made.push(created),
+            match self.create_as(request, true, elsewhere) {
+                Ok(begun) => made.push(begun),
                 Err(cause) => {
-                    made.iter().for_each(|created| self.take_back(created));
+                    made.into_iter().for_each(|begun| self.take_back(begun));
                     return Err(NotReserved { index, cause });
                 }
             }
         }
-        Ok(made.iter().map(|created| created.record().clone()).collect())
+        let mut reserved = Reserved::default();
+        for begun in made {
+            match begun {
+                Begun::Done(created) => reserved.records.push(created.record().clone()),
+                Begun::Filling(filling) => {
+                    reserved.records.push(filling.record().clone());
+                    reserved.to_fill.push(filling);
+                }
+            }
+        }
+        Ok(reserved)
     }
 
-    fn take_back(&self, created: &Created) {
-        let Created::New(Record { id, .. }) = created else { return };
-        let removed = self.hold_provisional(*id).and_then(|held| match held {
-            Some(mut volume) => volume.destroy(),
-            None => Ok(()),
-        });
+    fn take_back(&self, begun: Begun) {
+        let (id, held) = match begun {
+            Begun::Done(Created::Already(_)) => return,
+            Begun::Done(Created::New(Record { id, .. })) => (id, self.hold_provisional(id)),
+            Begun::Filling(Filling { locked, record, .. }) => {
+                (record.id, Ok(Some(Volume { locked, record, settings: &self.settings })))
+            }
+        };
+        let removed = held.and_then(|held| held.map_or(Ok(()), |mut volume| volume.destroy()));
         if let Err(error) = removed {
             tracing::warn!(volume = %id, %error, "a volume of a failed reservation stays as an orphan");
         }

@@ -94,7 +94,7 @@ impl Volume<'_> {
             }
         }
 
-        let mount = DetachedMount::of_device(device, filesystem, options)?;
+        let mount = DetachedMount::of_device(device, filesystem, &self.with_own_options(options))?;
         if is_idle_ext4 {
             ext4::remove_empty_lost_and_found(&mount)?;
         }
@@ -104,6 +104,14 @@ impl Volume<'_> {
         }
         tolerate_no_growth(self.grow_filesystem(&mount))?;
         Ok(mount)
+    }
+
+    /// XFS refuses to mount a copy beside its source, which has the same UUID.
+    pub fn with_own_options(&self, options: &[FilesystemOption]) -> Vec<FilesystemOption> {
+        let is_a_twin = self.record.source.is_some()
+            && self.record.access == Access::Filesystem(Filesystem::Xfs);
+        let own = is_a_twin.then(|| FilesystemOption { key: "nouuid".into(), value: None });
+        options.iter().cloned().chain(own).collect()
     }
 
     /// Brings the filesystem in a writable mount up to the volume's size.

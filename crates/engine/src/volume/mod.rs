@@ -5,6 +5,7 @@ mod device;
 pub(crate) mod ownership;
 mod record;
 pub(crate) mod stored;
+mod unused;
 
 use std::sync::Arc;
 

@@ -7,7 +7,7 @@ use std::time::SystemTime;
 use holdfast_pools::VolumeId;
 
 use crate::parameters::Parameters;
-use crate::{Arrival, Error, Filesystem, Result};
+use crate::{Arrival, Error, Filesystem, Result, Source};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Record {
@@ -31,6 +31,9 @@ pub struct Record {
     /// Reserved for a claim that is not known to have taken it. The first mount ends this, so
     /// a provisional volume holds nobody's data.
     pub provisional: bool,
+    /// Nothing mounts or changes it, and no call about volumes sees it.
+    pub is_snapshot: bool,
+    pub source: Option<Source>,
     pub growing_to_bytes: Option<u64>,
     pub changing_to: Option<Parameters>,
 }
@@ -39,6 +42,10 @@ pub struct Record {
 pub enum State {
     /// Nobody has been given the id yet.
     Creating,
+    /// As `Creating`, and it is getting its data from its source.
+    Filling {
+        copied_bytes: u64,
+    },
     Ready,
     /// The source of a move. Nothing changes it.
     Sealed,
@@ -93,7 +100,11 @@ impl Record {
 
     pub(crate) fn require_ready(&self) -> Result<()> {
         match self.state {
+            _ if self.is_snapshot => Err(Error::NotFound(self.id.to_string())),
             State::Ready => Ok(()),
+            State::Filling { copied_bytes } => {
+                Err(Error::Filling { copied_bytes, size_bytes: self.size_bytes })
+            }
             State::Quarantined(_) => Err(Error::Quarantined(self.id)),
             State::Sealed | State::Incoming(_) => Err(Error::Moving),
             State::Creating | State::Deleting | State::Superseded { .. } => {

@@ -9,8 +9,8 @@ use holdfast_pools::versioned::{self, FormatError};
 use serde::{Deserialize, Serialize};
 
 use super::{Access, Contents, Quarantine, Record, State};
-use crate::Arrival;
 use crate::parameters::{Parameters, parse_filesystem};
+use crate::{Arrival, Source};
 
 type Text = BTreeMap<String, String>;
 
@@ -33,6 +33,10 @@ struct StoredRecord {
     tracked: bool,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     provisional: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    snapshot: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    source: Option<StoredSource>,
     #[serde(skip_serializing_if = "Option::is_none")]
     growing_to_bytes: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -43,6 +47,7 @@ struct StoredRecord {
 #[serde(rename_all = "camelCase", rename_all_fields = "camelCase", deny_unknown_fields)]
 enum StoredState {
     Creating,
+    Filling { copied_bytes: u64 },
     Ready,
     Sealed,
     Incoming { attempt: u32, copied_bytes: u64, total_bytes: u64 },
@@ -59,6 +64,13 @@ enum StoredContents {
     Raw,
 }
 
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+enum StoredSource {
+    Snapshot(VolumeId),
+    Volume(VolumeId),
+}
+
 pub(crate) fn encode(record: &Record) -> Result<Vec<u8>, FormatError> {
     let time = |time: SystemTime| {
         humantime::format_rfc3339_millis(time.max(SystemTime::UNIX_EPOCH)).to_string()
@@ -69,6 +81,7 @@ pub(crate) fn encode(record: &Record) -> Result<Vec<u8>, FormatError> {
         created_at: time(record.created_at),
         state: match &record.state {
             State::Creating => StoredState::Creating,
+            &State::Filling { copied_bytes } => StoredState::Filling { copied_bytes },
             State::Ready => StoredState::Ready,
             State::Quarantined(Quarantine { since, until, reason }) => StoredState::Quarantined {
                 since: time(*since),
@@ -96,6 +109,11 @@ pub(crate) fn encode(record: &Record) -> Result<Vec<u8>, FormatError> {
         epoch: record.epoch,
         tracked: record.is_tracked,
         provisional: record.provisional,
+        snapshot: record.is_snapshot,
+        source: record.source.map(|source| match source {
+            Source::Snapshot(id) => StoredSource::Snapshot(id),
+            Source::Volume(id) => StoredSource::Volume(id),
+        }),
         growing_to_bytes: record.growing_to_bytes,
         changing_to: record.changing_to.as_ref().map(Parameters::to_text),
     })
@@ -131,6 +149,7 @@ pub(crate) fn decode(id: VolumeId, bytes: &[u8]) -> Result<Record, FormatError> 
         created_at: time(&stored.created_at)?,
         state: match stored.state {
             StoredState::Creating => State::Creating,
+            StoredState::Filling { copied_bytes } => State::Filling { copied_bytes },
             StoredState::Ready => State::Ready,
             StoredState::Quarantined { since, until, reason } => State::Quarantined(Quarantine {
                 since: time(&since)?,
@@ -154,6 +173,11 @@ pub(crate) fn decode(id: VolumeId, bytes: &[u8]) -> Result<Record, FormatError> 
         epoch: stored.epoch,
         is_tracked: stored.tracked,
         provisional: stored.provisional,
+        is_snapshot: stored.snapshot,
+        source: stored.source.map(|source| match source {
+            StoredSource::Snapshot(id) => Source::Snapshot(id),
+            StoredSource::Volume(id) => Source::Volume(id),
+        }),
         growing_to_bytes: stored.growing_to_bytes,
         changing_to: stored.changing_to.as_ref().map(parameters).transpose()?,
     })
@@ -166,7 +190,9 @@ mod tests {
 
     const ID: &str = "3a6eb0790f39ac87-0badcafe-5f0c1b9e7d2a4c58b3e61a7f9d04c2e8";
     const READY: &str = include_str!("../../golden/format-1/record-changing.json");
-    const OTHERS: [&str; 7] = [
+    const OTHERS: [&str; 9] = [
+        include_str!("../../golden/format-1/record-snapshot.json"),
+        include_str!("../../golden/format-1/record-filling.json"),
         include_str!("../../golden/format-1/record-sealed.json"),
         include_str!("../../golden/format-1/record-incoming.json"),
         include_str!("../../golden/format-1/record-superseded.json"),

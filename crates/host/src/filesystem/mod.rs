@@ -134,6 +134,23 @@ pub fn halt(mount: &DetachedMount, how: Halt) -> Result<()> {
     })
 }
 
+/// `false` if it was frozen already.
+pub fn freeze(mount: &DetachedMount) -> Result<bool> {
+    mount.with_root("freeze", |root| {
+        Ok(unless(&[Errno::BUSY], sys::request(root, Request::Freeze))?.is_some())
+    })
+}
+
+/// For one that is mounted only in other namespaces, or nowhere any more.
+pub fn thaw_unseen(device: &BlockDevice) -> Result<()> {
+    let Some(Superblock { filesystem, .. }) = probe(device)? else { return Ok(()) };
+    halt(&DetachedMount::of_device(device, filesystem, &[])?, Halt::Thaw)
+}
+
+pub fn sync(mount: &DetachedMount) -> Result<()> {
+    mount.with_root("sync the filesystem of", |root| Ok(rustix::fs::syncfs(root)?))
+}
+
 /// Gives a filesystem's root its owner and mode, durably.
 pub fn set_root(mount: &DetachedMount, wanted: Root) -> Result<()> {
     mount.with_root("prepare the root directory of", |root| {

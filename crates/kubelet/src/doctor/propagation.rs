@@ -1,15 +1,14 @@
 //! Whether the drivers' mounts reach the Pods.
 
 use std::collections::{BTreeMap, HashMap};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use holdfast_cluster::peer::Finding;
-use holdfast_host::DeviceNumber;
 use holdfast_host::mount_table::{Index, Mount};
 use holdfast_host::processes;
 
 use crate::directories::GLOBAL;
-use crate::reconstruction::Volume;
+use crate::reconstruction::{Volume, place_of};
 use crate::scene::Scene;
 
 const SERVICES: [&str; 5] = ["kubelet", "containerd", "crio", "dockerd", "k3s-agent"];
@@ -97,11 +96,6 @@ pub fn of_services(
         }
     }
     findings
-}
-
-/// Where `path`, which lies in `mount`, is in its filesystem.
-fn place_of(mount: &Mount, path: &Path) -> Option<(DeviceNumber, PathBuf)> {
-    Some((mount.device, mount.root.join(path.strip_prefix(&mount.path).ok()?)))
 }
 
 /// The containers that were given a bare mount point for a volume.

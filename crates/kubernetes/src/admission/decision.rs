@@ -27,6 +27,8 @@ pub enum Need {
     NotAccepted,
     /// Its data is on the nodes that these terms match, and stays there.
     Durable(Vec<Term>),
+    /// It is yet to be made from a source in this pool, which is quickest on the same node.
+    Near(Uuid),
     Movable {
         owner: Uuid,
         is_in_use: bool,
@@ -71,9 +73,11 @@ pub fn decide(
     needs.sort_by_key(|(claim, _)| claim);
     let (mut places, mut owners, mut pins, mut refusers) =
         (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+    let mut sources = Vec::new();
     for (claim, need) in needs {
         match need {
             Need::Nothing => {}
+            Need::Near(pool) => sources.push(with_label(&pool_key(*pool))),
             Need::Missing => return Err(Denial::Missing(claim.clone())),
             Need::NotAccepted => return Err(Denial::NotAccepted(claim.clone())),
             Need::Durable(terms) => places.push((claim.as_str(), terms.clone())),
@@ -122,15 +126,13 @@ pub fn decide(
                 match_fields: None,
             }]]);
         }
+    }
+    for preference in owners.into_iter().chain(sources).filter(|_| node_name.is_none()) {
         let preferred =
             affinity.preferred_during_scheduling_ignored_during_execution.get_or_insert_default();
-        for term in owners
-            .into_iter()
-            .map(|preference| PreferredSchedulingTerm { preference, weight: OWNER_WEIGHT })
-        {
-            if !preferred.contains(&term) {
-                preferred.push(term);
-            }
+        let term = PreferredSchedulingTerm { preference, weight: OWNER_WEIGHT };
+        if !preferred.contains(&term) {
+            preferred.push(term);
         }
     }
     affinity.required_during_scheduling_ignored_during_execution =

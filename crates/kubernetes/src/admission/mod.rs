@@ -120,10 +120,18 @@ impl Admission {
         if claims.len() > MOST_CLAIMS {
             return Ok(Verdict::Allow);
         }
-        let needs = try_join_all(claims.into_iter().map(|(name, is_ephemeral)| async move {
+        let mut needs = try_join_all(claims.into_iter().map(|(name, is_ephemeral)| async move {
             self.need_of(namespace, &name, is_ephemeral).await.map(|need| (name, need))
         }))
         .await?;
+        for volume in spec.volumes.iter().flatten().take(MOST_CLAIMS) {
+            let template =
+                volume.ephemeral.as_ref().and_then(|source| source.volume_claim_template.as_ref());
+            needs.push((
+                volume.name.clone(),
+                self.near_source(namespace, template.map(|template| &template.spec)).await,
+            ));
+        }
         self.nodes.filled().await;
         let given = spec
             .affinity

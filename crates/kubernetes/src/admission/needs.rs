@@ -4,7 +4,9 @@
 use holdfast_csi::DRIVER_NAME;
 use holdfast_csi::owner::FIRST_POOL_KEY;
 use holdfast_csi::topology::pool_key;
-use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim, Pod};
+use k8s_openapi::api::core::v1::{
+    PersistentVolume, PersistentVolumeClaim, PersistentVolumeClaimSpec, Pod,
+};
 use k8s_openapi::api::storage::v1::StorageClass;
 use kube::api::ListParams;
 use kube::{Api, ResourceExt};
@@ -45,7 +47,7 @@ impl Admission {
             return Ok(if !is_ephemeral && self.lacks_acceptance(&claim).await? {
                 Need::NotAccepted
             } else {
-                Need::Nothing
+                self.near_source(namespace, claim.spec.as_ref()).await
             });
         };
         let object = Api::<PersistentVolume>::all(self.client.clone()).get_opt(volume).await?;
@@ -72,6 +74,17 @@ impl Admission {
             .or_else(topology)
             .or(ours.tenure.map(|tenure| of_pool(tenure.ownership.pool)));
         Ok(place.map_or(Need::Nothing, Need::Durable))
+    }
+
+    /// It is only a preference, so a source that cannot be read is no reason to wait.
+    pub(super) async fn near_source(
+        &self,
+        namespace: &str,
+        spec: Option<&PersistentVolumeClaimSpec>,
+    ) -> Need {
+        let Some(spec) = spec else { return Need::Nothing };
+        let found = crate::sources::find(&self.client, namespace, spec).await;
+        found.ok().flatten().map_or(Need::Nothing, |found| Need::Near(found.pool()))
     }
 
     /// By a Pod that is not ending, on the owner's node, unless that is being drained.

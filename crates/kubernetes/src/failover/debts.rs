@@ -1,4 +1,4 @@
-//! The volumes that were deleted while a node that may have a copy was away. When it returns,
+//! The volumes and snapshots that were deleted while a node that may have a copy was away. When it returns,
 //! this is what tells such a copy from a volume whose PV was lost.
 
 use std::collections::BTreeMap;

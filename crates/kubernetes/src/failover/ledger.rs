@@ -169,6 +169,7 @@ impl Entry for VolumeEntry {
             tenure::parameters(&self.volume).unwrap_or_default().to_text().into_iter().chain(names);
         let request = CreateRequest {
             name: self.volume.name_any(),
+            source: None,
             size: SizeRange { required: quantity::storage(spec.capacity.as_ref()), limit: None },
             access: if spec.volume_mode.as_deref() == Some("Block") {
                 WantedAccess::Block

@@ -12,6 +12,7 @@ mod orphans;
 mod provision;
 mod queue;
 mod reclaim;
+mod snapshots;
 mod triggers;
 
 use std::convert::Infallible;
@@ -32,6 +33,7 @@ use crate::events::Events;
 use crate::facts::{Attributes, Claim, Class, Node, Volume, WaitingPod};
 use crate::failover::tenure::Tenure;
 use crate::memory::{Memory, Stopwatches};
+use crate::sources::Wanted;
 use crate::watch::Cache;
 
 /// Longer than an upgrade of an agent takes.
@@ -53,6 +55,9 @@ struct Caches {
     nodes: Cache<Node>,
     pods: Cache<WaitingPod>,
     offers: Cache<capacity::Offer>,
+    contents: Cache<snapshots::Task>,
+    /// Those that have the finalizer that keeps them for a restore.
+    kept_snapshots: Cache<()>,
 }
 
 #[derive(Default)]
@@ -68,6 +73,9 @@ struct Queues {
     /// Its one key stands for all nodes.
     owners: Queue,
     lost: Queue,
+    contents: Queue,
+    kept_claims: Queue,
+    kept_snapshots: Queue,
 }
 
 struct Loops<'a> {
@@ -113,7 +121,7 @@ pub async fn run(controller: &Controller, clients: &Clients, events: &Events) ->
 
 impl Loops<'_> {
     async fn work(&self) -> Infallible {
-        let Caches { claims, volumes, classes, attributes, nodes, pods, offers } = &self.caches;
+        let Caches { claims, volumes, classes, attributes, nodes, pods, offers, .. } = &self.caches;
         tokio::join!(
             claims.filled(),
             volumes.filled(),
@@ -135,6 +143,9 @@ impl Loops<'_> {
             orphans,
             owners,
             lost,
+            contents,
+            kept_claims,
+            kept_snapshots,
         } = &self.queues;
         select_all([
             provision.run("provision", async |claim| self.provision(claim).await).boxed_local(),
@@ -146,6 +157,18 @@ impl Loops<'_> {
             labels.run("labels", async |node| self.correct_labels(node).await).boxed_local(),
             owners.run("owners", async |_| Ok(self.find_silent_owners())).boxed_local(),
             lost.run("lost", async |volume| self.attend_to_silent_owner(volume).await)
+                .boxed_local(),
+            contents
+                .run("snapshot", async |content| self.attend_to_content(content).await)
+                .boxed_local(),
+            kept_claims
+                .run("release", async |key| self.release_source(key, Wanted::Claim).await)
+                .boxed_local(),
+            kept_snapshots
+                .run("release", async |key| {
+                    self.caches.contents.filled().await;
+                    self.release_source(key, Wanted::Snapshot).await
+                })
                 .boxed_local(),
             orphans.run("orphans", async |node| self.sweep(node).await).boxed_local(),
         ])

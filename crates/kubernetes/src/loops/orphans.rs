@@ -11,6 +11,9 @@ use std::time::Duration;
 use holdfast_cluster::Member;
 use holdfast_cluster::peer::VolumeReport;
 
+use k8s_openapi::api::core::v1::PersistentVolumeClaim;
+use kube::ResourceExt;
+
 use super::Loops;
 use super::provision::volume_name;
 use super::queue::Next;
@@ -18,6 +21,7 @@ use crate::error::Result;
 use crate::events;
 use crate::facts::{Volume, named};
 use crate::failover::debts;
+use crate::names::SELECTED_NODE;
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 const SHORTEST_PAUSE: Duration = Duration::from_secs(2);
@@ -82,7 +86,23 @@ impl Loops<'_> {
             });
         }
         self.note_kept(node, kept);
+        outcome = outcome.and(self.delete_abandoned_snapshots(&member).await);
         outcome.map(|()| Next::After(grace.clamp(SHORTEST_PAUSE, LONGEST_PAUSE)))
+    }
+
+    async fn delete_abandoned_snapshots(&self, member: &Member) -> Result<()> {
+        let listed = member
+            .answer(member.csi().list_snapshots(holdfast_csi::v1::ListSnapshotsRequest::default()))
+            .await?;
+        if !listed.entries.is_empty() {
+            let debts = debts::read(self.client).await?;
+            let ids =
+                listed.entries.into_iter().filter_map(|entry| Some(entry.snapshot?.snapshot_id));
+            for id in ids.filter(|id| debts.contains_key(id)) {
+                member.delete_snapshot(&id).await?;
+            }
+        }
+        Ok(())
     }
 
     /// A read that fails ends this with an error: it does not say that anything is gone.
@@ -92,6 +112,14 @@ impl Loops<'_> {
         let claim = self.read_claim(&key).await?.filter(|claim| volume_name(claim) == volume.name);
         let object = self.volume_api().get_opt(&volume.name).await?;
         if object.as_ref().and_then(Volume::of).is_some_and(|object| object.handle == volume.id) {
+            return Ok(());
+        }
+        // It may wait for the copy of another of its Pod's volumes, and copying it again takes long.
+        let is_awaited = |claim: &PersistentVolumeClaim| {
+            claim.annotations().get(SELECTED_NODE) == Some(&member.node)
+                && claim.spec.as_ref().is_some_and(|spec| named(&spec.volume_name).is_none())
+        };
+        if object.is_none() && claim.as_ref().is_some_and(is_awaited) {
             return Ok(());
         }
         // A claim that still waits may need this very room, for a new volume.

@@ -7,18 +7,31 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use holdfast_csi::topology::pool_key;
 use kube::runtime::watcher::Config;
-use kube::{Api, Client};
+use kube::{Api, Client, ResourceExt};
 
 use super::capacity::Offer;
+use super::snapshots::Task;
 use super::{Caches, Forever, Loops, reclaim};
 use crate::facts::{Attributes, Claim, Class, Node, Volume, WaitingPod};
+use crate::snapshot_api::VolumeSnapshot;
+use crate::sources::KEEPS_SNAPSHOT;
 
 /// Time for the scheduler to place a Pod, before its wait needs explaining.
 const EXPLAIN_AFTER: Duration = Duration::from_secs(2);
 
 impl Loops<'_> {
     pub(super) fn triggers(&self, client: &Client) -> Vec<Forever<'_>> {
-        let Caches { claims, volumes, classes, attributes, nodes, pods, offers } = &self.caches;
+        let Caches {
+            claims,
+            volumes,
+            classes,
+            attributes,
+            nodes,
+            pods,
+            offers,
+            contents,
+            kept_snapshots,
+        } = &self.caches;
         let (all, client) = (Config::default, || client.clone());
         let on_claim = |key: &str, claim: &Claim| self.wake_claim(key, claim);
         let on_volume = |name: &str, volume: &Volume| {
@@ -48,6 +61,15 @@ impl Loops<'_> {
             pod.claims.iter().for_each(|claim| self.queues.explain.add_after(claim, EXPLAIN_AFTER));
         };
         let on_offer = |_: &str, offer: &Offer| self.queues.capacity.add(&offer.node);
+        let on_content = |name: &str, task: &Task| {
+            if *task != Task::Nothing {
+                self.queues.contents.add(name);
+            }
+        };
+        let is_kept = |snapshot: VolumeSnapshot| {
+            snapshot.finalizers().iter().any(|own| own == KEEPS_SNAPSHOT).then_some(())
+        };
+        let on_kept = |key: &str, (): &()| self.queues.kept_snapshots.add(key);
         let waiting = all().fields(WaitingPod::SELECTOR);
         let offered = all().labels(Offer::SELECTOR);
         vec![
@@ -64,6 +86,10 @@ impl Loops<'_> {
             offers
                 .follow(Api::default_namespaced(client()), offered, Offer::of, on_offer)
                 .boxed_local(),
+            contents
+                .follow(Api::all(client()), all(), |content| Task::of(&content), on_content)
+                .boxed_local(),
+            kept_snapshots.follow(Api::all(client()), all(), is_kept, on_kept).boxed_local(),
             self.follow_agents().boxed_local(),
         ]
     }
@@ -79,8 +105,11 @@ impl Loops<'_> {
                 self.queues.provision.add(key);
                 self.queues.explain.add_after(key, EXPLAIN_AFTER);
             }
-            Claim::Changing { volume, growth, wanted_class } => {
+            Claim::Changing { volume, growth, wanted_class, is_kept } => {
                 let is_ours = self.caches.volumes.get(volume).is_some();
+                if is_ours && *is_kept {
+                    self.queues.kept_claims.add(key);
+                }
                 if is_ours && growth.is_some() {
                     self.queues.expand.add(key);
                 }

@@ -198,6 +198,14 @@ impl Nomad {
         Ok(found.and_then(|claims| claims.allocations).unwrap_or_default())
     }
 
+    pub async fn claimants_of(&self, id: holdfast_engine::VolumeId) -> Result<Vec<Allocation>> {
+        let mut all = Vec::new();
+        for volume in self.volumes_of(id).await? {
+            all.extend(self.claimants(&volume).await?);
+        }
+        Ok(all)
+    }
+
     /// In Holdfast's own namespace.
     pub async fn register_and_deregister(&self, plugin: &str, id: &str) -> Result<()> {
         let path = format!("/v1/volume/csi/{id}");

@@ -1,6 +1,7 @@
 //! A pool in a directory: each volume is a file, shown through a direct-I/O loop device.
 
 pub(crate) mod finding;
+mod sharing;
 mod space;
 
 use std::path::{Path, PathBuf};
@@ -16,8 +17,8 @@ use self::space::Space;
 use crate::devices::{self, volume_slots};
 use crate::identity::IDENTITY_FILE;
 use crate::{
-    Capacity, Pool, PoolError, PoolSpec, Provisioning, Records, Result, Shape, Storage, Unsuitable,
-    VolumeId,
+    Capacity, Pool, PoolError, PoolSpec, Provisioning, Records, Result, Shape, Stillness, Storage,
+    Unsuitable, VolumeId,
 };
 
 const THICK_DIRECTORY: &str = "thick";
@@ -278,15 +279,37 @@ impl Pool for FilePool {
             files::remove_file(&file.path)?;
         }
         self.sync_image_directories()?;
+        self.unmark(id)?;
         self.records.keep_spare();
         Ok(())
     }
 
+    fn can_share(&self, _: VolumeId, _: Option<Shape>) -> Result<bool> {
+        Ok(holdfast_host::reflink::is_supported_in(self.directory())?)
+    }
+
+    fn share(
+        &self,
+        source: VolumeId,
+        new: VolumeId,
+        volume: Option<(u64, Shape)>,
+        stillness: &dyn Stillness,
+    ) -> Result<u64> {
+        self.reflink(source, new, volume, stillness)
+    }
+
+    fn allocate_snapshot(&self, source: VolumeId, new: VolumeId) -> Result<()> {
+        self.allocate_like(source, new)
+    }
+
     fn rename(&self, id: VolumeId, new: VolumeId) -> Result<()> {
+        if self.is_marked(id)? {
+            self.mark(new)?;
+        }
         if let Some(file) = self.find(id)? {
             files::rename(&file.path, &image_path(self.directory(), new, file.provisioning))?;
         }
-        self.sync_image_directories()
+        self.sync_image_directories().and_then(|()| self.unmark(id))
     }
 
     fn erase(&self, id: VolumeId) -> Result<()> {

@@ -1,7 +1,8 @@
 //! Who may have how much of the filesystem under a file pool.
 //!
 //! Thick volumes take their space at once, so the filesystem's own count covers them. Thin
-//! volumes have a claim on space that they have not written yet. Pools that share a
+//! volumes have a claim on space that they have not written yet, and reflinks on what they
+//! share. Pools that share a
 //! filesystem honour each other's claims.
 
 use std::path::Path;
@@ -9,7 +10,7 @@ use std::path::Path;
 use holdfast_host::files::{self, Lasting, Usage};
 use holdfast_host::{Lock, image};
 
-use super::{THIN_DIRECTORY, image_ids, image_path};
+use super::{THIN_DIRECTORY, image_ids, image_path, sharing};
 use crate::records::PoolLock;
 use crate::{Capacity, Location, PoolError, PoolSpec, Provisioning, Result, identity};
 
@@ -62,7 +63,8 @@ impl<'a> Space<'a> {
 
     pub fn capacity(&self) -> Result<Capacity> {
         // Claims first: a write in between is then counted twice, not missed.
-        let claimed = self.claimed(|directory| Ok(thin_volumes(directory)?.unwritten_bytes))?;
+        let claimed = self
+            .claimed(|directory| Ok(thin_volumes(directory)?.unwritten_bytes), sharing::claimed)?;
         let usage = files::usage(self.directory)?;
         let room = self.room(&usage, claimed).unwrap_or(0);
         Ok(Capacity {
@@ -86,7 +88,7 @@ impl<'a> Space<'a> {
             Provisioning::Thin => self.own.overcommit.backing(bytes),
         };
         let surely_fits = self
-            .room(&files::usage(directory)?, self.claimed(thin_bound)?)
+            .room(&files::usage(directory)?, self.claimed(thin_bound, sharing::claimed_at_most)?)
             .is_some_and(|room| room >= cost);
         if !surely_fits {
             self.check(bytes, provisioning)?;
@@ -112,9 +114,15 @@ impl<'a> Space<'a> {
         Ok(())
     }
 
-    fn claimed(&self, unwritten: impl Fn(&Path) -> Result<u64>) -> Result<u64> {
+    fn claimed(
+        &self,
+        unwritten: impl Fn(&Path) -> Result<u64>,
+        shared: fn(&Path) -> Result<u64>,
+    ) -> Result<u64> {
         self.sharers.iter().try_fold(0, |sum: u64, (spec, directory)| {
-            Ok(sum.saturating_add(spec.overcommit.backing(unwritten(directory)?)))
+            Ok(sum
+                .saturating_add(spec.overcommit.backing(unwritten(directory)?))
+                .saturating_add(shared(directory)?))
         })
     }
 

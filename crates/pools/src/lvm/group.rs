@@ -231,7 +231,7 @@ impl Group {
         let Placement { disks, extents, .. } = placement.clone();
         layout.volumes.insert(
             name.to_owned(),
-            Logical { size_bytes: layout.bytes(extents), is_thin: false, disks },
+            Logical { size_bytes: layout.bytes(extents), is_thin: false, has_origin: false, disks },
         );
         self.adopt(layout)
     }
@@ -249,7 +249,10 @@ impl Group {
         let mut layout = self.layout.clone();
         let disks =
             layout.volumes.get(names::THIN_POOL).map(|pool| pool.disks.clone()).unwrap_or_default();
-        layout.volumes.insert(name.to_owned(), Logical { size_bytes, is_thin: true, disks });
+        layout.volumes.insert(
+            name.to_owned(),
+            Logical { size_bytes, is_thin: true, has_origin: false, disks },
+        );
         self.adopt(layout)
     }
 

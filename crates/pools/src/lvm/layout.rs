@@ -39,6 +39,9 @@ pub(crate) struct Physical {
 pub(crate) struct Logical {
     pub size_bytes: u64,
     pub is_thin: bool,
+    /// It is one of LVM's snapshots.
+    #[serde(default)]
+    pub has_origin: bool,
     /// Positions among the group's disks.
     pub disks: Vec<usize>,
 }

@@ -8,6 +8,7 @@ pub(crate) mod names;
 mod placing;
 pub(crate) mod plan;
 mod report;
+mod snapshots;
 mod space;
 mod thin;
 mod wipe;
@@ -26,8 +27,8 @@ use self::group::Group;
 use self::layout::{Layout, Logical, Physical};
 use self::space::Space;
 use crate::{
-    Capacity, Pool, PoolError, PoolSpec, Provisioning, Records, Result, Shape, Storage, Unsuitable,
-    VolumeId, devices,
+    Capacity, Pool, PoolError, PoolSpec, Provisioning, Records, Result, Shape, Stillness, Storage,
+    Unsuitable, VolumeId, devices,
 };
 
 /// Notes on work that is under way.
@@ -255,6 +256,7 @@ impl Pool for LvmPool {
         self.attempt(|group| {
             let (volume, path) =
                 (self.require(&group.layout, id)?, group.path_of(&names::volume(id)));
+            snapshots::refuse_if_cut(&group.layout, id)?;
             let more = size_bytes.saturating_sub(volume.size_bytes);
             // Sizes are given whole, so that a layout that is out of date cannot make it grow twice.
             if more > 0 && volume.is_thin {
@@ -305,6 +307,7 @@ impl Pool for LvmPool {
         if !group.layout.volumes.contains_key(&name) {
             group.refresh()?;
         }
+        snapshots::end_cut(&mut group, id)?;
         let freed = match group.layout.volumes.get(&name) {
             None => Ok(()),
             Some(volume) if volume.is_thin || is_blank => group.remove(&name),
@@ -316,6 +319,33 @@ impl Pool for LvmPool {
             freed?;
         }
         Ok(files::remove_file(&self.unzeroed_mark(id))?)
+    }
+
+    fn can_share(&self, source: VolumeId, shape: Option<Shape>) -> Result<bool> {
+        let is_thin =
+            |shape: Shape| shape.provisioning == Provisioning::Thin && !shape.names_stripes();
+        Ok(self.require(&*self.layout()?, source)?.is_thin && shape.is_none_or(is_thin))
+    }
+
+    fn share(
+        &self,
+        source: VolumeId,
+        new: VolumeId,
+        volume: Option<(u64, Shape)>,
+        _: &dyn Stillness,
+    ) -> Result<u64> {
+        let (size_bytes, shape) = volume.unwrap_or_default();
+        self.snapshot_thin(source, new, size_bytes)?;
+        self.grow(new, size_bytes, size_bytes, shape)
+    }
+
+    fn allocate_snapshot(&self, source: VolumeId, new: VolumeId) -> Result<()> {
+        let size_bytes = self.require(&*self.layout()?, source)?.size_bytes;
+        self.allocate_thick(new, size_bytes, size_bytes, Shape::default())
+    }
+
+    fn cut(&self, source: VolumeId, reader: VolumeId) -> Result<BlockDevice> {
+        self.cut_thick(source, reader)
     }
 
     fn rename(&self, id: VolumeId, new: VolumeId) -> Result<()> {
@@ -357,14 +387,16 @@ impl Pool for LvmPool {
             if let Some(device) = mapping.device()? {
                 devices::views_of(id, &device)?.iter().try_for_each(LoopDevice::detach)?;
             }
-            devices::remove_mapping(&mapping)?;
+            if !snapshots::is_cut(&*self.layout()?, id) {
+                devices::remove_mapping(&mapping)?;
+            }
         }
         devices::remove_unattached(id)
     }
 
-    /// Whatever shows a logical volume holds its one device, which then cannot be removed.
-    fn refuse_foreign_devices(&self, _: VolumeId) -> Result<()> {
-        Ok(())
+    /// Whatever else shows a logical volume holds its one device, which then cannot be removed.
+    fn refuse_foreign_devices(&self, id: VolumeId) -> Result<()> {
+        snapshots::refuse_if_cut(&*self.layout()?, id)
     }
 
     fn tend(&self) -> Result<()> {

@@ -9,6 +9,8 @@ pub(crate) const THIN_POOL: &str = "holdfast-thin";
 const VOLUME_PREFIX: &str = "hf-";
 const WIPE_PREFIX: &str = "hf-wipe-";
 
+const CUT_PREFIX: &str = "hf-cut-";
+
 pub(crate) fn volume(id: VolumeId) -> String {
     format!("{VOLUME_PREFIX}{id}")
 }
@@ -26,8 +28,34 @@ pub(crate) fn is_to_wipe(name: &str) -> bool {
     name.strip_prefix(WIPE_PREFIX).and_then(VolumeId::parse).is_some()
 }
 
+/// Without its pool, since two whole ids would make too long a name.
+fn short(id: VolumeId) -> String {
+    id.to_string().rsplit_once('-').map(|(start, _)| start.to_owned()).unwrap_or_default()
+}
+
+pub(crate) fn cut(origin: VolumeId, reader: VolumeId) -> String {
+    format!("{CUT_PREFIX}{}-{}", short(origin), short(reader))
+}
+
+fn is_cut(name: &str) -> bool {
+    let ids = name.strip_prefix(CUT_PREFIX).unwrap_or_default();
+    ids.split('-').map(str::len).eq([16, 8, 16, 8])
+        && ids.bytes().all(|byte| byte == b'-' || byte.is_ascii_hexdigit())
+}
+
+pub(crate) fn is_cut_of(name: &str, origin: VolumeId) -> bool {
+    is_cut(name) && name.starts_with(&format!("{CUT_PREFIX}{}", short(origin)))
+}
+
+pub(crate) fn is_cut_for(name: &str, reader: VolumeId) -> bool {
+    is_cut(name) && name.ends_with(&short(reader))
+}
+
 pub(crate) fn is_ours(name: &str) -> bool {
-    [RECORDS, NEW_RECORDS, THIN_POOL].contains(&name) || id_of(name).is_some() || is_to_wipe(name)
+    [RECORDS, NEW_RECORDS, THIN_POOL].contains(&name)
+        || id_of(name).is_some()
+        || is_to_wipe(name)
+        || is_cut(name)
 }
 
 /// Device-mapper's name for a logical volume.

@@ -13,7 +13,7 @@ use crate::{PoolError, Result};
 const COLUMNS: [(&str, &str); 5] = [
     ("vg", "vg_name,vg_uuid,vg_extent_size"),
     ("pv", "pv_uuid,pv_name,pv_missing,pv_allocatable,pv_in_use,pv_pe_count,pv_pe_alloc_count"),
-    ("lv", "lv_uuid,lv_name,lv_size"),
+    ("lv", "lv_uuid,lv_name,lv_size,origin"),
     ("seg", "lv_uuid,segtype"),
     ("pvseg", "pv_uuid,lv_uuid"),
 ];
@@ -109,6 +109,7 @@ fn layout(group: &Row, section: &Section) -> Result<Layout> {
         let volume = Logical {
             size_bytes: number(row, "lv_size")?,
             is_thin: thin.contains(uuid),
+            has_origin: !text_of(row, "origin").is_empty(),
             disks: places.remove(uuid).into_iter().flatten().collect(),
         };
         all.insert(name, volume);

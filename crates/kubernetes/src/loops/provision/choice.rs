@@ -114,6 +114,10 @@ impl Loops<'_> {
                 *verdict = Err(Misfit::Obstacle(why));
             }
         }
+        let source = self.source_of(order).await.ok().flatten();
+        let near = source
+            .and_then(|found| self.directory.holder_of_pool(found.pool()).ok())
+            .map(|member| member.node);
         let sent_to = |node: &String| sent.get(node).unwrap_or(0);
         let fitting =
             verdicts.iter().filter_map(|(node, verdict)| Some((node, *verdict.as_ref().ok()?)));
@@ -123,7 +127,7 @@ impl Loops<'_> {
                 .nodes
                 .get(node)
                 .is_some_and(|node| !node.is_tainted && !node.is_cordoned);
-            (is_open, room.saturating_sub(sent_to(node)))
+            (is_open, near.as_ref() == Some(node), room.saturating_sub(sent_to(node)))
         });
         let Some((node, _)) = best else {
             self.events.warning(claim, FAILED, fits_nowhere(&[order], &verdicts));

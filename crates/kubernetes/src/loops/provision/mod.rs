@@ -5,11 +5,12 @@
 
 mod choice;
 mod group;
+mod lending;
 mod order;
 
 use std::time::Duration;
 
-use futures_util::future::join_all;
+use futures_util::future::{join_all, try_join_all};
 use holdfast_cluster::Member;
 use holdfast_csi::v1::Volume;
 use holdfast_engine::VolumeId;
@@ -27,6 +28,7 @@ use crate::memory::Memory;
 
 const FAILED: &str = "ProvisioningFailed";
 const AGENT_RETRY: Duration = Duration::from_secs(1);
+const REPORT_PROGRESS_EVERY: Duration = Duration::from_secs(15);
 /// Time for a new PV to reach the cache.
 const CACHE_LAG: Duration = Duration::from_secs(30);
 
@@ -35,6 +37,8 @@ pub struct State {
     groups: group::State,
     choices: choice::State,
     just_stored: Memory<String, ()>,
+    /// The claims whose progress has just been told.
+    reported: Memory<String, ()>,
 }
 
 impl Loops<'_> {
@@ -83,6 +87,17 @@ impl Loops<'_> {
                 Err(Error::Agent(status)) if status.code() == Code::ResourceExhausted => {
                     status.message().to_owned()
                 }
+                Err(Error::Agent(status)) if status.code() == Code::Aborted => {
+                    if self.provisioning.reported.get(&key.to_owned()).is_none() {
+                        self.provisioning.reported.keep(key.to_owned(), (), REPORT_PROGRESS_EVERY);
+                        self.events.normal(
+                            &order.claim,
+                            "Provisioning",
+                            format!("on {node}: {}", status.message()),
+                        );
+                    }
+                    return Ok(Next::After(AGENT_RETRY));
+                }
                 Err(error) => {
                     self.events.warning(&order.claim, FAILED, &error);
                     let is_hopeless = matches!(&error, Error::Agent(status) if status.code() == Code::InvalidArgument);
@@ -99,8 +114,9 @@ impl Loops<'_> {
             return Err(tonic::Status::resource_exhausted(why).into());
         }
         let orders = &group.selected;
-        let volumes =
-            member.reserve(orders.iter().map(|order| order.request.clone()).collect()).await?;
+        let requests =
+            try_join_all(orders.iter().map(|order| self.request_for(order, member))).await?;
+        let volumes = member.reserve(requests).await?;
         // A PV for another node's volume would let this claim mount it, and delete it.
         let is_its_own = |volume: &Volume| {
             VolumeId::parse(&volume.volume_id).is_some_and(|id| {

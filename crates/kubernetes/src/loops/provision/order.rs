@@ -20,6 +20,7 @@ use crate::facts::{Attributes, Class, named};
 use crate::failover::tenure::PARAMETERS;
 use crate::names::{FINALIZER, PROVISIONED_BY, SELECTED_NODE};
 use crate::quantity;
+use crate::sources::Wanted;
 
 /// Of the volume and of its PV.
 pub fn volume_name(claim: &PersistentVolumeClaim) -> String {
@@ -137,7 +138,8 @@ impl Order {
                 "csi": {
                     "driver": DRIVER_NAME,
                     "volumeHandle": volume.volume_id,
-                    "fsType": (self.access != Access::Block).then(|| self.access.name()),
+                    // One that has a source has the source's filesystem.
+                    "fsType": (self.access != Access::Block && volume.content_source.is_none()).then(|| self.access.name()),
                     "volumeAttributes": attributes,
                 },
                 "nodeAffinity": (!self.is_movable).then(|| json!({"required": {"nodeSelectorTerms": terms}})),
@@ -148,19 +150,10 @@ impl Order {
 
 fn refuse_unsupported(spec: &PersistentVolumeClaimSpec) -> Result<(), Unfit> {
     let invalid = |why: &str| Err(Unfit::Invalid(why.to_owned()));
-    let source = spec.data_source.as_ref().map(|source| source.kind.as_str());
-    match source.or(spec.data_source_ref.as_ref().map(|source| source.kind.as_str())) {
-        Some("PersistentVolumeClaim" | "VolumeSnapshot") => {
-            return invalid(
-                "a volume cannot be made from another or from a snapshot; remove dataSource",
-            );
-        }
-        Some(kind) => {
-            return Err(Unfit::Populated(format!(
-                "waiting for the populator of {kind} to fill a volume"
-            )));
-        }
-        None => {}
+    if let Some(Wanted::Other(kind)) = Wanted::by(spec).map_err(Unfit::Invalid)? {
+        return Err(Unfit::Populated(format!(
+            "waiting for the populator of {kind} to fill a volume"
+        )));
     }
     if spec.selector.is_some() {
         return invalid(

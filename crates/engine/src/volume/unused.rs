@@ -14,7 +14,7 @@ const LEAST_BYTES: u64 = 1 << 20;
 
 impl Volume<'_> {
     /// In order. It is empty unless the filesystem is known to be sound and cleanly unmounted.
-    pub(super) fn unused_ranges(&self) -> Result<Vec<Range<u64>>> {
+    pub(crate) fn unused_ranges(&self) -> Result<Vec<Range<u64>>> {
         let (Access::Filesystem(kind), Contents::Filesystem { .. }, false) =
             (self.record.access, self.record.contents, self.is_a_file())
         else {
@@ -26,39 +26,16 @@ impl Volume<'_> {
         {
             return Ok(Vec::new());
         }
-        // On a read-only device nothing can change a sealed volume, and the kernel refuses a
+        // On a read-only device nothing can change the source of a copy, and the kernel refuses a
         // filesystem whose log has yet to be replayed: its map would be out of date.
         let view = devices::read_only_view(self.id(), &device, self.record.sector_bytes)?;
         let read_only = [FilesystemOption { key: "ro".into(), value: None }];
-        let free = DetachedMount::of_device(&view, kind, &read_only)
+        let free = DetachedMount::of_device(&view, kind, &self.with_own_options(&read_only))
             .and_then(|mount| filesystem::free_ranges(&mount, LEAST_BYTES));
         devices::views_of(self.id(), &device)?.iter().try_for_each(|view| view.detach())?;
         Ok(free.unwrap_or_else(|error| {
             tracing::info!(volume = %self.id(), %error, "its free space is unknown, so all of it is read");
             Vec::new()
         }))
-    }
-}
-
-/// What is left of `whole` without the `unused` ranges.
-pub(super) fn used_ranges(whole: Range<u64>, unused: &[Range<u64>]) -> Vec<Range<u64>> {
-    let (mut used, mut start) = (Vec::new(), whole.start);
-    for gap in unused.iter().chain([&(whole.end..whole.end)]) {
-        used.extend(Some(start..gap.start.min(whole.end)).filter(|range| !range.is_empty()));
-        start = start.max(gap.end);
-    }
-    used
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_what_is_unused_is_left_out() {
-        let unused = [0..2, 4..6, 6..7, 9..20];
-        assert_eq!(used_ranges(0..12, &unused), [2..4, 7..9]);
-        assert_eq!(used_ranges(5..8, &unused), vec![7..8; 1]);
-        assert_eq!(used_ranges(3..30, &unused), [3..4, 7..9, 20..30]);
     }
 }

@@ -1,0 +1,103 @@
+//! The Controller service's calls about snapshots.
+
+use holdfast_engine::text::excerpt;
+use holdfast_engine::{Caller, Error, Record, Source, State, VolumeId};
+
+use crate::codes::{Failure, Result};
+use crate::responses::{self, signed};
+use crate::v1::*;
+use crate::{Plugin, page_size, requests};
+
+fn snapshot(record: &Record) -> Snapshot {
+    Snapshot {
+        size_bytes: signed(record.size_bytes),
+        snapshot_id: record.id.to_string(),
+        source_volume_id: record.source.map(|source| source.id().to_string()).unwrap_or_default(),
+        creation_time: Some(record.created_at.into()),
+        ready_to_use: true,
+        group_snapshot_id: String::new(),
+    }
+}
+
+impl Plugin {
+    pub(crate) fn create_snapshot(
+        &self,
+        request: &CreateSnapshotRequest,
+        _: Caller,
+    ) -> Result<CreateSnapshotResponse> {
+        let name = requests::required("name", &request.name)?;
+        requests::required("source_volume_id", &request.source_volume_id)?;
+        if let Some(key) = request
+            .parameters
+            .keys()
+            .find(|key| !key.trim().to_lowercase().starts_with("csi.storage.k8s.io/"))
+        {
+            return Err(Failure::invalid(format!(
+                "a snapshot takes no parameters; remove {:?}",
+                excerpt(key)
+            )));
+        }
+        let Some(source) = VolumeId::parse(&request.source_volume_id) else {
+            return Err(Error::NotFound(excerpt(&request.source_volume_id)).into());
+        };
+        let id = self.engine.snapshot(source, name, &|_, _| {})?.record().id;
+        // As it is stored, so that a repeat gives the very same time.
+        Ok(CreateSnapshotResponse {
+            snapshot: self.engine.snapshot_status(id)?.record.as_ref().map(snapshot),
+        })
+    }
+
+    pub(crate) fn delete_snapshot(
+        &self,
+        request: &DeleteSnapshotRequest,
+        _: Caller,
+    ) -> Result<DeleteSnapshotResponse> {
+        if let Some(id) = VolumeId::parse(requests::required("snapshot_id", &request.snapshot_id)?)
+        {
+            self.engine.delete_snapshot(id)?;
+        }
+        Ok(DeleteSnapshotResponse {})
+    }
+
+    pub(crate) fn get_snapshot(
+        &self,
+        request: &GetSnapshotRequest,
+        _: Caller,
+    ) -> Result<GetSnapshotResponse> {
+        let text = requests::required("snapshot_id", &request.snapshot_id)?;
+        let missing = || Error::NoSnapshot(excerpt(text));
+        let status = self.engine.snapshot_status(VolumeId::parse(text).ok_or_else(missing)?)?;
+        let record =
+            status.record.filter(|record| record.state == State::Ready).ok_or_else(missing)?;
+        Ok(GetSnapshotResponse { snapshot: Some(snapshot(&record)) })
+    }
+
+    pub(crate) fn list_snapshots(
+        &self,
+        request: &ListSnapshotsRequest,
+        _: Caller,
+    ) -> Result<ListSnapshotsResponse> {
+        let (most, after) = (
+            page_size(request.max_entries).map_err(Failure::Request)?,
+            requests::page_start(&request.starting_token)?,
+        );
+        let is = |wanted: &str, id: Option<VolumeId>| {
+            wanted.is_empty() || VolumeId::parse(wanted).is_some_and(|wanted| Some(wanted) == id)
+        };
+        let mut listing = self.engine.list_snapshots(after, most, |record| {
+            record.state == State::Ready
+                && is(&request.snapshot_id, Some(record.id))
+                && is(&request.source_volume_id, record.source.map(Source::id))
+        })?;
+        if let Some(failure) = listing.failures.pop() {
+            return Err(failure.into());
+        }
+        let entries = listing.volumes.iter().map(|status| list_snapshots_response::Entry {
+            snapshot: status.record.as_ref().map(snapshot),
+        });
+        Ok(ListSnapshotsResponse {
+            entries: entries.collect(),
+            next_token: responses::next_token(&listing),
+        })
+    }
+}

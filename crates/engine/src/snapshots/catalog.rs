@@ -1,0 +1,159 @@
+//! Taking, finding and deleting snapshots.
+
+use std::time::SystemTime;
+
+use holdfast_pools::{NameKey, VolumeId};
+
+use super::{Progress, Source};
+use crate::catalog::{read_record, unavailable};
+use crate::volume::Volume;
+use crate::{Created, Engine, Error, Listing, Record, Result, State, VolumeStatus, text};
+
+/// No volume's name has that character.
+fn key_of(name: &str) -> NameKey {
+    NameKey::of(&format!("\0{name}"))
+}
+
+impl Engine {
+    /// In the source's pool, once for each name. It has all that was written before the call.
+    pub fn snapshot(&self, source: VolumeId, name: &str, progress: Progress) -> Result<Created> {
+        text::check_volume_name(name)?;
+        self.with_room(|| {
+            let open = self.pools.open();
+            self.refuse_if_filling(&open, key_of(name))?;
+            let mut name_lock = self.lock_name(&open, key_of(name))?;
+            for id in self.snapshots_named(name)? {
+                let mut earlier = self.load(name_lock.take(&*self.pool_of(id)?, id)?)?;
+                match (&earlier.record.state, earlier.record.source) {
+                    (State::Ready, Some(of)) if of.id() == source => {
+                        return earlier.storage().map(|_| Created::Already(earlier.record));
+                    }
+                    (State::Ready, _) => return Err(Error::SnapshotExists(text::excerpt(name))),
+                    _ => earlier.finish_removal()?,
+                }
+                name_lock.give_back(earlier.locked);
+            }
+            let origin = self.hold_source(Source::Volume(source))?;
+            let record = origin.snapshot_record(name);
+            origin.pool().records().announce(record.id)?;
+            let locked = name_lock.take(origin.pool(), record.id)?;
+            let mut snapshot = Volume { locked, record, settings: &self.settings };
+            let take = || {
+                snapshot.begin_filling()?;
+                if origin.pool().can_share(source, None)? {
+                    snapshot.share_from(&origin, None)?;
+                    snapshot.record.created_at = SystemTime::now();
+                    return snapshot.become_ready().map(|()| None);
+                }
+                let feed = self.feed_from(origin)?;
+                snapshot.record.created_at = feed.taken_at;
+                snapshot.pool().allocate_snapshot(source, snapshot.id())?;
+                Ok(Some(feed))
+            };
+            let taken = { take }();
+            match snapshot.undo_create_after(taken)? {
+                Some(feed) => self.fill(snapshot.wait_for(feed), progress).map(Created::New),
+                None => Ok(Created::New(snapshot.record)),
+            }
+        })
+    }
+
+    /// Locked, and not on disk yet. Nothing else may have the name.
+    pub(super) fn new_snapshot(&self, source: &Volume, name: &str) -> Result<Volume<'_>> {
+        let record = source.snapshot_record(name);
+        let locked = self.lock_in(source.locked.pool.clone(), record.id)?;
+        source.pool().records().announce(record.id)?;
+        Ok(Volume { locked, record, settings: &self.settings })
+    }
+
+    /// In any state. A record that cannot be read might be one.
+    fn snapshots_named(&self, name: &str) -> Result<Vec<VolumeId>> {
+        let mut found = Vec::new();
+        for pool in &self.pools.open().available {
+            for id in pool.records().ids(key_of(name))? {
+                found.extend(
+                    read_record(&**pool, id)?
+                        .filter(|record| record.is_snapshot && record.name == name)
+                        .map(|_| id),
+                );
+            }
+        }
+        Ok(found)
+    }
+
+    /// The snapshot that a person means by an id or a name.
+    pub fn resolve_snapshot(&self, id_or_name: &str) -> Result<VolumeId> {
+        let by_id = VolumeId::parse(id_or_name).filter(|id| self.snapshot_status(*id).is_ok());
+        match by_id {
+            Some(id) => Ok(id),
+            None => self.snapshots_named(id_or_name)?.pop().ok_or_else(|| {
+                self.pools
+                    .open()
+                    .failed
+                    .first()
+                    .map_or(Error::NoSnapshot(text::excerpt(id_or_name)), unavailable)
+            }),
+        }
+    }
+
+    pub fn snapshot_status(&self, id: VolumeId) -> Result<VolumeStatus> {
+        match self.any_status(id) {
+            Ok(status) if status.is_snapshot() => Ok(status),
+            Ok(_) | Err(Error::NotFound(_)) => Err(Error::NoSnapshot(id.to_string())),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// As [`Self::list`].
+    pub fn list_snapshots(
+        &self,
+        after: Option<VolumeId>,
+        most: usize,
+        wanted: impl Fn(&Record) -> bool,
+    ) -> Result<Listing> {
+        self.list_any(after, most, |status| {
+            status.is_snapshot() && status.record.as_ref().is_some_and(&wanted)
+        })
+    }
+
+    fn hold_if_snapshot(&self, id: VolumeId) -> Result<Option<Volume<'_>>> {
+        match self.hold_any(id) {
+            Err(Error::NotFound(_)) => Ok(None),
+            held => Ok(Some(held?).filter(|held| held.record.is_snapshot)),
+        }
+    }
+
+    pub(super) fn hold_snapshot(&self, id: VolumeId) -> Result<Volume<'_>> {
+        let ready =
+            self.hold_if_snapshot(id)?.filter(|snapshot| snapshot.record.state == State::Ready);
+        ready.ok_or_else(|| Error::NoSnapshot(id.to_string()))
+    }
+
+    /// What was made from it stays whole.
+    pub fn delete_snapshot(&self, id: VolumeId) -> Result<()> {
+        match self.hold_if_snapshot(id)? {
+            Some(mut snapshot) => snapshot.destroy(),
+            None => self.tidy_after(id),
+        }
+    }
+}
+
+impl Volume<'_> {
+    fn snapshot_record(&self, name: &str) -> Record {
+        Record {
+            id: VolumeId::new(key_of(name), self.pool().uuid()),
+            name: name.to_owned(),
+            created_at: SystemTime::now(),
+            state: State::Creating,
+            is_snapshot: true,
+            source: Some(Source::Volume(self.id())),
+            parameters: Default::default(),
+            created_with: Default::default(),
+            epoch: 1,
+            is_tracked: false,
+            provisional: false,
+            changing_to: None,
+            ..self.record.clone()
+        }
+    }
+}

@@ -1,0 +1,37 @@
+//! Snapshots, and volumes that are made from one or from another volume.
+//!
+//! A snapshot has a record and storage as a volume has, under names of its own kind, and depends
+//! on nothing. Either is `filling`, and locked, until all of its data is on disk. One that is
+//! found filling and not locked has been given to nobody, and is removed.
+//!
+//! | Module | Job |
+//! | --- | --- |
+//! | `freeze` | holding a filesystem still for an instant, and thawing it after a crash |
+//! | `feed` | reading a source as it was at one instant |
+//! | `fill` | giving a new volume or snapshot its data |
+//! | `catalog` | taking, finding and deleting snapshots |
+
+mod catalog;
+mod feed;
+mod fill;
+mod freeze;
+
+use holdfast_pools::VolumeId;
+
+pub use self::feed::{Elsewhere, Feed};
+pub(crate) use self::fill::sector_bytes_for;
+pub use self::fill::{Filling, Progress};
+
+/// What a volume or a snapshot was made from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    Snapshot(VolumeId),
+    Volume(VolumeId),
+}
+
+impl Source {
+    pub fn id(self) -> VolumeId {
+        let (Self::Snapshot(id) | Self::Volume(id)) = self;
+        id
+    }
+}

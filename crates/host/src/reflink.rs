@@ -1,0 +1,78 @@
+//! Files that share their blocks until one of them is written.
+
+use std::fs::File;
+use std::io;
+use std::path::Path;
+
+use rustix::fs::{Mode, OFlags};
+use rustix::io::Errno;
+
+use crate::files::private_file;
+use crate::image::{BTRFS_MAGIC, magic};
+use crate::step::{step, unless};
+use crate::{Result, sys};
+
+const IS_LAST: u32 = 0x1;
+const IS_UNWRITTEN: u32 = 0x800;
+const IS_SHARED: u32 = 0x2000;
+
+pub fn is_supported_in(directory: &Path) -> Result<bool> {
+    step("try a reflink in", directory, || {
+        let nameless = || {
+            rustix::fs::open(
+                directory,
+                OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC,
+                Mode::RUSR,
+            )
+        };
+        let attempt = || rustix::fs::ioctl_ficlone(nameless()?, nameless()?);
+        let tried = unless(
+            &[Errno::OPNOTSUPP, Errno::ISDIR, Errno::INVAL, Errno::NOTTY, Errno::XDEV],
+            attempt(),
+        )?;
+        Ok(tried.is_some())
+    })
+}
+
+/// Makes the empty file `copy` show what `source` holds at this instant. It does not sync.
+pub fn share(source: &Path, copy: &Path) -> Result<()> {
+    step("reflink", source, || {
+        Ok(rustix::fs::ioctl_ficlone(private_file().open(copy)?, File::open(source)?)?)
+    })
+}
+
+/// How much a reflink of the file would share.
+pub fn shareable_bytes(path: &Path) -> Result<u64> {
+    step("map the extents of", path, || {
+        // XFS leaves out what is only reserved.
+        let left_out = if magic(path)? == Some(BTRFS_MAGIC) { 0 } else { IS_UNWRITTEN };
+        sum_extents(&File::open(path)?, |flags| flags & left_out == 0)
+    })
+}
+
+pub fn shared_bytes(path: &Path) -> Result<u64> {
+    step("map the extents of", path, || {
+        let file = unless(&[Errno::NOENT], File::open(path))?;
+        file.map_or(Ok(0), |file| sum_extents(&file, |flags| flags & IS_SHARED != 0))
+    })
+}
+
+/// All of the file, where its filesystem does not tell.
+fn sum_extents(file: &File, counts: impl Fn(u32) -> bool) -> io::Result<u64> {
+    let (mut sum, mut offset) = (0u64, 0);
+    loop {
+        let Some(extents) = unless(&[Errno::OPNOTSUPP], sys::file_extents(file, offset))? else {
+            return Ok(file.metadata()?.len());
+        };
+        sum = extents
+            .iter()
+            .filter(|extent| counts(extent.flags))
+            .fold(sum, |sum, extent| sum.saturating_add(extent.length));
+        match extents.last() {
+            Some(last) if last.flags & IS_LAST == 0 => {
+                offset = last.offset.saturating_add(last.length)
+            }
+            _ => return Ok(sum),
+        }
+    }
+}

@@ -1,0 +1,90 @@
+//! The sources of claims: getting them to the chosen node, and keeping them until that is done.
+
+use std::time::Duration;
+
+use holdfast_cluster::Member;
+use holdfast_csi::v1::CreateVolumeRequest;
+use k8s_openapi::api::core::v1::PersistentVolumeClaim;
+use kube::api::ListParams;
+use kube::{Api, ResourceExt};
+
+use super::order::Order;
+use crate::api;
+use crate::error::Result;
+use crate::facts::named;
+use crate::loops::Loops;
+use crate::loops::queue::Next;
+use crate::snapshot_api::VolumeSnapshot;
+use crate::sources::{self, Found, KEEPS_CLAIM, KEEPS_SNAPSHOT, Wanted};
+
+const LOOK_AGAIN_AFTER: Duration = Duration::from_secs(3);
+
+impl Loops<'_> {
+    pub(super) async fn source_of(&self, Order { claim, .. }: &Order) -> Result<Option<Found>> {
+        let Some(spec) = &claim.spec else { return Ok(None) };
+        sources::find(self.client, &claim.namespace().unwrap_or_default(), spec).await
+    }
+
+    /// The order's request, with a source that `member` can now read.
+    pub(super) async fn request_for(
+        &self,
+        order: &Order,
+        member: &Member,
+    ) -> Result<CreateVolumeRequest> {
+        let Some(found) = self.source_of(order).await? else { return Ok(order.request.clone()) };
+        let lender = match &found {
+            Found::Claim(claim, tenure) => {
+                api::set_finalizer(&self.claim_api(claim), &**claim, KEEPS_CLAIM, true).await?;
+                self.holder(Some(tenure)).await?
+            }
+            Found::Snapshot(snapshot, id) => {
+                let api =
+                    Api::namespaced(self.client.clone(), &snapshot.namespace().unwrap_or_default());
+                api::set_finalizer(&api, &**snapshot, KEEPS_SNAPSHOT, true).await?;
+                self.directory.holder(*id).map_err(tonic::Status::from)?
+            }
+        };
+        member.expect(found.source().id(), &lender).await?;
+        let volume_content_source = Some(holdfast_csi::content_source(found.source()));
+        Ok(CreateVolumeRequest { volume_content_source, ..order.request.clone() })
+    }
+
+    /// Takes the finalizer off a source once no claim waits for it.
+    pub(in crate::loops) async fn release_source(
+        &self,
+        key: &str,
+        wanted: fn(String) -> Wanted,
+    ) -> Result<Next> {
+        let Some((namespace, name)) = key.split_once('/') else { return Ok(Next::Done) };
+        let wanted = wanted(name.to_owned());
+        let waits = |claim: &PersistentVolumeClaim| {
+            let spec = claim.spec.as_ref().filter(|spec| named(&spec.volume_name).is_none());
+            claim.namespace().as_deref() == Some(namespace)
+                && spec.is_some_and(|spec| Wanted::by(spec) == Ok(Some(wanted.clone())))
+        };
+        let claims = Api::namespaced(self.client.clone(), namespace);
+        if !self.caches.claims.select(|claim| claim.unbound().is_some_and(waits)).is_empty()
+            || !api::list(&claims, ListParams::default(), |claim| waits(&claim).then_some(()))
+                .await?
+                .is_empty()
+        {
+            return Ok(Next::After(LOOK_AGAIN_AFTER));
+        }
+        if let Wanted::Snapshot(_) = wanted {
+            let snapshots = Api::<VolumeSnapshot>::namespaced(self.client.clone(), namespace);
+            let is_ours = |snapshot: &VolumeSnapshot| {
+                named(&snapshot.status.bound_volume_snapshot_content_name)
+                    .is_some_and(|name| self.caches.contents.get(name).is_some())
+            };
+            match snapshots.get_opt(name).await? {
+                Some(snapshot) if is_ours(&snapshot) => {
+                    api::set_finalizer(&snapshots, &snapshot, KEEPS_SNAPSHOT, false).await?
+                }
+                _ => {}
+            }
+        } else if let Some(bound) = self.read_bound(key).await? {
+            api::set_finalizer(&claims, &bound.claim, KEEPS_CLAIM, false).await?;
+        }
+        Ok(Next::Done)
+    }
+}

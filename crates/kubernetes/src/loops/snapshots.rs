@@ -1,0 +1,205 @@
+//! Taking and deleting the snapshots that VolumeSnapshotContents ask for. The cluster's own
+//! snapshot-controller makes and binds those.
+
+use std::time::Duration;
+
+use holdfast_cluster::is_uncertain;
+use holdfast_csi::DRIVER_NAME;
+use holdfast_csi::topology::pool_key;
+use holdfast_csi::v1::{CreateSnapshotRequest, GetSnapshotRequest, Snapshot};
+use holdfast_engine::VolumeId;
+use holdfast_engine::parameters::Parameters;
+use k8s_openapi::api::core::v1::Node;
+use k8s_openapi::jiff::Timestamp;
+use kube::api::ListParams;
+use kube::{Api, ResourceExt};
+use serde_json::{Value, json};
+use tonic::{Code, Status};
+
+use super::Loops;
+use super::queue::Next;
+use crate::api;
+use crate::error::{Error, Result};
+use crate::facts::{self, Volume, named};
+use crate::failover::{debts, liveness};
+use crate::snapshot_api::{VolumeSnapshotClass, VolumeSnapshotContent};
+
+const BEING_CREATED: &str = "snapshot.storage.kubernetes.io/volumesnapshot-being-created";
+const BEING_DELETED: &str = "snapshot.storage.kubernetes.io/volumesnapshot-being-deleted";
+const FINALIZER: &str = "snapshot.storage.kubernetes.io/volumesnapshotcontent-bound-protection";
+const GROUP_MEMBER: &str = "groupsnapshot.storage.k8s.io/volumeGroupSnapshotHandle";
+const WHILE_COPYING: Duration = Duration::from_secs(2);
+
+/// What one of Holdfast's contents needs.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Task {
+    Nothing,
+    Take,
+    Remove,
+}
+
+impl Task {
+    pub fn of(content: &VolumeSnapshotContent) -> Option<Self> {
+        let has = |key| content.annotations().contains_key(key);
+        let is_going = content.metadata.deletion_timestamp.is_some()
+            && (has(BEING_DELETED) || named(&content.spec.volume_snapshot_ref.uid).is_none());
+        (content.spec.driver == DRIVER_NAME && !has(GROUP_MEMBER)).then(|| match () {
+            // The node may be at work on it, and its handle is not known yet.
+            () if has(BEING_CREATED) => Self::Take,
+            () if is_going && content.finalizers().iter().any(|own| own == FINALIZER) => {
+                Self::Remove
+            }
+            () if is_going || content.status.ready_to_use => Self::Nothing,
+            () => Self::Take,
+        })
+    }
+}
+
+impl Loops<'_> {
+    fn content_api(&self) -> Api<VolumeSnapshotContent> {
+        Api::all(self.client.clone())
+    }
+
+    pub(super) async fn attend_to_content(&self, name: &str) -> Result<Next> {
+        let Some(content) = self.content_api().get_opt(name).await? else { return Ok(Next::Done) };
+        match Task::of(&content) {
+            Some(Task::Take) => self.take_snapshot(content).await,
+            Some(Task::Remove) => self.remove_snapshot(&content).await.map(|()| Next::Done),
+            Some(Task::Nothing) | None => Ok(Next::Done),
+        }
+    }
+
+    async fn mark(&self, content: &VolumeSnapshotContent, is_under_way: bool) -> Result<()> {
+        if content.annotations().contains_key(BEING_CREATED) == is_under_way {
+            return Ok(());
+        }
+        let changes =
+            json!({"metadata": {"annotations": {BEING_CREATED: is_under_way.then_some("yes")}}});
+        // A content that is being deleted must not get a snapshot after all.
+        let changes = if is_under_way { api::if_unchanged(content, changes) } else { changes };
+        api::patch(&self.content_api(), content, changes).await.map(drop)
+    }
+
+    async fn set_status(&self, content: &VolumeSnapshotContent, status: Value) -> Result<()> {
+        api::patch_status(&self.content_api(), content, json!({"status": status})).await.map(drop)
+    }
+
+    async fn take_snapshot(&self, mut content: VolumeSnapshotContent) -> Result<Next> {
+        if content.status.ready_to_use {
+            return self.mark(&content, false).await.map(|()| Next::Done);
+        }
+        let status = match self.ask_for_snapshot(&mut content).await {
+            Ok(Snapshot { snapshot_id, creation_time, size_bytes, .. }) => {
+                let nanoseconds = creation_time.map(|time| {
+                    time.seconds.saturating_mul(1_000_000_000).saturating_add(time.nanos.into())
+                });
+                let status = json!({
+                    "snapshotHandle": snapshot_id, "readyToUse": true, "creationTime": nanoseconds,
+                    "restoreSize": size_bytes, "error": null,
+                });
+                self.set_status(&content, status).await?;
+                return self.mark(&content, false).await.map(|()| Next::Done);
+            }
+            Err(Error::Agent(status)) if status.code() == Code::Aborted => {
+                return Ok(Next::After(WHILE_COPYING));
+            }
+            Err(Error::Agent(status)) => status,
+            Err(error) => return Err(error),
+        };
+        if content.status.error.message != status.message() {
+            self.events.warning(&content, "SnapshotCreationFailed", status.message());
+            let error =
+                json!({"message": status.message(), "time": format!("{:.0}", Timestamp::now())});
+            self.set_status(&content, json!({"readyToUse": false, "error": error})).await?;
+        }
+        if !is_uncertain(&status) || is_overdue(&content) {
+            self.mark(&content, false).await?;
+        }
+        Err(status.into())
+    }
+
+    async fn ask_for_snapshot(&self, content: &mut VolumeSnapshotContent) -> Result<Snapshot> {
+        let spec = content.spec.clone();
+        if let Some(snapshot_id) = spec.source.snapshot_handle {
+            let id = VolumeId::parse(&snapshot_id).ok_or_else(|| {
+                Status::not_found("snapshotHandle is not the id of a snapshot of Holdfast's")
+            })?;
+            let keeper = self.directory.holder(id).map_err(Status::from)?;
+            let request = GetSnapshotRequest { snapshot_id, ..Default::default() };
+            return Ok(keeper
+                .answer(keeper.csi().get_snapshot(request))
+                .await?
+                .snapshot
+                .unwrap_or_default());
+        }
+        let source_volume_id = spec.source.volume_handle.unwrap_or_default();
+        let cached = self.caches.volumes.select(|volume| volume.handle == source_volume_id).pop();
+        let (name, _) =
+            cached.ok_or_else(|| Status::not_found("no PV has the snapshot's source volume"))?;
+        let tenure =
+            Volume::of(&self.volume_api().get(&name).await?).and_then(|volume| volume.tenure);
+        let holder = self.holder(tenure.as_ref()).await?;
+        let class = match named(&spec.volume_snapshot_class_name) {
+            Some(name) => {
+                Api::<VolumeSnapshotClass>::all(self.client.clone()).get_opt(name).await?
+            }
+            None => None,
+        };
+        self.mark(content, true).await?;
+        content.annotations_mut().insert(BEING_CREATED.to_owned(), "yes".to_owned());
+        let request = CreateSnapshotRequest {
+            name: format!(
+                "snapshot-{}",
+                spec.volume_snapshot_ref.uid.or(content.uid()).unwrap_or_default()
+            ),
+            source_volume_id,
+            parameters: class.unwrap_or_default().parameters,
+            ..Default::default()
+        };
+        Ok(holder.answer(holder.csi().create_snapshot(request)).await?.snapshot.unwrap_or_default())
+    }
+
+    async fn remove_snapshot(&self, content: &VolumeSnapshotContent) -> Result<()> {
+        let id = content.status.snapshot_handle.as_deref().and_then(VolumeId::parse);
+        if let Some(id) = id.filter(|_| content.spec.deletion_policy == "Delete") {
+            let failed = |error: &Error| self.events.warning(content, "SnapshotDeleteError", error);
+            self.destroy_snapshot(content, id).await.inspect_err(failed)?;
+        }
+        api::set_finalizer(&self.content_api(), content, FINALIZER, false).await
+    }
+
+    async fn destroy_snapshot(&self, content: &VolumeSnapshotContent, id: VolumeId) -> Result<()> {
+        let away = match self.directory.holder(id) {
+            Ok(keeper) => return Ok(keeper.delete_snapshot(&id.to_string()).await?),
+            Err(away) => Status::from(away),
+        };
+        let (pool, nodes) = (id.first_pool(), Api::<Node>::all(self.client.clone()));
+        let home = |node: Node| {
+            let name = node.name_any();
+            facts::Node::of(node)
+                .filter(|node| liveness::has_pool(self.directory, &name, node, pool))
+        };
+        let homes = api::list(&nodes, ListParams::default().labels(&pool_key(pool)), home).await?;
+        let is_given_up = !homes.is_empty() && homes.iter().all(|node| node.is_out_of_service);
+        if homes.iter().any(facts::Node::is_live) || !(is_given_up || is_overdue(content)) {
+            return Err(away.into());
+        }
+        self.events.warning(
+            content,
+            "SnapshotAbandoned",
+            "its node is lost; if that returns, the snapshot is deleted there",
+        );
+        debts::record(self.client, &id.to_string(), Some(pool)).await
+    }
+}
+
+/// Whether its deletion has waited for as long as a node may be silent by default.
+fn is_overdue(content: &VolumeSnapshotContent) -> bool {
+    let waited = content
+        .metadata
+        .deletion_timestamp
+        .as_ref()
+        .map(|since| Timestamp::now().duration_since(since.0));
+    waited.and_then(|waited| Duration::try_from(waited).ok())
+        > Some(Parameters::default().lost_after())
+}

@@ -1,0 +1,177 @@
+//! What a claim's `dataSource` stands for. All of it is read afresh.
+
+use holdfast_csi::DRIVER_NAME;
+use holdfast_engine::text::size;
+use holdfast_engine::{Source, VolumeId};
+use k8s_openapi::api::core::v1::{
+    PersistentVolume, PersistentVolumeClaim, PersistentVolumeClaimSpec,
+};
+use kube::{Api, Client, ResourceExt};
+use uuid::Uuid;
+
+use crate::error::{Error, Result};
+use crate::facts::{Volume, named};
+use crate::failover::tenure::Tenure;
+use crate::quantity;
+use crate::snapshot_api::{GROUP, VolumeSnapshot, VolumeSnapshotContent};
+
+/// The finalizers that keep a source while a claim is made from it.
+pub const KEEPS_CLAIM: &str = "provisioner.storage.kubernetes.io/cloning-protection";
+pub const KEEPS_SNAPSHOT: &str =
+    "provisioner.storage.kubernetes.io/volumesnapshot-as-source-protection";
+const MAY_CHANGE_MODE: &str = "snapshot.storage.kubernetes.io/allow-volume-mode-change";
+
+/// By its name in the claim's namespace.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Wanted {
+    Claim(String),
+    Snapshot(String),
+    /// A kind that a populator knows.
+    Other(String),
+}
+
+impl Wanted {
+    pub fn by(spec: &PersistentVolumeClaimSpec) -> std::result::Result<Option<Self>, String> {
+        let (group, kind, name) = match (&spec.data_source, &spec.data_source_ref) {
+            (Some(source), _) => (&source.api_group, &source.kind, &source.name),
+            (None, Some(source)) => (&source.api_group, &source.kind, &source.name),
+            (None, None) => return Ok(None),
+        };
+        let is_elsewhere =
+            spec.data_source_ref.as_ref().is_some_and(|source| named(&source.namespace).is_some());
+        match (kind.as_str(), named(group)) {
+            ("PersistentVolumeClaim" | "VolumeSnapshot", _) if is_elsewhere => {
+                Err("a source must be in the claim's namespace; remove dataSourceRef.namespace"
+                    .to_owned())
+            }
+            ("PersistentVolumeClaim", None) => Ok(Some(Self::Claim(name.clone()))),
+            ("VolumeSnapshot", Some(GROUP)) => Ok(Some(Self::Snapshot(name.clone()))),
+            ("VolumeSnapshot", _) => {
+                Err(format!("a VolumeSnapshot's apiGroup is {GROUP}; correct dataSource"))
+            }
+            _ => Ok(Some(Self::Other(kind.clone()))),
+        }
+    }
+}
+
+pub enum Found {
+    Claim(Box<PersistentVolumeClaim>, Tenure),
+    Snapshot(Box<VolumeSnapshot>, VolumeId),
+}
+
+impl Found {
+    pub fn source(&self) -> Source {
+        match self {
+            Self::Claim(_, tenure) => Source::Volume(tenure.id),
+            Self::Snapshot(_, id) => Source::Snapshot(*id),
+        }
+    }
+
+    pub fn pool(&self) -> Uuid {
+        match self {
+            Self::Claim(_, tenure) => tenure.ownership.pool,
+            Self::Snapshot(_, id) => id.first_pool(),
+        }
+    }
+}
+
+/// `None` for a claim that has no source of Holdfast's kinds.
+pub async fn find(
+    client: &Client,
+    namespace: &str,
+    spec: &PersistentVolumeClaimSpec,
+) -> Result<Option<Found>> {
+    match Wanted::by(spec).map_err(Error::BadSource)? {
+        Some(Wanted::Claim(name)) => find_claim(client, namespace, &name, spec).await.map(Some),
+        Some(Wanted::Snapshot(name)) => {
+            find_snapshot(client, namespace, &name, spec).await.map(Some)
+        }
+        Some(Wanted::Other(_)) | None => Ok(None),
+    }
+}
+
+fn is_going(object: &impl ResourceExt, finalizer: &str) -> bool {
+    object.meta().deletion_timestamp.is_some()
+        && !object.finalizers().iter().any(|own| own == finalizer)
+}
+
+fn mode(spec: &PersistentVolumeClaimSpec) -> &str {
+    spec.volume_mode.as_deref().unwrap_or("Filesystem")
+}
+
+fn requested(spec: &PersistentVolumeClaimSpec) -> u64 {
+    quantity::storage(spec.resources.as_ref().and_then(|resources| resources.requests.as_ref()))
+        .unwrap_or(0)
+}
+
+async fn find_claim(
+    client: &Client,
+    namespace: &str,
+    name: &str,
+    wanted: &PersistentVolumeClaimSpec,
+) -> Result<Found> {
+    let unfit = |why: &str| Error::BadSource(format!("the source claim {name} {why}"));
+    let claim =
+        Api::<PersistentVolumeClaim>::namespaced(client.clone(), namespace).get_opt(name).await?;
+    let claim = claim
+        .filter(|claim| !is_going(claim, KEEPS_CLAIM))
+        .ok_or_else(|| unfit("does not exist, or is being deleted"))?;
+    let spec = claim.spec.clone().unwrap_or_default();
+    let volume = named(&spec.volume_name).ok_or_else(|| unfit("is not bound yet"))?;
+    let is_its = |volume: &PersistentVolume| {
+        volume.spec.as_ref().and_then(|spec| spec.claim_ref.as_ref()?.uid.clone()) == claim.uid()
+    };
+    let volume = Api::all(client.clone()).get_opt(volume).await?.filter(is_its);
+    let tenure = volume.as_ref().and_then(Volume::of).and_then(|volume| volume.tenure);
+    let tenure = tenure.ok_or_else(|| unfit("is not bound to a volume of Holdfast's"))?;
+    if mode(&spec) != mode(wanted) {
+        return Err(unfit(&format!("has the volumeMode {}; ask for the same", mode(&spec))));
+    }
+    if requested(wanted) < requested(&spec) {
+        return Err(unfit(&format!(
+            "has {}; ask for at least that",
+            size::exact(requested(&spec))
+        )));
+    }
+    Ok(Found::Claim(claim.into(), tenure))
+}
+
+async fn find_snapshot(
+    client: &Client,
+    namespace: &str,
+    name: &str,
+    wanted: &PersistentVolumeClaimSpec,
+) -> Result<Found> {
+    let unfit = |why: &str| Error::BadSource(format!("the snapshot {name} {why}"));
+    let snapshot =
+        Api::<VolumeSnapshot>::namespaced(client.clone(), namespace).get_opt(name).await?;
+    let snapshot = snapshot
+        .filter(|snapshot| !is_going(snapshot, KEEPS_SNAPSHOT))
+        .ok_or_else(|| unfit("does not exist, or is being deleted"))?;
+    let bound = named(&snapshot.status.bound_volume_snapshot_content_name)
+        .filter(|_| snapshot.status.ready_to_use);
+    let content = Api::<VolumeSnapshotContent>::all(client.clone())
+        .get_opt(bound.ok_or_else(|| unfit("is not ready yet"))?)
+        .await?;
+    let content = content.filter(|content| {
+        content.spec.volume_snapshot_ref.uid == snapshot.uid() && content.spec.driver == DRIVER_NAME
+    });
+    let id = content
+        .as_ref()
+        .and_then(|content| VolumeId::parse(content.status.snapshot_handle.as_ref()?));
+    let (content, id) =
+        content.zip(id).ok_or_else(|| unfit("is not bound to a snapshot of Holdfast's"))?;
+    let may_change = content.annotations().get(MAY_CHANGE_MODE).is_some_and(|word| word == "true");
+    if let Some(own) =
+        named(&content.spec.source_volume_mode).filter(|own| *own != mode(wanted) && !may_change)
+    {
+        return Err(unfit(&format!("is of a volume with the volumeMode {own}; ask for the same")));
+    }
+    if requested(wanted) < content.status.restore_size {
+        return Err(unfit(&format!(
+            "has {}; ask for at least that",
+            size::exact(content.status.restore_size)
+        )));
+    }
+    Ok(Found::Snapshot(snapshot.into(), id))
+}

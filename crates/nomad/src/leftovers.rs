@@ -1,0 +1,148 @@
+//! The mounts that Nomad leaves behind.
+//!
+//! When a client that was down comes back with no reboot, Nomad stops its tasks and its agent at
+//! the same moment, and never unpublishes their volumes.
+
+use std::collections::HashSet;
+use std::convert::Infallible;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use holdfast_cluster::agent::ControllerGate;
+use holdfast_cluster::link::require_node;
+use holdfast_cluster::peer::workloads_server::Workloads;
+use holdfast_cluster::peer::{Demand, DemandRequest, Empty, NodeNews};
+use holdfast_csi::{Kind, status_of};
+use holdfast_engine::{Caller, Engine, VolumeId, VolumeStatus, staged_device};
+use holdfast_host::processes;
+use holdfast_pools::devices::Footprint;
+use tokio::task::spawn_blocking;
+use tonic::{Request, Response, Status};
+
+use crate::cluster::Cluster;
+
+const PAUSES: std::ops::Range<Duration> = Duration::from_secs(1)..Duration::from_secs(60);
+
+/// A volume that Nomad has mounted, and that no task has.
+struct Idle {
+    id: VolumeId,
+    /// Each with its allocation.
+    publishes: Vec<(PathBuf, String)>,
+    stages: Vec<PathBuf>,
+}
+
+/// From `FOLDER/NAME/VOLUME/MODE`.
+fn name_under<'a>(folder: &str, path: &'a Path) -> Option<&'a str> {
+    let named = path.ancestors().nth(2)?;
+    named.parent()?.ends_with(folder).then(|| named.file_name()?.to_str())?
+}
+
+impl Idle {
+    fn of(volume: &VolumeStatus) -> Self {
+        let paths = || volume.mounts.iter().map(|mount| mount.path.as_path());
+        let publish =
+            |path: &Path| Some((path.to_owned(), name_under("per-alloc", path)?.to_owned()));
+        let stage = |path: &Path| {
+            let staging = path.parent().filter(|up| staged_device(up) == path).unwrap_or(path);
+            name_under("staging", staging).map(|_| staging.to_owned())
+        };
+        Self {
+            id: volume.id,
+            publishes: paths().filter_map(publish).collect(),
+            stages: paths().filter_map(stage).collect(),
+        }
+    }
+}
+
+fn find_idle(engine: &Engine) -> holdfast_engine::Result<Vec<Idle>> {
+    let mounted = engine.list(None, usize::MAX, |volume| !volume.mounts.is_empty())?.volumes;
+    let own: HashSet<_> =
+        mounted.iter().flat_map(|volume| &volume.mounts).map(|mount| &mount.path).collect();
+    let (namespaces, mut idle) =
+        (if mounted.is_empty() { Vec::new() } else { processes::namespaces()? }, Vec::new());
+    let of_tasks: Vec<_> = namespaces
+        .iter()
+        .flat_map(|namespace| namespace.table.iter())
+        .filter(|mount| !own.contains(&mount.path))
+        .collect();
+    for volume in mounted
+        .iter()
+        .map(Idle::of)
+        .filter(|volume| !volume.stages.is_empty() || !volume.publishes.is_empty())
+    {
+        let footprint = Footprint::of(volume.id)?;
+        if !of_tasks.iter().any(|mount| footprint.is_in(mount)) {
+            idle.push(volume);
+        }
+    }
+    Ok(idle)
+}
+
+/// An allocation claims a volume before it mounts it, and a publish stages again if it must.
+fn take_down(engine: &Engine, volume: &Idle, claimants: &[String]) -> holdfast_engine::Result<()> {
+    for (path, allocation) in
+        volume.publishes.iter().filter(|(_, allocation)| !claimants.contains(allocation))
+    {
+        tracing::warn!(volume = %volume.id, allocation, "unpublishing what Nomad has left behind");
+        engine.unpublish(Some(volume.id), path, Caller::ThisProcess)?;
+    }
+    let mut stages = volume.stages.iter().filter(|_| claimants.is_empty());
+    stages.try_for_each(|path| engine.unstage(volume.id, path, Caller::ThisProcess))
+}
+
+async fn blocking<T: Send + 'static>(
+    engine: &Arc<Engine>,
+    work: impl FnOnce(&Engine) -> holdfast_engine::Result<T> + Send + 'static,
+) -> Result<T, Status> {
+    let engine = Arc::clone(engine);
+    let done = spawn_blocking(move || work(&engine))
+        .await
+        .map_err(|error| Status::internal(error.to_string()))?;
+    done.map_err(|error| status_of(Kind::Unmount, &error))
+}
+
+async fn sweep(engine: &Arc<Engine>, gate: &ControllerGate) -> Result<(), Status> {
+    let mut outcome = Ok(());
+    for volume in blocking(engine, find_idle).await? {
+        let claimants = gate.ask_demand(vec![volume.id.to_string()]).await?.pods;
+        outcome = outcome
+            .and(blocking(engine, move |engine| take_down(engine, &volume, &claimants)).await);
+    }
+    outcome
+}
+
+/// The agent's loop. It looks most often just after its start.
+pub async fn clear_leftovers(engine: Arc<Engine>, gate: ControllerGate) -> Infallible {
+    gate.enrolled().await;
+    let mut pause = PAUSES.start;
+    loop {
+        if let Err(status) = sweep(&engine, &gate).await {
+            tracing::warn!(
+                error = status.message(),
+                "mounts that Nomad may have left stay for now"
+            );
+        }
+        tokio::time::sleep(pause).await;
+        pause = pause.mul_f32(1.3).min(PAUSES.end);
+    }
+}
+
+#[tonic::async_trait]
+impl Workloads for Cluster {
+    async fn read(&self, request: Request<DemandRequest>) -> tonic::Result<Response<Demand>> {
+        let DemandRequest { node, hashes: volumes } = request.get_ref();
+        require_node(&request, node)?;
+        let mut demand = Demand::default();
+        for id in volumes.iter().filter_map(|id| VolumeId::parse(id)) {
+            let mut claimants = self.nomad.claimants_of(id).await?;
+            claimants.retain(|one| one.node_name == *node && !one.has_ended());
+            demand.pods.extend(claimants.into_iter().map(|one| one.id));
+        }
+        Ok(Response::new(demand))
+    }
+
+    async fn tell(&self, _: Request<NodeNews>) -> tonic::Result<Response<Empty>> {
+        Err(Status::unimplemented("Nomad takes no events"))
+    }
+}

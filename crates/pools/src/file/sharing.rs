@@ -1,0 +1,137 @@
+//! Snapshots and clones in a file pool.
+//!
+//! Writing to a shared block takes a new one. So each file that was made by a reflink has a mark,
+//! and a claim on as much space as it still shares. Of the files that share a block, all but one
+//! have a mark, so all of them can be overwritten.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use holdfast_host::bulk::Reader;
+use holdfast_host::{files, image, reflink};
+
+use super::{FilePool, image_directory, image_path};
+use crate::{Provisioning, Result, Shape, Stillness, VolumeId};
+
+const MARKS_DIRECTORY: &str = "shared";
+/// Where the files lie that have no claim on their holes.
+const SNAPSHOTS: Provisioning = Provisioning::Thick;
+const SLOW: Duration = Duration::from_millis(20);
+
+fn mark_path(pool: &Path, id: VolumeId) -> PathBuf {
+    pool.join(MARKS_DIRECTORY).join(id.to_string())
+}
+
+fn marked_files(pool: &Path) -> Result<Vec<PathBuf>> {
+    let names = files::list(&pool.join(MARKS_DIRECTORY))?.unwrap_or_default();
+    let places =
+        |id| [Provisioning::Thin, Provisioning::Thick].map(|kind| image_path(pool, id, kind));
+    Ok(names.iter().filter_map(|name| VolumeId::parse(name)).flat_map(places).collect())
+}
+
+pub(super) fn claimed(pool: &Path) -> Result<u64> {
+    marked_files(pool)?
+        .iter()
+        .try_fold(0u64, |sum, file| Ok(sum.saturating_add(shared_bytes(file)?)))
+}
+
+/// No less than [`claimed`], and quicker.
+pub(super) fn claimed_at_most(pool: &Path) -> Result<u64> {
+    marked_files(pool)?.iter().try_fold(0u64, |sum, file| {
+        Ok(sum.saturating_add(image::inspect(file)?.map_or(0, |image| image.allocated)))
+    })
+}
+
+/// A file in many pieces is slow to measure. An old figure will do: what it has come to share
+/// since is claimed by the newer file.
+fn shared_bytes(file: &Path) -> Result<u64> {
+    static SLOW_ONES: Mutex<BTreeMap<PathBuf, (u64, Option<Instant>)>> =
+        Mutex::new(BTreeMap::new());
+    let slow_ones = || SLOW_ONES.lock().unwrap_or_else(PoisonError::into_inner);
+    let began = Instant::now();
+    slow_ones().retain(|_, (_, until)| *until > Some(began));
+    if let Some((bytes, _)) = slow_ones().get(file) {
+        return Ok(*bytes);
+    }
+    let bytes = reflink::shared_bytes(file)?;
+    if bytes > 0 && began.elapsed() > SLOW {
+        slow_ones().insert(
+            file.to_owned(),
+            (bytes, began.checked_add(began.elapsed().saturating_mul(50))),
+        );
+    }
+    Ok(bytes)
+}
+
+impl FilePool {
+    pub(super) fn mark(&self, id: VolumeId) -> Result<()> {
+        let directory = self.directory().join(MARKS_DIRECTORY);
+        files::make_durable_directory(&directory)?;
+        files::make_empty_file(&mark_path(self.directory(), id))?;
+        Ok(files::sync(&directory)?)
+    }
+
+    pub(super) fn is_marked(&self, id: VolumeId) -> Result<bool> {
+        Ok(files::kind(&mark_path(self.directory(), id))?.is_some())
+    }
+
+    pub(super) fn unmark(&self, id: VolumeId) -> Result<()> {
+        Ok(files::remove_file(&mark_path(self.directory(), id))?)
+    }
+
+    pub(super) fn reflink(
+        &self,
+        source: VolumeId,
+        new: VolumeId,
+        volume: Option<(u64, Shape)>,
+        stillness: &dyn Stillness,
+    ) -> Result<u64> {
+        let (source, space) = (self.require(source)?, self.space()?);
+        let shared = reflink::shareable_bytes(&source.path)?;
+        let (size_bytes, provisioning) =
+            volume.map_or((0, SNAPSHOTS), |(bytes, shape)| (bytes, shape.provisioning));
+        let admission = space.admit(size_bytes, provisioning)?;
+        let backed = if provisioning == Provisioning::Thin {
+            self.spec.overcommit.backing(size_bytes.saturating_sub(shared))
+        } else {
+            0
+        };
+        space.check(shared.saturating_add(backed), Provisioning::Thick)?;
+        let path = image_path(self.directory(), new, provisioning);
+        self.mark(new)?;
+        image::create(&path)?;
+        stillness.during(&|| reflink::share(&source.path, &path))?;
+        match volume {
+            Some(_) => self.set_size(&path, size_bytes.max(source.image.length), provisioning)?,
+            None => files::sync(&path)?,
+        }
+        drop(admission);
+        files::sync(&image_directory(self.directory(), provisioning))?;
+        Ok(size_bytes.max(source.image.length))
+    }
+
+    /// As long as the source, with space only where that has data.
+    pub(super) fn allocate_like(&self, source: VolumeId, new: VolumeId) -> Result<()> {
+        let source = self.require(source)?;
+        let (reader, mut rest, mut ranges) =
+            (Reader::open(&source.path)?, 0..source.image.length, Vec::new());
+        while let Some(data) = reader.next_data(rest.clone())? {
+            rest.start = data.end;
+            ranges.push(data);
+        }
+        let bytes = ranges
+            .iter()
+            .map(|range| range.end.saturating_sub(range.start))
+            .fold(0, u64::saturating_add);
+        let (path, admission) = (
+            image_path(self.directory(), new, SNAPSHOTS),
+            self.space()?.admit(bytes, Provisioning::Thick)?,
+        );
+        image::create(&path)?;
+        image::reserve_parts(&path, source.image.length, &ranges)?;
+        drop(admission);
+        Ok(files::sync(&image_directory(self.directory(), SNAPSHOTS))?)
+    }
+}

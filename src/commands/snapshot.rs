@@ -1,0 +1,31 @@
+//! `holdfast snapshot`.
+
+use holdfast_engine::{Engine, Prefer};
+
+use crate::Result;
+use crate::arguments::SnapshotCommand;
+use crate::output::{Output, quoted, with_progress};
+
+pub fn run(engine: &Engine, command: SnapshotCommand, output: Output) -> Result<()> {
+    engine.assemble_pools();
+    match command {
+        SnapshotCommand::Create { volume, name } => {
+            let source = engine.resolve(&volume.volume, Prefer::Ready)?;
+            let id =
+                with_progress(|progress| engine.snapshot(source, &name, progress))?.record().id;
+            let message = format!("{} is a snapshot of {}.", quoted(&name), quoted(&volume.volume));
+            output.snapshot(&engine.snapshot_status(id)?, &message)
+        }
+        SnapshotCommand::List => {
+            let mut listing = engine.list_snapshots(None, usize::MAX, |_| true)?;
+            let name_of = |id| Some(engine.status(id).ok()?.record?.name);
+            output.snapshots(&listing.volumes, name_of)?;
+            listing.failures.pop().map_or(Ok(()), |failure| Err(failure.into()))
+        }
+        SnapshotCommand::Delete { snapshot } => {
+            let id = engine.resolve_snapshot(&snapshot)?;
+            engine.delete_snapshot(id)?;
+            output.deleted(id, &snapshot, None)
+        }
+    }
+}
