@@ -7,6 +7,7 @@ mod doctor;
 mod first_mount;
 mod lvm;
 mod scale;
+mod snapshots;
 mod timing;
 
 use std::path::Path;
@@ -29,6 +30,7 @@ fn on_one_node(holdfast: &Path) -> Result<()> {
     first_mount::run(holdfast, &scratch)
         .and_then(|()| copy::run(&scratch))
         .and_then(|()| doctor::run(&scratch))
+        .and_then(|()| snapshots::run(&scratch))
         .and_then(|()| scale::run(&scratch))
         .with_context(|| format!("the benchmark's files are left in {}", scratch.display()))?;
     Ok(std::fs::remove_dir_all(scratch)?)

@@ -28,17 +28,21 @@ fn mebibytes(count: u64) -> SizeRange {
     SizeRange { required: count.checked_mul(1 << 20), limit: None }
 }
 
+pub fn engine_in(directory: &Path) -> Result<Engine> {
+    let mut spec = PoolSpec::new(DEFAULT_POOL.into(), Location::Directory(directory.join("pool")));
+    spec.reserve = Reserve::Bytes(0);
+    let patience = Duration::from_secs(60);
+    let settings = Settings { io_cgroup: None, mount_roots: Vec::new(), patience };
+    let engine = Engine::new(Pools::new(vec![spec], &directory.join("state")), settings);
+    engine.prepare_pool(DEFAULT_POOL)?;
+    Ok(engine)
+}
+
 impl Node {
     /// Half of the volumes are thick and half thin.
     fn with_volumes(scratch: &Path, count: usize) -> Result<Self> {
         let directory = scratch.join(count.to_string());
-        let mut spec =
-            PoolSpec::new(DEFAULT_POOL.into(), Location::Directory(directory.join("pool")));
-        spec.reserve = Reserve::Bytes(0);
-        let patience = Duration::from_secs(60);
-        let settings = Settings { io_cgroup: None, mount_roots: Vec::new(), patience };
-        let engine = Engine::new(Pools::new(vec![spec], &directory.join("state")), settings);
-        engine.prepare_pool(DEFAULT_POOL)?;
+        let engine = engine_in(&directory)?;
         let mut node = Self { engine, directory, volumes: Vec::new() };
         for (index, provisioning) in (0..count).zip(["thick", "thin"].into_iter().cycle()) {
             node.volumes.push(node.create(&index.to_string(), provisioning)?);

@@ -16,4 +16,5 @@ mod other_driver;
 mod placement;
 mod reclaim;
 mod recovery;
+mod snapshots;
 mod waiting;

@@ -54,8 +54,31 @@ fn calls_reach_the_client_that_nomad_does_not_call() {
     );
     let twin = lab.create_on(far, "database", r#"s/^id .*/id = "twin"/"#).unwrap_err();
     assert!(twin.contains("default/database has this name"), "{twin}");
-    lab.sh("nomad volume delete database");
-    assert_eq!((sizes().len(), lab.volumes_on(other(far)).len()), (0, 0));
+    lab.start("database");
+    let written = lab.write("database");
+    lab.sh("nomad job stop database");
+    eventually(|| check(lab.volumes_on(far)[0]["device"].is_null(), "it is mounted"));
+    lab.sh(manual("Snapshots"));
+    let snapshot =
+        lab.sh("nomad volume snapshot list -plugin holdfast -verbose | awk 'NR == 2 { print $1 }'");
+    lab.create_on(
+        other(far),
+        "database",
+        &format!(r#"s/database/far/; 1a snapshot_id = "{snapshot}""#),
+    )
+    .unwrap();
+    assert_eq!(lab.volumes_on(other(far))[0]["name"], "far");
+    for copy in ["restored", "far"] {
+        lab.start(copy);
+        assert_eq!(lab.checksum(copy), written);
+    }
+    lab.sh(&format!(
+        "nomad volume snapshot delete holdfast {snapshot}; nomad volume delete database"
+    ));
+    assert_eq!(
+        (sizes().len(), lab.on_node(far, "holdfast snapshot list -o json")),
+        (1, "[]".to_owned())
+    );
 }
 
 #[test]

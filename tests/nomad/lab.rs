@@ -219,7 +219,7 @@ impl Drop for Lab {
             return self.empty();
         }
         for node in NODES {
-            let logs = "tail -n 12 /opt/nomad/data/alloc/*/alloc/logs/[cn]*.stderr.0 /var/log/lab/nomad.log";
+            let logs = "cd /opt/nomad/data/alloc; sort */alloc/logs/[cn]*.stderr.0 | tail -n 20 | cut -c 25-300";
             drop(["node-start", "heal"].map(|verb| self.verb(&[verb, node])));
             println!(
                 "{}",

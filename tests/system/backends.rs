@@ -91,7 +91,7 @@ fn body(node: &Node, parameters: &str) {
     the_largest_volume_on_offer_fits_and_shows_no_earlier_one(&agent, parameters);
 }
 
-fn on_lvm(test: impl FnOnce(&Node)) {
+pub fn on_lvm(test: impl FnOnce(&Node)) {
     on_disks(&["1G", "1G"], &[&[0, 1]], |node, _| {
         node.use_lvm("disks.path = '/dev/vd*'");
         test(node);

@@ -10,9 +10,9 @@ use serde_json::Value;
 
 use crate::support::*;
 
-/// What csi-sanity v5.4.0 runs for Holdfast's capabilities. It skips the rest: attach,
-/// snapshots, clones and groups.
-const SPECS_THAT_RUN: usize = 56;
+/// What csi-sanity v5.4.0 runs for Holdfast's capabilities. It skips the rest: attach
+/// and groups.
+const SPECS_THAT_RUN: usize = 77;
 
 fn provided(variable: &str) -> PathBuf {
     let path = std::env::var_os(variable);
@@ -46,6 +46,21 @@ fn sanity(node: &Node, access: &str, parameters: &str) {
     let specs = report[0]["SpecReports"].as_array().unwrap().iter();
     let passed: Vec<_> =
         specs.filter(|spec| spec["LeafNodeType"] == "It" && spec["State"] == "passed").collect();
+    let skipped = report[0]["SpecReports"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .filter(|spec| spec["State"] == "skipped");
+    for spec in
+        skipped.map(|spec| format!("{} {}", spec["ContainerHierarchyTexts"], spec["LeafNodeText"]))
+    {
+        assert!(
+            ["ControllerPublish", "ControllerUnpublish", "Group"]
+                .iter()
+                .any(|word| spec.contains(word)),
+            "{spec} was skipped"
+        );
+    }
     let modifies =
         |spec: &&&Value| spec["ContainerHierarchyTexts"].to_string().contains("ModifyVolume");
     assert_eq!((passed.len(), passed.iter().filter(modifies).count()), (SPECS_THAT_RUN, 6));
@@ -59,8 +74,11 @@ fn csi_sanity_passes_with_ext4() {
 }
 
 #[test]
-fn csi_sanity_passes_with_xfs() {
-    isolated(|node| sanity(node, "mount", "fsType: xfs\n"));
+fn csi_sanity_passes_with_xfs_and_reflinks() {
+    isolated(|node| {
+        node.give_pool_a_disk("xfs", "16G");
+        sanity(node, "mount", "fsType: xfs\n");
+    });
 }
 
 #[test]
@@ -69,10 +87,10 @@ fn csi_sanity_passes_with_block() {
 }
 
 #[test]
-fn csi_sanity_passes_on_lvm() {
-    sandbox::on_disks(&["4G", "4G"], &[&[0, 1]], |node, _| {
+fn csi_sanity_passes_on_thin_lvm() {
+    sandbox::on_disks(&["8G", "8G"], &[&[0, 1]], |node, _| {
         node.use_lvm("disks.path = '/dev/vd*'");
-        sanity(node, "mount", "fsType: ext4\n");
+        sanity(node, "mount", "provisioning: thin\n");
     });
 }
 
@@ -116,5 +134,5 @@ fn every_message_that_is_served_is_exactly_the_specifications() {
         ours.symmetric_difference(&theirs).collect::<Vec<_>>(),
         [] as [&(String, String); 0]
     );
-    assert_eq!(served.iter().filter(|owner| owner.contains('/')).count(), 20);
+    assert_eq!(served.iter().filter(|owner| owner.contains('/')).count(), 24);
 }

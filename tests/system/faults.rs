@@ -6,6 +6,9 @@
 use std::cell::Cell;
 use std::fs;
 
+use holdfast_engine::Source;
+
+use crate::snapshots::from;
 use crate::support::*;
 
 struct Round<'a> {
@@ -13,6 +16,7 @@ struct Round<'a> {
     fault: &'static str,
     step: usize,
     faults: Cell<usize>,
+    restart_and_check: Cell<fn(&Agent, &str)>,
 }
 
 impl Round<'_> {
@@ -37,7 +41,7 @@ impl Round<'_> {
         }
         // After a failure, a retry must do both with and without a restart.
         if self.fault == "kill" || (self.step + self.faults.get()).is_multiple_of(2) {
-            restart_and_assert_no_strays(self.agent, &context);
+            self.restart_and_check.get()(self.agent, &context);
         }
         operation().unwrap_or_else(|error| panic!("{context}: {error}"))
     }
@@ -133,11 +137,66 @@ fn command_line_life(round: &Round) {
     node.assert_nothing_is_left(&id);
 }
 
-fn campaign(fault: &'static str, life: impl Fn(&Round)) {
+fn restart_and_assert_copies_are_whole(agent: &Agent, context: &str) {
+    let node = agent.node;
+    agent.restart();
+    let lists = ["volume list", "snapshot list"].map(|words| node.json(words));
+    let all: Vec<_> = lists.iter().flat_map(|list| list.as_array().unwrap()).collect();
+    assert!(
+        all.iter().all(|one| one["state"] == "ready" && one["healthy"] == true),
+        "{context}: {all:?}"
+    );
+    for file in node.volume_files() {
+        let is_owned = all.iter().any(|one| file.contains(&one["id"].as_str().unwrap()[..16]));
+        assert!(
+            is_owned && !file.ends_with(".partial") && !file.contains("/frozen/"),
+            "{context}: {file}"
+        );
+    }
+    for mount in node.mounts() {
+        assert!(
+            try_sh("fsfreeze --unfreeze \"$1\"", &[&mount]).is_err(),
+            "{context}: it is frozen"
+        );
+    }
+}
+
+fn snapshot_life(round: &Round, has_reflinks: bool) {
+    let (agent, kind) = (round.agent, Kind::Ext4);
+    round.restart_and_check.set(restart_and_assert_copies_are_whole);
+    let source = agent.claim("v", kind, "provisioning=thin");
+    let sum = source.fill();
+    if !has_reflinks {
+        source.stop();
+    }
+    let snapshot = round.survive("snapshot", || source.snapshot("s"));
+    let make = |name, origin: fn(_) -> _, id| {
+        round.survive(name, || {
+            agent.try_claim(from(origin, id, request(name, kind, "provisioning=thin")), kind)
+        })
+    };
+    let copies =
+        [make("restore", Source::Snapshot, &snapshot), make("clone", Source::Volume, &source.id)];
+    round.survive("delete the snapshot", || agent.forget_snapshot(&snapshot));
+    for copy in copies {
+        copy.assert_holds(&sum);
+        copy.delete().unwrap();
+    }
+    source.finish();
+}
+
+fn campaign(fault: &'static str, disk: Option<&str>, life: impl Fn(&Round)) {
     isolated(|node| {
+        disk.inspect(|filesystem| node.give_pool_a_disk(filesystem, "1G"));
         let agent = node.agent();
         let round = |step| {
-            let round = Round { agent: &agent, fault, step, faults: Cell::new(0) };
+            let round = Round {
+                agent: &agent,
+                fault,
+                step,
+                faults: Cell::new(0),
+                restart_and_check: Cell::new(restart_and_assert_no_strays),
+            };
             life(&round);
             round.faults.get()
         };
@@ -148,10 +207,10 @@ fn campaign(fault: &'static str, life: impl Fn(&Round)) {
 }
 
 macro_rules! campaigns {
-    ($($name:ident: $fault:literal, $life:expr;)*) => {
+    ($($name:ident: $fault:literal $(on $disk:literal)?, $life:expr;)*) => {
         $(#[test]
         fn $name() {
-            campaign($fault, $life);
+            campaign($fault, None$(.or(Some($disk)))?, $life);
         })*
     };
 }
@@ -164,6 +223,9 @@ campaigns! {
     promise_4_never_leak_after_a_failure_with_ext4: "fail", |round| csi_life(round, Kind::Ext4);
     promise_4_never_leak_after_a_failure_with_xfs: "fail", |round| csi_life(round, Kind::Xfs);
     promise_4_never_leak_after_a_failure_with_block: "fail", |round| csi_life(round, Kind::Block);
+    promise_4_never_leak_when_killed_in_a_reflink: "kill" on "xfs", |round| snapshot_life(round, true);
+    promise_4_never_leak_when_killed_in_a_copy: "kill" on "ext4", |round| snapshot_life(round, false);
+    promise_4_never_leak_after_a_failure_in_a_reflink: "fail" on "xfs", |round| snapshot_life(round, true);
     promise_4_never_leak_after_a_command_fails: "fail", command_line_life;
 }
 

@@ -16,5 +16,6 @@ mod mounts;
 mod moves;
 mod pools;
 mod promises;
+mod snapshots;
 mod support;
 mod virtual_machine;

@@ -5,6 +5,7 @@ mod image;
 mod nomad;
 mod setup;
 mod shell;
+mod snapshotter;
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
@@ -86,7 +87,15 @@ fn quickstart() -> Result<()> {
 
 fn test(filters: &[&str]) -> Result<()> {
     setup::require_root("test")?;
-    setup::packages(&["e2fsprogs", "xfsprogs", "util-linux", "mount", "iproute2", "shellcheck"])?;
+    setup::packages(&[
+        "e2fsprogs",
+        "xfsprogs",
+        "util-linux",
+        "mount",
+        "iproute2",
+        "shellcheck",
+        "sqlite3",
+    ])?;
     if filters.is_empty() {
         setup::rust_component("fmt", "rustfmt")?;
         setup::rust_component("clippy", "clippy")?;
@@ -138,7 +147,11 @@ fn lab_test(
     let built = shell::target_directory()?.join("debug/holdfast");
     let stripped = built.with_extension("stripped");
     run(Command::new("strip").arg(&built).arg("-o").arg(&stripped))?;
-    with_lab(&stripped, &|| run(tests().args(["--", "--test-threads=1"]).args(filters)))
+    let snapshotter = (suite == "cluster").then(snapshotter::start_building).transpose()?;
+    let provided = || snapshotter.iter().map(|directory| ("HOLDFAST_TEST_SNAPSHOTTER", directory));
+    with_lab(&stripped, &|| {
+        run(tests().envs(provided()).args(["--", "--test-threads=1"]).args(filters))
+    })
 }
 
 fn bench(parts: &[&str]) -> Result<()> {

@@ -9,8 +9,8 @@ use crate::shell::{cargo, output, run, target_directory};
 
 const CSI_SANITY: &str = "github.com/kubernetes-csi/csi-test/v5/cmd/csi-sanity@v5.4.0";
 const CSI_SPECIFICATION: &str = "github.com/container-storage-interface/spec@v1.12.0";
-/// The oldest Go that builds csi-sanity, and the one to fetch if the machine's is older.
-const OLDEST_GO_MINOR: u32 = 23;
+/// The oldest Go that builds the tools, and the one to fetch if the machine's is older.
+const OLDEST_GO_MINOR: u32 = 24;
 const GO_TOOLCHAIN: &str = "golang.org/toolchain@v0.0.1-go1.24.7.linux-amd64";
 
 pub fn require_root(command: &str) -> Result<()> {
@@ -107,10 +107,14 @@ pub struct CsiTools {
     pub specification: PathBuf,
 }
 
-pub fn csi_tools() -> Result<CsiTools> {
+pub fn tools() -> Result<PathBuf> {
     let tools = target_directory()?.join("tools");
     std::fs::create_dir_all(&tools)?;
-    let go = recent_go(&tools)?;
+    Ok(tools)
+}
+
+pub fn csi_tools() -> Result<CsiTools> {
+    let (tools, go) = (tools()?, recent_go()?);
     // Go does nothing if the program is up to date.
     run(Command::new(&go).args(["install", CSI_SANITY]).env("GOBIN", &tools).env_remove("GOROOT"))?;
     Ok(CsiTools {
@@ -120,13 +124,13 @@ pub fn csi_tools() -> Result<CsiTools> {
 }
 
 /// Downloads a Go module, checked against Go's checksum database, and gives its directory.
-fn module(go: &Path, name: &str) -> Result<PathBuf> {
+pub fn module(go: &Path, name: &str) -> Result<PathBuf> {
     let report = output(Command::new(go).args(["mod", "download", "-json", name]))?;
     let directory = report.lines().find_map(|line| line.trim().strip_prefix("\"Dir\": \""));
     Ok(directory.context("go named no directory")?.trim_end_matches([',', '"']).into())
 }
 
-fn recent_go(tools: &Path) -> Result<PathBuf> {
+pub fn recent_go() -> Result<PathBuf> {
     let minor = || -> Option<u32> {
         let version = output(Command::new("go").args(["env", "GOVERSION"])).ok()?;
         version
@@ -143,7 +147,7 @@ fn recent_go(tools: &Path) -> Result<PathBuf> {
         return Ok("go".into());
     }
     // Go publishes its toolchains as modules, in which files lose their modes.
-    let copy = tools.join("go");
+    let copy = tools()?.join("go");
     run(Command::new("cp").arg("-rTu").arg(module("go".as_ref(), GO_TOOLCHAIN)?).arg(&copy))?;
     run(Command::new("chmod").args(["-R", "u+wx"]).arg(&copy))?;
     Ok(copy.join("bin/go"))

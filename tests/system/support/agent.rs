@@ -102,6 +102,8 @@ impl<'a> Agent<'a> {
             -> ControllerModifyVolumeResponse;
         ControllerClient validate_volume_capabilities(ValidateVolumeCapabilitiesRequest)
             -> ValidateVolumeCapabilitiesResponse;
+        ControllerClient create_snapshot(CreateSnapshotRequest) -> CreateSnapshotResponse;
+        ControllerClient delete_snapshot(DeleteSnapshotRequest) -> DeleteSnapshotResponse;
         NodeClient node_stage_volume(NodeStageVolumeRequest) -> NodeStageVolumeResponse;
         NodeClient node_unstage_volume(NodeUnstageVolumeRequest) -> NodeUnstageVolumeResponse;
         NodeClient node_publish_volume(NodePublishVolumeRequest) -> NodePublishVolumeResponse;

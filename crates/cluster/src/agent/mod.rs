@@ -17,7 +17,7 @@ use holdfast_csi::v1::controller_server::ControllerServer;
 use holdfast_csi::{Kind, MOST_REQUEST_BYTES, Plugin, status_of};
 use holdfast_engine::{Error, NotReserved, Prefer, Reserved, State};
 use tokio::net::TcpListener;
-use tokio::sync::RwLock;
+use tokio::sync::{RwLock, watch};
 use tonic::service::interceptor::InterceptedService;
 use tonic::{Request, Response, Status};
 
@@ -53,6 +53,7 @@ pub async fn serve(
         aftercare,
         examiner,
         moves: moves.clone(),
+        last_failure: Arc::default(),
     });
     let only_the_controller = link::require_controller;
     let server = link::server()
@@ -80,6 +81,7 @@ struct Service {
     aftercare: Aftercare,
     examiner: Option<Arc<dyn Examiner>>,
     moves: Moves,
+    last_failure: LastFailure,
 }
 
 /// Runs on a thread that carries on if the caller gives up.
@@ -92,7 +94,21 @@ async fn blocking<T: Send + 'static>(
     done.map_err(|error| Status::internal(error.to_string()))?
 }
 
-fn reserve(plugin: &Arc<Plugin>, request: &ReserveRequest) -> Result<ReserveResponse, Status> {
+/// Why the last copy in the background has failed, with its volume's name, until a call is told.
+type LastFailure = Arc<watch::Sender<Option<(String, String)>>>;
+
+fn reserve(
+    plugin: &Arc<Plugin>,
+    failure: &LastFailure,
+    request: &ReserveRequest,
+) -> Result<ReserveResponse, Status> {
+    let is_asked_for =
+        |(name, _): &(String, String)| request.volumes.iter().any(|volume| volume.name == *name);
+    let earlier = failure.borrow().clone().filter(is_asked_for);
+    if let Some((_, why)) = earlier {
+        failure.send_replace(None);
+        return Err(Status::internal(format!("the copy failed, and begins anew: {why}")));
+    }
     let wanted = request.volumes.iter().map(holdfast_csi::create_request);
     match plugin
         .engine
@@ -103,10 +119,12 @@ fn reserve(plugin: &Arc<Plugin>, request: &ReserveRequest) -> Result<ReserveResp
         }),
         Ok(Reserved { to_fill, .. }) => {
             for filling in to_fill {
-                let (plugin, id) = (Arc::clone(plugin), filling.record().id);
+                let (plugin, failure, name) =
+                    (Arc::clone(plugin), Arc::clone(failure), filling.record().name.clone());
                 tokio::task::spawn_blocking(move || {
                     if let Err(error) = plugin.engine.fill(filling, &|_, _| {}) {
-                        tracing::warn!(volume = %id, %error, "a copy failed, and the next call begins it anew");
+                        tracing::warn!(name, %error, "a copy failed");
+                        failure.send_replace(Some((name, error.to_string())));
                     }
                     plugin.note_change();
                 });
@@ -171,10 +189,10 @@ impl Agent for Service {
                 )));
             }
         };
-        let shared = Arc::clone(&self.plugin);
+        let (shared, failure) = (Arc::clone(&self.plugin), Arc::clone(&self.last_failure));
         let work = move |plugin: &Plugin| {
             let _turn = turn;
-            let outcome = reserve(&shared, request.get_ref());
+            let outcome = reserve(&shared, &failure, request.get_ref());
             plugin.note_change();
             outcome
         };

@@ -235,10 +235,10 @@ mod tests {
     #[test]
     fn never_fail_silently_a_claim_that_cannot_be_honoured_gets_no_empty_volume() {
         for (extra, hint) in [
-            (json!({"dataSource": {"kind": "VolumeSnapshot", "name": "s"}}), "remove dataSource"),
+            (json!({"dataSource": {"kind": "VolumeSnapshot", "name": "s"}}), "correct dataSource"),
             (
-                json!({"dataSourceRef": {"kind": "PersistentVolumeClaim", "name": "c"}}),
-                "remove dataSource",
+                json!({"dataSourceRef": {"kind": "PersistentVolumeClaim", "name": "c", "namespace": "n"}}),
+                "remove dataSourceRef.namespace",
             ),
             (json!({"dataSourceRef": {"kind": "Backup", "name": "b"}}), "populator of Backup"),
             (json!({"selector": {}}), "remove the selector"),
