@@ -264,7 +264,16 @@ pub enum VolumeCommand {
         purge: bool,
     },
     /// Bring a volume back from quarantine
-    Undelete(Named),
+    Undelete {
+        #[command(flatten)]
+        volume: Named,
+        /// Give it another name, and so another id
+        #[arg(long = "as", value_name = "NAME")]
+        name: Option<String>,
+        /// Note the Kubernetes claim that it is for
+        #[arg(long, value_name = "NAMESPACE/NAME", value_parser = values::claim)]
+        claim: Option<(String, String)>,
+    },
 }
 
 #[derive(Args)]

@@ -24,6 +24,8 @@ pub enum Error {
         "the node is not safe to switch off: {0} of its availability volumes would restart empty"
     )]
     NotSafeToStop(usize),
+    #[error("volumes or nodes that were left as they are: {0}")]
+    NotAllAdopted(usize),
     #[error("findings that are not fixed: {0}")]
     Findings(usize),
     #[error("nothing was changed; type the claim's name, or pass --yes")]

@@ -8,6 +8,9 @@ use crate::output::{Output, quoted, with_progress};
 
 pub fn run(engine: &Engine, command: SnapshotCommand, output: Output) -> Result<()> {
     engine.assemble_pools();
+    if !matches!(command, SnapshotCommand::List) {
+        engine.end_abandoned_copies();
+    }
     match command {
         SnapshotCommand::Create { volume, name } => {
             let source = engine.resolve(&volume.volume, Prefer::Ready)?;

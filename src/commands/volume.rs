@@ -15,6 +15,14 @@ use crate::{Error, Result};
 
 pub fn run(engine: &Engine, command: VolumeCommand, output: Output) -> Result<()> {
     engine.assemble_pools();
+    if matches!(
+        command,
+        VolumeCommand::Delete { .. }
+            | VolumeCommand::Expand { .. }
+            | VolumeCommand::Create(CreateFlags { from: Some(_), .. })
+    ) {
+        engine.end_abandoned_copies();
+    }
     let find = |named: &Named| engine.resolve(&named.volume, Prefer::Ready);
     let (id, message) = match command {
         VolumeCommand::List => {
@@ -55,8 +63,13 @@ pub fn run(engine: &Engine, command: VolumeCommand, output: Output) -> Result<()
             let record = engine.modify(find(&volume)?, &changes)?;
             (record.id, format!("Modified {}.", quoted(&record.name)))
         }
-        VolumeCommand::Undelete(volume) => {
-            let record = engine.undelete(engine.resolve(&volume.volume, Prefer::Quarantined)?)?;
+        VolumeCommand::Undelete { volume, name, claim } => {
+            let id = engine.resolve(&volume.volume, Prefer::Quarantined)?;
+            let record =
+                name.map_or_else(|| engine.undelete(id), |name| engine.undelete_as(id, &name))?;
+            if let Some((namespace, claim)) = claim {
+                engine.assign(record.id, &namespace, &claim)?;
+            }
             (record.id, format!("{} is ready for use.", quoted(&record.name)))
         }
     };

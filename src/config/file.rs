@@ -262,4 +262,19 @@ mod tests {
             assert!(error.contains(message), "{error}");
         }
     }
+
+    #[test]
+    fn fuzzed_files_are_refused_or_give_absolute_paths() {
+        let lvm = "[pools.a]\nlocation = 'lvm:a'\nreserve = '5%'\novercommit = 2\ndisks = {path = '/dev/sd*', minSize = '1Gi'}";
+        holdfast_chance::fuzz(&[EXAMPLE, lvm], |bytes| {
+            let is_absolute = |config: &Config| {
+                config
+                    .pools
+                    .iter()
+                    .filter_map(|pool| pool.location.directory())
+                    .all(Path::is_absolute)
+            };
+            read(bytes).inspect(|config| assert!(is_absolute(config))).is_ok()
+        });
+    }
 }

@@ -76,6 +76,15 @@ pub fn driver(text: &str) -> Result<String> {
     })
 }
 
+pub fn claim(text: &str) -> Result<(String, String)> {
+    let parts = text.trim().split_once('/').filter(|(namespace, name)| {
+        [namespace, name].iter().all(|part| (1..=253).contains(&part.len()))
+    });
+    let (namespace, name) =
+        parts.ok_or_else(|| BadValue::new(text, "a claim, as NAMESPACE/NAME"))?;
+    Ok((namespace.to_owned(), name.to_owned()))
+}
+
 pub fn switch(text: &str) -> Result<bool> {
     Ok(text::word(text, "one of", &["true", "false"])? == "true")
 }

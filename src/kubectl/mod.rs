@@ -19,7 +19,7 @@ const WORDING: Wording = Wording { claim: "CLAIM", unclaimed: "no PV" };
 #[derive(Parser)]
 #[command(name = "kubectl-holdfast", bin_name = "kubectl holdfast", version)]
 pub struct Arguments {
-    /// The claim's namespace; for `volumes`, show only its claims
+    /// The claim's namespace; for `volumes` and `adopt`, only its claims
     #[arg(short, long, global = true)]
     namespace: Option<String>,
     /// Show the volumes of every namespace, as without -n
@@ -73,6 +73,25 @@ enum Command {
         #[arg(long)]
         yes: bool,
     },
+    /// Make claims and PVs for the volumes that have lost theirs
+    Adopt {
+        /// Only the volume with this id
+        id: Option<String>,
+        /// The name of its claim [default: the one that it had]
+        #[arg(long, value_name = "NAME", requires = "id")]
+        claim: Option<String>,
+        /// Only show what would be done
+        #[arg(long)]
+        dry_run: bool,
+    },
+    /// Bring a volume or a copy back from quarantine, as a claim
+    Undelete {
+        /// Its id, or the name of the claim that it had
+        volume: String,
+        /// The name of its claim [default: the one that it had]
+        #[arg(long, value_name = "NAME")]
+        claim: Option<String>,
+    },
 }
 
 pub fn is_invoked() -> bool {
@@ -90,6 +109,9 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let (namespace, output) = (namespace.as_deref(), Output(output));
     serving::block_on(async {
         let cluster = Overview::connect(kubeconfig, context).await?;
+        let claim_name = |name: Option<String>| {
+            name.map(|name| cluster.claim_name(namespace, bare(&name, "pvc/")))
+        };
         match command {
             Command::Pools => output.cluster_pools(&cluster.pools().await?),
             Command::Volumes => output.cluster_volumes(&cluster.volumes(namespace).await?, WORDING),
@@ -102,6 +124,17 @@ pub fn run(arguments: Arguments) -> Result<()> {
             }
             Command::Abandon { claim, yes } => {
                 departure::abandon(&cluster, namespace, bare(&claim, "pvc/"), yes).await
+            }
+            Command::Adopt { id, claim, dry_run } => {
+                let only = id.as_deref().map(|id| (id.trim(), claim_name(claim)));
+                output.adoptions(&cluster.adopt(only, namespace, dry_run).await?, dry_run)
+            }
+            Command::Undelete { volume, claim } => {
+                let volume = bare(&volume, "pvc/");
+                output.adoptions(
+                    &[cluster.undelete(volume, namespace, claim_name(claim)).await?],
+                    false,
+                )
             }
         }
     })

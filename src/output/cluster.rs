@@ -1,11 +1,12 @@
 //! What `kubectl holdfast` and `holdfast nomad` print.
 
 use holdfast_cluster::report::{PoolRow, VolumeRow};
+use holdfast_kubernetes::adoption::Adoption;
 use holdfast_kubernetes::overview::{Description, Prospect, Remaining};
 
 use super::tables::{bytes, facts, health, with_problems};
 use super::{Output, printable};
-use crate::Result;
+use crate::{Error, Result};
 
 /// An orchestrator's words.
 #[derive(Clone, Copy)]
@@ -68,6 +69,28 @@ impl Output {
             "HEALTH",
         ];
         self.either(&volumes, |_| with_problems(header, rows))
+    }
+
+    /// Fails if any was left as it is.
+    pub fn adoptions(self, volumes: &[Adoption], is_dry_run: bool) -> Result<()> {
+        let rows = volumes.iter().map(|volume| {
+            let outcome = match (volume.problems.is_empty(), is_dry_run) {
+                (false, _) => "left as it is",
+                (true, true) => "would be adopted",
+                (true, false) => "adopted",
+            };
+            let Adoption { id, node, namespace, claim, problems, .. } = volume;
+            let row = [text(namespace), text(claim), node.clone(), outcome.to_owned(), text(id)];
+            (id.clone().unwrap_or_else(|| node.clone()), row, problems)
+        });
+        self.either(&volumes, |volumes| match volumes {
+            [] => "Every volume that was made for a claim has its PV.".to_owned(),
+            _ => with_problems(["NAMESPACE", "CLAIM", "NODE", "OUTCOME", "VOLUME"], rows),
+        })?;
+        match volumes.iter().filter(|volume| !volume.problems.is_empty()).count() {
+            0 => Ok(()),
+            count => Err(Error::NotAllAdopted(count)),
+        }
     }
 
     pub fn remaining(self, node: &str, volumes: &[Remaining]) -> Result<()> {

@@ -28,6 +28,8 @@ pub struct Volume {
     pub created_at: Option<String>,
     /// The id of the snapshot or volume that it was made from.
     pub source: Option<String>,
+    pub epoch: Option<u64>,
+    pub provisional: bool,
     pub quarantined_until: Option<String>,
     pub parameters: BTreeMap<String, String>,
     pub pending_parameters: Option<BTreeMap<String, String>>,
@@ -65,6 +67,8 @@ impl From<&VolumeStatus> for Volume {
             filesystem_growth_pending: record.is_some_and(|record| record.filesystem_lags()),
             created_at: record.map(|record| time(record.created_at)),
             source: record.and_then(|record| Some(record.source?.id().to_string())),
+            epoch: record.map(|record| record.epoch),
+            provisional: record.is_some_and(|record| record.provisional),
             quarantined_until: record.and_then(|record| match &record.state {
                 State::Quarantined(quarantine) => Some(time(quarantine.until)),
                 _ => None,

@@ -89,22 +89,22 @@ fn never_fake_a_volume_on_another_node_or_in_place_of_missing_storage() {
             json!({"name": "volumes.holdfast.csi", "clientConfig": {"service": {"port": port}}});
         lab.patch("mutatingwebhookconfiguration/holdfast", json!({"webhooks": [hook]}));
     };
-    point_at(1);
-    for name in ["first", "bare"] {
+    // One after the other, since kubelet takes two PVs of one volume for the same.
+    for (name, refusal) in [
+        ("first", "NodeAffinity check failed"),
+        ("bare", "FailedPrecondition desc = the volume is in the pool"),
+    ] {
+        point_at(1);
         eventually(|| {
             lab.try_run(
                 &["kubectl", "apply", "-f", "-"],
                 &named("node2", pod(name, &[name])).to_string(),
             )
         });
+        point_at(9443);
+        lab.wait_for_event(name, "FailedMount", refusal);
+        lab.run(&format!("kubectl delete pod {name}"));
     }
-    point_at(9443);
-    lab.wait_for_event("first", "FailedMount", "NodeAffinity check failed");
-    lab.wait_for_event(
-        "bare",
-        "FailedMount",
-        "FailedPrecondition desc = the volume is in the pool",
-    );
     assert_eq!(lab.holdfast("node2", "volume list").unwrap().as_array().unwrap().len(), 1);
 
     let image = format!("/var/lib/holdfast/thick/{}.img", text(&second["id"]));

@@ -244,7 +244,7 @@ impl Drop for Lab {
             "kubectl get events --field-selector type=Warning",
             "kubectl get pods,pvc,pv -A -o wide",
             "kubectl -n holdfast logs --tail=25 -l app.kubernetes.io/name=holdfast",
-            "kubectl delete deployments,statefulsets,pods,pvc --all --timeout=60s",
+            "kubectl delete deployments,statefulsets,pods,pvc,pv --all --timeout=60s",
         ] {
             println!("{}", self.attempt(words).unwrap_or_else(|error| error));
         }

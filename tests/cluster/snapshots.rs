@@ -98,6 +98,16 @@ fn a_snapshot_is_restored_and_a_claim_cloned_on_another_node_also_when_agents_di
     copy_despite_a_kill(&lab, made_from("clone", "1Gi", source), "node1");
     assert_eq!(checksum(&lab, "clone"), written);
 
+    // Two clones of a source that takes one reader at a time, and a clone of a claim of the same Pod.
+    let of = |name: &str| json!({"kind": "PersistentVolumeClaim", "name": name});
+    lab.apply(&[
+        claim("new", "holdfast", "16Mi"),
+        made_from("one", "16Mi", of("new")),
+        made_from("two", "16Mi", of("new")),
+        on("node2", pod("all", &["new", "one", "two"])),
+    ]);
+    assert_eq!(lab.shell("all", "find /new /one /two | xargs"), "/new /one /two");
+
     lab.run("kubectl delete volumesnapshot data --timeout=120s");
     eventually(|| {
         check(lab.holdfast("node1", "snapshot list")? == json!([]), "the snapshot is still there")

@@ -10,8 +10,8 @@ use serde_json::Value;
 
 use crate::support::*;
 
-/// What csi-sanity v5.4.0 runs for Holdfast's capabilities. It skips the rest: attach
-/// and groups.
+/// What csi-sanity v5.6.0 runs for Holdfast's capabilities. It skips the rest: attach,
+/// groups, and the health calls of CSI 1.13.
 const SPECS_THAT_RUN: usize = 77;
 
 fn provided(variable: &str) -> PathBuf {
@@ -55,7 +55,7 @@ fn sanity(node: &Node, access: &str, parameters: &str) {
         skipped.map(|spec| format!("{} {}", spec["ContainerHierarchyTexts"], spec["LeafNodeText"]))
     {
         assert!(
-            ["ControllerPublish", "ControllerUnpublish", "Group"]
+            ["ControllerPublish", "ControllerUnpublish", "Group", "Health"]
                 .iter()
                 .any(|word| spec.contains(word)),
             "{spec} was skipped"

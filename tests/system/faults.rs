@@ -133,7 +133,14 @@ fn command_line_life(round: &Round) {
     round.command("mount: again", "volume mount v mnt");
     assert_eq!(checksum(&node.path("mnt/data")), sum);
     node.run("volume unmount v");
-    node.run("volume delete v");
+    node.run("volume delete v --quarantine");
+    round.survive("undelete under another name", || {
+        node.try_run("volume undelete v --as w").or_else(|_| node.try_run("volume undelete w"))
+    });
+    node.run("volume mount w mnt");
+    assert_eq!(checksum(&node.path("mnt/data")), sum);
+    node.run("volume unmount w");
+    node.run("volume delete w");
     node.assert_nothing_is_left(&id);
 }
 
@@ -299,6 +306,33 @@ fn promise_4_never_leak_when_the_caller_gives_up() {
         node.disarm();
         wait_until("the abandoned call ends", || node.mounts() == [claim.staging.clone()]);
         claim.finish();
+    });
+}
+
+#[test]
+fn promise_4_never_leak_when_a_call_that_was_given_up_would_begin_after_the_teardown() {
+    isolated(|node| {
+        let agent = node.agent();
+        let claim = agent.claim("v", Kind::Ext4, "");
+        let step = step_named(node, "lock", || claim.stage().unwrap());
+        claim.unstage().unwrap();
+        node.arm("pause", step);
+        let given_up = giving_up(move |node| node.steps().len() >= step, || claim.stage());
+        assert_refused(given_up, Code::Cancelled, "");
+        claim.stage().unwrap();
+        claim.unstage().unwrap();
+        let calls = || {
+            agent
+                .log()
+                .lines()
+                .filter(|line| line.contains("NodeStageVolume") && line.contains("\"call "))
+                .count()
+        };
+        let before = calls();
+        node.disarm();
+        wait_until("the first call ends", || calls() > before);
+        claim.delete().unwrap();
+        node.assert_nothing_is_left(&claim.id);
     });
 }
 

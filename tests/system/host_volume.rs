@@ -62,6 +62,15 @@ fn promise_2_a_host_volume_that_has_vanished_is_not_made_anew() {
         let user = Background::after(&[], "cd \"$1\"", &[&path]);
         assert!(operate(node, "delete", &[]).unwrap_err().contains("in use"));
         drop(user);
+        // Nomad does not see that a task has a volume that it takes `per_alloc`.
+        let task = Background::after(
+            &["unshare", "--mount", "--propagation", "slave"],
+            "mkdir \"$2\"; mount --bind \"$1\" \"$2\"",
+            &[&path, &node.path("task")],
+        );
+        operate(node, "delete", &[]).unwrap_err();
+        assert_eq!(checksum(&path.join("file")), written);
+        drop(task);
 
         // As after a reboot.
         sh("umount \"$1\"", &[&path]);
@@ -75,5 +84,17 @@ fn promise_2_a_host_volume_that_has_vanished_is_not_made_anew() {
         }
         assert!(!path.exists());
         node.assert_nothing_is_left(&id);
+    });
+}
+
+#[test]
+fn a_host_volume_that_has_become_thick_is_mounted_for_the_request_that_made_it_thin() {
+    isolated(|node| {
+        let create = || operate(node, "create", &[("PARAMETERS", r#"{"provisioning": "thin"}"#)]);
+        let made = create().unwrap();
+        node.run("volume modify nomad-a-1 provisioning=thick");
+        assert_eq!(create(), Ok(made));
+        assert_eq!(node.json("volume show nomad-a-1")["provisioning"], "thick");
+        operate(node, "delete", &[]).unwrap();
     });
 }

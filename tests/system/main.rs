@@ -17,5 +17,6 @@ mod moves;
 mod pools;
 mod promises;
 mod snapshots;
+mod soak;
 mod support;
 mod virtual_machine;

@@ -152,23 +152,24 @@ fn promise_6_a_running_database_restores_whole_on_thick_lvm_and_leaves_nothing()
             )
         };
         fill("SECRET");
-        let first_write = step_named(node, "write", || {
-            agent.forget_snapshot(&source.snapshot("s").unwrap()).unwrap()
-        });
-        node.run("pool wipe");
         agent.kill();
-        node.arm("pause", first_write);
+        let first_read =
+            step_named(node, "look for data", || drop(node.run("snapshot create source s")));
+        node.run("snapshot delete s");
+        node.run("pool wipe");
+        node.arm("pause", first_read);
         let taking = Background(
             node.command(&[]).args(["snapshot", "create", "source", "s"]).spawn().unwrap(),
         );
-        wait_until("there is a cut", || {
-            node.logical_volumes().iter().any(|name| name.starts_with("hf-cut-"))
-        });
+        wait_until("the copy begins", || node.steps().len() >= first_read);
+        assert!(node.logical_volumes().iter().any(|name| name.starts_with("hf-cut-")));
         fill("other");
         drop(taking);
         node.disarm();
-        agent.restart();
+        // With no agent to clear the cut away.
+        node.run("volume expand source --size 24Mi");
         assert_eq!(node.json("snapshot list"), serde_json::json!([]));
+        agent.restart();
         assert_eq!(sh("head -c 5 \"$1\"", &[&source.data()]), "other");
         source.finish();
         assert_eq!(
@@ -269,5 +270,38 @@ fn promise_1_a_restored_volume_is_never_formatted_and_a_snapshot_is_no_volume() 
         assert!(node.run("snapshot list").lines().nth(1).unwrap().starts_with("s     v"));
         node.run("snapshot delete s");
         node.run("volume unmount s");
+    });
+}
+
+#[test]
+fn a_snapshot_is_not_deleted_under_a_copy_and_has_what_is_mounted_out_of_sight() {
+    isolated(|node| {
+        node.give_pool_a_disk("xfs", "1G");
+        node.configure("", "[pools.other]\nlocation = 'file:other'\nreserve = 0");
+        node.run("volume create v --size 16Mi --mount mnt");
+        let apart = ["unshare", "--mount", "--propagation", "private"];
+        let writer = Background::after(&apart, "echo cached >\"$1/file\"", &[&node.path("mnt")]);
+        sh("umount \"$1\"", &[&node.path("mnt")]);
+        node.run("snapshot create v s");
+        drop(writer);
+
+        let restore = "volume create r --from s -p pool=other";
+        node.run("pool list");
+        let first_read = step_named(node, "look for data", || drop(node.run(restore)));
+        node.run("volume delete r");
+        node.arm("pause", first_read);
+        std::thread::scope(|scope| {
+            scope.spawn(|| node.run(restore));
+            wait_until("the copy begins", || node.steps().len() >= first_read);
+            let refusal = node.try_run("snapshot delete s");
+            node.disarm();
+            assert!(refusal.unwrap_err().contains("another call"));
+        });
+        node.run("snapshot delete s");
+        node.run("volume mount r mnt");
+        assert_eq!(sh("cat \"$1/file\"", &[&node.path("mnt")]), "cached");
+        ["unmount r", "delete r", "delete v"]
+            .into_iter()
+            .for_each(|words| drop(node.run(&format!("volume {words}"))));
     });
 }

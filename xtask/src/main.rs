@@ -6,6 +6,7 @@ mod nomad;
 mod setup;
 mod shell;
 mod snapshotter;
+mod soak;
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
@@ -22,6 +23,7 @@ usage: cargo xtask COMMAND
   test [FILTER]...           check the code and run the tests; with filters, only those tests
   cluster-test [FILTER]...   run the tests that need a Kubernetes cluster
   nomad-test [FILTER]...     run the tests that need a Nomad cluster
+  soak [--seed N] [PART]...  the fault campaign: parsers, node, power-cuts and cluster, or only those
   image --output FILE        write a container image archive
   bench [node|lvm|cluster]   measure Holdfast against its speed targets";
 
@@ -51,9 +53,11 @@ fn dispatch() -> Result<()> {
     let words: Vec<String> = std::env::args().skip(1).collect();
     match &words.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["quickstart"] => quickstart(),
-        ["test", filters @ ..] => test(filters),
-        ["cluster-test", filters @ ..] => lab_test("cluster", filters, with_cluster),
-        ["nomad-test", filters @ ..] => lab_test("nomad", filters, nomad::with_cluster),
+        ["test", filters @ ..] => test(filters, &[]),
+        ["cluster-test", filters @ ..] => lab_test("cluster", filters, &[], with_cluster),
+        ["nomad-test", filters @ ..] => lab_test("nomad", filters, &[], nomad::with_cluster),
+        ["soak", "--seed", seed, parts @ ..] => soak::run_parts(seed, parts),
+        ["soak", parts @ ..] => soak::run_parts("1", parts),
         ["image", "--output", file] => image(&started_in.join(file)),
         ["bench"] => bench(&["node", "lvm", "cluster"]),
         ["bench", part @ ("node" | "lvm" | "cluster")] => bench(&[part]),
@@ -85,7 +89,7 @@ fn quickstart() -> Result<()> {
     ]))
 }
 
-fn test(filters: &[&str]) -> Result<()> {
+fn test(filters: &[&str], environment: &[(&str, &str)]) -> Result<()> {
     setup::require_root("test")?;
     setup::packages(&[
         "e2fsprogs",
@@ -119,6 +123,7 @@ fn test(filters: &[&str]) -> Result<()> {
     run(cargo("test")
         .args(["--workspace", "--locked", "--no-fail-fast", "--"])
         .args(filters)
+        .envs(environment.iter().copied())
         .env("HOLDFAST_TEST_CSI_SANITY", csi.sanity)
         .env("HOLDFAST_TEST_CSI_SPEC", csi.specification))
 }
@@ -131,6 +136,7 @@ fn image(archive: &Path) -> Result<()> {
 fn lab_test(
     suite: &str,
     filters: &[&str],
+    environment: &[(&str, &str)],
     with_lab: fn(&Path, &dyn Fn() -> Result<()>) -> Result<()>,
 ) -> Result<()> {
     setup::require_root(&format!("{suite}-test"))?;
@@ -138,7 +144,8 @@ fn lab_test(
         let mut command = cargo("test");
         command
             .args(["--workspace", "--locked", "--test", suite])
-            .envs([cluster::NAME, nomad::NAME]);
+            .envs([cluster::NAME, nomad::NAME])
+            .envs(environment.iter().copied());
         command
     };
     run(tests().arg("--no-run"))?;
@@ -147,10 +154,16 @@ fn lab_test(
     let built = shell::target_directory()?.join("debug/holdfast");
     let stripped = built.with_extension("stripped");
     run(Command::new("strip").arg(&built).arg("-o").arg(&stripped))?;
-    let snapshotter = (suite == "cluster").then(snapshotter::start_building).transpose()?;
-    let provided = || snapshotter.iter().map(|directory| ("HOLDFAST_TEST_SNAPSHOTTER", directory));
+    let mut provided = Vec::new();
+    if suite == "cluster" {
+        provided.push(("HOLDFAST_TEST_SNAPSHOTTER", snapshotter::start_building()?));
+        provided.push((
+            "HOLDFAST_TEST_PROMETHEUS",
+            setup::from_conda_forge("prometheus", "prometheus")?,
+        ));
+    }
     with_lab(&stripped, &|| {
-        run(tests().envs(provided()).args(["--", "--test-threads=1"]).args(filters))
+        run(tests().envs(provided.clone()).args(["--", "--test-threads=1"]).args(filters))
     })
 }
 

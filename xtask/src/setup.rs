@@ -7,11 +7,10 @@ use anyhow::{Context, Result, ensure};
 
 use crate::shell::{cargo, output, run, target_directory};
 
-const CSI_SANITY: &str = "github.com/kubernetes-csi/csi-test/v5/cmd/csi-sanity@v5.4.0";
+const CSI_SANITY: &str = "github.com/kubernetes-csi/csi-test/v5/cmd/csi-sanity@v5.6.0";
 const CSI_SPECIFICATION: &str = "github.com/container-storage-interface/spec@v1.12.0";
-/// The oldest Go that builds the tools, and the one to fetch if the machine's is older.
-const OLDEST_GO_MINOR: u32 = 24;
-const GO_TOOLCHAIN: &str = "golang.org/toolchain@v0.0.1-go1.24.7.linux-amd64";
+/// The oldest Go that builds the tools.
+const OLDEST_GO_MINOR: u32 = 25;
 
 pub fn require_root(command: &str) -> Result<()> {
     ensure!(
@@ -140,15 +139,22 @@ pub fn recent_go() -> Result<PathBuf> {
             .parse()
             .ok()
     };
-    if minor().is_none() {
-        packages(&["golang-go", "ca-certificates"])?;
-    }
     if minor().is_some_and(|minor| minor >= OLDEST_GO_MINOR) {
         return Ok("go".into());
     }
-    // Go publishes its toolchains as modules, in which files lose their modes.
-    let copy = tools()?.join("go");
-    run(Command::new("cp").arg("-rTu").arg(module("go".as_ref(), GO_TOOLCHAIN)?).arg(&copy))?;
-    run(Command::new("chmod").args(["-R", "u+wx"]).arg(&copy))?;
-    Ok(copy.join("bin/go"))
+    from_conda_forge("go", &format!("go-nocgo>=1.{OLDEST_GO_MINOR}")).with_context(|| {
+        format!("the tests need Go 1.{OLDEST_GO_MINOR}; install it, or micromamba")
+    })
+}
+
+/// Gives the program, from a package that Debian lacks or has too old.
+pub fn from_conda_forge(program: &str, package: &str) -> Result<PathBuf> {
+    let prefix = tools()?.join(format!("conda-{program}"));
+    let path = prefix.join("bin").join(program);
+    if !path.exists() {
+        run(Command::new("micromamba")
+            .args(["create", "-q", "-y", "-c", "conda-forge", package, "-p"])
+            .arg(prefix))?;
+    }
+    Ok(path)
 }

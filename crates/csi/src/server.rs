@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use holdfast_engine::Caller;
 use holdfast_engine::text::excerpt;
+use holdfast_engine::{Caller, on_behalf_of};
 use tokio::net::UnixListener;
 use tokio_stream::wrappers::UnixListenerStream;
 use tonic::transport::Server;
@@ -65,7 +65,7 @@ fn caller_of<T>(request: &Request<T>) -> Caller {
 }
 
 impl Service {
-    /// Runs a call on a thread that carries on if the caller gives up. The request is never
+    /// Runs a call on a thread that, once it has begun, carries on if the caller gives up. The request is never
     /// logged, since it may hold secrets.
     async fn call<Q: Send + 'static, A: Send + 'static>(
         &self,
@@ -76,9 +76,13 @@ impl Service {
         handle: fn(&Plugin, &Q, Caller) -> codes::Result<A>,
     ) -> Result<Response<A>, Status> {
         let (plugin, began) = (Arc::clone(&self.0), Instant::now());
+        // It goes with this future, which is dropped when the caller gives up.
+        let waiting = Arc::new(());
+        let caller = Arc::downgrade(&waiting);
         let work = tokio::task::spawn_blocking(move || {
             let _span = tracing::info_span!("call", method, volume).entered();
-            let outcome = handle(&plugin, request.get_ref(), caller_of(&request));
+            let outcome =
+                on_behalf_of(caller, || handle(&plugin, request.get_ref(), caller_of(&request)));
             let outcome = outcome.map_err(|failure| failure.into_status(kind));
             if matches!(kind, Kind::Create | Kind::Delete | Kind::Expand | Kind::Modify) {
                 plugin.note_change();

@@ -18,7 +18,7 @@ pub fn pool_of_key(key: &str) -> Option<Uuid> {
     key.strip_prefix(POOL_PREFIX)?.parse().ok()
 }
 
-pub(crate) fn of_pool(pool: Uuid) -> Topology {
+pub fn of_pool(pool: Uuid) -> Topology {
     Topology { segments: [(pool_key(pool), "true".to_owned())].into() }
 }
 

@@ -7,7 +7,7 @@ use holdfast_pools::{Document, NameKey, OpenPools, Pool, PoolError, PoolSpec, Vo
 
 use crate::text::{self, BadValue};
 use crate::volume::{Locked, Volume, stored};
-use crate::{Engine, Error, Record, Result, State};
+use crate::{Engine, Error, Record, Result, State, interest};
 
 /// `None` only if the pool has neither a record nor storage for the volume.
 pub(crate) fn read_record(pool: &dyn Pool, id: VolumeId) -> Result<Option<Record>> {
@@ -143,7 +143,8 @@ impl Engine {
     }
 
     pub(crate) fn lock_key(&self, pool: &dyn Pool, key: NameKey) -> Result<Lock> {
-        pool.records().lock(key, self.settings.patience)?.ok_or(Error::Busy)
+        let lock = pool.records().lock(key, self.settings.patience)?;
+        lock.filter(|_| !interest::caller_has_left()).ok_or(Error::Busy)
     }
 
     pub(crate) fn lock_name(&self, open: &OpenPools, key: NameKey) -> Result<NameLock> {

@@ -63,7 +63,7 @@ pub enum Error {
     Ambiguous { name: String, ids: Vec<VolumeId> },
     #[error("a volume named {name:?} exists, with another {difference}; choose another name")]
     AlreadyExists { name: String, difference: String },
-    #[error("the name {name:?} now belongs to the volume {holder}; delete that one first")]
+    #[error("the name {name:?} now belongs to the volume {holder}; give another with --as")]
     NameTaken { name: String, holder: VolumeId },
     #[error("the volume is moving to another node; try again when it has")]
     Moving,

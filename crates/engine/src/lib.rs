@@ -11,7 +11,7 @@
 //! **The kernel says what is mounted.** Notes beside the record hold only the terms on which
 //! a mount was made, and count only while the mount table bears them out.
 //!
-//! Calls block, and never stop halfway because their caller went away.
+//! Calls block. One whose caller has gone away never begins, and never stops halfway.
 //!
 //! | Module | Job |
 //! | --- | --- |
@@ -26,6 +26,7 @@
 
 mod catalog;
 mod error;
+mod interest;
 mod mounts;
 mod moves;
 mod operations;
@@ -42,7 +43,8 @@ pub use catalog::Prefer;
 pub use error::{Error, Result};
 pub use holdfast_host::filesystem::Filesystem;
 use holdfast_pools::Pools;
-pub use holdfast_pools::{Provisioning, Verdict, VolumeId};
+pub use holdfast_pools::{NameKey, Provisioning, Verdict, VolumeId};
+pub use interest::on_behalf_of;
 pub use mounts::{Caller, MountRequest, Sharing, check_mount_options, staged_device};
 pub use moves::{Description, Holding};
 pub use operations::{
@@ -50,7 +52,7 @@ pub use operations::{
     Problem, Reserved, Room, SizeRange, Stats, VolumeStatus,
 };
 pub use pieces::Piece;
-pub use snapshots::{Elsewhere, Feed, Filling, Progress, Source};
+pub use snapshots::{Elsewhere, Feed, Filling, Progress, Source, snapshot_key};
 pub use volume::ownership::{Arrival, Ownership, Standing, may_mount};
 pub use volume::{Access, Contents, Quarantine, Record, State, WantedAccess};
 

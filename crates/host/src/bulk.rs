@@ -5,11 +5,11 @@ use std::ops::Range;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{Advice, SeekFrom};
+use rustix::fs::{Advice, FlockOperation, SeekFrom};
 use rustix::io::Errno;
 
 use crate::Result;
-use crate::step::{step, unless};
+use crate::step::{BRIEFLY, poll, step, unless};
 
 /// Offsets and lengths of reads are multiples of it.
 const ALIGNMENT: usize = 4096;
@@ -23,7 +23,12 @@ impl Reader {
     pub fn open(path: &Path) -> Result<Self> {
         let file = step("open", path, || {
             let direct = OpenOptions::new().read(true).custom_flags(libc::O_DIRECT).open(path);
-            unless(&[Errno::INVAL], direct)?.map_or_else(|| File::open(path), Ok)
+            let file = unless(&[Errno::INVAL], direct)?.map_or_else(|| File::open(path), Ok)?;
+            unless(
+                &[Errno::AGAIN],
+                rustix::fs::flock(&file, FlockOperation::NonBlockingLockShared),
+            )?;
+            Ok(file)
         })?;
         Ok(Self { file, path: path.to_owned() })
     }
@@ -59,6 +64,20 @@ impl Reader {
             Ok((buffer, part))
         })
     }
+}
+
+/// Whether a [`Reader`] has the file open, in any process.
+pub fn is_being_read(path: &Path) -> Result<bool> {
+    step("look for readers of", path, || {
+        let file = File::open(path)?;
+        let lock = || {
+            unless(
+                &[Errno::AGAIN],
+                rustix::fs::flock(&file, FlockOperation::NonBlockingLockExclusive),
+            )
+        };
+        Ok(poll(BRIEFLY, lock)?.is_none())
+    })
 }
 
 pub struct Writer {

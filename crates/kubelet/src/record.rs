@@ -105,4 +105,18 @@ mod tests {
             prop_assert!(parse(&bytes).ok().is_none_or(|named| !named.driver.contains('/')));
         }
     }
+
+    #[test]
+    fn fuzzed_records_are_refused_or_name_a_driver_that_is_safe_in_a_path() {
+        holdfast_chance::fuzz(
+            &[r#"{"driverName":"holdfast.csi","volumeHandle":"a","specVolID":"pv"}"#],
+            |bytes| {
+                parse(bytes)
+                    .inspect(|named| {
+                        assert!(!named.driver.contains('/') && !named.driver.starts_with('.'))
+                    })
+                    .is_ok()
+            },
+        );
+    }
 }

@@ -20,6 +20,10 @@ pub enum Error {
     NoSuchClaim { namespace: String, name: String },
     #[error("the claim {name} cannot be abandoned: {why}")]
     NotStranded { name: String, why: &'static str },
+    #[error("{0}")]
+    NotAdopted(String),
+    #[error("the command in the agent's Pod on {node} failed: {why}")]
+    Command { node: String, why: String },
     #[error("the cluster has no node {0:?}; give this node's name with --node-id")]
     NoSuchNode(String),
     #[error(

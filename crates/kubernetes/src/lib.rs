@@ -9,8 +9,10 @@
 //! | `demand` | each controller, and `doctor` | which volumes a node's Pods need |
 //! | `loops` | the leader | claims, PVs, capacity and node labels |
 //! | `overview` | `kubectl holdfast` | the agents' report, joined with claims |
+//! | `adoption` | `kubectl holdfast` | claims and PVs for volumes that have lost them |
 
 mod admission;
+pub mod adoption;
 mod api;
 mod controller;
 mod demand;
@@ -23,6 +25,7 @@ mod link;
 mod loops;
 mod memory;
 mod names;
+mod order;
 pub mod overview;
 mod quantity;
 mod snapshot_api;

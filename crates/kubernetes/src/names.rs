@@ -18,3 +18,13 @@ pub const NAMESPACE_ANNOTATION: &str = "holdfast.csi/namespace";
 pub const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
 pub const PROVISIONED_BY: &str = "pv.kubernetes.io/provisioned-by";
 pub const FINALIZER: &str = "external-provisioner.volume.kubernetes.io/finalizer";
+/// On a claim: its owner knows that its volume lasts only as long as one disk.
+pub const ACCEPTED: &str = "holdfast.csi/accept-local-storage";
+
+/// Whether an object could have this name, which then is safe as a part of a URL.
+pub fn is_name(text: &str) -> bool {
+    let is_plain = |letter: char| letter.is_ascii_lowercase() || letter.is_ascii_digit();
+    text.starts_with(is_plain)
+        && text.ends_with(is_plain)
+        && text.chars().all(|letter| is_plain(letter) || "-.".contains(letter))
+}

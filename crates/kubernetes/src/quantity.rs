@@ -43,4 +43,14 @@ mod tests {
         assert!(read("100m").unwrap_err().to_string().contains("100M"));
         assert_eq!(read(&size::exact(1_288_490_189)), Ok(1_288_490_189));
     }
+
+    #[test]
+    fn fuzzed_quantities_are_refused_or_read_back_the_same() {
+        holdfast_chance::fuzz_text(&["10Gi", "1288490188800m", "1e9"], |text| {
+            let read = |text: String| bytes(&Quantity(text));
+            read(text.into())
+                .inspect(|count| assert_eq!(read(size::exact(*count)).unwrap(), *count))
+                .is_ok()
+        });
+    }
 }

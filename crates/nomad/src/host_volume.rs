@@ -146,13 +146,20 @@ impl<'a> HostVolume<'a> {
 
     fn update(&self, record: &Record, size: SizeRange, parameters: &Parameters) -> Result<u64> {
         let id = record.id;
-        let (changeable, fixed): (Vec<_>, Vec<_>) = parameters
+        let (mut changeable, fixed): (Vec<_>, Vec<_>) = parameters
             .to_text()
             .into_iter()
             .partition(|(key, _)| Key::parse(key).is_ok_and(Key::is_changeable));
         if let Some(key) = self.engine.contradiction(record, &Parameters::parse(fixed)?)? {
             return Err(ParameterError::Fixed(key).into());
         }
+        // At each start Nomad repeats its last request that succeeded, also if that is from before
+        // the volume became thick.
+        let as_made = record
+            .created_with
+            .text(Key::Provisioning)
+            .map(|how| (Key::Provisioning.to_string(), how));
+        changeable.retain(|pair| Some(pair) != as_made.as_ref());
         let changes = Parameters::parse(changeable)?;
         if record.parameters.overlaid_with(&changes) != record.parameters {
             self.engine.modify(id, &changes)?;
@@ -161,19 +168,24 @@ impl<'a> HostVolume<'a> {
             self.engine.expand(id, size, None)?;
         }
         self.mount(id)?;
-        // Nomad grows only what no task uses, so ext4 can do it offline where it must.
+        // Ext4 may have to grow offline.
         if size.required > Some(record.size_bytes) && self.engine.record(id)?.filesystem_lags() {
-            self.engine.unmount(id, Some(&self.path))?;
+            let unmounted = self.engine.unmount(id, Some(&self.path));
             self.mount(id)?;
+            unmounted?;
         }
         Ok(self.engine.record(id)?.size_bytes)
     }
 
     pub fn delete(&self) -> Result<()> {
         if let Some(Record { id, .. }) = self.find()? {
-            let was_mounted = !self.engine.unmount(id, Some(&self.path))?.is_empty();
-            if let Err(error) = self.engine.delete(id, &Deletion::AsConfigured) {
-                // Nomad keeps the volume, and may start a task on it.
+            let was_mounted = !self.engine.status(id)?.mounts.is_empty();
+            let unmounted = self.engine.unmount(id, Some(&self.path));
+            if let Err(error) =
+                unmounted.and_then(|_| self.engine.delete(id, &Deletion::AsConfigured))
+            {
+                // Nomad keeps the volume, and may start a task on it. An unmount that a task's own
+                // mount makes fail has still removed ours.
                 was_mounted.then(|| self.mount(id)).transpose()?;
                 return Err(error.into());
             }

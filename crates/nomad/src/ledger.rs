@@ -70,12 +70,19 @@ impl Cluster {
         }))
     }
 
+    /// If it is, its delete has failed in the end, and its user may have decided to keep it.
+    pub async fn is_registered(&self, id: &str) -> Result<bool> {
+        let Some(id) = VolumeId::parse(id) else { return Ok(false) };
+        Ok(!self.nomad.volumes_of(id).await?.is_empty())
+    }
+
     /// Quarantines the node's copy if the volume was deleted without it, and tells whether it was.
     pub async fn collect_debt(&self, member: &holdfast_cluster::Member, id: &str) -> Result<bool> {
         let debt = self.nomad.read::<Debt>(&format!("{DEBTS}/{id}")).await?;
         // In the pool that carried out the delete, it has been brought back on purpose.
         let is_owed = debt
-            .is_some_and(|debt| member.pools().all(|pool| Some(pool) != debt.document.deleted_in));
+            .is_some_and(|debt| member.pools().all(|pool| Some(pool) != debt.document.deleted_in))
+            && !self.is_registered(id).await?;
         if is_owed {
             tracing::info!(
                 volume = id,

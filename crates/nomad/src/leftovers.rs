@@ -61,10 +61,16 @@ fn find_idle(engine: &Engine) -> holdfast_engine::Result<Vec<Idle>> {
         mounted.iter().flat_map(|volume| &volume.mounts).map(|mount| &mount.path).collect();
     let (namespaces, mut idle) =
         (if mounted.is_empty() { Vec::new() } else { processes::namespaces()? }, Vec::new());
+    // A container that binds the host's root shows them under a directory of its own.
+    let is_own = |path: &Path| {
+        path.ancestors().any(|top| {
+            path.strip_prefix(top).is_ok_and(|rest| own.contains(&Path::new("/").join(rest)))
+        })
+    };
     let of_tasks: Vec<_> = namespaces
         .iter()
         .flat_map(|namespace| namespace.table.iter())
-        .filter(|mount| !own.contains(&mount.path))
+        .filter(|mount| !is_own(&mount.path))
         .collect();
     for volume in mounted
         .iter()

@@ -78,7 +78,9 @@ impl Sweeper {
         for (id, version) in
             debts.iter().filter(|(id, _)| pools == here && !tenures.contains_key(*id))
         {
-            nomad.remove(&format!("{DEBTS}/{id}"), *version).await?;
+            if !self.cluster.is_registered(id).await? {
+                nomad.remove(&format!("{DEBTS}/{id}"), *version).await?;
+            }
         }
         Ok(())
     }

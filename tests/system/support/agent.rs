@@ -1,5 +1,6 @@
 //! A running `holdfast node`, and a blocking client for it.
 
+use std::cell::RefCell;
 use std::fs::{self, File};
 use std::os::unix::net::UnixStream;
 use std::process::ExitStatus;
@@ -21,18 +22,34 @@ pub struct Agent<'a> {
     process: Mutex<Option<Background>>,
 }
 
+type Condition = Box<dyn Fn(&Node) -> bool>;
+
+thread_local! {
+    static GIVE_UP: RefCell<Option<Condition>> = const { RefCell::new(None) };
+}
+
+/// Hangs up in the middle of the call that `call` makes, once `when` holds.
+pub fn giving_up<T>(when: impl Fn(&Node) -> bool + 'static, call: impl FnOnce() -> T) -> T {
+    GIVE_UP.set(Some(Box::new(when)));
+    call()
+}
+
+fn new_runtime() -> Runtime {
+    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap()
+}
+
 macro_rules! calls {
     ($($client:ident $method:ident($request:ty) -> $response:ty;)*) => {
         $(pub fn $method(&self, request: $request) -> tonic::Result<$response> {
             let call = async { $client::new(self.channel()).$method(request).await };
-            self.runtime.block_on(call).map(tonic::Response::into_inner)
+            self.finish(call).map(tonic::Response::into_inner)
         })*
     };
 }
 
 impl<'a> Agent<'a> {
     pub fn start(node: &'a Node, launcher: &[&str]) -> Self {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        let runtime = new_runtime();
         let agent = Self { node, runtime, launcher: Mutex::default(), process: Mutex::default() };
         agent.restart_with(launcher);
         agent
@@ -80,6 +97,28 @@ impl<'a> Agent<'a> {
 
     pub fn log(&self) -> String {
         fs::read_to_string(self.node.path("agent.log")).unwrap()
+    }
+
+    fn finish<T>(&self, call: impl Future<Output = tonic::Result<T>>) -> tonic::Result<T> {
+        let when = GIVE_UP.take();
+        let give_up = async {
+            let Some(when) = when else { return std::future::pending().await };
+            while !when(self.node) {
+                tokio::time::sleep(Duration::from_millis(1)).await;
+            }
+        };
+        // The connection closes with the runtime.
+        new_runtime().block_on(async {
+            tokio::select! {
+                answer = call => answer,
+                () = give_up => Err(tonic::Status::cancelled("given up")),
+            }
+        })
+    }
+
+    /// With the launchers that replace themselves, that of the agent.
+    pub fn process_id(&self) -> u32 {
+        self.process.lock().unwrap().as_ref().unwrap().0.id()
     }
 
     /// Call it within the runtime.

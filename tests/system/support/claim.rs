@@ -77,7 +77,7 @@ impl<'a> Agent<'a> {
         self.claim_for(self.node.id_of(name), Kind::Ext4)
     }
 
-    fn claim_for(&'a self, id: String, kind: Kind) -> Claim<'a> {
+    pub fn claim_for(&'a self, id: String, kind: Kind) -> Claim<'a> {
         let directory = self.node.path("kubelet").join(&id);
         std::fs::create_dir_all(directory.join("stage")).unwrap();
         Claim {

@@ -12,7 +12,7 @@ use std::path::Path;
 use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 
-pub use agent::Agent;
+pub use agent::{Agent, giving_up};
 pub use claim::{Claim, Kind, pairs, range, request};
 pub use holdfast_csi::v1::volume_capability::access_mode::Mode;
 pub use holdfast_csi::v1::*;

@@ -147,7 +147,12 @@ impl Node {
     }
 
     pub fn record(&self, id: &str) -> PathBuf {
-        self.find(&format!("{id}.json"))
+        self.pool().join(format!("records/{}/{id}.json", &id[..16]))
+    }
+
+    /// As it is in the ids of the volumes that it makes.
+    pub fn pool_uuid(&self) -> String {
+        self.json("pool list")[0]["uuid"].as_str().unwrap().replace('-', "")
     }
 
     /// The mounts beneath the root, but for the pool's own disk.

@@ -5,6 +5,7 @@ use std::env;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 
+use holdfast_chance::SOAK;
 use holdfast_host::image;
 use holdfast_host::loop_device::LoopDevice;
 use tempfile::TempDir;
@@ -100,10 +101,10 @@ pub fn on_disks(sizes: &[&str], boots: &[&[usize]], test: impl FnOnce(&Node, u32
         let mut machine = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/lab/vm-run"));
         machine.args(disks.iter().flat_map(|index| ["--disk".to_owned(), format!("disk{index}")]));
         machine
-            .args(["--timeout", "1200", "--"])
+            .args(["--timeout", &holdfast_chance::size(1200, 7200).to_string(), "--"])
             .current_dir(root.path())
             .env(BOOT, boot.to_string());
-        machine.env("VM_RUN_ENV", format!("{ROOT} {BOOT} HOLDFAST_TEST_CSI_SANITY"));
+        machine.env("VM_RUN_ENV", format!("{ROOT} {BOOT} HOLDFAST_TEST_CSI_SANITY {SOAK}"));
         let output = rerun(&mut machine, root.path());
         let ended_well = if boot == boots.len() {
             has_passed(&output)

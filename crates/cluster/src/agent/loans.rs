@@ -17,6 +17,9 @@ use crate::peer::{self, BorrowRequest, Loaned};
 use crate::{is_uncertain, wire};
 
 /// The controller says it again before each attempt.
+/// Other reservations on this node may wait meanwhile.
+const BEGIN_LIMIT: Duration = Duration::from_secs(60);
+const PIECE_LIMIT: Duration = Duration::from_secs(600);
 const ORDER_COUNTS_FOR: Duration = Duration::from_secs(120);
 
 #[derive(Default)]
@@ -88,6 +91,16 @@ pub(super) fn send(engine: Arc<Engine>, source: Source) -> mpsc::Receiver<Result
     messages
 }
 
+/// A lender whose disk hangs still answers pings.
+async fn within<T>(
+    limit: Duration,
+    answer: impl Future<Output = Result<T, Status>>,
+) -> Result<T, Status> {
+    tokio::time::timeout(limit, answer)
+        .await
+        .map_err(|_| Status::unavailable("it does not answer"))?
+}
+
 impl Elsewhere for Loans {
     fn open(&self, source: Source) -> holdfast_engine::Result<Option<Feed>> {
         let Some((lender, _)) = self.orders().to_borrow.get(&source.id()).cloned() else {
@@ -114,11 +127,12 @@ impl Elsewhere for Loans {
                 stream,
             ))
         };
-        let (description, mut stream) = self.runtime.block_on(begin).map_err(&refused)?;
+        let (description, mut stream) =
+            self.runtime.block_on(within(BEGIN_LIMIT, begin)).map_err(&refused)?;
         let runtime = self.runtime.clone();
         let next = move || {
             let piece = runtime
-                .block_on(stream.message())
+                .block_on(within(PIECE_LIMIT, stream.message()))
                 .map_err(&refused)?
                 .and_then(|message| message.piece);
             Ok(piece.map(|peer::Piece { offset, data, checksum }| Piece { offset, data, checksum }))

@@ -48,8 +48,14 @@ impl Router {
             Ok::<_, Status>((member.clone(), created.volume.unwrap_or_default()))
         };
         let mut uncertain = self.creating.lock().await;
-        match uncertain.get(&request.name).map(|node| self.directory.member(node)) {
-            Some(Err(silent @ Unroutable::Unreachable { .. })) => return Err(silent.into()),
+        let earlier = uncertain.get(&request.name).map(|node| self.directory.member(node));
+        if let Some(Err(silent @ Unroutable::Unreachable { .. })) = earlier {
+            return Err(silent.into());
+        }
+        let mut note = |member: &Member, outcome: &Result<_, Status>| match outcome {
+            Err(status) if is_uncertain(status) => {
+                uncertain.insert(request.name.clone(), member.node.clone())
+            }
             _ => uncertain.remove(&request.name),
         };
         let members = self.directory.members();
@@ -57,7 +63,9 @@ impl Router {
             try_join_all(members.iter().map(|member| member.has_volume_named(&request.name)));
         if let Some((holder, _)) = members.iter().zip(found.await?).find(|(_, exists)| *exists) {
             // It may be done, and its source gone.
-            return ask(holder).await;
+            let outcome = ask(holder).await;
+            note(holder, &outcome);
+            return outcome;
         }
         let near = lender.clone()?.map(|(_, lender)| lender.node);
         let mut refusals = Vec::new();
@@ -69,9 +77,7 @@ impl Router {
                         full.message().to_owned()
                     }
                     outcome => {
-                        if outcome.as_ref().is_err_and(is_uncertain) {
-                            uncertain.insert(request.name.clone(), member.node.clone());
-                        }
+                        note(member, &outcome);
                         return outcome;
                     }
                 },

@@ -197,4 +197,14 @@ mod tests {
             assert!(!parse(&[text]).unwrap_err().to_string().contains("hush"), "{text}");
         }
     }
+
+    #[test]
+    fn fuzzed_options_are_refused_or_read_back_the_same() {
+        let samples = ["noatime,nodev,commit=30", "ro,context=\"a:b:c:s0:c1,c2\",sync"];
+        holdfast_chance::fuzz_text(&samples, |text| {
+            let again =
+                |options: &Options| Options::parse(&options.words(), false).unwrap().words();
+            parse(&[text]).inspect(|options| assert_eq!(again(options), options.words())).is_ok()
+        });
+    }
 }

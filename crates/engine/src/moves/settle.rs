@@ -118,11 +118,14 @@ impl Volume<'_> {
         {
             let since = SystemTime::now();
             let until = since.checked_add(pool.spec().quarantine_for).unwrap_or(since);
-            let state = State::Quarantined(Quarantine {
-                since,
-                until,
-                reason: format!("a superseded copy of {id}"),
-            });
+            let reason = format!("a superseded copy of {id}");
+            // Only an undelete changes the name.
+            let state = if kept_as.key() == id.key() {
+                State::Quarantined(Quarantine { since, until, reason })
+            } else {
+                State::Ready
+            };
+            pool.records().make_room(kept_as.key())?;
             self.write(&Record {
                 id: kept_as,
                 state,
@@ -134,7 +137,7 @@ impl Volume<'_> {
         }
         pool.rename(id, kept_as)?;
         pool.records().remove(id)?;
-        tracing::info!(volume = %id, %kept_as, "quarantined a superseded copy");
+        tracing::info!(volume = %id, %kept_as, "a copy has become a volume of its own");
         Ok(())
     }
 }

@@ -1,10 +1,9 @@
-//! Deleting volumes, keeping them in quarantine and bringing them back.
+//! Deleting volumes, and keeping them in quarantine.
 
 use std::time::{Duration, SystemTime};
 
 use holdfast_pools::VolumeId;
 
-use crate::catalog::{locate, named};
 use crate::volume::Volume;
 use crate::{Contents, Engine, Error, Quarantine, Record, Result, State};
 
@@ -60,27 +59,6 @@ impl Engine {
     /// An earlier try may have ended between the record and its directory.
     pub(crate) fn tidy_after(&self, id: VolumeId) -> Result<()> {
         self.pools.open().available.iter().try_for_each(|pool| self.tidy(&**pool, id.key()))
-    }
-
-    /// Brings back a quarantined volume, with its id. One that is not deleted stays as it is.
-    pub fn undelete(&self, id: VolumeId) -> Result<Record> {
-        let open = self.pools.open();
-        let pool = locate(&open, id)?.ok_or_else(|| Error::NotFound(id.to_string()))?;
-        let mut name_lock = self.lock_name(&open, id.key())?;
-        let mut volume = self.load(name_lock.take(&*pool, id)?)?;
-        if !matches!(volume.record.state, State::Quarantined(_)) {
-            return volume.record.require_ready().map(|()| volume.record);
-        }
-        let has_the_name =
-            |record: &Record| !matches!(record.state, State::Quarantined(_) | State::Deleting);
-        let namesakes = named(&open, &volume.record.name)?;
-        if let Some((_, holder)) = namesakes.into_iter().find(|(_, other)| has_the_name(other)) {
-            return Err(Error::NameTaken { name: holder.name, holder: holder.id });
-        }
-        volume.storage()?;
-        volume.commit(|record| record.state = State::Ready)?;
-        tracing::info!(volume = %id, name = volume.record.name, "undeleted");
-        Ok(volume.record)
     }
 }
 

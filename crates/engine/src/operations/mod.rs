@@ -9,6 +9,7 @@ mod pools;
 mod recover;
 mod reserve;
 mod sizing;
+mod undelete;
 
 pub use create::{CreateRequest, Created};
 pub use delete::{Deleted, Deletion};

@@ -7,8 +7,8 @@ use holdfast_pools::devices::{self, Footprint};
 use holdfast_pools::{NameKey, Pool, Provisioning, VolumeId};
 
 use crate::catalog::{read_record, unavailable};
-use crate::volume::Volume;
-use crate::{Engine, Error, Record, Result, State};
+use crate::volume::{Locked, Volume};
+use crate::{Engine, Error, Record, Result, State, VolumeStatus};
 
 impl Engine {
     /// Safe at any time, beside any call. It disturbs no mounted volume, leaves alone what it
@@ -68,6 +68,36 @@ impl Engine {
             self.load(self.lock_in(Arc::clone(pool), id)?)?.recover()?;
         }
         Ok(())
+    }
+
+    /// With no agent running, nothing else removes what an interrupted copy has left, and that
+    /// may hold its source.
+    pub fn end_abandoned_copies(&self) {
+        let end = |id: VolumeId| -> Result<()> {
+            let pool = self.pool_of(id)?;
+            let Some(lock) = pool.records().lock(id.key(), std::time::Duration::ZERO)? else {
+                return Ok(());
+            };
+            let mut copy = self.load(Locked { id, pool, lock })?;
+            if matches!(copy.record.state, State::Filling { .. }) {
+                copy.finish_removal()
+            } else {
+                Ok(())
+            }
+        };
+        let is_filling = |status: &VolumeStatus| {
+            status
+                .record
+                .as_ref()
+                .is_some_and(|record| matches!(record.state, State::Filling { .. }))
+        };
+        for VolumeStatus { id, .. } in
+            self.list_any(None, usize::MAX, is_filling).unwrap_or_default().volumes
+        {
+            if let Err(error) = end(id) {
+                tracing::warn!(volume = %id, %error, "an interrupted copy stays for now");
+            }
+        }
     }
 
     /// Tries again, if there was no room, after ending the quarantines that are over and

@@ -18,7 +18,7 @@ pub struct NotReserved {
 
 #[derive(Default)]
 pub struct Reserved {
-    /// In the order of the requests.
+    /// In the order of the requests. While there are some to fill, it may end early.
     pub records: Vec<Record>,
     /// Those of them that are yet to be copied from their sources.
     pub to_fill: Vec<Filling>,
@@ -34,6 +34,11 @@ impl Engine {
     ) -> std::result::Result<Reserved, NotReserved> {
         let mut made = Vec::new();
         for (index, request) in requests.iter().enumerate() {
+            // One copy at a time may hold a source. The caller asks again for the rest.
+            let has_its_source = |begun: &Begun| matches!(begun, Begun::Filling(other) if other.record.source == request.source);
+            if made.iter().any(has_its_source) {
+                break;
+            }
             match self.create_as(request, true, elsewhere) {
                 Ok(begun) => made.push(begun),
                 Err(cause) => {

@@ -314,4 +314,22 @@ mod tests {
     fn an_oversized_map_is_refused() {
         assert_eq!(parse(&[("uid", &"1".repeat(5000))]), Err(ParameterError::TooLarge));
     }
+
+    #[test]
+    fn fuzzed_parameters_are_refused_or_read_back_the_same() {
+        let samples = [
+            "pool=fast;fsType=xfs;uid=7;mode=0750;provisioning=thin;stripes=2;stripeSize=64Ki",
+            "readIops=100;writeBandwidth=10Mi;readAhead=128Ki;undeleteWindow=1d",
+            "failoverMode=availability;lostAfter=5m;fenceAfter=30s;csi.storage.k8s.io/fstype=ext4",
+        ];
+        holdfast_chance::fuzz_text(&samples, |text| {
+            let Ok(read) =
+                Parameters::parse(text.split(';').filter_map(|pair| pair.split_once('=')))
+            else {
+                return false;
+            };
+            assert_eq!(Parameters::parse(read.to_text()).unwrap().to_text(), read.to_text());
+            read.check(true).is_ok()
+        });
+    }
 }

@@ -10,7 +10,7 @@ use crate::volume::Volume;
 use crate::{Created, Engine, Error, Listing, Record, Result, State, VolumeStatus, text};
 
 /// No volume's name has that character.
-fn key_of(name: &str) -> NameKey {
+pub fn snapshot_key(name: &str) -> NameKey {
     NameKey::of(&format!("\0{name}"))
 }
 
@@ -20,8 +20,8 @@ impl Engine {
         text::check_volume_name(name)?;
         self.with_room(|| {
             let open = self.pools.open();
-            self.refuse_if_filling(&open, key_of(name))?;
-            let mut name_lock = self.lock_name(&open, key_of(name))?;
+            self.refuse_if_filling(&open, snapshot_key(name))?;
+            let mut name_lock = self.lock_name(&open, snapshot_key(name))?;
             for id in self.snapshots_named(name)? {
                 let mut earlier = self.load(name_lock.take(&*self.pool_of(id)?, id)?)?;
                 match (&earlier.record.state, earlier.record.source) {
@@ -45,7 +45,7 @@ impl Engine {
                     snapshot.record.created_at = SystemTime::now();
                     return snapshot.become_ready().map(|()| None);
                 }
-                let feed = self.feed_from(origin)?;
+                let feed = self.feed_from(origin, snapshot.record.size_bytes)?;
                 snapshot.record.created_at = feed.taken_at;
                 snapshot.pool().allocate_snapshot(source, snapshot.id())?;
                 Ok(Some(feed))
@@ -70,7 +70,7 @@ impl Engine {
     fn snapshots_named(&self, name: &str) -> Result<Vec<VolumeId>> {
         let mut found = Vec::new();
         for pool in &self.pools.open().available {
-            for id in pool.records().ids(key_of(name))? {
+            for id in pool.records().ids(snapshot_key(name))? {
                 found.extend(
                     read_record(&**pool, id)?
                         .filter(|record| record.is_snapshot && record.name == name)
@@ -132,7 +132,16 @@ impl Engine {
     /// What was made from it stays whole.
     pub fn delete_snapshot(&self, id: VolumeId) -> Result<()> {
         match self.hold_if_snapshot(id)? {
-            Some(mut snapshot) => snapshot.destroy(),
+            Some(mut snapshot) => {
+                // An open file would go on sharing its blocks, with no claim on space for that.
+                if snapshot.is_a_file()
+                    && snapshot.pool().storage(id)?.is_some()
+                    && holdfast_host::bulk::is_being_read(&snapshot.pool().begin_writing(id)?.path)?
+                {
+                    return Err(Error::Busy);
+                }
+                snapshot.destroy()
+            }
             None => self.tidy_after(id),
         }
     }
@@ -141,7 +150,7 @@ impl Engine {
 impl Volume<'_> {
     fn snapshot_record(&self, name: &str) -> Record {
         Record {
-            id: VolumeId::new(key_of(name), self.pool().uuid()),
+            id: VolumeId::new(snapshot_key(name), self.pool().uuid()),
             name: name.to_owned(),
             created_at: SystemTime::now(),
             state: State::Creating,

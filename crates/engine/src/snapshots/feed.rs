@@ -9,7 +9,7 @@ use super::Source;
 use super::freeze::Freezer;
 use crate::pieces::{Piece, Pieces};
 use crate::volume::{Locked, Volume};
-use crate::{Access, Description, Engine, Error, Record, Result, Settings};
+use crate::{Access, Description, Engine, Error, Provisioning, Record, Result, Settings};
 
 type Next = Box<dyn FnMut() -> Result<Option<Piece>> + Send>;
 
@@ -34,7 +34,7 @@ impl Feed {
 
 /// What keeps the source still while it is read.
 enum Hold {
-    /// A snapshot never changes, and an open one stays readable if it is deleted.
+    /// A snapshot never changes, and is not deleted while it is open.
     Snapshot(std::sync::Arc<dyn holdfast_pools::Pool>, VolumeId),
     /// Nothing can mount the volume.
     Idle(Locked),
@@ -96,10 +96,11 @@ impl Engine {
     }
 
     pub fn feed(&self, source: Source) -> Result<Feed> {
-        self.feed_from(self.hold_source(source)?)
+        self.feed_from(self.hold_source(source)?, 0)
     }
 
-    pub(super) fn feed_from(&self, source: Volume) -> Result<Feed> {
+    /// `copy_bytes` is what the copy is going to take in the source's own pool.
+    pub(super) fn feed_from(&self, source: Volume, copy_bytes: u64) -> Result<Feed> {
         let (description, size_bytes) = (source.description(), source.record.size_bytes);
         let mut reading =
             Reading { pieces: None, size_bytes, hold: None, settings: self.settings.clone() };
@@ -116,13 +117,16 @@ impl Engine {
         } else if !can_share && source.is_a_file() {
             return Err(Error::CannotCopyInUse(description.pool_name));
         } else {
+            if !can_share {
+                source.require_room_for_a_cut(copy_bytes)?;
+            }
             let mut passing =
                 self.new_snapshot(&source, &format!("passing-{}", Uuid::new_v4().simple()))?;
             let opened = passing.begin_filling().and_then(|()| {
                 if can_share {
                     return passing.share_from(&source, None).and_then(|_| read(&passing));
                 }
-                Freezer::prepare(&source.locked)?;
+                Freezer::prepare(&source)?;
                 Pieces::open(
                     &source.pool().cut(source.id(), passing.id())?.path(),
                     0..size_bytes,
@@ -139,6 +143,17 @@ impl Engine {
 }
 
 impl Volume<'_> {
+    /// A cut stalls the writers, and leaves its space to be wiped, so none is made in vain.
+    fn require_room_for_a_cut(&self, copy_bytes: u64) -> Result<()> {
+        let (provisioning, pool) = (Provisioning::Thick, self.pool().spec().name.clone());
+        let needed_bytes = self.record.size_bytes.saturating_add(copy_bytes);
+        let available_bytes = self.pool().capacity()?.available(provisioning);
+        if needed_bytes > available_bytes {
+            return Err(Error::NoSpace { pool, needed_bytes, available_bytes, provisioning });
+        }
+        Ok(())
+    }
+
     fn is_idle(&self) -> Result<bool> {
         match self.prove_unused() {
             Err(Error::InUse(_) | Error::MaybeMounted { .. }) => Ok(false),

@@ -48,7 +48,8 @@ impl Engine {
                     volume.record.size_bytes = volume.share_from(&origin, Some(shape))?;
                     return volume.become_ready().map(|()| None);
                 }
-                self.feed_from(origin)?
+                let is_near = origin.pool().uuid() == volume.pool().uuid();
+                self.feed_from(origin, if is_near { volume.record.size_bytes } else { 0 })?
             }
         };
         volume.take_after(&feed.description.record, request)?;
@@ -114,7 +115,7 @@ impl Volume<'_> {
     /// With a shape it is a volume, and without one a snapshot. Gives its size.
     pub(super) fn share_from(&self, source: &Volume, shape: Option<Shape>) -> Result<u64> {
         let volume = shape.map(|shape| (self.record.size_bytes, shape));
-        Ok(self.pool().share(source.id(), self.id(), volume, &Freezer::prepare(&source.locked)?)?)
+        Ok(self.pool().share(source.id(), self.id(), volume, &Freezer::prepare(source)?)?)
     }
 
     pub(super) fn become_ready(&mut self) -> Result<()> {

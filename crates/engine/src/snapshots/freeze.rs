@@ -8,7 +8,7 @@ use holdfast_host::mount::DetachedMount;
 use holdfast_pools::Stillness;
 
 use crate::mounts::Notes;
-use crate::volume::Locked;
+use crate::volume::{Locked, Volume};
 use crate::{Engine, Error, Result};
 
 pub(super) struct Freezer<'a> {
@@ -18,13 +18,19 @@ pub(super) struct Freezer<'a> {
 
 impl<'a> Freezer<'a> {
     /// Writes out what is cached, so that little is left to write while the writers wait.
-    pub fn prepare(volume: &'a Locked) -> Result<Self> {
+    pub fn prepare(Volume { locked: volume, record, .. }: &'a Volume) -> Result<Self> {
         if Notes::read(volume)?.is_fenced {
             return Err(Error::Busy);
         }
         volume.thaw_if_marked()?;
         let device = volume.pool.device(volume.id)?;
-        let mount = device.as_ref().map(Locked::filesystem_on).transpose()?.flatten();
+        let mut mount = device.as_ref().map(Locked::filesystem_on).transpose()?.flatten();
+        // It may be mounted only in other namespaces.
+        if let (None, Some(device), Some(kind)) = (&mount, &device, record.access.filesystem())
+            && device.is_claimed()?
+        {
+            mount = Some(DetachedMount::of_device(device, kind, &[])?);
+        }
         match (&mount, device) {
             (Some(mount), _) => filesystem::sync(mount)?,
             (None, Some(device)) => holdfast_host::files::sync(&device.path())?,

@@ -18,6 +18,7 @@ mod freeze;
 
 use holdfast_pools::VolumeId;
 
+pub use self::catalog::snapshot_key;
 pub use self::feed::{Elsewhere, Feed};
 pub(crate) use self::fill::sector_bytes_for;
 pub use self::fill::{Filling, Progress};

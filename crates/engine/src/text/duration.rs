@@ -52,4 +52,11 @@ mod tests {
             assert_eq!(parse(text).unwrap_err().likely.as_deref(), likely, "{text}");
         }
     }
+
+    #[test]
+    fn fuzzed_durations_are_refused_or_read_back_the_same() {
+        holdfast_chance::fuzz_text(&["90s", "1h30m", "7d", "0"], |text| {
+            parse(text).inspect(|span| assert_eq!(parse(&exact(*span)).unwrap(), *span)).is_ok()
+        });
+    }
 }

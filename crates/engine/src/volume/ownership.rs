@@ -143,4 +143,16 @@ mod tests {
         assert_eq!(back.standing(here.pool, 2, &State::Ready), Standing::Superseded);
         assert_eq!(here.standing(here.pool, back.epoch, &State::Ready), Standing::Unknown);
     }
+
+    #[test]
+    fn fuzzed_owners_are_refused_or_read_back_the_same() {
+        holdfast_chance::fuzz_text(
+            &["pool=5f0c1b9e-7d2a-4c58-b3e6-1a7f9d04c2e8,since=1,epoch=2"],
+            |text| {
+                let read = text.parse::<Ownership>();
+                read.inspect(|owner| assert_eq!(owner.to_string().parse().ok(), Some(*owner)))
+                    .is_ok()
+            },
+        );
+    }
 }

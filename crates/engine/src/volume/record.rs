@@ -50,7 +50,7 @@ pub enum State {
     /// The source of a move. Nothing changes it.
     Sealed,
     Incoming(Arrival),
-    /// On its way into quarantine, under another id.
+    /// On its way to another id: into quarantine or, under a new name, out of it.
     Superseded {
         kept_as: VolumeId,
     },

@@ -232,4 +232,16 @@ mod tests {
         assert!(read(&READY.replace("0badcafe", "0badf00d")).is_err());
         assert!(read(&READY.replace("\"epoch\"", "\"sealed\": true, \"epoch\"")).is_err());
     }
+
+    #[test]
+    fn fuzzed_records_are_refused_or_read_back_the_same() {
+        let id = VolumeId::parse(ID).unwrap();
+        holdfast_chance::fuzz(&[&OTHERS[..], &[READY]].concat(), |bytes| {
+            let Ok(stored) = decode(id, bytes).map(|record| encode(&record).unwrap()) else {
+                return false;
+            };
+            assert_eq!(encode(&decode(id, &stored).unwrap()).unwrap(), stored);
+            true
+        });
+    }
 }

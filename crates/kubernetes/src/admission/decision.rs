@@ -10,6 +10,7 @@ use uuid::Uuid;
 
 use super::affinity::{matches, narrow, rule, with_label};
 use crate::facts::Node;
+use crate::names::ACCEPTED;
 
 const OWNER_WEIGHT: i32 = 100;
 const MOST_TERMS: usize = 512;
@@ -53,8 +54,6 @@ pub enum Denial {
     )]
     TooIntricate,
 }
-
-pub const ACCEPTED: &str = "holdfast.csi/accept-local-storage";
 
 pub fn not_accepted(claim: &str) -> String {
     format!(

@@ -14,11 +14,12 @@ use uuid::Uuid;
 
 use super::Admission;
 use super::affinity::with_label;
-use super::decision::{ACCEPTED, Need};
+use super::decision::Need;
 use crate::api;
 use crate::error::Result;
 use crate::facts::{Volume, claims_of, is_running, named};
 use crate::failover::tenure;
+use crate::names::ACCEPTED;
 
 pub(super) fn is_of_a_pod(claim: &PersistentVolumeClaim) -> bool {
     claim.owner_references().iter().any(|owner| owner.kind == "Pod")

@@ -16,6 +16,11 @@ use crate::names::DEBTS_CONFIG_MAP;
 /// What fits in a ConfigMap. A copy whose entry has gone is kept, and reported.
 const MOST_ENTRIES: usize = 8000;
 
+/// Stands for the id of a snapshot whose node never told it.
+pub fn of_unseen_snapshot(key: holdfast_engine::NameKey) -> String {
+    format!("snapshot-{key}")
+}
+
 /// By id, the time of the delete, and then the pool that has carried it out, if one has.
 pub async fn read(client: &Client) -> Result<BTreeMap<String, String>> {
     let stored = Api::<ConfigMap>::default_namespaced(client.clone()).get(DEBTS_CONFIG_MAP).await?;

@@ -10,18 +10,18 @@ use std::time::Duration;
 
 use holdfast_cluster::Member;
 use holdfast_cluster::peer::VolumeReport;
-
+use holdfast_engine::VolumeId;
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use kube::ResourceExt;
 
 use super::Loops;
-use super::provision::volume_name;
 use super::queue::Next;
 use crate::error::Result;
 use crate::events;
 use crate::facts::{Volume, named};
 use crate::failover::debts;
 use crate::names::SELECTED_NODE;
+use crate::order::volume_name;
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 const SHORTEST_PAUSE: Duration = Duration::from_secs(2);
@@ -98,7 +98,12 @@ impl Loops<'_> {
             let debts = debts::read(self.client).await?;
             let ids =
                 listed.entries.into_iter().filter_map(|entry| Some(entry.snapshot?.snapshot_id));
-            for id in ids.filter(|id| debts.contains_key(id)) {
+            let is_owed = |id: &String| {
+                debts.contains_key(id)
+                    || VolumeId::parse(id)
+                        .is_some_and(|id| debts.contains_key(&debts::of_unseen_snapshot(id.key())))
+            };
+            for id in ids.filter(is_owed) {
                 member.delete_snapshot(&id).await?;
             }
         }
@@ -146,7 +151,7 @@ impl Loops<'_> {
             let VolumeReport { id, claim_namespace, claim_name, .. } = volume;
             let message = format!(
                 "{id}, made for the claim {claim_namespace}/{claim_name}, has no PV and is kept; \
-                 write a PV for it, or delete it on the node with `holdfast volume delete`"
+                 run `kubectl holdfast adopt`, or delete it on the node with `holdfast volume delete`"
             );
             self.events.warning(&events::node(node), "VolumeWithoutPV", message);
         }

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use holdfast_cluster::is_uncertain;
+use holdfast_cluster::{Member, is_uncertain};
 use holdfast_csi::DRIVER_NAME;
 use holdfast_csi::topology::pool_key;
 use holdfast_csi::v1::{CreateSnapshotRequest, GetSnapshotRequest, Snapshot};
@@ -15,6 +15,7 @@ use kube::api::ListParams;
 use kube::{Api, ResourceExt};
 use serde_json::{Value, json};
 use tonic::{Code, Status};
+use uuid::Uuid;
 
 use super::Loops;
 use super::queue::Next;
@@ -28,6 +29,8 @@ const BEING_CREATED: &str = "snapshot.storage.kubernetes.io/volumesnapshot-being
 const BEING_DELETED: &str = "snapshot.storage.kubernetes.io/volumesnapshot-being-deleted";
 const FINALIZER: &str = "snapshot.storage.kubernetes.io/volumesnapshotcontent-bound-protection";
 const GROUP_MEMBER: &str = "groupsnapshot.storage.k8s.io/volumeGroupSnapshotHandle";
+/// Beside `BEING_CREATED`: the pool that was asked, and so the only one to ask again.
+const ASKED_POOL: &str = "holdfast.csi/asked-pool";
 const WHILE_COPYING: Duration = Duration::from_secs(2);
 
 /// What one of Holdfast's contents needs.
@@ -56,7 +59,7 @@ impl Task {
 }
 
 impl Loops<'_> {
-    fn content_api(&self) -> Api<VolumeSnapshotContent> {
+    pub(super) fn content_api(&self) -> Api<VolumeSnapshotContent> {
         Api::all(self.client.clone())
     }
 
@@ -69,12 +72,12 @@ impl Loops<'_> {
         }
     }
 
-    async fn mark(&self, content: &VolumeSnapshotContent, is_under_way: bool) -> Result<()> {
+    async fn mark(&self, content: &VolumeSnapshotContent, pool: Option<Uuid>) -> Result<()> {
+        let is_under_way = pool.is_some();
         if content.annotations().contains_key(BEING_CREATED) == is_under_way {
             return Ok(());
         }
-        let changes =
-            json!({"metadata": {"annotations": {BEING_CREATED: is_under_way.then_some("yes")}}});
+        let changes = json!({"metadata": {"annotations": {BEING_CREATED: is_under_way.then_some("yes"), ASKED_POOL: pool}}});
         // A content that is being deleted must not get a snapshot after all.
         let changes = if is_under_way { api::if_unchanged(content, changes) } else { changes };
         api::patch(&self.content_api(), content, changes).await.map(drop)
@@ -86,7 +89,7 @@ impl Loops<'_> {
 
     async fn take_snapshot(&self, mut content: VolumeSnapshotContent) -> Result<Next> {
         if content.status.ready_to_use {
-            return self.mark(&content, false).await.map(|()| Next::Done);
+            return self.mark(&content, None).await.map(|()| Next::Done);
         }
         let status = match self.ask_for_snapshot(&mut content).await {
             Ok(Snapshot { snapshot_id, creation_time, size_bytes, .. }) => {
@@ -98,7 +101,7 @@ impl Loops<'_> {
                     "restoreSize": size_bytes, "error": null,
                 });
                 self.set_status(&content, status).await?;
-                return self.mark(&content, false).await.map(|()| Next::Done);
+                return self.mark(&content, None).await.map(|()| Next::Done);
             }
             Err(Error::Agent(status)) if status.code() == Code::Aborted => {
                 return Ok(Next::After(WHILE_COPYING));
@@ -112,10 +115,30 @@ impl Loops<'_> {
                 json!({"message": status.message(), "time": format!("{:.0}", Timestamp::now())});
             self.set_status(&content, json!({"readyToUse": false, "error": error})).await?;
         }
-        if !is_uncertain(&status) || is_overdue(&content) {
-            self.mark(&content, false).await?;
+        if is_uncertain(&status) && !is_overdue(&content) {
+            return Err(status.into());
         }
+        if is_uncertain(&status) && content.spec.deletion_policy == "Delete" {
+            let key = holdfast_engine::snapshot_key(&snapshot_name(&content));
+            debts::record(self.client, &debts::of_unseen_snapshot(key), None).await?;
+        }
+        self.mark(&content, None).await?;
         Err(status.into())
+    }
+
+    /// The node that has the volume now, and its pool.
+    async fn home_of(&self, handle: &str) -> Result<(Member, Uuid)> {
+        let missing = || Status::not_found("no PV has the snapshot's source volume");
+        let (name, _) = self
+            .caches
+            .volumes
+            .select(|volume| volume.handle == handle)
+            .pop()
+            .ok_or_else(missing)?;
+        let tenure =
+            Volume::of(&self.volume_api().get(&name).await?).and_then(|volume| volume.tenure);
+        let holder = self.holder(tenure.as_ref()).await?;
+        Ok((holder, tenure.ok_or_else(missing)?.ownership.pool))
     }
 
     async fn ask_for_snapshot(&self, content: &mut VolumeSnapshotContent) -> Result<Snapshot> {
@@ -133,25 +156,21 @@ impl Loops<'_> {
                 .unwrap_or_default());
         }
         let source_volume_id = spec.source.volume_handle.unwrap_or_default();
-        let cached = self.caches.volumes.select(|volume| volume.handle == source_volume_id).pop();
-        let (name, _) =
-            cached.ok_or_else(|| Status::not_found("no PV has the snapshot's source volume"))?;
-        let tenure =
-            Volume::of(&self.volume_api().get(&name).await?).and_then(|volume| volume.tenure);
-        let holder = self.holder(tenure.as_ref()).await?;
+        let (holder, pool) =
+            match content.annotations().get(ASKED_POOL).and_then(|pool| pool.parse().ok()) {
+                Some(pool) => (self.directory.holder_of_pool(pool).map_err(Status::from)?, pool),
+                None => self.home_of(&source_volume_id).await?,
+            };
         let class = match named(&spec.volume_snapshot_class_name) {
             Some(name) => {
                 Api::<VolumeSnapshotClass>::all(self.client.clone()).get_opt(name).await?
             }
             None => None,
         };
-        self.mark(content, true).await?;
+        self.mark(content, Some(pool)).await?;
         content.annotations_mut().insert(BEING_CREATED.to_owned(), "yes".to_owned());
         let request = CreateSnapshotRequest {
-            name: format!(
-                "snapshot-{}",
-                spec.volume_snapshot_ref.uid.or(content.uid()).unwrap_or_default()
-            ),
+            name: snapshot_name(content),
             source_volume_id,
             parameters: class.unwrap_or_default().parameters,
             ..Default::default()
@@ -191,6 +210,11 @@ impl Loops<'_> {
         );
         debts::record(self.client, &id.to_string(), Some(pool)).await
     }
+}
+
+fn snapshot_name(content: &VolumeSnapshotContent) -> String {
+    let uid = content.spec.volume_snapshot_ref.uid.clone().or(content.uid());
+    format!("snapshot-{}", uid.unwrap_or_default())
 }
 
 /// Whether its deletion has waited for as long as a node may be silent by default.

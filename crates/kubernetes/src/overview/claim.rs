@@ -10,7 +10,7 @@ use serde::Serialize;
 use super::{Overview, row_of};
 use crate::error::{Error, Result};
 use crate::facts::{Attributes, claims_of, named};
-use crate::names::SELECTED_NODE;
+use crate::names::{SELECTED_NODE, is_name};
 use crate::{api, quantity};
 use holdfast_cluster::report::{VolumeRow, join};
 
@@ -36,13 +36,6 @@ impl Overview {
     ) -> Result<PersistentVolumeClaim> {
         let namespace = namespace.unwrap_or(self.0.default_namespace());
         let missing = || Error::NoSuchClaim { namespace: namespace.into(), name: name.into() };
-        // Both become parts of a URL.
-        let is_name = |text: &str| {
-            text.starts_with(|first: char| first.is_ascii_alphanumeric())
-                && text
-                    .chars()
-                    .all(|letter| letter.is_ascii_alphanumeric() || "-.".contains(letter))
-        };
         if !is_name(namespace) || !is_name(name) {
             return Err(missing());
         }

@@ -69,18 +69,22 @@ impl Overview {
         self.ask_controller(REPORT_PATH).await
     }
 
-    /// Through the API server's proxy, so that it works from wherever kubectl does.
-    async fn ask_controller<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
+    /// The namespace that Holdfast is installed in.
+    pub(crate) async fn home(&self) -> Result<String> {
         let driver = Api::<CSIDriver>::all(self.0.clone()).get_opt(DRIVER_NAME).await?;
         let namespace =
-            driver.as_ref().and_then(|driver| driver.annotations().get(NAMESPACE_ANNOTATION));
-        let namespace =
-            namespace.ok_or_else(|| Error::NotInstalled(format!("the CSIDriver {DRIVER_NAME}")))?;
-        let services = Service::url_path(&(), Some(namespace));
+            driver.and_then(|driver| driver.annotations().get(NAMESPACE_ANNOTATION).cloned());
+        namespace.ok_or_else(|| Error::NotInstalled(format!("the CSIDriver {DRIVER_NAME}")))
+    }
+
+    /// Through the API server's proxy, so that it works from wherever kubectl does.
+    async fn ask_controller<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
+        let namespace = self.home().await?;
+        let services = Service::url_path(&(), Some(&namespace));
         let request = http::Request::get(format!("{services}/{CONTROLLER}:http/proxy{path}"));
         match self.0.request(request.body(Vec::new()).map_err(kube::Error::HttpError)?).await {
             Err(kube::Error::Api(status)) if status.code == 503 => {
-                Err(Error::NoController(namespace.clone()))
+                Err(Error::NoController(namespace))
             }
             answer => Ok(answer?),
         }

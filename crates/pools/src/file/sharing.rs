@@ -107,6 +107,10 @@ impl FilePool {
             Some(_) => self.set_size(&path, size_bytes.max(source.image.length), provisioning)?,
             None => files::sync(&path)?,
         }
+        // What was written since it was measured is shared too.
+        if reflink::shareable_bytes(&path)? > shared {
+            space.check(1, Provisioning::Thick)?;
+        }
         drop(admission);
         files::sync(&image_directory(self.directory(), provisioning))?;
         Ok(size_bytes.max(source.image.length))

@@ -51,9 +51,12 @@ pub(crate) fn survey(disks: &[BlockDevice], lock: &Lock) -> Result<Survey> {
         vec!["--reportformat", "json", "--units", "b", "--nosuffix", "--binary", "--all"];
     words
         .extend(COLUMNS.iter().flat_map(|(part, columns)| ["--configreport", part, "-o", columns]));
-    let text = lvm::run("fullreport", &words, disks, lock)?;
+    parse(&lvm::run("fullreport", &words, disks, lock)?)
+}
+
+fn parse(text: &str) -> Result<Survey> {
     let report: Report =
-        serde_json::from_str(&text).map_err(|error| PoolError::BadReport(error.to_string()))?;
+        serde_json::from_str(text).map_err(|error| PoolError::BadReport(error.to_string()))?;
     let mut survey = Survey::default();
     for section in &report.report {
         match section.vg.first().filter(|group| !text_of(group, "vg_name").is_empty()) {
@@ -142,4 +145,28 @@ fn layout(group: &Row, section: &Section) -> Result<Layout> {
         thin_metadata_bytes: metadata.size_bytes,
         disks,
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzzed_reports_are_refused_or_name_only_their_own_disks() {
+        let sample = r#"{"report": [{
+        "vg": [{"vg_name": "pool", "vg_uuid": "g", "vg_extent_size": "4194304"}],
+        "pv": [{"pv_uuid": "p", "pv_name": "[unknown]", "pv_missing": "1", "pv_pe_count": "255"}],
+        "lv": [{"lv_uuid": "l", "lv_name": "holdfast-records", "lv_size": "268435456"}],
+        "seg": [{"lv_uuid": "l", "segtype": "thin"}], "pvseg": [{"pv_uuid": "p", "lv_uuid": "l"}]}]}"#;
+        holdfast_chance::fuzz_text(&[sample], |text| {
+            let is_whole = |group: &Layout| {
+                group
+                    .volumes
+                    .values()
+                    .flat_map(|volume| &volume.disks)
+                    .all(|disk| *disk < group.disks.len())
+            };
+            parse(text).inspect(|survey| assert!(survey.groups.iter().all(is_whole))).is_ok()
+        });
+    }
 }

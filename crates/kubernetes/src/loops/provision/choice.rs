@@ -12,13 +12,13 @@ use serde_json::json;
 
 use super::FAILED;
 use super::group::Group;
-use super::order::Order;
 use crate::api;
 use crate::error::Result;
 use crate::loops::Loops;
 use crate::loops::queue::Next;
 use crate::memory::Memory;
 use crate::names::SELECTED_NODE;
+use crate::order::Order;
 
 const LOOK_AGAIN_AFTER: Duration = Duration::from_secs(10);
 /// One node whose disk hangs must not hold up the choice among the others.

@@ -8,12 +8,12 @@ use std::time::Duration;
 use kube::api::ListParams;
 use kube::{Api, ResourceExt};
 
-use super::order::Order;
 use crate::api;
 use crate::error::Result;
 use crate::facts::WaitingPod;
 use crate::loops::Loops;
 use crate::memory::Stopwatches;
+use crate::order::Order;
 use crate::watch::key_of;
 
 /// The scheduler marks a Pod's claims one by one, and may fail halfway.

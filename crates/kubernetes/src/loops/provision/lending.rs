@@ -8,12 +8,12 @@ use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use kube::api::ListParams;
 use kube::{Api, ResourceExt};
 
-use super::order::Order;
 use crate::api;
 use crate::error::Result;
 use crate::facts::named;
 use crate::loops::Loops;
 use crate::loops::queue::Next;
+use crate::order::Order;
 use crate::snapshot_api::VolumeSnapshot;
 use crate::sources::{self, Found, KEEPS_CLAIM, KEEPS_SNAPSHOT, Wanted};
 
@@ -72,15 +72,16 @@ impl Loops<'_> {
         }
         if let Wanted::Snapshot(_) = wanted {
             let snapshots = Api::<VolumeSnapshot>::namespaced(self.client.clone(), namespace);
-            let is_ours = |snapshot: &VolumeSnapshot| {
-                named(&snapshot.status.bound_volume_snapshot_content_name)
-                    .is_some_and(|name| self.caches.contents.get(name).is_some())
+            let Some(snapshot) = snapshots.get_opt(name).await? else { return Ok(Next::Done) };
+            let Some(content) = named(&snapshot.status.bound_volume_snapshot_content_name) else {
+                return Ok(Next::Done);
             };
-            match snapshots.get_opt(name).await? {
-                Some(snapshot) if is_ours(&snapshot) => {
-                    api::set_finalizer(&snapshots, &snapshot, KEEPS_SNAPSHOT, false).await?
-                }
-                _ => {}
+            // Other drivers use the same finalizer, but none has a use for it once the content is gone.
+            if self.caches.contents.get(content).is_some()
+                || (snapshot.metadata.deletion_timestamp.is_some()
+                    && self.content_api().get_opt(content).await?.is_none())
+            {
+                api::set_finalizer(&snapshots, &snapshot, KEEPS_SNAPSHOT, false).await?;
             }
         } else if let Some(bound) = self.read_bound(key).await? {
             api::set_finalizer(&claims, &bound.claim, KEEPS_CLAIM, false).await?;

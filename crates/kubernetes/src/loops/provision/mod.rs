@@ -6,7 +6,6 @@
 mod choice;
 mod group;
 mod lending;
-mod order;
 
 use std::time::Duration;
 
@@ -18,13 +17,13 @@ use kube::ResourceExt;
 use kube::api::PostParams;
 use tonic::Code;
 
-pub(super) use self::order::volume_name;
-use self::order::{Order, Unfit};
 use super::queue::Next;
 use super::{INFEASIBLE_FOR, Loops};
 use crate::error::{Error, Result};
 use crate::facts;
 use crate::memory::Memory;
+use crate::order::{Order, Unfit, volume_name};
+use crate::sources::Wanted;
 
 const FAILED: &str = "ProvisioningFailed";
 const AGENT_RETRY: Duration = Duration::from_secs(1);
@@ -113,7 +112,12 @@ impl Loops<'_> {
         if let Some(why) = self.objection(member, group).await {
             return Err(tonic::Status::resource_exhausted(why).into());
         }
-        let orders = &group.selected;
+        // A clone of another of the Pod's claims waits until that has its volume.
+        let waits = |order: &&Order| {
+            let source = order.claim.spec.as_ref().and_then(|spec| Wanted::by(spec).ok()?);
+            group.selected.iter().any(|other| source == Some(Wanted::Claim(other.claim.name_any())))
+        };
+        let (later, orders): (Vec<_>, Vec<_>) = group.selected.iter().partition(waits);
         let requests =
             try_join_all(orders.iter().map(|order| self.request_for(order, member))).await?;
         let volumes = member.reserve(requests).await?;
@@ -132,14 +136,19 @@ impl Loops<'_> {
         }
         let stored =
             orders.iter().zip(&volumes).map(|(order, volume)| self.store(member, order, volume));
-        join_all(stored).await.into_iter().collect()
+        join_all(stored).await.into_iter().collect::<Result<()>>()?;
+        if later.is_empty() {
+            Ok(())
+        } else {
+            Err(tonic::Status::aborted("a clone waits for its source").into())
+        }
     }
 
     /// Also if the claim has gone meanwhile: Kubernetes then releases the PV, which reclaims it.
     async fn store(&self, member: &Member, order: &Order, volume: &Volume) -> Result<()> {
         let (api, name) = (self.volume_api(), volume_name(&order.claim));
         let stored = match api
-            .create(&PostParams::default(), &order.persistent_volume(volume)?)
+            .create(&PostParams::default(), &order.persistent_volume(&name, volume)?)
             .await
         {
             Err(kube::Error::Api(status)) if status.is_already_exists() => api.get(&name).await?,

@@ -35,6 +35,13 @@ pub enum Unfit {
     Invalid(String),
 }
 
+impl Unfit {
+    pub fn into_message(self) -> String {
+        let (Self::Populated(message) | Self::Invalid(message)) = self;
+        message
+    }
+}
+
 pub struct Order {
     pub claim: PersistentVolumeClaim,
     pub class: Arc<Class>,
@@ -105,7 +112,11 @@ impl Order {
             .filter(|node| !node.is_empty())
     }
 
-    pub fn persistent_volume(&self, volume: &Volume) -> serde_json::Result<PersistentVolume> {
+    pub fn persistent_volume(
+        &self,
+        name: &str,
+        volume: &Volume,
+    ) -> serde_json::Result<PersistentVolume> {
         let Self { claim, class, .. } = self;
         let spec = claim.spec.clone().unwrap_or_default();
         let term = |place: &Topology| {
@@ -115,10 +126,10 @@ impl Order {
         let terms: Vec<_> = volume.accessible_topology.iter().map(term).collect();
         let mut attributes = volume.volume_context.clone();
         attributes.insert(PARAMETERS.to_owned(), serde_json::to_string(&self.parameters)?);
-        attributes.extend(self.is_movable.then(|| (LEDGER_KEY.to_owned(), volume_name(claim))));
+        attributes.extend(self.is_movable.then(|| (LEDGER_KEY.to_owned(), name.to_owned())));
         serde_json::from_value(json!({
             "metadata": {
-                "name": volume_name(claim),
+                "name": name,
                 "annotations": {
                     PROVISIONED_BY: DRIVER_NAME,
                     "volume.kubernetes.io/provisioner-deletion-secret-name": "",
@@ -210,7 +221,7 @@ mod tests {
 
     #[test]
     fn a_pv_is_written_as_in_the_golden_sample() {
-        let golden = include_str!("../../../golden/persistent-volume-1.json");
+        let golden = include_str!("../golden/persistent-volume-1.json");
         let golden: PersistentVolume = serde_json::from_str(golden).unwrap();
         let source = golden.spec.clone().unwrap().csi.unwrap();
         let pool = holdfast_engine::VolumeId::parse(&source.volume_handle).unwrap().first_pool();
@@ -228,7 +239,10 @@ mod tests {
             }],
             content_source: None,
         };
-        assert_eq!(order(json!({})).unwrap().persistent_volume(&volume).unwrap(), golden);
+        assert_eq!(
+            order(json!({})).unwrap().persistent_volume(&golden.name_any(), &volume).unwrap(),
+            golden
+        );
         assert!(crate::facts::Volume::of(&golden).unwrap().is_ours_to_delete);
     }
 

@@ -1,0 +1,70 @@
+//! Bringing volumes back from quarantine.
+
+use holdfast_pools::{NameKey, OpenPools, VolumeId};
+
+use crate::catalog::{locate, named};
+use crate::text::{self, BadValue};
+use crate::{Engine, Error, Record, Result, State};
+
+impl Engine {
+    /// Brings back a quarantined volume, with its id. One that is not deleted stays as it is.
+    pub fn undelete(&self, id: VolumeId) -> Result<Record> {
+        let open = self.pools.open();
+        let pool = locate(&open, id)?.ok_or_else(|| Error::NotFound(id.to_string()))?;
+        let mut name_lock = self.lock_name(&open, id.key())?;
+        let mut volume = self.load(name_lock.take(&*pool, id)?)?;
+        if !matches!(volume.record.state, State::Quarantined(_)) {
+            return volume.record.require_ready().map(|()| volume.record);
+        }
+        require_free(&open, &volume.record.name)?;
+        volume.storage()?;
+        volume.commit(|record| record.state = State::Ready)?;
+        tracing::info!(volume = %id, name = volume.record.name, "undeleted");
+        Ok(volume.record)
+    }
+
+    /// Brings it back under another name, and so with another id.
+    pub fn undelete_as(&self, id: VolumeId, name: &str) -> Result<Record> {
+        text::check_volume_name(name)?;
+        let (open, key) = (self.pools.open(), NameKey::of(name));
+        if key == id.key() {
+            return self.undelete(id);
+        }
+        let name_lock = self.lock_name(&open, key)?;
+        let mut volume = self.hold(id)?;
+        let kept_as = match volume.record.state {
+            State::Superseded { kept_as } if kept_as.key() == key => kept_as,
+            State::Quarantined(_) => {
+                require_free(&open, name)?;
+                volume.storage()?;
+                let kept_as = VolumeId::new(key, volume.pool().uuid());
+                volume.commit(|record| {
+                    (record.name, record.state) = (name.to_owned(), State::Superseded { kept_as });
+                })?;
+                kept_as
+            }
+            _ => {
+                let expected = "in quarantine, and only such a volume takes a new name";
+                return Err(BadValue::new(&volume.record.name, expected).into());
+            }
+        };
+        volume.supersede()?;
+        drop((volume, name_lock));
+        self.record(kept_as)
+    }
+
+    /// Notes the Kubernetes claim that the volume now belongs to.
+    pub fn assign(&self, id: VolumeId, namespace: &str, claim: &str) -> Result<()> {
+        let names = [("pvc/namespace", namespace), ("pvc/name", claim)];
+        let workload = names.map(|(key, name)| (key.to_owned(), name.to_owned())).into();
+        self.hold_ready(id)?.commit(|record| record.workload = workload)
+    }
+}
+
+fn require_free(open: &OpenPools, name: &str) -> Result<()> {
+    let has_it = |record: &Record| !matches!(record.state, State::Quarantined(_) | State::Deleting);
+    match named(open, name)?.into_iter().find(|(_, other)| has_it(other)) {
+        Some((_, holder)) => Err(Error::NameTaken { name: holder.name, holder: holder.id }),
+        None => Ok(()),
+    }
+}

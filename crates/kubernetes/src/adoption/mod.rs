@@ -1,0 +1,123 @@
+//! Giving volumes their claims back: after the loss of the cluster's state, or out of quarantine.
+//!
+//! It runs in `kubectl holdfast`, with the user's rights. Each step bears repeating.
+
+mod agents;
+mod objects;
+mod plan;
+
+use std::collections::HashMap;
+
+use k8s_openapi::api::core::v1::PersistentVolume;
+use kube::api::ListParams;
+use kube::{Api, ResourceExt};
+use serde::Serialize;
+
+use self::agents::{Copy, Survey};
+pub use self::plan::ClaimName;
+use crate::api;
+use crate::error::{Error, Result};
+use crate::facts::Volume;
+use crate::overview::Overview;
+
+/// Programs rely on it as JSON: fields may be added, never changed or removed.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Adoption {
+    /// None in the row of a node that could not be asked.
+    pub id: Option<String>,
+    pub node: String,
+    pub namespace: Option<String>,
+    pub claim: Option<String>,
+    pub persistent_volume: Option<String>,
+    /// Why it was left as it is.
+    pub problems: Vec<String>,
+}
+
+impl Adoption {
+    fn of(copy: &Copy, claim: Option<&ClaimName>, outcome: Result<String>) -> Self {
+        Self {
+            id: Some(copy.id.to_string()),
+            node: copy.agent.node.clone(),
+            namespace: claim.map(|claim| claim.namespace.clone()),
+            claim: claim.map(|claim| claim.name.clone()),
+            problems: outcome.as_ref().err().iter().map(ToString::to_string).collect(),
+            persistent_volume: outcome.ok(),
+        }
+    }
+}
+
+impl Overview {
+    /// By handle, the names of Holdfast's PVs.
+    async fn handles(&self) -> Result<HashMap<String, String>> {
+        let named =
+            |object: PersistentVolume| Some((Volume::of(&object)?.handle, object.name_any()));
+        let all = api::list(&Api::all(self.0.clone()), ListParams::default(), named).await?;
+        Ok(all.into_iter().collect())
+    }
+
+    /// Makes a claim and a PV for each volume that has lost its own, or only for the one with
+    /// this id. With a namespace, only for the volumes of its claims.
+    pub async fn adopt(
+        &self,
+        only: Option<(&str, Option<ClaimName>)>,
+        namespace: Option<&str>,
+        is_dry_run: bool,
+    ) -> Result<Vec<Adoption>> {
+        // In this order, so that a volume that is made meanwhile is not taken for one without a PV.
+        let (survey, handles) = (Survey::take(self).await?, self.handles().await?);
+        let mut rows = Vec::new();
+        for step in plan::adoptions(&survey, &handles, only.as_ref(), namespace)? {
+            let adopt = async {
+                let claim = step.claim.as_ref().map_err(|why| Error::NotAdopted(why.clone()))?;
+                let objects = self.prepare(step.copy, claim, &step.copy.volume_name()).await?;
+                if !is_dry_run {
+                    if step.copy.claim().as_ref() != Some(claim) {
+                        step.copy.undelete(self, None, claim).await?;
+                    }
+                    objects.store(step.copy).await?;
+                }
+                Ok(objects.volume_name)
+            };
+            let claim = step.claim.clone().ok().or_else(|| step.copy.claim());
+            rows.push(Adoption::of(step.copy, claim.as_ref(), adopt.await));
+        }
+        rows.extend(survey.silent.iter().map(|(node, why)| Adoption {
+            id: None,
+            node: node.clone(),
+            namespace: None,
+            claim: None,
+            persistent_volume: None,
+            problems: vec![format!("its volumes cannot be listed: {why}")],
+        }));
+        Ok(rows)
+    }
+
+    /// `volume` is an id, or the name of the claim that it had in `namespace`. It comes back under
+    /// a new id, so that nothing that was meant for the deleted volume can reach it.
+    pub async fn undelete(
+        &self,
+        volume: &str,
+        namespace: Option<&str>,
+        claim: Option<ClaimName>,
+    ) -> Result<Adoption> {
+        let (survey, handles) = (Survey::take(self).await?, self.handles().await?);
+        let namespace = namespace.unwrap_or(self.0.default_namespace());
+        let (copy, claim) = plan::undeletion(&survey, &handles, volume, namespace, claim)?;
+        let objects = self.prepare(copy, &claim, &copy.spare_name()).await?;
+        let restored = copy.undelete(self, Some(&objects.volume_name), &claim).await?;
+        let outcome = objects.store(&restored).await.map_err(|error| {
+            let id = restored.id;
+            Error::NotAdopted(format!(
+                "{error}; it has left quarantine, so finish with `adopt {id}`"
+            ))
+        });
+        Ok(Adoption::of(&restored, Some(&claim), outcome.map(|()| objects.volume_name)))
+    }
+
+    /// `NAME` in the given or the current namespace.
+    pub fn claim_name(&self, namespace: Option<&str>, name: &str) -> ClaimName {
+        let namespace = namespace.unwrap_or(self.0.default_namespace());
+        ClaimName { namespace: namespace.to_owned(), name: name.to_owned() }
+    }
+}

@@ -1,0 +1,165 @@
+//! The claim and the PV of an adopted volume.
+
+use std::sync::Arc;
+
+use holdfast_csi::owner::{FIRST_POOL_KEY, MODE_KEY};
+use holdfast_csi::{topology, v1};
+use holdfast_engine::Ownership;
+use holdfast_engine::parameters::Parameters;
+use holdfast_engine::text::size;
+use k8s_openapi::api::core::v1::{Namespace, PersistentVolume, PersistentVolumeClaim};
+use kube::api::{ListParams, PostParams};
+use kube::{Api, Client, ResourceExt};
+use serde_json::json;
+
+use super::ClaimName;
+use super::agents::Copy;
+use crate::api;
+use crate::error::{Error, Result};
+use crate::facts::{Class, named};
+use crate::failover::tenure::OWNER;
+use crate::names::{ACCEPTED, is_name};
+use crate::order::Order;
+use crate::overview::Overview;
+
+/// Nothing is known to stand in the way of storing them.
+pub(super) struct Objects {
+    client: Client,
+    pub volume_name: String,
+    /// It has a UID if it exists.
+    claim: PersistentVolumeClaim,
+    mount_options: Vec<String>,
+}
+
+impl Overview {
+    pub(super) async fn prepare(
+        &self,
+        copy: &Copy,
+        wanted: &ClaimName,
+        volume_name: &str,
+    ) -> Result<Objects> {
+        let refuse = |why: String| Err(Error::NotAdopted(why));
+        let (client, ClaimName { namespace, name }) = (self.0.clone(), wanted);
+        if !is_name(namespace) || !is_name(name) {
+            return refuse(format!(
+                "{:?} is no claim's name; give one with --claim",
+                wanted.to_string()
+            ));
+        }
+        if Api::<Namespace>::all(client.clone()).get_opt(namespace).await?.is_none() {
+            return refuse(format!("the namespace {namespace} does not exist; create it"));
+        }
+        if Api::<PersistentVolume>::all(client.clone()).get_opt(volume_name).await?.is_some() {
+            return refuse(format!("the PV {volume_name} exists, with another volume"));
+        }
+        let classes =
+            api::list(&Api::all(client.clone()), ListParams::default(), Class::of).await?;
+        let class = likeliest(&classes, copy);
+        let mode = if copy.kind == "block" { "Block" } else { "Filesystem" };
+        let claims = Api::<PersistentVolumeClaim>::namespaced(client.clone(), namespace);
+        let claim = match claims.get_opt(name).await? {
+            Some(claim) => claim,
+            None => serde_json::from_value(json!({
+                "metadata": {"namespace": namespace, "name": name, "annotations": {ACCEPTED: "true"}},
+                "spec": {
+                    "storageClassName": class.map_or("", |class| &class.name),
+                    "accessModes": ["ReadWriteOnce"],
+                    "volumeMode": mode,
+                    "volumeName": volume_name,
+                    "resources": {"requests": {"storage": size::exact(copy.size_bytes)}},
+                },
+            }))?,
+        };
+        let spec = claim.spec.clone().unwrap_or_default();
+        if named(&spec.volume_name).is_some_and(|other| other != volume_name)
+            || claim.metadata.deletion_timestamp.is_some()
+            || spec.volume_mode.as_deref() != Some(mode)
+        {
+            return refuse(format!(
+                "the claim {wanted} is for another volume; give this one's id, and a new name with --claim"
+            ));
+        }
+        let class =
+            classes.iter().find(|class| Some(&class.name) == spec.storage_class_name.as_ref());
+        let mount_options =
+            class.filter(|class| agrees(class, copy)).map(|class| class.mount_options.clone());
+        Ok(Objects {
+            client,
+            volume_name: volume_name.to_owned(),
+            claim,
+            mount_options: mount_options.unwrap_or_default(),
+        })
+    }
+}
+
+/// Whether the volume has every parameter that the class gives.
+fn agrees(class: &Class, copy: &Copy) -> bool {
+    let both =
+        Parameters::parse(&class.parameters).ok().zip(Parameters::parse(&copy.parameters).ok());
+    both.is_some_and(|(given, own)| own.overlaid_with(&given).difference(&own).is_none())
+}
+
+/// A record does not name its class. Without one, though, a claim cannot grow.
+fn likeliest<'a>(classes: &'a [Class], copy: &Copy) -> Option<&'a Class> {
+    let kind = |parameters| {
+        Parameters::parse(parameters).ok().map(|read| (read.pool_name(), read.is_availability()))
+    };
+    let alike = classes.iter().filter(|class| kind(&class.parameters) == kind(&copy.parameters));
+    alike.min_by_key(|class| (!agrees(class, copy), std::cmp::Reverse(class.parameters.len())))
+}
+
+impl Objects {
+    /// The claim comes first, and names its PV, so that no new volume is made for it.
+    pub async fn store(&self, copy: &Copy) -> Result<()> {
+        let namespace = self.claim.namespace().unwrap_or_default();
+        let claims = Api::namespaced(self.client.clone(), &namespace);
+        let claim = match self.claim.uid() {
+            None => claims.create(&PostParams::default(), &self.claim).await?,
+            Some(_) => {
+                let changes = json!({"spec": {"volumeName": self.volume_name}});
+                api::patch(&claims, &self.claim, changes).await?
+            }
+        };
+        let volume = self.persistent_volume(claim, copy)?;
+        Ok(Api::all(self.client.clone()).create(&PostParams::default(), &volume).await.map(drop)?)
+    }
+
+    fn persistent_volume(
+        &self,
+        mut claim: PersistentVolumeClaim,
+        copy: &Copy,
+    ) -> Result<PersistentVolume> {
+        let spec = claim.spec.get_or_insert_default();
+        // These are about making a volume.
+        (spec.data_source, spec.data_source_ref) = (None, None);
+        (spec.selector, spec.volume_attributes_class_name) = (None, None);
+        let mut class = Class {
+            name: spec.storage_class_name.clone().unwrap_or_default(),
+            parameters: copy.parameters.clone(),
+            // The policy that it had is not known.
+            reclaim_policy: "Retain".to_owned(),
+            mount_options: self.mount_options.clone(),
+            ..Class::default()
+        };
+        class
+            .parameters
+            .extend((copy.kind != "block").then(|| ("fsType".into(), copy.kind.clone())));
+        let order = Order::new(&claim, Arc::new(class), |_| None)
+            .map_err(|unfit| Error::NotAdopted(unfit.into_message()))?;
+        let mode = if copy.is_availability() { "availability" } else { "durability" };
+        let context = [(MODE_KEY, mode.into()), (FIRST_POOL_KEY, copy.id.first_pool().to_string())];
+        let volume = v1::Volume {
+            capacity_bytes: copy.size_bytes.try_into().unwrap_or(i64::MAX),
+            volume_id: copy.id.to_string(),
+            volume_context: context.map(|(key, value)| (key.to_owned(), value)).into(),
+            accessible_topology: vec![topology::of_pool(copy.pool_uuid)],
+            content_source: None,
+        };
+        let mut object = order.persistent_volume(&self.volume_name, &volume)?;
+        let owner = Ownership { pool: copy.pool_uuid, since: copy.epoch, epoch: copy.epoch };
+        object
+            .annotations_mut()
+            .extend(copy.is_availability().then(|| (OWNER.into(), owner.to_string())));
+        Ok(object)
+    }
+}

@@ -1,0 +1,195 @@
+//! Which copy gets which claim. Where that would take a guess, none does. All of it is pure.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fmt;
+
+use super::agents::{Copy, Survey};
+use crate::error::{Error, Result};
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct ClaimName {
+    pub namespace: String,
+    pub name: String,
+}
+
+impl fmt::Display for ClaimName {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "{}/{}", self.namespace, self.name)
+    }
+}
+
+pub(super) struct Step<'a> {
+    pub copy: &'a Copy,
+    /// Or else why it gets none.
+    pub claim: std::result::Result<ClaimName, String>,
+}
+
+const NAME_A_CLAIM: &str = "it was not made for a claim; name one with --claim";
+
+/// `handles` has the names of the PVs, by their volumes' ids.
+pub(super) fn adoptions<'a>(
+    survey: &'a Survey,
+    handles: &HashMap<String, String>,
+    only: Option<&(&str, Option<ClaimName>)>,
+    namespace: Option<&str>,
+) -> Result<Vec<Step<'a>>> {
+    let is_wanted = |copy: &Copy| match only {
+        Some((id, _)) => copy.id.to_string() == *id,
+        None => copy.claim().is_some_and(|claim| namespace.is_none_or(|n| n == claim.namespace)),
+    };
+    let mut volumes: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for copy in survey.copies.iter().filter(|copy| is_wanted(copy)) {
+        let is_whole = ["ready", "sealed"].contains(&copy.state.as_str()) && !copy.provisional;
+        if is_whole && !handles.contains_key(&copy.id.to_string()) {
+            volumes.entry(copy.id).or_default().push(copy);
+        }
+    }
+    if let (Some((id, _)), true) = (only, volumes.is_empty()) {
+        return Err(Error::NotAdopted(match handles.get(*id) {
+            Some(name) => format!("the volume has the PV {name}"),
+            None => format!("no node has a ready volume {id:?}; {}", look_further(survey)),
+        }));
+    }
+    let given = only.and_then(|(_, claim)| claim.as_ref());
+    let mut steps: Vec<_> =
+        volumes.values().filter_map(|copies| current(survey, copies, given)).collect();
+    let mut rivals: HashMap<_, usize> = HashMap::new();
+    for claim in steps.iter().filter_map(|step| step.copy.claim()) {
+        rivals.entry(claim).and_modify(|count| *count = count.saturating_add(1)).or_default();
+    }
+    for step in &mut steps {
+        if step.claim.as_ref().is_ok_and(|claim| rivals.get(claim).is_some_and(|more| *more > 0)) {
+            step.claim =
+                Err("several volumes were made for this claim; adopt one by its id".into());
+        }
+    }
+    Ok(steps)
+}
+
+fn current<'a>(
+    survey: &Survey,
+    copies: &[&'a Copy],
+    given: Option<&ClaimName>,
+) -> Option<Step<'a>> {
+    let copy = *copies.iter().max_by_key(|copy| copy.epoch)?;
+    let claim = if copies.iter().filter(|other| other.epoch == copy.epoch).count() > 1 {
+        Err("two nodes have it, so one has a copy of the other's disk; remove the copy".into())
+    } else if let Some((node, _)) = survey.silent.first().filter(|_| copy.is_availability()) {
+        Err(format!("{node} may have a newer copy; bring that node back, or delete it"))
+    } else {
+        given.cloned().or_else(|| copy.claim()).ok_or_else(|| NAME_A_CLAIM.to_owned())
+    };
+    Some(Step { copy, claim })
+}
+
+fn look_further(survey: &Survey) -> String {
+    match survey.silent.first() {
+        Some((node, why)) => format!("{node} could not be asked: {why}"),
+        None => "see `kubectl holdfast volumes`".to_owned(),
+    }
+}
+
+/// `volume` is an id, or the name of a claim in `namespace`.
+pub(super) fn undeletion<'a>(
+    survey: &'a Survey,
+    handles: &HashMap<String, String>,
+    volume: &str,
+    namespace: &str,
+    given: Option<ClaimName>,
+) -> Result<(&'a Copy, ClaimName)> {
+    let former = ClaimName { namespace: namespace.to_owned(), name: volume.to_owned() };
+    let is_meant = |copy: &&Copy| {
+        copy.quarantined_until.is_some()
+            && (copy.id.to_string() == volume || copy.claim().as_ref() == Some(&former))
+    };
+    let describe = |copy: &&Copy| {
+        let until = copy.quarantined_until.as_deref().unwrap_or_default();
+        format!("{} on {}, kept until {until}", copy.id, copy.agent.node)
+    };
+    let found: Vec<_> = survey.copies.iter().filter(is_meant).collect();
+    let why = match found[..] {
+        [] => format!("nothing of {volume:?} is in quarantine; {}", look_further(survey)),
+        [copy] => match (handles.get(&copy.id.to_string()), given.or_else(|| copy.claim())) {
+            (Some(name), _) => format!(
+                "the PV {name} names it; if that stays, run `holdfast volume undelete` on {}",
+                copy.agent.node
+            ),
+            (None, Some(claim)) => return Ok((copy, claim)),
+            (None, None) => NAME_A_CLAIM.to_owned(),
+        },
+        _ => format!(
+            "several are in quarantine; give one of their ids: {}",
+            found.iter().map(describe).collect::<Vec<_>>().join("; ")
+        ),
+    };
+    Err(Error::NotAdopted(why))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn id(serial: u32) -> String {
+        format!("3a6eb0790f39ac87-{serial:08x}-5f0c1b9e7d2a4c58b3e61a7f9d04c2e8")
+    }
+
+    fn copy(serial: u32, claim: &str, state: &str, epoch: u64) -> Copy {
+        let mode = if claim == "cache" { "availability" } else { "durability" };
+        let copy = json!({
+            "id": id(serial), "name": "pvc-1", "poolUuid": uuid::Uuid::nil(), "state": state,
+            "type": "ext4", "sizeBytes": 1, "epoch": epoch, "provisional": false,
+            "quarantinedUntil": (state == "quarantined").then_some("tomorrow"),
+            "parameters": {"failoverMode": mode},
+            "workload": {"pvc/namespace": "shop", "pvc/name": claim},
+        });
+        serde_json::from_value(copy).unwrap()
+    }
+
+    fn outcomes(survey: &Survey) -> Vec<String> {
+        let handles = [(id(9), "pv".to_owned())].into();
+        let text = |step: Step| match step.claim {
+            Ok(claim) => format!("{claim} at {}", step.copy.epoch),
+            Err(why) => why.split(' ').take(2).collect(),
+        };
+        adoptions(survey, &handles, None, None).unwrap().into_iter().map(text).collect()
+    }
+
+    #[test]
+    fn one_current_copy_is_adopted_and_none_on_a_guess() {
+        let copies = vec![
+            copy(1, "cache", "ready", 2),
+            copy(1, "cache", "sealed", 3),
+            copy(1, "cache", "incoming", 4),
+            copy(2, "data", "ready", 1),
+            copy(3, "data", "quarantined", 1),
+            copy(4, "twice", "ready", 1),
+            copy(5, "twice", "ready", 1),
+            copy(6, "cloned-disk", "ready", 1),
+            copy(6, "cloned-disk", "ready", 1),
+            Copy { provisional: true, ..copy(7, "never-taken", "ready", 1) },
+            copy(9, "bound", "ready", 1),
+        ];
+        let mut survey = Survey { copies, silent: Vec::new() };
+        let rest = ["shop/data at 1", "severalvolumes", "severalvolumes", "twonodes"];
+        assert_eq!(outcomes(&survey), [&["shop/cache at 3"], &rest[..]].concat());
+        survey.silent.push(("n2".into(), String::new()));
+        assert_eq!(outcomes(&survey), [&["n2may"], &rest[..]].concat());
+    }
+
+    #[test]
+    fn a_claims_name_must_mean_one_quarantined_copy() {
+        let copies = vec![copy(1, "data", "quarantined", 1), copy(2, "data", "ready", 1)];
+        let mut survey = Survey { copies, silent: Vec::new() };
+        let choose = |survey: &Survey, volume: &str| {
+            let chosen = undeletion(survey, &HashMap::new(), volume, "shop", None);
+            chosen.map_or_else(|error| error.to_string(), |(copy, _)| copy.id.to_string())
+        };
+        assert_eq!(choose(&survey, "data"), id(1));
+        assert!(choose(&survey, &id(2)).starts_with("nothing"));
+        survey.copies.push(copy(3, "data", "quarantined", 1));
+        assert!(choose(&survey, "data").starts_with("several"));
+        assert_eq!(choose(&survey, &id(3)), id(3));
+    }
+}

@@ -1,0 +1,6 @@
+//! The tests of one node that `cargo xtask soak` runs at length.
+
+mod life_cycles;
+mod model;
+mod power_cuts;
+mod write_log;

@@ -1,0 +1,215 @@
+//! The pool's disk as a power cut would leave it at each flush, and recovery from there.
+//!
+//! The first disk is written through a log, which lies on the second. The third gets the replay,
+//! and the fourth takes what a recovery writes, so that the replay can go on.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+
+use holdfast_chance::{chance, size};
+
+use super::write_log;
+use crate::support::sandbox::on_disks;
+use crate::support::*;
+
+/// By name: the state, the size and the checksum, if anything has been written.
+type Contents = BTreeMap<String, (String, i64, Option<String>)>;
+
+/// It hides the label on the disks beneath from LVM.
+const OFFSET_SECTORS: u64 = 1 << 16;
+
+const COMMANDS: [&str; 16] = [
+    "pool list",
+    "volume create a --size 16Mi --mount a",
+    "write a",
+    "volume unmount a",
+    "volume create b --size 8Mi --block -p provisioning=thin --mount b",
+    "write b",
+    "volume unmount b",
+    "volume expand a --size 24Mi",
+    "volume modify a lostAfter=9m",
+    "snapshot create b s",
+    "volume create c --from s",
+    "volume delete b --quarantine",
+    "volume undelete b --as d",
+    "volume delete a",
+    "snapshot delete s",
+    "pool wipe",
+];
+
+struct Disk<'a> {
+    node: &'a Node,
+    is_lvm: bool,
+}
+
+impl Disk<'_> {
+    fn show(&self, disk: &str, target: &str) {
+        let table = format!("0 {} ", 768 << 11);
+        sh(
+            &format!(
+                "dmsetup create lower --table '{table} linear {disk} {OFFSET_SECTORS}'
+                 dmsetup create disk --table '{table} {target}'"
+            ),
+            &[],
+        );
+    }
+
+    fn mount(&self) {
+        if !self.is_lvm {
+            sh("mkdir -p \"$1\"; mount /dev/mapper/disk \"$1\"", &[&self.node.pool()]);
+        }
+    }
+
+    fn remove(&self) {
+        let unmount = "umount \"$1\"/pool \"$1\"/state/groups/pool/records 2>/dev/null || true";
+        let mappings = "for name in $(ls -t /dev/mapper | grep ^pool-) ; do dmsetup remove $name 2>/dev/null || true; done";
+        let script = format!(
+            "{unmount}; {mappings}; {mappings}; {mappings}
+             dmsetup remove disk; dmsetup remove lower; rm -rf \"$1/state\" /dev/pool"
+        );
+        sh(&script, &[&self.node.path("")]);
+    }
+}
+
+fn data_of(node: &Node, name: &str) -> std::path::PathBuf {
+    if node.path(name).is_dir() { node.path(name).join("data") } else { node.path(name) }
+}
+
+fn listed(node: &Node) -> Contents {
+    let lists = ["volume list", "snapshot list"].map(|words| node.json(words));
+    let entry = |one: &serde_json::Value| {
+        assert_eq!(one["healthy"], true, "{one}");
+        let [name, state] = ["name", "state"].map(|key| one[key].as_str().unwrap().to_owned());
+        (name, (state, one["sizeBytes"].as_i64().unwrap(), None))
+    };
+    lists.iter().flat_map(|list| list.as_array().unwrap()).map(entry).collect()
+}
+
+/// Gives what there is before the first command and after each, with a mark in the log for each.
+fn record(disk: &Disk) -> Vec<Contents> {
+    let node = disk.node;
+    disk.show("/dev/vda", "log-writes /dev/mapper/lower /dev/vdb");
+    let make = match disk.is_lvm {
+        true => "vgcreate -q pool /dev/mapper/disk",
+        false => "mkfs.ext4 -q -E nodiscard,assume_storage_prezeroed=1 /dev/mapper/disk",
+    };
+    sh(make, &[]);
+    disk.mount();
+    let mark = || sh("dmsetup message disk 0 mark done", &[]);
+    mark();
+    let (mut history, mut checksums) = (vec![Contents::new()], BTreeMap::new());
+    for command in COMMANDS {
+        match command.strip_prefix("write ") {
+            Some(name) => {
+                drop(checksums.insert(name, write_data(&data_of(node, name), history.len() as u64)))
+            }
+            None => drop(node.run(command)),
+        }
+        mark();
+        let mut now = listed(node);
+        for (name, (.., checksum)) in &mut now {
+            *checksum = checksums.get(if name == "a" { "a" } else { "b" }).cloned();
+        }
+        history.push(now);
+    }
+    disk.remove();
+    history
+}
+
+/// `before` has been acknowledged, and `after` is what the command under way makes of it.
+fn recover(disk: &Disk, before: &Contents, after: &Contents) {
+    let node = disk.node;
+    disk.show("/dev/vdc", "snapshot /dev/mapper/lower /dev/vdd N 8");
+    disk.mount();
+    node.agent().kill();
+    let found = listed(node);
+    let is_as = |expected: &Contents| {
+        let facts = |all: &Contents| {
+            all.iter()
+                .map(|(name, (state, size, _))| format!("{name} {state} {size}"))
+                .collect::<Vec<_>>()
+        };
+        facts(expected) == facts(&found)
+    };
+    let expected = [before, after].into_iter().find(|expected| is_as(expected));
+    let expected =
+        expected.unwrap_or_else(|| panic!("{found:?} is neither {before:?} nor {after:?}"));
+    for (name, (state, _, written)) in expected {
+        if name == "s" {
+            node.run("volume create from-s --from s");
+        } else if state == "quarantined" {
+            node.run(&format!("volume undelete {name}"));
+        }
+        let name = if name == "s" { "from-s" } else { name };
+        let place = format!("check-{name}");
+        node.run(&format!("volume mount {name} {place}"));
+        written
+            .iter()
+            .for_each(|written| assert_eq!(&checksum(&data_of(node, &place)), written, "{name}"));
+        node.run(&format!("volume unmount {name}"));
+        node.run(&format!("volume delete {name}"));
+    }
+    if expected.contains_key("s") {
+        node.run("snapshot delete s");
+    }
+    node.run("pool wipe");
+    assert_eq!(node.volume_files(), [] as [String; 0]);
+    disk.remove();
+}
+
+fn replay(is_lvm: bool) {
+    on_disks(&["1G"; 4], &[&[0, 1, 2, 3]], |node, _| {
+        let disk = Disk { node, is_lvm };
+        if is_lvm {
+            node.use_lvm("");
+        }
+        sh("modprobe -a dm-log-writes dm-snapshot", &[]);
+        let history = record(&disk);
+        let log = File::open("/dev/vdb").unwrap();
+        let entries = write_log::read(&log);
+
+        // Each with the marks up to the next write, since those hold for it too.
+        let (mut points, mut marks, mut is_new) = (BTreeMap::new(), 0, false);
+        let mut last = None;
+        for (index, entry) in entries.iter().enumerate() {
+            marks += usize::from(entry.is_mark);
+            if entry.has_data() {
+                (is_new, last) = (true, None);
+            }
+            if entry.is_flush_point && std::mem::take(&mut is_new) {
+                last = Some(index);
+            }
+            points.extend(last.filter(|_| marks > 0).map(|index| (index, marks)));
+        }
+        assert!(
+            marks == history.len() && points.len() > COMMANDS.len(),
+            "{marks} marks, {points:?}"
+        );
+        let (all, mut chosen) = (points.len(), points.into_iter().collect::<Vec<_>>());
+        chance(0).shuffle(&mut chosen);
+        chosen.truncate(size(3, usize::MAX));
+        chosen.sort_unstable();
+
+        let (mut done, replayed) = (0, File::options().write(true).open("/dev/vdc").unwrap());
+        for (index, marks) in &chosen {
+            entries[done..=*index]
+                .iter()
+                .for_each(|entry| entry.replay(&log, &replayed, OFFSET_SECTORS << 9));
+            replayed.sync_all().unwrap();
+            done = index + 1;
+            println!("entry {index}, during {:?}", COMMANDS.get(marks - 1));
+            recover(&disk, &history[marks - 1], history.get(*marks).unwrap_or(&history[marks - 1]));
+        }
+        println!("recovered at {} of {all} flush points", chosen.len());
+    });
+}
+
+#[test]
+fn a_file_pool_recovers_from_a_power_cut_at_any_flush() {
+    replay(false);
+}
+
+#[test]
+fn an_lvm_pool_recovers_from_a_power_cut_at_any_flush() {
+    replay(true);
+}
