@@ -23,7 +23,7 @@ const BURST: usize = 50;
 
 /// By claim, when something was first seen.
 #[derive(Clone, Default)]
-struct Sightings(Arc<Mutex<HashMap<String, SystemTime>>>);
+pub struct Sightings(Arc<Mutex<HashMap<String, SystemTime>>>);
 
 impl Sightings {
     fn of<K>(api: Api<K>, claim_of: fn(K) -> Option<String>) -> Self
@@ -46,7 +46,7 @@ impl Sightings {
         sightings
     }
 
-    async fn time(&self, claim: &str) -> Result<SystemTime> {
+    pub async fn time(&self, claim: &str) -> Result<SystemTime> {
         poll(claim, async || self.0.lock().ok()?.get(claim).copied()).await
     }
 }
@@ -65,7 +65,7 @@ fn milliseconds(from: SystemTime, to: SystemTime) -> f64 {
     to.duration_since(from).unwrap_or_default().as_secs_f64() * 1000.0
 }
 
-async fn create<K>(api: &Api<K>, object: Value) -> Result<()>
+pub async fn create<K>(api: &Api<K>, object: Value) -> Result<()>
 where
     K: Clone + DeserializeOwned + Serialize + std::fmt::Debug,
 {
@@ -117,7 +117,7 @@ pub async fn run() -> Result<()> {
         stored: Sightings::of(volumes.clone(), |volume: PersistentVolume| {
             volume.spec?.claim_ref?.name
         }),
-        pods: Api::default_namespaced(client),
+        pods: Api::default_namespaced(client.clone()),
         claims,
         volumes,
     };
@@ -145,7 +145,8 @@ pub async fn run() -> Result<()> {
         "A Pod starts in {ours:.0} ms, {:.2} times the {local:.0} ms on a local PV.",
         ours / local
     );
-    Ok(())
+    cluster.pods.delete_collection(&DeleteParams::default(), &Default::default()).await?;
+    crate::many_claims::run(&client, &cluster.bound).await
 }
 
 impl Cluster {

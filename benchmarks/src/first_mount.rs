@@ -17,12 +17,9 @@ pub fn program(file: &Path, words: &str, directory: &Path) -> Result<String> {
     Ok(String::from_utf8(ended.stdout)?.trim().to_owned())
 }
 
-pub fn run(holdfast: &Path, scratch: &Path) -> Result<()> {
+pub fn run(holdfast: &dyn Fn(&str) -> Result<String>, scratch: &Path) -> Result<()> {
     let tool = |name: &str, words: &str| program(name.as_ref(), words, scratch);
-    let holdfast = |words: &str| {
-        let settings = "--config /dev/null --pool default=file:pool --state-dir state --reserve 0";
-        program(holdfast, &format!("{settings} volume {words}"), scratch)
-    };
+    let holdfast = |words: &str| holdfast(&format!("volume {words}"));
     tool("mkdir", "staged bound")?;
     let mut samples = Samples::default();
     for round in 0..ROUNDS {
@@ -55,6 +52,6 @@ pub fn run(holdfast: &Path, scratch: &Path) -> Result<()> {
     timing::heading("Create and mount 1 GiB of ext4", "5 programs", "holdfast");
     let mut medians = samples.medians();
     let (_, base) = medians.next().context("nothing was measured")?;
-    medians.for_each(|(name, measured)| timing::row(name, base, measured, 1.0));
+    medians.for_each(|(name, measured)| timing::row(name, base, measured, 0.75));
     Ok(())
 }

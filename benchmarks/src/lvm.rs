@@ -1,4 +1,4 @@
-//! LVM pools, in a virtual machine that has two blank disks.
+//! LVM pools, in a virtual machine that has three blank disks.
 
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
@@ -56,6 +56,10 @@ pub fn run(holdfast: &Path) -> Result<()> {
         let (_, base) = medians.next().context("nothing was measured")?;
         medians.for_each(|(name, measured)| timing::row(name, base, measured, 1.25));
     }
+
+    tool("mkfs.ext4", "-q -E lazy_itable_init=0 /dev/vdc")?;
+    tool("mount", "--mkdir /dev/vdc bare")?;
+    crate::data_path::run("I/O on LVM", scratch, &holdfast, "stripes=1")?;
 
     holdfast("volume create v --size 1Gi --mount mounted -p provisioning=thin")?;
     count_commands(scratch)

@@ -3,9 +3,11 @@
 
 mod cluster;
 mod copy;
+mod data_path;
 mod doctor;
 mod first_mount;
 mod lvm;
+mod many_claims;
 mod scale;
 mod snapshots;
 mod timing;
@@ -13,6 +15,9 @@ mod timing;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
+
+/// The settings for a pool in the working directory.
+const FILE_POOL: &str = "--config /dev/null --pool default=file:pool --state-dir state --reserve 0";
 
 fn main() -> Result<()> {
     match &std::env::args_os().skip(1).collect::<Vec<_>>()[..] {
@@ -27,11 +32,17 @@ fn on_one_node(holdfast: &Path) -> Result<()> {
     let scratch = tempfile::Builder::new().prefix("holdfast-bench-").tempdir_in("/var/tmp")?;
     // After a failure something may still be mounted there, so it is kept.
     let scratch = scratch.keep();
-    first_mount::run(holdfast, &scratch)
+    let command =
+        |words: &str| first_mount::program(holdfast, &format!("{FILE_POOL} {words}"), &scratch);
+    first_mount::run(&command, &scratch)
+        .and_then(|()| Ok(std::fs::create_dir(scratch.join("bare"))?))
+        .and_then(|()| {
+            data_path::run("I/O in a file pool", &scratch, &command, "provisioning=thick")
+        })
         .and_then(|()| copy::run(&scratch))
         .and_then(|()| doctor::run(&scratch))
         .and_then(|()| snapshots::run(&scratch))
-        .and_then(|()| scale::run(&scratch))
+        .and_then(|()| scale::run(holdfast, &scratch))
         .with_context(|| format!("the benchmark's files are left in {}", scratch.display()))?;
     Ok(std::fs::remove_dir_all(scratch)?)
 }

@@ -1,10 +1,12 @@
 //! Each operation among 1,000 volumes, beside the same among 10. It calls the engine itself,
 //! so that the fixed cost of a process or a gRPC call hides nothing.
 
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use holdfast_engine::parameters::Parameters;
 use holdfast_engine::{
     Caller, CreateRequest, DEFAULT_POOL, Deletion, Engine, MountRequest, Settings, Sharing,
@@ -111,14 +113,35 @@ impl Node {
         Ok(())
     }
 
+    /// From starting the program until its socket takes a connection, which is after recovery.
+    fn start_agent(&self, holdfast: &Path) -> Result<f64> {
+        let (mut samples, socket) = (Samples::default(), self.directory.join("csi.sock"));
+        for _ in 0..5 {
+            let mut agent = samples.time("start", || -> Result<_> {
+                let mut command = Command::new(holdfast);
+                command.args(crate::FILE_POOL.split(' ')).args(["node", "--endpoint"]).arg(&socket);
+                let mut agent =
+                    command.current_dir(&self.directory).stderr(Stdio::null()).spawn()?;
+                while UnixStream::connect(&socket).is_err() {
+                    ensure!(agent.try_wait()?.is_none(), "the agent has ended");
+                    std::thread::sleep(Duration::from_millis(1));
+                }
+                Ok(agent)
+            })?;
+            agent.kill().and_then(|()| agent.wait())?;
+        }
+        Ok(samples.medians().next().map_or(f64::NAN, |(_, median)| median))
+    }
+
     /// The mount table is the namespace's, so two nodes cannot take turns here.
-    fn measure_while_mounted(&self) -> Result<Samples> {
+    fn measure_while_mounted(&self, holdfast: &Path) -> Result<(Samples, f64)> {
         let mut samples = Samples::default();
         let measured = self
             .for_each_volume(|id| Ok(self.engine.mount(id, &self.at(&id.to_string()))?))
-            .and_then(|()| (0..ROUNDS).try_for_each(|_| self.life_cycle(&mut samples)));
+            .and_then(|()| (0..ROUNDS).try_for_each(|_| self.life_cycle(&mut samples)))
+            .and_then(|()| self.start_agent(holdfast));
         self.for_each_volume(|id| Ok(self.engine.unmount(id, None).map(drop)?))?;
-        measured.map(|()| samples)
+        measured.map(|start| (samples, start))
     }
 }
 
@@ -130,7 +153,7 @@ fn report(title: &str, [few, many]: [Samples; 2]) {
     }
 }
 
-pub fn run(scratch: &Path) -> Result<()> {
+pub fn run(holdfast: &Path, scratch: &Path) -> Result<()> {
     let nodes = [Node::with_volumes(scratch, 10)?, Node::with_volumes(scratch, 1000)?];
     let mut samples = <[Samples; 2]>::default();
     for measure in [Node::life_cycle, Node::surveys] {
@@ -143,9 +166,12 @@ pub fn run(scratch: &Path) -> Result<()> {
     }
     report("One operation among other volumes", samples);
     let [few, many] = &nodes;
-    report(
-        "The same, with all of them mounted",
-        [few.measure_while_mounted()?, many.measure_while_mounted()?],
-    );
+    let idle = many.start_agent(holdfast)?;
+    let ((few, _), (many, mounted)) =
+        (few.measure_while_mounted(holdfast)?, many.measure_while_mounted(holdfast)?);
+    report("The same, with all of them mounted", [few, many]);
+    timing::limit_heading("An agent's start with 1,000 volumes");
+    timing::limit_row("none mounted", idle, 1000.0, "ms");
+    timing::limit_row("all mounted", mounted, 1000.0, "ms");
     Ok(())
 }

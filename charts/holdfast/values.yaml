@@ -84,3 +84,12 @@ admission:
   denyMissingClaims: true
   # New claims, but for ephemeral ones, then need holdfast.csi/accept-local-storage: "true".
   requireAcceptance: false
+
+monitoring:
+  # These two need the Prometheus operator's CRDs.
+  podMonitor: false
+  alerts: false
+  # A ConfigMap for Grafana's dashboard sidecar.
+  dashboard: false
+  # On all three, for the selectors of your Prometheus and Grafana.
+  labels: {}

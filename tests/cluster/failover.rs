@@ -9,7 +9,7 @@ const WRITE: &str =
     "head -c 8000000 /dev/urandom >/data/file; sync /data/file; sha256sum /data/file";
 const READ: &str = "sha256sum /data/file";
 
-fn workload(kind: &str, name: &str, template: Value) -> Value {
+pub fn workload(kind: &str, name: &str, template: Value) -> Value {
     let labels = json!({"app": name});
     let template = json!({"metadata": {"labels": labels}, "spec": template["spec"]});
     json!({"apiVersion": "apps/v1", "kind": kind, "metadata": {"name": name}, "spec": {"selector": {"matchLabels": labels}, "template": template}})
@@ -136,8 +136,6 @@ fn never_destroy_on_a_guess_when_a_node_loses_its_power_and_returns() {
     assert!(
         lab.plugin("abandon data-durable-0 --yes").unwrap_err().contains("its node is not silent")
     );
-    // The network plugin does not sync its cache, and would strand the Pods after a power cut.
-    lab.run("exec node1 sync --file-system /");
     lab.run("node-stop node1");
 
     runs_on(&lab, "cache", "node2");

@@ -1,7 +1,8 @@
 //! The cluster from `tests/lab/kube-lab`. One test has it at a time, and leaves it empty.
 
 use std::io::Write;
-use std::process::{Command, Stdio};
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use serde_json::{Value, json};
@@ -10,7 +11,26 @@ use crate::objects::{claim, class, only_on, with};
 pub use crate::waiting::{check, eventually, text};
 
 pub const NODES: [&str; 2] = ["node1", "node2"];
-const ROOT: &str = env!("CARGO_MANIFEST_DIR");
+pub const ROOT: &str = env!("CARGO_MANIFEST_DIR");
+
+/// A program on the control plane's network, which is killed when this is dropped.
+pub struct Beside(Child);
+
+impl Beside {
+    pub fn start(words: &[&str], directory: &Path) -> Self {
+        let network =
+            format!("--net=/run/netns/{}-control", std::env::var("KUBE_LAB_NAME").unwrap());
+        let mut command = Command::new("nsenter");
+        command.arg(network).args(words).env_clear().current_dir(directory);
+        Self(command.stderr(Stdio::null()).spawn().unwrap())
+    }
+}
+
+impl Drop for Beside {
+    fn drop(&mut self) {
+        drop((self.0.kill(), self.0.wait()));
+    }
+}
 
 pub struct Lab {
     is_installed: MutexGuard<'static, bool>,
@@ -196,16 +216,21 @@ impl Lab {
 
     /// Sends SIGKILL to the container of one of Holdfast's Pods.
     pub fn kill(&self, pod: &Value) {
+        self.try_kill(pod).unwrap();
+    }
+
+    pub fn try_kill(&self, pod: &Value) -> Result<(), String> {
         let id = text(&pod["status"]["containerStatuses"][0]["containerID"])
             .trim_start_matches("containerd://");
-        self.run(&format!(
+        self.attempt(&format!(
             "exec {} ctr -n k8s.io tasks kill -s KILL {id}",
             text(&pod["spec"]["nodeName"])
-        ));
+        ))
+        .map(drop)
     }
 
     /// Deletes every workload and claim, after which nothing of theirs may be left.
-    fn empty(&self) {
+    pub fn empty(&self) {
         self.run("kubectl delete deployments,statefulsets,pods,pvc --all --timeout=180s");
         eventually(|| check(self.list("pv").is_empty(), self.run("kubectl get pv")));
         self.wait_for_agents();

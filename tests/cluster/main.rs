@@ -3,6 +3,7 @@
 #![allow(clippy::restriction)]
 
 mod admission;
+mod adoption;
 mod changes;
 mod doctor;
 mod durability;
@@ -11,10 +12,12 @@ mod kubelet;
 mod lab;
 mod leaks;
 mod link;
+mod monitoring;
 mod objects;
 mod other_driver;
 mod placement;
 mod reclaim;
 mod recovery;
 mod snapshots;
+mod soak;
 mod waiting;

@@ -1,39 +1,29 @@
 //! Snapshots and clones across nodes, with Kubernetes' own snapshot-controller.
 
 use std::path::PathBuf;
-use std::process::{Child, Command, Stdio};
+use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::lab::{Lab, check, eventually, text};
+use crate::lab::{Beside, Lab, check, eventually, text};
 use crate::objects::*;
 
-struct SnapshotController(Child);
-
-impl SnapshotController {
-    /// The CRDs come only now, long after Holdfast's controller has started.
-    fn start(lab: &Lab) -> Self {
-        let directory = PathBuf::from(std::env::var_os("HOLDFAST_TEST_SNAPSHOTTER").unwrap());
-        let program = directory.join("snapshot-controller");
-        // `cargo xtask cluster-test` builds it meanwhile, and says so if that fails.
-        while !program.exists() {
-            assert!(!directory.join("failed").exists(), "the snapshot-controller did not build");
-            std::thread::sleep(std::time::Duration::from_secs(1));
-        }
-        lab.run(&format!("kubectl apply -k {}", directory.join("crd").display()));
-        lab.run("kubectl wait --for=condition=Established crd --all");
-        let (name, mut command) =
-            (std::env::var("KUBE_LAB_NAME").unwrap(), Command::new("nsenter"));
-        command.arg(format!("--net=/run/netns/{name}-control")).arg(program).env_clear();
-        command.args(["--kubeconfig", &lab.run("exec control printenv KUBECONFIG")]);
-        Self(command.stderr(Stdio::null()).spawn().unwrap())
+/// The CRDs come only now, long after Holdfast's controller has started.
+pub fn start_snapshot_controller(lab: &Lab) -> Beside {
+    let directory = PathBuf::from(std::env::var_os("HOLDFAST_TEST_SNAPSHOTTER").unwrap());
+    let program = directory.join("snapshot-controller");
+    // `cargo xtask cluster-test` builds it meanwhile, and says so if that fails.
+    while !program.exists() {
+        assert!(!directory.join("failed").exists(), "the snapshot-controller did not build");
+        std::thread::sleep(std::time::Duration::from_secs(1));
     }
-}
-
-impl Drop for SnapshotController {
-    fn drop(&mut self) {
-        drop((self.0.kill(), self.0.wait()));
-    }
+    lab.run(&format!("kubectl apply -k {}", directory.join("crd").display()));
+    lab.run("kubectl wait --for=condition=Established crd --all");
+    let config = lab.run("exec control printenv KUBECONFIG");
+    Beside::start(
+        &[program.to_str().unwrap(), "--kubeconfig", &config, "--retry-interval-max=10s"],
+        &directory,
+    )
 }
 
 fn made_from(name: &str, size: &str, source: Value) -> Value {
@@ -67,7 +57,7 @@ fn copy_despite_a_kill(lab: &Lab, claim: Value, victim: &str) {
 #[test]
 fn a_snapshot_is_restored_and_a_claim_cloned_on_another_node_also_when_agents_die() {
     let lab = Lab::take();
-    let _controller = SnapshotController::start(&lab);
+    let _controller = start_snapshot_controller(&lab);
     lab.apply(&[claim("data", "holdfast", "1Gi"), on("node1", pod("data", &["data"]))]);
     lab.shell("data", "cd /data; head -c 8000000 /dev/urandom >part; for n in $(seq 50); do cat part; done >file; sync file");
     let written = checksum(&lab, "data");

@@ -15,12 +15,17 @@ pub fn check(is_so: bool, seen: impl std::fmt::Debug) -> Result<(), String> {
 
 /// Repeats `attempt` until it succeeds.
 #[track_caller]
-pub fn eventually<T>(mut attempt: impl FnMut() -> Result<T, String>) -> T {
+pub fn eventually<T>(attempt: impl FnMut() -> Result<T, String>) -> T {
+    within(Duration::from_secs(180), attempt)
+}
+
+#[track_caller]
+pub fn within<T>(limit: Duration, mut attempt: impl FnMut() -> Result<T, String>) -> T {
     let began = Instant::now();
     loop {
         match attempt() {
             Ok(value) => return value,
-            Err(error) => assert!(began.elapsed() < Duration::from_secs(180), "gave up: {error}"),
+            Err(error) => assert!(began.elapsed() < limit, "gave up: {error}"),
         }
         std::thread::sleep(Duration::from_millis(400));
     }

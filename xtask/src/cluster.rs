@@ -13,8 +13,9 @@ pub const NAME: (&str, &str) = ("KUBE_LAB_NAME", "holdfast-lab");
 
 pub fn lab() -> Command {
     let mut command = Command::new("tests/lab/kube-lab");
-    // So that the tests of lost nodes wait half as long.
-    command.envs([NAME, ("KUBE_LAB_CONTROLLER_ARGS", "--node-monitor-grace-period=25s")]);
+    // So that the tests of lost nodes wait half as long, and many claims are bound in good time.
+    let flags = "--node-monitor-grace-period=25s --kube-api-qps=500 --kube-api-burst=500";
+    command.envs([NAME, ("KUBE_LAB_CONTROLLER_ARGS", flags)]);
     command
 }
 

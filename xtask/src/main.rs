@@ -169,7 +169,7 @@ fn lab_test(
 
 fn bench(parts: &[&str]) -> Result<()> {
     setup::require_root("bench")?;
-    setup::packages(&["e2fsprogs", "xfsprogs", "util-linux", "mount"])?;
+    setup::packages(&["e2fsprogs", "xfsprogs", "util-linux", "mount", "fio"])?;
     run(cargo("build").args([
         "--release",
         "--locked",
@@ -186,12 +186,12 @@ fn bench(parts: &[&str]) -> Result<()> {
     }
     if parts.contains(&"lvm") {
         setup::virtual_machine()?;
-        let disks = ["a", "b"].map(|name| built.join(format!("bench-disk-{name}")));
+        let disks = ["a", "b", "c"].map(|name| built.join(format!("bench-disk-{name}")));
         run(Command::new("truncate").args(["-s", "0"]).args(&disks))?;
         run(Command::new("truncate").args(["-s", "4G"]).args(&disks))?;
         let mut machine = Command::new("tests/lab/vm-run");
         machine.args(disks.iter().flat_map(|disk| ["--disk".as_ref(), disk.as_os_str()]));
-        run(machine.arg("--").arg(&benchmarks).arg("lvm").arg(&holdfast))?;
+        run(machine.args(["--timeout", "1200", "--"]).arg(&benchmarks).arg("lvm").arg(&holdfast))?;
         disks.iter().try_for_each(std::fs::remove_file)?;
     }
     if parts.contains(&"cluster") {

@@ -6,6 +6,7 @@ mod claim;
 mod departure;
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use holdfast_cluster::report::{
     FINDINGS_PATH, NodeFinding, NodeReport, PoolRow, REPORT_PATH, VolumeRow, join,
@@ -26,6 +27,9 @@ use crate::error::{Error, Result};
 use crate::facts::Volume;
 use crate::names::{CONTROLLER, NAMESPACE_ANNOTATION};
 use crate::quantity;
+
+/// Longer than the controller waits for an agent.
+const ANSWER_LIMIT: Duration = Duration::from_secs(70);
 
 pub struct Overview(pub(crate) Client);
 
@@ -82,7 +86,12 @@ impl Overview {
         let namespace = self.home().await?;
         let services = Service::url_path(&(), Some(&namespace));
         let request = http::Request::get(format!("{services}/{CONTROLLER}:http/proxy{path}"));
-        match self.0.request(request.body(Vec::new()).map_err(kube::Error::HttpError)?).await {
+        let answer = self.0.request(request.body(Vec::new()).map_err(kube::Error::HttpError)?);
+        // The proxy waits without end for a replica whose node has died.
+        let Ok(answer) = tokio::time::timeout(ANSWER_LIMIT, answer).await else {
+            return Err(Error::NoController(namespace));
+        };
+        match answer {
             Err(kube::Error::Api(status)) if status.code == 503 => {
                 Err(Error::NoController(namespace))
             }
