@@ -71,6 +71,10 @@ impl Disk<'_> {
     }
 }
 
+fn nth_disk(index: usize) -> String {
+    std::env::var("VM_DISKS").unwrap().split(' ').nth(index).unwrap().to_owned()
+}
+
 fn data_of(node: &Node, name: &str) -> std::path::PathBuf {
     if node.path(name).is_dir() { node.path(name).join("data") } else { node.path(name) }
 }
@@ -88,7 +92,7 @@ fn listed(node: &Node) -> Contents {
 /// Gives what there is before the first command and after each, with a mark in the log for each.
 fn record(disk: &Disk) -> Vec<Contents> {
     let node = disk.node;
-    disk.show("/dev/vda", "log-writes /dev/mapper/lower /dev/vdb");
+    disk.show(&nth_disk(0), &format!("log-writes /dev/mapper/lower {}", nth_disk(1)));
     let make = match disk.is_lvm {
         true => "vgcreate -q pool /dev/mapper/disk",
         false => "mkfs.ext4 -q -E nodiscard,assume_storage_prezeroed=1 /dev/mapper/disk",
@@ -119,7 +123,7 @@ fn record(disk: &Disk) -> Vec<Contents> {
 /// `before` has been acknowledged, and `after` is what the command under way makes of it.
 fn recover(disk: &Disk, before: &Contents, after: &Contents) {
     let node = disk.node;
-    disk.show("/dev/vdc", "snapshot /dev/mapper/lower /dev/vdd N 8");
+    disk.show(&nth_disk(2), &format!("snapshot /dev/mapper/lower {} N 8", nth_disk(3)));
     disk.mount();
     node.agent().kill();
     let found = listed(node);
@@ -165,14 +169,15 @@ fn replay(is_lvm: bool) {
         }
         sh("modprobe -a dm-log-writes dm-snapshot", &[]);
         let history = record(&disk);
-        let log = File::open("/dev/vdb").unwrap();
+        let log = File::open(nth_disk(1)).unwrap();
         let entries = write_log::read(&log);
 
         // Each with the marks up to the next write, since those hold for it too.
         let (mut points, mut marks, mut is_new) = (BTreeMap::new(), 0, false);
         let mut last = None;
         for (index, entry) in entries.iter().enumerate() {
-            marks += usize::from(entry.is_mark);
+            // The kernel adds one at the end.
+            marks = history.len().min(marks + usize::from(entry.is_mark));
             if entry.has_data() {
                 (is_new, last) = (true, None);
             }
@@ -190,7 +195,7 @@ fn replay(is_lvm: bool) {
         chosen.truncate(size(3, usize::MAX));
         chosen.sort_unstable();
 
-        let (mut done, replayed) = (0, File::options().write(true).open("/dev/vdc").unwrap());
+        let (mut done, replayed) = (0, File::options().write(true).open(nth_disk(2)).unwrap());
         for (index, marks) in &chosen {
             entries[done..=*index]
                 .iter()
