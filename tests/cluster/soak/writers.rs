@@ -177,7 +177,7 @@ impl<'a> Writers<'a> {
 
     fn verify_data(&self, Writer { name, losses, .. }: &Writer) {
         let read = "touch stop; until [ -e stopped ]; do sleep 0.1; done; cat token
-            mkdir parts; cd parts; split -b 4096 -a 5 ../blocks; ls | xargs sha256sum";
+            for n in $(seq $(($(stat -c %s blocks) / 4096))); do dd bs=4096 count=1 2>/dev/null | sha256sum; done <blocks";
         let found = self.lab.shell(&format!("{name}-0"), &format!("cd /{name}; {read}"));
         let mut found = found.lines().map(|line| line.split(' ').next().unwrap());
         let (token, blocks) = (found.next().unwrap(), found.collect::<Vec<_>>());
