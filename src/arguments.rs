@@ -87,7 +87,7 @@ pub enum Command {
     /// Take, list and delete snapshots
     #[command(subcommand)]
     Snapshot(SnapshotCommand),
-    /// Show this node's pools
+    /// Show and look after this node's pools
     #[command(subcommand)]
     Pool(PoolCommand),
     /// Find what is wrong with this node's mounts, of any CSI driver, and with its pools
@@ -175,7 +175,7 @@ pub struct ControllerFlags {
     /// How long a certificate is valid; it is renewed after a third of that
     #[arg(long, value_name = "DURATION", default_value = "24h", value_parser = lifetime)]
     pub certificate_lifetime: Duration,
-    /// How old a volume that its claim never took must be, before it is quarantined
+    /// How old a volume that its claim never took must be, before it is quarantined; a move that nobody asks for is called off after as long
     #[arg(long, value_name = "DURATION", default_value = "10m", value_parser = duration::parse)]
     pub orphan_grace_period: Duration,
 }

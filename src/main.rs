@@ -8,6 +8,7 @@ mod config;
 mod controller;
 mod doctor;
 mod error;
+mod host_volume;
 mod kubectl;
 mod logging;
 mod nomad;
@@ -20,13 +21,13 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser};
 use holdfast_engine::Engine;
 
-use crate::arguments::{Arguments, Command};
+use crate::arguments::{Arguments, Command, Options};
 use crate::config::Config;
 use crate::error::{Error, Result};
 use crate::output::Output;
 
 fn main() -> ExitCode {
-    if let Some(status) = nomad::run_as_plugin() {
+    if let Some(status) = host_volume::run_as_plugin() {
         return status;
     }
     let outcome =
@@ -42,16 +43,19 @@ fn main() -> ExitCode {
     }
 }
 
+/// For whatever works on this node's pools.
+fn start(options: &Options, is_server: bool) -> Result<Config> {
+    let config = Config::load(options)?;
+    if !holdfast_host::is_root() {
+        return Err(Error::NeedsRoot);
+    }
+    logging::start(&config, is_server);
+    Ok(config)
+}
+
 fn run(arguments: Arguments) -> Result<()> {
     let Arguments { options, command } = arguments;
-    let start = |is_server| -> Result<Config> {
-        let config = Config::load(&options)?;
-        if !holdfast_host::is_root() {
-            return Err(Error::NeedsRoot);
-        }
-        logging::start(&config, is_server);
-        Ok(config)
-    };
+    let start = |is_server| start(&options, is_server);
     let for_command = || -> Result<Engine> { Ok(start(false)?.engine(commands::PATIENCE)) };
     let output = Output(options.output);
     match command {

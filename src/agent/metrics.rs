@@ -1,6 +1,6 @@
 //! The pools, volumes and mounts, measured afresh for each scrape.
 
-use holdfast_engine::{Engine, VolumeStatus};
+use holdfast_engine::{Engine, VolumeStatus, state_name};
 use holdfast_pools::Capacity;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
@@ -77,9 +77,7 @@ fn measure_volumes(engine: &Engine, volumes: &[VolumeStatus], registry: &mut Reg
     let healthy = gauges("volume_healthy", "Whether nothing is known to be wrong with the volume");
     for pool in engine.pool_names().filter(|name| engine.pool_uuid(name).is_ok()) {
         mounts.add(&[("pool", pool)], 0);
-        VolumeStatus::STATE_NAMES
-            .iter()
-            .for_each(|state| counts.add(&[("pool", pool), ("state", state)], 0));
+        state_name::ALL.iter().for_each(|state| counts.add(&[("pool", pool), ("state", state)], 0));
     }
     for volume in volumes {
         let (pool, id) = (("pool", volume.pool_name.as_str()), volume.id.to_string());

@@ -65,10 +65,12 @@ pub fn run(engine: &Engine, command: VolumeCommand, output: Output) -> Result<()
         }
         VolumeCommand::Undelete { volume, name, claim } => {
             let id = engine.resolve(&volume.volume, Prefer::Quarantined)?;
-            let record =
-                name.map_or_else(|| engine.undelete(id), |name| engine.undelete_as(id, &name))?;
-            if let Some((namespace, claim)) = claim {
-                engine.assign(record.id, &namespace, &claim)?;
+            let record = name.map_or_else(
+                || engine.undelete(id),
+                |name| engine.undelete_as(id, &name, claim.as_ref()),
+            )?;
+            if let Some(claim) = &claim {
+                engine.assign(record.id, claim)?;
             }
             (record.id, format!("{} is ready for use.", quoted(&record.name)))
         }

@@ -1,6 +1,7 @@
 //! What `kubectl holdfast` and `holdfast nomad` print.
 
 use holdfast_cluster::report::{PoolRow, VolumeRow};
+use holdfast_engine::state_name::READY;
 use holdfast_kubernetes::adoption::Adoption;
 use holdfast_kubernetes::overview::{Description, Prospect, Remaining};
 
@@ -150,7 +151,7 @@ fn status(volume: &VolumeRow, wording: Wording) -> String {
             .emptied_at
             .as_ref()
             .map_or(phase.clone(), |time| format!("{phase}, emptied {time}")),
-        (None, Some("ready")) => wording.unclaimed.to_owned(),
+        (None, Some(READY)) => wording.unclaimed.to_owned(),
         (None, _) => text(&volume.state),
     }
 }

@@ -31,6 +31,7 @@ pub struct Volume {
     pub epoch: Option<u64>,
     pub provisional: bool,
     pub quarantined_until: Option<String>,
+    pub quarantine_reason: Option<String>,
     pub parameters: BTreeMap<String, String>,
     pub pending_parameters: Option<BTreeMap<String, String>>,
     pub workload: BTreeMap<String, String>,
@@ -50,6 +51,10 @@ pub struct Mount {
 impl From<&VolumeStatus> for Volume {
     fn from(status: &VolumeStatus) -> Self {
         let record = status.record.as_ref();
+        let quarantine = record.and_then(|record| match &record.state {
+            State::Quarantined(quarantine) => Some(quarantine),
+            _ => None,
+        });
         let mount = |mount: &holdfast_engine::MountStatus| Mount {
             path: mount.path.to_string_lossy().into_owned(),
             read_only: mount.read_only,
@@ -69,10 +74,8 @@ impl From<&VolumeStatus> for Volume {
             source: record.and_then(|record| Some(record.source?.id().to_string())),
             epoch: record.map(|record| record.epoch),
             provisional: record.is_some_and(|record| record.provisional),
-            quarantined_until: record.and_then(|record| match &record.state {
-                State::Quarantined(quarantine) => Some(time(quarantine.until)),
-                _ => None,
-            }),
+            quarantined_until: quarantine.map(|quarantine| time(quarantine.until)),
+            quarantine_reason: quarantine.map(|quarantine| quarantine.reason.clone()),
             parameters: record.map(|record| record.parameters.to_text()).unwrap_or_default(),
             pending_parameters: record.and_then(|r| Some(r.changing_to.as_ref()?.to_text())),
             workload: record.map(|record| record.workload.clone()).unwrap_or_default(),

@@ -70,7 +70,7 @@ fn never_destroy_on_a_guess_volumes_outlive_an_uninstall_and_are_adopted_or_unde
     assert_eq!(places.map(|(pod, path)| read(&lab, pod, path)), written);
 
     // Node1 has the first copy, under the name that the current one has too.
-    assert!(lab.plugin("undelete cache").unwrap_err().contains("several are in quarantine"));
+    assert!(lab.plugin("undelete cache").unwrap_err().contains("give one of these ids"));
     let is_first =
         |row: &serde_json::Value| row["node"] == "node1" && row["state"] == "quarantined";
     let first = lab.plugin_json("volumes").unwrap().into_iter().find(is_first).unwrap();

@@ -37,7 +37,7 @@ fn json_has_the_documented_fields() {
         let expected = json!({
             "name": "v", "pool": "default", "state": "ready", "type": "xfs", "provisioning": "thick",
             "sizeBytes": 382 * MIB, "allocatedBytes": 382 * MIB, "quarantinedUntil": null,
-            "filesystemGrowthPending": false,
+            "filesystemGrowthPending": false, "epoch": 1, "provisional": false, "source": null, "quarantineReason": null,
             "parameters": {"readAhead": "4Ki"}, "pendingParameters": null, "workload": {},
             "mounts": [{"path": node.path("m"), "readOnly": false}], "healthy": true, "problems": [],
         });

@@ -11,8 +11,8 @@ use serde_json::Value;
 use crate::support::*;
 
 /// What csi-sanity v5.6.0 runs for Holdfast's capabilities. It skips the rest: attach,
-/// groups, and the health calls of CSI 1.13.
-const SPECS_THAT_RUN: usize = 77;
+/// groups, and what CSI 1.13 adds: health calls and snapshots' topology.
+const SPECS_THAT_RUN: usize = 79;
 
 fn provided(variable: &str) -> PathBuf {
     let path = std::env::var_os(variable);
@@ -51,14 +51,22 @@ fn sanity(node: &Node, access: &str, parameters: &str) {
         .unwrap()
         .iter()
         .filter(|spec| spec["State"] == "skipped");
-    for spec in
-        skipped.map(|spec| format!("{} {}", spec["ContainerHierarchyTexts"], spec["LeafNodeText"]))
-    {
+    for spec in skipped {
+        let why = spec["Failure"]["Message"].to_string().to_lowercase();
+        let lacks = [
+            "publish",
+            "attach",
+            "group",
+            "health",
+            "snapshot accessib",
+            "snapshot_accessib",
+            "snapshotaccessib",
+            "snapshotmetadata",
+        ];
         assert!(
-            ["ControllerPublish", "ControllerUnpublish", "Group", "Health"]
-                .iter()
-                .any(|word| spec.contains(word)),
-            "{spec} was skipped"
+            lacks.iter().any(|word| why.contains(word)),
+            "{} was skipped: {why}",
+            spec["LeafNodeText"]
         );
     }
     let modifies =

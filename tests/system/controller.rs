@@ -56,7 +56,7 @@ fn create_has_the_specifications_codes() {
             (sized(15 << 40, 0), Code::ResourceExhausted, "has room for"),
             (able(both.into()), Code::InvalidArgument, "both"),
             (able(vec![many]), Code::InvalidArgument, "single-node"),
-            (sourced, Code::InvalidArgument, "source"),
+            (sourced, Code::InvalidArgument, "snapshot or volume is missing"),
             (fixed, Code::InvalidArgument, "cannot be changed"),
             (request(&"n".repeat(129), Kind::Block, ""), Code::InvalidArgument, "128 bytes"),
         ] {

@@ -9,7 +9,7 @@
 //! | `link` | certificates, and gRPC over mutual TLS |
 //! | `agent` | what a node serves on the link |
 //! | `directory` | the connected agents and their pools |
-//! | `member` | calls to one agent |
+//! | `member`, `wire` | calls to one agent |
 //! | `handover` | moving an availability volume, or replacing a lost one |
 //! | `placement` | whether volumes fit on a node |
 //! | `diagnosis` | findings, and those about Holdfast itself |

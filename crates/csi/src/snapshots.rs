@@ -27,11 +27,9 @@ impl Plugin {
     ) -> Result<CreateSnapshotResponse> {
         let name = requests::required("name", &request.name)?;
         requests::required("source_volume_id", &request.source_volume_id)?;
-        if let Some(key) = request
-            .parameters
-            .keys()
-            .find(|key| !key.trim().to_lowercase().starts_with("csi.storage.k8s.io/"))
-        {
+        if let Some(key) = request.parameters.keys().find(|key| {
+            !key.trim().to_lowercase().starts_with(holdfast_engine::parameters::workload::PREFIX)
+        }) {
             return Err(Failure::invalid(format!(
                 "a snapshot takes no parameters; remove {:?}",
                 excerpt(key)

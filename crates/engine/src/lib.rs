@@ -17,8 +17,9 @@
 //! | --- | --- |
 //! | `text` | sizes, durations and names as people write them |
 //! | `parameters` | what can be asked of a volume |
+//! | `catalog`, `interest` | finding and locking volumes, for callers that still wait |
 //! | `volume` | one volume: its record, its lock, its device, its contents |
-//! | `operations` | create, reserve, change, delete, inspect, recover |
+//! | `operations` | create, reserve, change, delete, undelete, inspect, recover; the pools' room |
 //! | `mounts` | stage, publish and their reverses |
 //! | `moves` | settling, sealing, copying and fencing an availability volume |
 //! | `snapshots` | snapshots, restores and clones |
@@ -54,7 +55,7 @@ pub use operations::{
 pub use pieces::Piece;
 pub use snapshots::{Elsewhere, Feed, Filling, Progress, Source, snapshot_key};
 pub use volume::ownership::{Arrival, Ownership, Standing, may_mount};
-pub use volume::{Access, Contents, Quarantine, Record, State, WantedAccess};
+pub use volume::{Access, Contents, Quarantine, Record, State, WantedAccess, state_name};
 
 /// The pool that a volume goes to if it names none.
 pub const DEFAULT_POOL: &str = "default";

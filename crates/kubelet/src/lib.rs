@@ -6,7 +6,7 @@
 //! | `record`, `directories` | reading what kubelet keeps for the volumes of every CSI driver |
 //! | `reconstruction` | which volume each directory belongs to, and how that is proved |
 //! | `scene`, `holders` | the node's mount namespaces, and who uses a volume in them |
-//! | `orphans` | what no Pod wants, and whether it may go |
+//! | `survey`, `orphans` | what no Pod wants, and whether it may go |
 //! | `drivers`, `cleanup` | taking it down through its driver |
 //! | `sweep` | the agent's loop over all that |
 //! | `doctor` | the same, and mount propagation, as findings for a person |

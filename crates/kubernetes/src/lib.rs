@@ -2,12 +2,15 @@
 //!
 //! | Module | Runs in | Job |
 //! | --- | --- | --- |
+//! | `controller` | each controller | one replica, which runs what follows |
 //! | `link` | every process | finding peers, and proving who they are |
 //! | `leader` | each controller | choosing the replica that runs the loops |
 //! | `admission` | each controller | placing Pods with their volumes |
 //! | `failover` | each controller | who owns a volume, and whether that node is lost |
 //! | `demand` | each controller, and `doctor` | which volumes a node's Pods need |
-//! | `loops` | the leader | claims, PVs, capacity and node labels |
+//! | `loops` | the leader | claims, PVs, snapshots, capacity, node labels and lost nodes |
+//! | `watch`, `facts` | each controller | the caches, and what they keep of each object |
+//! | `order`, `sources` | the leader | from a claim and its source to a request and a PV |
 //! | `overview` | `kubectl holdfast` | the agents' report, joined with claims |
 //! | `adoption` | `kubectl holdfast` | claims and PVs for volumes that have lost them |
 

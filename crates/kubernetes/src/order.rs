@@ -9,6 +9,7 @@ use holdfast_csi::v1::volume_capability::access_mode::Mode;
 use holdfast_csi::v1::volume_capability::{AccessMode, AccessType, BlockVolume, MountVolume};
 use holdfast_csi::v1::{CapacityRange, CreateVolumeRequest, Topology, Volume, VolumeCapability};
 use holdfast_engine::Access;
+use holdfast_engine::parameters::workload;
 use holdfast_engine::text::size;
 use k8s_openapi::api::core::v1::{
     PersistentVolume, PersistentVolumeClaim, PersistentVolumeClaimSpec,
@@ -25,6 +26,23 @@ use crate::sources::Wanted;
 /// Of the volume and of its PV.
 pub fn volume_name(claim: &PersistentVolumeClaim) -> String {
     format!("pvc-{}", claim.uid().unwrap_or_default())
+}
+
+/// The parameters that tell a node whose volume it is.
+pub fn workload_of(
+    claim: &PersistentVolumeClaim,
+    volume: String,
+) -> impl Iterator<Item = (String, String)> {
+    let pod = claim.owner_references().iter().find(|owner| owner.kind == "Pod");
+    let names = [
+        (workload::CLAIM, claim.name_any()),
+        (workload::NAMESPACE, claim.namespace().unwrap_or_default()),
+        (workload::VOLUME, volume),
+    ];
+    names
+        .into_iter()
+        .chain(pod.map(|pod| (workload::POD, pod.name.clone())))
+        .map(workload::parameter)
 }
 
 /// Why no node could make this claim's volume.
@@ -67,12 +85,7 @@ impl Order {
             None => Ok(BTreeMap::new()),
         };
         let bytes = quantity::requested(claim).map_err(|bad| Unfit::Invalid(bad.to_string()))?;
-        let names = [
-            ("pvc/name", claim.name_any()),
-            ("pvc/namespace", claim.namespace().unwrap_or_default()),
-            ("pv/name", volume_name(claim)),
-        ];
-        let names = names.map(|(key, name)| (format!("csi.storage.k8s.io/{key}"), name));
+        let names = workload_of(claim, volume_name(claim));
         let request = CreateVolumeRequest {
             name: volume_name(claim),
             capacity_range: Some(CapacityRange {

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use holdfast_cluster::agent::ControllerGate;
+use holdfast_cluster::agent::{self, ControllerGate};
 use holdfast_cluster::link::require_node;
 use holdfast_cluster::peer::workloads_server::Workloads;
 use holdfast_cluster::peer::{Demand, DemandRequest, Empty, NodeNews};
@@ -17,7 +17,6 @@ use holdfast_csi::{Kind, status_of};
 use holdfast_engine::{Caller, Engine, VolumeId, VolumeStatus, staged_device};
 use holdfast_host::processes;
 use holdfast_pools::devices::Footprint;
-use tokio::task::spawn_blocking;
 use tonic::{Request, Response, Status};
 
 use crate::cluster::Cluster;
@@ -101,11 +100,8 @@ async fn blocking<T: Send + 'static>(
     engine: &Arc<Engine>,
     work: impl FnOnce(&Engine) -> holdfast_engine::Result<T> + Send + 'static,
 ) -> Result<T, Status> {
-    let engine = Arc::clone(engine);
-    let done = spawn_blocking(move || work(&engine))
+    agent::blocking(engine, |engine| work(engine).map_err(|error| status_of(Kind::Unmount, &error)))
         .await
-        .map_err(|error| Status::internal(error.to_string()))?;
-    done.map_err(|error| status_of(Kind::Unmount, &error))
 }
 
 async fn sweep(engine: &Arc<Engine>, gate: &ControllerGate) -> Result<(), Status> {

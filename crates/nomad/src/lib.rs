@@ -3,7 +3,7 @@
 //! | Module | Job |
 //! | --- | --- |
 //! | `host_volume` | the plugin for dynamic host volumes, which needs nothing else here |
-//! | `api` | Nomad's HTTP API |
+//! | `api`, `cluster` | Nomad's HTTP API, and that together with the agents |
 //! | `link` | finding peers, and proving which node an agent is on |
 //! | `ledger`, `liveness` | who owns an availability volume, and whether that node lives |
 //! | `service` | CSI's controller calls, with the ledger kept in step |

@@ -85,12 +85,12 @@ struct Service {
 }
 
 /// Runs on a thread that carries on if the caller gives up.
-async fn blocking<T: Send + 'static>(
-    plugin: &Arc<Plugin>,
-    work: impl FnOnce(&Plugin) -> Result<T, Status> + Send + 'static,
+pub async fn blocking<S: Send + Sync + 'static, T: Send + 'static>(
+    shared: &Arc<S>,
+    work: impl FnOnce(&S) -> Result<T, Status> + Send + 'static,
 ) -> Result<T, Status> {
-    let plugin = Arc::clone(plugin);
-    let done = tokio::task::spawn_blocking(move || work(&plugin)).await;
+    let shared = Arc::clone(shared);
+    let done = tokio::task::spawn_blocking(move || work(&shared)).await;
     done.map_err(|error| Status::internal(error.to_string()))?
 }
 

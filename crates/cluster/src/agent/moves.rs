@@ -1,4 +1,4 @@
-//! The steps of a move that the controller orders, and the copying that they start.
+//! The steps of moves and loans that the controller orders, and the copying that they start.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};

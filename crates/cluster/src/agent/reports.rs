@@ -1,7 +1,7 @@
 //! From the engine's types to what the controller is told.
 
 use holdfast_csi::{Kind, status_of};
-use holdfast_engine::parameters::{Key, Parameters};
+use holdfast_engine::parameters::{Key, Parameters, workload};
 use holdfast_engine::{
     Engine, Error, Listing, PoolStatus, State, VolumeId, VolumeStatus, WantedAccess,
 };
@@ -93,7 +93,7 @@ fn volume(status: &VolumeStatus, used_bytes: Option<u64>) -> VolumeReport {
         ..VolumeReport::default()
     };
     let Some(record) = &status.record else { return observed };
-    let workload = |key| record.workload.get(key).cloned().unwrap_or_default();
+    let named = |key| record.workload.get(key).cloned().unwrap_or_default();
     VolumeReport {
         name: record.name.clone(),
         size_bytes: record.size_bytes,
@@ -108,8 +108,8 @@ fn volume(status: &VolumeStatus, used_bytes: Option<u64>) -> VolumeReport {
         },
         provisional: record.provisional,
         age_seconds: record.created_at.elapsed().unwrap_or_default().as_secs(),
-        claim_namespace: workload("pvc/namespace"),
-        claim_name: workload("pvc/name"),
+        claim_namespace: named(workload::NAMESPACE),
+        claim_name: named(workload::CLAIM),
         ..observed
     }
 }

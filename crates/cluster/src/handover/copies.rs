@@ -4,6 +4,7 @@
 use std::time::Duration;
 
 use holdfast_engine::parameters::Parameters;
+use holdfast_engine::state_name::{INCOMING, READY, SEALED};
 use holdfast_engine::{Holding, Ownership, VolumeId};
 use tonic::Status;
 
@@ -16,7 +17,7 @@ const SHORTEST_STALL: Duration = Duration::from_secs(30);
 impl VolumeReport {
     /// Whether it is the volume, or may become that.
     pub fn is_a_copy(&self) -> bool {
-        ["ready", "sealed", "incoming"].contains(&self.state.as_str())
+        [READY, SEALED, INCOMING].contains(&self.state.as_str())
     }
 }
 
@@ -28,7 +29,7 @@ pub fn is_settled(
 ) -> bool {
     member.pools().any(|pool| pool == ownership.pool)
         && timeouts.to_text().iter().all(|(key, value)| copy.timeouts.get(key) == Some(value))
-        && (copy.state.as_str(), copy.epoch) == ("ready", ownership.epoch)
+        && (copy.state.as_str(), copy.epoch) == (READY, ownership.epoch)
 }
 
 /// The ownership must be freshly read, and `swap` must fail if it has changed since.

@@ -21,6 +21,7 @@ use crate::peer::enrollment_server::{Enrollment, EnrollmentServer};
 use crate::peer::owners_server::OwnersServer;
 use crate::peer::{EnrollRequest, EnrollResponse};
 
+const MOST_TOKEN_BYTES: u64 = 16 << 10;
 const MOST_REQUEST_BYTES: usize = 32 << 10;
 /// Anybody may ask, and each request costs the orchestrator a call.
 const MOST_AT_ONCE: usize = 4;
@@ -45,6 +46,13 @@ pub struct Introduction {
     pub controller: SocketAddr,
     pub authority_pem: String,
     pub token: String,
+}
+
+impl Introduction {
+    pub fn read_token(file: &std::path::Path) -> holdfast_host::Result<Option<String>> {
+        let token = holdfast_host::files::read(file, MOST_TOKEN_BYTES)?;
+        Ok(token.map(|token| String::from_utf8_lossy(&token).trim().to_owned()))
+    }
 }
 
 struct Registrar<A> {

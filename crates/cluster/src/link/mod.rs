@@ -1,7 +1,8 @@
 //! The peer link: gRPC over mutual TLS.
 //!
 //! The controller holds the authority. It signs its own certificate, and one for each agent
-//! that proves its node with the orchestrator's token. Keys never leave their process.
+//! that proves its node with the orchestrator's token. The orchestrator stores the authority's key;
+//! no other key leaves its process.
 
 mod authority;
 mod credentials;

@@ -1,5 +1,5 @@
-//! Every node's pools and volumes, as the controller serves them to `kubectl holdfast`.
-//! The two may be of different releases, so fields are only ever added.
+//! Every node's pools and volumes, for `kubectl holdfast` and `holdfast nomad`.
+//! Each end may be of another release, so fields are only ever added.
 
 mod rows;
 

@@ -4,6 +4,7 @@
 
 use std::collections::{HashMap, HashSet};
 
+use holdfast_engine::state_name::QUARANTINED;
 use serde::Serialize;
 
 use super::NodeReport;
@@ -86,7 +87,7 @@ impl VolumeRow {
     fn with(self, node: &NodeReport, volume: &VolumeReport) -> Self {
         let known = |text: &String| Some(text.clone()).filter(|text| !text.is_empty());
         let mut problems = volume.problems.clone();
-        if self.phase.is_some() && volume.state == "quarantined" {
+        if self.phase.is_some() && volume.state == QUARANTINED {
             problems
                 .push("it is in quarantine; bring it back with `holdfast volume undelete`".into());
         }

@@ -52,20 +52,8 @@ pub struct Stats {
 }
 
 impl VolumeStatus {
-    pub const STATE_NAMES: [&str; 7] =
-        ["creating", "ready", "sealed", "incoming", "quarantined", "deleting", "damaged"];
-
     pub fn state_name(&self) -> &'static str {
-        let [creating, ready, sealed, incoming, quarantined, deleting, damaged] = Self::STATE_NAMES;
-        match self.record.as_ref().map(|record| &record.state) {
-            Some(State::Creating | State::Filling { .. }) => creating,
-            Some(State::Ready) => ready,
-            Some(State::Sealed) => sealed,
-            Some(State::Incoming(_)) => incoming,
-            Some(State::Quarantined(_) | State::Superseded { .. }) => quarantined,
-            Some(State::Deleting) => deleting,
-            None => damaged,
-        }
+        crate::state_name::of(self.record.as_ref().map(|record| &record.state))
     }
 
     pub(crate) fn is_snapshot(&self) -> bool {

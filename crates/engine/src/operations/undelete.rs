@@ -1,10 +1,24 @@
 //! Bringing volumes back from quarantine.
 
+use std::collections::BTreeMap;
+
 use holdfast_pools::{NameKey, OpenPools, VolumeId};
 
 use crate::catalog::{locate, named};
+use crate::parameters::workload;
 use crate::text::{self, BadValue};
 use crate::{Engine, Error, Record, Result, State};
+
+/// A Kubernetes claim's namespace and name.
+type Claim = (String, String);
+
+fn workload_of((namespace, name): &Claim) -> BTreeMap<String, String> {
+    [
+        (workload::NAMESPACE.to_owned(), namespace.clone()),
+        (workload::CLAIM.to_owned(), name.clone()),
+    ]
+    .into()
+}
 
 impl Engine {
     /// Brings back a quarantined volume, with its id. One that is not deleted stays as it is.
@@ -23,8 +37,9 @@ impl Engine {
         Ok(volume.record)
     }
 
-    /// Brings it back under another name, and so with another id.
-    pub fn undelete_as(&self, id: VolumeId, name: &str) -> Result<Record> {
+    /// Brings it back under another name, and so with another id. It belongs to `claim`, if one is
+    /// given, from the same moment.
+    pub fn undelete_as(&self, id: VolumeId, name: &str, claim: Option<&Claim>) -> Result<Record> {
         text::check_volume_name(name)?;
         let (open, key) = (self.pools.open(), NameKey::of(name));
         if key == id.key() {
@@ -40,6 +55,7 @@ impl Engine {
                 let kept_as = VolumeId::new(key, volume.pool().uuid());
                 volume.commit(|record| {
                     (record.name, record.state) = (name.to_owned(), State::Superseded { kept_as });
+                    record.workload = claim.map_or(record.workload.clone(), workload_of);
                 })?;
                 kept_as
             }
@@ -54,10 +70,8 @@ impl Engine {
     }
 
     /// Notes the Kubernetes claim that the volume now belongs to.
-    pub fn assign(&self, id: VolumeId, namespace: &str, claim: &str) -> Result<()> {
-        let names = [("pvc/namespace", namespace), ("pvc/name", claim)];
-        let workload = names.map(|(key, name)| (key.to_owned(), name.to_owned())).into();
-        self.hold_ready(id)?.commit(|record| record.workload = workload)
+    pub fn assign(&self, id: VolumeId, claim: &Claim) -> Result<()> {
+        self.hold_ready(id)?.commit(|record| record.workload = workload_of(claim))
     }
 }
 

@@ -1,6 +1,7 @@
 //! What can be asked of a volume, and which combinations make sense.
 
 mod keys;
+pub mod workload;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -13,9 +14,6 @@ pub use self::keys::Key;
 use self::keys::{KEYS, Value};
 use crate::text::{BadValue, duration};
 
-const ORCHESTRATOR_PREFIX: &str = "csi.storage.k8s.io/";
-/// The orchestrator's keys that name the workload. Others may name secrets, and are not kept.
-const WORKLOAD_KEYS: [&str; 3] = ["pvc/name", "pvc/namespace", "pv/name"];
 /// The CSI specification's limit on a map.
 const MOST_BYTES: usize = 4096;
 
@@ -61,10 +59,10 @@ impl Parameters {
             let (name, text) = (name.as_ref(), text.as_ref());
             let taken = name.len().saturating_add(text.len());
             room = room.checked_sub(taken).ok_or(ParameterError::TooLarge)?;
-            let key = match name.trim().to_ascii_lowercase().strip_prefix(ORCHESTRATOR_PREFIX) {
+            let key = match name.trim().to_ascii_lowercase().strip_prefix(workload::PREFIX) {
                 Some("fstype") if !text.is_empty() => Key::FsType,
                 Some(suffix) => {
-                    if WORKLOAD_KEYS.contains(&suffix) {
+                    if workload::KEYS.contains(&suffix) {
                         parsed.workload.insert(suffix.to_owned(), text.to_owned());
                     }
                     continue;

@@ -4,6 +4,7 @@ mod contents;
 mod device;
 pub(crate) mod ownership;
 mod record;
+pub mod state_name;
 pub(crate) mod stored;
 mod unused;
 

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
 use holdfast_engine::VolumeId;
+use holdfast_engine::parameters::workload;
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::{AttachParams, ListParams};
 use kube::{Api, ResourceExt};
@@ -40,6 +41,7 @@ pub(super) struct Copy {
     pub agent: Agent,
     pub id: VolumeId,
     pub name: String,
+    pub pool: String,
     pub pool_uuid: Uuid,
     pub state: String,
     #[serde(rename = "type")]
@@ -48,7 +50,8 @@ pub(super) struct Copy {
     pub epoch: u64,
     pub provisional: bool,
     pub quarantined_until: Option<String>,
-    pub parameters: BTreeMap<String, String>,
+    pub quarantine_reason: Option<String>,
+    parameters: BTreeMap<String, String>,
     pub workload: BTreeMap<String, String>,
 }
 
@@ -95,10 +98,30 @@ impl Survey {
     }
 }
 
+/// A name for a PV, from a volume's id.
+pub(super) fn spare_name(id: &str) -> String {
+    format!("holdfast-{}", id.rsplit_once('-').map_or(id, |(start, _)| start))
+}
+
 impl Copy {
     pub fn claim(&self) -> Option<ClaimName> {
         let part = |key| self.workload.get(key).cloned();
-        Some(ClaimName { namespace: part("pvc/namespace")?, name: part("pvc/name")? })
+        Some(ClaimName { namespace: part(workload::NAMESPACE)?, name: part(workload::CLAIM)? })
+    }
+
+    /// With the two that a record holds in other ways.
+    pub fn parameters(&self) -> BTreeMap<String, String> {
+        let kind = (self.kind != "block").then(|| ("fsType".to_owned(), self.kind.clone()));
+        self.parameters
+            .clone()
+            .into_iter()
+            .chain(kind)
+            .chain([("pool".to_owned(), self.pool.clone())])
+            .collect()
+    }
+
+    pub fn is_ephemeral(&self) -> bool {
+        self.workload.contains_key(workload::POD)
     }
 
     pub fn is_availability(&self) -> bool {
@@ -107,15 +130,10 @@ impl Copy {
 
     /// That which its PV had, by which kubelet knows the mounts of Pods that still run.
     pub fn volume_name(&self) -> String {
-        if self.claim().is_some() && crate::names::is_name(&self.name) {
+        if crate::names::is_name(&self.name) {
             return self.name.clone();
         }
-        self.spare_name()
-    }
-
-    pub fn spare_name(&self) -> String {
-        let id = self.id.to_string();
-        format!("holdfast-{}", id.rsplit_once('-').map_or(id.as_str(), |(start, _)| start))
+        spare_name(&self.id.to_string())
     }
 
     /// Also notes the claim in the volume's record, for the next adoption.

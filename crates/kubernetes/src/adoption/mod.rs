@@ -13,7 +13,7 @@ use kube::api::ListParams;
 use kube::{Api, ResourceExt};
 use serde::Serialize;
 
-use self::agents::{Copy, Survey};
+use self::agents::{Copy, Survey, spare_name};
 pub use self::plan::ClaimName;
 use crate::api;
 use crate::error::{Error, Result};
@@ -64,8 +64,9 @@ impl Overview {
         namespace: Option<&str>,
         is_dry_run: bool,
     ) -> Result<Vec<Adoption>> {
-        // In this order, so that a volume that is made meanwhile is not taken for one without a PV.
-        let (survey, handles) = (Survey::take(self).await?, self.handles().await?);
+        // Before and after, so that no volume that goes or comes meanwhile is taken for one without a PV.
+        let (mut handles, survey) = (self.handles().await?, Survey::take(self).await?);
+        handles.extend(self.handles().await?);
         let mut rows = Vec::new();
         for step in plan::adoptions(&survey, &handles, only.as_ref(), namespace)? {
             let adopt = async {
@@ -104,7 +105,9 @@ impl Overview {
         let (survey, handles) = (Survey::take(self).await?, self.handles().await?);
         let namespace = namespace.unwrap_or(self.0.default_namespace());
         let (copy, claim) = plan::undeletion(&survey, &handles, volume, namespace, claim)?;
-        let objects = self.prepare(copy, &claim, &copy.spare_name()).await?;
+        let is_under_way = copy.quarantined_until.is_none();
+        let name = if is_under_way { copy.name.clone() } else { spare_name(&copy.id.to_string()) };
+        let objects = self.prepare(copy, &claim, &name).await?;
         let restored = copy.undelete(self, Some(&objects.volume_name), &claim).await?;
         let outcome = objects.store(&restored).await.map_err(|error| {
             let id = restored.id;

@@ -95,7 +95,7 @@ impl Overview {
 /// Whether the volume has every parameter that the class gives.
 fn agrees(class: &Class, copy: &Copy) -> bool {
     let both =
-        Parameters::parse(&class.parameters).ok().zip(Parameters::parse(&copy.parameters).ok());
+        Parameters::parse(&class.parameters).ok().zip(Parameters::parse(copy.parameters()).ok());
     both.is_some_and(|(given, own)| own.overlaid_with(&given).difference(&own).is_none())
 }
 
@@ -104,7 +104,8 @@ fn likeliest<'a>(classes: &'a [Class], copy: &Copy) -> Option<&'a Class> {
     let kind = |parameters| {
         Parameters::parse(parameters).ok().map(|read| (read.pool_name(), read.is_availability()))
     };
-    let alike = classes.iter().filter(|class| kind(&class.parameters) == kind(&copy.parameters));
+    let alike =
+        classes.iter().filter(|class| kind(class.parameters.clone()) == kind(copy.parameters()));
     alike.min_by_key(|class| (!agrees(class, copy), std::cmp::Reverse(class.parameters.len())))
 }
 
@@ -133,17 +134,15 @@ impl Objects {
         // These are about making a volume.
         (spec.data_source, spec.data_source_ref) = (None, None);
         (spec.selector, spec.volume_attributes_class_name) = (None, None);
-        let mut class = Class {
+        let class = Class {
             name: spec.storage_class_name.clone().unwrap_or_default(),
-            parameters: copy.parameters.clone(),
+            parameters: copy.parameters(),
             // The policy that it had is not known.
             reclaim_policy: "Retain".to_owned(),
             mount_options: self.mount_options.clone(),
             ..Class::default()
         };
-        class
-            .parameters
-            .extend((copy.kind != "block").then(|| ("fsType".into(), copy.kind.clone())));
+
         let order = Order::new(&claim, Arc::new(class), |_| None)
             .map_err(|unfit| Error::NotAdopted(unfit.into_message()))?;
         let mode = if copy.is_availability() { "availability" } else { "durability" };

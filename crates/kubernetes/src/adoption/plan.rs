@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 
-use super::agents::{Copy, Survey};
+use holdfast_engine::state_name::{READY, SEALED};
+
+use super::agents::{Copy, Survey, spare_name};
 use crate::error::{Error, Result};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -35,11 +37,14 @@ pub(super) fn adoptions<'a>(
 ) -> Result<Vec<Step<'a>>> {
     let is_wanted = |copy: &Copy| match only {
         Some((id, _)) => copy.id.to_string() == *id,
-        None => copy.claim().is_some_and(|claim| namespace.is_none_or(|n| n == claim.namespace)),
+        None => {
+            !copy.is_ephemeral()
+                && copy.claim().is_some_and(|claim| namespace.is_none_or(|n| n == claim.namespace))
+        }
     };
     let mut volumes: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for copy in survey.copies.iter().filter(|copy| is_wanted(copy)) {
-        let is_whole = ["ready", "sealed"].contains(&copy.state.as_str()) && !copy.provisional;
+        let is_whole = [READY, SEALED].contains(&copy.state.as_str()) && !copy.provisional;
         if is_whole && !handles.contains_key(&copy.id.to_string()) {
             volumes.entry(copy.id).or_default().push(copy);
         }
@@ -51,8 +56,10 @@ pub(super) fn adoptions<'a>(
         }));
     }
     let given = only.and_then(|(_, claim)| claim.as_ref());
-    let mut steps: Vec<_> =
-        volumes.values().filter_map(|copies| current(survey, copies, given)).collect();
+    let mut steps: Vec<_> = volumes
+        .values()
+        .filter_map(|copies| current(survey, copies, given, only.is_some()))
+        .collect();
     let mut rivals: HashMap<_, usize> = HashMap::new();
     for claim in steps.iter().filter_map(|step| step.copy.claim()) {
         rivals.entry(claim).and_modify(|count| *count = count.saturating_add(1)).or_default();
@@ -70,12 +77,19 @@ fn current<'a>(
     survey: &Survey,
     copies: &[&'a Copy],
     given: Option<&ClaimName>,
+    is_chosen: bool,
 ) -> Option<Step<'a>> {
     let copy = *copies.iter().max_by_key(|copy| copy.epoch)?;
     let claim = if copies.iter().filter(|other| other.epoch == copy.epoch).count() > 1 {
         Err("two nodes have it, so one has a copy of the other's disk; remove the copy".into())
-    } else if let Some((node, _)) = survey.silent.first().filter(|_| copy.is_availability()) {
-        Err(format!("{node} may have a newer copy; bring that node back, or delete it"))
+    } else if let Some((node, _)) =
+        survey.silent.first().filter(|_| copy.is_availability() || !is_chosen)
+    {
+        Err(format!("{node} may have newer data for its claim; bring that node back, or delete it"))
+    } else if copy.is_availability() && copy.volume_name() != copy.name {
+        // Its agent asks for its owner by that name.
+        Err("its name cannot be a PV's; clone it under one of lower-case letters, digits and -"
+            .into())
     } else {
         given.cloned().or_else(|| copy.claim()).ok_or_else(|| NAME_A_CLAIM.to_owned())
     };
@@ -99,26 +113,37 @@ pub(super) fn undeletion<'a>(
 ) -> Result<(&'a Copy, ClaimName)> {
     let former = ClaimName { namespace: namespace.to_owned(), name: volume.to_owned() };
     let is_meant = |copy: &&Copy| {
-        copy.quarantined_until.is_some()
-            && (copy.id.to_string() == volume || copy.claim().as_ref() == Some(&former))
+        match copy.quarantined_until {
+            Some(_) => copy.id.to_string() == volume || copy.claim().as_ref() == Some(&former),
+            // An earlier try has got this far.
+            None => copy.name == spare_name(volume),
+        }
     };
     let describe = |copy: &&Copy| {
         let until = copy.quarantined_until.as_deref().unwrap_or_default();
-        format!("{} on {}, kept until {until}", copy.id, copy.agent.node)
+        let reason = copy.quarantine_reason.as_deref().unwrap_or_default();
+        format!("{} on {} ({reason}, kept until {until})", copy.id, copy.agent.node)
     };
     let found: Vec<_> = survey.copies.iter().filter(is_meant).collect();
+    // A copy that a move has left behind lacks what was written since.
+    let is_surely_meant = |copy: &Copy| {
+        copy.claim().as_ref() != Some(&former)
+            || (survey.silent.is_empty() && copy.quarantine_reason.as_deref() == Some("deleted"))
+    };
     let why = match found[..] {
         [] => format!("nothing of {volume:?} is in quarantine; {}", look_further(survey)),
-        [copy] => match (handles.get(&copy.id.to_string()), given.or_else(|| copy.claim())) {
-            (Some(name), _) => format!(
-                "the PV {name} names it; if that stays, run `holdfast volume undelete` on {}",
-                copy.agent.node
-            ),
-            (None, Some(claim)) => return Ok((copy, claim)),
-            (None, None) => NAME_A_CLAIM.to_owned(),
-        },
+        [copy] if is_surely_meant(copy) => {
+            match (handles.get(&copy.id.to_string()), given.or_else(|| copy.claim())) {
+                (Some(name), _) => format!(
+                    "the PV {name} names it; if that stays, run `holdfast volume undelete` on {}",
+                    copy.agent.node
+                ),
+                (None, Some(claim)) => return Ok((copy, claim)),
+                (None, None) => NAME_A_CLAIM.to_owned(),
+            }
+        }
         _ => format!(
-            "several are in quarantine; give one of their ids: {}",
+            "the name may not mean the newest data; give one of these ids: {}",
             found.iter().map(describe).collect::<Vec<_>>().join("; ")
         ),
     };
@@ -139,7 +164,7 @@ mod tests {
         let mode = if claim == "cache" { "availability" } else { "durability" };
         let copy = json!({
             "id": id(serial), "name": "pvc-1", "poolUuid": uuid::Uuid::nil(), "state": state,
-            "type": "ext4", "sizeBytes": 1, "epoch": epoch, "provisional": false,
+            "pool": "fast", "quarantineReason": "deleted", "type": "ext4", "sizeBytes": 1, "epoch": epoch, "provisional": false,
             "quarantinedUntil": (state == "quarantined").then_some("tomorrow"),
             "parameters": {"failoverMode": mode},
             "workload": {"pvc/namespace": "shop", "pvc/name": claim},
@@ -158,6 +183,11 @@ mod tests {
 
     #[test]
     fn one_current_copy_is_adopted_and_none_on_a_guess() {
+        let mut never_taken = copy(7, "never-taken", "ready", 1);
+        never_taken.provisional = true;
+        let mut ephemeral = copy(8, "web-scratch", "ready", 1);
+        ephemeral.workload.insert("pod/name".into(), "web".into());
+        assert_eq!(ephemeral.parameters()["pool"], "fast");
         let copies = vec![
             copy(1, "cache", "ready", 2),
             copy(1, "cache", "sealed", 3),
@@ -168,14 +198,15 @@ mod tests {
             copy(5, "twice", "ready", 1),
             copy(6, "cloned-disk", "ready", 1),
             copy(6, "cloned-disk", "ready", 1),
-            Copy { provisional: true, ..copy(7, "never-taken", "ready", 1) },
+            never_taken,
             copy(9, "bound", "ready", 1),
+            ephemeral,
         ];
         let mut survey = Survey { copies, silent: Vec::new() };
         let rest = ["shop/data at 1", "severalvolumes", "severalvolumes", "twonodes"];
         assert_eq!(outcomes(&survey), [&["shop/cache at 3"], &rest[..]].concat());
         survey.silent.push(("n2".into(), String::new()));
-        assert_eq!(outcomes(&survey), [&["n2may"], &rest[..]].concat());
+        assert_eq!(outcomes(&survey), ["n2may", "n2may", "n2may", "n2may", "twonodes"]);
     }
 
     #[test]
@@ -188,8 +219,12 @@ mod tests {
         };
         assert_eq!(choose(&survey, "data"), id(1));
         assert!(choose(&survey, &id(2)).starts_with("nothing"));
+        survey.copies[0].quarantine_reason = Some("a superseded copy".into());
+        assert!(choose(&survey, "data").contains("give one of these ids"));
         survey.copies.push(copy(3, "data", "quarantined", 1));
-        assert!(choose(&survey, "data").starts_with("several"));
+        assert!(choose(&survey, "data").contains("give one of these ids"));
+        survey.copies[1].name = spare_name(&id(4));
+        assert_eq!(choose(&survey, &id(4)), id(2));
         assert_eq!(choose(&survey, &id(3)), id(3));
     }
 }

@@ -17,8 +17,8 @@ use kube::{Api, Client, ResourceExt};
 use serde_json::json;
 use tonic::{Code, Status};
 
-use super::liveness;
 use super::tenure::{self, REFUSED_BY, Tenure};
+use super::{debts, liveness};
 use crate::error::Result as ApiResult;
 use crate::events::{self, Events};
 use crate::facts::{Node, Volume, claims_of, is_running};
@@ -51,14 +51,16 @@ impl Ledger for VolumeLedger {
             .get_opt(name)
             .await
             .map_err(crate::Error::from)?;
-        let gone = found.is_none();
+        // A PV that is only missing may come back, so its volume's writers are not to be failed.
+        let gone =
+            found.is_none() && debts::read(&self.client).await?.contains_key(&id.to_string());
         let entry = found
             .filter(|volume| tenure::attribute(volume, LEDGER_KEY).is_some_and(|own| own == name))
             .and_then(|volume| {
                 let tenure = Volume::of(&volume)?.tenure.filter(|tenure| tenure.id == id)?;
                 Some(VolumeEntry { ledger: self.clone(), volume, tenure })
             });
-        entry.ok_or_else(|| Status::new(if gone { Code::NotFound } else { Code::FailedPrecondition }, format!("no PV named {name:?} records this volume's owner; restore the PV and its annotations")))
+        entry.ok_or_else(|| Status::new(if gone { Code::NotFound } else { Code::FailedPrecondition }, format!("no PV named {name:?} records this volume's owner; restore it, or run `kubectl holdfast adopt`")))
     }
 }
 
@@ -159,12 +161,7 @@ impl Entry for VolumeEntry {
 
     fn replacement(&self) -> Result<Description, Status> {
         let (spec, claim) = (self.volume.spec.clone().unwrap_or_default(), self.claim());
-        let names = [
-            ("pvc/name", claim.name_any()),
-            ("pvc/namespace", claim.namespace().unwrap_or_default()),
-            ("pv/name", self.volume.name_any()),
-        ];
-        let names = names.map(|(key, name)| (format!("csi.storage.k8s.io/{key}"), name));
+        let names = crate::order::workload_of(&claim, self.volume.name_any());
         let pairs =
             tenure::parameters(&self.volume).unwrap_or_default().to_text().into_iter().chain(names);
         let request = CreateRequest {

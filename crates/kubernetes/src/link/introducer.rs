@@ -10,8 +10,6 @@ use kube::Api;
 use crate::names::{CONTROLLER, PEER_PORT, TOKEN_FILE, TRUST_CONFIG_MAP, TRUST_KEY};
 use crate::{Error, api};
 
-const MOST_TOKEN_BYTES: u64 = 16 << 10;
-
 pub struct ClusterIntroducer;
 
 #[tonic::async_trait]
@@ -26,12 +24,12 @@ impl Introducer for ClusterIntroducer {
         let missing = |what: String| move || Error::NotInstalled(what);
         let controller = peer_address(service.map_err(Error::from)?)
             .ok_or_else(missing(format!("the address of the Service {CONTROLLER}")))?;
-        let token = holdfast_host::files::read(TOKEN_FILE.as_ref(), MOST_TOKEN_BYTES)?
+        let token = Introduction::read_token(TOKEN_FILE.as_ref())?
             .ok_or_else(missing(format!("the token {TOKEN_FILE}")))?;
         Ok(Introduction {
             controller,
             authority_pem: authority_pem.ok_or(Error::NoAuthority)?,
-            token: String::from_utf8_lossy(&token).trim().to_owned(),
+            token,
         })
     }
 }

@@ -11,6 +11,7 @@ use std::time::Duration;
 use holdfast_cluster::Member;
 use holdfast_cluster::peer::VolumeReport;
 use holdfast_engine::VolumeId;
+use holdfast_engine::state_name::INCOMING;
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use kube::ResourceExt;
 
@@ -67,7 +68,7 @@ impl Loops<'_> {
                     }
                 }
                 None if debts.get(&volume.id).is_some_and(is_owed)
-                    || (volume.state == "incoming" && volume.idle_seconds > grace.as_secs()) =>
+                    || (volume.state == INCOMING && volume.idle_seconds > grace.as_secs()) =>
                 {
                     let message = format!(
                         "the copy of {} goes into quarantine, since the volume was deleted",

@@ -18,7 +18,6 @@ const AUTHORITY: &str = "authority";
 const TRUST: &str = "trust";
 const CONTROLLERS: &str = "holdfast-controller";
 const IDENTITY_FILE: &str = "nomad_holdfast.jwt";
-const MOST_TOKEN_BYTES: u64 = 16 << 10;
 const CONNECT_LIMIT: Duration = Duration::from_secs(5);
 
 #[derive(Serialize, Deserialize)]
@@ -90,12 +89,11 @@ impl Introducer for TaskIntroducer {
         let first =
             timeout(CONNECT_LIMIT, select_ok(tries)).await.ok().and_then(std::io::Result::ok);
         let file = secrets_directory()?.join(IDENTITY_FILE);
-        let token =
-            holdfast_host::files::read(&file, MOST_TOKEN_BYTES)?.ok_or(Error::NoIdentity(file))?;
+        let token = Introduction::read_token(&file)?.ok_or(Error::NoIdentity(file))?;
         Ok(Introduction {
             controller: first.ok_or(Error::NoController)?.0,
             authority_pem: trust.document.certificate,
-            token: String::from_utf8_lossy(&token).trim().to_owned(),
+            token,
         })
     }
 }

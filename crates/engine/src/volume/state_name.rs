@@ -1,0 +1,26 @@
+//! A volume's state as JSON, metrics and the peer link name it.
+
+use super::State;
+
+pub const CREATING: &str = "creating";
+pub const READY: &str = "ready";
+pub const SEALED: &str = "sealed";
+pub const INCOMING: &str = "incoming";
+pub const QUARANTINED: &str = "quarantined";
+pub const DELETING: &str = "deleting";
+pub const DAMAGED: &str = "damaged";
+
+pub const ALL: [&str; 7] = [CREATING, READY, SEALED, INCOMING, QUARANTINED, DELETING, DAMAGED];
+
+/// `None` stands for a record that cannot be read.
+pub(crate) fn of(state: Option<&State>) -> &'static str {
+    match state {
+        Some(State::Creating | State::Filling { .. }) => CREATING,
+        Some(State::Ready) => READY,
+        Some(State::Sealed) => SEALED,
+        Some(State::Incoming(_)) => INCOMING,
+        Some(State::Quarantined(_) | State::Superseded { .. }) => QUARANTINED,
+        Some(State::Deleting) => DELETING,
+        None => DAMAGED,
+    }
+}

@@ -1,0 +1,49 @@
+//! The binary as Nomad's host volume plugin.
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use clap::Parser;
+use holdfast_nomad::host_volume::HostVolume;
+use serde_json::{Value, json};
+
+use crate::Result;
+use crate::arguments::Options;
+
+/// Well within the minute that Nomad gives a plugin.
+const PATIENCE: std::time::Duration = std::time::Duration::from_secs(20);
+
+/// The plugin takes no flags, but the same environment and config file as every command.
+#[derive(Parser)]
+struct NoFlags {
+    #[command(flatten)]
+    options: Options,
+}
+
+/// `None` unless Nomad has started this process as a plugin.
+pub fn run_as_plugin() -> Option<ExitCode> {
+    let operation = std::env::var("DHV_OPERATION").ok()?;
+    std::env::args_os().nth(1).filter(|first| *first == *operation)?;
+    let (answer, status) = match operate(&operation) {
+        Ok(answer) => (answer, ExitCode::SUCCESS),
+        Err(error) => (json!({"error": error.to_string()}), ExitCode::FAILURE),
+    };
+    Some(writeln!(std::io::stdout(), "{answer}").map_or(ExitCode::FAILURE, |()| status))
+}
+
+fn operate(operation: &str) -> Result<Value> {
+    let operation = holdfast_engine::text::word(
+        operation,
+        "an operation",
+        &["fingerprint", "create", "delete"],
+    )?;
+    if operation == "fingerprint" {
+        return Ok(json!({"version": env!("CARGO_PKG_VERSION")}));
+    }
+    let engine = crate::start(&NoFlags::parse_from(["holdfast"]).options, false)?.engine(PATIENCE);
+    let volume = HostVolume::from_environment(&engine)?;
+    if operation == "delete" {
+        return Ok(volume.delete().map(|()| json!({}))?);
+    }
+    Ok(json!({"bytes": volume.create()?, "path": volume.path.to_string_lossy()}))
+}
