@@ -9,7 +9,7 @@ use crate::output::{Output, quoted, with_progress};
 pub fn run(engine: &Engine, command: SnapshotCommand, output: Output) -> Result<()> {
     engine.assemble_pools();
     if !matches!(command, SnapshotCommand::List) {
-        engine.end_abandoned_copies();
+        engine.recover_copies();
     }
     match command {
         SnapshotCommand::Create { volume, name } => {

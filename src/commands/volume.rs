@@ -21,7 +21,7 @@ pub fn run(engine: &Engine, command: VolumeCommand, output: Output) -> Result<()
             | VolumeCommand::Expand { .. }
             | VolumeCommand::Create(CreateFlags { from: Some(_), .. })
     ) {
-        engine.end_abandoned_copies();
+        engine.recover_copies();
     }
     let find = |named: &Named| engine.resolve(&named.volume, Prefer::Ready);
     let (id, message) = match command {
@@ -64,6 +64,10 @@ pub fn run(engine: &Engine, command: VolumeCommand, output: Output) -> Result<()
             (record.id, format!("Modified {}.", quoted(&record.name)))
         }
         VolumeCommand::Undelete { volume, name, claim } => {
+            // By its id, `undelete_as` goes on where it was interrupted.
+            if VolumeId::parse(&volume.volume).is_none() {
+                engine.recover_copies();
+            }
             let id = engine.resolve(&volume.volume, Prefer::Quarantined)?;
             let record = name.map_or_else(
                 || engine.undelete(id),

@@ -137,7 +137,9 @@ fn command_line_life(round: &Round) {
     round.survive("undelete under another name", || {
         node.try_run("volume undelete v --as w").or_else(|_| node.try_run("volume undelete w"))
     });
-    node.run("volume mount w mnt");
+    // Only a sweep comes by the old name's directory again.
+round.agent.restart();
+node.run("volume mount w mnt");
     assert_eq!(checksum(&node.path("mnt/data")), sum);
     node.run("volume unmount w");
     node.run("volume delete w");

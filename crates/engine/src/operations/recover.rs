@@ -70,37 +70,25 @@ impl Engine {
         Ok(())
     }
 
-    /// With no agent running, nothing else removes what an interrupted copy has left, and that
-    /// may hold its source.
-    pub fn end_abandoned_copies(&self) {
-        let end = |id: VolumeId| -> Result<()> {
+    /// The part of [`Self::recover`] that a retry cannot do, for when no agent runs: an interrupted
+    /// copy may hold its source, and a volume that is being renamed has neither name.
+    pub fn recover_copies(&self) {
+        let is_under_way = |record: &Record| matches!(record.state, State::Filling { .. } | State::Superseded { .. });
+        let finish = |id: VolumeId| -> Result<()> {
             let pool = self.pool_of(id)?;
-            let Some(lock) = pool.records().lock(id.key(), std::time::Duration::ZERO)? else {
-                return Ok(());
-            };
+            let Some(lock) = pool.records().lock(id.key(), std::time::Duration::ZERO)? else { return Ok(()) };
             let mut copy = self.load(Locked { id, pool, lock })?;
-            if matches!(copy.record.state, State::Filling { .. }) {
-                copy.finish_removal()
-            } else {
-                Ok(())
-            }
+            if is_under_way(&copy.record) { copy.recover() } else { Ok(()) }
         };
-        let is_filling = |status: &VolumeStatus| {
-            status
-                .record
-                .as_ref()
-                .is_some_and(|record| matches!(record.state, State::Filling { .. }))
-        };
-        for VolumeStatus { id, .. } in
-            self.list_any(None, usize::MAX, is_filling).unwrap_or_default().volumes
-        {
-            if let Err(error) = end(id) {
+        let listing = self.list_any(None, usize::MAX, |status| status.record.as_ref().is_some_and(is_under_way));
+        for VolumeStatus { id, .. } in listing.unwrap_or_default().volumes {
+            if let Err(error) = finish(id) {
                 tracing::warn!(volume = %id, %error, "an interrupted copy stays for now");
             }
         }
     }
 
-    /// Tries again, if there was no room, after ending the quarantines that are over and
+/// Tries again, if there was no room, after ending the quarantines that are over and
     /// wiping for a while. With no agent running, nothing else does either.
     pub(crate) fn with_room<T>(&self, attempt: impl Fn() -> Result<T>) -> Result<T> {
         match attempt() {
