@@ -54,6 +54,7 @@ async fn start(
     engine.prepare_pool(DEFAULT_POOL)?;
     let metrics = CallMetrics::register(&mut Default::default());
     let plugin = Plugin {
+        before_mount: None,
         elsewhere: None,
         engine: Arc::clone(&engine),
         node_id: name.into(),

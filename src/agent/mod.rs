@@ -93,6 +93,7 @@ async fn serve(config: Config) -> Result<()> {
     let plugin = Arc::new(Plugin {
         gate: peers.is_some().then(|| Arc::new(gate.clone()) as _),
         elsewhere: peers.is_some().then(|| Arc::new(gate.loans.clone()) as _),
+        before_mount: kubelet.map(|_| holdfast_kubelet::sync_record as _),
         engine: Arc::clone(&engine),
         node_id,
         metrics,

@@ -138,6 +138,18 @@ fn never_leak_what_kubelet_forgets_with_or_without_a_reboot() {
 }
 
 #[test]
+fn never_leak_when_the_power_is_cut_just_after_a_pod_has_started() {
+    let lab = Lab::take();
+    let names = ["files", "raw"];
+    let written = start(&lab, &names);
+    lab.run("node-stop node1");
+    lab.run("kubectl delete pods --all --force");
+    lab.run("node-start node1");
+    lab.wait_for_no_traces();
+    assert_eq!(checksums(&lab, &names), written);
+}
+
+#[test]
 fn never_destroy_the_mounts_of_pods_that_start_while_the_sweep_runs() {
     let lab = Lab::take();
     let names = ["a", "b", "c", "d", "e", "f", "g", "h"];

@@ -138,8 +138,8 @@ fn command_line_life(round: &Round) {
         node.try_run("volume undelete v --as w").or_else(|_| node.try_run("volume undelete w"))
     });
     // Only a sweep comes by the old name's directory again.
-round.agent.restart();
-node.run("volume mount w mnt");
+    round.agent.restart();
+    node.run("volume mount w mnt");
     assert_eq!(checksum(&node.path("mnt/data")), sum);
     node.run("volume unmount w");
     node.run("volume delete w");

@@ -12,11 +12,18 @@ pub fn run_parts(seed: &str, parts: &[&str]) -> Result<()> {
         bail!("the soak has no part {other:?}; name some of {}", PARTS.join(", "));
     }
     let environment = [("HOLDFAST_SOAK", seed)];
+    let on_the_release_build = |filter| {
+        let binary = crate::build_release()?.to_string_lossy().into_owned();
+        crate::test(
+            &["--show-output", filter],
+            &[environment[0], ("HOLDFAST_TEST_BINARY", &binary)],
+        )
+    };
     for part in PARTS.iter().filter(|part| parts.is_empty() || parts.contains(part)) {
         match *part {
             "parsers" => crate::test(&["::fuzzed_"], &environment),
-            "node" => crate::test(&["--show-output", "soak::life_cycles"], &environment),
-            "power-cuts" => crate::test(&["--show-output", "soak::power_cuts"], &environment),
+            "node" => on_the_release_build("soak::life_cycles"),
+            "power-cuts" => on_the_release_build("soak::power_cuts"),
             _ => crate::lab_test("cluster", &["--nocapture", "soak::"], &environment, with_cluster),
         }?;
     }

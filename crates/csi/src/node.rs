@@ -1,5 +1,7 @@
 //! The Node service.
 
+use std::path::{Path, PathBuf};
+
 use holdfast_engine::{Caller, MountRequest};
 use tonic::Code;
 
@@ -15,12 +17,18 @@ fn capability(given: Option<&VolumeCapability>) -> Result<Capability<'_>> {
 }
 
 impl Plugin {
+    fn announced(&self, path: &Path) -> PathBuf {
+        self.before_mount.inspect(|prepare| prepare(path));
+        path.to_owned()
+    }
+
     pub(crate) fn node_stage_volume(
         &self,
         request: &NodeStageVolumeRequest,
         caller: Caller,
     ) -> Result<NodeStageVolumeResponse> {
-        let path = required_path("staging_target_path", &request.staging_target_path)?.into();
+        let path =
+            self.announced(required_path("staging_target_path", &request.staging_target_path)?);
         let Capability { access, options, .. } = capability(request.volume_capability.as_ref())?;
         let (id, confirmed_epoch) =
             self.require_owner(&request.volume_id, &request.volume_context)?;
@@ -53,7 +61,7 @@ impl Plugin {
         caller: Caller,
     ) -> Result<NodePublishVolumeResponse> {
         requests::required("volume_id", &request.volume_id)?;
-        let path = required_path("target_path", &request.target_path)?.into();
+        let path = self.announced(required_path("target_path", &request.target_path)?);
         let wanted = capability(request.volume_capability.as_ref())?;
         if request.staging_target_path.is_empty() {
             let message = "staging_target_path is missing; stage the volume, and give that path";

@@ -26,7 +26,7 @@ mod survey;
 mod sweep;
 
 pub use error::Error;
-pub use record::{handle_hash, is_driver_name};
+pub use record::{handle_hash, is_driver_name, sync_record};
 pub use registration::{NotRegistered, Registration, default_endpoint};
 pub use survey::Cluster;
 pub use sweep::{Policy, Sweeper};

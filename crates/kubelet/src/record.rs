@@ -7,6 +7,7 @@ use holdfast_host::files::{self, Kind};
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
 
+const FILE: &str = "vol_data.json";
 const MOST_BYTES: u64 = 64 << 10;
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
@@ -43,7 +44,7 @@ pub struct Record {
 
 impl Record {
     pub fn in_directory(directory: &Path) -> Self {
-        let path = directory.join("vol_data.json");
+        let path = directory.join(FILE);
         let written = files::modified(&path).ok().flatten();
         let read = || match files::kind(&path)? {
             None => Ok(Err(Flaw::Missing)),
@@ -54,6 +55,22 @@ impl Record {
         };
         let contents = read().unwrap_or_else(|error| Err(Flaw::Unreadable(error.to_string())));
         Self { path, contents, written }
+    }
+}
+
+/// Kubelet writes its record just before it asks for a mount at `target`, and never syncs it. After a
+/// power cut an empty one has no mount left to prove whose it is, so nobody could remove it.
+pub fn sync_record(target: &Path) {
+    let Some((parent, name)) = target.parent().zip(target.file_name()) else { return };
+    let directory = match parent.ends_with("volumeDevices/staging") {
+        true => parent.with_file_name(name).join("data"),
+        false => parent.to_owned(),
+    };
+    let path = directory.join(FILE);
+    if let Ok(Some(Kind::File)) = files::kind(&path)
+        && let Err(error) = files::sync(&path)
+    {
+        tracing::warn!(%error, "kubelet's record may not outlast a power cut");
     }
 }
 

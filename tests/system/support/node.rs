@@ -85,7 +85,10 @@ impl Node {
     /// `launcher` is a program, with its arguments, that runs the binary.
     pub fn command(&self, launcher: &[&str]) -> Command {
         let mut command = Command::new("env");
-        command.args(launcher).arg(env!("CARGO_BIN_EXE_holdfast")).current_dir(&self.root);
+        // A soak runs the release build.
+        let binary =
+            std::env::var("HOLDFAST_TEST_BINARY").unwrap_or(env!("CARGO_BIN_EXE_holdfast").into());
+        command.args(launcher).arg(binary).current_dir(&self.root);
         command.env("HOLDFAST_CONFIG", self.path("config.toml"));
         command.env("HOLDFAST_FAULTS", self.path("faults"));
         command

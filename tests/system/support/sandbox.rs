@@ -104,7 +104,10 @@ pub fn on_disks(sizes: &[&str], boots: &[&[usize]], test: impl FnOnce(&Node, u32
             .args(["--timeout", &holdfast_chance::size(1200, 7200).to_string(), "--"])
             .current_dir(root.path())
             .env(BOOT, boot.to_string());
-        machine.env("VM_RUN_ENV", format!("{ROOT} {BOOT} HOLDFAST_TEST_CSI_SANITY {SOAK}"));
+        machine.env(
+            "VM_RUN_ENV",
+            format!("{ROOT} {BOOT} HOLDFAST_TEST_CSI_SANITY HOLDFAST_TEST_BINARY {SOAK}"),
+        );
         let output = rerun(&mut machine, root.path());
         let ended_well = if boot == boots.len() {
             has_passed(&output)

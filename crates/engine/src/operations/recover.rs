@@ -73,14 +73,19 @@ impl Engine {
     /// The part of [`Self::recover`] that a retry cannot do, for when no agent runs: an interrupted
     /// copy may hold its source, and a volume that is being renamed has neither name.
     pub fn recover_copies(&self) {
-        let is_under_way = |record: &Record| matches!(record.state, State::Filling { .. } | State::Superseded { .. });
+        let is_under_way = |record: &Record| {
+            matches!(record.state, State::Filling { .. } | State::Superseded { .. })
+        };
         let finish = |id: VolumeId| -> Result<()> {
             let pool = self.pool_of(id)?;
-            let Some(lock) = pool.records().lock(id.key(), std::time::Duration::ZERO)? else { return Ok(()) };
+            let Some(lock) = pool.records().lock(id.key(), std::time::Duration::ZERO)? else {
+                return Ok(());
+            };
             let mut copy = self.load(Locked { id, pool, lock })?;
             if is_under_way(&copy.record) { copy.recover() } else { Ok(()) }
         };
-        let listing = self.list_any(None, usize::MAX, |status| status.record.as_ref().is_some_and(is_under_way));
+        let listing = self
+            .list_any(None, usize::MAX, |status| status.record.as_ref().is_some_and(is_under_way));
         for VolumeStatus { id, .. } in listing.unwrap_or_default().volumes {
             if let Err(error) = finish(id) {
                 tracing::warn!(volume = %id, %error, "an interrupted copy stays for now");
@@ -88,7 +93,7 @@ impl Engine {
         }
     }
 
-/// Tries again, if there was no room, after ending the quarantines that are over and
+    /// Tries again, if there was no room, after ending the quarantines that are over and
     /// wiping for a while. With no agent running, nothing else does either.
     pub(crate) fn with_room<T>(&self, attempt: impl Fn() -> Result<T>) -> Result<T> {
         match attempt() {
