@@ -61,6 +61,29 @@ fn reflection_lists_the_services() {
 }
 
 #[test]
+fn a_request_past_a_limit_is_refused_and_makes_nothing() {
+    isolated(|node| {
+        let (agent, base) = (node.agent(), request("v", Kind::Ext4, ""));
+        let long = |bytes: usize| pairs(&format!("pool={}", "x".repeat(bytes)));
+        for (request, words) in [
+            (
+                CreateVolumeRequest { secrets: long(1 << 20), ..base.clone() },
+                "the limit is: 1048576",
+            ),
+            (CreateVolumeRequest { parameters: long(4096), ..base.clone() }, "4096 bytes"),
+            (CreateVolumeRequest { name: "v".repeat(129), ..base }, "128 bytes"),
+        ] {
+            let refusal = agent.create_volume(request).unwrap_err();
+            assert!(
+                refusal.message().contains(words) && refusal.message().len() < 300,
+                "{refusal}"
+            );
+        }
+        assert!(node.volume_files().is_empty());
+    });
+}
+
+#[test]
 fn logs_are_json_and_hold_no_secret() {
     isolated(|node| {
         node.configure("logLevel = 'debug'", "");

@@ -78,7 +78,9 @@ impl Drop for Background {
 /// Writes and syncs a mebibyte that depends on `seed`, and gives its checksum.
 pub fn write_data(path: &Path, seed: u64) -> String {
     let block = |index: u64| Sha256::digest(format!("{seed} {index}"));
-    let data: Vec<u8> = (0..DATA_BYTES / 32).flat_map(block).collect();
+    let mut data = (0..128).flat_map(block).collect::<Vec<u8>>().repeat(256);
+    // No two pages are alike.
+    (0..=255).zip(data.chunks_mut(4096)).for_each(|(number, page)| page[0] = number);
     let mut file = File::options().write(true).create(true).truncate(false).open(path).unwrap();
     file.write_all(&data).unwrap();
     file.sync_all().unwrap();
