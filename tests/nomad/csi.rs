@@ -56,7 +56,7 @@ fn calls_reach_the_client_that_nomad_does_not_call() {
     assert!(twin.contains("default/database has this name"), "{twin}");
     lab.start("database");
     let written = lab.write("database");
-    lab.sh("nomad job stop database");
+    lab.sh("nomad job stop -detach database");
     eventually(|| check(lab.volumes_on(far)[0]["device"].is_null(), "it is mounted"));
     lab.sh(manual("Snapshots"));
     let snapshot =
