@@ -15,14 +15,6 @@ use crate::{Error, Result};
 
 pub fn run(engine: &Engine, command: VolumeCommand, output: Output) -> Result<()> {
     engine.assemble_pools();
-    if matches!(
-        command,
-        VolumeCommand::Delete { .. }
-            | VolumeCommand::Expand { .. }
-            | VolumeCommand::Create(CreateFlags { from: Some(_), .. })
-    ) {
-        engine.recover_copies();
-    }
     let find = |named: &Named| engine.resolve(&named.volume, Prefer::Ready);
     let (id, message) = match command {
         VolumeCommand::List => {
@@ -82,6 +74,18 @@ pub fn run(engine: &Engine, command: VolumeCommand, output: Output) -> Result<()
     output.changed(&message, || Ok(engine.status(id)?))
 }
 
+/// An interrupted copy may still hold the volume.
+fn past_dead_copies<T>(
+    engine: &Engine,
+    attempt: impl Fn() -> holdfast_engine::Result<T>,
+) -> Result<T> {
+    match attempt() {
+        Err(holdfast_engine::Error::Busy) => engine.recover_copies(),
+        outcome => return Ok(outcome?),
+    }
+    Ok(attempt()?)
+}
+
 fn quoted_path(path: &Path) -> String {
     quoted(&path.to_string_lossy())
 }
@@ -99,6 +103,9 @@ fn create(engine: &Engine, flags: CreateFlags) -> Result<(VolumeId, String)> {
     }
     let fs_type = fs_type.map(|name| ("fsType".to_owned(), name));
     let parameters = Parameters::parse(parameters.parameter.into_iter().chain(fs_type))?;
+    if from.is_some() {
+        engine.recover_copies();
+    }
     let origin = from.map(|from| find_source(engine, &from)).transpose()?;
     let least = origin.as_ref().map_or(0, |(_, record)| record.size_bytes);
     let (size, source) = (size.unwrap_or(least), origin.as_ref().map(|(source, _)| *source));
@@ -193,7 +200,7 @@ fn unmount(engine: &Engine, id: VolumeId, name: &str, path: Option<&Path>) -> Re
 fn expand(engine: &Engine, id: VolumeId, bytes: u64) -> Result<String> {
     let Record { access, parameters, .. } = engine.record(id)?;
     let range = engine.sizes_about(&engine.status(id)?.pool_name, bytes, access, &parameters)?;
-    let mut record = engine.expand(id, range, None)?;
+    let mut record = past_dead_copies(engine, || engine.expand(id, range, None))?;
     if record.filesystem_lags()
         && let Some(mount) = engine.status(id)?.mounts.first()
     {
@@ -208,7 +215,7 @@ fn expand(engine: &Engine, id: VolumeId, bytes: u64) -> Result<String> {
 fn delete(engine: &Engine, name: &str, how: &Deletion, output: Output) -> Result<()> {
     let prefer = if *how == Deletion::Purge { Prefer::Neither } else { Prefer::Ready };
     let id = engine.resolve(name, prefer)?;
-    let until = match engine.delete(id, how)? {
+    let until = match past_dead_copies(engine, || engine.delete(id, how))? {
         Deleted::Quarantined { until } => Some(until),
         Deleted::Destroyed | Deleted::AlreadyGone => None,
     };

@@ -219,15 +219,14 @@ fn a_full_thin_pool_is_reported_and_recovers() {
             claim.data().display()
         );
         let mut writer = Background(Command::new("dd").args(write.split(' ')).spawn().unwrap());
+        // The writer may have to wait for an extension on the way.
+        wait_until("it has all of the group", || {
+            sh("vgs --noheadings -o vg_free_count pool", &[]) == "0"
+        });
         wait_until("the thin pool is full", || {
             sh("dmsetup status --noflush pool-holdfast--thin-tpool", &[])
                 .contains("out_of_data_space")
         });
-        assert_eq!(
-            sh("vgs --noheadings -o vg_free_count pool", &[]),
-            "0",
-            "it was not extended in time"
-        );
         assert!(claim.stats().unwrap().volume_condition.unwrap().message.contains("running out"));
         assert!(
             node.json("pool list")[0]["problems"][0]
