@@ -73,11 +73,6 @@ fn workloads_outlive_holdfast_through_a_power_cut_with_no_controller() {
     lab.helm_upgrade(&["--set", "controller.replicas=0"]);
     let controllers = "pods -n holdfast -l app.kubernetes.io/component=controller";
     eventually(|| check(lab.list(controllers).is_empty(), "a controller still runs"));
-    // Until the API server knows that too, its proxy would wait for the dead one.
-    eventually(|| {
-        let answer = lab.attempt("kubectl get --request-timeout=2s --raw /api/v1/namespaces/holdfast/services/holdfast-controller:http/proxy/healthz");
-        check(answer.as_ref().is_err_and(|error| error.contains("no endpoints")), answer)
-    });
     assert!(lab.plugin("describe xfs").unwrap().contains("controller does not answer"));
     assert_survives(&lab, || {
         drop(["node-stop node1", "node-start node1"].map(|verb| lab.run(verb)))

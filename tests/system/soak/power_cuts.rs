@@ -79,14 +79,16 @@ fn data_of(node: &Node, name: &str) -> std::path::PathBuf {
     if node.path(name).is_dir() { node.path(name).join("data") } else { node.path(name) }
 }
 
-fn listed(node: &Node) -> Contents {
+/// With the ids.
+fn listed(node: &Node) -> (Contents, Vec<String>) {
     let lists = ["volume list", "snapshot list"].map(|words| node.json(words));
     let entry = |one: &serde_json::Value| {
         assert_eq!(one["healthy"], true, "{one}");
         let [name, state] = ["name", "state"].map(|key| one[key].as_str().unwrap().to_owned());
         (name, (state, one["sizeBytes"].as_i64().unwrap(), None))
     };
-    lists.iter().flat_map(|list| list.as_array().unwrap()).map(entry).collect()
+    let all = lists.iter().flat_map(|list| list.as_array().unwrap());
+    all.map(|one| (entry(one), one["id"].as_str().unwrap().to_owned())).unzip()
 }
 
 /// Gives what there is before the first command and after each, with a mark in the log for each.
@@ -110,7 +112,7 @@ fn record(disk: &Disk) -> Vec<Contents> {
             None => drop(node.run(command)),
         }
         mark();
-        let mut now = listed(node);
+        let (mut now, _) = listed(node);
         for (name, (.., checksum)) in &mut now {
             *checksum = checksums.get(if name == "a" { "a" } else { "b" }).cloned();
         }
@@ -126,7 +128,16 @@ fn recover(disk: &Disk, before: &Contents, after: &Contents) {
     disk.show(&nth_disk(2), &format!("snapshot /dev/mapper/lower {} N 8", nth_disk(3)));
     disk.mount();
     node.agent().kill();
-    let found = listed(node);
+    node.run("pool wipe");
+    let (found, ids) = listed(node);
+    let is_owned =
+        |file: &String| ids.iter().any(|id| file.contains(id) || file.ends_with(&id[..16]));
+    for file in node.volume_files() {
+        assert!(
+            is_owned(&file) && !file.contains("pending") && !file.ends_with("partial"),
+            "{file}"
+        );
+    }
     let is_as = |expected: &Contents| {
         let facts = |all: &Contents| {
             all.iter()
@@ -151,13 +162,7 @@ fn recover(disk: &Disk, before: &Contents, after: &Contents) {
             .iter()
             .for_each(|written| assert_eq!(&checksum(&data_of(node, &place)), written, "{name}"));
         node.run(&format!("volume unmount {name}"));
-        node.run(&format!("volume delete {name}"));
     }
-    if expected.contains_key("s") {
-        node.run("snapshot delete s");
-    }
-    node.run("pool wipe");
-    assert_eq!(node.volume_files(), [] as [String; 0]);
     disk.remove();
 }
 

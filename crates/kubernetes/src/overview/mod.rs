@@ -31,13 +31,16 @@ use crate::quantity;
 /// Longer than the controller waits for an agent.
 const ANSWER_LIMIT: Duration = Duration::from_secs(70);
 
+/// A second apart, since the proxy may choose a replica that has just gone.
+const TRIES: usize = 10;
+
 pub struct Overview(pub(crate) Client);
 
 impl Overview {
     pub async fn connect(file: Option<PathBuf>, context: Option<String>) -> Result<Self> {
         let options = KubeConfigOptions { context, ..KubeConfigOptions::default() };
         let config = match (file, &options.context) {
-            (None, None) => return Ok(Self(api::configuration().await?.try_into()?)),
+            (None, None) => return Self::with(api::configuration().await?),
             (None, Some(_)) => Config::from_kubeconfig(&options).await,
             (Some(file), _) => {
                 async {
@@ -46,7 +49,13 @@ impl Overview {
                 .await
             }
         };
-        Ok(Self(config.map_err(|error| Error::NoCluster(error.to_string()))?.try_into()?))
+        Self::with(config.map_err(|error| Error::NoCluster(error.to_string()))?)
+    }
+
+    fn with(mut config: Config) -> Result<Self> {
+        // It would try for minutes to reach a controller that is not running.
+        config.default_retry = false;
+        Ok(Self(config.try_into()?))
     }
 
     pub async fn pools(&self) -> Result<Vec<PoolRow>> {
@@ -85,18 +94,19 @@ impl Overview {
     async fn ask_controller<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
         let namespace = self.home().await?;
         let services = Service::url_path(&(), Some(&namespace));
-        let request = http::Request::get(format!("{services}/{CONTROLLER}:http/proxy{path}"));
-        let answer = self.0.request(request.body(Vec::new()).map_err(kube::Error::HttpError)?);
-        // The proxy waits without end for a replica whose node has died.
-        let Ok(answer) = tokio::time::timeout(ANSWER_LIMIT, answer).await else {
-            return Err(Error::NoController(namespace));
-        };
-        match answer {
-            Err(kube::Error::Api(status)) if status.code == 503 => {
-                Err(Error::NoController(namespace))
+        let path = format!("{services}/{CONTROLLER}:http/proxy{path}");
+        for _ in 0..TRIES {
+            let request =
+                http::Request::get(&path).body(Vec::new()).map_err(kube::Error::HttpError)?;
+            match tokio::time::timeout(ANSWER_LIMIT, self.0.request(request)).await {
+                Ok(Err(kube::Error::Api(status))) if status.code == 503 => {
+                    tokio::time::sleep(Duration::from_secs(1)).await
+                }
+                Ok(answer) => return Ok(answer?),
+                Err(_) => break,
             }
-            answer => Ok(answer?),
         }
+        Err(Error::NoController(namespace))
     }
 }
 
