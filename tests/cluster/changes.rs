@@ -40,7 +40,8 @@ fn volumes_grow_under_running_pods_also_after_a_size_that_was_too_large() {
     assert_eq!(lab.volume_of("data")["sizeBytes"], 1 << 30);
 
     request(&lab, "data", "2Gi");
-    lab.wait("pvc/data", "/status/allocatedResourceStatuses/storage", "NodeResizePending");
+    // The event, since kubelet may end the claim's state of waiting before anybody sees it.
+    lab.wait_for_event("data", "FileSystemResizeRequired", "");
     // Kubelet otherwise looks at a Pod's volumes only once a minute.
     lab.run("kubectl annotate pod files look=now");
     let grown = lab.wait("pvc/data", "/status/capacity/storage", "2Gi");
@@ -56,6 +57,14 @@ fn volumes_grow_under_running_pods_also_after_a_size_that_was_too_large() {
         [&Value::Null; 2]
     );
     assert_eq!(lab.shell("raw", "blockdev --getsize64 /dev/raw"), (128 << 20).to_string());
+
+    lab.run("kubectl delete pod files");
+    request(&lab, "data", "3Gi");
+    lab.wait("pvc/data", "/status/allocatedResourceStatuses/storage", "NodeResizePending");
+    lab.apply(&[pod("files", &["data"])]);
+    lab.wait("pvc/data", "/status/capacity/storage", "3Gi");
+    assert!(lab.shell("files", "stat -fc %b /data").parse::<u64>().unwrap() * 4096 > 5 << 29);
+    assert_eq!(lab.shell("files", "sha256sum /data/file"), written);
 }
 
 #[test]

@@ -84,14 +84,16 @@ fn one_current_copy_follows_its_pod_there_and_back() {
         "pvc/data-cache-0",
         json!({"spec": {"resources": {"requests": {"storage": "1200Mi"}}}}),
     );
-    lab.wait("pvc/data-cache-0", "/status/allocatedResourceStatuses/storage", "NodeResizePending");
+    lab.wait_for_event("data-cache-0", "FileSystemResizeRequired", "");
     lab.run("kubectl uncordon node1");
     drain(&lab, "node2");
     runs_on(&lab, "cache", "node1");
     lab.run("kubectl uncordon node2");
     assert_eq!(lab.shell("cache-0", READ), newest);
     assert_eq!(lab.volume_of("data-cache-0")["sizeBytes"], 1200 << 20);
-    assert_eq!(["node1", "node2"].map(|node| quarantined_on(&lab, node).unwrap().len()), [1, 1]);
+    for node in ["node1", "node2"] {
+        eventually(|| quarantined_on(&lab, node).and_then(|kept| check(kept.len() == 1, kept)));
+    }
 }
 
 #[test]

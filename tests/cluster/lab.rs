@@ -116,6 +116,7 @@ impl Lab {
     }
 
     /// Waits until the object has this value at this JSON pointer, and gives the object.
+    /// It polls, so the value must be one that lasts.
     #[track_caller]
     pub fn wait(&self, what: &str, pointer: &str, value: &str) -> Value {
         eventually(|| {
