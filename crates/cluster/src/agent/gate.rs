@@ -1,4 +1,4 @@
-//! What an agent asks of the controller: above all a volume, before it is mounted.
+//! Asking the controller for a volume, before it is mounted.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -15,14 +15,11 @@ use tonic::{Code, Response, Status};
 use super::loans::Loans;
 use crate::link::{self, Identity, Peer};
 use crate::peer::owners_client::OwnersClient;
-use crate::peer::workloads_client::WorkloadsClient;
-use crate::peer::{Admission, Claimant, Demand, DemandRequest, NodeNews};
+use crate::peer::{Admission, Claimant};
 
 /// Longer than kubelet's longest pause between two calls.
 const ASK_ON_FOR: Duration = Duration::from_secs(180);
 const CALL_LIMIT: Duration = Duration::from_secs(90);
-const DEMAND_LIMIT: Duration = Duration::from_secs(10);
-const TELL_LIMIT: Duration = Duration::from_secs(2);
 const PAUSES: std::ops::Range<Duration> = Duration::from_millis(50)..Duration::from_secs(2);
 
 /// The asking that goes on for a volume between one call and the next.
@@ -34,7 +31,7 @@ struct Pursuit {
 
 #[derive(Clone)]
 pub struct ControllerGate {
-    node: String,
+    pub(super) node: String,
     /// How long a call waits before it answers ABORTED.
     patience: Duration,
     pub(super) identity: Identity,
@@ -75,23 +72,7 @@ impl ControllerGate {
         self.identity.ready().await;
     }
 
-    pub async fn ask_demand(&self, hashes: Vec<String>) -> Result<Demand, Status> {
-        let request = DemandRequest { node: self.node.clone(), hashes };
-        let call = async { WorkloadsClient::new(self.connect().await?).read(request).await };
-        bounded(DEMAND_LIMIT, call).await
-    }
-
-    /// Logs it, and makes it an event of the node's if the controller can be reached.
-    pub async fn tell(&self, reason: &str, message: String) {
-        tracing::warn!(reason, "{}", message.escape_debug());
-        let news = NodeNews { node: self.node.clone(), reason: reason.to_owned(), message };
-        let call = async { WorkloadsClient::new(self.connect().await?).tell(news).await };
-        if let Err(status) = bounded(TELL_LIMIT, call).await {
-            tracing::info!(error = status.message(), "an event was not written");
-        }
-    }
-
-    async fn connect(&self) -> Result<Channel, Status> {
+    pub(super) async fn connect(&self) -> Result<Channel, Status> {
         let connect = async {
             link::dial(self.identity.controller()?, Peer::Controller, &*self.identity.current()?)
                 .await
@@ -141,7 +122,7 @@ impl ControllerGate {
     }
 }
 
-async fn bounded<T>(
+pub(super) async fn bounded<T>(
     limit: Duration,
     call: impl Future<Output = Result<Response<T>, Status>>,
 ) -> Result<T, Status> {

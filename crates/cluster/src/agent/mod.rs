@@ -7,6 +7,7 @@ mod loans;
 mod moves;
 mod reports;
 mod transfer;
+mod workloads;
 
 use std::pin::Pin;
 use std::sync::Arc;
