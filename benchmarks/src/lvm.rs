@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use holdfast_engine::parameters::Parameters;
 use holdfast_engine::{DEFAULT_POOL, Engine, Prefer, Settings, WantedAccess};
-use holdfast_pools::{Location, PoolSpec, Pools};
+use holdfast_pools::{Location, Overcommit, PoolSpec, Pools};
 
 use crate::first_mount::program;
 use crate::timing::{self, Samples};
@@ -62,20 +62,26 @@ pub fn run(holdfast: &Path) -> Result<()> {
     crate::data_path::run("I/O on LVM", scratch, &holdfast, "stripes=1")?;
 
     holdfast("volume create v --size 1Gi --mount mounted -p provisioning=thin")?;
-    count_commands(scratch)
+    let (engine, thin) = (engine_in(scratch)?, ("provisioning", "thin"));
+    crate::snapshots::compare_sizes("A thin volume that holds 64 MiB", &engine, scratch, thin)?;
+    count_commands(&engine, scratch)
 }
 
-fn count_commands(scratch: &Path) -> Result<()> {
+fn engine_in(scratch: &Path) -> Result<Engine> {
+    let mut spec =
+        PoolSpec::new(DEFAULT_POOL.into(), Location::Group { name: "pool".into(), disks: None });
+    spec.overcommit = Overcommit::new(1000).context("no such overcommit")?;
+    let settings =
+        Settings { io_cgroup: None, mount_roots: Vec::new(), patience: Duration::from_secs(5) };
+    Ok(Engine::new(Pools::new(vec![spec], &scratch.join("state")), settings))
+}
+
+fn count_commands(engine: &Engine, scratch: &Path) -> Result<()> {
     std::fs::write(
         COUNTING_LVM,
         format!("#!/bin/sh\necho >>{SCRATCH}/count\nexec /usr/sbin/lvm \"$@\"\n"),
     )?;
     std::fs::set_permissions(COUNTING_LVM, PermissionsExt::from_mode(0o755))?;
-    let spec =
-        PoolSpec::new(DEFAULT_POOL.into(), Location::Group { name: "pool".into(), disks: None });
-    let settings =
-        Settings { io_cgroup: None, mount_roots: Vec::new(), patience: Duration::from_secs(5) };
-    let engine = Engine::new(Pools::new(vec![spec], &scratch.join("state")), settings);
     let id = engine.resolve("v", Prefer::Ready)?;
     let calls: [(&str, &dyn Fn() -> holdfast_engine::Result<()>); 4] = [
         ("list", &|| engine.list(None, usize::MAX, |_| true).map(drop)),

@@ -39,12 +39,17 @@ fn longest_write(file: &File, work: impl FnOnce() -> Result<()>) -> Result<f64> 
 }
 
 /// The medians of a snapshot, a clone, and the writer's stall.
-fn measure(engine: &Engine, path: &Path, gibibytes: u64) -> Result<Vec<(&'static str, f64)>> {
+fn measure(
+    engine: &Engine,
+    path: &Path,
+    parameters: &Parameters,
+    gibibytes: u64,
+) -> Result<Vec<(&'static str, f64)>> {
     let request = |name: &str, source| CreateRequest {
         name: name.into(),
         size: SizeRange { required: gibibytes.checked_mul(1 << 30), limit: None },
         access: WantedAccess::Filesystem(None),
-        parameters: Parameters::default(),
+        parameters: parameters.clone(),
         source,
     };
     let mount = MountRequest {
@@ -72,6 +77,22 @@ fn measure(engine: &Engine, path: &Path, gibibytes: u64) -> Result<Vec<(&'static
     Ok(samples.medians().chain([("the writer's stall", median(stalls))]).collect())
 }
 
+pub fn compare_sizes(
+    title: &str,
+    engine: &Engine,
+    scratch: &Path,
+    parameter: (&str, &str),
+) -> Result<()> {
+    let (path, parameters) = (scratch.join("source"), Parameters::parse([parameter])?);
+    let small = measure(engine, &path, &parameters, 1)?;
+    let large = measure(engine, &path, &parameters, 100)?;
+    timing::heading(title, "1 GiB", "100 GiB");
+    for ((name, base), (_, measured)) in small.into_iter().zip(large) {
+        timing::row(name, base, measured, TARGET);
+    }
+    Ok(())
+}
+
 pub fn run(scratch: &Path) -> Result<()> {
     let sh = |script| {
         ensure!(
@@ -83,11 +104,10 @@ pub fn run(scratch: &Path) -> Result<()> {
     sh(
         "truncate -s 400G xfs.img; mkfs.xfs -q xfs.img; mkdir xfs; mount $(losetup -f --show --direct-io xfs.img) xfs; losetup -d $(findmnt -no SOURCE xfs)",
     )?;
-    let (engine, path) = (crate::scale::engine_in(&scratch.join("xfs"))?, scratch.join("source"));
-    let (small, large) = (measure(&engine, &path, 1)?, measure(&engine, &path, 100)?);
-    timing::heading("Reflinks of a thick volume that holds 64 MiB", "1 GiB", "100 GiB");
-    for ((name, base), (_, measured)) in small.into_iter().zip(large) {
-        timing::row(name, base, measured, TARGET);
+    let engine = crate::scale::engine_in(&scratch.join("xfs"))?;
+    for filesystem in ["ext4", "xfs"] {
+        let title = format!("Reflinks of a thick {filesystem} volume that holds 64 MiB");
+        compare_sizes(&title, &engine, scratch, ("fsType", filesystem))?;
     }
     sh("umount xfs; rm xfs.img")
 }

@@ -191,7 +191,7 @@ fn bench(parts: &[&str]) -> Result<()> {
         run(Command::new("truncate").args(["-s", "4G"]).args(&disks))?;
         let mut machine = Command::new("tests/lab/vm-run");
         machine.args(disks.iter().flat_map(|disk| ["--disk".as_ref(), disk.as_os_str()]));
-        run(machine.args(["--timeout", "1200", "--"]).arg(&benchmarks).arg("lvm").arg(&holdfast))?;
+        run(machine.args(["--timeout", "2400", "--"]).arg(&benchmarks).arg("lvm").arg(&holdfast))?;
         disks.iter().try_for_each(std::fs::remove_file)?;
     }
     if parts.contains(&"cluster") {
