@@ -65,7 +65,8 @@ pub(crate) fn mapping(group: &str, name: &str) -> String {
 
 /// The group and the logical volume in such a name, which may go on with a layer, as `-tpool`.
 pub(crate) fn split_mapping(mapping: &str) -> Option<(String, String)> {
-    let marked = mapping.replace("--", "/");
+    // No mapping's name has a slash, so one can stand for an escaped dash.
+    let marked = (!mapping.contains('/')).then(|| mapping.replace("--", "/"))?;
     let mut parts = marked.split('-').map(|part| part.replace('/', "-"));
     parts.next().zip(parts.next())
 }
@@ -85,6 +86,11 @@ mod tests {
             split_mapping("a--b-holdfast--thin-tpool"),
             Some(("a-b".into(), THIN_POOL.into()))
         );
+    }
+
+    #[test]
+    fn a_slash_is_not_taken_for_a_dash() {
+        assert_eq!(split_mapping("pool-holdfast/thin"), None);
     }
 
     #[test]
