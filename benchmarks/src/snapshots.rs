@@ -5,7 +5,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use holdfast_engine::parameters::Parameters;
@@ -18,6 +18,8 @@ use crate::timing::{self, Samples, median};
 const ROUNDS: usize = 11;
 const DATA_BYTES: usize = 64 << 20;
 const TARGET: f64 = 1.5;
+/// A freeze waits out three RCU grace periods, but skips them just after a thaw.
+const BETWEEN_FREEZES: Duration = Duration::from_millis(300);
 
 /// The longest of the synced writes that it makes while `work` runs, in milliseconds.
 fn longest_write(file: &File, work: impl FnOnce() -> Result<()>) -> Result<f64> {
@@ -64,9 +66,11 @@ fn measure(
         (File::create(path.join("data"))?, Samples::default(), Vec::new());
     file.write_all_at(&vec![1; DATA_BYTES], 0).and_then(|()| file.sync_all())?;
     for _ in 0..ROUNDS {
+        std::thread::sleep(BETWEEN_FREEZES);
         let take = || samples.time("snapshot", || engine.snapshot(id, "s", &|_, _| {})).map(drop);
         stalls.push(longest_write(&file, take)?);
         engine.delete_snapshot(engine.resolve_snapshot("s")?)?;
+        std::thread::sleep(BETWEEN_FREEZES);
         let clone =
             samples.time("clone", || engine.create(&request("clone", Some(Source::Volume(id)))))?;
         engine.delete(clone.record().id, &Deletion::Purge)?;
