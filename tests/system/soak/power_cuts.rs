@@ -127,7 +127,9 @@ fn recover(disk: &Disk, before: &Contents, after: &Contents) {
     let node = disk.node;
     disk.show(&nth_disk(2), &format!("snapshot /dev/mapper/lower {} N 8", nth_disk(3)));
     disk.mount();
-    node.agent().kill();
+    let agent = node.agent();
+    agent.kill();
+    assert!(!agent.log().contains("recovery left something"));
     node.run("pool wipe");
     let (found, ids) = listed(node);
     let is_owned =
@@ -166,6 +168,14 @@ fn recover(disk: &Disk, before: &Contents, after: &Contents) {
     disk.remove();
 }
 
+/// The entry with which LVM lists a thin volume that its pool does not have yet. Even a short run
+/// cuts there. LVM writes the text, and then its header twice: to prepare, and to commit.
+fn first_queued_thin_volume(entries: &[write_log::Entry], log: &File) -> usize {
+    let after_the_text =
+        entries.iter().enumerate().skip_while(|(_, entry)| !entry.writes(log, "message1 {"));
+    after_the_text.filter(|(_, entry)| entry.writes(log, " LVM2 x[")).nth(1).unwrap().0
+}
+
 fn replay(is_lvm: bool) {
     on_disks(&["1G"; 4], &[&[0, 1, 2, 3]], |node, _| {
         let disk = Disk { node, is_lvm };
@@ -197,6 +207,11 @@ fn replay(is_lvm: bool) {
         );
         let (all, mut chosen) = (points.len(), points.into_iter().collect::<Vec<_>>());
         chance(0).shuffle(&mut chosen);
+        if is_lvm {
+            let queued = first_queued_thin_volume(&entries, &log);
+            let point = chosen.iter().map(|(index, _)| *index).filter(|at| *at >= queued).min();
+            chosen.sort_by_key(|(index, _)| Some(*index) != point);
+        }
         chosen.truncate(size(3, usize::MAX));
         chosen.sort_unstable();
 

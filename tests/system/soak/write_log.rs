@@ -24,10 +24,20 @@ impl Entry {
         !self.data.is_empty()
     }
 
-    pub fn replay(&self, log: &File, disk: &File, start: u64) {
+    fn bytes(&self, log: &File) -> Vec<u8> {
         let mut bytes = vec![0; usize::try_from(self.data.end - self.data.start).unwrap()];
         log.read_exact_at(&mut bytes, self.data.start).unwrap();
-        disk.write_all_at(&bytes, start + self.offset).unwrap();
+        bytes
+    }
+
+    /// Whether it is a write of less than 256 KiB that has this text.
+    pub fn writes(&self, log: &File, text: &str) -> bool {
+        self.data.end - self.data.start < 256 << 10
+            && String::from_utf8_lossy(&self.bytes(log)).contains(text)
+    }
+
+    pub fn replay(&self, log: &File, disk: &File, start: u64) {
+        disk.write_all_at(&self.bytes(log), start + self.offset).unwrap();
     }
 }
 

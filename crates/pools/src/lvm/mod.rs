@@ -92,8 +92,9 @@ impl LvmPool {
         self.root.join(PENDING_DIRECTORY).join(file)
     }
 
-    /// While it stands, the volume's start may hold what an earlier user of the disk left.
-    fn unzeroed_mark(&self, id: VolumeId) -> PathBuf {
+    /// While it stands, nobody has had the volume, and reading it tells nothing. A thick one may
+    /// hold what an earlier user of the disk left. LVM lists a thin one before its pool has it.
+    fn unfinished_mark(&self, id: VolumeId) -> PathBuf {
         self.pending(&format!("{}.new", names::volume(id)))
     }
 
@@ -143,6 +144,15 @@ impl LvmPool {
         thin::extend(group, claim)
     }
 
+    fn while_unfinished(&self, id: VolumeId, make: impl FnOnce() -> Result<()>) -> Result<()> {
+        let mark = self.unfinished_mark(id);
+        files::make_empty_file(&mark)?;
+        files::sync(&self.pending(""))?;
+        make()?;
+        files::remove_file(&mark)?;
+        Ok(files::sync(&self.pending(""))?)
+    }
+
     fn allocate_thick(
         &self,
         id: VolumeId,
@@ -150,17 +160,23 @@ impl LvmPool {
         limit_bytes: u64,
         shape: Shape,
     ) -> Result<()> {
-        let (name, mark) = (names::volume(id), self.unzeroed_mark(id));
-        files::make_empty_file(&mark)?;
-        files::sync(&self.pending(""))?;
-        self.attempt(|group| {
-            let placement =
-                Space::of(&self.spec, &group.layout)?.place(size_bytes, limit_bytes, shape)?;
-            group.create(&name, &placement, shape.stripe_bytes)
-        })?;
-        self.erase(id)?;
-        files::remove_file(&mark)?;
-        Ok(files::sync(&self.pending(""))?)
+        self.while_unfinished(id, || {
+            self.attempt(|group| {
+                let placement =
+                    Space::of(&self.spec, &group.layout)?.place(size_bytes, limit_bytes, shape)?;
+                group.create(&names::volume(id), &placement, shape.stripe_bytes)
+            })?;
+            self.erase(id)
+        })
+    }
+
+    fn allocate_thin(&self, id: VolumeId, size_bytes: u64, shape: Shape) -> Result<()> {
+        self.while_unfinished(id, || {
+            self.attempt(|group| {
+                self.back_thin(group, size_bytes, shape)?;
+                group.create_thin(&names::volume(id), size_bytes)
+            })
+        })
     }
 }
 
@@ -228,7 +244,7 @@ impl Pool for LvmPool {
 
     fn holds_data(&self, id: VolumeId) -> Result<bool> {
         if self.find(&*self.layout()?, id)?.is_none()
-            || files::kind(&self.unzeroed_mark(id))?.is_some()
+            || files::kind(&self.unfinished_mark(id))?.is_some()
         {
             return Ok(false);
         }
@@ -244,10 +260,7 @@ impl Pool for LvmPool {
     ) -> Result<u64> {
         match shape.provisioning {
             Provisioning::Thick => self.allocate_thick(id, size_bytes, limit_bytes, shape)?,
-            Provisioning::Thin => self.attempt(|group| {
-                self.back_thin(group, size_bytes, shape)?;
-                group.create_thin(&names::volume(id), size_bytes)
-            })?,
+            Provisioning::Thin => self.allocate_thin(id, size_bytes, shape)?,
         }
         Ok(self.require(&*self.layout()?, id)?.size_bytes)
     }
@@ -318,7 +331,7 @@ impl Pool for LvmPool {
         if group.layout.volumes.contains_key(&name) || group::was_interrupted(&self.root)? {
             freed?;
         }
-        Ok(files::remove_file(&self.unzeroed_mark(id))?)
+        Ok(files::remove_file(&self.unfinished_mark(id))?)
     }
 
     fn can_share(&self, source: VolumeId, shape: Option<Shape>) -> Result<bool> {
