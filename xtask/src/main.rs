@@ -10,8 +10,9 @@ mod soak;
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
+use std::thread;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 
 use crate::cluster::with_cluster;
 use crate::shell::{cargo, run};
@@ -89,6 +90,16 @@ fn quickstart() -> Result<()> {
     ]))
 }
 
+fn lint() -> Result<()> {
+    setup::rust_component("fmt", "rustfmt")?;
+    setup::rust_component("clippy", "clippy")?;
+    run(cargo("fmt").args(["--all", "--check"]))?;
+    run(cargo("clippy")
+        .args(["--workspace", "--locked", "--all-targets", "--test", "cluster", "--test", "nomad"])
+        .args(["--", "-D", "warnings"]))?;
+    run(Command::new("shellcheck").args(SCRIPTS))
+}
+
 fn test(filters: &[&str], environment: &[(&str, &str)]) -> Result<()> {
     setup::require_root("test")?;
     setup::packages(&[
@@ -100,28 +111,24 @@ fn test(filters: &[&str], environment: &[(&str, &str)]) -> Result<()> {
         "shellcheck",
         "sqlite3",
     ])?;
-    if filters.is_empty() {
-        setup::rust_component("fmt", "rustfmt")?;
-        setup::rust_component("clippy", "clippy")?;
-        run(cargo("fmt").args(["--all", "--check"]))?;
-        run(cargo("clippy").args([
-            "--test",
-            "cluster",
-            "--test",
-            "nomad",
-            "--workspace",
-            "--all-targets",
-            "--locked",
-            "--",
-            "-D",
-            "warnings",
-        ]))?;
-        run(Command::new("shellcheck").args(SCRIPTS))?;
-    }
-    let csi = setup::csi_tools()?;
-    setup::virtual_machine()?;
-    run(cargo("test")
-        .args(["--workspace", "--locked", "--no-fail-fast", "--"])
+    let tests = || {
+        let mut command = cargo("test");
+        command.args(["--workspace", "--locked"]);
+        command
+    };
+    let csi = thread::scope(|scope| {
+        let tools = scope.spawn(|| setup::virtual_machine().and_then(|()| setup::csi_tools()));
+        if filters.is_empty() {
+            lint()?;
+        }
+        run(tests().arg("--no-run"))?;
+        tools.join().map_err(|_| anyhow!("installing the tests' tools ended in a panic"))?
+    })?;
+    // One more than the cores, since many tests wait for the kernel.
+    let at_once = thread::available_parallelism()?.saturating_add(1).to_string();
+    run(tests()
+        .env("RUST_TEST_THREADS", std::env::var("RUST_TEST_THREADS").unwrap_or(at_once))
+        .args(["--no-fail-fast", "--"])
         .args(filters)
         .envs(environment.iter().copied())
         .env("HOLDFAST_TEST_CSI_SANITY", csi.sanity)
