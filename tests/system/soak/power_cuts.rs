@@ -122,6 +122,17 @@ fn record(disk: &Disk) -> Vec<Contents> {
     history
 }
 
+fn assert_the_thin_pool_has_no_backlog() {
+    let finished =
+        sh("dmsetup status --noflush --target thin-pool | grep ^pool- | cut -d' ' -f5", &[]);
+    if !finished.is_empty() {
+        assert_eq!(
+            sh("lvs --noheadings -o transaction_id pool/holdfast-thin", &[]).trim(),
+            finished
+        );
+    }
+}
+
 /// `before` has been acknowledged, and `after` is what the command under way makes of it.
 fn recover(disk: &Disk, before: &Contents, after: &Contents) {
     let node = disk.node;
@@ -130,6 +141,9 @@ fn recover(disk: &Disk, before: &Contents, after: &Contents) {
     let agent = node.agent();
     agent.kill();
     assert!(!agent.log().contains("recovery left something"));
+    if disk.is_lvm {
+        assert_the_thin_pool_has_no_backlog();
+    }
     node.run("pool wipe");
     let (found, ids) = listed(node);
     let is_owned =
@@ -168,12 +182,34 @@ fn recover(disk: &Disk, before: &Contents, after: &Contents) {
     disk.remove();
 }
 
-/// The entry with which LVM lists a thin volume that its pool does not have yet. Even a short run
-/// cuts there. LVM writes the text, and then its header twice: to prepare, and to commit.
-fn first_queued_thin_volume(entries: &[write_log::Entry], log: &File) -> usize {
-    let after_the_text =
-        entries.iter().enumerate().skip_while(|(_, entry)| !entry.writes(log, "message1 {"));
-    after_the_text.filter(|(_, entry)| entry.writes(log, " LVM2 x[")).nth(1).unwrap().0
+/// The flush points at which LVM and the kernel disagree about the thin pool. Even a short run
+/// cuts at these.
+fn points_within_thin_changes(
+    entries: &[write_log::Entry],
+    log: &File,
+    points: &BTreeMap<usize, usize>,
+) -> [usize; 3] {
+    let point_from = |index: usize| *points.range(index..).next().unwrap().0;
+    let during = |command: &str| {
+        let marks = COMMANDS.iter().position(|own| own.starts_with(command)).unwrap() + 1;
+        *points.iter().find(|(_, own)| **own == marks).unwrap().0
+    };
+    // LVM writes the text, and then its header twice: to prepare, and to commit.
+    let noted = |command: &str, note: &str| {
+        let later = entries.iter().enumerate().skip(during(command));
+        let after_the_text = later.skip_while(|(_, entry)| !entry.writes(log, note));
+        let commit = after_the_text.filter(|(_, entry)| entry.writes(log, " LVM2 x[")).nth(1);
+        point_from(commit.unwrap().0)
+    };
+    // The kernel's commit ends with its superblock: a magic number, the version, and a count of snapshots.
+    let superblock = [27_022_010_u32, 0, 2, 1].map(u32::to_le_bytes).concat();
+    let snapshot_made =
+        (during("snapshot create")..).find(|index| entries[*index].writes(log, &superblock));
+    [
+        noted("volume create b", "message1 {"),
+        point_from(snapshot_made.unwrap()),
+        noted("snapshot delete", "delete = "),
+    ]
 }
 
 fn replay(is_lvm: bool) {
@@ -205,12 +241,11 @@ fn replay(is_lvm: bool) {
             marks == history.len() && points.len() > COMMANDS.len(),
             "{marks} marks, {points:?}"
         );
-        let (all, mut chosen) = (points.len(), points.into_iter().collect::<Vec<_>>());
+        let (all, mut chosen) = (points.len(), points.clone().into_iter().collect::<Vec<_>>());
         chance(0).shuffle(&mut chosen);
         if is_lvm {
-            let queued = first_queued_thin_volume(&entries, &log);
-            let point = chosen.iter().map(|(index, _)| *index).filter(|at| *at >= queued).min();
-            chosen.sort_by_key(|(index, _)| Some(*index) != point);
+            let first = points_within_thin_changes(&entries, &log, &points);
+            chosen.sort_by_key(|(index, _)| !first.contains(index));
         }
         chosen.truncate(size(3, usize::MAX));
         chosen.sort_unstable();

@@ -30,10 +30,11 @@ impl Entry {
         bytes
     }
 
-    /// Whether it is a write of less than 256 KiB that has this text.
-    pub fn writes(&self, log: &File, text: &str) -> bool {
+    /// Whether it is a write of less than 256 KiB that has these bytes.
+    pub fn writes(&self, log: &File, part: impl AsRef<[u8]>) -> bool {
+        let part = part.as_ref();
         self.data.end - self.data.start < 256 << 10
-            && String::from_utf8_lossy(&self.bytes(log)).contains(text)
+            && self.bytes(log).windows(part.len()).any(|window| window == part)
     }
 
     pub fn replay(&self, log: &File, disk: &File, start: u64) {

@@ -20,6 +20,9 @@ pub(crate) struct Layout {
     /// Holdfast's own, by name.
     pub volumes: BTreeMap<String, Logical>,
     pub thin_metadata_bytes: u64,
+    /// The number of the last change that LVM has noted for the thin pool.
+    #[serde(default)]
+    pub thin_transaction: u64,
     /// Making the thin pool was cut short, and left a plain volume of its name.
     pub has_unfinished_thin_pool: bool,
 }

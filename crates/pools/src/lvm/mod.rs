@@ -1,6 +1,7 @@
 //! A pool in an LVM volume group: each volume is a logical volume, and one more holds the records.
 
 pub(crate) mod assembly;
+mod backlog;
 pub(crate) mod disks;
 mod group;
 mod layout;
@@ -323,13 +324,17 @@ impl Pool for LvmPool {
         snapshots::end_cut(&mut group, id)?;
         let freed = match group.layout.volumes.get(&name) {
             None => Ok(()),
-            Some(volume) if volume.is_thin || is_blank => group.remove(&name),
+            Some(volume) if volume.is_thin => backlog::remove_thin(&mut group, &name),
+            Some(_) if is_blank => group.remove(&name),
             Some(_) => group.deactivate(&name).and_then(|()| {
                 group.change("lvrename", &[&group.path_of(&name), &names::to_wipe(id)])
             }),
         };
         if group.layout.volumes.contains_key(&name) || group::was_interrupted(&self.root)? {
             freed?;
+        }
+        if let Err(error) = backlog::clear(&mut group) {
+            tracing::warn!(pool = self.spec.name, %error, "deleted thin volumes still take space");
         }
         Ok(files::remove_file(&self.unfinished_mark(id))?)
     }

@@ -6,6 +6,8 @@ pub(crate) const RECORDS: &str = "holdfast-records";
 /// The records' volume until it has a filesystem.
 pub(crate) const NEW_RECORDS: &str = "holdfast-records-new";
 pub(crate) const THIN_POOL: &str = "holdfast-thin";
+/// An empty thin volume, which is made only to be removed.
+pub(crate) const NUDGE: &str = "holdfast-nudge";
 const VOLUME_PREFIX: &str = "hf-";
 const WIPE_PREFIX: &str = "hf-wipe-";
 
@@ -52,7 +54,7 @@ pub(crate) fn is_cut_for(name: &str, reader: VolumeId) -> bool {
 }
 
 pub(crate) fn is_ours(name: &str) -> bool {
-    [RECORDS, NEW_RECORDS, THIN_POOL].contains(&name)
+    [RECORDS, NEW_RECORDS, THIN_POOL, NUDGE].contains(&name)
         || id_of(name).is_some()
         || is_to_wipe(name)
         || is_cut(name)

@@ -14,7 +14,7 @@ const COLUMNS: [(&str, &str); 5] = [
     ("vg", "vg_name,vg_uuid,vg_extent_size"),
     ("pv", "pv_uuid,pv_name,pv_missing,pv_allocatable,pv_in_use,pv_pe_count,pv_pe_alloc_count"),
     ("lv", "lv_uuid,lv_name,lv_size,origin"),
-    ("seg", "lv_uuid,segtype"),
+    ("seg", "lv_uuid,segtype,transaction_id"),
     ("pvseg", "pv_uuid,lv_uuid"),
 ];
 
@@ -105,6 +105,13 @@ fn layout(group: &Row, section: &Section) -> Result<Layout> {
     }
     let thin = section.seg.iter().filter(|row| text_of(row, "segtype") == "thin");
     let thin: BTreeSet<_> = thin.map(|row| text_of(row, "lv_uuid")).collect();
+    let pool = section.lv.iter().find(|row| text_of(row, "lv_name") == THIN_POOL);
+    let is_the_pools = |row: &&Row| {
+        text_of(row, "segtype") == "thin-pool"
+            && pool.is_some_and(|pool| text_of(pool, "lv_uuid") == text_of(row, "lv_uuid"))
+    };
+    let thin_transaction =
+        section.seg.iter().find(is_the_pools).map_or(Ok(0), |row| number(row, "transaction_id"))?;
     let mut all = HashMap::new();
     for row in &section.lv {
         let (uuid, name) =
@@ -143,6 +150,7 @@ fn layout(group: &Row, section: &Section) -> Result<Layout> {
         volumes: ours.collect(),
         has_unfinished_thin_pool,
         thin_metadata_bytes: metadata.size_bytes,
+        thin_transaction,
         disks,
     })
 }

@@ -20,6 +20,8 @@ const MOST_METADATA_BYTES: u64 = 15 << 30;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Usage {
+    /// The number of the last change that the kernel has finished.
+    pub transaction: Option<u64>,
     /// Blocks used, and blocks in all.
     data: (u64, u64),
     metadata: (u64, u64),
@@ -41,6 +43,7 @@ impl Usage {
         };
         let has_stopped = words.get(4) != Some(&"rw") || words.contains(&"needs_check");
         Self {
+            transaction: words.first().and_then(|word| word.parse().ok()),
             metadata: share(1).unwrap_or_default(),
             data: share(2).unwrap_or_default(),
             has_stopped,
