@@ -241,13 +241,14 @@ fn replay(is_lvm: bool) {
             marks == history.len() && points.len() > COMMANDS.len(),
             "{marks} marks, {points:?}"
         );
-        let (all, mut chosen) = (points.len(), points.clone().into_iter().collect::<Vec<_>>());
+        let always = is_lvm.then(|| points_within_thin_changes(&entries, &log, &points));
+        let (all, mut chosen) = (points.len(), points.into_iter().collect::<Vec<_>>());
         chance(0).shuffle(&mut chosen);
-        if is_lvm {
-            let first = points_within_thin_changes(&entries, &log, &points);
-            chosen.sort_by_key(|(index, _)| !first.contains(index));
+        if let Some(always) = always {
+            chosen.sort_by_key(|(index, _)| !always.contains(index));
         }
-        chosen.truncate(size(3, usize::MAX));
+        // Beside those, a short run on LVM has two by chance.
+        chosen.truncate(size(if is_lvm { 5 } else { 3 }, usize::MAX));
         chosen.sort_unstable();
 
         let (mut done, replayed) = (0, File::options().write(true).open(nth_disk(2)).unwrap());
