@@ -350,6 +350,11 @@ pub enum PoolCommand {
     Plan,
     /// Zero the space of deleted LVM volumes now, as the agent does in the background
     Wipe,
+    /// Rebuild the metadata of an LVM pool's thin pool, after it has failed
+    Repair {
+        /// The pool's name
+        name: String,
+    },
     /// Give up on a pool whose directory is now empty, and make a new one there
     Forget {
         /// The pool's name

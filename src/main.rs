@@ -50,6 +50,7 @@ fn start(options: &Options, is_server: bool) -> Result<Config> {
         return Err(Error::NeedsRoot);
     }
     logging::start(&config, is_server);
+    config.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
     Ok(config)
 }
 

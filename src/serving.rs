@@ -1,10 +1,12 @@
 //! What the agent and the controller both need in order to serve.
 
+use std::future::pending;
 use std::net::SocketAddr;
 use std::path::Path;
 
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use holdfast_csi::connections;
 use holdfast_host::{files, socket};
 use prometheus_client::encoding::text::{encode_eof, encode_registry};
 use prometheus_client::registry::Registry;
@@ -50,7 +52,7 @@ pub fn listen_for_csi(endpoint: &Path) -> Result<UnixListener> {
 pub async fn start_http(address: SocketAddr, routes: axum::Router) -> Result<()> {
     let listener = listen(address, "--http-address").await?;
     tracing::info!(address = %listener.local_addr().unwrap_or(address), "serving metrics and health");
-    tokio::spawn(axum::serve(listener, routes).into_future());
+    tokio::spawn(connections::serve(connections::accepted(listener), routes, |_| (), pending()));
     Ok(())
 }
 
@@ -74,7 +76,7 @@ pub fn metrics(registries: &[&Registry]) -> Response {
 pub async fn if_any<T>(work: Option<impl Future<Output = T>>) -> T {
     match work {
         Some(work) => work.await,
-        None => std::future::pending().await,
+        None => pending().await,
     }
 }
 

@@ -50,13 +50,8 @@ pub fn run(config: Config) -> Result<()> {
 async fn serve(config: Config) -> Result<()> {
     let stop_signal = serving::stop_signal()?;
     let engine = Arc::new(config.engine(PATIENCE));
-    for name in engine.pool_names() {
-        // The agent serves on without a pool, so that its workloads can still be taken down.
-        if let Err(error) = engine.prepare_pool(name) {
-            tracing::error!(pool = name, %error, "a pool is unavailable");
-        }
-    }
-    upkeep::recover(&engine);
+    holdfast_host::raise_descriptor_limit();
+    upkeep::start(&engine).await;
 
     let mut registry = Registry::with_prefix("holdfast");
     let node_id = config.node_id.clone().unwrap_or_else(holdfast_host::host_name);
@@ -87,7 +82,6 @@ async fn serve(config: Config) -> Result<()> {
         version = env!("CARGO_PKG_VERSION"),
         "serving"
     );
-    upkeep::start(&engine);
 
     let (stop, stopped) = oneshot::channel::<()>();
     let plugin = Arc::new(Plugin {

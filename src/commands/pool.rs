@@ -4,7 +4,7 @@ use holdfast_engine::{Engine, PoolStatus, text};
 
 use crate::Result;
 use crate::arguments::PoolCommand;
-use crate::output::Output;
+use crate::output::{self, Output};
 
 pub fn run(engine: &Engine, command: PoolCommand, output: Output) -> Result<()> {
     match command {
@@ -25,21 +25,37 @@ pub fn run(engine: &Engine, command: PoolCommand, output: Output) -> Result<()> 
         PoolCommand::Plan => output.plan(&engine.plan_disks()?),
         PoolCommand::Wipe => {
             engine.assemble_pools();
+            // A sick pool is not wiped, and its row says why.
             let is_wiping = |pool: &PoolStatus| {
                 pool.state.as_ref().is_ok_and(|(_, capacity)| capacity.wiping_bytes > 0)
+                    && engine.is_maintained(&pool.spec.name)
             };
-            while engine.pool_statuses().iter().any(is_wiping) {
-                engine.wipe_pools(super::PATIENCE)?;
+            while let Some(pool) = engine.pool_statuses().into_iter().find(is_wiping) {
+                engine.wipe_pool(&pool.spec.name, super::PATIENCE)?;
             }
             output.pools(&engine.pool_statuses())
+        }
+        PoolCommand::Repair { name } => {
+            let name = text::pool_name(&name)?;
+            engine.assemble_pools();
+            engine.repair_pool(&name)?;
+            output::remark(
+                "the old metadata is kept in the group as holdfast-thin_meta0 or the next free \
+                 number; check the volumes, and then remove it with `lvremove`",
+            );
+            show(engine, &name, output)
         }
         PoolCommand::Forget { name } => {
             let name = text::pool_name(&name)?;
             engine.forget_pool(&name)?;
             engine.prepare_pool(&name)?;
-            let mut pools = engine.pool_statuses();
-            pools.retain(|pool| pool.spec.name == name);
-            output.pools(&pools)
+            show(engine, &name, output)
         }
     }
+}
+
+fn show(engine: &Engine, name: &str, output: Output) -> Result<()> {
+    let mut pools = engine.pool_statuses();
+    pools.retain(|pool| pool.spec.name == name);
+    output.pools(&pools)
 }

@@ -2,15 +2,15 @@
 
 use std::path::{Path, PathBuf};
 
-use holdfast_engine::parameters::{ParameterError, Parameters};
+use holdfast_engine::parameters::{self, ParameterError, Parameters};
 use holdfast_engine::text::{BadValue, size};
 use holdfast_engine::{
     Access, Caller, CreateRequest, Created, Deleted, Deletion, Engine, MountRequest, Prefer,
-    Record, SizeRange, Source, VolumeId, WantedAccess,
+    Record, SizeRange, Source, State, VolumeId, WantedAccess,
 };
 
 use crate::arguments::{CreateFlags, MountFlags, Named, VolumeCommand};
-use crate::output::{Output, quoted, with_progress};
+use crate::output::{self, Output, quoted, with_progress};
 use crate::{Error, Result};
 
 pub fn run(engine: &Engine, command: VolumeCommand, output: Output) -> Result<()> {
@@ -39,11 +39,15 @@ pub fn run(engine: &Engine, command: VolumeCommand, output: Output) -> Result<()
         }
         VolumeCommand::Unmount { volume, path } => {
             // By its id, a volume can be unmounted even if its pool has failed.
-            let id = find(&volume).or_else(|error| VolumeId::parse(&volume.volume).ok_or(error))?;
+            let id = find(&volume).or_else(|error| match error {
+                holdfast_engine::Error::IdIsAlsoAName { .. } => Err(error),
+                error => VolumeId::parse(&volume.volume).ok_or(error),
+            })?;
             (id, unmount(engine, id, &volume.volume, path.as_deref())?)
         }
         VolumeCommand::Expand { volume, size } => {
             let id = find(&volume)?;
+            warn(size::lacks_unit("--size", size));
             (id, expand(engine, id, size)?)
         }
         VolumeCommand::Modify { volume, mut changes, parameters } => {
@@ -51,6 +55,7 @@ pub fn run(engine: &Engine, command: VolumeCommand, output: Output) -> Result<()
             if changes.is_empty() {
                 return Err(ParameterError::Empty.into());
             }
+            warn(parameters::warnings(changes.iter().cloned()));
             let changes = Parameters::parse_changes(changes)?;
             let record = engine.modify(find(&volume)?, &changes)?;
             (record.id, format!("Modified {}.", quoted(&record.name)))
@@ -68,10 +73,18 @@ pub fn run(engine: &Engine, command: VolumeCommand, output: Output) -> Result<()
             if let Some(claim) = &claim {
                 engine.assign(record.id, claim)?;
             }
-            (record.id, format!("{} is ready for use.", quoted(&record.name)))
+            let state = match record.state {
+                State::Sealed => "is back, and stays sealed until its move has ended",
+                _ => "is ready for use",
+            };
+            (record.id, format!("{} {state}.", quoted(&record.name)))
         }
     };
     output.changed(&message, || Ok(engine.status(id)?))
+}
+
+fn warn(warnings: impl IntoIterator<Item = String>) {
+    warnings.into_iter().for_each(|warning| output::remark(&format!("warning: {warning}")));
 }
 
 /// An interrupted copy may still hold the volume.
@@ -101,6 +114,8 @@ fn create(engine: &Engine, flags: CreateFlags) -> Result<(VolumeId, String)> {
         let flag = if how.read_only { "--read-only" } else { "--options" };
         return Err(BadValue::new(flag, "of use without --mount; add that, or remove it").into());
     }
+    warn(size.and_then(|bytes| size::lacks_unit("--size", bytes)));
+    warn(parameters::warnings(parameters.parameter.iter().cloned()));
     let fs_type = fs_type.map(|name| ("fsType".to_owned(), name));
     let parameters = Parameters::parse(parameters.parameter.into_iter().chain(fs_type))?;
     if from.is_some() {
@@ -153,11 +168,12 @@ fn create(engine: &Engine, flags: CreateFlags) -> Result<(VolumeId, String)> {
 
 /// A name that both have could mean the wrong data.
 fn find_source(engine: &Engine, name: &str) -> Result<(Source, Record)> {
-    use holdfast_engine::Error::{Ambiguous, NoSnapshot, NotFound};
+    use holdfast_engine::Error::{Ambiguous, IdIsAlsoAName, NoSnapshot, NotFound};
     match (engine.resolve_snapshot(name), engine.resolve(name, Prefer::Ready)) {
         (Ok(one), Ok(other)) if one != other => {
             Err(Ambiguous { name: name.to_owned(), ids: vec![one, other] }.into())
         }
+        (Ok(_), Err(error @ IdIsAlsoAName { .. })) => Err(error.into()),
         (Ok(id), _) => Ok((
             Source::Snapshot(id),
             engine.snapshot_status(id)?.record.ok_or(NoSnapshot(id.to_string()))?,

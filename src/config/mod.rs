@@ -7,10 +7,11 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use holdfast_engine::text::size;
 use holdfast_engine::{DEFAULT_POOL, Engine, Settings};
 use holdfast_host::files;
 use holdfast_kubelet::Policy;
-use holdfast_pools::{Location, PoolSpec, Pools};
+use holdfast_pools::{Location, PoolSpec, Pools, Reserve};
 
 use crate::arguments::{LogFormat, NodeFlags, Options, Orchestrator};
 use crate::{Error, Result};
@@ -96,6 +97,24 @@ impl Config {
             None if given.is_some() => Err(failed("it does not exist; check the path".to_owned())),
             None => Ok(()),
         }
+    }
+
+    /// What is accepted, but is probably a slip.
+    pub fn warnings(&self) -> Vec<String> {
+        let mut warnings = Vec::new();
+        for PoolSpec { name, reserve, location, .. } in &self.pools {
+            let mut check = |key, bytes: Option<u64>| {
+                warnings.extend(bytes.and_then(|bytes| {
+                    size::lacks_unit(&format!("the {key} of the pool {name}"), bytes)
+                }));
+            };
+            check("reserve", if let Reserve::Bytes(bytes) = reserve { Some(*bytes) } else { None });
+            if let Location::Group { disks: Some(selector), .. } = location {
+                check("minSize", selector.min_bytes);
+                check("maxSize", selector.max_bytes);
+            }
+        }
+        warnings
     }
 
     fn refuse_overlaps(&self) -> Result<()> {

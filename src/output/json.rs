@@ -36,6 +36,8 @@ pub struct Volume {
     pub pending_parameters: Option<BTreeMap<String, String>>,
     pub workload: BTreeMap<String, String>,
     pub device: Option<String>,
+    /// `false` if the host caches the volume's data a second time.
+    pub direct_io: Option<bool>,
     pub mounts: Vec<Mount>,
     pub healthy: bool,
     pub problems: Vec<String>,
@@ -80,6 +82,7 @@ impl From<&VolumeStatus> for Volume {
             pending_parameters: record.and_then(|r| Some(r.changing_to.as_ref()?.to_text())),
             workload: record.map(|record| record.workload.clone()).unwrap_or_default(),
             device: status.device.as_ref().map(|path| path.to_string_lossy().into_owned()),
+            direct_io: status.has_direct_io,
             mounts: status.mounts.iter().map(mount).collect(),
             healthy: status.problems.is_empty(),
             problems: status.problems.iter().map(ToString::to_string).collect(),

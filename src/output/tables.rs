@@ -9,6 +9,8 @@ use super::json::{PlannedDisk, Pool, Volume};
 use super::printable;
 
 const NONE: &str = "-";
+const NO_DIRECT_IO: &str =
+    "off, so the host caches its data a second time; its pool has none for sectors of its size";
 
 fn render<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> String {
     let mut table = Table::new();
@@ -95,6 +97,7 @@ pub fn volume(volume: &Volume) -> String {
         ("Changing to", volume.pending_parameters.as_ref().map(pairs)),
         ("Workload", Some(pairs(&volume.workload)).filter(|names| !names.is_empty())),
         ("Device", volume.device.clone()),
+        ("Direct I/O", (volume.direct_io == Some(false)).then(|| NO_DIRECT_IO.to_owned())),
         ("Health", Some(health(volume.healthy))),
     ];
     let problems = volume.problems.iter().map(|problem| ("Problem", Some(problem.clone())));

@@ -62,6 +62,11 @@ fn code(kind: Kind, error: &Error) -> Code {
             _ => Code::FailedPrecondition,
         },
 
+        _ if error.is_full_filesystem() => match kind {
+            Kind::Create => Code::ResourceExhausted,
+            _ => Code::FailedPrecondition,
+        },
+
         BadValue(_) | Parameter(_) | MountOption(_) | BadPath { .. } | UnknownPool(_) => {
             Code::InvalidArgument
         }
@@ -95,6 +100,8 @@ fn code(kind: Kind, error: &Error) -> Code {
         | PathTaken(_)
         | MountedDifferently(_) => Code::AlreadyExists,
         Busy
+        | Frozen
+        | Host(HostError::FreezeEnded { .. })
         | Moving
         | Filling { .. }
         | SourceRefused { is_passing: true, .. }
@@ -114,6 +121,10 @@ fn code(kind: Kind, error: &Error) -> Code {
         | OptionsFixed(_)
         | EntangledMount(_)
         | Ambiguous { .. }
+        | IdIsAlsoAName { .. }
+        | DeviceReadOnly
+        | CannotFence(_)
+        | CheckKilled(_)
         | PoolUnavailable { .. }
         | Unreachable(_)
         | CannotGrowMounted
@@ -122,7 +133,7 @@ fn code(kind: Kind, error: &Error) -> Code {
         | FilesystemMissing(_)
         | FilesystemStopped
         | UnexpectedData
-        | NeedsRepair(_)
+        | NeedsRepair { .. }
         | Pool(_)
         | Host(HostError::ProgramMissing { .. }) => Code::FailedPrecondition,
         Host(_) | CopyDiffers => Code::Internal,

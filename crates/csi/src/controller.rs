@@ -1,9 +1,9 @@
 //! The Controller service.
 
-use holdfast_engine::parameters::{ParameterError, Parameters};
+use holdfast_engine::parameters::{self, ParameterError, Parameters};
 use holdfast_engine::{
-    Access, Caller, CreateRequest, Deletion, Error, Prefer, Record, VolumeStatus, WantedAccess,
-    check_mount_options,
+    Access, Caller, CreateRequest, Deletion, Error, Prefer, Problem, Record, VolumeStatus,
+    WantedAccess, check_mount_options,
 };
 use tonic::{Code, Status};
 
@@ -60,7 +60,14 @@ fn read_create(request: &CreateVolumeRequest) -> Result<CreateRequest> {
     wanted.check_options(wanted.access.settle(&parameters), &parameters)?;
     let size = requests::size(request.capacity_range)?;
     let source = request.volume_content_source.as_ref().map(requests::source).transpose()?;
+    if let Some(objection) = wanted.objection_to(source) {
+        return Err(Failure::invalid(objection));
+    }
     Ok(CreateRequest { name: name.into(), size, access: wanted.access, parameters, source })
+}
+
+fn log_warnings<'a>(given: impl IntoIterator<Item = (&'a String, &'a String)>) {
+    parameters::warnings(given).iter().for_each(|warning| tracing::warn!("{warning}"));
 }
 
 impl Plugin {
@@ -70,12 +77,13 @@ impl Plugin {
         _: Caller,
     ) -> Result<CreateVolumeResponse> {
         let wanted = read_create(request)?;
+        log_warnings(request.parameters.iter().chain(&request.mutable_parameters));
         let requirement = request.accessibility_requirements.as_ref();
         let places = requirement.map_or(&[][..], |requirement| &requirement.requisite);
         if !places.is_empty() && !self.topology().is_within(places) {
             let exists = self
                 .engine
-                .resolve(&wanted.name, Prefer::Ready)
+                .resolve_name(&wanted.name, Prefer::Ready)
                 .and_then(|id| self.engine.record(id));
             let code = if exists.is_ok() { Code::AlreadyExists } else { Code::ResourceExhausted };
             let node = &self.node_id;
@@ -126,6 +134,9 @@ impl Plugin {
         wanted: &Combined,
         request: &ValidateVolumeCapabilitiesRequest,
     ) -> Result<Option<String>> {
+        if let Some(objection) = wanted.objection_to(record.source) {
+            return Ok(Some(objection.to_owned()));
+        }
         let suitable = || -> holdfast_engine::Result<Parameters> {
             record.access.require(wanted.access)?;
             wanted.check_options(record.access, &record.created_with)?;
@@ -176,15 +187,23 @@ impl Plugin {
         request: &ControllerGetVolumeRequest,
         _: Caller,
     ) -> Result<ControllerGetVolumeResponse> {
-        let status = self.engine.status(requests::id(&request.volume_id)?)?;
-        if !status.is_live() {
-            return Err(Error::NotFound(status.id.to_string()).into());
-        }
+        let id = requests::id(&request.volume_id)?;
+        let (volume, problems) = match self.engine.status(id) {
+            Ok(status) if status.is_live() => {
+                (responses::volume(id, status.pool_uuid, status.record.as_ref()), status.problems)
+            }
+            Ok(_) => return Err(Error::NotFound(id.to_string()).into()),
+            Err(hung) if hung.is_stalled_pool() => (
+                responses::volume(id, id.first_pool(), None),
+                vec![Problem::Unusable(hung.to_string())],
+            ),
+            Err(error) => return Err(error.into()),
+        };
         Ok(ControllerGetVolumeResponse {
-            volume: Some(responses::volume(status.id, status.pool_uuid, status.record.as_ref())),
+            volume: Some(volume),
             status: Some(controller_get_volume_response::VolumeStatus {
                 published_node_ids: Vec::new(),
-                volume_condition: Some(responses::condition(&status.problems)),
+                volume_condition: Some(responses::condition(&problems)),
             }),
         })
     }
@@ -266,6 +285,7 @@ impl Plugin {
             return Err(ParameterError::Empty.into());
         }
         let changes = Parameters::parse_changes(&request.mutable_parameters)?;
+        log_warnings(&request.mutable_parameters);
         self.engine.modify(requests::id(&request.volume_id)?, &changes)?;
         Ok(ControllerModifyVolumeResponse {})
     }

@@ -45,7 +45,11 @@ impl Plugin {
 
     pub(crate) fn probe(&self, _: &ProbeRequest, caller: Caller) -> Result<ProbeResponse> {
         self.engine.check_propagation(caller)?;
-        self.engine.check_pools()?;
+        // An orchestrator stops using a plugin whose probe fails, also for its other pools.
+        let mut failures = self.engine.pool_failures().into_iter();
+        if let Some(missing) = failures.find(|failure| !failure.is_stalled_pool()) {
+            return Err(missing.into());
+        }
         Ok(ProbeResponse { ready: Some(true) })
     }
 }

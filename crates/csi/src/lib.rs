@@ -2,6 +2,7 @@
 //! decides nothing about volumes.
 
 mod codes;
+pub mod connections;
 mod controller;
 mod identity;
 mod metrics;
@@ -23,7 +24,7 @@ pub use controller::{controller_capabilities, create_request, page_size};
 pub use identity::{plugin_capabilities, plugin_info};
 pub use metrics::CallMetrics;
 pub use responses::{content_source, created_volume, page_token};
-pub use server::{MOST_REQUEST_BYTES, ServeError, Service, serve};
+pub use server::{MOST_REQUEST_BYTES, ServeError, Service, serve, serve_grpc};
 
 pub mod v1 {
     #![allow(clippy::all, clippy::restriction)]

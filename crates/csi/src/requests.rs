@@ -75,6 +75,8 @@ pub(crate) struct Capability<'a> {
     pub options: &'a [String],
     pub sharing: Sharing,
     pub read_only: bool,
+    /// Readers on many nodes were asked for. They all run on the volume's node.
+    pub is_read_only_many: bool,
 }
 
 /// The outer error is a malformed capability; the inner one says why Holdfast cannot offer it.
@@ -86,11 +88,11 @@ pub(crate) fn capability(
     let mode = given.access_mode.ok_or_else(|| missing("access_mode"))?.mode();
     let sharing = match mode {
         Mode::Unknown => return Err(missing("access_mode.mode")),
-        Mode::SingleNodeMultiWriter => Sharing::Shared,
+        Mode::SingleNodeMultiWriter | Mode::MultiNodeReaderOnly => Sharing::Shared,
         Mode::SingleNodeWriter | Mode::SingleNodeSingleWriter | Mode::SingleNodeReaderOnly => {
             Sharing::Exclusive
         }
-        Mode::MultiNodeReaderOnly | Mode::MultiNodeSingleWriter | Mode::MultiNodeMultiWriter => {
+        Mode::MultiNodeSingleWriter | Mode::MultiNodeMultiWriter => {
             return Ok(Err(format!(
                 "{} is not possible, since a volume is on one node's disks; \
                  use a single-node access mode, such as ReadWriteOnce",
@@ -98,12 +100,14 @@ pub(crate) fn capability(
             )));
         }
     };
-    let read_only = mode == Mode::SingleNodeReaderOnly;
+    let is_read_only_many = mode == Mode::MultiNodeReaderOnly;
+    let read_only = is_read_only_many || mode == Mode::SingleNodeReaderOnly;
     Ok(access(access_type).map(|(access, options)| Capability {
         access,
         options,
         sharing,
         read_only,
+        is_read_only_many,
     }))
 }
 
@@ -128,6 +132,18 @@ pub(crate) fn optional_access(given: Option<&VolumeCapability>) -> Result<Option
 pub(crate) struct Combined {
     pub access: WantedAccess,
     pub options: Vec<Vec<String>>,
+    is_read_only_many: bool,
+}
+
+impl Combined {
+    /// Returns why a volume that has this source, or none, cannot be used so.
+    pub fn objection_to(&self, source: Option<Source>) -> Option<&'static str> {
+        (self.is_read_only_many && source.is_none()).then_some(
+            "MULTI_NODE_READER_ONLY needs a snapshot or a volume as its source, since nothing \
+             could fill the volume otherwise; give one, or use a single-node access mode, such as \
+             ReadWriteOnce",
+        )
+    }
 }
 
 pub(crate) fn combined(all: &[VolumeCapability]) -> Result<std::result::Result<Combined, String>> {
@@ -147,5 +163,9 @@ pub(crate) fn combined(all: &[VolumeCapability]) -> Result<std::result::Result<C
             }
         };
     }
-    Ok(Ok(Combined { access, options: all.iter().map(|one| one.options.to_vec()).collect() }))
+    Ok(Ok(Combined {
+        access,
+        options: all.iter().map(|one| one.options.to_vec()).collect(),
+        is_read_only_many: all.iter().any(|one| one.is_read_only_many),
+    }))
 }

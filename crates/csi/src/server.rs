@@ -6,24 +6,21 @@ use std::time::Instant;
 use holdfast_engine::text::excerpt;
 use holdfast_engine::{Caller, on_behalf_of};
 use tokio::net::UnixListener;
-use tokio_stream::wrappers::UnixListenerStream;
-use tonic::transport::Server;
-use tonic::transport::server::UdsConnectInfo;
+use tonic::service::Routes;
+use tonic::transport::server::{Connected, UdsConnectInfo};
 use tonic::{Code, Request, Response, Status};
 
-use crate::Plugin;
 use crate::codes::{self, Kind};
 use crate::v1::controller_server::{Controller, ControllerServer};
 use crate::v1::identity_server::{Identity, IdentityServer};
 use crate::v1::node_server::{Node, NodeServer};
 use crate::v1::*;
+use crate::{Plugin, connections};
 
 pub const MOST_REQUEST_BYTES: usize = 1 << 20;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ServeError {
-    #[error("the CSI server failed: {0}")]
-    Transport(#[from] tonic::transport::Error),
     #[error("cannot describe the CSI services: {0}")]
     Reflection(#[from] tonic_reflection::server::Error),
 }
@@ -39,7 +36,7 @@ pub async fn serve(
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(DESCRIPTORS)
     };
-    Server::builder()
+    let routes = Routes::default()
         .add_service(
             IdentityServer::new(service.clone()).max_decoding_message_size(MOST_REQUEST_BYTES),
         )
@@ -48,10 +45,15 @@ pub async fn serve(
         )
         .add_service(NodeServer::new(service).max_decoding_message_size(MOST_REQUEST_BYTES))
         .add_service(reflection().build_v1()?)
-        .add_service(reflection().build_v1alpha()?)
-        .serve_with_incoming_shutdown(UnixListenerStream::new(listener), stop)
-        .await?;
+        .add_service(reflection().build_v1alpha()?);
+    serve_grpc(routes, listener, stop).await;
     Ok(())
+}
+
+/// Serves any gRPC services on a Unix socket, as [`serve`] does.
+pub async fn serve_grpc(routes: Routes, listener: UnixListener, stop: impl Future<Output = ()>) {
+    let (arrivals, routes) = (connections::accepted(listener), routes.prepare().into_axum_router());
+    connections::serve(arrivals, routes, Connected::connect_info, stop).await;
 }
 
 #[derive(Clone)]

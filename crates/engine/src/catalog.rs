@@ -1,9 +1,10 @@
-//! Finding pools and volumes, and locking them. Nothing here grows with the number of volumes.
+//! Finding pools and volumes, and locking them.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use holdfast_host::Lock;
-use holdfast_pools::{Document, NameKey, OpenPools, Pool, PoolError, PoolSpec, VolumeId};
+use holdfast_pools::{Document, NameKey, OpenPools, Pool, PoolError, PoolSpec, Sickness, VolumeId};
 
 use crate::text::{self, BadValue};
 use crate::volume::{Locked, Volume, stored};
@@ -24,11 +25,28 @@ pub(crate) fn unavailable((spec, cause): &(PoolSpec, Arc<PoolError>)) -> Error {
     Error::PoolUnavailable { pool: spec.name.clone(), cause: Arc::clone(cause) }
 }
 
+fn sick(pool: &dyn Pool, sickness: Sickness) -> Error {
+    unavailable(&(pool.spec().clone(), Arc::new(sickness.into())))
+}
+
+/// Fails if the pool has a sickness that `matters`.
+pub(crate) fn refuse_if_sick(pool: &dyn Pool, matters: fn(&Sickness) -> bool) -> Result<()> {
+    match pool.records().sickness()? {
+        Some(sickness) if matters(sickness) => Err(sick(pool, sickness.clone())),
+        _ => Ok(()),
+    }
+}
+
+/// The volumes under a key. One that has lost its record still has its storage, and its name.
+pub(crate) fn ids_under(pool: &dyn Pool, key: NameKey) -> Result<BTreeSet<VolumeId>> {
+    Ok(pool.records().ids(key)?.into_iter().chain(pool.stored_ids(Some(key))?).collect())
+}
+
 /// Every volume of this name, in any state. A record that cannot be read might be one.
 pub(crate) fn named(open: &OpenPools, name: &str) -> Result<Vec<(Arc<dyn Pool>, Record)>> {
     let mut found = Vec::new();
     for pool in &open.available {
-        for id in pool.records().ids(NameKey::of(name))? {
+        for id in ids_under(&**pool, NameKey::of(name))? {
             let record = read_record(&**pool, id)?.filter(|record| record.name == name);
             found.extend(record.map(|record| (Arc::clone(pool), record)));
         }
@@ -46,7 +64,8 @@ pub(crate) fn locate(open: &OpenPools, id: VolumeId) -> Result<Option<Arc<dyn Po
             return Ok(Some(Arc::clone(pool)));
         }
     }
-    match open.failed.first() {
+    // The volume may be in any pool that has failed. A hung one calls for the most care.
+    match open.failed.iter().find(|(_, cause)| cause.blocks_writes()).or(open.failed.first()) {
         Some(failed) if pools.iter().all(|pool| pool.uuid() != id.first_pool()) => {
             Err(unavailable(failed))
         }
@@ -67,8 +86,9 @@ pub enum Prefer {
 pub(crate) struct NameLock(Vec<(Arc<dyn Pool>, Lock)>);
 
 impl NameLock {
-    /// Hands over the part that covers one volume. The rest stays locked.
+    /// Hands over the part that covers one volume, in order to change it. The rest stays locked.
     pub fn take(&mut self, pool: &dyn Pool, id: VolumeId) -> Result<Locked> {
+        refuse_if_sick(pool, Sickness::refuses_writes)?;
         let at = self.0.iter().position(|(locked, _)| locked.uuid() == pool.uuid());
         let (pool, lock) = self.0.swap_remove(at.ok_or(Error::Busy)?);
         Ok(Locked { id, pool, lock })
@@ -77,6 +97,10 @@ impl NameLock {
     pub fn give_back(&mut self, locked: Locked) {
         self.0.push((locked.pool, locked.lock));
     }
+}
+
+fn still_wanted(lock: Option<Lock>) -> Result<Lock> {
+    lock.filter(|_| !interest::caller_has_left()).ok_or(Error::Busy)
 }
 
 impl Engine {
@@ -103,17 +127,27 @@ impl Engine {
 
     /// The volume that a person means by an id or a name.
     pub fn resolve(&self, id_or_name: &str, prefer: Prefer) -> Result<VolumeId> {
-        let open = self.pools.open();
-        if let Some(id) = VolumeId::parse(id_or_name)
-            && locate(&open, id)?.is_some()
-        {
-            return Ok(id);
+        let by_name = self.resolve_name(id_or_name, prefer);
+        let Some(id) = VolumeId::parse(id_or_name) else { return by_name };
+        if locate(&self.pools.open(), id)?.is_none() {
+            return by_name;
         }
+        let named = match by_name {
+            Ok(named) => Some(named),
+            Err(Error::Ambiguous { mut ids, .. }) => ids.pop(),
+            Err(_) => None,
+        };
+        named.map_or(Ok(id), |named| Err(Error::IdIsAlsoAName { id, named }))
+    }
+
+    /// The volume of this name, even if the name looks like an id.
+    pub fn resolve_name(&self, name: &str, prefer: Prefer) -> Result<VolumeId> {
+        let open = self.pools.open();
         let (mut ready, mut deleted, mut unfinished) = (Vec::new(), Vec::new(), Vec::new());
         for pool in &open.available {
-            for id in pool.records().ids(NameKey::of(id_or_name))? {
+            for id in ids_under(&**pool, NameKey::of(name))? {
                 match read_record(&**pool, id) {
-                    Ok(Some(record)) if record.name == id_or_name => match record.state {
+                    Ok(Some(record)) if record.name == name => match record.state {
                         State::Ready | State::Sealed | State::Incoming(_) => ready.push(id),
                         State::Quarantined(_) => deleted.push(id),
                         State::Creating
@@ -132,7 +166,7 @@ impl Engine {
             Prefer::Quarantined => [deleted, ready, unfinished],
             Prefer::Neither => [[ready, deleted].concat(), unfinished, Vec::new()],
         };
-        let name = text::excerpt(id_or_name);
+        let name = text::excerpt(name);
         match order.into_iter().find(|ids| !ids.is_empty()) {
             Some(ids) => match ids[..] {
                 [id] => Ok(id),
@@ -143,12 +177,18 @@ impl Engine {
     }
 
     pub(crate) fn lock_key(&self, pool: &dyn Pool, key: NameKey) -> Result<Lock> {
-        let lock = pool.records().lock(key, self.settings.patience)?;
-        lock.filter(|_| !interest::caller_has_left()).ok_or(Error::Busy)
+        match pool.records().lock(key, self.settings.patience) {
+            Err(PoolError::Sick(sickness)) => Err(sick(pool, sickness)),
+            lock => still_wanted(lock?),
+        }
     }
 
+    /// A sick pool does not delay it, and fails only a call that takes its part.
     pub(crate) fn lock_name(&self, open: &OpenPools, key: NameKey) -> Result<NameLock> {
-        let lock = |pool: &Arc<dyn Pool>| Ok((Arc::clone(pool), self.lock_key(&**pool, key)?));
+        let lock = |pool: &Arc<dyn Pool>| {
+            let lock = pool.records().lock_to_read(key, self.settings.patience)?;
+            Ok((Arc::clone(pool), still_wanted(lock)?))
+        };
         open.available.iter().map(lock).collect::<Result<_>>().map(NameLock)
     }
 
@@ -186,13 +226,19 @@ impl Engine {
                 if let Ok(Some(Record {
                     state: State::Filling { copied_bytes }, size_bytes, ..
                 })) = read_record(&**pool, id)
-                    && pool.records().lock(key, std::time::Duration::ZERO)?.is_none()
+                    && pool.records().lock_to_read(key, std::time::Duration::ZERO)?.is_none()
                 {
                     return Err(Error::Filling { copied_bytes, size_bytes });
                 }
             }
         }
         Ok(())
+    }
+
+    /// As [`Self::hold_ready`], for a call that has to write.
+    pub(crate) fn hold_to_change(&self, id: VolumeId) -> Result<Volume<'_>> {
+        let volume = self.hold_ready(id)?;
+        refuse_if_sick(volume.pool(), Sickness::refuses_writes).map(|()| volume)
     }
 
     /// Locks a volume that is ready for use and has all of its storage.

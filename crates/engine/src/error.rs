@@ -3,7 +3,7 @@ use std::sync::Arc;
 
 use holdfast_host::HostError;
 use holdfast_host::cgroup::Unfit;
-use holdfast_pools::{PoolError, Provisioning, Unsuitable, VolumeId};
+use holdfast_pools::{PoolError, Provisioning, Sickness, Unsuitable, VolumeId};
 
 use crate::mounts::{Holders, OptionError, Unreachable};
 use crate::parameters::ParameterError;
@@ -61,6 +61,11 @@ pub enum Error {
     Quarantined(VolumeId),
     #[error("{name:?} names several volumes; give one of their ids: {}", list(.ids))]
     Ambiguous { name: String, ids: Vec<VolumeId> },
+    #[error(
+        "{id} is the id of one volume or snapshot and the name of another; give the first one's \
+         name, or the second one's id, {named}"
+    )]
+    IdIsAlsoAName { id: VolumeId, named: VolumeId },
     #[error("a volume named {name:?} exists, with another {difference}; choose another name")]
     AlreadyExists { name: String, difference: String },
     #[error("the name {name:?} now belongs to the volume {holder}; give another with --as")]
@@ -79,6 +84,13 @@ pub enum Error {
     CopyDiffers,
     #[error("another call is working on the volume; try again")]
     Busy,
+    #[error(
+        "the volume's filesystem is frozen; let the backup that froze it finish, or run \
+         `fsfreeze --unfreeze` on it, and try again"
+    )]
+    Frozen,
+    #[error("the volume's device is read-only; unmount the volume everywhere first")]
+    DeviceReadOnly,
     #[error("the volume is in use: {0}. Unmount it there, or end those processes, and try again")]
     InUse(Holders),
     #[error(
@@ -134,6 +146,16 @@ pub enum Error {
          lacks; grant it, or unmount the volume and it will grow at its next mount"
     )]
     CannotGrowMounted,
+    #[error(
+        "the workload has mounted {0} from its raw volume, and a fence stops only ext4 and XFS; \
+         stop the workload by hand"
+    )]
+    CannotFence(String),
+    #[error(
+        "the filesystem's check was killed, most likely for lack of memory; raise the agent's \
+         memory limit, and try again: {0}"
+    )]
+    CheckKilled(HostError),
 
     // The volume is damaged. Nothing was changed.
     #[error("the record of the volume {id} cannot be used: {cause}")]
@@ -156,8 +178,11 @@ pub enum Error {
     UnexpectedData,
     #[error("the filesystem met an error and takes no more writes; unmount it everywhere first")]
     FilesystemStopped,
-    #[error("the filesystem needs repair by hand; copy the volume, then run e2fsck: {0}")]
-    NeedsRepair(HostError),
+    #[error(
+        "the filesystem needs repair by hand ({cause}); take a snapshot, run `{tool}` on {storage}, \
+         and mount the volume again"
+    )]
+    NeedsRepair { tool: &'static str, storage: String, cause: String },
 
     #[error("the change is recorded but not finished, and a retry will finish it: {0}")]
     Unfinished(Box<Error>),
@@ -178,6 +203,24 @@ impl From<PoolError> for Error {
                 Self::NoSpace { pool, needed_bytes, available_bytes, provisioning }
             }
             error => Self::Pool(error),
+        }
+    }
+}
+
+impl Error {
+    /// Whether a pool is frozen or hung.
+    pub fn is_stalled_pool(&self) -> bool {
+        matches!(self, Self::PoolUnavailable { cause, .. } if cause.blocks_writes())
+    }
+
+    /// Whether a pool's filesystem has no bytes or no inodes left.
+    pub fn is_full_filesystem(&self) -> bool {
+        match self {
+            Self::Host(cause) => cause.is_out_of_space(),
+            Self::PoolUnavailable { cause, .. } => {
+                matches!(**cause, PoolError::Sick(Sickness::NoInodes(_)))
+            }
+            _ => false,
         }
     }
 }

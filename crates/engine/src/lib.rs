@@ -46,8 +46,8 @@ pub use holdfast_host::filesystem::Filesystem;
 use holdfast_pools::Pools;
 pub use holdfast_pools::{NameKey, Provisioning, Verdict, VolumeId};
 pub use interest::on_behalf_of;
-pub use mounts::{Caller, MountRequest, Sharing, check_mount_options, staged_device};
-pub use moves::{Description, Holding};
+pub use mounts::{Caller, LVM_FILTER, MountRequest, Sharing, check_mount_options, staged_device};
+pub use moves::{Description, Holding, Lease};
 pub use operations::{
     CreateRequest, Created, Deleted, Deletion, Listing, MountStatus, NotReserved, PoolStatus,
     Problem, Reserved, Room, SizeRange, Stats, VolumeStatus,

@@ -16,7 +16,7 @@ const PIECE_BYTES: u64 = 1 << 20;
 const CHECKPOINT_BYTES: u64 = 64 << 20;
 
 /// Pieces come in order, with zeros between them. The last has no data, and the volume's size
-/// as its offset.
+/// as its offset. By it the source vouches for all the others, so no copy is complete without it.
 #[derive(Clone, Debug)]
 pub struct Piece {
     pub offset: u64,
@@ -51,16 +51,18 @@ pub(crate) struct Pieces {
     /// What is yet to be read, of the data that was found last.
     data: Range<u64>,
     reported: u64,
+    end: u64,
 }
 
 impl Pieces {
     pub fn open(path: &Path, whole: Range<u64>, unused: &[Range<u64>]) -> Result<Self> {
-        let reported = whole.start;
+        let Range { start: reported, end } = whole;
         Ok(Self {
             reader: Reader::open(path)?,
             ranges: used_ranges(whole, unused).into(),
             data: 0..0,
             reported,
+            end,
         })
     }
 
@@ -78,7 +80,9 @@ impl Pieces {
             let piece = Piece::read(&self.reader, self.data.start..end)?;
             self.data.start = end;
             let is_zeros = piece.data.chunks(4096).all(|block| block == [0; 4096]);
-            if !is_zeros || end.saturating_sub(self.reported) >= CHECKPOINT_BYTES {
+            let is_mark_due =
+                end.saturating_sub(self.reported) >= CHECKPOINT_BYTES && end < self.end;
+            if !is_zeros || is_mark_due {
                 self.reported = end;
                 return Ok(Some(if is_zeros { Piece::mark(end) } else { piece }));
             }
@@ -141,7 +145,8 @@ impl Sink {
         checkpoints: mpsc::SyncSender<Checkpoint>,
     ) -> Result<()> {
         let mut open = Checkpoint { end: whole.start, ..Checkpoint::default() };
-        while open.end < whole.end {
+        let mut is_vouched_for = whole.is_empty();
+        while !is_vouched_for {
             let piece = next()?.ok_or(Error::CopyBroken("the source stopped sending"))?;
             let range = piece.range();
             if range.start < open.end || range.end > whole.end {
@@ -156,7 +161,8 @@ impl Sink {
             }
             (open.end, open.bytes) =
                 (range.end, open.bytes.saturating_add(piece.data.len() as u64));
-            if open.bytes >= CHECKPOINT_BYTES || range.is_empty() || open.end == whole.end {
+            is_vouched_for = range.start == whole.end;
+            if range.is_empty() || (open.bytes >= CHECKPOINT_BYTES && open.end < whole.end) {
                 let fresh = Checkpoint { end: open.end, ..Checkpoint::default() };
                 if checkpoints.send(std::mem::replace(&mut open, fresh)).is_err() {
                     break;

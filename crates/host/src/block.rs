@@ -132,7 +132,12 @@ impl BlockDevice {
         claim(&self.path())
     }
 
-    /// Also for those who have it open.
+    pub fn is_read_only(&self) -> Result<bool> {
+        let path = sysfs(&self.name).join("ro");
+        Ok(step("read", &path, || fs::read_to_string(&path))?.trim() == "1")
+    }
+
+    /// Also for those who have it open, but not for a filesystem that is mounted from it.
     pub fn set_read_only(&self, is_read_only: bool) -> Result<()> {
         step("protect", &self.path(), || {
             sys::set_read_only(&File::open(self.path())?, is_read_only)

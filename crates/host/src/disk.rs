@@ -8,6 +8,7 @@ use std::time::Duration;
 use rustix::io::Errno;
 
 use crate::block::sysfs;
+use crate::loop_device::LoopDevice;
 use crate::program::Program;
 use crate::step::{step, unless};
 use crate::{BlockDevice, DeviceNumber, Result, files};
@@ -19,6 +20,7 @@ pub(crate) const BLKID: Program = Program {
     // 2 says that it found nothing, and 8 that it found several things.
     good_statuses: &[0, 2, 8],
     environment: &[],
+    outlives_container: false,
 };
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -92,7 +94,8 @@ impl Disk {
             is_physical: directory.join("device").exists(),
             is_remote: ["/rbd", "/nbd", "/drbd", "/session", "/rport-", "/nvme-fabrics/"]
                 .iter()
-                .any(|mark| place.contains(mark)),
+                .any(|mark| place.contains(mark))
+                || (place.contains("/nvme-subsystem/") && !is_on_pcie(&directory, is_partition)?),
             is_removable: read("removable")? == "1",
             is_read_only: read("ro")? == "1",
             is_logical_volume: read("dm/uuid")?.starts_with("LVM-"),
@@ -105,6 +108,44 @@ impl Disk {
     pub fn path(&self) -> PathBuf {
         Path::new("/dev").join(&self.name)
     }
+}
+
+/// Whether all paths to an NVMe namespace are local. With native multipath its `device` is the
+/// subsystem, and only the controllers in that know their transport.
+fn is_on_pcie(directory: &Path, is_partition: bool) -> Result<bool> {
+    let subsystem = directory.join(if is_partition { "../device" } else { "device" });
+    let mut transports = Vec::new();
+    for entry in files::list(&subsystem)?.unwrap_or_default() {
+        if entry.strip_prefix("nvme").is_some_and(|number| number.parse::<u32>().is_ok()) {
+            transports.push(attribute(&subsystem.join(entry), "transport")?);
+        }
+    }
+    Ok(!transports.is_empty() && transports.iter().all(|transport| transport == "pcie"))
+}
+
+/// The partitions, mappings and loop devices that rest on `base`, however indirectly. Each comes
+/// after the device that it rests on.
+pub fn resting_on(base: &BlockDevice) -> Result<Vec<BlockDevice>> {
+    let (loop_devices, mut found) = (LoopDevice::all()?, Vec::new());
+    let mut to_visit = vec![base.clone()];
+    while let Some(lower) = to_visit.pop() {
+        let Some(Disk { partitions, holders, .. }) = Disk::named(&lower.name)? else { continue };
+        let on_it = loop_devices.iter().filter(|one| one.backing_device == Some(lower.number));
+        for name in partitions.iter().chain(&holders).chain(on_it.map(|one| &one.device.name)) {
+            let upper = device(name)?;
+            if !found.contains(&upper) {
+                found.push(upper.clone());
+                to_visit.push(upper);
+            }
+        }
+    }
+    Ok(found)
+}
+
+/// Device-mapper's name for the device, if it is a logical volume.
+pub fn logical_volume_name(device: &BlockDevice) -> Result<Option<String>> {
+    let read = |file| attribute(&sysfs(&device.name), file);
+    read("dm/uuid")?.starts_with("LVM-").then(|| read("dm/name")).transpose()
 }
 
 /// Finds a device by the kernel's name, and makes its file if need be.

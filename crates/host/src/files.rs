@@ -41,6 +41,7 @@ pub struct Usage {
     pub available_bytes: u64,
     pub total_inodes: u64,
     pub available_inodes: u64,
+    pub is_read_only: bool,
 }
 
 /// Reads a file, and refuses one of more than `limit` bytes.
@@ -121,6 +122,20 @@ pub fn make_empty_file(path: &Path) -> Result<()> {
     step("make the file", path, || private_file().create_new(true).open(path).map(drop))
 }
 
+/// Makes a file whose existence is all that matters. An earlier attempt may have made it already.
+pub fn make_mark(path: &Path) -> Result<()> {
+    step("make the file", path, || private_file().create(true).open(path).map(drop))
+}
+
+/// As [`remove_file`], for a file that is seldom there. Removing even a missing file fails on a
+/// read-only filesystem, and waits on a frozen one.
+pub fn remove_if_present(path: &Path) -> Result<()> {
+    step("remove", path, || match unless(&[Errno::NOENT], fs::symlink_metadata(path))? {
+        Some(_) => unless(&[Errno::NOENT], fs::remove_file(path)).map(drop),
+        None => Ok(()),
+    })
+}
+
 pub fn remove_file(path: &Path) -> Result<()> {
     step("remove", path, || unless(&[Errno::NOENT], fs::remove_file(path)).map(drop))
 }
@@ -191,6 +206,7 @@ pub fn usage(path: &Path) -> Result<Usage> {
         available_bytes: bytes(stats.f_bavail),
         total_inodes: stats.f_files,
         available_inodes: stats.f_ffree,
+        is_read_only: stats.f_flag.contains(rustix::fs::StatVfsMountFlags::RDONLY),
     })
 }
 

@@ -13,6 +13,7 @@ use crate::step::{step, unless};
 use crate::{DeviceNumber, Result, sys};
 
 pub(crate) const BTRFS_MAGIC: u32 = 0x9123_683e;
+pub(crate) const XFS_MAGIC: u32 = 0x5846_5342;
 const EXT4_MAGIC: u32 = 0xef53;
 
 /// Tells one file from all others, whatever it is called and in whichever namespace.
@@ -133,18 +134,39 @@ pub fn is_surely_closed(path: &Path) -> Result<bool> {
 /// The smallest sector with which a loop device can do direct I/O on files beside this one.
 pub fn sector_bytes(sample_file: &Path) -> Result<u32> {
     step("find the sector size under", sample_file, || {
-        let stat = rustix::fs::statx(CWD, sample_file, AtFlags::empty(), StatxFlags::DIOALIGN)?;
-        let disk = DeviceNumber { major: stat.stx_dev_major, minor: stat.stx_dev_minor };
-        // Kernels before 6.1 do not tell, but the disk, or a partition's disk, does.
-        let of_disk = || {
-            ["queue", "../queue"].iter().find_map(|queue| {
-                let path = format!("/sys/dev/block/{disk}/{queue}/logical_block_size");
-                fs::read_to_string(path).ok()?.trim().parse().ok()
-            })
-        };
-        let alignment = Some(stat.stx_dio_offset_align).filter(|bytes| *bytes > 0).or_else(of_disk);
-        Ok(if alignment.is_some_and(|bytes| bytes <= 512) { 512 } else { 4096 })
+        Ok(if direct_io_alignment(sample_file)?.is_some_and(|bytes| bytes <= 512) {
+            512
+        } else {
+            4096
+        })
     })
+}
+
+/// Whether a loop device with sectors of this size can do direct I/O on the file.
+pub fn allows_direct_io(file: &Path, sector_bytes: u32) -> Result<bool> {
+    step("find the sector size under", file, || suits_direct_io(file, sector_bytes))
+}
+
+pub(crate) fn suits_direct_io(file: &Path, sector_bytes: u32) -> io::Result<bool> {
+    Ok(direct_io_alignment(file)?.is_none_or(|bytes| bytes <= sector_bytes))
+}
+
+fn direct_io_alignment(file: &Path) -> io::Result<Option<u32>> {
+    let stat = rustix::fs::statx(CWD, file, AtFlags::empty(), StatxFlags::DIOALIGN)?;
+    let disk = DeviceNumber { major: stat.stx_dev_major, minor: stat.stx_dev_minor };
+    // Kernels before 6.1 do not tell, but the disk, or a partition's disk, does.
+    let of_disk = || {
+        ["queue", "../queue"].iter().find_map(|queue| {
+            let path = format!("/sys/dev/block/{disk}/{queue}/logical_block_size");
+            fs::read_to_string(path).ok()?.trim().parse().ok()
+        })
+    };
+    Ok(Some(stat.stx_dio_offset_align).filter(|bytes| *bytes > 0).or_else(of_disk))
+}
+
+/// Whether a file there takes direct I/O only in whole blocks once it has shared any, as on XFS.
+pub fn sharing_coarsens_direct_io(directory: &Path) -> Result<bool> {
+    Ok(step("measure the filesystem at", directory, || magic(directory))? == Some(XFS_MAGIC))
 }
 
 /// The limit on a file's length in this directory, where it is low enough to matter.

@@ -6,6 +6,7 @@
 mod block;
 pub mod bulk;
 pub mod cgroup;
+mod container;
 pub mod disk;
 mod error;
 #[cfg(feature = "fault-injection")]
@@ -24,6 +25,7 @@ mod program;
 pub mod reflink;
 pub mod requirements;
 pub mod socket;
+pub mod stall;
 mod step;
 mod sys;
 
@@ -37,6 +39,25 @@ pub fn is_root() -> bool {
 
 pub fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+/// Lets this process open as many files as its hard limit allows.
+pub fn raise_descriptor_limit() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    // Some programs close every possible descriptor when they start, and children inherit this.
+    const ENOUGH: u64 = 1 << 16;
+    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
+    let wanted = maximum.map_or(ENOUGH, |hard| hard.min(ENOUGH));
+    if current.is_some_and(|soft| soft < wanted)
+        && let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), maximum })
+    {
+        tracing::warn!(%error, "the limit on open files stays as it is");
+    }
+}
+
+/// The time since the kernel started. It is the same in every process, and never jumps.
+pub fn uptime() -> std::time::Duration {
+    sys::uptime()
 }
 
 /// Differs after each start of the kernel.

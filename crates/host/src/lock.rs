@@ -5,6 +5,7 @@ use std::io;
 use std::path::Path;
 use std::time::Duration;
 
+use rustix::fs::{FlockOperation, flock};
 use rustix::io::Errno;
 
 use crate::files::private_file;
@@ -16,17 +17,43 @@ use crate::{Result, sys};
 pub struct Lock {
     file: File,
     byte: i64,
+    stand_in: Option<File>,
+}
+
+fn try_byte(file: &File, byte: i64, kind: std::ffi::c_int) -> io::Result<Option<()>> {
+    unless(&[Errno::AGAIN, Errno::ACCESS], sys::lock_byte(file, byte, kind))
 }
 
 impl Lock {
     /// `None` if another holder outlasts `patience`.
     pub fn acquire(path: &Path, byte: i64, patience: Duration) -> Result<Option<Self>> {
         step("lock", path, || {
-            let file = private_file().create(true).open(path)?;
+            // Asking to create a file waits on a frozen filesystem, even if the file exists.
+            let existing = unless(&[Errno::NOENT], private_file().open(path))?;
+            let file = existing.map_or_else(|| private_file().create(true).open(path), Ok)?;
+            let held = poll(patience, || try_byte(&file, byte, libc::F_WRLCK))?;
+            Ok(held.map(|()| Self { file, byte, stand_in: None }))
+        })
+    }
+
+    /// As [`Self::acquire`], on a read-only filesystem. There the byte can only be shared, which
+    /// keeps out those who see the filesystem writable. A lock on the whole of `stand_in`, if that
+    /// exists, keeps out the rest.
+    pub fn acquire_read_only(
+        path: &Path,
+        byte: i64,
+        stand_in: &Path,
+        patience: Duration,
+    ) -> Result<Option<Self>> {
+        step("lock", path, || {
+            let (file, stand_in) =
+                (File::open(path)?, unless(&[Errno::NOENT], File::open(stand_in))?);
+            let exclusive = FlockOperation::NonBlockingLockExclusive;
             let held = poll(patience, || {
-                unless(&[Errno::AGAIN, Errno::ACCESS], sys::lock_byte(&file, byte, true))
+                let whole = stand_in.as_ref().map_or(Ok(()), |file| flock(file, exclusive));
+                Ok(unless(&[Errno::AGAIN], whole)?.and(try_byte(&file, byte, libc::F_RDLCK)?))
             })?;
-            Ok(held.map(|()| Self { file, byte }))
+            Ok(held.map(|()| Self { file, byte, stand_in }))
         })
     }
 
@@ -39,7 +66,8 @@ impl Lock {
 impl Drop for Lock {
     fn drop(&mut self) {
         // Closing would do too, but late if another thread is just starting a program.
-        let _ = sys::lock_byte(&self.file, self.byte, false);
+        let _ = sys::lock_byte(&self.file, self.byte, libc::F_UNLCK);
+        let _ = self.stand_in.as_ref().map(|file| flock(file, FlockOperation::Unlock));
     }
 }
 
@@ -56,5 +84,18 @@ mod tests {
         assert!(take(8).is_some());
         drop(first);
         assert!(take(7).is_some());
+    }
+
+    #[test]
+    fn a_read_only_holder_keeps_out_both_kinds_of_holder() {
+        let directory = tempfile::tempdir().unwrap();
+        let (path, now) = (directory.path().join("l"), Duration::ZERO);
+        let write = || Lock::acquire(&path, 7, now).unwrap();
+        let read = || Lock::acquire_read_only(&path, 7, directory.path(), now).unwrap();
+        let writer = write().unwrap();
+        assert!(read().is_none());
+        drop(writer);
+        let _reader = read().unwrap();
+        assert!(read().is_none() && write().is_none());
     }
 }

@@ -6,10 +6,13 @@ use std::time::Duration;
 use crate::program::Program;
 use crate::{BlockDevice, HostError, Lock, Result};
 
+/// For commands that change something. They suspend devices for an instant, and must not be killed
+/// then. Activating a thin pool runs `thin_check`, which can take many minutes.
 pub(crate) const LVM: Program = Program {
     name: "lvm",
     package: "lvm2",
-    time_limit: Duration::from_secs(120),
+    time_limit: Duration::from_hours(24),
+    outlives_container: true,
     good_statuses: &[0],
     environment: &[
         // The host's settings are not read, and nothing is written beside them.
@@ -20,10 +23,15 @@ pub(crate) const LVM: Program = Program {
     ],
 };
 
+const REPORTING: Program =
+    Program { time_limit: Duration::from_secs(120), outlives_container: false, ..LVM };
+
+/// Debian builds LVM without the option that clears a thin pool's mark after a good check.
 const SETTINGS: &str = "\
     devices { obtain_device_list_from_udev=0 external_device_info_source=\"none\" hints=\"none\" } \
     activation { udev_sync=0 udev_rules=0 monitoring=0 activation_mode=\"complete\" } \
-    global { use_lvmpolld=0 notify_dbus=0 } \
+    global { use_lvmpolld=0 notify_dbus=0 \
+        thin_check_options=[\"-q\",\"--clear-needs-check-flag\"] } \
     backup { backup=0 archive=0 }";
 
 /// Runs one command, which sees no device but `disks`, and gives its standard output. A question
@@ -39,7 +47,8 @@ pub fn run(
     let paths = paths.join(",");
     let words = [command, "--config", SETTINGS, "--devices", &paths];
     let words: Vec<&OsStr> = words.iter().chain(arguments).map(AsRef::as_ref).collect();
-    let mut outcome = LVM.ask(&words, Some(lock));
+    let program = if command == "fullreport" { REPORTING } else { LVM };
+    let mut outcome = program.ask(&words, Some(lock));
     if let Err(HostError::ProgramFailed { output, .. }) = &mut outcome {
         *output = output.replace("WARNING: Metadata changes will NOT be backed up ", "");
     }

@@ -6,7 +6,7 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use linux_raw_sys::general as abi;
@@ -65,6 +65,8 @@ impl DetachedMount {
         options: &[FilesystemOption],
     ) -> Result<Self> {
         let source = device.path();
+        // Copies of a volume share its UUID, and XFS would mount only one of them on a node.
+        let always = if filesystem == Filesystem::Xfs { &["nouuid"][..] } else { &[] };
         let context = step("prepare to mount", &source, || {
             let context = rustix::mount::fsopen(filesystem.name(), FsOpenFlags::FSOPEN_CLOEXEC)
                 .map_err(|errno| match errno {
@@ -74,6 +76,7 @@ impl DetachedMount {
                     errno => errno.into(),
                 })?;
             rustix::mount::fsconfig_set_string(&context, "source", &source)?;
+            always.iter().try_for_each(|key| rustix::mount::fsconfig_set_flag(&context, *key))?;
             Ok(context)
         })?;
         let refused = |option: String, errno: Errno| HostError::MountOptionRefused {
@@ -89,24 +92,43 @@ impl DetachedMount {
             .map_err(|errno| refused(key.clone(), errno))?;
         }
         // Some options are judged only together, or only against the disk.
-        let suspect = if options.is_empty() { &[][..] } else { &[Errno::INVAL] };
+        let (needed, suspects): (Vec<_>, Vec<_>) =
+            options.iter().cloned().partition(|option| matches!(&*option.key, "ro" | "norecovery"));
+        let suspect = if suspects.is_empty() { &[][..] } else { &[Errno::INVAL] };
         let handle = step("mount", &source, || {
             let created = unless(suspect, rustix::mount::fsconfig_create(&context))?;
             let flags = FsMountFlags::FSMOUNT_CLOEXEC;
             let mount = |()| rustix::mount::fsmount(&context, flags, MountAttrFlags::empty());
             Ok(created.map(mount).transpose()?)
         })?;
-        let keys = || options.iter().map(|option| &option.key[..]).collect::<Vec<_>>().join(",");
-        Ok(Self { handle: handle.ok_or_else(|| refused(keys(), Errno::INVAL))?, source })
+        if let Some(handle) = handle {
+            return Ok(Self { handle, source });
+        }
+        // A damaged filesystem gives the same error, but also without the options.
+        Self::of_device(device, filesystem, &needed)?;
+        let keys: Vec<_> = suspects.iter().map(|option| &*option.key).collect();
+        Err(refused(keys.join(","), Errno::INVAL))
     }
 
     /// A bind of `source`, without the mounts beneath it.
     pub fn bind(source: &Path) -> Result<Self> {
-        let flags = OpenTreeFlags::OPEN_TREE_CLONE
-            | OpenTreeFlags::OPEN_TREE_CLOEXEC
-            | OpenTreeFlags::AT_SYMLINK_NOFOLLOW;
-        let handle = step("bind", source, || Ok(rustix::mount::open_tree(CWD, source, flags)?))?;
+        let handle = step("bind", source, || clone_mount(source))?;
         Ok(Self { handle, source: source.to_owned() })
+    }
+
+    /// As [`Self::bind`], in the mount namespace of another process.
+    pub fn bind_for(pid: u32, source: &Path) -> Result<Self> {
+        let handle = step("bind", source, || in_namespace_of(pid, || clone_mount(source)))?;
+        Ok(Self { handle, source: source.to_owned() })
+    }
+
+    pub(crate) fn source(&self) -> &Path {
+        &self.source
+    }
+
+    /// A path by which another process can reach this mount.
+    pub(crate) fn link(&self) -> PathBuf {
+        format!("/proc/{}/fd/{}", std::process::id(), self.handle.as_raw_fd()).into()
     }
 
     /// The device whose filesystem, or whose file, this mount really shows.
@@ -168,6 +190,20 @@ impl DetachedMount {
     }
 }
 
+fn clone_mount(source: &Path) -> io::Result<OwnedFd> {
+    let flags = OpenTreeFlags::OPEN_TREE_CLONE
+        | OpenTreeFlags::OPEN_TREE_CLOEXEC
+        | OpenTreeFlags::AT_SYMLINK_NOFOLLOW;
+    Ok(rustix::mount::open_tree(CWD, source, flags)?)
+}
+
+fn in_namespace_of<T: Send>(
+    pid: u32,
+    work: impl FnOnce() -> io::Result<T> + Send,
+) -> io::Result<T> {
+    sys::in_mount_namespace(&File::open(format!("/proc/{pid}/ns/mnt"))?, work)
+}
+
 /// What the kernel logged about a failed mount, without the severity mark.
 fn complaint(context: &OwnedFd) -> Option<String> {
     let mut buffer = [0; 512];
@@ -189,9 +225,17 @@ pub fn unmount(path: &Path) -> Result<Unmounted> {
 
 /// As [`unmount`], in the mount namespace of another process.
 pub fn unmount_for(pid: u32, path: &Path) -> Result<Unmounted> {
+    step("unmount", path, || in_namespace_of(pid, || unmount_patiently(path)))
+}
+
+/// As [`unmount_for`], but only if the path leads to this device's filesystem there. It need not,
+/// since a process's mount table spells paths from its own root, and omits what covers a mount.
+pub fn unmount_copy_for(pid: u32, path: &Path, device: DeviceNumber) -> Result<Unmounted> {
     step("unmount", path, || {
-        let namespace = File::open(format!("/proc/{pid}/ns/mnt"))?;
-        sys::in_mount_namespace(&namespace, || unmount_patiently(path))
+        in_namespace_of(pid, || {
+            let is_the_copy = rustix::fs::lstat(path)?.st_dev == device.raw();
+            if is_the_copy { unmount_patiently(path) } else { Ok(Unmounted::Busy) }
+        })
     })
 }
 

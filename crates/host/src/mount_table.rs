@@ -179,6 +179,13 @@ impl MountTable {
         self.route(path).into_iter().filter(|mount| mount.path == path).collect()
     }
 
+    /// Where a mount is attached: the filesystem beneath it, and the directory within that. A mount
+    /// and its copies in other namespaces have this in common, whatever their paths are.
+    pub fn mount_point_of(&self, mount: &Mount) -> Option<(DeviceNumber, PathBuf)> {
+        let parent = self.by_id(mount.parent)?;
+        Some((parent.device, parent.root.join(mount.path.strip_prefix(&parent.path).ok()?)))
+    }
+
     pub fn children(&self, parent: &Mount) -> impl Iterator<Item = &Mount> {
         let id = parent.id;
         self.iter().filter(move |mount| mount.parent == id && mount.id != id)

@@ -59,10 +59,29 @@ pub fn all() -> Result<Vec<u32>> {
     Ok(names.iter().filter_map(|name| name.parse().ok()).collect())
 }
 
-/// As `/proc/PID/cgroup` lists them.
-pub fn cgroups_of(pid: u32) -> String {
-    String::from_utf8_lossy(&fs::read(directory(pid).join("cgroup")).unwrap_or_default())
-        .into_owned()
+/// The UID of the Kubernetes Pod that the process belongs to.
+pub fn pod_of(pid: u32) -> Option<String> {
+    pod_in(&String::from_utf8_lossy(&fs::read(directory(pid).join("cgroup")).ok()?))
+}
+
+/// Kubelet names a Pod's cgroup after its UID, in a spelling that depends on the cgroup driver.
+fn pod_in(cgroups: &str) -> Option<String> {
+    cgroups.rsplit(['/', '\n']).find_map(|part| {
+        let (_, uid) = part.trim_end_matches(".slice").rsplit_once("pod")?;
+        let uid = uid.split([':', '.']).next()?.replace('_', "-");
+        let is_uid =
+            uid.len() >= 32 && uid.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'-');
+        is_uid.then_some(uid)
+    })
+}
+
+/// The Pod's `NAMESPACE/NAME`, from the directory that kubelet keeps its logs in.
+pub fn pod_name(uid: &str) -> Option<String> {
+    fs::read_dir("/proc/1/root/var/log/pods").ok()?.flatten().find_map(|entry| {
+        let name = entry.file_name();
+        let (namespace, rest) = name.to_str()?.split_once('_')?;
+        Some(format!("{namespace}/{}", rest.strip_suffix(uid)?.strip_suffix('_')?))
+    })
 }
 
 /// Every mount namespace that has a process which we can see, ours first.
@@ -136,4 +155,23 @@ fn opened_by<'a>(pid: u32, mounts: &Index<'a>) -> Vec<Opened<'a>> {
         })
     });
     stood_in.chain(files).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pod_is_found_under_either_cgroup_driver() {
+        let uid = "0f8fad5b-d9cb-469f-a165-70867728950e";
+        let slice = format!("kubepods-burstable-pod{}.slice", uid.replace('-', "_"));
+        for cgroups in [
+            format!("3:cpu:/kubepods/pod{uid}/abc\n0::/\n"),
+            format!("0::/../../kubepods-burstable.slice/{slice}/cri-containerd-abc.scope\n"),
+            format!("0::/system.slice/containerd.service/{slice}:cri-containerd:abc\n"),
+        ] {
+            assert_eq!(pod_in(&cgroups).as_deref(), Some(uid), "{cgroups}");
+        }
+        assert_eq!(pod_in("0::/kubepods.slice/podman.service\n"), None);
+    }
 }

@@ -12,7 +12,7 @@ use std::time::Duration;
 use rustix::fs::MemfdFlags;
 
 use crate::step::{poll, step};
-use crate::{HostError, Lock, Result};
+use crate::{HostError, Lock, Result, container};
 
 /// `mkfs` and `fsck` can each take hundreds of megabytes.
 const MOST_AT_ONCE: usize = 4;
@@ -28,6 +28,8 @@ pub(crate) struct Program<'a> {
     pub time_limit: Duration,
     pub good_statuses: &'static [i32],
     pub environment: &'a [(&'a str, &'a str)],
+    /// Whether it runs outside this container's cgroup, so that it finishes if that is killed.
+    pub outlives_container: bool,
 }
 
 impl Program<'_> {
@@ -88,9 +90,13 @@ impl Program<'_> {
             .stdout(printed.try_clone()?)
             .stderr(complaints.try_clone()?)
             .spawn()?;
+        if self.outlives_container {
+            container::move_out(child.id());
+        }
         let Some(status) = poll(self.time_limit, || child.try_wait())? else {
             child.kill()?;
-            child.wait()?;
+            // A program that waits for a hung disk dies only when the disk answers.
+            std::thread::Builder::new().spawn(move || child.wait())?;
             return Ok(None);
         };
         let text = |mut stream: File| -> io::Result<String> {
@@ -140,6 +146,7 @@ mod tests {
             time_limit,
             good_statuses: &[0],
             environment: &[],
+            outlives_container: false,
         };
         shell.run(&["-c", script], directory.path(), &lock.unwrap().unwrap())
     }

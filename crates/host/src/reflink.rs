@@ -8,7 +8,7 @@ use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 
 use crate::files::private_file;
-use crate::image::{BTRFS_MAGIC, magic};
+use crate::image::{BTRFS_MAGIC, XFS_MAGIC, magic};
 use crate::step::{step, unless};
 use crate::{Result, sys};
 
@@ -27,14 +27,44 @@ pub fn is_supported_in(directory: &Path) -> Result<bool> {
         };
         let attempt = || rustix::fs::ioctl_ficlone(nameless()?, nameless()?);
         let tried = unless(
-            &[Errno::OPNOTSUPP, Errno::ISDIR, Errno::INVAL, Errno::NOTTY, Errno::XDEV],
+            &[Errno::OPNOTSUPP, Errno::ISDIR, Errno::INVAL, Errno::NOTTY, Errno::XDEV, Errno::ROFS],
             attempt(),
         )?;
         Ok(tried.is_some())
     })
 }
 
-/// Makes the empty file `copy` show what `source` holds at this instant. It does not sync.
+/// Does most of the work of [`share`] beforehand, for a source that is being written.
+///
+/// A reflink blocks the source's I/O for a time that grows with its extents. XFS passes quickly
+/// over those that the two files share already, so this shares them a few at a time, and the
+/// writer gets its turn in between. The copy is of no one instant until [`share`] has followed.
+pub fn share_ahead(source: &Path, copy: &Path) -> Result<()> {
+    /// The second pass takes up what was written during the slow first one.
+    const PASSES: usize = 2;
+    step("prepare to reflink", source, || {
+        if magic(source)? != Some(XFS_MAGIC) {
+            return Ok(());
+        }
+        let (source, copy) = (File::open(source)?, private_file().open(copy)?);
+        let length = source.metadata()?.len();
+        for _ in 0..PASSES {
+            let mut offset = 0;
+            while let Some(last) = sys::file_extents(&source, offset)?.pop()
+                && let end = last.offset.saturating_add(last.length)
+                && last.flags & IS_LAST == 0
+                && (offset < end && end <= length)
+            {
+                sys::share_range(&source, &copy, offset, end.saturating_sub(offset))?;
+                offset = end;
+            }
+        }
+        Ok(())
+    })
+}
+
+/// Makes `copy`, which is no longer than `source`, show what that holds at this instant. It does
+/// not sync.
 pub fn share(source: &Path, copy: &Path) -> Result<()> {
     step("reflink", source, || {
         Ok(rustix::fs::ioctl_ficlone(private_file().open(copy)?, File::open(source)?)?)

@@ -6,6 +6,8 @@ use crate::filesystem::{ext4, xfs};
 use crate::{HostError, Result, cgroup, files, lvm};
 
 const OLDEST_KERNEL: (u32, u32) = (5, 14);
+/// Before it, a loop device passes discards on even when `discard_max_bytes` is 0.
+const FIRST_TO_STOP_DISCARDS: (u32, u32) = (5, 19);
 
 pub fn missing_programs(with_lvm: bool) -> Vec<(&'static str, HostError)> {
     let always = [&ext4::MKFS, &ext4::FSCK, &ext4::RESIZE, &xfs::MKFS, &crate::disk::BLKID];
@@ -14,16 +16,12 @@ pub fn missing_programs(with_lvm: bool) -> Vec<(&'static str, HostError)> {
 }
 
 /// Each with its cause and its fix.
-pub fn missing_features(io_cgroup: Option<&Path>) -> Result<Vec<(&'static str, String)>> {
-    let mut missing = Vec::new();
+pub fn missing_features(
+    io_cgroup: Option<&Path>,
+    has_file_pools: bool,
+) -> Result<Vec<(&'static str, String)>> {
     let release = rustix::system::uname().release().to_string_lossy().into_owned();
-    let mut numbers = release.split(['.', '-']).map_while(|number| number.parse().ok());
-    if numbers.next().zip(numbers.next()).is_some_and(|version| version < OLDEST_KERNEL) {
-        missing.push((
-            "mount_setattr",
-            format!("Linux {release} cannot set the flags of a detached mount; use 5.14 or later"),
-        ));
-    }
+    let mut missing = missing_in_release(&release, has_file_pools);
     if files::kind("/dev/loop-control".as_ref())?.is_none() {
         missing.push((
             "loop",
@@ -41,4 +39,42 @@ pub fn missing_features(io_cgroup: Option<&Path>) -> Result<Vec<(&'static str, S
         ));
     }
     Ok(missing)
+}
+
+fn missing_in_release(release: &str, has_file_pools: bool) -> Vec<(&'static str, String)> {
+    let mut numbers = release.split(['.', '-']).map_while(|number| number.parse().ok());
+    let Some(version) = numbers.next().zip(numbers.next()) else { return Vec::new() };
+    let mut missing = Vec::new();
+    if version < OLDEST_KERNEL {
+        missing.push((
+            "mount_setattr",
+            format!("Linux {release} cannot set the flags of a detached mount; use 5.14 or later"),
+        ));
+    }
+    if version < FIRST_TO_STOP_DISCARDS && has_file_pools {
+        missing.push((
+            "discard_max_bytes",
+            format!(
+                "on Linux {release}, a trim takes the reserved space from a thick volume in a file \
+                 pool, until the agent reserves it again; use 5.19 or later or an LVM pool, or \
+                 run no fstrim on volumes"
+            ),
+        ));
+    }
+    missing
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_kernel_that_cannot_stop_discards_is_named_only_where_there_are_file_pools() {
+        let missing = |release, has_file_pools| -> Vec<_> {
+            missing_in_release(release, has_file_pools).iter().map(|(name, _)| *name).collect()
+        };
+        assert_eq!(missing("5.15.0-91-generic", true), ["discard_max_bytes"]);
+        assert_eq!(missing("5.10.0", false), ["mount_setattr"]);
+        assert!(missing("5.15.0", false).is_empty() && missing("5.19.0", true).is_empty());
+    }
 }

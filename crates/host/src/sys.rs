@@ -1,11 +1,14 @@
 //! The calls that rustix has no safe form of. All of Holdfast's `unsafe` is here.
 #![allow(unsafe_code)]
 
+pub(crate) mod helpers;
+
 use std::ffi::{c_int, c_long, c_ulong};
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::path::Path;
+use std::time::Duration;
 
 use linux_raw_sys::general::{F_SETSIG, mount_attr};
 use linux_raw_sys::ioctl::{BLKDISCARD, BLKRASET, BLKROSET, EXT4_IOC_RESIZE_FS, FIFREEZE, FITHAW};
@@ -272,31 +275,67 @@ pub(crate) fn in_mount_namespace<T: Send>(
     })
 }
 
+pub(crate) fn in_cgroup_namespace<T: Send>(
+    namespace: &File,
+    work: impl FnOnce() -> io::Result<T> + Send,
+) -> io::Result<T> {
+    on_own_thread(|| {
+        let kind = Some(LinkNameSpaceType::ControlGroup);
+        rustix::thread::move_into_link_name_space(namespace.as_fd(), kind)?;
+        work()
+    })
+}
+
+fn block_signals() {
+    let mut all = std::mem::MaybeUninit::uninit();
+    // SAFETY: the first call fills the set that the second reads; both are valid requests.
+    unsafe {
+        libc::sigfillset(all.as_mut_ptr());
+        libc::pthread_sigmask(libc::SIG_BLOCK, all.as_ptr(), std::ptr::null_mut());
+    }
+}
+
+/// Gives this thread a descriptor table of its own, with only the standard streams.
+///
+/// # Safety
+/// From now on no descriptor may pass between this thread and another.
+unsafe fn unshare_descriptors() -> io::Result<()> {
+    // A signal's handler would write to a descriptor that this thread no longer has.
+    block_signals();
+    // SAFETY: this closes nothing for other threads; the caller vouches for the rest.
+    checked(unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_UNSHARE) })
+}
+
 /// Runs `work` with a descriptor table that no child process can inherit.
 pub(crate) fn with_own_descriptors(
     path: &Path,
     work: fn(&Path) -> io::Result<Option<()>>,
 ) -> io::Result<Option<()>> {
-    on_own_thread(|| {
-        // A signal's handler would write to a descriptor that this thread no longer has.
-        let mut all = std::mem::MaybeUninit::uninit();
-        // SAFETY: the first call fills the set that the second reads; both are valid requests.
-        unsafe {
-            libc::sigfillset(all.as_mut_ptr());
-            libc::pthread_sigmask(libc::SIG_BLOCK, all.as_ptr(), std::ptr::null_mut());
-        }
-        // SAFETY: this gives the thread a table with only the standard streams, and closes
-        // nothing for other threads. No descriptor can pass in or out through `work`'s type.
-        checked(unsafe {
-            libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_UNSHARE)
-        })?;
-        work(path)
-    })
+    // SAFETY: no descriptor can pass in or out through `work`'s type.
+    on_own_thread(|| unsafe { unshare_descriptors() }.and_then(|()| work(path)))
 }
 
-/// Takes or drops an open file description lock, without waiting.
-pub(crate) fn lock_byte(file: &File, byte: i64, held: bool) -> io::Result<()> {
-    let kind = if held { libc::F_WRLCK } else { libc::F_UNLCK };
+pub(crate) fn uptime() -> Duration {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: this call writes one `timespec`, and cannot fail for this clock.
+    unsafe { libc::clock_gettime(libc::CLOCK_BOOTTIME, &raw mut time) };
+    Duration::new(time.tv_sec.unsigned_abs(), time.tv_nsec.try_into().unwrap_or(0))
+}
+
+/// Makes `copy` share the blocks that `source` has in this range.
+pub(crate) fn share_range(source: &File, copy: &File, offset: u64, length: u64) -> io::Result<()> {
+    let mut range = linux_raw_sys::general::file_clone_range {
+        src_fd: source.as_raw_fd().into(),
+        src_offset: offset,
+        src_length: length,
+        dest_offset: offset,
+    };
+    // SAFETY: this request reads one `file_clone_range`.
+    unsafe { exchange(copy, linux_raw_sys::ioctl::FICLONERANGE, &mut range) }
+}
+
+/// Takes or drops an open file description lock, without waiting. `kind` is one such as `F_WRLCK`.
+pub(crate) fn lock_byte(file: &File, byte: i64, kind: c_int) -> io::Result<()> {
     let lock = libc::flock {
         l_type: kind.try_into().map_err(io::Error::other)?,
         l_whence: 0,

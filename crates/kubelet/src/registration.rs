@@ -10,7 +10,7 @@ use holdfast_engine::Engine;
 use holdfast_host::{files, socket};
 use tokio::net::UnixListener;
 use tokio::sync::watch;
-use tokio_stream::wrappers::UnixListenerStream;
+use tonic::service::Routes;
 use tonic::{Request, Response, Status};
 
 use crate::pluginregistration::registration_server::{self, RegistrationServer};
@@ -81,13 +81,12 @@ impl Registration {
         let listener = UnixListener::from_std(socket::listen_privately(&self.socket)?)?;
         let _removal = RemoveOnDrop(&self.socket);
         let _earlier = self.state.send_replace(Err(NotRegistered::Waiting(self.socket.clone())));
-        let server = tonic::transport::Server::builder()
-            .add_service(RegistrationServer::new(self.clone()))
-            .serve_with_incoming(UnixListenerStream::new(listener));
+        let routes = Routes::new(RegistrationServer::new(self.clone()));
+        let server = holdfast_csi::serve_grpc(routes, listener, std::future::pending());
         tokio::pin!(server);
         loop {
             tokio::select! {
-                ended = &mut server => return Ok(ended?),
+                () = &mut server => return Ok(()),
                 () = tokio::time::sleep(LOOK_EVERY) => {}
             }
             if matches!(self.check(), Err(NotRegistered::Refused(_)))

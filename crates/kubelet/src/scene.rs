@@ -21,7 +21,7 @@ pub struct Pods {
 
 impl Pods {
     pub fn read() -> Result<Self> {
-        let in_pod = |pid| Some((pid, pod_in(&processes::cgroups_of(pid))?));
+        let in_pod = |pid| Some((pid, processes::pod_of(pid)?));
         let by_process: HashMap<_, _> = processes::all()?.into_iter().filter_map(in_pod).collect();
         Ok(Self { running: by_process.values().cloned().collect(), by_process })
     }
@@ -59,35 +59,5 @@ pub fn host_table() -> Result<MountTable> {
         View::Other(table) => Ok(table),
         View::Same if !is_in_a_pod => Ok(MountTable::read()?),
         View::Same | View::Hidden => Err(Error::Blind),
-    }
-}
-
-/// Kubelet names a Pod's cgroup `podUID` or, under systemd, `...-podUID.slice` with `_` for `-`.
-fn pod_in(cgroups: &str) -> Option<String> {
-    cgroups.rsplit(['/', '\n']).find_map(|part| {
-        let (_, uid) = part.trim_end_matches(".slice").rsplit_once("pod")?;
-        let uid = uid.split([':', '.']).next()?.replace('_', "-");
-        let is_uid =
-            uid.len() >= 32 && uid.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'-');
-        is_uid.then_some(uid)
-    })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_pod_is_found_under_either_cgroup_driver() {
-        let uid = "0f8fad5b-d9cb-469f-a165-70867728950e";
-        let slice = format!("kubepods-burstable-pod{}.slice", uid.replace('-', "_"));
-        for cgroups in [
-            format!("3:cpu:/kubepods/pod{uid}/abc\n0::/\n"),
-            format!("0::/../../kubepods-burstable.slice/{slice}/cri-containerd-abc.scope\n"),
-            format!("0::/system.slice/containerd.service/{slice}:cri-containerd:abc\n"),
-        ] {
-            assert_eq!(pod_in(&cgroups).as_deref(), Some(uid), "{cgroups}");
-        }
-        assert_eq!(pod_in("0::/kubepods.slice/podman.service\n"), None);
     }
 }

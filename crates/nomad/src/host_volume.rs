@@ -72,7 +72,7 @@ impl<'a> HostVolume<'a> {
     }
 
     fn find(&self) -> Result<Option<Record>> {
-        let status = match self.engine.resolve(&self.name, Prefer::Ready) {
+        let status = match self.engine.resolve_name(&self.name, Prefer::Ready) {
             Err(holdfast_engine::Error::NotFound(_)) => return Ok(None),
             id => self.engine.status(id?)?,
         };

@@ -3,7 +3,7 @@ use std::path::PathBuf;
 use holdfast_host::HostError;
 use uuid::Uuid;
 
-use crate::Provisioning;
+use crate::{Provisioning, Sickness, VolumeId};
 
 pub type Result<T> = std::result::Result<T, PoolError>;
 
@@ -11,6 +11,8 @@ pub type Result<T> = std::result::Result<T, PoolError>;
 pub enum PoolError {
     #[error(transparent)]
     Host(#[from] HostError),
+    #[error(transparent)]
+    Sick(#[from] Sickness),
     #[error(
         "{directory:?} held the pool {uuid} and no longer does, so its disk is probably not \
          mounted. Mount it; if the data is gone for good, run `holdfast pool forget {name}` \
@@ -45,6 +47,11 @@ pub enum PoolError {
          with `holdfast pool plan` why no disk is taken for it"
     )]
     NoSuchGroup(String),
+    #[error(
+        "the volume group {group} has the system ID {system_id:?}, which reserves it for one host's \
+         own LVM; if no other host uses it, run `vgchange --systemid '' {group}` on that host"
+    )]
+    ForeignGroup { group: String, system_id: String },
     #[error("{0}")]
     NotAssembled(String),
     #[error("several volume groups are named {name} ({}); give all but one another name with `vgrename`", .uuids.join(", "))]
@@ -58,9 +65,16 @@ pub enum PoolError {
     #[error("the disk {disk} of the volume group {group} is missing; attach it again")]
     DiskMissing { group: String, disk: String },
     #[error(
-        "the thin pool is nearly full or has stopped, and takes no new volumes; add a disk, or delete or trim volumes"
+        "the thin pool is nearly full, and takes no new volumes; add a disk, or delete or trim volumes"
     )]
     ThinPoolFull,
+    #[error(
+        "the thin pool has failed or is still being checked, and takes no new volumes; if that \
+         lasts, unmount its volumes and run `holdfast pool repair {0}`"
+    )]
+    ThinPoolStopped(String),
+    #[error("the thin volume {0} is active; unmount every thin volume of the pool first")]
+    ThinPoolInUse(VolumeId),
     #[error("LVM's report cannot be understood ({0}); use LVM 2.03.12 or later")]
     BadReport(String),
     #[error(transparent)]
@@ -76,6 +90,8 @@ pub enum PoolError {
 pub enum Unsuitable {
     #[error("only a thick volume of an LVM pool can be cut")]
     NoCuts,
+    #[error("the pool has no LVM thin pool, and only that can be repaired; name another pool")]
+    NoThinPool,
     #[error("stripes and stripeSize are only for LVM pools; remove them")]
     OnlyForLvm,
     #[error("thin volumes share the stripes of their thin pool; remove stripes and stripeSize")]
@@ -92,4 +108,11 @@ pub enum Unsuitable {
         "the pool's disks have another sector size than this block volume; use a node with the same"
     )]
     OtherSectors,
+}
+
+impl PoolError {
+    /// Whether the pool is frozen or hung.
+    pub fn blocks_writes(&self) -> bool {
+        matches!(self, Self::Sick(sickness) if sickness.blocks_writes())
+    }
 }

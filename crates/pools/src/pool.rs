@@ -6,7 +6,7 @@ use holdfast_host::BlockDevice;
 use holdfast_host::filesystem::Target;
 use uuid::Uuid;
 
-use crate::{PoolSpec, Records, Result, VolumeId};
+use crate::{NameKey, PoolSpec, Records, Result, VolumeId};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Provisioning {
@@ -93,12 +93,22 @@ pub trait Pool: Send + Sync {
     /// freely. Fails for a shape that this kind of pool never has.
     fn size_steps(&self, shape: Shape) -> Result<(u64, u64)>;
     /// The sector size for a new volume. It must keep that size for life.
-    fn sector_bytes(&self) -> Result<u32>;
+    fn sector_bytes(&self, has_filesystem: bool) -> Result<u32>;
 
     /// `None` if the volume has no storage here.
     fn storage(&self, id: VolumeId) -> Result<Option<Storage>>;
-    /// Every volume that has storage here.
-    fn stored_ids(&self) -> Result<Vec<VolumeId>>;
+    /// Every volume that has storage here or, given a key, only those with that key.
+    fn stored_ids(&self, key: Option<NameKey>) -> Result<Vec<VolumeId>>;
+    /// Whether a thick volume shares blocks that there may be no room to overwrite.
+    fn lacks_room_to_overwrite(&self, _: VolumeId, _: &Storage) -> Result<bool> {
+        Ok(false)
+    }
+    /// Whether the volume's I/O passes the host's page cache by, or will once it is active.
+    fn has_direct_io(&self, _: VolumeId, _sector_bytes: u32) -> Result<bool> {
+        Ok(true)
+    }
+    /// Tells a person where the volume's bytes are, for a tool such as `e2fsck`.
+    fn describe_storage(&self, id: VolumeId) -> Result<String>;
     /// Whether anything has been written to it since it was allocated or erased.
     fn holds_data(&self, id: VolumeId) -> Result<bool>;
 
@@ -166,6 +176,10 @@ pub trait Pool: Send + Sync {
     /// Does what must not wait, such as extending a thin pool. It is cheap when nothing is due.
     fn tend(&self) -> Result<()> {
         Ok(())
+    }
+    /// Rebuilds a thin pool's metadata. None of its volumes may be active.
+    fn repair(&self) -> Result<()> {
+        Err(crate::Unsuitable::NoThinPool.into())
     }
     /// Zeroes the space of deleted volumes for about so long, and tells whether some is now free.
     fn wipe(&self, _: Duration) -> Result<bool> {

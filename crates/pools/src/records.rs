@@ -3,16 +3,16 @@
 //! `records/KEY/ID.json` is a volume's record, and `ID.mounts` its notes on mounts.
 
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 use std::time::Duration;
 
+use holdfast_host::Lock;
 use holdfast_host::files::{self, Lasting};
-use holdfast_host::{Lock, image};
 
-use crate::{NameKey, PoolError, Result, VolumeId, devices};
+use crate::sickness::FRESH;
+use crate::{NameKey, NodeFile, NodeFiles, PoolError, Result, Sickness, VolumeId, devices, spare};
 
 const MOST_DOCUMENT_BYTES: u64 = 1 << 20;
-const SPARE_BYTES: u64 = 4 << 20;
-const SPARE_STEP_BYTES: u64 = 32 << 10;
 
 pub(crate) const RECORDS_DIRECTORY: &str = "records";
 const FROZEN_DIRECTORY: &str = "frozen";
@@ -54,11 +54,36 @@ impl Document {
 #[derive(Debug)]
 pub struct Records {
     root: PathBuf,
+    node_files: NodeFiles,
+    /// A pool is opened anew for each call, so this lasts for one call.
+    sickness: OnceLock<Option<Sickness>>,
 }
 
 impl Records {
-    pub(crate) fn under(root: &Path) -> Self {
-        Self { root: root.to_owned() }
+    pub(crate) fn new(root: &Path, node_files: NodeFiles) -> Self {
+        Self { root: root.to_owned(), node_files, sickness: OnceLock::new() }
+    }
+
+    pub fn node_files(&self) -> &NodeFiles {
+        &self.node_files
+    }
+
+    /// What is wrong with the filesystem that the records are on. It never hangs.
+    pub fn sickness(&self) -> Result<Option<&Sickness>> {
+        if let Some(known) = self.sickness.get() {
+            return Ok(known.as_ref());
+        }
+        let found = Sickness::of(&self.root)?;
+        Ok(self.sickness.get_or_init(|| found).as_ref())
+    }
+
+    pub fn is_read_only(&self) -> Result<bool> {
+        Ok(matches!(self.sickness()?, Some(Sickness::ReadOnly(_))))
+    }
+
+    /// Whether nobody can change the pool just now.
+    pub fn refuses_writes(&self) -> Result<bool> {
+        Ok(self.sickness()?.is_some_and(Sickness::refuses_writes))
     }
 
     fn directory(&self, key: NameKey) -> PathBuf {
@@ -69,9 +94,24 @@ impl Records {
         self.directory(id.key()).join(format!("{id}{}", document.suffix()))
     }
 
-    /// Locks every volume, present or future, whose name has this key.
+    /// Locks every volume, present or future, whose name has this key. Fails in a pool that is
+    /// frozen or hung, since the holder would then wait in the kernel, and keep the lock meanwhile.
     pub fn lock(&self, key: NameKey, patience: Duration) -> Result<Option<Lock>> {
-        Ok(Lock::acquire(&self.root.join(LOCK_FILE), key.lock_byte(), patience)?)
+        match Sickness::by_check(&self.root, FRESH).filter(Sickness::blocks_writes) {
+            Some(sickness) => Err(sickness.into()),
+            None => self.lock_to_read(key, patience),
+        }
+    }
+
+    /// The same lock, also in a frozen pool. Its holder asks for [`Self::sickness`] before a write.
+    pub fn lock_to_read(&self, key: NameKey, patience: Duration) -> Result<Option<Lock>> {
+        let (path, byte) = (self.root.join(LOCK_FILE), key.lock_byte());
+        match Lock::acquire(&path, byte, patience) {
+            Err(error) if error.is_read_only() => {
+                Ok(Lock::acquire_read_only(&path, byte, &self.directory(key), patience)?)
+            }
+            outcome => Ok(outcome?),
+        }
     }
 
     pub fn keys(&self) -> Result<Vec<NameKey>> {
@@ -87,6 +127,11 @@ impl Records {
     }
 
     pub fn read(&self, id: VolumeId, document: Document) -> Result<Option<Vec<u8>>> {
+        if document == Document::MountNotes
+            && let Some(newer) = self.node_files.read(id, NodeFile::MountNotes)?
+        {
+            return Ok(Some(newer));
+        }
         Ok(files::read(&self.path(id, document), MOST_DOCUMENT_BYTES)?)
     }
 
@@ -94,7 +139,7 @@ impl Records {
     /// unattached device, which [`Self::tidy`] will find after a crash.
     pub fn announce(&self, id: VolumeId) -> Result<()> {
         files::make_directory(&self.directory(id.key()))?;
-        Ok(files::make_empty_file(&files::partial(&self.path(id, Document::Record)))?)
+        Ok(files::make_mark(&files::partial(&self.path(id, Document::Record)))?)
     }
 
     /// Makes the place for an announced volume's documents last.
@@ -103,40 +148,62 @@ impl Records {
     }
 
     pub fn write(&self, id: VolumeId, document: Document, bytes: &[u8]) -> Result<()> {
-        let lasting = match document {
-            Document::Record => Lasting::PowerCut,
-            // No mount outlasts a power cut either.
-            Document::MountNotes => Lasting::Crash,
-        };
+        let path = self.path(id, document);
+        if document == Document::Record {
+            return self.replace(&path, bytes, Lasting::PowerCut, true);
+        }
+        // No mount outlasts a power cut, so its notes need not either.
+        let write = |may_take_inode| self.replace(&path, bytes, Lasting::Crash, may_take_inode);
+        match write(false) {
+            Err(PoolError::Host(error)) if error.is_out_of_space() || error.is_read_only() => {
+                if self.node_files.write(id, NodeFile::MountNotes, bytes).is_ok() {
+                    return Ok(());
+                }
+                write(true)?;
+            }
+            outcome => outcome?,
+        }
+        self.node_files.remove(id, NodeFile::MountNotes)
+    }
+
+    fn replace(
+        &self,
+        path: &Path,
+        bytes: &[u8],
+        lasting: Lasting,
+        may_take_inode: bool,
+    ) -> Result<()> {
         loop {
-            match files::replace(&self.path(id, document), bytes, lasting) {
-                Err(error) if error.is_out_of_space() && self.spend_some_spare()? => {}
+            match files::replace(path, bytes, lasting) {
+                Err(error)
+                    if error.is_out_of_space() && spare::spend(&self.root, may_take_inode)? => {}
                 outcome => return Ok(outcome?),
             }
         }
     }
 
-    /// A little at a time, since whoever filled the disk may take what is left over.
-    fn spend_some_spare(&self) -> Result<bool> {
-        let length = image::inspect(&self.spare())?.map_or(0, |spare| spare.length);
-        if length > 0 {
-            image::set_length(&self.spare(), length.saturating_sub(SPARE_STEP_BYTES))?;
-        }
-        Ok(length > 0)
-    }
-
     /// Makes sure that what is readable under this key is on disk. A writer that died may
     /// have left a record that a power cut would still take back.
     pub fn flush(&self, key: NameKey) -> Result<()> {
-        Ok(files::sync(&self.directory(key))?)
+        match files::sync(&self.directory(key)) {
+            // Nothing is going to be written there on the strength of it.
+            Err(_) if self.is_read_only()? => Ok(()),
+            outcome => Ok(outcome?),
+        }
     }
 
     pub fn remove_mount_notes(&self, id: VolumeId) -> Result<()> {
-        Ok(files::remove_file(&self.path(id, Document::MountNotes))?)
+        match files::remove_file(&self.path(id, Document::MountNotes)) {
+            // A note without its mount counts for nothing.
+            Err(error) if error.is_read_only() => {}
+            outcome => outcome?,
+        }
+        self.node_files.remove(id, NodeFile::MountNotes)
     }
 
     pub fn remove(&self, id: VolumeId) -> Result<()> {
         self.remove_mount_notes(id)?;
+        self.node_files.remove(id, NodeFile::MountFailure)?;
         files::remove_file(&self.path(id, Document::Record))?;
         self.flush(id.key())?;
         self.tidy(id.key())
@@ -177,24 +244,12 @@ impl Records {
             return Ok(files::remove_file(&mark)?);
         }
         files::make_directory(&directory)?;
-        Ok(files::make_empty_file(&mark)?)
-    }
-
-    fn spare(&self) -> PathBuf {
-        self.root.join("spare")
+        Ok(files::make_mark(&mark)?)
     }
 
     /// Sets space aside, so that a volume can be deleted or mounted on a full filesystem.
     pub fn keep_spare(&self) {
-        let spare = self.spare();
-        let kept = image::inspect(&spare).and_then(|found| match found {
-            Some(found) if found.length >= SPARE_BYTES => Ok(()),
-            Some(_) => image::reserve(&spare, SPARE_BYTES),
-            None => image::create(&spare).and_then(|()| image::reserve(&spare, SPARE_BYTES)),
-        });
-        if let Err(error) = kept {
-            tracing::debug!(%error, "no space is set aside for records");
-        }
+        spare::keep(&self.root);
     }
 }
 

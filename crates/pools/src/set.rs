@@ -9,13 +9,15 @@ use crate::file::{FilePool, finding};
 use crate::lvm::LvmPool;
 use crate::lvm::assembly::{self, Assembly};
 use crate::memory::Memory;
-use crate::{Location, Pool, PoolError, PoolSpec, Result, Verdict};
+use crate::sickness::{self, RECENT};
+use crate::{Location, NodeFiles, Pool, PoolError, PoolSpec, Records, Result, Verdict};
 
 #[derive(Debug)]
 pub struct Pools {
     specs: Arc<[PoolSpec]>,
     memory: Memory,
     groups_directory: PathBuf,
+    node_files: NodeFiles,
 }
 
 /// The pools as they were a moment ago. One that fails does not hide the others.
@@ -32,7 +34,24 @@ impl Pools {
             specs: specs.into(),
             memory: Memory::under(state_directory),
             groups_directory: state_directory.join("groups"),
+            node_files: NodeFiles::under(state_directory),
         }
+    }
+
+    pub fn node_files(&self) -> &NodeFiles {
+        &self.node_files
+    }
+
+    /// The pools whose directories can be looked at without hanging.
+    pub fn responsive_specs(&self) -> Arc<[PoolSpec]> {
+        // All checks start before any is waited for, so several hung pools cost no more than one.
+        let start = |spec| (spec, sickness::check(&self.directory_of(spec), RECENT));
+        let checks: Vec<_> = self.specs.iter().map(start).collect();
+        checks
+            .into_iter()
+            .filter(|(_, check)| !check.is_hung())
+            .map(|(spec, _)| spec.clone())
+            .collect()
     }
 
     pub fn specs(&self) -> &[PoolSpec] {
@@ -78,14 +97,15 @@ impl Pools {
 
     /// Lets [`Self::prepare`] make a new pool where one has vanished.
     pub fn forget(&self, spec: &PoolSpec) -> Result<()> {
+        sickness::require_reads(&self.directory_of(spec))?;
         finding::forget(&self.directory_of(spec), &self.memory)
     }
 
     /// Looks afresh, since disks come and go. Leaves out pools that have never existed.
     pub fn open(&self) -> OpenPools {
-        let mut open = OpenPools::default();
+        let (mut open, responsive) = (OpenPools::default(), self.responsive_specs());
         for spec in self.specs.iter() {
-            match self.open_one(spec, &open.available) {
+            match self.open_one(spec, &responsive, &open.available) {
                 Ok(pool) => open.available.extend(pool),
                 Err(error) => open.failed.push((spec.clone(), Arc::new(error))),
             }
@@ -94,15 +114,33 @@ impl Pools {
         open
     }
 
-    fn open_one(&self, spec: &PoolSpec, others: &[Arc<dyn Pool>]) -> Result<Option<Arc<dyn Pool>>> {
+    fn open_one(
+        &self,
+        spec: &PoolSpec,
+        responsive: &Arc<[PoolSpec]>,
+        others: &[Arc<dyn Pool>],
+    ) -> Result<Option<Arc<dyn Pool>>> {
+        let root = self.directory_of(spec);
+        if !responsive.contains(spec) {
+            return Err(crate::Sickness::Hung(root).into());
+        }
+        let records = Records::new(&root, self.node_files.clone());
         let pool: Arc<dyn Pool> = match &spec.location {
             Location::Directory(directory) => {
                 let Some(uuid) = finding::find(spec, directory, &self.memory)? else {
                     return Ok(None);
                 };
-                Arc::new(FilePool::new(spec.clone(), directory, uuid, Arc::clone(&self.specs)))
+                Arc::new(FilePool::new(
+                    spec.clone(),
+                    directory,
+                    uuid,
+                    records,
+                    Arc::clone(responsive),
+                ))
             }
-            Location::Group { name, .. } => Arc::new(LvmPool::open(&self.assembly(spec, name))?),
+            Location::Group { name, .. } => {
+                Arc::new(LvmPool::open(&self.assembly(spec, name), records)?)
+            }
         };
         let uuid = pool.uuid();
         if let Some(first) = others.iter().find(|other| other.uuid() == uuid) {

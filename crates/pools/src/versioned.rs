@@ -8,13 +8,14 @@ use serde::de::DeserializeOwned;
 
 use crate::{PoolError, Result};
 
-const FORMAT: u64 = 1;
+/// The format of every document that has had only one.
+const FIRST: u64 = 1;
 
 #[derive(Debug, thiserror::Error)]
 pub enum FormatError {
     #[error("is damaged ({0}); restore it from a backup")]
     Damaged(String),
-    #[error("has format {0}, and this Holdfast reads format {FORMAT}; upgrade Holdfast")]
+    #[error("has format {0}, which is newer than this Holdfast; upgrade Holdfast")]
     Newer(u64),
 }
 
@@ -25,22 +26,37 @@ impl From<serde_json::Error> for FormatError {
 }
 
 pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> std::result::Result<T, FormatError> {
+    decode_up_to(FIRST, bytes)
+}
+
+/// For a document whose later formats only add to the earlier ones.
+pub fn decode_up_to<T: DeserializeOwned>(
+    newest: u64,
+    bytes: &[u8],
+) -> std::result::Result<T, FormatError> {
     let mut fields: serde_json::Map<_, _> = serde_json::from_slice(bytes)?;
     match fields.remove("format").and_then(|format| format.as_u64()) {
-        Some(FORMAT) => Ok(serde_json::from_value(fields.into())?),
-        Some(format) if format > FORMAT => Err(FormatError::Newer(format)),
+        Some(format) if format > newest => Err(FormatError::Newer(format)),
+        Some(FIRST..) => Ok(serde_json::from_value(fields.into())?),
         _ => Err(FormatError::Damaged("it states no format".to_owned())),
     }
 }
 
 pub fn encode(document: &impl Serialize) -> std::result::Result<Vec<u8>, FormatError> {
+    encode_as(FIRST, document)
+}
+
+pub fn encode_as(
+    format: u64,
+    document: &impl Serialize,
+) -> std::result::Result<Vec<u8>, FormatError> {
     #[derive(Serialize)]
     struct Stamped<T> {
         format: u64,
         #[serde(flatten)]
         document: T,
     }
-    let mut bytes = serde_json::to_vec_pretty(&Stamped { format: FORMAT, document })?;
+    let mut bytes = serde_json::to_vec_pretty(&Stamped { format, document })?;
     bytes.push(b'\n');
     Ok(bytes)
 }

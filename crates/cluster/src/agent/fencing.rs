@@ -3,13 +3,14 @@
 //! A confirmation proves that the node was ready after it was asked for. The node is given up on
 //! no sooner than `lostAfter` from then, and `fenceAfter` is shorter.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
 use holdfast_csi::{Kind, Plugin, status_of};
-use holdfast_engine::{Engine, State, VolumeId, VolumeStatus};
+use holdfast_engine::{Engine, Lease, VolumeId};
+use tokio::sync::{Mutex, Semaphore};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 use tonic::{Code, Status};
@@ -21,30 +22,45 @@ const LOOK_AFTER: Duration = Duration::from_secs(1);
 const LOOK_EVERY: Duration = Duration::from_secs(60);
 const PAUSES: std::ops::Range<Duration> = Duration::from_millis(200)..Duration::from_secs(30);
 
+type Action = fn(&Engine, VolumeId) -> holdfast_engine::Result<()>;
+
+/// A guard's task, which ends when this is dropped.
+struct Running {
+    guard: Guard,
+    _task: JoinSet<Infallible>,
+}
+
 /// Keeps a guard on each mounted volume that has `fenceAfter`.
 pub(super) async fn keep_guard(plugin: Arc<Plugin>, gate: ControllerGate) -> Infallible {
-    let mut guards: HashMap<(VolumeId, Duration), JoinSet<Infallible>> = HashMap::new();
+    let mut guards: HashMap<VolumeId, Running> = HashMap::new();
     let mut changes = plugin.changes.subscribe();
     let mut looked_at = Instant::now();
     loop {
-        if let Ok(wanted) = blocking(&plugin, |plugin| guarded(&plugin.engine)).await {
-            for (id, _) in guards.keys().filter(|key| !wanted.contains_key(key)) {
-                if wanted.keys().all(|(other, _)| other != id) {
-                    act(&plugin, *id, Engine::unfence).await;
-                }
-            }
-            guards.retain(|key, _| wanted.contains_key(key));
-            for ((id, fence_after), ledger) in wanted {
-                guards.entry((id, fence_after)).or_insert_with(|| {
+        let known = guards.values().map(|running| running.guard.lease.clone()).collect();
+        let look =
+            |plugin: &Plugin| Ok((plugin.engine.leases(known), plugin.engine.leased_volumes()));
+        if let Ok((leases, stored)) = blocking(&plugin, look).await {
+            let mut ended: BTreeSet<_> = guards.keys().copied().chain(stored).collect();
+            for lease in leases {
+                ended.remove(&lease.id);
+                let earlier = guards.get(&lease.id).map(|running| &running.guard);
+                if earlier.is_none_or(|earlier| earlier.lease != lease) {
                     let guard = Guard {
                         plugin: Arc::clone(&plugin),
                         gate: gate.clone(),
-                        id,
-                        ledger,
-                        fence_after,
+                        acting: earlier
+                            .map(|earlier| Arc::clone(&earlier.acting))
+                            .unwrap_or_default(),
+                        storing: Arc::new(Semaphore::new(1)),
+                        lease,
                     };
-                    JoinSet::from_iter([guard.run(looked_at)])
-                });
+                    let _task = JoinSet::from_iter([guard.clone().run(looked_at)]);
+                    guards.insert(guard.lease.id, Running { guard, _task });
+                }
+            }
+            for id in ended {
+                let acting = guards.remove(&id).map(|running| running.guard.acting);
+                act(&plugin, &acting.unwrap_or_default(), id, Engine::end_lease).await;
             }
         }
         tokio::select! {
@@ -57,81 +73,98 @@ pub(super) async fn keep_guard(plugin: Arc<Plugin>, gate: ControllerGate) -> Inf
     }
 }
 
-/// With their names in the ledger.
-fn guarded(engine: &Engine) -> Result<HashMap<(VolumeId, Duration), String>, Status> {
-    let listing = engine.list(None, usize::MAX, |volume| volume.device.is_some());
-    let entry = |volume: VolumeStatus| {
-        let record =
-            volume.record.filter(|record| record.is_tracked && record.state == State::Ready)?;
-        Some(((record.id, record.parameters.fence_after()?), record.name))
-    };
-    Ok(listing
-        .map_err(|error| status_of(Kind::Read, &error))?
-        .volumes
-        .into_iter()
-        .filter_map(entry)
-        .collect())
-}
-
-/// Tells whether it worked.
-async fn act(
-    plugin: &Arc<Plugin>,
-    id: VolumeId,
-    action: fn(&Engine, VolumeId) -> holdfast_engine::Result<()>,
-) -> bool {
+/// Returns whether it worked. An action outlives a task that is ended, so `acting` keeps the next
+/// one from overtaking it.
+async fn act(plugin: &Arc<Plugin>, acting: &Arc<Mutex<()>>, id: VolumeId, action: Action) -> bool {
+    let turn = Arc::clone(acting).lock_owned().await;
     let work = move |plugin: &Plugin| {
+        let _turn = turn;
         action(&plugin.engine, id).map_err(|error| status_of(Kind::Read, &error))
     };
     let complain = |status: &Status| tracing::warn!(volume = %id, error = status.message(), "a fence was not set or lifted");
     blocking(plugin, work).await.inspect_err(complain).is_ok()
 }
 
+#[derive(Clone)]
 struct Guard {
     plugin: Arc<Plugin>,
     gate: ControllerGate,
-    id: VolumeId,
-    ledger: String,
-    fence_after: Duration,
+    lease: Lease,
+    acting: Arc<Mutex<()>>,
+    storing: Arc<Semaphore>,
 }
 
 impl Guard {
-    async fn run(self, mut confirmed_at: Instant) -> Infallible {
-        let pause = self.fence_after.div_f32(4.0).clamp(PAUSES.start, PAUSES.end);
-        let left = |since: Instant| self.fence_after.saturating_sub(since.elapsed());
+    async fn act(&self, action: Action) -> bool {
+        act(&self.plugin, &self.acting, self.lease.id, action).await
+    }
+
+    /// Does not wait, since a disk that hangs must not keep the fence from being set.
+    fn store(&self, confirmed_at: Instant) {
+        let Ok(turn) = Arc::clone(&self.storing).try_acquire_owned() else { return };
+        let (engine, lease) = (Arc::clone(&self.plugin.engine), self.lease.clone());
+        tokio::task::spawn_blocking(move || {
+            let _turn = turn;
+            if let Err(error) = engine.renew_lease(&lease, confirmed_at.elapsed()) {
+                tracing::warn!(volume = %lease.id, %error, "a restart may miscount fenceAfter");
+            }
+        });
+    }
+
+    /// The count goes on from the last confirmation that any agent has stored. With none, the
+    /// volume has just been mounted, at `mounted_at`.
+    async fn last_confirmation(&self, mounted_at: Instant) -> Instant {
+        let id = self.lease.id;
+        let age = blocking(&self.plugin, move |plugin| Ok(plugin.engine.lease_age(id))).await;
+        let stored = age.ok().flatten().and_then(|age| Instant::now().checked_sub(age));
+        stored.unwrap_or_else(|| {
+            self.store(mounted_at);
+            mounted_at
+        })
+    }
+
+    async fn run(self, mounted_at: Instant) -> Infallible {
+        let Lease { id, ref name, fence_after } = self.lease;
+        let pause = fence_after.div_f32(4.0).clamp(PAUSES.start, PAUSES.end);
+        let left = |since: Instant| fence_after.saturating_sub(since.elapsed());
         let until_due = |since: Instant| {
             Some(left(since)).filter(|left| !left.is_zero()).map_or(pause, |left| left.min(pause))
         };
-        // An earlier agent may have fenced it.
+        let mut confirmed_at = self.last_confirmation(mounted_at).await;
+        // An earlier agent may have fenced it, or have died before it could.
         let mut may_be_fenced = true;
+        if left(confirmed_at).is_zero() {
+            self.act(Engine::fence).await;
+        }
         loop {
             let asked_at = Instant::now();
-            let renew = async {
-                self.gate.controller().await?.renew(self.gate.claimant(self.id, &self.ledger)).await
-            };
+            let renew =
+                async { self.gate.controller().await?.renew(self.gate.claimant(id, name)).await };
             match timeout(until_due(confirmed_at), renew).await {
                 Ok(Ok(answer)) if answer.get_ref().is_owner => {
                     confirmed_at = asked_at;
-                    may_be_fenced =
-                        may_be_fenced && !act(&self.plugin, self.id, Engine::unfence).await;
+                    self.store(confirmed_at);
+                    may_be_fenced = may_be_fenced && !self.act(Engine::unfence).await;
                 }
                 Ok(Ok(_)) => {
-                    act(&self.plugin, self.id, Engine::cut_off).await;
+                    self.act(Engine::cut_off).await;
                 }
                 // It has been deleted, and frozen writers could never end.
                 Ok(Err(gone)) if gone.code() == Code::NotFound && left(confirmed_at).is_zero() => {
-                    act(&self.plugin, self.id, Engine::cut_off).await;
+                    self.act(Engine::cut_off).await;
                 }
                 _ if left(confirmed_at).is_zero() => {
                     may_be_fenced = true;
-                    act(&self.plugin, self.id, Engine::fence).await;
+                    self.act(Engine::fence).await;
                 }
                 _ => {}
             }
             let was_due = left(confirmed_at).is_zero();
-            sleep(until_due(confirmed_at)).await;
+            // A fenced workload should not wait long for a controller that is back.
+            sleep(until_due(confirmed_at).min(if was_due { LOOK_AFTER } else { pause })).await;
             if !was_due && left(confirmed_at).is_zero() {
                 may_be_fenced = true;
-                act(&self.plugin, self.id, Engine::fence).await;
+                self.act(Engine::fence).await;
             }
         }
     }

@@ -11,15 +11,14 @@ use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 use tonic::{Code, Status};
 
-use super::transfer::{PIECES_IN_FLIGHT, connect};
+use super::transfer::{PIECE_LIMIT, PIECES_IN_FLIGHT, connect, within};
 use crate::link::Identity;
 use crate::peer::{self, BorrowRequest, Loaned};
 use crate::{is_uncertain, wire};
 
-/// The controller says it again before each attempt.
 /// Other reservations on this node may wait meanwhile.
 const BEGIN_LIMIT: Duration = Duration::from_secs(60);
-const PIECE_LIMIT: Duration = Duration::from_secs(600);
+/// The controller says it again before each attempt.
 const ORDER_COUNTS_FOR: Duration = Duration::from_secs(120);
 
 #[derive(Default)]
@@ -89,16 +88,6 @@ pub(super) fn send(engine: Arc<Engine>, source: Source) -> mpsc::Receiver<Result
         }
     });
     messages
-}
-
-/// A lender whose disk hangs still answers pings.
-async fn within<T>(
-    limit: Duration,
-    answer: impl Future<Output = Result<T, Status>>,
-) -> Result<T, Status> {
-    tokio::time::timeout(limit, answer)
-        .await
-        .map_err(|_| Status::unavailable("it does not answer"))?
 }
 
 impl Elsewhere for Loans {

@@ -221,7 +221,7 @@ impl Agent for Service {
 
     async fn find(&self, request: Request<FindRequest>) -> Result<Response<FindResponse>, Status> {
         let work = move |Plugin { engine, .. }: &Plugin| {
-            let id = engine.resolve(&request.get_ref().name, Prefer::Ready);
+            let id = engine.resolve_name(&request.get_ref().name, Prefer::Ready);
             match id.and_then(|id| engine.status(id)) {
                 Ok(status) => Ok(status.is_live()
                     || status

@@ -1,5 +1,8 @@
 //! A volume's bytes, from one agent to another.
 
+use std::time::Duration;
+
+use futures_util::{Stream, TryStreamExt};
 use holdfast_csi::{Kind, status_of};
 use holdfast_engine::{Arrival, Description, Error, Piece, Source as Origin};
 use tokio::sync::mpsc;
@@ -14,6 +17,33 @@ use crate::wire;
 
 /// Each is a mebibyte.
 pub(super) const PIECES_IN_FLIGHT: usize = 4;
+/// A source sends a piece at least for each 64 MiB that it reads.
+pub(super) const PIECE_LIMIT: Duration = Duration::from_secs(600);
+
+/// A source whose disk hangs still answers pings, so every wait for it needs a limit.
+pub(super) async fn within<T>(
+    limit: Duration,
+    answer: impl Future<Output = Result<T, Status>>,
+) -> Result<T, Status> {
+    let silent = |_| Status::unavailable("the source has stopped sending; check its disk");
+    tokio::time::timeout(limit, answer).await.map_err(silent)?
+}
+
+/// Hands the pieces to the writer, until that or the copy's requester has gone.
+async fn forward(
+    mut pieces: impl Stream<Item = Result<peer::Piece, Status>> + Unpin,
+    writer: mpsc::Sender<Piece>,
+    is_wanted: impl Fn() -> bool,
+) -> Result<(), Status> {
+    while let Some(peer::Piece { offset, data, checksum }) =
+        within(PIECE_LIMIT, pieces.try_next()).await?
+    {
+        if !is_wanted() || writer.send(Piece { offset, data, checksum }).await.is_err() {
+            break;
+        }
+    }
+    Ok(())
+}
 
 #[tonic::async_trait]
 impl peer::transfer_server::Transfer for Moves {
@@ -83,31 +113,39 @@ pub(super) async fn receive(
         epoch: description.epoch(),
         offset: arrival.copied_bytes,
     };
-    let mut stream = connect(&source, &moves.identity).await?.read(request).await?.into_inner();
+    let mut client = connect(&source, &moves.identity).await?;
+    let stream = within(PIECE_LIMIT, client.read(request)).await?.into_inner();
     tracing::info!(volume = %id, from = source.node, offset = arrival.copied_bytes, "copying");
 
     let (sender, mut pieces) = mpsc::channel(PIECES_IN_FLIGHT);
     let writing = tokio::task::spawn_blocking(move || {
         engine.receive_copy(&description, arrival, || pieces.blocking_recv())
     });
-    let reading = async move {
-        while let Some(peer::Piece { offset, data, checksum }) = stream.message().await? {
-            if !moves.is_wanted(id) || sender.send(Piece { offset, data, checksum }).await.is_err()
-            {
-                break;
-            }
-        }
-        Ok::<_, Status>(())
-    };
-    let read = reading.await;
+    let read = forward(stream, sender, || moves.is_wanted(id)).await;
     match writing.await.map_err(|error| Status::internal(error.to_string()))? {
         Ok(()) => Ok(()),
         // This node's disk is full or failing.
-        Err(error @ (Error::Host(_) | Error::CopyDiffers)) => {
+        Err(error @ (Error::Host(_) | Error::PoolUnavailable { .. } | Error::CopyDiffers)) => {
             Err(Status::resource_exhausted(error.to_string()))
         }
         Err(error) => read
             .and(Err(status_of(Kind::Read, &error)))
             .map_err(|status| Status::aborted(status.message())),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::{StreamExt, stream};
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_source_that_falls_silent_ends_the_copy_and_frees_its_writer() {
+        let (writer, mut written) = mpsc::channel(PIECES_IN_FLIGHT);
+        let hanging = stream::iter([Ok(peer::Piece::default())]).chain(stream::pending());
+        let refusal = forward(hanging, writer, || true).await.unwrap_err();
+        assert!(refusal.message().contains("stopped sending"));
+        assert!(written.recv().await.is_some() && written.recv().await.is_none());
     }
 }

@@ -2,8 +2,8 @@
 
 use std::collections::HashSet;
 
-use holdfast_engine::Engine;
-use holdfast_host::{processes, requirements};
+use holdfast_engine::{Engine, LVM_FILTER};
+use holdfast_host::{disk, processes, requirements};
 use holdfast_pools::devices;
 
 use crate::peer::Finding;
@@ -27,13 +27,60 @@ pub fn of_installation(engine: &Engine) -> holdfast_engine::Result<Vec<Finding>>
             add("unhealthy-volume", &volume.id.to_string(), problem.to_string())
         });
     }
-    for (program, error) in requirements::missing_programs(engine.has_volume_groups()) {
+    let lvm_pools = engine.lvm_pool_names().count();
+    for (program, error) in requirements::missing_programs(lvm_pools > 0) {
         add("missing-tool", program, error.to_string());
     }
-    for (feature, message) in requirements::missing_features(engine.io_cgroup())? {
+    let has_file_pools = engine.pool_names().count() > lvm_pools;
+    for (feature, message) in requirements::missing_features(engine.io_cgroup(), has_file_pools)? {
         add("missing-kernel-feature", feature, message);
     }
     findings.extend(stray_devices(engine)?);
+    findings.extend(activated_groups(engine)?);
+    Ok(findings)
+}
+
+/// The host's udev activates any volume group that it finds on a loop device. Raw volumes in file
+/// pools are loop devices, and kubelet puts one over every raw volume.
+fn activated_groups(engine: &Engine) -> holdfast_engine::Result<Vec<Finding>> {
+    let mut findings = Vec::new();
+    let listing = engine.list(None, usize::MAX, |volume| {
+        volume.device.is_some()
+            && volume.record.as_ref().is_some_and(|record| record.access.filesystem().is_none())
+    })?;
+    for volume in listing.volumes {
+        let Some(name) = volume.device.as_deref().map(disk::name_behind).transpose()?.flatten()
+        else {
+            continue;
+        };
+        let mut logical = Vec::new();
+        for upper in disk::resting_on(&disk::device(&name)?)? {
+            logical.extend(disk::logical_volume_name(&upper)?.map(|name| (name, upper)));
+        }
+        if logical.is_empty() {
+            continue;
+        }
+        // A workload such as Ceph activates its own group, and then uses it.
+        let namespaces = processes::namespaces()?;
+        let is_used = |(_, device): &(String, holdfast_host::BlockDevice)| {
+            device.is_claimed().unwrap_or(true)
+                || namespaces.iter().any(|one| !one.users_of(device).is_empty())
+        };
+        if !logical.iter().any(is_used) {
+            let names: Vec<_> = logical.iter().map(|(name, _)| name.as_str()).collect();
+            let finding = Finding::new(
+                "host-activated-group",
+                volume.id.to_string(),
+                format!(
+                    "the logical volumes {names:?} within it are active and unused, and would block its teardown"
+                ),
+                format!(
+                    "remove them with `dmsetup remove`, and put {LVM_FILTER} in the devices section of the host's /etc/lvm/lvm.conf"
+                ),
+            );
+            findings.push(Finding { volume: volume.id.to_string(), ..finding });
+        }
+    }
     Ok(findings)
 }
 

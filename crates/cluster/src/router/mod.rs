@@ -14,7 +14,6 @@ use holdfast_csi::v1::*;
 use holdfast_engine::VolumeId;
 use tokio::net::UnixListener;
 use tokio::sync::Mutex;
-use tokio_stream::wrappers::UnixListenerStream;
 use tonic::{Request, Response, Status};
 
 use crate::link::LinkError;
@@ -39,13 +38,11 @@ impl Router {
         controller: impl Controller,
         listener: UnixListener,
     ) -> Result<(), LinkError> {
-        let served = tonic::transport::Server::builder()
-            .add_service(IdentityServer::new(self))
-            .add_service(
-                ControllerServer::new(controller).max_decoding_message_size(MOST_REQUEST_BYTES),
-            )
-            .serve_with_incoming(UnixListenerStream::new(listener));
-        Ok(served.await?)
+        let routes = tonic::service::Routes::new(IdentityServer::new(self)).add_service(
+            ControllerServer::new(controller).max_decoding_message_size(MOST_REQUEST_BYTES),
+        );
+        holdfast_csi::serve_grpc(routes, listener, std::future::pending()).await;
+        Ok(())
     }
 
     /// A snapshot never leaves its pool.

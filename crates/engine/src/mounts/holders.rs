@@ -3,13 +3,15 @@
 use std::fmt;
 use std::path::PathBuf;
 
-use holdfast_host::BlockDevice;
-use holdfast_host::loop_device::LoopDevice;
 use holdfast_host::processes::{self, Process};
+use holdfast_host::{BlockDevice, disk};
 
 use crate::Result;
 
 const MOST_SHOWN: usize = 6;
+
+/// The line for the `devices` section of a host's `lvm.conf` that hides volumes from its LVM.
+pub const LVM_FILTER: &str = r#"global_filter = ["r|^/dev/loop|"]"#;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 enum Holder {
@@ -20,6 +22,8 @@ enum Holder {
         elsewhere: Option<Process>,
     },
     Device(PathBuf),
+    /// Device-mapper's name for a logical volume of a group within the volume.
+    LogicalVolume(String),
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -34,13 +38,24 @@ impl Holders {
     /// Also the processes and the other devices that have them open.
     pub(crate) fn of(devices: &[BlockDevice]) -> Result<Self> {
         let mut holders = Self::find(devices, true)?;
-        for stacked in LoopDevice::all()? {
-            let rests_on_ours = devices.iter().any(|d| stacked.backing_device == Some(d.number));
-            if rests_on_ours && !devices.contains(&stacked.device) {
-                holders.0.push(Holder::Device(stacked.device.path()));
+        for device in devices {
+            for upper in disk::resting_on(device)?.iter().filter(|upper| !devices.contains(upper)) {
+                let name = disk::logical_volume_name(upper)?;
+                let holder =
+                    name.map_or_else(|| Holder::Device(upper.path()), Holder::LogicalVolume);
+                if !holders.0.contains(&holder) {
+                    holders.0.push(holder);
+                }
             }
         }
         Ok(holders)
+    }
+
+    /// Whether any namespace that can be seen has the device's filesystem mounted.
+    pub(crate) fn is_filesystem_mounted(device: &BlockDevice) -> Result<bool> {
+        let namespaces = processes::namespaces()?;
+        let mut mounts = namespaces.iter().flat_map(|namespace| namespace.table.iter());
+        Ok(mounts.any(|mount| mount.device == device.number))
     }
 
     fn find(devices: &[BlockDevice], with_processes: bool) -> Result<Self> {
@@ -80,14 +95,34 @@ impl fmt::Display for Holders {
                 "its holder cannot be seen from here (`fuser -vm` on the host will name it)",
             );
         }
-        let name = |Process { pid, command }: &Process| format!("process {pid} ({command:?})");
+        let name = |Process { pid, command }: &Process| match processes::pod_of(*pid) {
+            Some(uid) => {
+                let pod = processes::pod_name(&uid).unwrap_or(uid);
+                format!("process {pid} ({command:?}) of the Pod {pod:?}")
+            }
+            None => format!("process {pid} ({command:?})"),
+        };
         let describe = |holder: &Holder| match holder {
             Holder::Process(process) => format!("{} has it open", name(process)),
             Holder::Mount { path, elsewhere: None } => format!("it is mounted at {path:?}"),
             Holder::Mount { path, elsewhere: Some(process) } => {
-                format!("it is mounted at {path:?} in the mount namespace of {}", name(process))
+                let fix = match processes::pod_of(process.pid) {
+                    Some(_) => {
+                        " (if that comes from a hostPath volume, restart the Pod with \
+                         mountPropagation: HostToContainer on it)"
+                    }
+                    None => "",
+                };
+                format!(
+                    "it is mounted at {path:?} in the mount namespace of {}{fix}",
+                    name(process)
+                )
             }
             Holder::Device(path) => format!("the device {path:?} rests on it"),
+            Holder::LogicalVolume(name) => format!(
+                "the logical volume {name:?} within it is active (remove that with `dmsetup \
+                 remove`, and see `holdfast doctor` for how to keep the host from activating it)"
+            ),
         };
         let shown: Vec<_> = self.0.iter().take(MOST_SHOWN).map(describe).collect();
         formatter.write_str(&shown.join("; "))?;

@@ -4,6 +4,9 @@
 //! mounts it *directly*. `propagation`, `options` and `planning` decide; `setup` and
 //! `teardown` act.
 
+mod copies;
+mod failure;
+pub(crate) mod filesystems;
 mod holders;
 mod idle;
 mod notes;
@@ -16,7 +19,8 @@ mod teardown;
 
 use std::path::{Path, PathBuf};
 
-pub use self::holders::Holders;
+pub(crate) use self::failure::last_failure;
+pub use self::holders::{Holders, LVM_FILTER};
 pub(crate) use self::notes::Notes;
 pub use self::options::OptionError;
 pub(crate) use self::paths::find_at;

@@ -1,4 +1,4 @@
-//! Mount options: each is applied or refused, never dropped.
+//! Mount options: each that says anything about the mount is applied or refused, never dropped.
 
 use holdfast_host::mount::{Atime, Attributes, FilesystemOption, Flag};
 use holdfast_host::mount_table::Mount;
@@ -56,6 +56,20 @@ fn reason_to_refuse(key: &str) -> Option<&'static str> {
         }
         "noload" | "norecovery" | "nobarrier" | "sb" => "would put the volume's data at risk",
         "journal_dev" | "journal_path" | "logdev" | "rtdev" => "names a device outside the volume",
+        "X-mount.mkdir" | "x-mount.mkdir" => return None,
+        _ if key.starts_with("X-mount.") => "says how to mount, which Holdfast decides",
+        _ => return None,
+    })
+}
+
+/// For an option that only `mount(8)` and `fstab` read, returns the options that it implies.
+fn implied_by_userspace_option(key: &str) -> Option<&'static [&'static str]> {
+    Some(match key {
+        "user" | "users" => &["noexec", "nosuid", "nodev"],
+        "owner" | "group" => &["nosuid", "nodev"],
+        "defaults" | "_netdev" | "nofail" | "auto" | "noauto" | "nouser" | "nousers"
+        | "noowner" | "nogroup" | "comment" | "silent" | "loud" => &[],
+        _ if key.starts_with("x-") || key.starts_with("X-") => &[],
         _ => return None,
     })
 }
@@ -95,12 +109,15 @@ impl Options {
             self.attributes.flags.insert(*flag, word == *on);
         } else if let Some((atime, _)) = ATIMES.iter().find(|(_, name)| *name == word) {
             self.attributes.atime = Some(*atime);
-        } else if word != "defaults" {
+        } else {
             let (key, value) = word.split_once('=').map_or((word, None), |(k, v)| (k, Some(v)));
             // The long spelling of `nobarrier`.
             let plain = if word == "barrier=0" { "nobarrier" } else { key };
             if let Some(reason) = reason_to_refuse(plain) {
                 return Err(refused(key, reason));
+            }
+            if let Some(implied) = implied_by_userspace_option(key) {
+                return implied.iter().try_for_each(|word| self.add(word));
             }
             let value = value.map(|value| value.trim_matches('"').to_owned());
             self.filesystem.push(FilesystemOption { key: key.to_owned(), value });
@@ -189,6 +206,14 @@ mod tests {
     fn spellings_of_one_request_compare_equal() {
         let words = |texts| parse(texts).unwrap().words();
         assert_eq!(words(&["nodev", "noatime"]), words(&["defaults,noatime", "ro,rw,nodev"]));
+    }
+
+    #[test]
+    fn what_only_mount_reads_is_left_out_but_for_what_it_implies() {
+        let words = |text| parse(&[text]).unwrap().words();
+        assert!(words("_netdev,nofail,noauto,x-systemd.device-timeout=5,comment=a").is_empty());
+        assert_eq!(words("user,exec"), ["exec", "nodev", "nosuid"]);
+        parse(&["X-mount.subdir=a"]).unwrap_err();
     }
 
     #[test]

@@ -131,7 +131,7 @@ impl Engine {
 
     /// What can be checked with no caller in sight.
     pub fn check_health(&self) -> Result<()> {
-        self.check_pools()?;
+        self.check_pool_health()?;
         if self.settings.mount_roots.is_empty() {
             return Ok(());
         }

@@ -8,13 +8,16 @@ use std::path::{Path, PathBuf};
 use holdfast_host::mount::{Attributes, DetachedMount, Flag};
 use holdfast_host::mount_table::MountTable;
 use holdfast_host::{BlockDevice, files};
-use holdfast_pools::VolumeId;
 use holdfast_pools::devices::{self, Footprint};
+use holdfast_pools::{Sickness, VolumeId};
 
 use super::notes::{Note, Notes, Role};
 use super::options::{Options, key_of};
 use super::planning::{self, Found};
-use super::{Holders, MountRequest, Sharing, paths, propagation, staged_device};
+use super::{
+    Holders, MountRequest, Sharing, failure, filesystems, paths, propagation, staged_device,
+};
+use crate::catalog::refuse_if_sick;
 use crate::volume::{Volume, tolerate_no_growth};
 use crate::{Access, Engine, Error, Record, Result, WantedAccess, may_mount};
 
@@ -34,7 +37,7 @@ struct Scene {
 impl MountPlan {
     fn new(engine: &Engine, request: &MountRequest, path: PathBuf, role: Role) -> Result<Self> {
         let options = Options::parse(&request.options, request.read_only)?;
-        for spec in engine.pools.specs() {
+        for spec in engine.pools.responsive_specs().iter() {
             let pool = &engine.pools.directory_of(spec);
             if files::canonical(pool).ok().flatten().as_ref().unwrap_or(pool).starts_with(&path) {
                 return Err(paths::bad(&path, "it would hide a pool; choose another path"));
@@ -129,7 +132,7 @@ impl Engine {
         access: Option<WantedAccess>,
         size: crate::SizeRange,
     ) -> Result<Record> {
-        let mut volume = self.hold_ready(id)?;
+        let mut volume = self.hold_to_change(id)?;
         access.map(|wanted| volume.record.access.require(wanted)).transpose()?;
         let Scene { table, footprint, .. } = volume.scene()?;
         let (mounted, _) = paths::find_at(&table, &footprint, path)?;
@@ -182,10 +185,8 @@ impl Volume<'_> {
         }
         // As it was created, or making a volume thick would strand a workload that has `discard`.
         plan.options.check(self.record.access, self.record.created_with.provisioning())?;
-        if !plan.options.is_read_only()
-            && table.iter().any(|mount| is_ours(mount) && mount.filesystem_has_stopped())
-        {
-            return Err(Error::FilesystemStopped);
+        if !plan.options.is_read_only() {
+            self.require_writable(scene)?;
         }
         for other in notes.mounts.iter().filter(|other| other.path != plan.path()) {
             if planning::excludes(&other.role, &plan.note.role)
@@ -195,6 +196,24 @@ impl Volume<'_> {
             }
         }
         Ok(found)
+    }
+
+    fn require_writable(&self, Scene { table, footprint, notes }: &Scene) -> Result<()> {
+        refuse_if_sick(self.pool(), Sickness::refuses_writes)?;
+        if footprint.is_empty() {
+            return Ok(());
+        }
+        // It was attached for a rescue, while the pool was read-only.
+        if let Some(device) = self.pool().device(self.id())?
+            && !notes.is_fenced
+            && device.is_read_only()?
+        {
+            return Err(Error::DeviceReadOnly);
+        }
+        if table.iter().any(|mount| footprint.is_in(mount) && mount.filesystem_has_stopped()) {
+            return Err(Error::FilesystemStopped);
+        }
+        Ok(())
     }
 
     /// `is_formatted` says that this very call has just formatted the volume.
@@ -233,19 +252,26 @@ impl Volume<'_> {
             // Whatever these describe ended with the device.
             scene.notes = Notes::default();
         }
+        if !scene.footprint.is_empty()
+            && !scene.notes.is_fenced
+            && let Some(device) = self.pool().device(self.id())?
+        {
+            filesystems::thaw_if_orphaned(&device)?;
+        }
         if self.locked.is_claimed()? {
             require_filesystem_options(&scene.notes, plan)?;
         } else {
             scene.notes.filesystem_options = plan.options.filesystem_words();
         }
         self.attach(scene.notes, plan, |volume| {
-            let device = activate(volume)?;
-            match volume.record.access {
+            let mount = activate(volume).and_then(|device| match volume.record.access {
                 Access::Block => volume.bind_device(&device, plan),
                 Access::Filesystem(filesystem) => {
                     volume.open_filesystem(&device, filesystem, &plan.options.filesystem)
                 }
-            }
+            });
+            failure::note_outcome(&volume.locked, &mount);
+            mount
         })
     }
 
@@ -325,7 +351,7 @@ impl Volume<'_> {
 
     /// Through a writable bind, since the mount itself may be read-only.
     fn grow_at(&mut self, path: &Path, device: &BlockDevice) -> Result<()> {
-        if !self.record.filesystem_lags() {
+        if !self.record.filesystem_lags() || self.is_rescue(device)? {
             return Ok(());
         }
         let bind = proven_bind(path, device)?;

@@ -1,11 +1,12 @@
 //! Unpublishing, unstaging and unmounting.
 //!
 //! None of it needs the volume's record, its pool or working propagation: a workload must be
-//! able to end whatever else has gone wrong.
+//! able to end whatever else has gone wrong. Only the last unmount of a volume in a frozen or hung
+//! pool is put off, since the kernel would not return from it.
 
 use std::path::{Path, PathBuf};
 
-use holdfast_host::filesystem::Halt;
+use holdfast_host::filesystem::{self, Halt};
 use holdfast_host::mount::{self, Unmounted};
 use holdfast_host::mount_table::{Mount, MountTable};
 use holdfast_host::processes::View;
@@ -14,7 +15,7 @@ use holdfast_pools::devices::{self, Footprint};
 
 use super::notes::{Notes, Role};
 use super::setup::is_mounted_anywhere;
-use super::{Caller, Holders, paths, planning, staged_device};
+use super::{Caller, Holders, copies, paths, planning, staged_device};
 use crate::catalog::{locate, read_record};
 use crate::volume::{Locked, Volume, release_unknown};
 use crate::{Access, Engine, Error, Result};
@@ -23,8 +24,8 @@ use crate::{Access, Engine, Error, Result};
 struct Teardown<'a> {
     /// `None` if no pool answers for the volume.
     volume: Option<&'a Locked>,
-    /// Whether that is for want of a working pool.
-    pool_has_failed: bool,
+    /// Why not, if that is for want of a working pool.
+    pool_failure: Option<Error>,
     footprint: Footprint,
     notes: Notes,
     /// As it was at the start. Mounts only go from here on.
@@ -63,16 +64,15 @@ impl Engine {
     ) -> Result<T> {
         let located = locate(&self.pools.open(), id)
             .and_then(|pool| pool.map(|pool| self.lock_in(pool, id)).transpose());
-        let pool_has_failed = located.is_err();
-        let volume = match located {
+        let (volume, pool_failure) = match located {
             Err(Error::Busy) => return Err(Error::Busy),
             Err(error) => {
                 tracing::warn!(volume = %id, %error, "tearing down without the pool");
-                None
+                (None, Some(error))
             }
-            Ok(volume) => volume,
+            Ok(volume) => (volume, None),
         };
-        steps(&mut Teardown { pool_has_failed, ..Teardown::begin(id, volume.as_ref(), caller)? })
+        steps(&mut Teardown { pool_failure, ..Teardown::begin(id, volume.as_ref(), caller)? })
     }
 }
 
@@ -81,7 +81,7 @@ impl<'a> Teardown<'a> {
         let notes = volume.and_then(Notes::read_for_teardown).unwrap_or_default();
         Ok(Self {
             volume,
-            pool_has_failed: false,
+            pool_failure: None,
             footprint: Footprint::of(id)?,
             notes,
             table: MountTable::read()?,
@@ -90,6 +90,9 @@ impl<'a> Teardown<'a> {
     }
 
     fn unpublish(&mut self, target: &Path) -> Result<()> {
+        if self.volume.is_some() && !self.notes.is_fenced {
+            self.thaw_if_last(target);
+        }
         self.clear(target, true)?;
         self.drop_idle_views();
         Ok(())
@@ -99,17 +102,54 @@ impl<'a> Teardown<'a> {
         let device_file = staged_device(staging);
         self.refuse_if_published_from(staging)?;
         self.refuse_if_published_from(&device_file)?;
+        self.refuse_if_stalled()?;
         self.lift_fence()?;
+        self.thaw_if_last(staging);
         let mut was_mounted = self.clear(staging, false)?;
         // What else is mounted on the staging directory is not for us to look into.
         let is_plain_directory = self.table.layers(staging).is_empty();
         if is_plain_directory || self.notes.at(&device_file).is_some() {
             was_mounted |= self.clear(&device_file, true)?;
         }
-        self.release_if_last(was_mounted)
+        match self.release_if_last(was_mounted) {
+            Err(Error::InUse(_)) if copies::unmount_copies_of_stage(&self.footprint, staging)? => {
+                self.release_if_last(true)
+            }
+            released => released,
+        }
+    }
+
+    fn refuse_if_stalled(&mut self) -> Result<()> {
+        let is_active = !self.footprint.is_empty();
+        self.pool_failure.take_if(|error| is_active && error.is_stalled_pool()).map_or(Ok(()), Err)
+    }
+
+    /// Thaws the filesystem if `path` is its last mount but for a stage. Whoever froze it, such as a
+    /// backup hook, can no longer thaw it then, and a frozen filesystem outlasts its mounts.
+    fn thaw_if_last(&self, path: &Path) {
+        let is_filesystem =
+            |mount: &&Mount| self.footprint.is_in(mount) && mount.device_file().is_none();
+        let Some(top) = self.table.layers(path).pop().filter(is_filesystem) else { return };
+        let is_in_use = |other: &Mount| {
+            other.device == top.device
+                && !other.path.starts_with(path)
+                && self.notes.at(&other.path).is_some_and(|note| note.role != Role::Stage)
+        };
+        if self.table.iter().any(is_in_use) {
+            return;
+        }
+        match filesystem::thaw(top) {
+            Ok(true) => {
+                tracing::warn!(path = path.to_str(), "thawed a filesystem that was left frozen")
+            }
+            Ok(false) => {}
+            // One that has shut down fails every call, and can still be unmounted.
+            Err(error) => tracing::info!(%error, "unmounting without a thaw"),
+        }
     }
 
     fn unmount(&mut self, path: Option<PathBuf>) -> Result<Vec<PathBuf>> {
+        self.refuse_if_stalled()?;
         let direct = self.notes.mounts.iter().filter(|n| matches!(n.role, Role::Direct { .. }));
         let paths = match path {
             Some(path) => vec![path],
@@ -128,6 +168,7 @@ impl<'a> Teardown<'a> {
                 Some(Role::Stage) => path.parent().is_some_and(|up| staged_device(up) == path),
                 Some(Role::Publish { .. }) | None => false,
             };
+            self.thaw_if_last(&path);
             if self.clear(&path, made_path)? {
                 unmounted.push(path);
             }
@@ -137,7 +178,7 @@ impl<'a> Teardown<'a> {
         Ok(unmounted)
     }
 
-    /// A frozen filesystem would outlast its last mount.
+    /// A fence would outlast the last mount.
     fn lift_fence(&mut self) -> Result<()> {
         if let Some(volume) = self.volume.filter(|_| self.notes.is_fenced) {
             volume.halt(Halt::Thaw)?;
@@ -239,7 +280,10 @@ impl<'a> Teardown<'a> {
     fn release_if_last(&self, was_mounted: bool) -> Result<()> {
         let Some(volume) = self.volume else {
             // With nothing to tie them to this node, the devices may be another agent's.
-            if was_mounted || self.pool_has_failed || self.footprint.has_lost_its_storage()? {
+            if was_mounted
+                || self.pool_failure.is_some()
+                || self.footprint.has_lost_its_storage()?
+            {
                 release_unknown(&self.footprint)?;
             }
             return Ok(());

@@ -3,7 +3,7 @@
 use uuid::Uuid;
 
 use super::{Description, Holding};
-use crate::catalog::locate;
+use crate::catalog::{locate, refuse_if_sick};
 use crate::snapshots::sector_bytes_for;
 use crate::volume::{Locked, Volume};
 use crate::{Arrival, Contents, Engine, Error, Ownership, Record, Result, SizeRange, State};
@@ -52,9 +52,10 @@ impl Engine {
         arrival: Arrival,
     ) -> Result<()> {
         let pool = locked.pool.clone();
+        refuse_if_sick(&*pool, |_| true)?;
         let size = SizeRange { required: Some(source.size_bytes), limit: None };
         let sector_bytes = if arrival.is_empty() {
-            pool.sector_bytes()?
+            pool.sector_bytes(source.access.filesystem().is_some())?
         } else {
             sector_bytes_for(&*pool, source, source.access)?
         };

@@ -5,29 +5,56 @@ use holdfast_host::filesystem::{self, Halt};
 use holdfast_host::mount::DetachedMount;
 use holdfast_host::mount_table::MountTable;
 use holdfast_pools::VolumeId;
+use holdfast_pools::devices::Footprint;
 
-use crate::mounts::Notes;
+use crate::catalog::read_record;
+use crate::mounts::{Notes, filesystems};
 use crate::volume::Locked;
-use crate::{Engine, Error, Result};
+use crate::{Engine, Error, Filesystem, Result};
 
 impl Engine {
     /// A filesystem's writers wait, and those of a block device fail.
     pub fn fence(&self, id: VolumeId) -> Result<()> {
-        let volume = self.lock_in(self.pool_of(id)?, id)?;
-        // A pool that cannot be written is no reason to leave the volume writable.
-        let noted = volume.note_fence(true);
-        volume.halt(Halt::Freeze).and(noted)
+        self.halt(id, Halt::Freeze, |volume| {
+            // A pool that cannot be written is no reason to leave the volume writable.
+            let noted = volume.note_fence(true);
+            volume.halt(Halt::Freeze).and(noted)
+        })
     }
 
     /// For a volume that is still this node's.
     pub fn unfence(&self, id: VolumeId) -> Result<()> {
-        let volume = self.lock_in(self.pool_of(id)?, id)?;
-        volume.halt(Halt::Thaw).and_then(|()| volume.note_fence(false))
+        self.halt(id, Halt::Thaw, |volume| {
+            volume.halt(Halt::Thaw).and_then(|()| volume.note_fence(false))
+        })
     }
 
     /// For one that no longer is. Its writers fail, so that their workload can end.
     pub fn cut_off(&self, id: VolumeId) -> Result<()> {
-        self.lock_in(self.pool_of(id)?, id)?.halt(Halt::ShutDown)
+        self.halt(id, Halt::ShutDown, |volume| volume.halt(Halt::ShutDown))
+    }
+
+    /// Runs `under_lock` if the volume's pool can be opened. A mounted volume takes writes even when
+    /// its pool cannot, so it is then halted through its mounts.
+    fn halt(
+        &self,
+        id: VolumeId,
+        how: Halt,
+        under_lock: impl FnOnce(&Locked) -> Result<()>,
+    ) -> Result<()> {
+        match self.pool_of(id).and_then(|pool| self.lock_in(pool, id)) {
+            Ok(volume) => under_lock(&volume),
+            // Nothing can be written to a stalled pool, and a freeze would wait for it.
+            Err(error) if error.is_stalled_pool() || matches!(error, Error::Busy) => Err(error),
+            Err(error) => {
+                tracing::info!(volume = %id, %error, "setting or lifting a fence without the pool");
+                let (table, footprint) = (MountTable::read()?, Footprint::of(id)?);
+                let is_mounted =
+                    |device: &&BlockDevice| table.iter().any(|mount| mount.shows(device));
+                let mut devices = footprint.devices().filter(is_mounted);
+                devices.try_for_each(|device| halt_device(device, None, how))
+            }
+        }
     }
 }
 
@@ -43,26 +70,51 @@ impl Locked {
 
     pub(crate) fn halt(&self, how: Halt) -> Result<()> {
         let Some(device) = self.pool.device(self.id)? else { return Ok(()) };
-        match Self::filesystem_on(&device) {
-            Ok(Some(mount)) => Ok(filesystem::halt(&mount, how)?),
-            Ok(None) => Ok(device.set_read_only(how != Halt::Thaw)?),
-            // XFS fails every call once it has shut down, and writes nothing.
-            Err(Error::Host(error)) if error.is_failed_io() => Ok(()),
-            Err(error) => Err(error),
-        }
+        let record = read_record(&*self.pool, self.id).ok().flatten();
+        halt_device(&device, record.and_then(|record| record.access.filesystem()), how)
     }
+}
 
-    /// The device's filesystem, if it is mounted in sight.
-    pub(crate) fn filesystem_on(device: &BlockDevice) -> Result<Option<DetachedMount>> {
-        let table = MountTable::read()?;
-        let Some(mount) = table.iter().find(|mount| mount.device == device.number) else {
-            return Ok(None);
-        };
-        let bind = DetachedMount::bind(&mount.path)?;
-        // It could be the host's own filesystem.
-        if bind.device()? != device.number {
-            return Err(Error::StageNotProven(mount.path.clone()));
+/// `filesystem` is `None` for a raw volume, and for one whose record cannot be read.
+fn halt_device(device: &BlockDevice, filesystem: Option<Filesystem>, how: Halt) -> Result<()> {
+    let Some(kind) = filesystem else { return halt_raw(device, how) };
+    // It may have been fenced as a raw volume, while its record could not be read.
+    device.set_read_only(false)?;
+    let mount = match filesystems::mounted_here(device) {
+        // It is mounted only in other namespaces.
+        Ok(None) if device.is_claimed()? => DetachedMount::of_device(device, kind, &[])?,
+        Ok(None) => return Ok(()),
+        Ok(Some(mount)) => mount,
+        // XFS fails every call once it has shut down, and writes nothing.
+        Err(Error::Host(error)) if error.is_failed_io() => return Ok(()),
+        Err(error) => return Err(error),
+    };
+    Ok(filesystem::halt(&mount, how)?)
+}
+
+/// A read-only device stops the processes that write to it, but not a filesystem that the workload
+/// has mounted from it. Such a filesystem writes when it is frozen and when it is thawed, so the
+/// device is writable for both.
+fn halt_raw(device: &BlockDevice, how: Halt) -> Result<()> {
+    let layers = filesystems::layers_from(device)?;
+    if how == Halt::Thaw {
+        device.set_read_only(false)?;
+        return layers.iter().try_for_each(|layer| halt_tenant(layer, how));
+    }
+    let halted = layers.iter().rev().map(|layer| halt_tenant(layer, how)).fold(Ok(()), Result::and);
+    device.set_read_only(true)?;
+    halted
+}
+
+fn halt_tenant(device: &BlockDevice, how: Halt) -> Result<()> {
+    match filesystems::mounted_anywhere(device)? {
+        // Any other could not be thawed after its workload had gone.
+        Some((mount, kind)) if matches!(&*kind, "ext4" | "xfs") => {
+            Ok(filesystem::halt(&mount, how)?)
         }
-        Ok(Some(bind))
+        Some(_) if how == Halt::Thaw => Ok(()),
+        Some((_, kind)) => Err(Error::CannotFence(kind)),
+        None if how == Halt::Thaw => filesystems::thaw_if_orphaned(device).map(drop),
+        None => Ok(()),
     }
 }

@@ -6,11 +6,13 @@
 mod arrival;
 mod copy;
 mod fence;
+mod lease;
 mod settle;
 
 use holdfast_pools::VolumeId;
 use uuid::Uuid;
 
+pub use self::lease::Lease;
 use crate::volume::stored;
 use crate::{Arrival, CreateRequest, Error, Record, Result};
 

@@ -18,7 +18,7 @@ impl Engine {
         access: Option<WantedAccess>,
     ) -> Result<Record> {
         self.with_room(|| {
-            let mut volume = self.hold_ready(id)?;
+            let mut volume = self.hold_to_change(id)?;
             access.map(|wanted| volume.record.access.require(wanted)).transpose()?;
             volume.settle_growth()?;
             let size_bytes = volume.record.size_bytes;
@@ -36,16 +36,15 @@ impl Engine {
         })
     }
 
-    /// Every error but [`Error::Unfinished`] means that this call changed nothing.
+    /// [`Error::Unfinished`] means that the change is recorded. After any other error the caller
+    /// must not count on it.
     pub fn modify(&self, id: VolumeId, changes: &Parameters) -> Result<Record> {
         self.with_room(|| {
-            let mut volume = self.hold_ready(id)?;
+            let mut volume = self.hold_to_change(id)?;
             let target = volume.record.intended_parameters().overlaid_with(changes);
             volume.check_change(&target)?;
-            volume
-                .commit(|record| record.changing_to = Some(target))
-                .and_then(|()| volume.finish_change())
-                .map_err(|error| Error::Unfinished(Box::new(error)))?;
+            volume.commit(|record| record.changing_to = Some(target))?;
+            volume.finish_change().map_err(|error| Error::Unfinished(Box::new(error)))?;
             Ok(volume.record)
         })
     }
@@ -79,6 +78,10 @@ impl Volume<'_> {
 
     /// Leaves no growth half done, so that a device can be given the storage's size.
     pub(crate) fn settle_growth(&mut self) -> Result<()> {
+        if self.record.growing_to_bytes.is_some() && self.pool().records().is_read_only()? {
+            // A rescue does without the growth.
+            return Ok(());
+        }
         // The caller's limit is not recorded, so this adds nothing to the size that is.
         match self.finish_growth(0) {
             Err(error @ Error::NoSpace { .. }) => {

@@ -5,9 +5,9 @@ use std::time::SystemTime;
 use holdfast_pools::{NameKey, Pool, VolumeId};
 
 use super::SizeRange;
-use crate::catalog::{NameLock, named};
+use crate::catalog::{NameLock, named, refuse_if_sick};
 use crate::mounts::MountPlan;
-use crate::parameters::{Key, Parameters};
+use crate::parameters::{Key, ParameterError, Parameters};
 use crate::volume::Volume;
 use crate::{
     Access, Contents, DEFAULT_POOL, Elsewhere, Engine, Error, Filesystem, Filling, MountRequest,
@@ -197,6 +197,9 @@ impl Engine {
     /// Checks all that can be checked without a pool.
     pub(crate) fn check_new_volume(&self, access: Access, parameters: &Parameters) -> Result<()> {
         parameters.check(access != Access::Block)?;
+        if parameters.bytes_per_inode().is_some() && access.filesystem() != Some(Filesystem::Ext4) {
+            return Err(ParameterError::OnlyForExt4(Key::BytesPerInode).into());
+        }
         self.settings.cgroup_for(parameters, None)?;
         access.filesystem().map(Filesystem::require_tools).transpose()?;
         Ok(())
@@ -234,8 +237,10 @@ impl Engine {
             name_lock.give_back(volume.locked);
         }
 
+        refuse_if_sick(&*pool, |_| true)?;
         let id = VolumeId::new(key, pool.uuid());
-        let record = request.new_record(id, size_bytes, pool.sector_bytes()?);
+        let record =
+            request.new_record(id, size_bytes, pool.sector_bytes(access != Access::Block)?);
         let locked = name_lock.take(&*pool, id)?;
         if pool.records().is_untidy(key)? {
             pool.records().tidy(key)?;

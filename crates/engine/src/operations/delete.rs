@@ -2,8 +2,9 @@
 
 use std::time::{Duration, SystemTime};
 
-use holdfast_pools::VolumeId;
+use holdfast_pools::{Sickness, VolumeId};
 
+use crate::catalog::refuse_if_sick;
 use crate::volume::Volume;
 use crate::{Contents, Engine, Error, Quarantine, Record, Result, State};
 
@@ -32,6 +33,7 @@ impl Engine {
             Err(Error::NotFound(_)) => return self.tidy_after(id).map(|()| Deleted::AlreadyGone),
             held => held?,
         };
+        refuse_if_sick(volume.pool(), Sickness::refuses_writes)?;
         let window = volume.record.intended_parameters().undelete_window();
         let (keep_for, reason) = match (&volume.record.state, how) {
             (State::Creating | State::Filling { .. } | State::Deleting, _) => {
@@ -52,6 +54,12 @@ impl Engine {
         };
         if keep_for.is_zero() && !matches!(how, Deletion::Quarantine { .. }) {
             return volume.destroy().map(|()| Deleted::Destroyed);
+        }
+        if matches!(volume.record.state, State::Incoming(_)) {
+            // It has an epoch at which it may yet be made current, so it must not come back as it is.
+            let until = SystemTime::now().checked_add(volume.pool().spec().quarantine_for);
+            volume.supersede()?;
+            return Ok(Deleted::Quarantined { until: until.unwrap_or_else(SystemTime::now) });
         }
         volume.quarantine(keep_for, reason).map(|until| Deleted::Quarantined { until })
     }
@@ -81,10 +89,11 @@ impl Volume<'_> {
         let until = since.checked_add(keep_for).unwrap_or(since);
         let quarantine = Quarantine { since, until, reason: reason.to_owned() };
         self.commit(|record| {
+            // Only a new epoch ends a seal, so a sealed volume stays in the controller's care.
+            record.is_tracked = record.state == State::Sealed;
             record.state = State::Quarantined(quarantine);
             // Whoever brings it back means to keep it.
             record.provisional = false;
-            record.is_tracked = false;
         })?;
         tracing::info!(volume = %self.id(), name = self.record.name, reason, "quarantined");
         Ok(until)

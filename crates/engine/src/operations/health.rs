@@ -3,7 +3,7 @@
 use holdfast_host::filesystem::ext4;
 use holdfast_host::mount_table::{Mount, MountTable};
 use holdfast_host::{BlockDevice, files};
-use holdfast_pools::{Pool, Provisioning, Storage};
+use holdfast_pools::{Pool, Provisioning, Sickness, Storage};
 
 use crate::{Contents, Record, Result};
 
@@ -20,6 +20,15 @@ pub enum Problem {
     NotReserved,
     #[error("it is thin and its pool is running out of space; free some before writes fail")]
     PoolRunningOut,
+    #[error(
+        "it shares blocks with a snapshot or a clone, and its pool is running out of the space \
+         that overwriting them takes; free space or delete snapshots before writes fail"
+    )]
+    NoRoomToOverwrite,
+    #[error("its pool is unhealthy: {0}")]
+    SickPool(Sickness),
+    #[error("its last mount failed: {0}")]
+    MountFailed(String),
     #[error("its filesystem has met errors; check the disk, then unmount and mount the volume")]
     FilesystemErrors,
 }
@@ -34,9 +43,12 @@ pub(super) fn of_storage(
     Ok(match storage.provisioning {
         _ if storage.size_bytes < record.size_bytes => Some(Problem::StorageShort),
         _ if record.is_snapshot => None,
-        Provisioning::Thick => (storage.allocated_bytes < Some(record.size_bytes)
-            && !is_being_formatted)
-            .then_some(Problem::NotReserved),
+        Provisioning::Thick if storage.allocated_bytes < Some(record.size_bytes) => {
+            (!is_being_formatted).then_some(Problem::NotReserved)
+        }
+        Provisioning::Thick => {
+            pool.lacks_room_to_overwrite(record.id, storage)?.then_some(Problem::NoRoomToOverwrite)
+        }
         Provisioning::Thin => pool.is_running_out()?.then_some(Problem::PoolRunningOut),
     })
 }
@@ -47,7 +59,8 @@ pub(super) fn of_filesystem(
     table: &MountTable,
 ) -> Result<Option<Problem>> {
     let is_reachable = || table.covering(&mount.path) == Some(mount);
-    let failed = mount.filesystem_has_stopped()
+    // A rescue mount is read-only on purpose.
+    let failed = (mount.filesystem_has_stopped() && !device.is_read_only()?)
         || ext4::error_count(device)? > 0
         // XFS shows that it has shut down only by failing every call.
         || (mount.filesystem == "xfs" && is_reachable() && files::kind(&mount.path).is_err());

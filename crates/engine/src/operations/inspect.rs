@@ -24,6 +24,8 @@ pub struct VolumeStatus {
     pub record: Option<Record>,
     pub allocated_bytes: Option<u64>,
     pub device: Option<PathBuf>,
+    /// `false` if the host caches the volume's data a second time.
+    pub has_direct_io: Option<bool>,
     pub mounts: Vec<MountStatus>,
     pub problems: Vec<Problem>,
 }
@@ -159,16 +161,23 @@ impl Engine {
     /// Measures the volume where it is staged or published.
     pub fn stats(&self, id: VolumeId, path: &Path) -> Result<Stats> {
         let mut table = LazyTable::default();
-        let status = self.status_by(id, &mut table)?;
+        let problems = match self.status_by(id, &mut table) {
+            Ok(status) => status.problems,
+            // The mount is still there, and its workload's owner should hear of this.
+            Err(error @ Error::PoolUnavailable { .. }) => {
+                vec![Problem::Unusable(error.to_string())]
+            }
+            Err(error) => return Err(error),
+        };
         let footprint = Footprint::of(id)?;
         let (mount, device) = mounts::find_at(table.get()?, &footprint, path)?;
         let usage = (mount.device == device.number).then(|| files::usage(&mount.path));
         let usage = match usage.transpose() {
             // The condition is worth more than the figures.
-            Err(_) if !status.problems.is_empty() => None,
+            Err(_) if !problems.is_empty() => None,
             usage => usage?,
         };
-        Ok(Stats { size_bytes: device.size()?, usage, problems: status.problems })
+        Ok(Stats { size_bytes: device.size()?, usage, problems })
     }
 }
 
@@ -179,7 +188,7 @@ fn keys_of(pools: &[Arc<dyn Pool>]) -> Result<BTreeMap<NameKey, BTreeSet<(Volume
         for key in pool.records().keys()? {
             keys.entry(key).or_default();
         }
-        for id in pool.stored_ids()? {
+        for id in pool.stored_ids(None)? {
             keys.entry(id.key()).or_default().insert((id, index));
         }
     }
@@ -205,6 +214,7 @@ fn status_in(pool: &dyn Pool, id: VolumeId, table: &mut LazyTable) -> Result<Opt
         record: None,
         allocated_bytes: None,
         device: None,
+        has_direct_io: None,
         mounts: Vec::new(),
         problems: Vec::new(),
     };
@@ -221,6 +231,8 @@ fn status_in(pool: &dyn Pool, id: VolumeId, table: &mut LazyTable) -> Result<Opt
 }
 
 fn observe(pool: &dyn Pool, status: &mut VolumeStatus, table: &mut LazyTable) -> Result<()> {
+    status.problems.extend(pool.records().sickness()?.cloned().map(Problem::SickPool));
+    status.problems.extend(mounts::last_failure(pool, status.id)?.map(Problem::MountFailed));
     let storage = pool.storage(status.id)?;
     status.allocated_bytes = storage.as_ref().and_then(|storage| storage.allocated_bytes);
     if let Some(record) = &status.record
@@ -230,6 +242,9 @@ fn observe(pool: &dyn Pool, status: &mut VolumeStatus, table: &mut LazyTable) ->
         )
     {
         status.problems.extend(health::of_storage(pool, record, storage.as_ref())?);
+        if storage.is_some() && !record.is_snapshot {
+            status.has_direct_io = Some(pool.has_direct_io(status.id, record.sector_bytes)?);
+        }
     }
     let Some(device) = pool.device(status.id)? else { return Ok(()) };
     status.device = Some(device.path());

@@ -1,15 +1,16 @@
 //! The node's pools and their room.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use holdfast_host::disk::Disk;
-use holdfast_pools::{Capacity, PoolSpec, Pools, Verdict};
+use holdfast_pools::{Capacity, Pool, PoolSpec, Pools, Verdict};
 use uuid::Uuid;
 
 use super::sizing;
-use crate::catalog::unavailable;
+use crate::catalog::{refuse_if_sick, unavailable};
 use crate::parameters::Parameters;
-use crate::{Engine, Result, WantedAccess};
+use crate::{Engine, Error, Result, WantedAccess};
 
 #[derive(Debug)]
 pub struct PoolStatus {
@@ -34,6 +35,16 @@ pub struct Room {
     pub smallest_bytes: u64,
 }
 
+/// A sick pool offers no room.
+fn capacity_of(pool: &dyn Pool) -> Result<Capacity> {
+    let mut capacity = pool.capacity()?;
+    if let Some(sickness) = pool.records().sickness()? {
+        (capacity.available_thick_bytes, capacity.available_thin_bytes) = (0, 0);
+        capacity.problems.push(sickness.to_string());
+    }
+    Ok(capacity)
+}
+
 impl Engine {
     pub fn pool_names(&self) -> impl Iterator<Item = &str> {
         self.pools.specs().iter().map(|spec| spec.name.as_str())
@@ -48,8 +59,10 @@ impl Engine {
     /// for which that fails says why when it is needed. It also thaws what a command left frozen.
     pub fn assemble_pools(&self) {
         self.pools.specs().iter().for_each(|spec| drop(self.pools.assemble(spec)));
-        if let Err(error) = self.thaw_abandoned() {
-            tracing::warn!(%error, "a filesystem may still be frozen");
+        for pool in &self.pools.open().available {
+            if let Err(error) = self.thaw_abandoned_in(pool) {
+                tracing::warn!(%error, "a filesystem may still be frozen");
+            }
         }
     }
 
@@ -72,23 +85,40 @@ impl Engine {
         Ok(self.pools.plan()?)
     }
 
-    /// Whether [`Self::tend_pools`] and [`Self::wipe_pools`] can have anything to do.
-    pub fn has_volume_groups(&self) -> bool {
-        self.pools.specs().iter().any(|spec| spec.location.directory().is_none())
+    /// The pools for which [`Self::tend_pool`] and [`Self::wipe_pool`] can have anything to do.
+    pub fn lvm_pool_names(&self) -> impl Iterator<Item = &str> {
+        let groups = self.pools.specs().iter().filter(|spec| spec.location.directory().is_none());
+        groups.map(|spec| spec.name.as_str())
     }
 
-    /// Extends thin pools ahead of their writers. It is cheap when nothing is due.
-    pub fn tend_pools(&self) -> Result<()> {
-        let outcomes: Vec<_> = self.pools.open().available.iter().map(|pool| pool.tend()).collect();
-        Ok(outcomes.into_iter().collect::<holdfast_pools::Result<()>>()?)
+    /// Upkeep passes over a pool that is missing or takes no writes; its status says so already.
+    fn pool_to_maintain(&self, name: &str) -> Result<Option<Arc<dyn Pool>>> {
+        match self.pool_named(&self.pools.open(), name) {
+            Ok(pool) if !pool.records().refuses_writes()? => Ok(Some(pool)),
+            _ => Ok(None),
+        }
     }
 
-    /// Zeroes the space of deleted volumes for about `span` in each pool, and tells whether
-    /// some is now free.
-    pub fn wipe_pools(&self, span: Duration) -> Result<bool> {
-        let outcomes: Vec<_> =
-            self.pools.open().available.iter().map(|pool| pool.wipe(span)).collect();
-        outcomes.into_iter().try_fold(false, |so_far, freed| Ok(freed? || so_far))
+    /// Whether [`Self::tend_pool`] and [`Self::wipe_pool`] can work on the pool now.
+    pub fn is_maintained(&self, name: &str) -> bool {
+        self.pool_to_maintain(name).is_ok_and(|pool| pool.is_some())
+    }
+
+    /// Extends a thin pool ahead of its writers. It is cheap when nothing is due.
+    pub fn tend_pool(&self, name: &str) -> Result<()> {
+        self.pool_to_maintain(name)?.map_or(Ok(()), |pool| Ok(pool.tend()?))
+    }
+
+    /// Zeroes the space of deleted volumes for about `span`, and tells whether some is now free.
+    pub fn wipe_pool(&self, name: &str, span: Duration) -> Result<bool> {
+        self.pool_to_maintain(name)?.map_or(Ok(false), |pool| Ok(pool.wipe(span)?))
+    }
+
+    /// Rebuilds the metadata of the pool's thin pool.
+    pub fn repair_pool(&self, name: &str) -> Result<()> {
+        let pool = self.pool_named(&self.pools.open(), name)?;
+        refuse_if_sick(&*pool, |_| true)?;
+        Ok(pool.repair()?)
     }
 
     /// Lets a new pool be made where this one has vanished.
@@ -112,15 +142,27 @@ impl Engine {
 
     /// Fails if any pool is not there.
     pub fn check_pools(&self) -> Result<()> {
+        self.pool_failures().into_iter().next().map_or(Ok(()), Err)
+    }
+
+    /// Why each pool that cannot be opened cannot.
+    pub fn pool_failures(&self) -> Vec<Error> {
         let open = self.pools.open();
-        self.pool_names().try_for_each(|name| self.pool_named(&open, name).map(drop))
+        self.pool_names().filter_map(|name| self.pool_named(&open, name).err()).collect()
+    }
+
+    /// Fails if any pool is not there, or is sick.
+    pub(crate) fn check_pool_health(&self) -> Result<()> {
+        let open = self.pools.open();
+        self.pool_names()
+            .try_for_each(|name| refuse_if_sick(&*self.pool_named(&open, name)?, |_| true))
     }
 
     pub fn pool_statuses(&self) -> Vec<PoolStatus> {
         let open = self.pools.open();
         let status = |spec: &PoolSpec| {
             let pool = self.pool_named(&open, &spec.name);
-            let state = pool.and_then(|pool| Ok((pool.uuid(), pool.capacity()?)));
+            let state = pool.and_then(|pool| Ok((pool.uuid(), capacity_of(&*pool)?)));
             PoolStatus { spec: spec.clone(), state }
         };
         self.pools.specs().iter().map(status).collect()
@@ -132,6 +174,7 @@ impl Engine {
         self.check_new_volume(access, parameters)?;
         let pool = self.pool_named(&self.pools.open(), &parameters.pool_name())?;
         pool.size_steps(parameters.shape())?;
+        refuse_if_sick(&*pool, |_| true)?;
         let (available, largest) = pool.room(parameters.shape())?;
         let available_bytes = sizing::round_down(available);
         let smallest_bytes = sizing::smallest(access);

@@ -6,26 +6,24 @@ use holdfast_host::mount_table::MountTable;
 use holdfast_pools::devices::{self, Footprint};
 use holdfast_pools::{NameKey, Pool, Provisioning, VolumeId};
 
-use crate::catalog::{read_record, unavailable};
+use crate::catalog::read_record;
 use crate::volume::{Locked, Volume};
 use crate::{Engine, Error, Record, Result, State, VolumeStatus};
 
 impl Engine {
     /// Safe at any time, beside any call. It disturbs no mounted volume, leaves alone what it
     /// cannot identify, and goes on past failures, which it returns.
-    pub fn recover(&self) -> Vec<(Option<VolumeId>, Error)> {
-        let reviewed = self.pool_names().filter_map(|name| self.review_pool(name).err());
-        let mut failures: Vec<_> = reviewed.map(|error| (None, error)).collect();
-        failures.extend(self.thaw_abandoned().err().map(|error| (None, error)));
-        let open = self.pools.open();
-        if failures.is_empty() {
-            failures.extend(open.failed.iter().map(|failed| (None, unavailable(failed))));
-        }
-        for pool in &open.available {
-            if let Err(error) = self.recover_pool(pool, &mut failures) {
-                failures.push((None, error));
+    pub fn recover(&self, pool_name: &str) -> Vec<(Option<VolumeId>, Error)> {
+        let mut failures = Vec::new();
+        let reviewed = self.review_pool(pool_name);
+        let recovered = self.pool_named(&self.pools.open(), pool_name).and_then(|pool| {
+            if pool.records().refuses_writes()? {
+                return Ok(());
             }
-        }
+            let thawed = self.thaw_abandoned_in(&pool);
+            self.recover_pool(&pool, &mut failures).and(thawed)
+        });
+        failures.extend(reviewed.and(recovered).err().map(|error| (None, error)));
         failures
     }
 
@@ -49,7 +47,7 @@ impl Engine {
     }
 
     pub(super) fn tidy(&self, pool: &dyn Pool, key: NameKey) -> Result<()> {
-        if pool.records().is_untidy(key)? {
+        if pool.records().is_untidy(key)? && !pool.records().refuses_writes()? {
             let _lock = self.lock_key(pool, key)?;
             pool.records().tidy(key)?;
         }
@@ -97,14 +95,20 @@ impl Engine {
     /// wiping for a while. With no agent running, nothing else does either.
     pub(crate) fn with_room<T>(&self, attempt: impl Fn() -> Result<T>) -> Result<T> {
         match attempt() {
-            Err(Error::NoSpace { .. }) if self.make_room() => attempt(),
+            Err(error)
+                if (matches!(error, Error::NoSpace { .. }) || error.is_full_filesystem())
+                    && self.make_room() =>
+            {
+                attempt()
+            }
             outcome => outcome,
         }
     }
 
     fn make_room(&self) -> bool {
         let has_ended_some = self.end_quarantines();
-        self.wipe_pools(self.settings.patience).unwrap_or(false) || has_ended_some
+        let wipe = |name: &&str| self.wipe_pool(name, self.settings.patience).unwrap_or(false);
+        self.lvm_pool_names().filter(wipe).count() > 0 || has_ended_some
     }
 
     fn end_quarantines(&self) -> bool {

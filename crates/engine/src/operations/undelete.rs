@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use holdfast_pools::{NameKey, OpenPools, VolumeId};
+use holdfast_pools::{NameKey, OpenPools, Sickness, VolumeId};
 
-use crate::catalog::{locate, named};
+use crate::catalog::{locate, named, refuse_if_sick};
 use crate::parameters::workload;
 use crate::text::{self, BadValue};
 use crate::{Engine, Error, Record, Result, State};
@@ -21,7 +21,8 @@ fn workload_of((namespace, name): &Claim) -> BTreeMap<String, String> {
 }
 
 impl Engine {
-    /// Brings back a quarantined volume, with its id. One that is not deleted stays as it is.
+    /// Brings back a quarantined volume, with its id. One that is not deleted stays as it is. One
+    /// that was sealed is sealed again, since its copy on another node may still become current.
     pub fn undelete(&self, id: VolumeId) -> Result<Record> {
         let open = self.pools.open();
         let pool = locate(&open, id)?.ok_or_else(|| Error::NotFound(id.to_string()))?;
@@ -32,7 +33,8 @@ impl Engine {
         }
         require_free(&open, &volume.record.name)?;
         volume.storage()?;
-        volume.commit(|record| record.state = State::Ready)?;
+        let state = if volume.record.is_tracked { State::Sealed } else { State::Ready };
+        volume.commit(|record| record.state = state)?;
         tracing::info!(volume = %id, name = volume.record.name, "undeleted");
         Ok(volume.record)
     }
@@ -47,6 +49,7 @@ impl Engine {
         }
         let name_lock = self.lock_name(&open, key)?;
         let mut volume = self.hold(id)?;
+        refuse_if_sick(volume.pool(), Sickness::refuses_writes)?;
         let kept_as = match volume.record.state {
             State::Superseded { kept_as } if kept_as.key() == key => kept_as,
             State::Quarantined(_) => {

@@ -13,6 +13,7 @@ pub enum Key {
     LostAfter,
     FenceAfter,
     FsType,
+    BytesPerInode,
     Uid,
     Gid,
     Mode,
@@ -28,12 +29,13 @@ pub enum Key {
 }
 
 /// Each key, with its name and its default.
-pub(super) const KEYS: [(Key, &str, Option<&str>); 17] = [
+pub(super) const KEYS: [(Key, &str, Option<&str>); 18] = [
     (Key::Pool, "pool", None),
     (Key::FailoverMode, "failoverMode", Some("durability")),
     (Key::LostAfter, "lostAfter", Some("5m")),
     (Key::FenceAfter, "fenceAfter", Some("off")),
     (Key::FsType, "fsType", None),
+    (Key::BytesPerInode, "bytesPerInode", None),
     (Key::Uid, "uid", Some("0")),
     (Key::Gid, "gid", Some("0")),
     (Key::Mode, "mode", Some("0755")),
@@ -60,16 +62,16 @@ pub(super) enum Value {
 impl Key {
     pub fn parse(name: &str) -> Result<Self, BadValue> {
         let found = KEYS.iter().find(|(_, known, _)| known.eq_ignore_ascii_case(name.trim()));
-        found.map(|(key, ..)| *key).ok_or_else(|| {
-            let likely = text::nearest(name, KEYS.iter().map(|(_, name, _)| *name));
-            BadValue::new(name, "a parameter").suggesting(likely.map(str::to_owned))
-        })
+        found
+            .map(|(key, ..)| *key)
+            .ok_or_else(|| text::unknown_word(name, "a parameter", &KEYS.map(|(_, name, _)| name)))
     }
 
     pub fn is_changeable(self) -> bool {
         use Key::*;
         match self {
-            Pool | FailoverMode | FsType | Uid | Gid | Mode | Stripes | StripeSize => false,
+            Pool | FailoverMode | FsType | BytesPerInode | Uid | Gid | Mode | Stripes
+            | StripeSize => false,
             LostAfter | FenceAfter | Provisioning | ReadIops | WriteIops | ReadBandwidth
             | WriteBandwidth | ReadAhead | UndeleteWindow => true,
         }
@@ -89,6 +91,7 @@ impl Key {
             Self::Uid | Self::Gid => count(text, text.trim().parse().ok(), 0..=below_u32_max),
             Self::Stripes => count(text, text.trim().parse().ok(), 1..=128),
             Self::Mode => permissions(text),
+            Self::BytesPerInode => bytes_per_inode(text),
             Self::StripeSize => stripe_size(text),
             // The kernel takes no limit below 2.
             Self::ReadIops | Self::WriteIops => {
@@ -141,6 +144,14 @@ fn bandwidth(text: &str) -> Result<Value, BadValue> {
     match size::parse(per_second(text))? {
         0 | 1 => Err(BadValue::new(text, "a size per second of 2 bytes or more")),
         bytes => Ok(Value::Bytes(bytes)),
+    }
+}
+
+/// The range is that of `mkfs.ext4`.
+fn bytes_per_inode(text: &str) -> Result<Value, BadValue> {
+    match size::parse(text)? {
+        bytes if (1 << 10..=64 << 20).contains(&bytes) => Ok(Value::Bytes(bytes)),
+        _ => Err(BadValue::new(text, "a size from 1Ki to 64Mi, such as 4Ki")),
     }
 }
 

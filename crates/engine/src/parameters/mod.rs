@@ -1,6 +1,7 @@
 //! What can be asked of a volume, and which combinations make sense.
 
 mod keys;
+mod warnings;
 pub mod workload;
 
 use std::collections::BTreeMap;
@@ -12,6 +13,7 @@ use holdfast_pools::{Provisioning, Shape};
 
 pub use self::keys::Key;
 use self::keys::{KEYS, Value};
+pub use self::warnings::warnings;
 use crate::text::{BadValue, duration};
 
 /// The CSI specification's limit on a map.
@@ -31,6 +33,8 @@ pub enum ParameterError {
     Fixed(Key),
     #[error("{0} is for a filesystem's root, and a block volume has none; remove it")]
     OnlyForFilesystems(Key),
+    #[error("{0} is only for ext4; remove it, or ask for ext4")]
+    OnlyForExt4(Key),
     #[error(
         "fenceAfter ({}) must be shorter than lostAfter ({}); change one of them",
         duration::exact(*.fence_after), duration::exact(*.lost_after)
@@ -202,6 +206,10 @@ impl Parameters {
         }
     }
 
+    pub(crate) fn bytes_per_inode(&self) -> Option<u64> {
+        self.number(Key::BytesPerInode)
+    }
+
     pub(crate) fn root(&self) -> Root {
         let small = |key| self.number(key).and_then(|number| number.try_into().ok()).unwrap_or(0);
         Root { uid: small(Key::Uid), gid: small(Key::Gid), mode: small(Key::Mode) }
@@ -282,6 +290,19 @@ mod tests {
         ] {
             let message = parse(&[(key, value)]).unwrap_err().to_string();
             assert!(message.ends_with(&format!("did you mean {likely:?}?")), "{message}");
+        }
+    }
+
+    #[test]
+    fn a_word_that_is_near_none_gets_the_list_and_no_guess() {
+        for (key, value, listed) in [
+            ("encrypted", "true", "fenceAfter, fsType"),
+            ("replicas", "3", "fenceAfter, fsType"),
+            ("fsType", "btrfs", "ext4, xfs"),
+            ("failoverMode", "auto", "durability, availability"),
+        ] {
+            let message = parse(&[(key, value)]).unwrap_err().to_string();
+            assert!(message.contains(listed) && !message.contains("did you mean"), "{message}");
         }
     }
 

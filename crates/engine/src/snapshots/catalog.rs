@@ -5,7 +5,7 @@ use std::time::SystemTime;
 use holdfast_pools::{NameKey, VolumeId};
 
 use super::{Progress, Source};
-use crate::catalog::{read_record, unavailable};
+use crate::catalog::{ids_under, read_record, refuse_if_sick, unavailable};
 use crate::volume::Volume;
 use crate::{Created, Engine, Error, Listing, Record, Result, State, VolumeStatus, text};
 
@@ -34,6 +34,7 @@ impl Engine {
                 name_lock.give_back(earlier.locked);
             }
             let origin = self.hold_source(Source::Volume(source))?;
+            refuse_if_sick(origin.pool(), |_| true)?;
             let record = origin.snapshot_record(name);
             origin.pool().records().announce(record.id)?;
             let locked = name_lock.take(origin.pool(), record.id)?;
@@ -70,7 +71,7 @@ impl Engine {
     fn snapshots_named(&self, name: &str) -> Result<Vec<VolumeId>> {
         let mut found = Vec::new();
         for pool in &self.pools.open().available {
-            for id in pool.records().ids(snapshot_key(name))? {
+            for id in ids_under(&**pool, snapshot_key(name))? {
                 found.extend(
                     read_record(&**pool, id)?
                         .filter(|record| record.is_snapshot && record.name == name)
@@ -84,9 +85,9 @@ impl Engine {
     /// The snapshot that a person means by an id or a name.
     pub fn resolve_snapshot(&self, id_or_name: &str) -> Result<VolumeId> {
         let by_id = VolumeId::parse(id_or_name).filter(|id| self.snapshot_status(*id).is_ok());
-        match by_id {
-            Some(id) => Ok(id),
-            None => self.snapshots_named(id_or_name)?.pop().ok_or_else(|| {
+        match (by_id, self.snapshots_named(id_or_name)?.pop()) {
+            (Some(id), Some(named)) => Err(Error::IdIsAlsoAName { id, named }),
+            (by_id, by_name) => by_id.or(by_name).ok_or_else(|| {
                 self.pools
                     .open()
                     .failed

@@ -134,9 +134,11 @@ pub(crate) fn sector_bytes_for(
     source: &Record,
     access: Access,
 ) -> Result<u32> {
-    let own = pool.sector_bytes()?;
+    let own = pool.sector_bytes(access != Access::Block)?;
     match pool.spec().location.directory() {
-        Some(_) => Ok(source.sector_bytes),
+        Some(_) if access == Access::Block => Ok(source.sector_bytes),
+        // Smaller sectors than the pool's would cost direct I/O.
+        Some(_) => Ok(source.sector_bytes.max(own)),
         None if access == Access::Block && source.sector_bytes != own => {
             Err(Unsuitable::OtherSectors.into())
         }

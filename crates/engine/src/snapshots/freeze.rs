@@ -1,15 +1,21 @@
-//! Holding a filesystem still for an instant. A mark in the pool stands for as long as it may be
-//! frozen, so that it is thawed after a crash.
+//! Holding a filesystem still for an instant.
+//!
+//! The freeze ends by itself if this process dies or takes too long. In case the helper that sees
+//! to this is killed too, a mark in the pool stands for as long as the filesystem may be frozen.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use holdfast_host::filesystem::{self, Halt};
 use holdfast_host::mount::DetachedMount;
-use holdfast_pools::Stillness;
+use holdfast_pools::{Pool, Stillness, VolumeId};
 
-use crate::mounts::Notes;
+use crate::mounts::{Notes, filesystems};
 use crate::volume::{Locked, Volume};
 use crate::{Engine, Error, Result};
+
+/// The longest that a snapshot keeps a filesystem frozen.
+const FREEZE_LIMIT: Duration = Duration::from_secs(10);
 
 pub(super) struct Freezer<'a> {
     volume: &'a Locked,
@@ -24,7 +30,7 @@ impl<'a> Freezer<'a> {
         }
         volume.thaw_if_marked()?;
         let device = volume.pool.device(volume.id)?;
-        let mut mount = device.as_ref().map(Locked::filesystem_on).transpose()?.flatten();
+        let mut mount = device.as_ref().map(filesystems::mounted_here).transpose()?.flatten();
         // It may be mounted only in other namespaces.
         if let (None, Some(device), Some(kind)) = (&mount, &device, record.access.filesystem())
             && device.is_claimed()?
@@ -43,16 +49,11 @@ impl<'a> Freezer<'a> {
 impl Stillness for Freezer<'_> {
     fn during(&self, work: &dyn Fn() -> holdfast_host::Result<()>) -> holdfast_pools::Result<()> {
         let Some(mount) = &self.mount else { return Ok(work()?) };
-        let (records, id) = (self.volume.pool.records(), self.volume.id);
-        records.mark_frozen(id, true)?;
-        let frozen = filesystem::freeze(mount);
-        let done = frozen.as_ref().map_or(Ok(()), |_| work());
-        // Whoever else has frozen it means to thaw it.
-        if !matches!(frozen, Ok(false)) {
-            filesystem::halt(mount, Halt::Thaw).or_else(|_| filesystem::halt(mount, Halt::Thaw))?;
-        }
-        records.mark_frozen(id, false)?;
-        Ok(frozen.and(done)?)
+        let Locked { id, pool, lock } = self.volume;
+        pool.records().mark_frozen(*id, true)?;
+        let done = filesystem::while_frozen(mount, lock, FREEZE_LIMIT, work);
+        pool.records().mark_frozen(*id, false)?;
+        Ok(done?)
     }
 }
 
@@ -64,9 +65,9 @@ impl Locked {
         if let Some(device) = self.pool.device(self.id)?
             && !Notes::read(self)?.is_fenced
         {
-            match Self::filesystem_on(&device)? {
+            match filesystems::mounted_here(&device)? {
                 Some(mount) => filesystem::halt(&mount, Halt::Thaw)?,
-                None if device.is_claimed()? => filesystem::thaw_unseen(&device)?,
+                None if device.is_claimed()? => drop(filesystem::thaw_unseen(&device)?),
                 None => {}
             }
             tracing::warn!(volume = %self.id, "thawed after a snapshot that was cut short");
@@ -77,20 +78,16 @@ impl Locked {
 
 impl Engine {
     /// Thaws what a process that died has left frozen. It is cheap when there is nothing.
-    pub fn thaw_abandoned(&self) -> Result<()> {
-        let mut outcome = Ok(());
-        for pool in &self.pools.open().available {
-            let thaw = |id: holdfast_pools::VolumeId| match pool
-                .records()
-                .lock(id.key(), Duration::ZERO)?
-            {
-                Some(lock) => Locked { id, pool: pool.clone(), lock }.thaw_if_marked(),
-                None => Ok(()),
-            };
-            let marked = pool.records().frozen().map_err(Error::from);
-            outcome = outcome
-                .and(marked.and_then(|ids| ids.into_iter().map(thaw).fold(Ok(()), Result::and)));
-        }
-        outcome
+    pub fn thaw_abandoned(&self, pool_name: &str) -> Result<()> {
+        let pool = self.pool_named(&self.pools.open(), pool_name);
+        pool.map_or(Ok(()), |pool| self.thaw_abandoned_in(&pool))
+    }
+
+    pub(crate) fn thaw_abandoned_in(&self, pool: &Arc<dyn Pool>) -> Result<()> {
+        let thaw = |id: VolumeId| match pool.records().lock(id.key(), Duration::ZERO)? {
+            Some(lock) => Locked { id, pool: Arc::clone(pool), lock }.thaw_if_marked(),
+            None => Ok(()),
+        };
+        pool.records().frozen()?.into_iter().map(thaw).fold(Ok(()), Result::and)
     }
 }

@@ -35,7 +35,7 @@ pub fn excerpt(text: &str) -> String {
     }
 }
 
-/// The choice that `text` is closest to.
+/// The choice that `text` is closest to, if it could be a misspelling of that.
 pub fn nearest<'a>(text: &str, choices: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let text = excerpt(text.trim()).to_lowercase();
     let likeness = |choice: &str| {
@@ -43,7 +43,18 @@ pub fn nearest<'a>(text: &str, choices: impl IntoIterator<Item = &'a str>) -> Op
         strsim::jaro_winkler(&text, &choice)
             + strsim::normalized_damerau_levenshtein(&text, &choice)
     };
-    choices.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
+    // Out of 2. A word with a third of its letters wrong still passes.
+    const NEAR: f64 = 1.4;
+    let near = choices.into_iter().filter(|choice| likeness(choice) >= NEAR);
+    near.max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
+}
+
+/// The error for a word that is none of many `choices`. It lists them only if none is near.
+pub fn unknown_word(text: &str, what: &str, choices: &[&str]) -> BadValue {
+    match nearest(text, choices.iter().copied()) {
+        Some(likely) => BadValue::new(text, what).suggesting(Some(likely.to_owned())),
+        None => BadValue::new(text, format!("{what} ({})", choices.join(", "))),
+    }
 }
 
 /// Picks one of `choices`, whatever the letter case and the spaces around it.

@@ -61,6 +61,13 @@ fn likely(number: &str, unit: &str) -> Option<String> {
     Some(format!("{number}{binary}"))
 }
 
+/// Returns a warning for a size so small that its writer has surely left the unit out.
+pub fn lacks_unit(what: &str, bytes: u64) -> Option<String> {
+    (1..64 << 10).contains(&bytes).then(|| {
+        format!("{what} is {bytes} bytes, since a bare number counts bytes; add a unit, as in {bytes}Mi or {bytes}Gi")
+    })
+}
+
 fn binary_units() -> impl Iterator<Item = (&'static str, u64)> {
     BINARY.into_iter().zip([1 << 10, 1 << 20, 1 << 30, 1 << 40, 1 << 50, 1 << 60]).rev()
 }

@@ -14,7 +14,7 @@ use crate::{Error, Filesystem, Result};
 pub(crate) fn tolerate_no_growth(grown: Result<()>) -> Result<()> {
     match grown {
         Err(error)
-            if matches!(&error, Error::CannotGrowMounted)
+            if matches!(&error, Error::CannotGrowMounted | Error::Frozen)
                 || matches!(&error, Error::Host(cause) if cause.is_refusal()) =>
         {
             tracing::warn!(%error, "the filesystem stays smaller than its volume");
@@ -50,7 +50,8 @@ impl Volume<'_> {
         } else {
             self.commit(|record| record.contents = Contents::Blank { format_begun: true })?;
         }
-        filesystem.make(&self.pool().begin_writing(id)?, &self.locked.lock)?;
+        let bytes_per_inode = self.record.parameters.bytes_per_inode();
+        filesystem.make(&self.pool().begin_writing(id)?, bytes_per_inode, &self.locked.lock)?;
         self.pool().finish_writing(id)?;
         if self.record.parameters.root() == Root::AS_MADE {
             self.commit_filesystem_size()?;
@@ -76,13 +77,13 @@ impl Volume<'_> {
         let superblock = filesystem::probe(device)?
             .filter(|found| found.filesystem == filesystem)
             .ok_or(Error::FilesystemMissing(filesystem))?;
+        if self.is_rescue(device)? {
+            return self.open_for_rescue(device, filesystem, options);
+        }
         let must_grow_now = self.record.filesystem_lags() && !filesystem.can_grow_mounted();
         let is_idle_ext4 = filesystem == Filesystem::Ext4 && !device.is_claimed()?;
         if is_idle_ext4 && (superblock.has_errors || must_grow_now) {
-            ext4::check(device, &self.locked.lock).map_err(|error| match error {
-                HostError::ProgramFailed { .. } => Error::NeedsRepair(error),
-                error => error.into(),
-            })?;
+            self.check_ext4(device)?;
             if must_grow_now {
                 let grown = ext4::grow_unmounted(device, &self.locked.lock).map_err(Error::from);
                 // `resize2fs` marks the filesystem before it changes anything.
@@ -94,7 +95,17 @@ impl Volume<'_> {
             }
         }
 
-        let mount = DetachedMount::of_device(device, filesystem, &self.with_own_options(options))?;
+        let try_mount = || DetachedMount::of_device(device, filesystem, options);
+        let mount = match try_mount() {
+            // The kernel refuses some damage without marking the superblock.
+            Err(error) if is_idle_ext4 && error.is_damaged_filesystem() => {
+                tracing::warn!(volume = %self.id(), %error, "checking a filesystem that does not mount");
+                self.check_ext4(device)?;
+                try_mount()
+            }
+            outcome => outcome,
+        };
+        let mount = mount.map_err(|error| self.explain_mount_failure(filesystem, error))?;
         if is_idle_ext4 {
             ext4::remove_empty_lost_and_found(&mount)?;
         }
@@ -106,12 +117,65 @@ impl Volume<'_> {
         Ok(mount)
     }
 
-    /// XFS refuses to mount a copy beside its source, which has the same UUID.
-    pub fn with_own_options(&self, options: &[FilesystemOption]) -> Vec<FilesystemOption> {
-        let is_a_twin = self.record.source.is_some()
-            && self.record.access == Access::Filesystem(Filesystem::Xfs);
-        let own = is_a_twin.then(|| FilesystemOption { key: "nouuid".into(), value: None });
-        options.iter().cloned().chain(own).collect()
+    fn check_ext4(&self, device: &BlockDevice) -> Result<()> {
+        ext4::check(device, &self.locked.lock).map_err(|error| match error {
+            _ if error.is_killed_program() => Error::CheckKilled(error),
+            HostError::ProgramFailed { .. } => self.needs_repair(Filesystem::Ext4, &error),
+            error => error.into(),
+        })
+    }
+
+    fn explain_mount_failure(&self, filesystem: Filesystem, error: HostError) -> Error {
+        if error.is_damaged_filesystem() {
+            self.needs_repair(filesystem, &error)
+        } else {
+            error.into()
+        }
+    }
+
+    fn needs_repair(&self, filesystem: Filesystem, cause: &HostError) -> Error {
+        let tool = if filesystem == Filesystem::Ext4 { "e2fsck -f" } else { "xfs_repair" };
+        match self.pool().describe_storage(self.id()) {
+            Ok(storage) => Error::NeedsRepair { tool, storage, cause: cause.cause() },
+            Err(error) => error.into(),
+        }
+    }
+
+    /// Whether the volume can only be read, because its pool is read-only or was so when it was
+    /// activated.
+    pub fn is_rescue(&self, device: &BlockDevice) -> Result<bool> {
+        Ok(self.pool().records().is_read_only()? || device.is_read_only()?)
+    }
+
+    /// Mounts the filesystem without writing to it.
+    fn open_for_rescue(
+        &self,
+        device: &BlockDevice,
+        filesystem: Filesystem,
+        options: &[FilesystemOption],
+    ) -> Result<DetachedMount> {
+        let mount = |keys: &[&str]| {
+            let own = keys.iter().map(|key| FilesystemOption { key: (*key).into(), value: None });
+            DetachedMount::of_device(
+                device,
+                filesystem,
+                &options.iter().cloned().chain(own).collect::<Vec<_>>(),
+            )
+        };
+        let mounted = match mount(&["ro"]) {
+            // It has been mounted since before the pool turned read-only.
+            Err(error) if error.is_busy() => mount(&[]),
+            Err(error) if error.is_read_only() || error.is_failed_io() => {
+                tracing::warn!(
+                    volume = %self.id(),
+                    "the journal cannot be replayed in a read-only pool, so the latest changes are \
+                     missing from this mount; a clone in another pool has them"
+                );
+                mount(&["ro", "norecovery"])
+            }
+            outcome => outcome,
+        };
+        mounted.map_err(|error| self.explain_mount_failure(filesystem, error))
     }
 
     /// Brings the filesystem in a writable mount up to the volume's size.
@@ -124,6 +188,9 @@ impl Volume<'_> {
         // It would wait for the thaw, while holding the lock that the thaw needs.
         if Notes::read(&self.locked)?.is_fenced {
             return Err(Error::Busy);
+        }
+        if filesystem::is_frozen(mount)? {
+            return Err(Error::Frozen);
         }
         filesystem.grow_mounted(mount, self.record.size_bytes)?;
         self.commit_filesystem_size()

@@ -8,7 +8,7 @@ use holdfast_pools::PoolError;
 use holdfast_pools::devices::{self, Footprint};
 
 use super::{Access, Locked, Volume};
-use crate::mounts::{Holders, Notes};
+use crate::mounts::{Holders, Notes, filesystems};
 use crate::parameters::Parameters;
 use crate::{Error, Result, Settings};
 
@@ -121,13 +121,24 @@ impl Locked {
         Ok(())
     }
 
+    /// A filesystem that the fence has frozen stays so.
+    fn thaw_orphans(&self, device: &BlockDevice) -> Result<bool> {
+        let is_fenced = Notes::read_for_teardown(self).is_some_and(|notes| notes.is_fenced);
+        Ok(!is_fenced && filesystems::thaw_if_orphaned(device)?)
+    }
+
     /// Removes the volume's devices, having proved that nothing uses them. `access` is `None`
     /// if the record cannot be read.
     pub fn release(&self, access: Option<Access>) -> Result<()> {
         let mut layers = Vec::new();
         if let Some(device) = self.pool.device(self.id)? {
             layers = self.with_views(&device)?;
-            refuse_if_used(&layers, access)?;
+            match refuse_if_used(&layers, access) {
+                Err(Error::InUse(_)) if self.thaw_orphans(&device)? => {
+                    refuse_if_used(&layers, access)?
+                }
+                outcome => outcome?,
+            }
             if let Some(cgroup) = Notes::read_for_teardown(self).and_then(|notes| notes.io_cgroup) {
                 self.set_limits(&cgroup, &device, IoLimits::default())?;
             }

@@ -26,7 +26,8 @@ pub struct Record {
     pub workload: BTreeMap<String, String>,
     /// Of the ownership under which it was last the current copy.
     pub epoch: u64,
-    /// An orchestrator keeps its ownership, so it is mounted only when that has confirmed it.
+    /// An orchestrator keeps its ownership, so it is mounted only when that has confirmed it. In
+    /// quarantine this holds only for a volume that was sealed.
     pub is_tracked: bool,
     /// Reserved for a claim that is not known to have taken it. The first mount ends this, so
     /// a provisional volume holds nobody's data.

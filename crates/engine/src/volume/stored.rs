@@ -14,6 +14,9 @@ use crate::{Arrival, Source};
 
 type Text = BTreeMap<String, String>;
 
+/// It adds the parameter `bytesPerInode`.
+const FORMAT_2: u64 = 2;
+
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 struct StoredRecord {
@@ -75,48 +78,55 @@ pub(crate) fn encode(record: &Record) -> Result<Vec<u8>, FormatError> {
     let time = |time: SystemTime| {
         humantime::format_rfc3339_millis(time.max(SystemTime::UNIX_EPOCH)).to_string()
     };
-    versioned::encode(&StoredRecord {
-        id: record.id,
-        name: record.name.clone(),
-        created_at: time(record.created_at),
-        state: match &record.state {
-            State::Creating => StoredState::Creating,
-            &State::Filling { copied_bytes } => StoredState::Filling { copied_bytes },
-            State::Ready => StoredState::Ready,
-            State::Quarantined(Quarantine { since, until, reason }) => StoredState::Quarantined {
-                since: time(*since),
-                until: time(*until),
-                reason: reason.clone(),
+    // The lowest format that holds the record, so that an earlier release can read the others.
+    let format = if record.created_with.bytes_per_inode().is_some() { FORMAT_2 } else { 1 };
+    versioned::encode_as(
+        format,
+        &StoredRecord {
+            id: record.id,
+            name: record.name.clone(),
+            created_at: time(record.created_at),
+            state: match &record.state {
+                State::Creating => StoredState::Creating,
+                &State::Filling { copied_bytes } => StoredState::Filling { copied_bytes },
+                State::Ready => StoredState::Ready,
+                State::Quarantined(Quarantine { since, until, reason }) => {
+                    StoredState::Quarantined {
+                        since: time(*since),
+                        until: time(*until),
+                        reason: reason.clone(),
+                    }
+                }
+                State::Sealed => StoredState::Sealed,
+                &State::Incoming(Arrival { attempt, copied_bytes, total_bytes }) => {
+                    StoredState::Incoming { attempt, copied_bytes, total_bytes }
+                }
+                &State::Superseded { kept_as } => StoredState::Superseded { kept_as },
+                State::Deleting => StoredState::Deleting,
             },
-            State::Sealed => StoredState::Sealed,
-            &State::Incoming(Arrival { attempt, copied_bytes, total_bytes }) => {
-                StoredState::Incoming { attempt, copied_bytes, total_bytes }
-            }
-            &State::Superseded { kept_as } => StoredState::Superseded { kept_as },
-            State::Deleting => StoredState::Deleting,
+            size_bytes: record.size_bytes,
+            sector_bytes: record.sector_bytes,
+            access: record.access.name().to_owned(),
+            contents: match record.contents {
+                Contents::Blank { format_begun } => StoredContents::Blank { format_begun },
+                Contents::Filesystem { size_bytes } => StoredContents::Filesystem { size_bytes },
+                Contents::Raw => StoredContents::Raw,
+            },
+            parameters: record.parameters.to_text(),
+            created_with: record.created_with.to_text(),
+            workload: record.workload.clone(),
+            epoch: record.epoch,
+            tracked: record.is_tracked,
+            provisional: record.provisional,
+            snapshot: record.is_snapshot,
+            source: record.source.map(|source| match source {
+                Source::Snapshot(id) => StoredSource::Snapshot(id),
+                Source::Volume(id) => StoredSource::Volume(id),
+            }),
+            growing_to_bytes: record.growing_to_bytes,
+            changing_to: record.changing_to.as_ref().map(Parameters::to_text),
         },
-        size_bytes: record.size_bytes,
-        sector_bytes: record.sector_bytes,
-        access: record.access.name().to_owned(),
-        contents: match record.contents {
-            Contents::Blank { format_begun } => StoredContents::Blank { format_begun },
-            Contents::Filesystem { size_bytes } => StoredContents::Filesystem { size_bytes },
-            Contents::Raw => StoredContents::Raw,
-        },
-        parameters: record.parameters.to_text(),
-        created_with: record.created_with.to_text(),
-        workload: record.workload.clone(),
-        epoch: record.epoch,
-        tracked: record.is_tracked,
-        provisional: record.provisional,
-        snapshot: record.is_snapshot,
-        source: record.source.map(|source| match source {
-            Source::Snapshot(id) => StoredSource::Snapshot(id),
-            Source::Volume(id) => StoredSource::Volume(id),
-        }),
-        growing_to_bytes: record.growing_to_bytes,
-        changing_to: record.changing_to.as_ref().map(Parameters::to_text),
-    })
+    )
 }
 
 fn damaged(problem: impl ToString) -> FormatError {
@@ -125,7 +135,7 @@ fn damaged(problem: impl ToString) -> FormatError {
 
 /// `id` is the volume whose record this ought to be.
 pub(crate) fn decode(id: VolumeId, bytes: &[u8]) -> Result<Record, FormatError> {
-    let stored: StoredRecord = versioned::decode(bytes)?;
+    let stored: StoredRecord = versioned::decode_up_to(FORMAT_2, bytes)?;
     if stored.id != id {
         return Err(damaged(format!("it describes the volume {}", stored.id)));
     }
@@ -219,6 +229,14 @@ mod tests {
     }
 
     #[test]
+    fn format_2_opens_whole() {
+        let sample = include_str!("../../golden/format-2/record-inodes.json");
+        let record = read(sample).unwrap();
+        assert_eq!(record.parameters.bytes_per_inode(), Some(4096));
+        assert_eq!(String::from_utf8(encode(&record).unwrap()).unwrap(), sample);
+    }
+
+    #[test]
     fn a_record_cut_anywhere_is_damaged_and_never_blank() {
         for end in 0..READY.trim_end().len() {
             assert!(matches!(read(&READY[..end]), Err(FormatError::Damaged(_))), "{end}");
@@ -227,8 +245,8 @@ mod tests {
 
     #[test]
     fn a_newer_or_foreign_record_is_refused() {
-        let newer = READY.replace("\"format\": 1", "\"format\": 2");
-        assert!(matches!(read(&newer), Err(FormatError::Newer(2))));
+        let newer = READY.replace("\"format\": 1", "\"format\": 3");
+        assert!(matches!(read(&newer), Err(FormatError::Newer(3))));
         assert!(read(&READY.replace("0badcafe", "0badf00d")).is_err());
         assert!(read(&READY.replace("\"epoch\"", "\"sealed\": true, \"epoch\"")).is_err());
     }

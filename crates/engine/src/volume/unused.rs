@@ -13,8 +13,16 @@ use crate::{Access, Contents, Result};
 const LEAST_BYTES: u64 = 1 << 20;
 
 impl Volume<'_> {
-    /// In order. It is empty unless the filesystem is known to be sound and cleanly unmounted.
+    /// In order. It is empty unless the volume is blank, or its filesystem is known to be sound and
+    /// cleanly unmounted.
     pub(crate) fn unused_ranges(&self) -> Result<Vec<Range<u64>>> {
+        // What a blank one shows is from earlier users of the disk. If its start has data that the
+        // record does not know of, the copy keeps that, and refuses to mount as this one would.
+        if let (Contents::Blank { format_begun }, false) = (self.record.contents, self.is_a_file())
+            && (format_begun || !self.pool().holds_data(self.id())?)
+        {
+            return Ok(vec![0..self.record.size_bytes; 1]);
+        }
         let (Access::Filesystem(kind), Contents::Filesystem { .. }, false) =
             (self.record.access, self.record.contents, self.is_a_file())
         else {
@@ -30,7 +38,7 @@ impl Volume<'_> {
         // filesystem whose log has yet to be replayed: its map would be out of date.
         let view = devices::read_only_view(self.id(), &device, self.record.sector_bytes)?;
         let read_only = [FilesystemOption { key: "ro".into(), value: None }];
-        let free = DetachedMount::of_device(&view, kind, &self.with_own_options(&read_only))
+        let free = DetachedMount::of_device(&view, kind, &read_only)
             .and_then(|mount| filesystem::free_ranges(&mount, LEAST_BYTES));
         devices::views_of(self.id(), &device)?.iter().try_for_each(|view| view.detach())?;
         Ok(free.unwrap_or_else(|error| {

@@ -26,6 +26,7 @@ pub(crate) const MKFS: Program = Program {
     time_limit: Duration::from_secs(600),
     good_statuses: &[0],
     environment: &[("MKE2FS_CONFIG", "/dev/null")],
+    outlives_container: false,
 };
 /// Stopping these two in mid-write does harm, so their limit is only for a true hang.
 pub(crate) const FSCK: Program = Program {
@@ -37,9 +38,10 @@ pub(crate) const FSCK: Program = Program {
 };
 pub(crate) const RESIZE: Program = Program { name: "resize2fs", good_statuses: &[0], ..FSCK };
 
-pub(super) fn make(target: &Target, lock: &Lock) -> Result<()> {
+pub(super) fn make(target: &Target, bytes_per_inode: Option<u64>, lock: &Lock) -> Result<()> {
+    let ratio = bytes_per_inode.unwrap_or(16 << 10).to_string();
     let run = |extended: &str| {
-        let layout = ["-b", "4096", "-I", "256", "-i", "16384", "-m", "0", "-O", FEATURES];
+        let layout = ["-b", "4096", "-I", "256", "-i", &ratio, "-m", "0", "-O", FEATURES];
         let behaviour = ["-q", "-F", "-e", "remount-ro", "-E", extended];
         MKFS.run(&[&layout[..], &behaviour[..]].concat(), &target.path, lock)
     };

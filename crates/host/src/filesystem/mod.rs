@@ -2,17 +2,24 @@
 
 pub mod ext4;
 mod free_space;
+mod freeze;
 pub(crate) mod xfs;
 
 use std::fmt;
-use std::path::PathBuf;
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 
 use rustix::fs::Mode;
 use rustix::io::Errno;
 
 pub use self::free_space::free_ranges;
+pub use self::freeze::while_frozen;
 use crate::mount::DetachedMount;
-use crate::step::unless;
+use crate::mount_table::Mount;
+use crate::stall::{Check, Verdict};
+use crate::step::{step, unless};
 use crate::sys::{self, Request};
 use crate::{BlockDevice, Lock, Result};
 
@@ -75,10 +82,10 @@ impl Filesystem {
         .map(drop)
     }
 
-    /// Discards nothing.
-    pub fn make(self, target: &Target, lock: &Lock) -> Result<()> {
+    /// Discards nothing. Only ext4 takes `bytes_per_inode`, since XFS makes inodes as it needs them.
+    pub fn make(self, target: &Target, bytes_per_inode: Option<u64>, lock: &Lock) -> Result<()> {
         match self {
-            Self::Ext4 => ext4::make(target, lock),
+            Self::Ext4 => ext4::make(target, bytes_per_inode, lock),
             Self::Xfs => xfs::make(target, lock),
         }
     }
@@ -126,25 +133,42 @@ pub enum Halt {
 
 /// It may be so already.
 pub fn halt(mount: &DetachedMount, how: Halt) -> Result<()> {
-    let thaw = |root: &_| unless(&[Errno::INVAL], sys::request(root, Request::Thaw)).map(drop);
     mount.with_root("freeze, thaw or shut down", |root| match how {
         Halt::Freeze => unless(&[Errno::BUSY], sys::request(root, Request::Freeze)).map(drop),
-        Halt::Thaw => thaw(root),
-        Halt::ShutDown => sys::shut_down_filesystem(root).and_then(|()| thaw(root)),
+        Halt::Thaw => thaw_root(root).map(drop),
+        Halt::ShutDown => sys::shut_down_filesystem(root).and_then(|()| thaw_root(root).map(drop)),
     })
 }
 
-/// `false` if it was frozen already.
-pub fn freeze(mount: &DetachedMount) -> Result<bool> {
-    mount.with_root("freeze", |root| {
-        Ok(unless(&[Errno::BUSY], sys::request(root, Request::Freeze))?.is_some())
+/// Returns whether the filesystem was frozen.
+fn thaw_root(root: &File) -> io::Result<bool> {
+    Ok(unless(&[Errno::INVAL], sys::request(root, Request::Thaw))?.is_some())
+}
+
+/// Thaws the filesystem of a mount that nothing covers, and returns whether it was frozen.
+pub fn thaw(mount: &Mount) -> Result<bool> {
+    step("thaw", &mount.path, || {
+        let root = File::open(&mount.path)?;
+        Ok(root.metadata()?.dev() == mount.device.raw() && thaw_root(&root)?)
     })
 }
 
-/// For one that is mounted only in other namespaces, or nowhere any more.
-pub fn thaw_unseen(device: &BlockDevice) -> Result<()> {
-    let Some(Superblock { filesystem, .. }) = probe(device)? else { return Ok(()) };
-    halt(&DetachedMount::of_device(device, filesystem, &[])?, Halt::Thaw)
+/// Thaws the filesystem that has claimed the device, though it is mounted only in other
+/// namespaces, or nowhere any more. Returns whether it was frozen.
+pub fn thaw_unseen(device: &BlockDevice) -> Result<bool> {
+    let Some(Superblock { filesystem, .. }) = probe(device)? else { return Ok(false) };
+    match DetachedMount::of_device(device, filesystem, &[]) {
+        Ok(mount) => mount.with_root("thaw", thaw_root),
+        // Something other than that filesystem has the claim.
+        Err(error) if error.is_busy() => Ok(false),
+        Err(error) => Err(error),
+    }
+}
+
+/// Whether a write would wait for a thaw. If so, the first answer takes two seconds.
+pub fn is_frozen(mount: &DetachedMount) -> Result<bool> {
+    let subject = mount.device()?.to_string();
+    Ok(Check::of_writes(Path::new(&subject), &mount.link()).verdict() == Verdict::Frozen)
 }
 
 pub fn sync(mount: &DetachedMount) -> Result<()> {

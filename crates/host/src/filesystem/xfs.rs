@@ -16,6 +16,7 @@ pub(crate) const MKFS: Program = Program {
     time_limit: Duration::from_secs(600),
     good_statuses: &[0],
     environment: &[],
+    outlives_container: false,
 };
 
 /// Features that newer tools turn on and Linux 5.14 lacks, newest last. Tools that

@@ -161,7 +161,8 @@ impl Slots {
     }
 }
 
-/// Opens for direct I/O where the filesystem has it.
+/// Opens for direct I/O where the filesystem has it for sectors of this size. Older kernels would
+/// go on using such a descriptor for smaller sectors, and fail each of those reads and writes.
 fn open_backing(attachment: &Attachment) -> io::Result<File> {
     let open = |flags| {
         OpenOptions::new()
@@ -170,6 +171,9 @@ fn open_backing(attachment: &Attachment) -> io::Result<File> {
             .custom_flags(flags | libc::O_NOFOLLOW)
             .open(attachment.backing)
     };
+    if !crate::image::suits_direct_io(attachment.backing, attachment.sector_bytes)? {
+        return open(0);
+    }
     unless(&[Errno::INVAL], open(libc::O_DIRECT))?.map_or_else(|| open(0), Ok)
 }
 

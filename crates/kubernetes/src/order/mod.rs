@@ -9,7 +9,7 @@ use holdfast_csi::v1::volume_capability::access_mode::Mode;
 use holdfast_csi::v1::volume_capability::{AccessMode, AccessType, BlockVolume, MountVolume};
 use holdfast_csi::v1::{CapacityRange, CreateVolumeRequest, VolumeCapability};
 use holdfast_engine::Access;
-use holdfast_engine::parameters::workload;
+use holdfast_engine::parameters::{self, workload};
 use k8s_openapi::api::core::v1::{PersistentVolumeClaim, PersistentVolumeClaimSpec};
 use kube::ResourceExt;
 
@@ -112,6 +112,11 @@ impl Order {
         })
     }
 
+    /// What is accepted in the parameters, but is probably a slip.
+    pub fn warnings(&self) -> Vec<String> {
+        parameters::warnings(self.request.parameters.iter().chain(&self.request.mutable_parameters))
+    }
+
     pub fn selected_node(&self) -> Option<&str> {
         self.claim
             .annotations()
@@ -133,7 +138,15 @@ fn refuse_unsupported(spec: &PersistentVolumeClaimSpec) -> Result<(), Unfit> {
             "a claim with a selector binds only to a PV that exists; remove the selector",
         );
     }
-    match spec.access_modes.iter().flatten().find(|mode| mode.ends_with("Many")) {
+    let modes = spec.access_modes.as_deref().unwrap_or_default();
+    let has_source = spec.data_source.is_some() || spec.data_source_ref.is_some();
+    match modes.iter().find(|mode| mode.ends_with("Many")) {
+        // Its readers all run on its node. Kubelet would go by the first of several modes.
+        Some(_) if modes == ["ReadOnlyMany"] && has_source => Ok(()),
+        Some(mode) if mode == "ReadOnlyMany" => invalid(
+            "ReadOnlyMany must be a claim's only mode, and needs a snapshot or a claim as its \
+             dataSource; give one, or use ReadWriteOnce",
+        ),
         Some(mode) => invalid(&format!(
             "{mode} is not possible, since a volume is on one node's disks; use ReadWriteOnce"
         )),
@@ -192,6 +205,7 @@ mod tests {
             (json!({"dataSourceRef": {"kind": "Backup", "name": "b"}}), "populator of Backup"),
             (json!({"selector": {}}), "remove the selector"),
             (json!({"accessModes": ["ReadWriteMany"]}), "use ReadWriteOnce"),
+            (json!({"accessModes": ["ReadOnlyMany"]}), "needs a snapshot or a claim"),
             (json!({"volumeAttributesClassName": "gold"}), "gold does not exist"),
             (json!({"resources": {"requests": {"storage": "500m"}}}), "500M"),
         ] {

@@ -10,7 +10,8 @@ use super::{THICK_DIRECTORY, THIN_DIRECTORY};
 use crate::identity::{create, read};
 use crate::memory::{Memory, Place, Remembered};
 use crate::records::{PoolLock, RECORDS_DIRECTORY};
-use crate::{PoolError, PoolSpec, Records, Result};
+use crate::sickness::{self, FRESH};
+use crate::{PoolError, PoolSpec, Result, Sickness, spare};
 
 fn vanished(spec: &PoolSpec, remembered: Remembered) -> PoolError {
     let Remembered { directory, uuid, .. } = remembered;
@@ -28,6 +29,11 @@ pub(crate) fn find(spec: &PoolSpec, directory: &Path, memory: &Memory) -> Result
 }
 
 pub(crate) fn prepare(spec: &PoolSpec, directory: &Path, memory: &Memory) -> Result<()> {
+    sickness::require_reads(directory)?;
+    if let Some(sickness) = Sickness::by_check(directory, FRESH) {
+        // A pool that is there opens as it is, and says what is wrong with it.
+        return find(spec, directory, memory)?.map(drop).ok_or(sickness.into());
+    }
     let remembered = memory.recall(directory)?;
     match (read(directory)?, remembered) {
         (Some(uuid), Some(remembered))
@@ -42,7 +48,7 @@ pub(crate) fn prepare(spec: &PoolSpec, directory: &Path, memory: &Memory) -> Res
         }
         _ => establish(directory, memory)?,
     }
-    Records::under(directory).keep_spare();
+    spare::keep(directory);
     Ok(())
 }
 

@@ -17,8 +17,8 @@ use self::space::Space;
 use crate::devices::{self, volume_slots};
 use crate::identity::IDENTITY_FILE;
 use crate::{
-    Capacity, Pool, PoolError, PoolSpec, Provisioning, Records, Result, Shape, Stillness, Storage,
-    Unsuitable, VolumeId,
+    Capacity, NameKey, Pool, PoolError, PoolSpec, Provisioning, Records, Result, Shape, Stillness,
+    Storage, Unsuitable, VolumeId,
 };
 
 const THICK_DIRECTORY: &str = "thick";
@@ -38,9 +38,11 @@ fn image_path(pool: &Path, id: VolumeId, provisioning: Provisioning) -> PathBuf 
     image_directory(pool, provisioning).join(format!("{id}{IMAGE_SUFFIX}"))
 }
 
-fn image_ids(directory: &Path) -> Result<Vec<VolumeId>> {
+fn image_ids(directory: &Path, key: Option<NameKey>) -> Result<Vec<VolumeId>> {
+    let start = key.map(|key| key.to_string()).unwrap_or_default();
     let names = files::list(directory)?.unwrap_or_default();
-    Ok(names.iter().filter_map(|name| VolumeId::parse(name.strip_suffix(IMAGE_SUFFIX)?)).collect())
+    let wanted = names.iter().filter(|name| name.starts_with(&start));
+    Ok(wanted.filter_map(|name| VolumeId::parse(name.strip_suffix(IMAGE_SUFFIX)?)).collect())
 }
 
 struct VolumeFile {
@@ -64,14 +66,14 @@ pub(crate) struct FilePool {
 }
 
 impl FilePool {
-    pub fn new(spec: PoolSpec, directory: &Path, uuid: Uuid, all_specs: Arc<[PoolSpec]>) -> Self {
-        Self {
-            records: Records::under(directory),
-            directory: directory.to_owned(),
-            spec,
-            uuid,
-            all_specs,
-        }
+    pub fn new(
+        spec: PoolSpec,
+        directory: &Path,
+        uuid: Uuid,
+        records: Records,
+        all_specs: Arc<[PoolSpec]>,
+    ) -> Self {
+        Self { records, directory: directory.to_owned(), spec, uuid, all_specs }
     }
 
     fn directory(&self) -> &Path {
@@ -199,7 +201,12 @@ impl Pool for FilePool {
         if shape.names_stripes() { Err(Unsuitable::OnlyForLvm.into()) } else { Ok((1, 1)) }
     }
 
-    fn sector_bytes(&self) -> Result<u32> {
+    fn sector_bytes(&self, has_filesystem: bool) -> Result<u32> {
+        // With smaller sectors, the first snapshot would switch direct I/O off for good. A raw
+        // volume's user may need the smaller ones.
+        if has_filesystem && image::sharing_coarsens_direct_io(self.directory())? {
+            return Ok(4096);
+        }
         Ok(image::sector_bytes(&self.directory().join(IDENTITY_FILE))?)
     }
 
@@ -211,10 +218,25 @@ impl Pool for FilePool {
         }))
     }
 
-    fn stored_ids(&self) -> Result<Vec<VolumeId>> {
-        let mut ids = image_ids(&image_directory(self.directory(), Provisioning::Thin))?;
-        ids.extend(image_ids(&image_directory(self.directory(), Provisioning::Thick))?);
+    fn stored_ids(&self, key: Option<NameKey>) -> Result<Vec<VolumeId>> {
+        let mut ids = image_ids(&image_directory(self.directory(), Provisioning::Thin), key)?;
+        ids.extend(image_ids(&image_directory(self.directory(), Provisioning::Thick), key)?);
         Ok(ids)
+    }
+
+    fn lacks_room_to_overwrite(&self, id: VolumeId, storage: &Storage) -> Result<bool> {
+        self.may_fail_to_unshare(id, storage)
+    }
+
+    fn has_direct_io(&self, id: VolumeId, sector_bytes: u32) -> Result<bool> {
+        match self.loop_devices(id)?.pop() {
+            Some(attached) => Ok(attached.direct_io),
+            None => Ok(image::allows_direct_io(&self.require(id)?.path, sector_bytes)?),
+        }
+    }
+
+    fn describe_storage(&self, id: VolumeId) -> Result<String> {
+        Ok(format!("the file {:?}", self.require(id)?.path))
     }
 
     fn holds_data(&self, id: VolumeId) -> Result<bool> {
@@ -351,7 +373,7 @@ impl Pool for FilePool {
                 let attached = volume_slots(id).attach(&Attachment {
                     backing: &file.path,
                     sector_bytes,
-                    read_only: false,
+                    read_only: self.records.is_read_only()?,
                     needs_discards: file.provisioning == Provisioning::Thin,
                 })?;
                 if !attached.direct_io {

@@ -13,7 +13,7 @@ use holdfast_host::bulk::Reader;
 use holdfast_host::{files, image, reflink};
 
 use super::{FilePool, image_directory, image_path};
-use crate::{Provisioning, Result, Shape, Stillness, VolumeId};
+use crate::{Pool, Provisioning, Result, Shape, Stillness, Storage, VolumeId};
 
 const MARKS_DIRECTORY: &str = "shared";
 /// Where the files lie that have no claim on their holes.
@@ -69,7 +69,7 @@ impl FilePool {
     pub(super) fn mark(&self, id: VolumeId) -> Result<()> {
         let directory = self.directory().join(MARKS_DIRECTORY);
         files::make_durable_directory(&directory)?;
-        files::make_empty_file(&mark_path(self.directory(), id))?;
+        files::make_mark(&mark_path(self.directory(), id))?;
         Ok(files::sync(&directory)?)
     }
 
@@ -81,6 +81,20 @@ impl FilePool {
         Ok(files::remove_file(&mark_path(self.directory(), id))?)
     }
 
+    /// Others can take the free space that a file has a claim on, since only Holdfast honours it.
+    pub(super) fn may_fail_to_unshare(&self, id: VolumeId, storage: &Storage) -> Result<bool> {
+        let free_bytes = if self.is_running_out()? {
+            0
+        } else {
+            files::usage(self.directory())?.available_bytes
+        };
+        // Mapping a file's extents is slow, so the cheap answers come first.
+        if storage.size_bytes <= free_bytes || marked_files(self.directory())?.is_empty() {
+            return Ok(false);
+        }
+        Ok(shared_bytes(&image_path(self.directory(), id, storage.provisioning))? > free_bytes)
+    }
+
     pub(super) fn reflink(
         &self,
         source: VolumeId,
@@ -88,6 +102,7 @@ impl FilePool {
         volume: Option<(u64, Shape)>,
         stillness: &dyn Stillness,
     ) -> Result<u64> {
+        let is_active = self.device(source)?.is_some();
         let (source, space) = (self.require(source)?, self.space()?);
         let shared = reflink::shareable_bytes(&source.path)?;
         let (size_bytes, provisioning) =
@@ -102,6 +117,9 @@ impl FilePool {
         let path = image_path(self.directory(), new, provisioning);
         self.mark(new)?;
         image::create(&path)?;
+        if is_active {
+            reflink::share_ahead(&source.path, &path)?;
+        }
         stillness.during(&|| reflink::share(&source.path, &path))?;
         match volume {
             Some(_) => self.set_size(&path, size_bytes.max(source.image.length), provisioning)?,

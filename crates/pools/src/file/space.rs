@@ -81,6 +81,9 @@ impl<'a> Space<'a> {
     /// Admits `bytes` more of a volume.
     pub fn admit(&self, bytes: u64, provisioning: Provisioning) -> Result<Admission> {
         let locks = self.sharers.iter().map(|(_, directory)| PoolLock::Space.acquire(directory));
+        // A pool that is mounted read-only admits nothing, so it has nothing to be kept out of.
+        let locks = locks
+            .filter(|lock| !matches!(lock, Err(PoolError::Host(error)) if error.is_read_only()));
         let admission = Admission { _locks: locks.collect::<Result<_>>()? };
         let directory = self.directory;
         let cost = match provisioning {
@@ -142,7 +145,7 @@ fn thin_bound(directory: &Path) -> Result<u64> {
 
 fn thin_volumes(directory: &Path) -> Result<ThinVolumes> {
     let mut sums = ThinVolumes::default();
-    for id in image_ids(&directory.join(THIN_DIRECTORY))? {
+    for id in image_ids(&directory.join(THIN_DIRECTORY), None)? {
         if let Some(found) = image::inspect(&image_path(directory, id, Provisioning::Thin))? {
             let unwritten = found.length.saturating_sub(found.allocated);
             sums.size_bytes = sums.size_bytes.saturating_add(found.length);

@@ -18,7 +18,8 @@ use super::plan::{self, Verdict};
 use super::report::{self, Survey};
 use super::{PENDING_DIRECTORY, disks, placing};
 use crate::records::{PoolLock, RECORDS_DIRECTORY};
-use crate::{Objection, PoolError, PoolSpec, Records, Result, identity, versioned};
+use crate::sickness::{self, FRESH};
+use crate::{Objection, PoolError, PoolSpec, Result, Sickness, identity, spare, versioned};
 
 const RECORDS_BYTES: u64 = 256 << 20;
 /// LVM's default of 1 MiB is full at about a thousand volumes.
@@ -70,6 +71,7 @@ impl Assembly<'_> {
     }
 
     pub fn run_if_needed(&self, may_write: bool) -> Result<()> {
+        sickness::require_reads(&self.root())?;
         if self.current().is_ok_and(|current| current.is_some()) {
             Ok(())
         } else {
@@ -79,6 +81,7 @@ impl Assembly<'_> {
 
     /// Looks at the disks afresh. With `may_write`, it also makes the pool and takes new disks.
     pub fn run(&self, may_write: bool) -> Result<()> {
+        self.refuse_if_stalled()?;
         files::make_durable_directory(&self.root())?;
         let lock = PoolLock::SetUp.acquire(self.groups_directory)?;
         let outcome = self.assemble(&lock, may_write);
@@ -90,7 +93,35 @@ impl Assembly<'_> {
                 Lasting::Crash,
             )?,
         }
+        // A long check of this group's thin pool must not hold up the other groups.
+        drop(lock);
+        if let Err(error) = outcome.as_ref().map_or(Ok(()), |()| self.activate_thin_pool()) {
+            tracing::error!(pool = self.spec.name, %error, "the thin pool cannot be activated");
+        }
         outcome
+    }
+
+    /// LVM would hang, and keep the lock that every group of the node needs.
+    fn refuse_if_stalled(&self) -> Result<()> {
+        if let Some(sickness) =
+            Sickness::by_check(&self.root(), FRESH).filter(Sickness::blocks_writes)
+        {
+            return Err(sickness.into());
+        }
+        let known = self.current().ok().flatten();
+        known.map_or(Ok(()), |(_, layout)| disks::require_answers(&layout))
+    }
+
+    /// Only the kernel knows how full it is. Thick volumes do without it.
+    fn activate_thin_pool(&self) -> Result<()> {
+        if let Some((_, layout)) = self.current()?
+            && layout.volumes.contains_key(THIN_POOL)
+            && super::thin::usage(&layout)?.is_none()
+        {
+            mapper::load("thin-pool")?;
+            Group::hold(&self.root(), &layout)?.activate(THIN_POOL)?;
+        }
+        Ok(())
     }
 
     fn assemble(&self, lock: &Lock, may_write: bool) -> Result<()> {
@@ -106,17 +137,6 @@ impl Assembly<'_> {
         let mut group = Group::hold(&self.root(), &known)?;
         group.refresh()?;
         group.resume_suspended()?;
-        if group.layout.volumes.contains_key(THIN_POOL)
-            && super::thin::usage(&group.layout)?.is_none()
-        {
-            // Only the kernel knows how full it is. Thick volumes do without.
-            if let Err(error) = mapper::load("thin-pool")
-                .map_err(Into::into)
-                .and_then(|()| group.activate(THIN_POOL))
-            {
-                tracing::error!(pool = self.spec.name, %error, "the thin pool cannot be activated");
-            }
-        }
         if may_write && group.layout.has_unfinished_thin_pool {
             group.remove(THIN_POOL)?;
         }
@@ -150,7 +170,9 @@ impl Assembly<'_> {
     }
 
     fn find(&self, lock: &Lock) -> Result<Option<Layout>> {
-        let mut groups = report::survey(&disks::labelled()?, lock)?.groups;
+        let survey = report::survey(&disks::labelled()?, lock)?;
+        survey.refuse_if_foreign(self.group)?;
+        let mut groups = survey.groups;
         groups.retain(|group| group.name == self.group);
         if groups.len() > 1 {
             let uuids = groups.iter().map(|group| group.uuid.clone()).collect();
@@ -290,7 +312,7 @@ impl Assembly<'_> {
             may_begin()?;
             identity::create(&root, &[RECORDS_DIRECTORY, PENDING_DIRECTORY])?;
         }
-        Records::under(&root).keep_spare();
+        spare::keep(&root);
         let layout = group.layout.clone();
         let mut held = Group::hold(&root, &layout)?;
         // What is stored may name the disks as another machine did.
@@ -313,7 +335,11 @@ impl Assembly<'_> {
             None,
         )?;
         let path = group.activate(NEW_RECORDS)?.path();
-        Filesystem::Ext4.make(&Target { path: path.clone(), is_zeroed: false }, &group.lock)?;
+        Filesystem::Ext4.make(
+            &Target { path: path.clone(), is_zeroed: false },
+            None,
+            &group.lock,
+        )?;
         files::sync(&path)?;
         group.deactivate(NEW_RECORDS)?;
         group.change("lvrename", &[self.group, NEW_RECORDS, RECORDS])

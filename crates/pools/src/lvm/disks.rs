@@ -1,13 +1,17 @@
 //! Which disks LVM may see, and which may be taken for a pool.
 
 use std::collections::HashSet;
+use std::path::{Path, PathBuf};
 
 use glob::{MatchOptions, Pattern};
 use holdfast_host::disk::{self, Disk};
 use holdfast_host::loop_device::LoopDevice;
+use holdfast_host::stall::Check;
 use holdfast_host::{BlockDevice, HostError};
 
-use crate::{Result, devices};
+use super::layout::Layout;
+use crate::sickness::RECENT;
+use crate::{Result, Sickness, devices};
 
 /// Less holds little beside LVM's metadata and the records.
 const SMALLEST_BYTES: u64 = 512 << 20;
@@ -32,6 +36,8 @@ pub enum Objection {
     Mismatch(&'static str),
     #[error("it is not a local, fixed disk, and the selector has no path")]
     NotLocal,
+    #[error("it is reached over a network, and the selector's path does not name it alone")]
+    Remote,
     #[error("it is read-only")]
     ReadOnly,
     #[error("it is smaller than 512Mi")]
@@ -88,6 +94,13 @@ impl Machine {
         while let Some(disk) = disks.iter().find(|disk| rests_on(&volumes, disk)) {
             volumes.insert(disk.name.clone());
         }
+        // Such as a multipath device over iSCSI.
+        while let Some(index) = disks.iter().position(|upper| {
+            let is_under_it = |lower: &Disk| lower.is_remote && upper.beneath.contains(&lower.name);
+            !upper.is_remote && !upper.beneath.is_empty() && disks.iter().any(is_under_it)
+        }) {
+            disks.get_mut(index).into_iter().for_each(|disk| disk.is_remote = true);
+        }
         Ok(Self { disks, volumes })
     }
 
@@ -95,6 +108,8 @@ impl Machine {
     pub fn mismatch(&self, disk: &Disk, selector: &Selector) -> Option<Objection> {
         let any_case = MatchOptions { case_sensitive: false, ..MatchOptions::new() };
         let is_local = disk.is_physical && !disk.is_removable && !disk.is_remote;
+        // Another driver's volume is blank when it is first attached, and has a name like any disk's.
+        let is_wild = |pattern: &Pattern| pattern.as_str().contains(['*', '?', '[']);
         let rules = [
             (self.volumes.contains(&disk.name), Objection::Volume),
             (
@@ -102,6 +117,7 @@ impl Machine {
                 Objection::Mismatch("path"),
             ),
             (selector.path.is_none() && !is_local, Objection::NotLocal),
+            (disk.is_remote && selector.path.as_ref().is_some_and(is_wild), Objection::Remote),
             (
                 selector
                     .model
@@ -141,6 +157,9 @@ fn has_path(disk: &Disk, pattern: &Pattern) -> bool {
 pub(super) fn occupation(disk: &Disk) -> Option<Objection> {
     let examine = || -> std::result::Result<_, HostError> {
         let device = disk::device(&disk.name)?;
+        if Check::of_disk(&device.path(), RECENT).is_hung() {
+            return Err(HostError::NoAnswer { device: device.path() });
+        }
         if device.is_claimed()? {
             return Ok(Some(Objection::InUse));
         }
@@ -158,10 +177,28 @@ pub(super) fn occupation(disk: &Disk) -> Option<Objection> {
 /// The devices that LVM has labelled, but for volumes: a group inside one is its user's own.
 pub(super) fn labelled() -> Result<Vec<BlockDevice>> {
     let Machine { disks, volumes } = Machine::look()?;
-    // Reading one whose server is gone would never end.
-    let may_hang = |disk: &Disk| disk.name.starts_with("rbd") || disk.name.starts_with("nbd");
-    let outside = disks.iter().filter(|disk| !volumes.contains(&disk.name) && !may_hang(disk));
+    // These are other drivers' volumes, and never a group's disks.
+    let is_foreign = |disk: &Disk| disk.name.starts_with("rbd") || disk.name.starts_with("nbd");
+    let outside = disks.iter().filter(|disk| !volumes.contains(&disk.name) && !is_foreign(disk));
     // A disk that cannot be read is one that is missing.
-    let devices = outside.filter_map(|disk| disk::device(&disk.name).ok());
-    Ok(devices.filter(|device| disk::has_lvm_label(device).unwrap_or(false)).collect())
+    let mut devices: Vec<_> = outside.filter_map(|disk| disk::device(&disk.name).ok()).collect();
+    for path in hung(devices.iter().map(BlockDevice::path)) {
+        tracing::warn!(disk = path.to_str(), "a disk that does not answer is passed over");
+        devices.retain(|device| device.path() != path);
+    }
+    devices.retain(|device| disk::has_lvm_label(device).unwrap_or(false));
+    Ok(devices)
+}
+
+/// All checks start before any is waited for, so several hung disks cost no more than one.
+fn hung(disks: impl Iterator<Item = PathBuf>) -> Vec<PathBuf> {
+    let checks: Vec<_> = disks.map(|path| (Check::of_disk(&path, RECENT), path)).collect();
+    checks.into_iter().filter(|(check, _)| check.is_hung()).map(|(_, path)| path).collect()
+}
+
+/// Fails if one of the group's disks hangs, since every LVM command reads all of them.
+pub(super) fn require_answers(layout: &Layout) -> Result<()> {
+    let names = layout.disks.iter().filter_map(|disk| disk.device.as_ref());
+    let hung = hung(names.map(|name| Path::new("/dev").join(name))).pop();
+    hung.map_or(Ok(()), |disk| Err(Sickness::Hung(disk).into()))
 }

@@ -11,7 +11,7 @@ use holdfast_host::{BlockDevice, Lock, disk, lvm};
 
 use super::layout::{Layout, Logical};
 use super::placing::Placement;
-use super::{disks, names, report};
+use super::{disks, names, repair, report};
 use crate::records::PoolLock;
 use crate::{PoolError, Result, devices, versioned};
 
@@ -102,8 +102,9 @@ impl Group {
             return Ok(());
         }
         let find = |devices: &[BlockDevice]| -> Result<Option<Layout>> {
-            let groups = report::survey(devices, &self.lock)?.groups;
-            Ok(groups.into_iter().find(|group| group.uuid == self.layout.uuid))
+            let survey = report::survey(devices, &self.lock)?;
+            survey.refuse_if_foreign(&self.layout.name)?;
+            Ok(survey.groups.into_iter().find(|group| group.uuid == self.layout.uuid))
         };
         let is_whole = |layout: &Layout| layout.disks.iter().all(|disk| disk.device.is_some());
         let at_home =
@@ -151,11 +152,7 @@ impl Group {
         devices: &[BlockDevice],
     ) -> Result<()> {
         self.require_whole()?;
-        if let Some(root) =
-            self.root.as_ref().filter(|root| !was_interrupted(root).unwrap_or(false))
-        {
-            files::make_empty_file(&root.join(MARKER_FILE))?;
-        }
+        self.root.as_ref().map(|root| files::make_mark(&root.join(MARKER_FILE))).transpose()?;
         self.is_fresh = false;
         let changed = lvm::run(command, words, devices, &self.lock);
         if changed.is_err() {
@@ -285,6 +282,11 @@ impl Group {
         // One without a size is what is left of an activation that was killed.
         if device.as_ref().map(BlockDevice::size).transpose()?.is_none_or(|size| size == 0) {
             self.deactivate(name)?;
+            if name == names::THIN_POOL
+                || self.layout.volumes.get(name).is_some_and(|volume| volume.is_thin)
+            {
+                repair::clear_interrupted_activation(self)?;
+            }
             if let Err(error) = self.switch("--activate=y", name) {
                 // So that the next call can say what is missing.
                 return self.refresh().and(Err(error));

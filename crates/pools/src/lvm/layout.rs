@@ -76,6 +76,12 @@ impl Layout {
         self.bytes(self.free_extents().into_iter().fold(0, u64::saturating_add))
     }
 
+    /// What is free beyond the room for a second copy of the thin pool's metadata, which a repair
+    /// needs.
+    pub fn spendable_bytes(&self) -> u64 {
+        self.free_bytes().saturating_sub(self.thin_metadata_bytes)
+    }
+
     pub fn size_of(&self, wanted: impl Fn(&str, &Logical) -> bool) -> u64 {
         let picked = self.volumes.iter().filter(|(name, volume)| wanted(name, volume));
         picked.map(|(_, volume)| volume.size_bytes).fold(0, u64::saturating_add)

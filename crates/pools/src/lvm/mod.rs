@@ -8,6 +8,7 @@ mod layout;
 pub(crate) mod names;
 mod placing;
 pub(crate) mod plan;
+mod repair;
 mod report;
 mod snapshots;
 mod space;
@@ -28,8 +29,8 @@ use self::group::Group;
 use self::layout::{Layout, Logical, Physical};
 use self::space::Space;
 use crate::{
-    Capacity, Pool, PoolError, PoolSpec, Provisioning, Records, Result, Shape, Stillness, Storage,
-    Unsuitable, VolumeId, devices,
+    Capacity, NameKey, Pool, PoolError, PoolSpec, Provisioning, Records, Result, Shape, Stillness,
+    Storage, Unsuitable, VolumeId, devices,
 };
 
 /// Notes on work that is under way.
@@ -53,16 +54,11 @@ impl PoolError {
 }
 
 impl LvmPool {
-    pub fn open(assembly: &assembly::Assembly) -> Result<Self> {
+    pub fn open(assembly: &assembly::Assembly, records: Records) -> Result<Self> {
         let (uuid, layout) = assembly.current()?.ok_or_else(|| assembly.last_failure())?;
+        disks::require_answers(&layout)?;
         let (spec, root) = (assembly.spec.clone(), assembly.root());
-        Ok(Self {
-            spec,
-            uuid,
-            records: Records::under(&root),
-            root,
-            parsed: Mutex::new((Vec::new(), layout.into())),
-        })
+        Ok(Self { spec, uuid, records, root, parsed: Mutex::new((Vec::new(), layout.into())) })
     }
 
     fn layout(&self) -> Result<Arc<Layout>> {
@@ -147,7 +143,7 @@ impl LvmPool {
 
     fn while_unfinished(&self, id: VolumeId, make: impl FnOnce() -> Result<()>) -> Result<()> {
         let mark = self.unfinished_mark(id);
-        files::make_empty_file(&mark)?;
+        files::make_mark(&mark)?;
         files::sync(&self.pending(""))?;
         make()?;
         files::remove_file(&mark)?;
@@ -218,7 +214,7 @@ impl Pool for LvmPool {
         Ok((layout.bytes(stripes.unwrap_or(1)), layout.bytes(stripes.unwrap_or(widest))))
     }
 
-    fn sector_bytes(&self) -> Result<u32> {
+    fn sector_bytes(&self, _: bool) -> Result<u32> {
         Ok(self.layout()?.sector_bytes)
     }
 
@@ -239,8 +235,15 @@ impl Pool for LvmPool {
         Ok(Some(Storage { size_bytes, allocated_bytes, provisioning: Provisioning::Thin }))
     }
 
-    fn stored_ids(&self) -> Result<Vec<VolumeId>> {
-        Ok(self.layout()?.volumes.keys().filter_map(|name| names::id_of(name)).collect())
+    fn stored_ids(&self, key: Option<NameKey>) -> Result<Vec<VolumeId>> {
+        let layout = self.layout()?;
+        let ids = layout.volumes.keys().filter_map(|name| names::id_of(name));
+        Ok(ids.filter(|id| key.is_none_or(|key| id.key() == key)).collect())
+    }
+
+    fn describe_storage(&self, id: VolumeId) -> Result<String> {
+        let path = format!("{}/{}", self.layout()?.name, names::volume(id));
+        Ok(format!("/dev/{path}, which `lvchange -ay -K {path}` activates"))
     }
 
     fn holds_data(&self, id: VolumeId) -> Result<bool> {
@@ -430,6 +433,10 @@ impl Pool for LvmPool {
             }
         }
         Ok(())
+    }
+
+    fn repair(&self) -> Result<()> {
+        repair::thin_pool(&mut self.group()?)
     }
 
     fn wipe(&self, span: Duration) -> Result<bool> {

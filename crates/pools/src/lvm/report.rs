@@ -11,7 +11,7 @@ use super::names::{self, THIN_POOL};
 use crate::{PoolError, Result};
 
 const COLUMNS: [(&str, &str); 5] = [
-    ("vg", "vg_name,vg_uuid,vg_extent_size"),
+    ("vg", "vg_name,vg_uuid,vg_extent_size,vg_systemid"),
     ("pv", "pv_uuid,pv_name,pv_missing,pv_allocatable,pv_in_use,pv_pe_count,pv_pe_alloc_count"),
     ("lv", "lv_uuid,lv_name,lv_size,origin"),
     ("seg", "lv_uuid,segtype,transaction_id"),
@@ -41,14 +41,39 @@ pub(crate) struct Survey {
     pub groups: Vec<Layout>,
     /// Labelled by LVM, and never put in a group.
     pub unused: Vec<Physical>,
+    /// The system IDs of the groups that have one, by name. Holdfast's LVM may not use those.
+    foreign: HashMap<String, String>,
+}
+
+impl Survey {
+    /// Fails if the only group of this name belongs to a host's own LVM.
+    pub fn refuse_if_foreign(&self, name: &str) -> Result<()> {
+        match self.foreign.get(name) {
+            Some(system_id) if self.groups.iter().all(|group| group.name != name) => {
+                Err(PoolError::ForeignGroup {
+                    group: name.to_owned(),
+                    system_id: system_id.clone(),
+                })
+            }
+            _ => Ok(()),
+        }
+    }
 }
 
 pub(crate) fn survey(disks: &[BlockDevice], lock: &Lock) -> Result<Survey> {
     if disks.is_empty() {
         return Ok(Survey::default());
     }
-    let mut words =
-        vec!["--reportformat", "json", "--units", "b", "--nosuffix", "--binary", "--all"];
+    let mut words = vec![
+        "--reportformat",
+        "json",
+        "--units",
+        "b",
+        "--nosuffix",
+        "--binary",
+        "--all",
+        "--foreign",
+    ];
     words
         .extend(COLUMNS.iter().flat_map(|(part, columns)| ["--configreport", part, "-o", columns]));
     parse(&lvm::run("fullreport", &words, disks, lock)?)
@@ -60,6 +85,10 @@ fn parse(text: &str) -> Result<Survey> {
     let mut survey = Survey::default();
     for section in &report.report {
         match section.vg.first().filter(|group| !text_of(group, "vg_name").is_empty()) {
+            Some(group) if !text_of(group, "vg_systemid").is_empty() => {
+                let [name, id] = ["vg_name", "vg_systemid"].map(|column| text_of(group, column));
+                survey.foreign.insert(name.to_owned(), id.to_owned());
+            }
             Some(group) => survey.groups.push(layout(group, section)?),
             None => {
                 let unused = section.pv.iter().filter(|row| text_of(row, "pv_in_use") == "0");

@@ -22,10 +22,11 @@ impl<'a> Space<'a> {
         let reserve_bytes = spec.reserve.of(layout.total_bytes());
         let whole_extents =
             |bytes: u64| layout.bytes(bytes.checked_div(layout.extent_bytes).unwrap_or(0));
-        let open = whole_extents(layout.free_bytes().saturating_sub(reserve_bytes));
+        let open = whole_extents(layout.spendable_bytes().saturating_sub(reserve_bytes));
         let owed_to_thin = thin.claim(0).saturating_sub(thin.size_bytes);
-        let for_thin =
-            thin.size_bytes.saturating_add(open).saturating_sub(thin::founding_cost(layout));
+        // A new thin pool's metadata counts twice: once for itself, and once for its repair.
+        let founding_cost = thin::founding_cost(layout).saturating_mul(2);
+        let for_thin = thin.size_bytes.saturating_add(open).saturating_sub(founding_cost);
         // LVM changes nothing in a group that lacks a disk.
         let missing = layout.missing_disk()?;
         let offer = |bytes: u64, is_closed: bool| {
@@ -33,7 +34,10 @@ impl<'a> Space<'a> {
         };
         let problems = [
             missing.map(|disk| PoolError::disk_missing(layout, disk).to_string()),
-            thin.is_running_out().then(|| PoolError::ThinPoolFull.to_string()),
+            thin.is_running_out().then(|| match thin.has_failed() {
+                true => PoolError::ThinPoolStopped(spec.name.clone()).to_string(),
+                false => PoolError::ThinPoolFull.to_string(),
+            }),
         ];
         Ok(Capacity {
             total_bytes: layout.total_bytes(),

@@ -27,6 +27,7 @@ pub(super) struct Usage {
     metadata: (u64, u64),
     /// It is full, has failed, or needs a check.
     has_stopped: bool,
+    is_full: bool,
 }
 
 fn is_over(percent: u64, (used, total): (u64, u64)) -> bool {
@@ -47,6 +48,7 @@ impl Usage {
             metadata: share(1).unwrap_or_default(),
             data: share(2).unwrap_or_default(),
             has_stopped,
+            is_full: words.get(4) == Some(&"out_of_data_space"),
         }
     }
 }
@@ -102,6 +104,11 @@ impl ThinPool {
         may_fill || is_over(85, self.usage.metadata) || self.usage.has_stopped
     }
 
+    /// Whether more room would not be enough to make it work.
+    pub fn has_failed(&self) -> bool {
+        self.usage.has_stopped && !self.usage.is_full
+    }
+
     /// The size to extend it to ahead of its writers, if they are getting near its end.
     fn early_size(&self) -> Option<u64> {
         let wanted =
@@ -114,7 +121,8 @@ impl ThinPool {
     }
 
     pub fn needs_extending(&self, layout: &Layout) -> bool {
-        layout.free_bytes() > 0 && (self.early_size().is_some() || self.needs_metadata(layout))
+        (layout.spendable_bytes() > 0 && self.early_size().is_some())
+            || (layout.free_bytes() > 0 && self.needs_metadata(layout))
     }
 
     /// Takes what the group has, its reserve too: that is what the reserve is for.
@@ -129,9 +137,10 @@ impl ThinPool {
             )?;
         }
         match self.early_size() {
-            Some(wanted) => {
-                extend(group, wanted.min(self.size_bytes.saturating_add(group.layout.free_bytes())))
-            }
+            Some(wanted) => extend(
+                group,
+                wanted.min(self.size_bytes.saturating_add(group.layout.spendable_bytes())),
+            ),
             None => Ok(()),
         }
     }

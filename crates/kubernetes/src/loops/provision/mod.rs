@@ -162,6 +162,9 @@ impl Loops<'_> {
                 "ProvisioningSucceeded",
                 format!("made {name} on {}", member.node),
             );
+            for warning in order.warnings() {
+                self.events.warning(&order.claim, "DoubtfulParameter", warning);
+            }
             member.confirm(&volume.volume_id).await?;
         }
         Ok(())

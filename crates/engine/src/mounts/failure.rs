@@ -1,0 +1,53 @@
+//! Remembering that a volume could not be mounted, so that its health says so.
+
+use holdfast_pools::{NodeFile, Pool, VolumeId, versioned};
+use serde::{Deserialize, Serialize};
+
+use crate::volume::Locked;
+use crate::{Error, Result};
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Failure {
+    message: String,
+}
+
+/// A file that a power cut has damaged says nothing; the next mount finds the fault again.
+pub(crate) fn last_failure(pool: &dyn Pool, id: VolumeId) -> Result<Option<String>> {
+    let bytes = pool.records().node_files().read(id, NodeFile::MountFailure)?;
+    let failure = bytes.and_then(|bytes| versioned::decode::<Failure>(&bytes).ok());
+    Ok(failure.map(|failure| failure.message))
+}
+
+/// Keeps a failure that is the volume's own, and forgets it after a success.
+pub(super) fn note_outcome<T>(volume: &Locked, outcome: &Result<T>) {
+    let (files, file) = (volume.pool.records().node_files(), NodeFile::MountFailure);
+    let noted = match outcome {
+        Ok(_) => files.remove(volume.id, file),
+        Err(
+            error @ (Error::NeedsRepair { .. }
+            | Error::CheckKilled(_)
+            | Error::FilesystemMissing(_)
+            | Error::UnexpectedData),
+        ) => versioned::encode(&Failure { message: error.to_string() })
+            .map_err(|error| error.at(&files.path(volume.id, file)))
+            .and_then(|bytes| files.write(volume.id, file, &bytes)),
+        Err(_) => Ok(()),
+    };
+    if let Err(error) = noted {
+        tracing::warn!(volume = %volume.id, %error, "the volume's health is out of date");
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn format_1_opens_whole() {
+        let sample = include_bytes!("../../golden/format-1/failure.json");
+        let failure: Failure = versioned::decode(sample).unwrap();
+        assert_eq!(failure.message, "the filesystem needs repair by hand");
+        assert_eq!(versioned::encode(&failure).unwrap(), sample);
+    }
+}

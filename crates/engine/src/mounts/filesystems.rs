@@ -1,0 +1,58 @@
+//! Reaching the filesystem on a device, wherever it is mounted.
+
+use holdfast_host::mount::DetachedMount;
+use holdfast_host::mount_table::MountTable;
+use holdfast_host::{BlockDevice, disk, filesystem, processes};
+
+use super::Holders;
+use crate::{Error, Result};
+
+/// Returns the device's filesystem, if this mount namespace has it.
+pub(crate) fn mounted_here(device: &BlockDevice) -> Result<Option<DetachedMount>> {
+    let table = MountTable::read()?;
+    let Some(mount) = table.iter().find(|mount| mount.device == device.number) else {
+        return Ok(None);
+    };
+    let bind = DetachedMount::bind(&mount.path)?;
+    // It could be the host's own filesystem.
+    if bind.device()? != device.number {
+        return Err(Error::StageNotProven(mount.path.clone()));
+    }
+    Ok(Some(bind))
+}
+
+/// Returns the device's filesystem and its type, if any namespace in sight has it.
+pub(crate) fn mounted_anywhere(device: &BlockDevice) -> Result<Option<(DetachedMount, String)>> {
+    for namespace in processes::namespaces()? {
+        let Some(process) = namespace.member() else { continue };
+        for mount in namespace.table.iter().filter(|mount| mount.device == device.number) {
+            // The process may have ended, and another mount may cover this one.
+            if let Ok(bind) = DetachedMount::bind_for(process.pid, &mount.path)
+                && bind.device()? == device.number
+            {
+                return Ok(Some((bind, mount.filesystem.clone())));
+            }
+        }
+    }
+    Ok(None)
+}
+
+/// The device, and then whatever a raw volume's user has stacked on it.
+pub(crate) fn layers_from(device: &BlockDevice) -> Result<Vec<BlockDevice>> {
+    Ok([device.clone()].into_iter().chain(disk::resting_on(device)?).collect())
+}
+
+/// Thaws a filesystem that was frozen when its last mount went. The kernel keeps such a one, with
+/// its claim on the device, and nobody has a path left by which to thaw it. Returns whether there
+/// was one.
+pub(crate) fn thaw_if_orphaned(device: &BlockDevice) -> Result<bool> {
+    let is_orphaned = device.is_claimed()?
+        && !device.is_read_only()?
+        && !Holders::is_filesystem_mounted(device)?
+        && device.stays_claimed()?;
+    let was_frozen = is_orphaned && filesystem::thaw_unseen(device)?;
+    if was_frozen {
+        tracing::warn!(device = device.name, "thawed a filesystem that was unmounted while frozen");
+    }
+    Ok(was_frozen)
+}

@@ -1,0 +1,88 @@
+//! A freeze that ends by itself.
+//!
+//! The kernel keeps a filesystem frozen after the process that froze it has gone. So a helper
+//! process outside this container freezes it, and thaws it when it is told to, when this process
+//! dies, or at a time limit.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::net::Shutdown;
+use std::time::Duration;
+
+use rustix::io::Errno;
+
+use super::thaw_root;
+use crate::mount::DetachedMount;
+use crate::step::{step, unless};
+use crate::sys::helpers::{self, Helper};
+use crate::{HostError, Lock, Result, container};
+
+/// Runs `work` while the filesystem is frozen, and fails if the freeze ended before `work` did.
+/// A freeze that somebody else began is used, and left for them to end. Nobody else gets `lock`
+/// before the thaw.
+pub fn while_frozen(
+    mount: &DetachedMount,
+    lock: &Lock,
+    limit: Duration,
+    work: impl FnOnce() -> Result<()>,
+) -> Result<()> {
+    let root = mount.with_root("open the root of", File::try_clone)?;
+    let begin = || Freeze::begin(&root, lock, limit);
+    let freeze = step("freeze", mount.source(), begin)?;
+    work()?;
+    let has_lasted = step("thaw", mount.source(), || match freeze {
+        Some(freeze) => freeze.end(),
+        None => Ok(Freeze::begin(&root, lock, limit)?.is_none()),
+    })?;
+    if has_lasted { Ok(()) } else { Err(HostError::FreezeEnded { limit }) }
+}
+
+/// Thaws when it is dropped.
+struct Freeze<'a> {
+    root: &'a File,
+    helper: Helper,
+    /// The helper has said that it leaves nothing frozen.
+    is_settled: bool,
+}
+
+impl<'a> Freeze<'a> {
+    /// Returns `None` if the filesystem is frozen already.
+    fn begin(root: &'a File, lock: &Lock, limit: Duration) -> io::Result<Option<Self>> {
+        let helper = helpers::start_freezer(root, &lock.for_child()?, limit)?;
+        let mut freeze = Self { root, helper, is_settled: false };
+        container::move_out(freeze.helper.pid());
+        freeze.helper.channel.write_all(&[0])?;
+        let frozen = freeze.next_outcome()?;
+        freeze.is_settled = frozen.is_err();
+        Ok(unless(&[Errno::BUSY], frozen)?.map(|()| freeze))
+    }
+
+    /// Returns whether the freeze lasted until now.
+    fn end(mut self) -> io::Result<bool> {
+        self.helper.channel.shutdown(Shutdown::Write)?;
+        // The kernel answers EINVAL if somebody else has thawed the filesystem meanwhile.
+        let has_lasted = unless(&[Errno::TIMEDOUT, Errno::INVAL], self.next_outcome()?)?.is_some();
+        self.is_settled = true;
+        Ok(has_lasted)
+    }
+
+    fn next_outcome(&mut self) -> io::Result<io::Result<()>> {
+        let mut byte = [0];
+        let killed =
+            |_| io::Error::other("the process that holds the freeze was killed; try again");
+        self.helper.channel.read_exact(&mut byte).map_err(killed)?;
+        Ok(if byte == [0] { Ok(()) } else { Err(io::Error::from_raw_os_error(byte[0].into())) })
+    }
+}
+
+impl Drop for Freeze<'_> {
+    fn drop(&mut self) {
+        let _already_shut = self.helper.channel.shutdown(Shutdown::Write);
+        self.helper.reap();
+        if !self.is_settled
+            && let Err(error) = thaw_root(self.root)
+        {
+            tracing::error!(%error, "a filesystem may still be frozen");
+        }
+    }
+}

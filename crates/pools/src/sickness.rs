@@ -1,0 +1,79 @@
+//! Noticing that the filesystem with a pool's records does not take writes.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use holdfast_host::files;
+use holdfast_host::stall::{Check, Verdict};
+
+use crate::Result;
+use crate::identity::IDENTITY_FILE;
+
+/// A check this old will do before a read.
+pub(crate) const RECENT: Duration = Duration::from_secs(1);
+/// A write needs a newer one. The calls that slip in after a freeze wait for its end.
+pub(crate) const FRESH: Duration = Duration::from_millis(20);
+/// A new volume takes a directory, a record, its mount notes and its storage.
+const FEWEST_INODES: u64 = 8;
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Sickness {
+    #[error(
+        "the filesystem under {0:?} is read-only, so its volumes can only be mounted read-only or \
+         cloned to another pool; look in `dmesg` for a disk error, and mount it read-write"
+    )]
+    ReadOnly(PathBuf),
+    #[error(
+        "the filesystem under {0:?} is frozen; let the backup that froze it finish, or run \
+         `fsfreeze --unfreeze` on it"
+    )]
+    Frozen(PathBuf),
+    #[error("reads from {0:?} do not return; check the disk, and look in `dmesg`")]
+    Hung(PathBuf),
+    #[error("the filesystem under {0:?} has no inodes left; remove files from it (`df -i`)")]
+    NoInodes(PathBuf),
+}
+
+impl Sickness {
+    /// Whether a write would wait, for as long as this lasts.
+    pub fn blocks_writes(&self) -> bool {
+        matches!(self, Self::Frozen(_) | Self::Hung(_))
+    }
+
+    pub fn refuses_writes(&self) -> bool {
+        !matches!(self, Self::NoInodes(_))
+    }
+
+    /// What a helper process meets there. The pool need not exist yet.
+    pub(crate) fn by_check(root: &Path, max_age: Duration) -> Option<Self> {
+        let path = root.to_owned();
+        match check(root, max_age).verdict() {
+            Verdict::Answers => None,
+            Verdict::ReadOnly => Some(Self::ReadOnly(path)),
+            Verdict::Frozen => Some(Self::Frozen(path)),
+            Verdict::Hung => Some(Self::Hung(path)),
+        }
+    }
+
+    pub(crate) fn of(root: &Path) -> Result<Option<Self>> {
+        if let Some(sickness) = Self::by_check(root, FRESH) {
+            return Ok(Some(sickness));
+        }
+        let usage = files::usage(root)?;
+        // btrfs counts no inodes, and XFS has none to offer whenever it has no bytes.
+        let lacks_inodes = usage.total_inodes > 0
+            && usage.available_inodes < FEWEST_INODES
+            && usage.available_bytes > 1 << 20;
+        Ok(lacks_inodes.then(|| Self::NoInodes(root.to_owned())))
+    }
+}
+
+pub(crate) fn check(root: &Path, max_age: Duration) -> Arc<Check> {
+    Check::of_file(&root.join(IDENTITY_FILE), max_age)
+}
+
+/// Fails if a read from the pool's filesystem would hang.
+pub(crate) fn require_reads(root: &Path) -> Result<()> {
+    if check(root, RECENT).is_hung() { Err(Sickness::Hung(root.to_owned()).into()) } else { Ok(()) }
+}
