@@ -10,7 +10,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use holdfast_engine::parameters::Parameters;
 use holdfast_engine::{
-    Caller, CreateRequest, Deletion, Engine, MountRequest, SizeRange, Source, WantedAccess,
+    Caller, CreateRequest, Deletion, Engine, MountRequest, SizeRange, Source, VolumeId,
+    WantedAccess,
 };
 
 use crate::timing::{self, Samples, median};
@@ -40,20 +41,27 @@ fn longest_write(file: &File, work: impl FnOnce() -> Result<()>) -> Result<f64> 
     })
 }
 
-/// The medians of a snapshot, a clone, and the writer's stall.
-fn measure(
-    engine: &Engine,
-    path: &Path,
+fn request(
+    name: &str,
     parameters: &Parameters,
     gibibytes: u64,
-) -> Result<Vec<(&'static str, f64)>> {
-    let request = |name: &str, source| CreateRequest {
+    source: Option<Source>,
+) -> CreateRequest {
+    CreateRequest {
         name: name.into(),
         size: SizeRange { required: gibibytes.checked_mul(1 << 30), limit: None },
         access: WantedAccess::Filesystem(None),
         parameters: parameters.clone(),
         source,
-    };
+    }
+}
+
+fn mounted_source(
+    engine: &Engine,
+    path: &Path,
+    parameters: &Parameters,
+    gibibytes: u64,
+) -> Result<VolumeId> {
     let mount = MountRequest {
         path: path.to_owned(),
         options: Vec::new(),
@@ -61,7 +69,58 @@ fn measure(
         caller: Caller::ThisProcess,
         confirmed_epoch: None,
     };
-    let id = engine.create_mounted(&request("source", None), &mount)?.record().id;
+    Ok(engine.create_mounted(&request("source", parameters, gibibytes, None), &mount)?.record().id)
+}
+
+/// Compares the writer's stall with that of one reflink of the same file, which is what a
+/// snapshot would cost if it did all its work in the freeze.
+fn after_random_writes(engine: &Engine, scratch: &Path) -> Result<()> {
+    let (path, parameters) = (scratch.join("source"), Parameters::default());
+    let id = mounted_source(engine, &path, &parameters, 1)?;
+    let (file, mut reflinks, mut stalls) =
+        (File::create(path.join("data"))?, Vec::new(), Vec::new());
+    for round in 0..5 {
+        sh(
+            scratch,
+            &format!(
+                "fio --name=random --filename=source/random --size=900M --io_size=200000k --bs=4k --rw=randwrite \
+             --direct=1 --ioengine=libaio --iodepth=32 --randseed={round} --output=/dev/null"
+            ),
+        )?;
+        stalls
+            .push(longest_write(&file, || Ok(engine.snapshot(id, "s", &|_, _| {}).map(drop)?))?);
+        engine.delete_snapshot(engine.resolve_snapshot("s")?)?;
+        let reflink = format!("cp --reflink $(find xfs -name {id}.img) xfs/reflink");
+        reflinks.push(longest_write(&file, || sh(scratch, &reflink))?);
+        sh(scratch, "rm xfs/reflink")?;
+    }
+    drop(file);
+    engine.unmount(id, None)?;
+    engine.delete(id, &Deletion::Purge)?;
+    timing::heading(
+        "A 1 GiB volume after each 50,000 random writes of 4 KiB",
+        "one reflink",
+        "snapshot",
+    );
+    timing::row("the writer's stall", median(reflinks), median(stalls), 0.5);
+    Ok(())
+}
+
+fn sh(directory: &Path, script: &str) -> Result<()> {
+    let status = Command::new("sh").args(["-ec", script]).current_dir(directory).status()?;
+    ensure!(status.success(), "`{script}` failed");
+    Ok(())
+}
+
+/// The medians of a snapshot, a clone, and the writer's stall.
+fn measure(
+    engine: &Engine,
+    path: &Path,
+    parameters: &Parameters,
+    gibibytes: u64,
+) -> Result<Vec<(&'static str, f64)>> {
+    let request = |name: &str, source| request(name, parameters, gibibytes, source);
+    let id = mounted_source(engine, path, parameters, gibibytes)?;
     let (file, mut samples, mut stalls) =
         (File::create(path.join("data"))?, Samples::default(), Vec::new());
     file.write_all_at(&vec![1; DATA_BYTES], 0).and_then(|()| file.sync_all())?;
@@ -98,14 +157,8 @@ pub fn compare_sizes(
 }
 
 pub fn run(scratch: &Path) -> Result<()> {
-    let sh = |script| {
-        ensure!(
-            Command::new("sh").args(["-ec", script]).current_dir(scratch).status()?.success(),
-            "`{script}` failed"
-        );
-        Ok(())
-    };
     sh(
+        scratch,
         "truncate -s 400G xfs.img; mkfs.xfs -q xfs.img; mkdir xfs; mount $(losetup -f --show --direct-io xfs.img) xfs; losetup -d $(findmnt -no SOURCE xfs)",
     )?;
     let engine = crate::scale::engine_in(&scratch.join("xfs"))?;
@@ -113,5 +166,6 @@ pub fn run(scratch: &Path) -> Result<()> {
         let title = format!("Reflinks of a thick {filesystem} volume that holds 64 MiB");
         compare_sizes(&title, &engine, scratch, ("fsType", filesystem))?;
     }
-    sh("umount xfs; rm xfs.img")
+    after_random_writes(&engine, scratch)?;
+    sh(scratch, "umount xfs; rm xfs.img")
 }

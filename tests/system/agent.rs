@@ -14,11 +14,11 @@ use tonic_reflection::pb::v1::server_reflection_request::MessageRequest;
 
 use crate::support::*;
 
-fn log_lines(agent: &Agent) -> Vec<Value> {
+pub fn log_lines(agent: &Agent) -> Vec<Value> {
     agent.log().lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }
 
-fn get(agent: &Agent, path: &str) -> String {
+pub fn get(agent: &Agent, path: &str) -> String {
     let line = log_lines(agent).into_iter().rfind(|line| line["address"].is_string()).unwrap();
     let mut stream = TcpStream::connect(line["address"].as_str().unwrap()).unwrap();
     write!(stream, "GET {path} HTTP/1.0\r\n\r\n").unwrap();

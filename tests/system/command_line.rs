@@ -40,6 +40,7 @@ fn json_has_the_documented_fields() {
             "filesystemGrowthPending": false, "epoch": 1, "provisional": false, "source": null, "quarantineReason": null,
             "parameters": {"readAhead": "4Ki"}, "pendingParameters": null, "workload": {},
             "mounts": [{"path": node.path("m"), "readOnly": false}], "healthy": true, "problems": [],
+            "directIo": true,
         });
         assert_eq!(volume, expected);
         let pools = node.json("pool list");

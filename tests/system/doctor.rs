@@ -7,7 +7,7 @@ use serde_json::Value;
 use crate::support::*;
 
 /// The kind and subject of each finding. It fails if and only if there is one.
-fn findings(node: &Node, launcher: &[&str], flags: &str) -> Vec<(String, String)> {
+pub fn findings(node: &Node, launcher: &[&str], flags: &str) -> Vec<(String, String)> {
     let mut doctor = node.command(launcher);
     doctor
         .args(["doctor", "--kubelet-dir", "kubelet", "-o", "json"])
@@ -26,7 +26,7 @@ fn findings(node: &Node, launcher: &[&str], flags: &str) -> Vec<(String, String)
     findings.iter().map(pair).filter(is_ours).collect()
 }
 
-fn kinds(node: &Node, launcher: &[&str]) -> Vec<String> {
+pub fn kinds(node: &Node, launcher: &[&str]) -> Vec<String> {
     findings(node, launcher, "").into_iter().map(|(kind, _)| kind).collect()
 }
 

@@ -6,7 +6,7 @@ use crate::support::sandbox::{cut_power, on_disks};
 use crate::support::*;
 
 /// `ACTION` or the reason, for the disk.
-fn planned(node: &Node, path: &str) -> String {
+pub fn planned(node: &Node, path: &str) -> String {
     let plan = node.json("pool plan");
     let disk = plan.as_array().unwrap().iter().find(|disk| disk["path"] == path).unwrap();
     disk["reason"].as_str().or(disk["action"].as_str()).unwrap().to_owned()

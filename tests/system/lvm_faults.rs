@@ -220,8 +220,9 @@ fn a_full_thin_pool_is_reported_and_recovers() {
         );
         let mut writer = Background(Command::new("dd").args(write.split(' ')).spawn().unwrap());
         // The writer may have to wait for an extension on the way.
-        wait_until("it has all of the group", || {
-            sh("vgs --noheadings -o vg_free_count pool", &[]) == "0"
+        wait_until("it has all of the group but the room for a repair", || {
+            sh("vgs --noheadings -o vg_free pool", &[])
+                == sh("lvs --noheadings -o lv_metadata_size pool/holdfast-thin", &[])
         });
         wait_until("the thin pool is full", || {
             sh("dmsetup status --noflush pool-holdfast--thin-tpool", &[])

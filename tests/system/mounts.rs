@@ -127,16 +127,39 @@ fn a_holder_is_named_and_nothing_is_detached_lazily() {
 }
 
 #[test]
-fn a_private_copy_of_the_stage_keeps_the_volume_in_use() {
+fn a_private_copy_of_the_stage_is_unmounted_unless_something_uses_it() {
     isolated(|node| {
         let agent = node.agent();
         let claim = agent.claim("v", Kind::Ext4, "");
         claim.stage().unwrap();
-        let holder = Background::after(&["unshare", "--mount"], ":", &[]);
-        let named = format!("mount namespace of process {}", holder.0.id());
+        let user = Background::after(&["unshare", "--mount"], "cd \"$1\"", &[&claim.staging]);
+        let named = format!("mount namespace of process {}", user.0.id());
         assert_refused(claim.unstage(), Code::Unavailable, &named);
         assert_refused(claim.delete(), Code::FailedPrecondition, &named);
-        drop(holder);
+        drop(user);
+
+        // A monitor has the host's root at another path.
+        claim.stage().unwrap();
+        let host = "mkdir -p \"$1/host\"; mount --rbind \"$1/kubelet\" \"$1/host\"";
+        let _monitor = Background::after(&["unshare", "--mount"], host, &[&node.path("")]);
+        claim.finish();
+    });
+}
+
+#[test]
+fn promise_8_a_workloads_own_mount_is_never_unmounted_for_it() {
+    isolated(|node| {
+        let agent = node.agent();
+        let claim = agent.claim("v", Kind::Ext4, "");
+        let sum = claim.fill();
+        let bind = "mkdir \"$2\"; mount --bind \"$1\" \"$2\"";
+        let own = node.path("own");
+        let workload = Background::after(&["unshare", "--mount"], bind, &[&claim.target, &own]);
+        claim.unpublish().unwrap();
+        assert_refused(claim.unstage(), Code::Unavailable, "/own");
+        let seen = format!("/proc/{}/root{}/data", workload.0.id(), own.display());
+        assert_eq!(checksum(seen.as_ref()), sum);
+        drop(workload);
         claim.finish();
     });
 }

@@ -4,15 +4,15 @@ use std::time::Duration;
 
 use holdfast_engine::parameters::Parameters;
 use holdfast_engine::{
-    Arrival, Caller, CreateRequest, Deletion, Description, Engine, Error, Holding, MountRequest,
-    Ownership, Piece, Settings, SizeRange, State, VolumeId, WantedAccess,
+    Arrival, Caller, CreateRequest, Deletion, Description, Engine, Error, Filesystem, Holding,
+    MountRequest, Ownership, Piece, Settings, SizeRange, State, VolumeId, WantedAccess,
 };
 use holdfast_pools::{Location, PoolSpec, Pools, Reserve};
 
 use crate::support::sandbox::on_disks;
 use crate::support::*;
 
-fn engine(node: &Node, name: &str, location: Location) -> Engine {
+pub fn engine(node: &Node, name: &str, location: Location) -> Engine {
     let spec = PoolSpec { reserve: Reserve::Bytes(0), ..PoolSpec::new("default".into(), location) };
     let settings =
         Settings { io_cgroup: None, mount_roots: Vec::new(), patience: Duration::from_secs(5) };
@@ -22,15 +22,15 @@ fn engine(node: &Node, name: &str, location: Location) -> Engine {
     engine
 }
 
-fn in_files(node: &Node, name: &str) -> Engine {
+pub fn in_files(node: &Node, name: &str) -> Engine {
     engine(node, name, Location::Directory(node.path(name)))
 }
 
-fn settle(engine: &Engine, id: VolumeId, ownership: Ownership) -> Holding {
+pub fn settle(engine: &Engine, id: VolumeId, ownership: Ownership) -> Holding {
     engine.settle(id, ownership, &Parameters::default()).unwrap()
 }
 
-fn mount(
+pub fn mount(
     node: &Node,
     engine: &Engine,
     id: VolumeId,
@@ -43,7 +43,7 @@ fn mount(
     )
 }
 
-fn pieces(source: &Engine, sealed: &Description, arrival: Arrival) -> Vec<Piece> {
+pub fn pieces(source: &Engine, sealed: &Description, arrival: Arrival) -> Vec<Piece> {
     let mut pieces = Vec::new();
     let keep = |piece| {
         pieces.push(piece);
@@ -53,7 +53,7 @@ fn pieces(source: &Engine, sealed: &Description, arrival: Arrival) -> Vec<Piece>
     pieces
 }
 
-fn receive(
+pub fn receive(
     target: &Engine,
     sealed: &Description,
     arrival: Arrival,
@@ -190,6 +190,106 @@ fn only_what_is_used_leaves_lvm(node: &Node, lvm: &Engine, files: &Engine, files
     }
 }
 
+/// Makes an availability volume of 300 MiB that is the current copy at epoch 1.
+fn tracked(engine: &Engine, access: WantedAccess) -> VolumeId {
+    let request = CreateRequest {
+        name: "tracked".into(),
+        source: None,
+        size: SizeRange { required: Some(300 << 20), limit: None },
+        access,
+        parameters: Parameters::parse([("failoverMode", "availability")]).unwrap(),
+    };
+    let id = engine.create(&request).unwrap().record().id;
+    settle(engine, id, Ownership::first(id));
+    id
+}
+
+/// Moves a volume that is not in use, and returns its new ownership.
+fn hand_over(source: &Engine, target: &Engine, id: VolumeId, ownership: Ownership) -> Ownership {
+    let sealed = source.seal(id, ownership).unwrap();
+    let (pool, arrival) = target.prepare_arrival(&sealed, ownership, false).unwrap();
+    receive(target, &sealed, arrival, pieces(source, &sealed, arrival)).unwrap();
+    let moved = ownership.moved_to(pool);
+    drop([target, source].map(|engine| settle(engine, id, moved)));
+    moved
+}
+
+fn a_blank_volume_leaves_the_disks_old_bytes_behind(node: &Node, lvm: &Engine, files: &Engine) {
+    let id = tracked(lvm, WantedAccess::Filesystem(None));
+    let old_bytes = format!(
+        "lvchange -qay -K pool/hf-{id}; yes junk | dd of=/dev/pool/hf-{id} bs=1M seek=1 count=9 iflag=fullblock
+        lvchange -qan pool/hf-{id}"
+    );
+    sh(&old_bytes, &[]);
+    hand_over(lvm, files, id, Ownership::first(id));
+    mount(node, files, id, Some(2)).unwrap();
+    files.unmount(id, None).unwrap();
+    let image = node.path(&format!("first/thick/{id}.img"));
+    assert_eq!(sh("head -c 16M \"$1\" | grep -c junk || true", &[&image]), "0");
+}
+
+#[test]
+fn an_undeleted_xfs_copy_mounts_beside_its_live_twin() {
+    isolated(|node| {
+        let (first, second) = (in_files(node, "pool"), in_files(node, "second"));
+        let id = tracked(&first, WantedAccess::Filesystem(Some(Filesystem::Xfs)));
+        mount(node, &first, id, Some(1)).unwrap();
+        let sum = write_data(&node.path("mounted/data"), 1);
+        first.unmount(id, None).unwrap();
+        let there = hand_over(&first, &second, id, Ownership::first(id));
+        let back = hand_over(&second, &first, id, there);
+
+        node.run("volume undelete tracked --as before");
+        node.run("volume mount before before");
+        mount(node, &first, id, Some(back.epoch)).unwrap();
+        node.run("volume unmount before");
+        node.run("volume mount before before");
+        assert_eq!(checksum(&node.path("before/data")), sum);
+        node.run("volume unmount before");
+        first.unmount(id, None).unwrap();
+    });
+}
+
+#[test]
+fn promise_5_delete_and_undelete_break_no_seal() {
+    isolated(|node| {
+        let source = in_files(node, "pool");
+        let id = tracked(&source, WantedAccess::Block);
+        source.seal(id, Ownership::first(id)).unwrap();
+        node.run("volume delete tracked --quarantine");
+        assert!(node.run("volume undelete tracked").contains("stays sealed"));
+        assert!(matches!(mount(node, &source, id, Some(1)), Err(Error::Moving)));
+        settle(&source, id, Ownership::first(id).renewed());
+        mount(node, &source, id, Some(2)).unwrap();
+        source.unmount(id, None).unwrap();
+    });
+}
+
+#[test]
+fn promise_5_a_copy_is_not_complete_before_its_source_has_checked_the_seal() {
+    isolated(|node| {
+        let (source, target) = (in_files(node, "first"), in_files(node, "second"));
+        let id = tracked(&source, WantedAccess::Block);
+        let ownership = Ownership::first(id);
+        mount(node, &source, id, Some(1)).unwrap();
+        let last_block = "yes | dd of=\"$1\" bs=4k seek=76799 count=1 conv=fsync";
+        sh(last_block, &[&node.path("mounted")]);
+        source.unmount(id, None).unwrap();
+        let sealed = source.seal(id, ownership).unwrap();
+        let (_, arrival) = target.prepare_arrival(&sealed, ownership, false).unwrap();
+
+        let mut sent = Vec::new();
+        let unseal_meanwhile = |piece| {
+            settle(&source, id, ownership.renewed());
+            sent.push(piece);
+            true
+        };
+        source.send_copy(id, sealed.epoch(), 0, unseal_meanwhile).unwrap_err();
+        receive(&target, &sealed, arrival, sent).unwrap_err();
+        assert!(!target.prepare_arrival(&sealed, ownership, false).unwrap().1.is_complete());
+    });
+}
+
 #[test]
 fn promise_5_a_volume_moves_there_and_back_with_one_current_copy() {
     isolated(|node| there_and_back(node, &in_files(node, "first"), &in_files(node, "second")));
@@ -210,6 +310,7 @@ fn promise_5_a_volume_moves_between_a_file_pool_and_lvm() {
         for filesystem in ["ext4", "xfs"] {
             only_what_is_used_leaves_lvm(node, &lvm, &files, filesystem);
         }
+        a_blank_volume_leaves_the_disks_old_bytes_behind(node, &lvm, &files);
     });
 }
 

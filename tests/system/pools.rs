@@ -4,7 +4,7 @@ use std::fs;
 
 use crate::support::*;
 
-fn room(agent: &Agent, parameters: &str) -> i64 {
+pub fn room(agent: &Agent, parameters: &str) -> i64 {
     let request = GetCapacityRequest {
         volume_capabilities: vec![Kind::Block.capability(Mode::SingleNodeWriter, &[])],
         parameters: pairs(parameters),
@@ -13,7 +13,7 @@ fn room(agent: &Agent, parameters: &str) -> i64 {
     agent.get_capacity(request).unwrap().maximum_volume_size.unwrap()
 }
 
-fn sized<'a>(
+pub fn sized<'a>(
     agent: &'a Agent,
     name: &str,
     bytes: i64,

@@ -30,7 +30,7 @@ impl Claim<'_> {
         Ok(self.agent.create_snapshot(request)?.snapshot.unwrap().snapshot_id)
     }
 
-    fn discard(&self) {
+    pub fn discard(&self) {
         self.stop();
         self.delete().unwrap();
     }

@@ -12,7 +12,7 @@ use crate::shell::{output, target_directory};
 
 const NAME: &str = "localhost/holdfast:dev";
 const TOOLS: [&str; 5] = ["mkfs.ext4", "e2fsck", "resize2fs", "mkfs.xfs", "blkid"];
-const LVM_TOOLS: [&str; 2] = ["lvm", "thin_check"];
+const LVM_TOOLS: [&str; 4] = ["lvm", "thin_check", "thin_dump", "thin_repair"];
 
 /// Writes an archive that `docker load`, `ctr images import` and the like accept.
 pub fn write(holdfast: &Path, archive: &Path) -> Result<()> {

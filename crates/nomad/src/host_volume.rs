@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use holdfast_engine::parameters::{Key, ParameterError, Parameters};
+use holdfast_engine::parameters::{self, Key, ParameterError, Parameters};
 use holdfast_engine::text::BadValue;
 use holdfast_engine::{
     Caller, CreateRequest, Deletion, Engine, MountRequest, Prefer, Record, SizeRange, State,
@@ -88,7 +88,9 @@ impl<'a> HostVolume<'a> {
             variable("PARAMETERS", "a JSON object of texts", |text| {
                 if text.is_empty() { Some(None) } else { serde_json::from_str(text).ok() }
             })?;
-        let parameters = Parameters::parse(given.unwrap_or_default())?;
+        let given = given.unwrap_or_default();
+        parameters::warnings(&given).iter().for_each(|warning| tracing::warn!("{warning}"));
+        let parameters = Parameters::parse(given)?;
         if parameters.is_availability() {
             return Err(Error::CannotMove);
         }

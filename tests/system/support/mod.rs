@@ -111,3 +111,25 @@ pub fn allocated_bytes(file: &Path) -> i64 {
 pub fn mount_options(path: &Path) -> Vec<String> {
     sh("findmnt -nro OPTIONS -M \"$1\"", &[path]).split(',').map(str::to_owned).collect()
 }
+
+/// Finds out by freezing the filesystem for an instant.
+pub fn is_frozen(mount: &Path) -> bool {
+    try_sh("fsfreeze -f \"$1\"; fsfreeze -u \"$1\"", &[mount])
+        .is_err_and(|why| why.contains("busy"))
+}
+
+/// Thaws when it is dropped, so that a test that fails leaves no process waiting.
+pub struct Frozen(std::path::PathBuf);
+
+impl Frozen {
+    pub fn new(mount: &Path) -> Self {
+        sh("fsfreeze -f \"$1\"", &[mount]);
+        Self(mount.to_owned())
+    }
+}
+
+impl Drop for Frozen {
+    fn drop(&mut self) {
+        let _thawed_already = try_sh("fsfreeze -u \"$1\"", &[&self.0]);
+    }
+}

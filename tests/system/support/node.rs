@@ -25,6 +25,10 @@ impl Node {
         node
     }
 
+    pub fn existing(root: PathBuf) -> Self {
+        Self { root }
+    }
+
     pub fn path(&self, name: &str) -> PathBuf {
         self.root.join(name)
     }

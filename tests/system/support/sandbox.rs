@@ -51,6 +51,11 @@ pub fn isolated(test: impl FnOnce(&Node)) {
     assert_eq!(left, 0, "the test left loop devices attached");
 }
 
+/// The node of the isolated test that started this process.
+pub fn node_of_parent() -> Node {
+    Node::existing(env::var_os(ROOT).unwrap().into())
+}
+
 fn detach_from(file: &Path) -> usize {
     let identity = image::inspect(file).unwrap().unwrap().identity;
     detach_where(&|device| device.backing_file == Some(identity))
