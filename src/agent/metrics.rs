@@ -43,10 +43,7 @@ pub fn measure(engine: &Engine) -> Registry {
 
 fn measure_pools(engine: &Engine, registry: &mut Registry) {
     type Figure = fn(&Capacity) -> u64;
-    let figures: [(&str, &str, Figure); 6] = [
-        ("pool_healthy", "Whether nothing is known to be wrong with the pool", |pool| {
-            pool.problems.is_empty().into()
-        }),
+    let figures: [(&str, &str, Figure); 5] = [
         ("pool_wiping_bytes", "Space of deleted volumes that is yet to be zeroed", |pool| {
             pool.wiping_bytes
         }),
@@ -58,10 +55,19 @@ fn measure_pools(engine: &Engine, registry: &mut Registry) {
         ("pool_available_bytes", "Room for thick volumes", |pool| pool.available_thick_bytes),
     ];
     let up = Gauges::register(registry, "pool_up", "Whether the pool can be read");
+    let healthy = Gauges::register(
+        registry,
+        "pool_healthy",
+        "Whether nothing is known to be wrong with the pool",
+    );
     let figures = figures.map(|(name, help, of)| (Gauges::register(registry, name, help), of));
     for pool in engine.pool_statuses() {
         let labels = [("pool", pool.spec.name.as_str())];
         up.add(&labels, pool.state.is_ok().into());
+        healthy.add(
+            &labels,
+            pool.state.as_ref().is_ok_and(|(_, capacity)| capacity.problems.is_empty()).into(),
+        );
         if let Ok((_, capacity)) = &pool.state {
             figures.iter().for_each(|(gauges, of)| gauges.add(&labels, of(capacity)));
         }

@@ -18,19 +18,19 @@ fn promise_4_a_filesystem_that_a_hook_left_frozen_is_thawed_with_its_last_publis
             let sum = claim.fill();
             let sibling = claim.sibling("sibling", false);
             sibling.publish().unwrap();
-            let _hook = Frozen::new(&claim.staging);
+            let _hook = Stall::freeze(&claim.staging);
             sibling.unpublish().unwrap();
             assert!(is_frozen(&claim.target), "the hook may still be at work");
             claim.unpublish().unwrap();
             assert!(!is_frozen(&claim.staging));
 
-            let _hook = Frozen::new(&claim.staging);
+            let _hook = Stall::freeze(&claim.staging);
             claim.unstage().unwrap();
             assert!(node.is_inactive(&claim.id));
             claim.assert_holds(&sum);
 
             node.run("volume mount v mnt");
-            let _hook = Frozen::new(&node.path("mnt"));
+            let _hook = Stall::freeze(&node.path("mnt"));
             node.run("volume unmount v");
             assert!(node.is_inactive(&claim.id));
             claim.finish();
@@ -66,7 +66,7 @@ fn growing_a_frozen_filesystem_is_refused_and_holds_no_lock() {
         let claim = agent.claim("v", Kind::Xfs, "");
         claim.start();
         claim.expand(400 * MIB).unwrap();
-        let hook = Frozen::new(&claim.target);
+        let hook = Stall::freeze(&claim.target);
         assert_refused(claim.expand_on_node(), Code::Aborted, "fsfreeze --unfreeze");
         claim.modify("readAhead=64Ki").unwrap();
         drop(hook);
@@ -145,7 +145,7 @@ fn a_snapshot_leaves_a_hooks_freeze_to_the_hook() {
     isolated(|node| {
         let mount = mounted_volume(node);
         let sum = write_data(&mount.join("data"), 1);
-        let hook = Frozen::new(&mount);
+        let hook = Stall::freeze(&mount);
         node.run("snapshot create v s");
         assert!(is_frozen(&mount));
         drop(hook);
@@ -162,21 +162,34 @@ fn promise_8_a_freeze_ends_when_the_whole_container_is_killed() {
     on_disks(&["1G", "1G"], &[&[0, 1]], |node, _| {
         node.use_lvm("disks.path = '/dev/vda'\n[pools.files]\nlocation = 'file:xfs'\nreserve = 0");
         sh("mkfs.xfs -q /dev/vdb; mkdir \"$1\"; mount /dev/vdb \"$1\"", &[&node.path("xfs")]);
-        let mount = node.path("mnt");
-        for pool in ["files", "default"] {
-            let create = "volume create v --size 16Mi --mount mnt -p provisioning=thin";
-            node.run(&format!("{create} -p pool={pool}"));
-            sh("mkdir /sys/fs/cgroup/container", &[]);
-            let mut taking = pause_in_mid_freeze(node, &["sh", "-c", CONTAINER], &mount);
+        sh("mkdir /sys/fs/cgroup/container", &[]);
+        let kill = |mut command: Background| {
             sh("echo 1 >/sys/fs/cgroup/container/cgroup.kill", &[]);
-            taking.0.wait().unwrap();
-            node.disarm();
-            wait_until("it is thawed", || !is_frozen(&mount));
-            write_data(&mount.join("data"), 1);
-            sh("rmdir /sys/fs/cgroup/container", &[]);
-            assert_no_snapshot_is_kept(node);
-            node.run("volume unmount v");
-            node.run("volume delete v");
-        }
+            command.0.wait().unwrap();
+        };
+        let mount = node.path("mnt");
+        node.run("volume create v --size 16Mi --mount mnt -p pool=files");
+        kill(pause_in_mid_freeze(node, &["sh", "-c", CONTAINER], &mount));
+        node.disarm();
+        wait_until("it is thawed", || !is_frozen(&mount));
+
+        // LVM freezes a volume by itself, so it has to finish. This one takes its time over that.
+        node.run("volume create thin --size 16Mi --mount thin -p provisioning=thin");
+        let slow = format!(
+            "#!/bin/sh\nPATH=/usr/sbin:/usr/bin\n[ $1 = lvcreate ] || exec lvm \"$@\"\n\
+             dmsetup suspend {device}; touch /run/began; until [ -e /run/go ]; do sleep 0.1; done\n\
+             dmsetup resume {device}; exec lvm \"$@\"\n",
+            device = node.json("volume show thin")["device"]
+        );
+        std::fs::write("/run/bin/lvm", slow).unwrap();
+        sh("chmod +x /run/bin/lvm", &[]);
+        let mut command = node.command(&["sh", "-c", CONTAINER]);
+        let taking = Background(command.args(["snapshot", "create", "thin", "t"]).spawn().unwrap());
+        wait_until("LVM has frozen it", || Path::new("/run/began").exists());
+        kill(taking);
+        sh("touch /run/go", &[]);
+        wait_until("it is thawed", || !sh("dmsetup info", &[]).contains("SUSPENDED"));
+        write_data(&node.path("thin/data"), 1);
+        assert_no_snapshot_is_kept(node);
     });
 }

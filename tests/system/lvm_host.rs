@@ -7,7 +7,9 @@ use crate::lvm_disks::planned;
 use crate::support::sandbox::on_disks;
 use crate::support::*;
 
-const DEACTIVATE_THIN_POOL: &str = "lvchange -qan pool/holdfast-thin";
+/// Leaves the thin pool as a reboot would.
+const DEACTIVATE_THIN_POOL: &str =
+    "for layer in '' -tpool _tmeta _tdata; do dmsetup remove pool-holdfast--thin$layer || :; done";
 
 fn thin_volume(node: &Node) -> String {
     node.use_lvm("disks.path = '/dev/vd*'");
@@ -36,13 +38,12 @@ fn a_thin_pool_with_damaged_metadata_is_repaired_beside_the_agent(node: &Node, s
     node.run("volume mount v v");
     node.assert_refuses("pool repair default", "unmount every thin volume");
     node.run("volume unmount v");
+    let table = sh("dmsetup table pool-holdfast--thin_tmeta", &[]);
     sh(DEACTIVATE_THIN_POOL, &[]);
     // The superblock says where the index of the data's space map is. A repair builds that anew.
-    let damage = "lvchange -qy -ay pool/holdfast-thin_tmeta; table=$(dmsetup table pool-holdfast--thin_tmeta)
-        lvchange -qan pool/holdfast-thin_tmeta; dmsetup create meta --table \"$table\"
-        root=$(od -An -tu8 -j80 -N8 /dev/mapper/meta)
+    let damage = "dmsetup create meta --table \"$1\"; root=$(od -An -tu8 -j80 -N8 /dev/mapper/meta)
         dd if=/dev/zero of=/dev/mapper/meta bs=4k seek=$((root)) count=1 conv=fsync; dmsetup remove meta";
-    sh(damage, &[]);
+    sh(damage, &[table.as_ref()]);
     let _agent = node.agent();
     node.try_run("volume mount v v").unwrap_err();
     assert!(node.json("pool list")[0]["problems"].to_string().contains("pool repair default"));
@@ -93,16 +94,13 @@ fn a_group_with_a_system_id_is_named_and_gets_no_twin(node: &Node) {
 }
 
 fn a_disk_that_hangs_keeps_no_pool_from_starting(node: &Node) {
-    sh(
-        "dmsetup create dead --table '0 8192 linear /dev/vdc 0'; dmsetup suspend --noflush dead",
-        &[],
-    );
+    sh("dmsetup create dead --table '0 8192 linear /dev/vdc 0'", &[]);
+    let _hang = Stall::suspend("dead");
     let agent = node.agent();
     let claim = agent.claim("v", Kind::Ext4, "");
     claim.fill();
-    claim.finish();
+    claim.discard();
     assert!(agent.log().contains("does not answer"));
-    sh("dmsetup resume dead", &[]);
 }
 
 fn a_group_that_the_host_activated_within_a_raw_volume_is_named(node: &Node) {

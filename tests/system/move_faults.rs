@@ -84,7 +84,7 @@ impl Round<'_> {
     fn mounted_volume(&self, flags: &str) -> VolumeId {
         let run =
             |words: &str| self.node.json(&format!("{words} --pool default=file:{}", NODES[0]));
-        run(&format!("volume create origin --size 16Mi {flags}"));
+        run(&format!("volume create origin --size 16Mi{flags}"));
         let id = run("volume create v --from origin -p failoverMode=availability")["id"].take();
         run("volume delete origin");
         let id = VolumeId::parse(id.as_str().unwrap()).unwrap();
@@ -136,7 +136,7 @@ fn a_move(round: &Round) {
 
 fn a_fence(round: &Round) {
     let place = round.node.path("mounted");
-    for (flags, data) in [("", place.join("data")), ("--block", place.clone())] {
+    for (flags, data) in [("", place.join("data")), (" --block", place.clone())] {
         let id = round.mounted_volume(flags);
         let write = || {
             try_sh("dd if=/dev/zero of=\"$1\" bs=4k seek=300 count=1 conv=fsync,notrunc", &[&data])

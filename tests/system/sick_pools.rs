@@ -42,6 +42,7 @@ fn assert_sick(claim: &Claim, words: &str) {
         let metrics = get(agent, "/metrics");
         assert!(metrics.contains("holdfast_pool_healthy{pool=\"default\"} 0"), "{metrics}");
         assert!(metrics.contains("holdfast_pool_healthy{pool=\"other\"} 1"), "{metrics}");
+        assert!(metrics.contains("holdfast_volumes{pool=\"other\",state=\"ready\"}"), "{metrics}");
         assert!(get(agent, "/healthz").contains(words));
         assert_other_pool_works(agent);
         agent.restart();
@@ -76,9 +77,11 @@ fn a_read_only_pool_is_unhealthy_and_its_data_can_be_rescued() {
 
         let before = whole_checksum(&claims[0].image());
         for (claim, sum) in claims.iter().zip(&sums) {
-            assert_refused(claim.stage(), Code::FailedPrecondition, "is read-only");
+            let writer = claim.stage().and_then(|()| claim.publish());
+            assert_refused(writer, Code::FailedPrecondition, "is read-only");
+            assert!(node.is_inactive(&claim.id));
             assert_refused(claim.delete(), Code::FailedPrecondition, "is read-only");
-            claim.with(Mode::SingleNodeReaderOnly, &[]).assert_holds(sum);
+            claim.sibling("reader", true).assert_holds(sum);
             assert!(node.is_inactive(&claim.id));
         }
         node.run("volume mount Ext4 rescue --read-only");
@@ -90,6 +93,8 @@ fn a_read_only_pool_is_unhealthy_and_its_data_can_be_rescued() {
         assert_eq!(whole_checksum(&claims[0].image()), before);
 
         sh("mount -o remount,rw \"$1\"", &[&node.pool()]);
+        // An agent that started meanwhile has its own copy of the mount, which stays read-only.
+        agent.restart();
         claims.iter().zip(&sums).for_each(|(claim, sum)| assert_recovered(claim, sum));
     });
 }
@@ -125,23 +130,17 @@ fn a_frozen_pool_is_unhealthy_and_holds_up_no_call() {
         let agent = node.agent();
         let [claim, idle] = ["v", "idle"].map(|name| agent.claim(name, Kind::Ext4, ""));
         let sum = claim.fill();
-        let backup = Frozen::new(&node.pool());
+        let backup = Stall::freeze(&node.pool());
         assert_sick(&claim, "is frozen");
         assert!(claim.stats().unwrap().volume_condition.unwrap().abnormal);
 
         // More calls than the agent has threads.
-        std::thread::scope(|scope| {
-            for number in 0..400 {
-                let (agent, idle) = (&agent, &idle);
-                scope.spawn(move || {
-                    let refusal = match number % 2 {
-                        0 => agent.create_volume(request_for(&format!("v{number}"))).map(drop),
-                        _ => idle.stage(),
-                    };
-                    assert_refused(refusal, Code::FailedPrecondition, "is frozen");
-                });
+        for number in 0..200 {
+            let created = agent.create_volume(request_for(&format!("v{number}"))).map(drop);
+            for refusal in [created, idle.stage()] {
+                assert_refused(refusal, Code::FailedPrecondition, "is frozen");
             }
-        });
+        }
         assert_other_pool_works(&agent);
         claim.unpublish().unwrap();
         assert_refused(claim.unstage(), Code::FailedPrecondition, "is frozen");
@@ -160,11 +159,11 @@ fn a_hung_pool_is_unhealthy_and_holds_up_no_call() {
         let agent = node.agent();
         let claim = agent.claim("v", Kind::Ext4, "");
         let sum = claim.fill();
-        sh("dmsetup suspend --nolockfs --noflush slow", &[]);
+        let hang = Stall::suspend("slow");
         assert_sick(&claim, "do not return");
         assert!(claim.stats().unwrap().volume_condition.unwrap().abnormal);
         claim.unpublish().unwrap();
-        sh("dmsetup resume slow", &[]);
+        drop(hang);
         assert_recovered(&claim, &sum);
     });
 }

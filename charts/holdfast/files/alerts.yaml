@@ -10,7 +10,7 @@ groups:
           summary: The pool {{ $labels.pool }} on {{ $labels.node }} cannot be read.
           description: Its disk is probably not mounted. `kubectl holdfast pools` says why.
       - alert: HoldfastPoolUnhealthy
-        expr: holdfast_pool_healthy == 0
+        expr: holdfast_pool_healthy == 0 and holdfast_pool_up == 1
         for: 2m
         labels: {severity: critical}
         annotations:

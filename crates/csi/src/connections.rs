@@ -22,7 +22,7 @@ use tower::ServiceExt;
 const MOST_CONNECTIONS: usize = 256;
 const IDLE_LIMIT: Duration = Duration::from_secs(60);
 /// Time for a new connection to send its request, and for a used one to deliver its answer.
-const GRACE: Duration = Duration::from_millis(500);
+const GRACE: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy)]
 struct Activity {

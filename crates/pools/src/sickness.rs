@@ -21,7 +21,7 @@ const FEWEST_INODES: u64 = 8;
 pub enum Sickness {
     #[error(
         "the filesystem under {0:?} is read-only, so its volumes can only be mounted read-only or \
-         cloned to another pool; look in `dmesg` for a disk error, and mount it read-write"
+         cloned to another pool; look in `dmesg` for a disk error, mount it read-write, and restart the agent"
     )]
     ReadOnly(PathBuf),
     #[error(

@@ -118,18 +118,24 @@ pub fn is_frozen(mount: &Path) -> bool {
         .is_err_and(|why| why.contains("busy"))
 }
 
-/// Thaws when it is dropped, so that a test that fails leaves no process waiting.
-pub struct Frozen(std::path::PathBuf);
+/// Ends a stall when it is dropped, so that a test that fails leaves no process waiting.
+pub struct Stall(&'static str, std::path::PathBuf);
 
-impl Frozen {
-    pub fn new(mount: &Path) -> Self {
+impl Stall {
+    pub fn freeze(mount: &Path) -> Self {
         sh("fsfreeze -f \"$1\"", &[mount]);
-        Self(mount.to_owned())
+        Self("fsfreeze -u \"$1\"", mount.to_owned())
+    }
+
+    /// Makes all I/O to a device-mapper device wait.
+    pub fn suspend(name: &str) -> Self {
+        sh("dmsetup suspend --nolockfs --noflush \"$1\"", &[name.as_ref()]);
+        Self("dmsetup resume \"$1\"", name.into())
     }
 }
 
-impl Drop for Frozen {
+impl Drop for Stall {
     fn drop(&mut self) {
-        let _thawed_already = try_sh("fsfreeze -u \"$1\"", &[&self.0]);
+        let _ended_already = try_sh(self.0, &[&self.1]);
     }
 }

@@ -84,6 +84,12 @@ impl Engine {
         require_reach(request, &[&plan])?;
         let mut volume = self.hold_to_mount(id, request)?;
         volume.record.access.require(access)?;
+        // Only the publish says whether the workload writes. It stages the volume for a reader, and
+        // refuses a writer with nothing mounted, so that a retry works once the pool is writable.
+        if !plan.options.is_read_only() && volume.pool().records().is_read_only()? {
+            tracing::warn!(volume = %id, "the pool is read-only, so staging waits for the publish");
+            return Ok(());
+        }
         volume.mount_device(&plan, Volume::activate)
     }
 
@@ -96,9 +102,11 @@ impl Engine {
         sharing: Sharing,
         request: &MountRequest,
     ) -> Result<()> {
-        let staging =
-            MountRequest { path: staging.to_owned(), read_only: false, ..request.clone() };
-        let stage = MountPlan::stage(self, &staging, access)?;
+        let plan_stage = |read_only| {
+            let staging = MountRequest { path: staging.to_owned(), read_only, ..request.clone() };
+            MountPlan::stage(self, &staging, access)
+        };
+        let mut stage = plan_stage(false)?;
         let role = Role::Publish {
             stage: stage.path().to_owned(),
             exclusive: sharing == Sharing::Exclusive,
@@ -110,6 +118,9 @@ impl Engine {
         require_reach(request, &[&stage, &target])?;
         let mut volume = self.hold_to_mount(id, request)?;
         volume.record.access.require(access)?;
+        if volume.pool().records().is_read_only()? {
+            stage = plan_stage(true)?;
+        }
         volume.publish(&stage, &target)
     }
 

@@ -50,7 +50,9 @@ impl Volume<'_> {
         } else {
             self.commit(|record| record.contents = Contents::Blank { format_begun: true })?;
         }
-        let bytes_per_inode = self.record.parameters.bytes_per_inode();
+        // With a ratio that leaves no inode at all, `mkfs` would use its default.
+        let bytes_per_inode =
+            self.record.parameters.bytes_per_inode().map(|bytes| bytes.min(self.record.size_bytes));
         filesystem.make(&self.pool().begin_writing(id)?, bytes_per_inode, &self.locked.lock)?;
         self.pool().finish_writing(id)?;
         if self.record.parameters.root() == Root::AS_MADE {
