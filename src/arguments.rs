@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use clap::{ArgAction, Args, Parser, Subcommand, ValueEnum};
 use holdfast_engine::text::{BadValue, duration, size};
+use holdfast_kubernetes::MissingClaims;
 use holdfast_pools::{Location, Reserve};
 
 use crate::config::values;
@@ -166,9 +167,18 @@ pub struct ControllerFlags {
     /// Serve the admission webhook here, over HTTPS [default: off]
     #[arg(long, value_name = "IP:PORT", value_parser = values::address)]
     pub admission_address: Option<SocketAddr>,
-    /// Deny a Pod whose claim does not exist yet
+    /// Deny a Pod whose claim does not exist yet: true, false, or auto for only a Pod that also has a claim of Holdfast's
+    #[arg(long, value_name = "WHEN", default_value = "auto", value_parser = missing_claims)]
+    pub deny_missing_claims: MissingClaims,
+    /// Keep Karpenter and cluster-autoscaler from removing a node that holds data
     #[arg(long, value_name = "BOOL", default_value = "true", action = ArgAction::Set, value_parser = values::switch)]
-    pub deny_missing_claims: bool,
+    pub protect_nodes: bool,
+    /// The room that cluster-autoscaler may expect on a new node [default: that of the largest pool, when empty]
+    #[arg(long, value_name = "SIZE", value_parser = size::parse)]
+    pub new_node_capacity: Option<u64>,
+    /// Allow privileged Pods in its own namespace, unless that has a Pod Security level already
+    #[arg(long, value_name = "BOOL", default_value = "false", action = ArgAction::Set, value_parser = values::switch)]
+    pub label_namespace: bool,
     /// Deny a new claim that lacks the annotation holdfast.csi/accept-local-storage
     #[arg(long, value_name = "BOOL", default_value = "false", action = ArgAction::Set, value_parser = values::switch)]
     pub require_acceptance: bool,
@@ -205,6 +215,12 @@ pub enum NomadCommand {
     },
     /// Run `holdfast doctor` on every client that has an agent, and check the jobs
     Doctor,
+    /// Mount this client's host volumes before Nomad starts, which would give them under a minute
+    MountHostVolumes {
+        /// The client's host_volumes_dir, which by default is host_volumes in its data_dir
+        #[arg(value_parser = absolute)]
+        directory: PathBuf,
+    },
 }
 
 #[derive(Subcommand)]
@@ -262,6 +278,9 @@ pub enum VolumeCommand {
         /// Destroy it now, whatever its undeleteWindow, also if it is in quarantine
         #[arg(long, conflicts_with = "quarantine")]
         purge: bool,
+        /// Destroy it now, but only if it is in quarantine
+        #[arg(long, conflicts_with_all = ["quarantine", "purge"])]
+        end_quarantine: bool,
     },
     /// Bring a volume back from quarantine
     Undelete {
@@ -355,9 +374,9 @@ pub enum PoolCommand {
         /// The pool's name
         name: String,
     },
-    /// Give up on a pool whose directory is now empty, and make a new one there
+    /// Give up on a pool whose directory is now empty, or on one that has left the settings
     Forget {
-        /// The pool's name
+        /// The pool's name or, if it has left the settings, its location
         name: String,
     },
 }
@@ -365,6 +384,14 @@ pub enum PoolCommand {
 fn pair(text: &str) -> Result<(String, String), BadValue> {
     let (key, value) = text.split_once('=').ok_or_else(|| BadValue::new(text, "KEY=VALUE"))?;
     Ok((key.to_owned(), value.to_owned()))
+}
+
+fn missing_claims(text: &str) -> Result<MissingClaims, BadValue> {
+    Ok(match holdfast_engine::text::word(text, "one of", &["auto", "true", "false"])? {
+        "true" => MissingClaims::Deny,
+        "false" => MissingClaims::Allow,
+        _ => MissingClaims::DenyBesideOurs,
+    })
 }
 
 fn positive_size(text: &str) -> Result<u64, BadValue> {

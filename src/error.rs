@@ -21,9 +21,11 @@ pub enum Error {
     #[error("cannot listen at {address}: {source}; choose another {flag}")]
     Listen { address: SocketAddr, source: io::Error, flag: &'static str },
     #[error(
-        "the node is not safe to switch off: {0} of its availability volumes would restart empty"
+        "the node is not safe to switch off: {0} of its volumes are in use, or would restart empty"
     )]
     NotSafeToStop(usize),
+    #[error("the node is not safe to wipe: it has data that no other node has, or may have")]
+    NotSafeToWipe,
     #[error("volumes or nodes that were left as they are: {0}")]
     NotAllAdopted(usize),
     #[error("findings that are not fixed: {0}")]

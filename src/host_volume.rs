@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use crate::Result;
 use crate::arguments::Options;
 
-/// Well within the minute that Nomad gives a plugin.
+/// Well within the 50 seconds that Nomad gives all host volumes together when a client starts.
 const PATIENCE: std::time::Duration = std::time::Duration::from_secs(20);
 
 /// The plugin takes no flags, but the same environment and config file as every command.

@@ -69,7 +69,7 @@ fn run(arguments: Arguments) -> Result<()> {
         Command::Snapshot(command) => commands::snapshot::run(&for_command()?, command, output),
         Command::Pool(command) => commands::pool::run(&for_command()?, command, output),
         Command::Doctor(flags) => doctor::run(start(false)?, flags, output),
-        Command::Nomad(flags) => nomad::run(flags, output),
+        Command::Nomad(flags) => nomad::run(flags, for_command, output),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "holdfast", &mut script);

@@ -1,7 +1,8 @@
 //! `holdfast nomad`.
 
+use holdfast_engine::Engine;
 use holdfast_engine::parameters::Parameters;
-use holdfast_nomad::Overview;
+use holdfast_nomad::{Overview, host_volume};
 use serde_json::json;
 
 use crate::Result;
@@ -10,18 +11,31 @@ use crate::output::{Output, Wording, quoted};
 
 const WORDING: Wording = Wording { claim: "VOLUME", unclaimed: "not registered" };
 
-pub fn run(NomadFlags { namespace, command }: NomadFlags, output: Output) -> Result<()> {
+/// Only one command works on this node's pools, and so needs `engine`.
+pub fn run(
+    NomadFlags { namespace, command }: NomadFlags,
+    engine: impl FnOnce() -> Result<Engine>,
+    output: Output,
+) -> Result<()> {
+    let connect = || Overview::connect(namespace);
     crate::serving::block_on(async {
-        let cluster = Overview::connect(namespace).await?;
         match command {
-            NomadCommand::Pools => output.cluster_pools(&cluster.pools().await),
-            NomadCommand::Volumes => output.cluster_volumes(&cluster.volumes().await?, WORDING),
-            NomadCommand::Doctor => output.findings(&cluster.findings().await?),
+            NomadCommand::Pools => output.cluster_pools(&connect().await?.pools().await),
+            NomadCommand::Volumes => {
+                output.cluster_volumes(&connect().await?.volumes().await?, WORDING)
+            }
+            NomadCommand::Doctor => output.findings(&connect().await?.findings().await?),
             NomadCommand::Modify { volume, changes } => {
                 let changes = Parameters::parse_changes(changes)?.to_text();
-                let key = cluster.modify(volume.trim(), &changes).await?;
+                let key = connect().await?.modify(volume.trim(), &changes).await?;
                 output.either(&json!({"volume": key, "changed": changes}), |_| {
                     format!("Modified {}.", quoted(&key))
+                })
+            }
+            NomadCommand::MountHostVolumes { directory } => {
+                let paths = host_volume::mount_all(&engine()?, &directory)?;
+                output.either(&paths, |paths| {
+                    format!("Host volumes that are mounted: {}.", paths.len())
                 })
             }
         }

@@ -1,7 +1,7 @@
 //! What the agent and the controller both need in order to serve.
 
 use std::future::pending;
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::Path;
 
 use axum::http::{StatusCode, header};
@@ -31,7 +31,14 @@ pub fn stop_signal() -> Result<impl Future<Output = ()>> {
 
 /// `flag` is the one that gave the address.
 pub async fn listen(address: SocketAddr, flag: &'static str) -> Result<TcpListener> {
-    TcpListener::bind(address).await.map_err(|source| Error::Listen { address, source, flag })
+    let bound = match TcpListener::bind(address).await {
+        // `[::]` takes both IP families, and stands for IPv4 alone on a kernel without IPv6.
+        Err(error) if address.ip() == Ipv6Addr::UNSPECIFIED && socket::lacks_family(&error) => {
+            TcpListener::bind((Ipv4Addr::UNSPECIFIED, address.port())).await
+        }
+        bound => bound,
+    };
+    bound.map_err(|source| Error::Listen { address, source, flag })
 }
 
 pub async fn listen_if_given(

@@ -1,6 +1,8 @@
 image:
   repository: localhost/holdfast
   tag: dev
+  # Such as sha256:..., which then decides in place of the tag.
+  digest: ""
   pullPolicy: IfNotPresent
   # Names of Secrets.
   pullSecrets: []
@@ -13,6 +15,11 @@ stateDir: /var/lib/holdfast-node
 # driver it is /sys/fs/cgroup/kubepods.
 ioCgroup: /sys/fs/cgroup/kubepods.slice
 logLevel: info
+# Whether the controller allows privileged Pods in its namespace, if that has no Pod Security level
+# yet. With auto it does so only in a namespace whose name begins with holdfast.
+labelNamespace: auto
+# A ResourceQuota for the system-* priorities, without which GKE admits no such Pod.
+resourceQuota: true
 
 # The pools of every node, with the keys of the config file. Set one to null to go without it.
 pools:
@@ -34,8 +41,14 @@ nodeGroups: []
 node:
   # Agents run only on these nodes, whatever their group.
   nodeSelector: {}
+  affinity: {}
   tolerations:
     - operator: Exists
+  podLabels: {}
+  podAnnotations: {}
+  # The DaemonSet's. By default a tenth of the agents are replaced at a time.
+  updateStrategy: {}
+  ports: {http: 9809, peer: 9810}
   priorityClassName: system-node-critical
   # No memory limit: checking a large filesystem takes far more than the agent itself.
   resources:
@@ -46,7 +59,23 @@ controller:
   certificateLifetime: 24h
   orphanGracePeriod: 10m
   nodeSelector: {}
-  tolerations: []
+  affinity: {}
+  tolerations:
+    - {key: node-role.kubernetes.io/control-plane, operator: Exists, effect: NoSchedule}
+  # A constraint without a labelSelector selects the controller's Pods. With this one, a replica waits
+  # for a drained node rather than join the other replica for good.
+  topologySpreadConstraints:
+    - {maxSkew: 1, topologyKey: kubernetes.io/hostname, whenUnsatisfiable: DoNotSchedule}
+  # A PodDisruptionBudget that lets one replica be evicted at a time.
+  disruptionBudget: true
+  podLabels: {}
+  podAnnotations: {}
+  # The Deployment's strategy. By default one replica is replaced at a time.
+  updateStrategy: {}
+  # The API server must reach http, for `kubectl holdfast`, and admission.
+  ports: {http: 9809, peer: 9810, admission: 9443}
+  # For an API server that cannot reach Pods' addresses.
+  hostNetwork: false
   priorityClassName: system-cluster-critical
   resources:
     requests: {cpu: 20m, memory: 64Mi}
@@ -58,6 +87,8 @@ storageClass:
   # Kubernetes lets neither of these change later; add another class for that.
   reclaimPolicy: Delete
   parameters: {}
+  mountOptions: []
+  annotations: {}
 
 # For caches, and replicas that can rebuild: their volumes follow their Pods.
 availabilityClass:
@@ -67,6 +98,14 @@ availabilityClass:
   reclaimPolicy: Delete
   parameters:
     failoverMode: availability
+  mountOptions: []
+  annotations: {}
+
+# Further classes, with the keys of those above, and also volumeBindingMode and allowedTopologies.
+extraStorageClasses: []
+#  - name: holdfast-fast
+#    parameters: {pool: fast, fsType: xfs}
+#    mountOptions: [noatime]
 
 # Cleaning up the mounts that kubelet has forgotten.
 mountRecovery:
@@ -80,10 +119,25 @@ mountRecovery:
 # The webhook that places Pods with their volumes. Data is safe without it.
 admission:
   enabled: true
-  # It applies to every driver's claims. Turn it off if your tools make a Pod before its claim.
-  denyMissingClaims: true
+  # Whether to deny a Pod whose claim does not exist yet. With auto, only a Pod that also has a claim
+  # of Holdfast's is denied. With true, any is, which breaks tools that make the Pod first.
+  denyMissingClaims: auto
   # New claims, but for ephemeral ones, then need holdfast.csi/accept-local-storage: "true".
   requireAcceptance: false
+
+autoscaling:
+  # Keep Karpenter and cluster-autoscaler from removing a node that holds data.
+  protectNodes: true
+  # The room that cluster-autoscaler may expect on a new node. By default it is that of the largest
+  # pool when empty, so set it if a group can scale from zero.
+  newNodeCapacity: ""
+
+# Lets only Holdfast's own Pods reach the peer ports.
+networkPolicy:
+  enabled: false
+  # NetworkPolicy peers that may reach these ports; anyone, if empty. Both must include the API server.
+  httpFrom: []
+  admissionFrom: []
 
 monitoring:
   # These two need the Prometheus operator's CRDs.

@@ -1,12 +1,13 @@
 //! The pools, volumes and mounts, measured afresh for each scrape.
 
+use holdfast_engine::parameters::workload;
 use holdfast_engine::{Engine, VolumeStatus, state_name};
 use holdfast_pools::Capacity;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 
-/// No label holds a user's text: pool names and volume ids need no escaping.
+/// It does not escape labels, so they hold only names and ids that need none.
 struct Gauges(Family<Vec<(&'static str, String)>, Gauge>);
 
 impl Gauges {
@@ -60,6 +61,10 @@ fn measure_pools(engine: &Engine, registry: &mut Registry) {
         "pool_healthy",
         "Whether nothing is known to be wrong with the pool",
     );
+    if let Ok(locations) = engine.unconfigured_pools() {
+        let help = "Pools with volumes that the node's settings no longer name";
+        Gauges::register(registry, "unconfigured_pools", help).add(&[], locations.len() as u64);
+    }
     let figures = figures.map(|(name, help, of)| (Gauges::register(registry, name, help), of));
     for pool in engine.pool_statuses() {
         let labels = [("pool", pool.spec.name.as_str())];
@@ -81,6 +86,7 @@ fn measure_volumes(engine: &Engine, volumes: &[VolumeStatus], registry: &mut Reg
     let sizes = gauges("volume_size_bytes", "The volume's size");
     let allocated = gauges("volume_allocated_bytes", "Space that the volume takes in its pool");
     let healthy = gauges("volume_healthy", "Whether nothing is known to be wrong with the volume");
+    let info = gauges("volume_info", "The Kubernetes claim that the volume is for");
     for pool in engine.pool_names().filter(|name| engine.pool_uuid(name).is_ok()) {
         mounts.add(&[("pool", pool)], 0);
         state_name::ALL.iter().for_each(|state| counts.add(&[("pool", pool), ("state", state)], 0));
@@ -92,6 +98,13 @@ fn measure_volumes(engine: &Engine, volumes: &[VolumeStatus], registry: &mut Reg
         let labels = [pool, ("volume", &id)];
         healthy.add(&labels, volume.problems.is_empty().into());
         volume.record.iter().for_each(|record| sizes.add(&labels, record.size_bytes));
+        let name = |key| {
+            let is_plain = |letter: char| letter.is_ascii_alphanumeric() || "-.".contains(letter);
+            volume.record.as_ref()?.workload.get(key).filter(|name| name.chars().all(is_plain))
+        };
+        if let Some((namespace, claim)) = name(workload::NAMESPACE).zip(name(workload::CLAIM)) {
+            info.add(&[pool, ("volume", &id), ("claim_namespace", namespace), ("claim", claim)], 1);
+        }
         volume.allocated_bytes.iter().for_each(|bytes| allocated.add(&labels, *bytes));
     }
 }

@@ -49,7 +49,7 @@ pub fn run(config: Config) -> Result<()> {
 
 async fn serve(config: Config) -> Result<()> {
     let stop_signal = serving::stop_signal()?;
-    let engine = Arc::new(config.engine(PATIENCE));
+    let engine = Arc::new(config.agent_engine(PATIENCE));
     holdfast_host::raise_descriptor_limit();
     upkeep::start(&engine).await;
 
@@ -87,7 +87,15 @@ async fn serve(config: Config) -> Result<()> {
     let plugin = Arc::new(Plugin {
         gate: peers.is_some().then(|| Arc::new(gate.clone()) as _),
         elsewhere: peers.is_some().then(|| Arc::new(gate.loans.clone()) as _),
-        before_mount: kubelet.map(|_| holdfast_kubelet::sync_record as _),
+        before_mount: match (config.orchestrator, kubelet) {
+            // Nomad's Docker driver has the host's daemon bind the path, not the caller.
+            (Orchestrator::Nomad, _) => Some(holdfast_engine::require_host_sees),
+            (Orchestrator::Kubernetes, Some(_)) => Some(|path| {
+                holdfast_kubelet::sync_record(path);
+                Ok(())
+            }),
+            (Orchestrator::Kubernetes, None) => None,
+        },
         engine: Arc::clone(&engine),
         node_id,
         metrics,

@@ -1,16 +1,19 @@
 //! What the agent does unasked. Each pool has its own tasks, so that none waits for another.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
 use holdfast_engine::{Engine, Result};
 use tokio::sync::oneshot;
+use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 
 /// The agent serves after this long, though a pool is not ready. Checking a large thin pool can take
 /// minutes.
 const START_LIMIT: Duration = Duration::from_secs(60);
+const FENCE_EVERY: Duration = Duration::from_secs(1);
 const SWEEP_EVERY: Duration = Duration::from_secs(60);
 /// A full thin pool holds its writers for a minute before it fails them.
 const TEND_EVERY: Duration = Duration::from_secs(1);
@@ -28,7 +31,19 @@ pub async fn start(engine: &Arc<Engine>) {
         tokio::spawn(maintain(Pool { engine: Arc::clone(engine), name: name.into() }, swept));
         first_sweeps.push(first_sweep);
     }
-    if timeout(START_LIMIT, join_all(first_sweeps)).await.is_err() {
+    let mut swept = pin!(timeout(START_LIMIT, join_all(first_sweeps)));
+    let outcome = loop {
+        match timeout(FENCE_EVERY, &mut swept).await {
+            Ok(outcome) => break outcome,
+            // The guards that set fences begin only after this.
+            Err(_) => {
+                let engine = Arc::clone(engine);
+                let _late =
+                    timeout(START_LIMIT, spawn_blocking(move || engine.fence_overdue())).await;
+            }
+        }
+    };
+    if outcome.is_err() {
         tracing::warn!("serving while a pool is still being prepared");
     }
 }
@@ -68,7 +83,7 @@ impl Pool {
     async fn run(&self, job: &'static str, work: Work) -> bool {
         let Self { engine, name } = self.clone();
         let work = move || work(&engine, &name).map_err(|error| error.to_string());
-        let outcome = tokio::task::spawn_blocking(work).await;
+        let outcome = spawn_blocking(work).await;
         let complain =
             |error: &String| tracing::error!(job, pool = &*self.name, error, "upkeep failed");
         outcome.unwrap_or_else(|panic| Err(panic.to_string())).inspect_err(complain).is_ok()

@@ -4,6 +4,7 @@ use holdfast_engine::{Engine, PoolStatus, text};
 
 use crate::Result;
 use crate::arguments::PoolCommand;
+use crate::config::values;
 use crate::output::{self, Output};
 
 pub fn run(engine: &Engine, command: PoolCommand, output: Output) -> Result<()> {
@@ -44,6 +45,10 @@ pub fn run(engine: &Engine, command: PoolCommand, output: Output) -> Result<()> 
                  number; check the volumes, and then remove it with `lvremove`",
             );
             show(engine, &name, output)
+        }
+        PoolCommand::Forget { name } if name.contains(':') => {
+            engine.forget_unconfigured_pool(&values::location(&name, None)?)?;
+            run(engine, PoolCommand::List, output)
         }
         PoolCommand::Forget { name } => {
             let name = text::pool_name(&name)?;

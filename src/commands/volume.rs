@@ -23,8 +23,9 @@ pub fn run(engine: &Engine, command: VolumeCommand, output: Output) -> Result<()
             return listing.failures.pop().map_or(Ok(()), |failure| Err(failure.into()));
         }
         VolumeCommand::Show(volume) => return output.volume(&engine.status(find(&volume)?)?),
-        VolumeCommand::Delete { volume, quarantine, purge } => {
+        VolumeCommand::Delete { volume, quarantine, purge, end_quarantine } => {
             let how = match (quarantine, purge) {
+                _ if end_quarantine => Deletion::EndQuarantine,
                 (true, _) => Deletion::Quarantine { reason: "deleted".to_owned() },
                 (_, true) => Deletion::Purge,
                 _ => Deletion::AsConfigured,

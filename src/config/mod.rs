@@ -154,9 +154,18 @@ impl Config {
     }
 
     pub fn engine(&self, patience: Duration) -> Engine {
+        self.engine_on(Pools::new(self.pools.clone(), &self.state_directory), patience)
+    }
+
+    /// A command may be given any pools, but the agent's are all that the node has.
+    pub fn agent_engine(&self, patience: Duration) -> Engine {
+        let pools = Pools::new(self.pools.clone(), &self.state_directory);
+        self.engine_on(pools.suspecting_typos(), patience)
+    }
+
+    fn engine_on(&self, pools: Pools, patience: Duration) -> Engine {
         let io_cgroup = self.io_cgroup.clone();
         let mount_roots = self.mount_roots.iter().chain(&self.kubelet_directory).cloned().collect();
-        let pools = Pools::new(self.pools.clone(), &self.state_directory);
         Engine::new(pools, Settings { io_cgroup, mount_roots, patience })
     }
 }

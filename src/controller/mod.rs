@@ -56,9 +56,12 @@ async fn serve_kubernetes(flags: ControllerFlags) -> Result<()> {
             certificate_lifetime: flags.certificate_lifetime,
             orphan_grace_period: flags.orphan_grace_period,
             admission: Rules {
-                deny_missing_claims: flags.deny_missing_claims,
+                missing_claims: flags.deny_missing_claims,
                 require_acceptance: flags.require_acceptance,
             },
+            protects_nodes: flags.protect_nodes,
+            new_node_bytes: flags.new_node_capacity,
+            labels_namespace: flags.label_namespace,
         },
         directory: Directory::new(identity.clone()),
         identity,

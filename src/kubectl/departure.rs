@@ -17,6 +17,7 @@ pub async fn wait(
     cluster: &Overview,
     node: &str,
     limit: Option<Duration>,
+    to_wipe: bool,
     output: Output,
 ) -> Result<()> {
     let style =
@@ -25,22 +26,29 @@ pub async fn wait(
         ProgressBar::new(0).with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
     let (began, mut last_hope) = (Instant::now(), Instant::now());
     loop {
-        let remaining = cluster.remaining_on(node).await?;
-        let leaving: Vec<_> =
-            remaining.iter().filter(|volume| volume.prospect != Prospect::Stays).collect();
-        if leaving.iter().any(|volume| volume.prospect != Prospect::Unwanted) {
+        let remaining = cluster.remaining_on(node, to_wipe).await?;
+        let may_leave = |volume: &&Remaining| {
+            matches!(volume.prospect, Prospect::Moving | Prospect::InUse | Prospect::Unwanted)
+        };
+        let leaving: Vec<_> = remaining.iter().filter(may_leave).collect();
+        if leaving.iter().any(|volume| volume.is_changing) {
             last_hope = Instant::now();
         }
-        if leaving.is_empty()
+        let is_safe = remaining.iter().all(|volume| volume.prospect.is_safe(to_wipe));
+        // The source of a move goes into quarantine a moment after the move.
+        let may_settle = remaining
+            .iter()
+            .any(|volume| volume.prospect == Prospect::Unclaimed && !volume.snapshot);
+        if (leaving.is_empty() && !may_settle)
             || last_hope.elapsed() > SUCCESSOR_COMES_WITHIN
             || limit.is_some_and(|limit| began.elapsed() > limit)
         {
             bar.finish_and_clear();
-            output.remaining(node, &remaining)?;
-            return if leaving.is_empty() {
-                Ok(())
-            } else {
-                Err(Error::NotSafeToStop(leaving.len()))
+            output.remaining(node, &remaining, to_wipe)?;
+            return match (is_safe, to_wipe) {
+                (true, _) => Ok(()),
+                (false, true) => Err(Error::NotSafeToWipe),
+                (false, false) => Err(Error::NotSafeToStop(leaving.len())),
             };
         }
         let sum = |part: fn(&Remaining) -> u64| {
@@ -53,7 +61,7 @@ pub async fn wait(
         bar.set_length(bar.length().unwrap_or(0).max(total));
         bar.set_position(bar.length().unwrap_or(0).saturating_sub(left));
         let in_use = leaving.iter().filter(|volume| volume.prospect == Prospect::InUse).count();
-        bar.set_message(format!("{} to move, {in_use} still in use", leaving.len()));
+        bar.set_message(format!("{} to wait for, {in_use} still in use", leaving.len()));
         tokio::time::sleep(LOOK_EVERY).await;
     }
 }

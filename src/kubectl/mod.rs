@@ -5,12 +5,13 @@ mod departure;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use clap::{Parser, Subcommand};
+use clap::{Args, Parser, Subcommand};
 use holdfast_engine::text::duration;
 use holdfast_kubernetes::overview::Overview;
+use serde_json::json;
 
 use crate::arguments::Format;
-use crate::output::{Output, Wording};
+use crate::output::{Output, Wording, quoted};
 use crate::{Result, serving};
 
 const WORDING: Wording = Wording { claim: "CLAIM", unclaimed: "no PV" };
@@ -19,7 +20,7 @@ const WORDING: Wording = Wording { claim: "CLAIM", unclaimed: "no PV" };
 #[derive(Parser)]
 #[command(name = "kubectl-holdfast", bin_name = "kubectl holdfast", version)]
 pub struct Arguments {
-    /// The claim's namespace; for `volumes` and `adopt`, only its claims
+    /// The claim's namespace; for `volumes`, `snapshots` and `adopt`, only its claims
     #[arg(short, long, global = true)]
     namespace: Option<String>,
     /// Show the volumes of every namespace, as without -n
@@ -48,19 +49,26 @@ pub struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     /// List every node's pools and their room
-    Pools,
-    /// List the volumes, with their claims, nodes, use and health
-    Volumes,
+    Pools(OnNode),
+    /// Show what takes each pool's space: volumes, snapshots, quarantine, the reserve and the rest
+    Space(OnNode),
+    /// List the volumes, with their claims, nodes, use and health, and what is in quarantine
+    Volumes(OnNode),
+    /// List the snapshots, with their sources and nodes
+    Snapshots(OnNode),
     /// Show a claim and its volume, or why it has none yet
     Describe {
         /// The name of a PersistentVolumeClaim
         claim: String,
     },
     /// Run `holdfast doctor` on every node that has an agent
-    Doctor,
-    /// Wait until a drained node's availability volumes have left, and name what stays
+    Doctor(OnNode),
+    /// Wait until a drained node has no volume in use or yet to leave, and name what stays
     Wait {
         node: String,
+        /// Also fail if the node has the only copy of any volume or snapshot
+        #[arg(long)]
+        to_wipe: bool,
         /// Give up after this long [default: never]
         #[arg(long, value_name = "DURATION", value_parser = duration::parse)]
         timeout: Option<Duration>,
@@ -73,7 +81,12 @@ enum Command {
         #[arg(long)]
         yes: bool,
     },
-    /// Make claims and PVs for the volumes that have lost theirs
+    /// Destroy a volume or a copy that is in quarantine, to free its space now
+    Purge {
+        /// Its id, as `volumes` shows it
+        id: String,
+    },
+    /// Make claims and PVs for the volumes that have lost theirs, and correct PVs that are out of date
     Adopt {
         /// Only the volume with this id
         id: Option<String>,
@@ -92,6 +105,19 @@ enum Command {
         #[arg(long, value_name = "NAME")]
         claim: Option<String>,
     },
+}
+
+#[derive(Args)]
+struct OnNode {
+    /// Only this node
+    #[arg(long, value_name = "NAME")]
+    node: Option<String>,
+}
+
+impl OnNode {
+    fn name(&self) -> Option<&str> {
+        self.node.as_deref().map(|name| bare(name, "node/"))
+    }
 }
 
 pub fn is_invoked() -> bool {
@@ -113,14 +139,26 @@ pub fn run(arguments: Arguments) -> Result<()> {
             name.map(|name| cluster.claim_name(namespace, bare(&name, "pvc/")))
         };
         match command {
-            Command::Pools => output.cluster_pools(&cluster.pools().await?),
-            Command::Volumes => output.cluster_volumes(&cluster.volumes(namespace).await?, WORDING),
+            Command::Pools(on) => output.cluster_pools(&cluster.pools(on.name()).await?),
+            Command::Space(on) => output.space(&cluster.space(on.name()).await?),
+            Command::Volumes(on) => {
+                output.cluster_volumes(&cluster.volumes(namespace, on.name()).await?, WORDING)
+            }
+            Command::Snapshots(on) => {
+                output.cluster_snapshots(&cluster.snapshots(namespace, on.name()).await?)
+            }
+            Command::Purge { id } => {
+                let (id, node) = (id.trim(), cluster.purge(id.trim()).await?);
+                output.either(&json!({"id": id, "node": node}), |_| {
+                    format!("Destroyed {id} on {}.", quoted(&node))
+                })
+            }
             Command::Describe { claim } => {
                 output.claim(&cluster.describe(namespace, bare(&claim, "pvc/")).await?)
             }
-            Command::Doctor => output.findings(&cluster.findings().await?),
-            Command::Wait { node, timeout } => {
-                departure::wait(&cluster, bare(&node, "node/"), timeout, output).await
+            Command::Doctor(on) => output.findings(&cluster.findings(on.name()).await?),
+            Command::Wait { node, timeout, to_wipe } => {
+                departure::wait(&cluster, bare(&node, "node/"), timeout, to_wipe, output).await
             }
             Command::Abandon { claim, yes } => {
                 departure::abandon(&cluster, namespace, bare(&claim, "pvc/"), yes).await

@@ -1,11 +1,11 @@
 //! What `kubectl holdfast` and `holdfast nomad` print.
 
-use holdfast_cluster::report::{PoolRow, VolumeRow};
+use holdfast_cluster::report::{PoolRow, SnapshotRow, SpaceRow, VolumeRow};
 use holdfast_engine::state_name::READY;
 use holdfast_kubernetes::adoption::Adoption;
 use holdfast_kubernetes::overview::{Description, Prospect, Remaining};
 
-use super::tables::{bytes, facts, health, with_problems};
+use super::tables::{bytes, facts, health, pairs, with_problems};
 use super::{Output, printable};
 use crate::{Error, Result};
 
@@ -40,8 +40,71 @@ impl Output {
         self.either(&pools, |_| with_problems(header, rows))
     }
 
+    pub fn space(self, pools: &[SpaceRow]) -> Result<()> {
+        let rows = pools.iter().map(|pool| {
+            let row = [
+                pool.node.clone(),
+                text(&pool.pool),
+                bytes(pool.size_bytes),
+                bytes(pool.volume_bytes),
+                bytes(pool.snapshot_bytes),
+                bytes(pool.quarantine_bytes),
+                bytes(pool.reserve_bytes),
+                bytes(pool.other_bytes),
+                bytes(pool.available_bytes),
+            ];
+            (pool.node.clone(), row, &pool.problems)
+        });
+        let header = [
+            "NODE",
+            "POOL",
+            "SIZE",
+            "VOLUMES",
+            "SNAPSHOTS",
+            "QUARANTINE",
+            "RESERVE",
+            "OTHER",
+            "AVAILABLE",
+        ];
+        self.either(&pools, |_| with_problems(header, rows))
+    }
+
+    pub fn cluster_snapshots(self, snapshots: &[SnapshotRow]) -> Result<()> {
+        let rows = snapshots.iter().map(|snapshot| {
+            let name = snapshot.name.clone().unwrap_or_else(|| snapshot.id.clone());
+            let row = [
+                text(&snapshot.namespace),
+                name.clone(),
+                text(&snapshot.source_claim.clone().or(snapshot.source.clone())),
+                text(&snapshot.node),
+                text(&snapshot.pool),
+                bytes(snapshot.size_bytes),
+                bytes(snapshot.taken_bytes),
+                text(&snapshot.created_at),
+                health(snapshot.healthy),
+            ];
+            (name, row, &snapshot.problems)
+        });
+        let header = [
+            "NAMESPACE",
+            "SNAPSHOT",
+            "SOURCE",
+            "NODE",
+            "POOL",
+            "SIZE",
+            "TAKES",
+            "CREATED",
+            "HEALTH",
+        ];
+        self.either(&snapshots, |_| with_problems(header, rows))
+    }
+
     pub fn cluster_volumes(self, volumes: &[VolumeRow], wording: Wording) -> Result<()> {
-        let rows = volumes.iter().map(|volume| {
+        let notes: Vec<Vec<_>> = volumes
+            .iter()
+            .map(|volume| history(volume).into_iter().chain(volume.problems.clone()).collect())
+            .collect();
+        let rows = volumes.iter().zip(&notes).map(|(volume, notes)| {
             let name = volume.claim.clone().unwrap_or_else(|| volume.id.clone());
             let row = [
                 text(&volume.namespace),
@@ -55,7 +118,7 @@ impl Output {
                 status(volume, wording),
                 health(volume.healthy),
             ];
-            (name, row, &volume.problems)
+            (name, row, notes)
         });
         let header = [
             "NAMESPACE",
@@ -94,23 +157,36 @@ impl Output {
         }
     }
 
-    pub fn remaining(self, node: &str, volumes: &[Remaining]) -> Result<()> {
+    pub fn remaining(self, node: &str, volumes: &[Remaining], to_wipe: bool) -> Result<()> {
         let line = |volume: &Remaining| {
             let why = match volume.prospect {
                 Prospect::Moving => "is still moving",
                 Prospect::InUse => "is still in use on the node; drain it",
                 Prospect::Unwanted => "cannot move, since no Pod on another node uses it",
+                Prospect::Stays if to_wipe => {
+                    "is a durability volume, and has its only copy on the node"
+                }
                 Prospect::Stays => {
                     "cannot move: it is a durability volume, and its Pods wait for the node"
                 }
+                Prospect::Unclaimed if volume.snapshot => {
+                    "is a snapshot, and has its only copy on the node"
+                }
+                Prospect::Unclaimed => {
+                    "is bound to no claim here, and may have its only copy on the node"
+                }
+                Prospect::Quarantined => {
+                    "is in quarantine, and cannot be brought back after a wipe"
+                }
+                Prospect::Unknown => {
+                    return format!("Not all that {node} holds is known: {}.", volume.id);
+                }
             };
-            format!("{} {why}.", volume.claim)
+            format!("{} {why}.", if volume.claim.is_empty() { &volume.id } else { &volume.claim })
         };
-        let is_safe = volumes.iter().all(|volume| volume.prospect == Prospect::Stays);
-        let lines = volumes
-            .iter()
-            .map(line)
-            .chain(is_safe.then(|| format!("{node} is safe to switch off.")));
+        let is_safe = volumes.iter().all(|volume| volume.prospect.is_safe(to_wipe));
+        let verdict = format!("{node} is safe to {}.", if to_wipe { "wipe" } else { "switch off" });
+        let lines = volumes.iter().map(line).chain(is_safe.then_some(verdict));
         self.either(&volumes, |_| lines.map(|line| printable(&line)).collect::<Vec<_>>().join("\n"))
     }
 
@@ -127,9 +203,11 @@ impl Output {
                 ("PV", volume.persistent_volume.clone()),
                 ("Volume", Some(volume.id.clone())),
                 ("Node", volume.node.clone()),
+                ("Last node", volume.last_node.clone()),
                 ("Pool", volume.pool.clone()),
                 ("Type", volume.kind.clone()),
                 ("Mode", volume.failover_mode.clone()),
+                ("Parameters", volume.parameters.as_ref().map(pairs)),
                 ("Size", Some(bytes(volume.size_bytes))),
                 ("Used", Some(bytes(volume.used_bytes))),
                 (
@@ -143,6 +221,15 @@ impl Output {
         lines.extend(claim.reasons.iter().map(|reason| ("Why", Some(reason.clone()))));
         self.either(claim, |_| facts(lines))
     }
+}
+
+/// What became of a volume that has no claim.
+fn history(volume: &VolumeRow) -> Option<String> {
+    let claim = volume.former_claim.as_ref().map(|claim| format!("it had the claim {claim}"));
+    let kept = volume.quarantined_until.as_ref().map(|until| {
+        format!("it is in quarantine until {until} ({})", text(&volume.quarantine_reason))
+    });
+    claim.into_iter().chain(kept).reduce(|claim, kept| format!("{claim}; {kept}"))
 }
 
 fn status(volume: &VolumeRow, wording: Wording) -> String {

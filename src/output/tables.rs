@@ -76,10 +76,11 @@ pub fn volumes(volumes: &[Volume]) -> String {
     render([header.map(str::to_owned)].into_iter().chain(rows))
 }
 
+pub fn pairs(map: &BTreeMap<String, String>) -> String {
+    map.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(" ")
+}
+
 pub fn volume(volume: &Volume) -> String {
-    let pairs = |map: &BTreeMap<String, String>| {
-        map.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(" ")
-    };
     let lines = [
         ("Name", volume.name.clone()),
         ("Id", Some(volume.id.clone())),

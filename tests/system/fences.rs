@@ -78,3 +78,39 @@ fn promise_5_a_lease_outlasts_the_agent_and_a_record_that_cannot_be_read() {
         assert_eq!(restarted.leases(leases), []);
     });
 }
+
+#[test]
+fn promise_5_a_fence_stops_writes_through_a_stacked_device_and_in_a_frozen_pool() {
+    isolated(|node| {
+        node.give_pool_a_disk("ext4", "128M");
+        let (agent, engine) = (node.agent(), in_files(node, "pool"));
+        let claim = agent.claim("v", Kind::Block, "");
+        claim.start();
+        let id = VolumeId::parse(&claim.id).unwrap();
+        let upper = sh("losetup -f --show \"$1\"", &[&node.loop_devices(&claim.id)[0]]);
+        let is_read_only = || sh("blockdev --getro \"$1\"", &[upper.as_ref()]) == "1";
+        let backup = Stall::freeze(&node.pool());
+        engine.fence(id).unwrap();
+        assert!(is_read_only());
+        drop(backup);
+        wait_until("the fence is lifted", || engine.unfence(id).is_ok());
+        assert!(!is_read_only());
+        sh("losetup -d \"$1\"", &[upper.as_ref()]);
+        claim.finish();
+    });
+}
+
+#[test]
+fn promise_4_a_fenced_volume_is_released_though_its_pool_is_gone() {
+    isolated(|node| {
+        let (agent, engine) = (node.agent(), in_files(node, "pool"));
+        let claim = agent.claim("v", Kind::Ext4, "");
+        let sum = claim.fill();
+        fs::rename(node.pool(), node.path("away")).unwrap();
+        engine.fence(VolumeId::parse(&claim.id).unwrap()).unwrap();
+        claim.stop();
+        assert!(node.is_inactive(&claim.id));
+        fs::rename(node.path("away"), node.pool()).unwrap();
+        claim.assert_holds(&sum);
+    });
+}

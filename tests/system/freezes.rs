@@ -31,6 +31,10 @@ fn promise_4_a_filesystem_that_a_hook_left_frozen_is_thawed_with_its_last_publis
 
             node.run("volume mount v mnt");
             let _hook = Stall::freeze(&node.path("mnt"));
+            let backup = Background::after(&[], "cd \"$1\"", &[&node.path("mnt")]);
+            node.assert_refuses("volume unmount v", "in use");
+            assert!(is_frozen(&node.path("mnt")), "an unmount that failed has thawed it");
+            drop(backup);
             node.run("volume unmount v");
             assert!(node.is_inactive(&claim.id));
             claim.finish();

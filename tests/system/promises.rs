@@ -184,7 +184,7 @@ fn promise_3_never_destroy_on_a_guess_what_cannot_be_identified() {
             ["notes.txt", "thick/mine.img", "records/x.partial"].map(|n| node.pool().join(n));
         strangers.iter().for_each(|file| fs::write(file, "mine").unwrap());
 
-        let newer = good.replace("\"format\": 1", "\"format\": 2");
+        let newer = good.replace("\"format\": 1", "\"format\": 99");
         for (text, words) in
             [(Some(&good[..99]), "damaged"), (Some(&newer), "upgrade"), (None, "no record")]
         {

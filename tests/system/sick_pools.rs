@@ -123,6 +123,21 @@ fn a_pool_that_an_error_has_stopped_under_a_workload_is_unhealthy_and_can_be_res
 }
 
 #[test]
+fn data_can_be_rescued_when_the_state_directory_is_read_only_too() {
+    isolated(|node| {
+        node.give_pool_a_disk("ext4", "128M");
+        let run = |words: &str| node.run(&format!("volume {words} --state-dir pool/state"));
+        run("create v --size 16Mi --mount mnt");
+        let sum = write_data(&node.path("mnt/data"), 1);
+        run("unmount v");
+        sh("mount -o remount,ro \"$1\"", &[&node.pool()]);
+        run("mount v mnt --read-only");
+        assert_eq!(checksum(&node.path("mnt/data")), sum);
+        run("unmount v mnt");
+    });
+}
+
+#[test]
 fn a_frozen_pool_is_unhealthy_and_holds_up_no_call() {
     isolated(|node| {
         configure(node);

@@ -9,13 +9,20 @@ groups:
         annotations:
           summary: The pool {{ $labels.pool }} on {{ $labels.node }} cannot be read.
           description: Its disk is probably not mounted. `kubectl holdfast pools` says why.
+      - alert: HoldfastPoolLeftTheSettings
+        expr: holdfast_unconfigured_pools > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: A pool on {{ $labels.node }} holds volumes, but is no longer in the settings.
+          description: Its location is probably mistyped. `kubectl holdfast doctor` gives the old one.
       - alert: HoldfastPoolUnhealthy
         expr: holdfast_pool_healthy == 0 and holdfast_pool_up == 1
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: The pool {{ $labels.pool }} on {{ $labels.node }} lacks a disk, or its thin pool is running out.
-          description: "`kubectl holdfast pools` says which."
+          summary: The pool {{ $labels.pool }} on {{ $labels.node }} is unhealthy.
+          description: "`kubectl holdfast pools` gives the cause and the fix."
       - alert: HoldfastPoolReserveIsRunningOut
         expr: holdfast_pool_free_bytes < holdfast_pool_reserve_bytes / 2
         for: 2m

@@ -1,3 +1,31 @@
+{{/* With --reuse-values, Helm leaves out the keys that an older chart lacked, so no template may need those. */}}
+
+{{/* Takes a switch that is on by default. */}}
+{{- define "holdfast.isOn" -}}
+{{ if ne (toString .) "false" }}true{{ end }}
+{{- end }}
+
+{{- define "holdfast.isOpenShift" -}}
+{{ if .Capabilities.APIVersions.Has "security.openshift.io/v1" }}true{{ end }}
+{{- end }}
+
+{{- define "holdfast.labelsNamespace" -}}
+{{- $isOurs := and (hasPrefix "holdfast" .Release.Namespace) (not (include "holdfast.isOpenShift" .)) }}
+{{- if kindIs "bool" .Values.labelNamespace | ternary .Values.labelNamespace $isOurs }}true{{ end }}
+{{- end }}
+
+{{/* The StorageClasses to make, by their path in the values. */}}
+{{- define "holdfast.classes" -}}
+{{- $classes := dict }}
+{{- range $path, $class := pick .Values.AsMap "storageClass" "availabilityClass" }}
+{{- if $class.create }}{{ $_ := set $classes $path $class }}{{ end }}
+{{- end }}
+{{- range $index, $class := .Values.extraStorageClasses }}
+{{- if include "holdfast.isOn" $class.create }}{{ $_ := set $classes (printf "extraStorageClasses[%d]" $index) $class }}{{ end }}
+{{- end }}
+{{- toJson $classes }}
+{{- end }}
+
 {{- define "holdfast.labels" -}}
 app.kubernetes.io/name: holdfast
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
@@ -28,8 +56,16 @@ metadata:
 {{- end }}
 
 {{- define "holdfast.image" -}}
-image: {{ printf "%s:%s" .Values.image.repository (include "holdfast.text" .Values.image.tag) | quote }}
+{{- $tagged := printf "%s:%s" .Values.image.repository (include "holdfast.text" .Values.image.tag) -}}
+image: {{ list $tagged (default "" .Values.image.digest | trim) | compact | join "@" | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- end }}
+
+{{/* Takes the context, the values of the node or of the controller, and our own labels and annotations, which win. */}}
+{{- define "holdfast.podMetadata" -}}
+{{- $role := index . 1 -}}
+labels: {{ include "holdfast.texts" (merge (dict) (index . 2) (include "holdfast.labels" (first .) | fromYaml) (default (dict) $role.podLabels)) }}
+annotations: {{ include "holdfast.texts" (merge (dict) (last .) (default (dict) $role.podAnnotations)) }}
 {{- end }}
 
 {{/* Takes the context, and the values of the node or of the controller. */}}

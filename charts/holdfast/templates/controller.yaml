@@ -1,30 +1,48 @@
+{{- $controller := .Values.controller }}
+{{- $autoscaling := default (dict) .Values.autoscaling }}
+{{- $ports := merge (dict) (default (dict) $controller.ports) (dict "http" 9809 "peer" 9810 "admission" 9443) }}
+{{- $selector := dict "app.kubernetes.io/name" "holdfast" "app.kubernetes.io/component" "controller" }}
+{{- /* With a surge alone, an update would wait for ever where only one replica finds a node. */}}
+{{- $unavailable := or (gt (int $controller.replicas) 1) $controller.hostNetwork | empty | ternary 0 1 }}
+{{- $strategy := dict "type" "RollingUpdate" "rollingUpdate" (dict "maxSurge" 1 "maxUnavailable" $unavailable) }}
+{{- $spread := dict "maxSkew" 1 "topologyKey" "kubernetes.io/hostname" "whenUnsatisfiable" "DoNotSchedule" }}
+{{- $selection := dict "labelSelector" (dict "matchLabels" $selector) "matchLabelKeys" (list "pod-template-hash") }}
 apiVersion: apps/v1
 kind: Deployment
 {{ include "holdfast.metadata" (list . "holdfast-controller") }}
 spec:
-  replicas: {{ .Values.controller.replicas }}
+  replicas: {{ $controller.replicas }}
   selector:
-    matchLabels: &controller
-      app.kubernetes.io/name: holdfast
-      app.kubernetes.io/component: controller
+    matchLabels: {{ toJson $selector }}
+  strategy: {{ default $strategy $controller.updateStrategy | toJson }}
   template:
     metadata:
-      labels:
-        {{- include "holdfast.labels" . | nindent 8 }}
-        app.kubernetes.io/component: controller
+      {{- include "holdfast.podMetadata" (list . $controller $selector (dict)) | nindent 6 }}
     spec:
       serviceAccountName: holdfast-controller
-      {{- include "holdfast.placement" (list . .Values.controller) | nindent 6 }}
+      {{- include "holdfast.placement" (list . $controller) | nindent 6 }}
+      {{- with $controller.affinity }}
+      affinity: {{ toJson . }}
+      {{- end }}
+      {{- with hasKey $controller "topologySpreadConstraints" | ternary $controller.topologySpreadConstraints (list $spread) }}
       topologySpreadConstraints:
-        - maxSkew: 1
-          topologyKey: kubernetes.io/hostname
-          whenUnsatisfiable: ScheduleAnyway
-          labelSelector:
-            matchLabels: *controller
+        {{- range . }}
+        - {{ hasKey . "labelSelector" | ternary . (merge (dict) . $selection) | toJson }}
+        {{- end }}
+      {{- end }}
+      {{- if $controller.hostNetwork }}
+      hostNetwork: true
+      {{- end }}
       securityContext:
         runAsNonRoot: true
+        {{- /* OpenShift refuses any user but the one that it assigns. */}}
+        {{- if not (include "holdfast.isOpenShift" .) }}
         runAsUser: 65532
         runAsGroup: 65532
+        {{- end }}
+        {{- if and (lt (min $ports.http $ports.peer $ports.admission) 1024) (not $controller.hostNetwork) }}
+        sysctls: [{name: net.ipv4.ip_unprivileged_port_start, value: "0"}]
+        {{- end }}
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: holdfast
@@ -32,38 +50,51 @@ spec:
           args:
             - controller
             - --endpoint=unix:///run/holdfast/csi.sock
-            - --http-address=[$(POD_IP)]:9809
-            - --peer-address=[$(POD_IP)]:9810
-            - --admission-address=[$(POD_IP)]:9443
+            - --http-address=[::]:{{ $ports.http }}
+            - --peer-address=[::]:{{ $ports.peer }}
+            - --admission-address=[::]:{{ $ports.admission }}
             - --deny-missing-claims={{ .Values.admission.denyMissingClaims }}
             - --require-acceptance={{ .Values.admission.requireAcceptance }}
-            - {{ printf "--certificate-lifetime=%s" .Values.controller.certificateLifetime | quote }}
-            - {{ printf "--orphan-grace-period=%s" .Values.controller.orphanGracePeriod | quote }}
+            - --protect-nodes={{ include "holdfast.isOn" $autoscaling.protectNodes | default false }}
+            {{- with $autoscaling.newNodeCapacity }}
+            - {{ printf "--new-node-capacity=%s" (include "holdfast.text" .) | quote }}
+            {{- end }}
+            - --label-namespace={{ include "holdfast.labelsNamespace" . | default false }}
+            - {{ printf "--certificate-lifetime=%v" .Values.controller.certificateLifetime | quote }}
+            - {{ printf "--orphan-grace-period=%v" .Values.controller.orphanGracePeriod | quote }}
             - {{ printf "--log-level=%s" .Values.logLevel | quote }}
-          env:
-            - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
           resources: {{ toJson .Values.controller.resources }}
           ports:
-            - {name: http, containerPort: 9809}
-            - {name: peer, containerPort: 9810}
-            - {name: admission, containerPort: 9443}
+            - {name: http, containerPort: {{ $ports.http }}}
+            - {name: peer, containerPort: {{ $ports.peer }}}
+            - {name: admission, containerPort: {{ $ports.admission }}}
           {{- include "holdfast.probes" . | nindent 10 }}
           volumeMounts:
             - {name: socket, mountPath: /run/holdfast}
       volumes:
         - {name: socket, emptyDir: {}}
+{{- if include "holdfast.isOn" $controller.disruptionBudget }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+{{ include "holdfast.metadata" (list . "holdfast-controller") }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {{ toJson $selector }}
+{{- end }}
 ---
 apiVersion: v1
 kind: Service
 {{ include "holdfast.metadata" (list . "holdfast-controller") }}
 spec:
-  selector:
-    app.kubernetes.io/name: holdfast
-    app.kubernetes.io/component: controller
+  ipFamilyPolicy: PreferDualStack
+  selector: {{ toJson $selector }}
   ports:
     - {name: http, port: 9809, targetPort: http}
     - {name: peer, port: 9810, targetPort: peer}

@@ -12,8 +12,11 @@ spec:
   fsGroupPolicy: File
   seLinuxMount: true
   volumeLifecycleModes: [Persistent]
-{{- range list .Values.storageClass .Values.availabilityClass }}
-{{- if .create }}
+{{- range include "holdfast.classes" . | fromJson }}
+{{- $annotations := default (dict) .annotations }}
+{{- if .isDefault }}
+{{- $_ := set $annotations "storageclass.kubernetes.io/is-default-class" "true" }}
+{{- end }}
 ---
 apiVersion: storage.k8s.io/v1
 kind: StorageClass
@@ -21,16 +24,20 @@ metadata:
   name: {{ quote .name }}
   labels:
     {{- include "holdfast.labels" $ | nindent 4 }}
-  {{- if .isDefault }}
-  annotations:
-    storageclass.kubernetes.io/is-default-class: "true"
+  {{- with $annotations }}
+  annotations: {{ include "holdfast.texts" . }}
   {{- end }}
 provisioner: holdfast.csi
-volumeBindingMode: WaitForFirstConsumer
+volumeBindingMode: {{ default "WaitForFirstConsumer" .volumeBindingMode }}
 allowVolumeExpansion: true
-reclaimPolicy: {{ .reclaimPolicy }}
+reclaimPolicy: {{ default "Delete" .reclaimPolicy }}
 {{- with .parameters }}
 parameters: {{ include "holdfast.texts" . }}
 {{- end }}
+{{- with .mountOptions }}
+mountOptions: {{ toJson . }}
+{{- end }}
+{{- with .allowedTopologies }}
+allowedTopologies: {{ toJson . }}
 {{- end }}
 {{- end }}

@@ -2,6 +2,8 @@
 {{- /* The ways for a node to be in none of the groups so far, each a list of expressions. */}}
 {{- $outside := list (list) }}
 {{- $names := list }}
+{{- $ports := merge (dict) (default (dict) .Values.node.ports) (dict "http" 9809 "peer" 9810) }}
+{{- $required := "requiredDuringSchedulingIgnoredDuringExecution" }}
 {{- range $group := append (default (list) .Values.nodeGroups) $rest }}
 {{- $name := trimSuffix "-" (printf "holdfast-node-%s" $group.name) }}
 {{- if has $name $names }}
@@ -46,6 +48,17 @@
 {{- with $.Values.ioCgroup }}
 {{- $_ := set $config "ioCgroup" . }}
 {{- end }}
+{{- $affinity := deepCopy (default (dict) $.Values.node.affinity) }}
+{{- if $.Values.nodeGroups }}
+{{- /* A node must meet one of the user's terms and one of the group's. */}}
+{{- $terms := list }}
+{{- range $term := dig "nodeAffinity" $required "nodeSelectorTerms" (list (dict)) $affinity }}
+{{- range $outside }}
+{{- $terms = append $terms (set (deepCopy $term) "matchExpressions" (concat (default (list) $term.matchExpressions) . $inside)) }}
+{{- end }}
+{{- end }}
+{{- $_ := set $affinity "nodeAffinity" (set (default (dict) $affinity.nodeAffinity) $required (dict "nodeSelectorTerms" $terms)) }}
+{{- end }}
 {{- /* A node with no pool needs no agent. */}}
 {{- if $pools }}
 ---
@@ -64,29 +77,19 @@ spec:
     matchLabels:
       app.kubernetes.io/name: holdfast
       holdfast.csi/agents: {{ $name }}
-  updateStrategy:
-    rollingUpdate: {maxUnavailable: 10%}
+  updateStrategy: {{ default (dict "rollingUpdate" (dict "maxUnavailable" "10%")) $.Values.node.updateStrategy | toJson }}
   template:
     metadata:
-      labels:
-        {{- include "holdfast.labels" $ | nindent 8 }}
-        app.kubernetes.io/component: node
-        holdfast.csi/agents: {{ $name }}
-      annotations:
-        holdfast.csi/config-digest: {{ toToml $config | sha256sum | quote }}
+      {{- $labels := dict "app.kubernetes.io/component" "node" "holdfast.csi/agents" $name }}
+      {{- $annotations := dict "holdfast.csi/config-digest" (toToml $config | sha256sum) }}
+      {{- include "holdfast.podMetadata" (list $ $.Values.node $labels $annotations) | nindent 6 }}
     spec:
       serviceAccountName: holdfast-node
       # To compare its mounts with kubelet's, and to name what holds a volume.
       hostPID: true
       {{- include "holdfast.placement" (list $ $.Values.node) | nindent 6 }}
-      {{- if $.Values.nodeGroups }}
-      affinity:
-        nodeAffinity:
-          requiredDuringSchedulingIgnoredDuringExecution:
-            nodeSelectorTerms:
-              {{- range $outside }}
-              - matchExpressions: {{ concat . $inside | toJson }}
-              {{- end }}
+      {{- with $affinity }}
+      affinity: {{ toJson . }}
       {{- end }}
       containers:
         - name: holdfast
@@ -94,17 +97,16 @@ spec:
           args:
             - node
             - --node-id=$(NODE_NAME)
-            - --http-address=[$(POD_IP)]:9809
-            - --peer-address=[$(POD_IP)]:9810
+            - --http-address=[::]:{{ $ports.http }}
+            - --peer-address=[::]:{{ $ports.peer }}
           env:
             - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
-            - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
           securityContext:
             privileged: true
           resources: {{ toJson $.Values.node.resources }}
           ports:
-            - {name: http, containerPort: 9809}
-            - {name: peer, containerPort: 9810}
+            - {name: http, containerPort: {{ $ports.http }}}
+            - {name: peer, containerPort: {{ $ports.peer }}}
           {{- include "holdfast.probes" $ | nindent 10 }}
           volumeMounts:
             - {name: config, mountPath: /etc/holdfast, readOnly: true}

@@ -4,6 +4,9 @@ kind: Role
 rules:
   - {apiGroups: [""], resources: [configmaps], resourceNames: [holdfast-peer-trust], verbs: [get]}
   - {apiGroups: [""], resources: [services], resourceNames: [holdfast-controller], verbs: [get]}
+  {{- if include "holdfast.isOpenShift" . }}
+  - {apiGroups: [security.openshift.io], resources: [securitycontextconstraints], resourceNames: [privileged], verbs: [use]}
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
@@ -14,6 +17,12 @@ rules:
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [holdfast-controller], verbs: [get, patch]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
   - {apiGroups: [storage.k8s.io], resources: [csistoragecapacities], verbs: [list, watch, create, patch, delete]}
+  {{- if include "holdfast.labelsNamespace" . }}
+  - {apiGroups: [""], resources: [namespaces], resourceNames: [{{ quote .Release.Namespace }}], verbs: [get, patch]}
+  {{- end }}
+  {{- if and (include "holdfast.isOpenShift" .) .Values.controller.hostNetwork }}
+  - {apiGroups: [security.openshift.io], resources: [securitycontextconstraints], resourceNames: [hostnetwork-v2], verbs: [use]}
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -28,7 +37,7 @@ rules:
   - {apiGroups: [""], resources: [persistentvolumeclaims/status], verbs: [patch]}
   # To know which claims belong together, where the agents are, and to free the Pods of a lost node.
   - {apiGroups: [""], resources: [pods], verbs: [list, watch, delete]}
-  # To take a pool's label off a node that no longer has the pool.
+  # To take a pool's label off a node that no longer has the pool, and to keep autoscalers off data.
   - {apiGroups: [""], resources: [nodes], verbs: [list, watch, patch]}
   - {apiGroups: [""], resources: [events], verbs: [create, patch]}
   - {apiGroups: [storage.k8s.io], resources: [storageclasses, volumeattributesclasses], verbs: [get, list, watch]}

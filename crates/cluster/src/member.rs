@@ -56,6 +56,18 @@ impl Member {
         self.state.pools.iter().filter_map(|pool| pool.uuid.parse().ok())
     }
 
+    /// Whether its settings leave out a pool that it has, which may be any that it does not report.
+    pub fn is_misconfigured(&self) -> bool {
+        self.state.pools.iter().any(|pool| pool.unconfigured)
+    }
+
+    /// Why each of its pools that cannot be read cannot. An unconfigured one explains the others.
+    pub fn pool_failures(&self) -> impl Iterator<Item = &str> {
+        let is_telling =
+            |pool: &&Pool| pool.uuid.is_empty() && pool.unconfigured == self.is_misconfigured();
+        self.state.pools.iter().filter(is_telling).map(|pool| pool.problem.as_str())
+    }
+
     pub(crate) fn topology(&self) -> Topology {
         holdfast_csi::topology::of_node(&self.node, self.pools())
     }
@@ -138,6 +150,19 @@ impl Member {
 
     pub async fn confirm(&self, id: &str) -> Result<(), Status> {
         self.answer(self.agent().confirm(VolumeReference { volume_id: id.into() })).await.map(drop)
+    }
+
+    /// An agent of an earlier release cannot, and learns of the claim after its upgrade.
+    pub async fn assign(&self, id: &str, namespace: &str, claim: &str) -> Result<(), Status> {
+        let request = AssignRequest {
+            volume_id: id.into(),
+            claim_namespace: namespace.into(),
+            claim_name: claim.into(),
+        };
+        match self.answer(self.agent().assign(request)).await {
+            Err(status) if status.code() != Code::Unimplemented => Err(status),
+            _ => Ok(()),
+        }
     }
 
     pub async fn quarantine_orphan(
@@ -226,11 +251,14 @@ impl Member {
         self.answer(self.csi().delete_snapshot(request)).await.map(drop)
     }
 
+    pub async fn copy_of(&self, id: VolumeId) -> Result<VolumeReport, Status> {
+        let request = InventoryRequest { only: id.to_string(), ..Default::default() };
+        Ok(self.answer(self.agent().inventory(request)).await?.volumes.pop().unwrap_or_default())
+    }
+
     /// The ownership under which its copy is the current one, for a ledger that has none.
     pub async fn ownership_of(&self, id: VolumeId) -> Result<Ownership, Status> {
-        let request = InventoryRequest { only: id.to_string(), ..Default::default() };
-        let copy =
-            self.answer(self.agent().inventory(request)).await?.volumes.pop().unwrap_or_default();
+        let copy = self.copy_of(id).await?;
         let pool = self
             .state
             .pools
@@ -248,10 +276,24 @@ impl Member {
     }
 
     pub async fn inventory(&self, with_usage: bool) -> Result<Vec<VolumeReport>, Status> {
+        self.all_pages(InventoryRequest { with_usage, ..Default::default() }).await
+    }
+
+    pub async fn snapshots(&self) -> Result<Vec<VolumeReport>, Status> {
+        let all =
+            self.all_pages(InventoryRequest { snapshots: true, ..Default::default() }).await?;
+        // An agent of an earlier release answers with its volumes.
+        if all.iter().any(|one| !one.snapshot) {
+            return Err(Status::unimplemented("the agent cannot list its snapshots; upgrade it"));
+        }
+        Ok(all)
+    }
+
+    async fn all_pages(&self, first: InventoryRequest) -> Result<Vec<VolumeReport>, Status> {
         let mut volumes: Vec<VolumeReport> = Vec::new();
         loop {
             let after = volumes.last().map(|last| last.id.clone()).unwrap_or_default();
-            let request = InventoryRequest { after, with_usage, only: String::new() };
+            let request = InventoryRequest { after, ..first.clone() };
             let page = self.answer(self.agent().inventory(request)).await?;
             let is_last = !page.has_more || page.volumes.is_empty();
             volumes.extend(page.volumes);

@@ -105,6 +105,7 @@ fn code(kind: Kind, error: &Error) -> Code {
         | Moving
         | Filling { .. }
         | SourceRefused { is_passing: true, .. }
+        | OwnerOutOfDate
         | OwnershipChanged
         | CopyBroken(_) => Code::Aborted,
         InUse(_) if kind == Kind::Unmount => Code::Unavailable,
@@ -123,6 +124,7 @@ fn code(kind: Kind, error: &Error) -> Code {
         | Ambiguous { .. }
         | IdIsAlsoAName { .. }
         | DeviceReadOnly
+        | NotQuarantined
         | CannotFence(_)
         | CheckKilled(_)
         | PoolUnavailable { .. }

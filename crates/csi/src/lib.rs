@@ -44,8 +44,9 @@ pub struct Plugin {
     pub gate: Option<Arc<dyn owner::Gate>>,
     /// Likewise.
     pub elsewhere: Option<Arc<dyn holdfast_engine::Elsewhere>>,
-    /// Is given the path of each stage and publish, before anything is mounted there.
-    pub before_mount: Option<fn(&std::path::Path)>,
+    /// Is given the path of each stage and publish, before anything is mounted there, and may
+    /// refuse it.
+    pub before_mount: Option<fn(&std::path::Path) -> holdfast_engine::Result<()>>,
     /// Counts the calls that may have changed the room in a pool.
     pub changes: watch::Sender<u64>,
 }

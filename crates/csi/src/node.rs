@@ -17,9 +17,9 @@ fn capability(given: Option<&VolumeCapability>) -> Result<Capability<'_>> {
 }
 
 impl Plugin {
-    fn announced(&self, path: &Path) -> PathBuf {
-        self.before_mount.inspect(|prepare| prepare(path));
-        path.to_owned()
+    fn announced(&self, path: &Path) -> Result<PathBuf> {
+        self.before_mount.map(|prepare| prepare(path)).transpose()?;
+        Ok(path.to_owned())
     }
 
     pub(crate) fn node_stage_volume(
@@ -28,7 +28,7 @@ impl Plugin {
         caller: Caller,
     ) -> Result<NodeStageVolumeResponse> {
         let path =
-            self.announced(required_path("staging_target_path", &request.staging_target_path)?);
+            self.announced(required_path("staging_target_path", &request.staging_target_path)?)?;
         let Capability { access, options, .. } = capability(request.volume_capability.as_ref())?;
         let (id, confirmed_epoch) =
             self.require_owner(&request.volume_id, &request.volume_context)?;
@@ -61,7 +61,7 @@ impl Plugin {
         caller: Caller,
     ) -> Result<NodePublishVolumeResponse> {
         requests::required("volume_id", &request.volume_id)?;
-        let path = self.announced(required_path("target_path", &request.target_path)?);
+        let path = self.announced(required_path("target_path", &request.target_path)?)?;
         let wanted = capability(request.volume_capability.as_ref())?;
         if request.staging_target_path.is_empty() {
             let message = "staging_target_path is missing; stage the volume, and give that path";

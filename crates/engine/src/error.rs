@@ -75,6 +75,13 @@ pub enum Error {
     #[error("the volume's owner has changed meanwhile; try again")]
     OwnershipChanged,
     #[error(
+        "this node's copy is newer than the volume's recorded owner; try again. If this stays, the \
+         record was restored from a backup: on Kubernetes, run `kubectl holdfast adopt`"
+    )]
+    OwnerOutOfDate,
+    #[error("the volume is not in quarantine, and stays as it is; check its id")]
+    NotQuarantined,
+    #[error(
         "the controller keeps track of which node has this volume, and has not confirmed this one; use it through its claim"
     )]
     OwnerNotConfirmed,

@@ -46,7 +46,10 @@ pub use holdfast_host::filesystem::Filesystem;
 use holdfast_pools::Pools;
 pub use holdfast_pools::{NameKey, Provisioning, Verdict, VolumeId};
 pub use interest::on_behalf_of;
-pub use mounts::{Caller, LVM_FILTER, MountRequest, Sharing, check_mount_options, staged_device};
+pub use mounts::{
+    Caller, LVM_FILTER, MountRequest, Sharing, check_mount_options, require_host_sees,
+    staged_device,
+};
 pub use moves::{Description, Holding, Lease};
 pub use operations::{
     CreateRequest, Created, Deleted, Deletion, Listing, MountStatus, NotReserved, PoolStatus,

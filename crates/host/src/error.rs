@@ -89,6 +89,10 @@ impl HostError {
         if let Self::Call { source, .. } = self { source.to_string() } else { self.to_string() }
     }
 
+    pub fn is_failed_thaw(&self) -> bool {
+        matches!(self, Self::Call { action: "thaw", .. })
+    }
+
     pub fn is_busy(&self) -> bool {
         self.errno() == Some(Errno::BUSY)
     }

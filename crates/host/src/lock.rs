@@ -2,7 +2,9 @@
 
 use std::fs::File;
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use rustix::fs::{FlockOperation, flock};
@@ -18,6 +20,7 @@ pub struct Lock {
     file: File,
     byte: i64,
     stand_in: Option<File>,
+    is_left_to_child: AtomicBool,
 }
 
 fn try_byte(file: &File, byte: i64, kind: std::ffi::c_int) -> io::Result<Option<()>> {
@@ -32,7 +35,7 @@ impl Lock {
             let existing = unless(&[Errno::NOENT], private_file().open(path))?;
             let file = existing.map_or_else(|| private_file().create(true).open(path), Ok)?;
             let held = poll(patience, || try_byte(&file, byte, libc::F_WRLCK))?;
-            Ok(held.map(|()| Self { file, byte, stand_in: None }))
+            Ok(held.map(|()| Self { file, byte, stand_in: None, is_left_to_child: false.into() }))
         })
     }
 
@@ -53,8 +56,19 @@ impl Lock {
                 let whole = stand_in.as_ref().map_or(Ok(()), |file| flock(file, exclusive));
                 Ok(unless(&[Errno::AGAIN], whole)?.and(try_byte(&file, byte, libc::F_RDLCK)?))
             })?;
-            Ok(held.map(|()| Self { file, byte, stand_in }))
+            Ok(held.map(|()| Self { file, byte, stand_in, is_left_to_child: false.into() }))
         })
+    }
+
+    /// Keeps the lock held until a child that shares it has ended. A child that was killed in a
+    /// write to a hung disk still finishes that write.
+    pub(crate) fn leave_to_child(&self) {
+        self.is_left_to_child.store(true, Ordering::Relaxed);
+    }
+
+    /// The device number of the filesystem that the lock's file is on.
+    pub(crate) fn filesystem(&self) -> u64 {
+        self.file.metadata().map_or(0, |file| file.dev())
     }
 
     /// A descriptor that keeps the lock held if this process dies.
@@ -65,6 +79,9 @@ impl Lock {
 
 impl Drop for Lock {
     fn drop(&mut self) {
+        if *self.is_left_to_child.get_mut() {
+            return;
+        }
         // Closing would do too, but late if another thread is just starting a program.
         let _ = sys::lock_byte(&self.file, self.byte, libc::F_UNLCK);
         let _ = self.stand_in.as_ref().map(|file| flock(file, FlockOperation::Unlock));

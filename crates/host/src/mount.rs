@@ -127,7 +127,7 @@ impl DetachedMount {
     }
 
     /// A path by which another process can reach this mount.
-    pub(crate) fn link(&self) -> PathBuf {
+    pub fn link(&self) -> PathBuf {
         format!("/proc/{}/fd/{}", std::process::id(), self.handle.as_raw_fd()).into()
     }
 

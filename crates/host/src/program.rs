@@ -53,7 +53,7 @@ impl Program<'_> {
     ) -> Result<()> {
         let words: Vec<_> =
             arguments.iter().map(AsRef::as_ref).chain([subject.as_os_str()]).collect();
-        let _turn = Turn::wait();
+        let _turn = Turn::wait(lock.filesystem());
         self.ask(&words, Some(lock)).map(drop)
     }
 
@@ -67,6 +67,7 @@ impl Program<'_> {
             self.wait_for(command)
         })?;
         let Some((status, [printed, complaints])) = ended else {
+            lock.inspect(|lock| lock.leave_to_child());
             return Err(HostError::ProgramTimedOut { program: self.name, limit: self.time_limit });
         };
         if let Some(code) = status.code().filter(|code| self.good_statuses.contains(code)) {
@@ -109,27 +110,34 @@ impl Program<'_> {
     }
 }
 
-static RUNNING: Mutex<usize> = Mutex::new(0);
+/// The turns that are taken, each as the filesystem of its program's lock. A pool that hangs can
+/// therefore take only its own.
+static RUNNING: Mutex<Vec<u64>> = Mutex::new(Vec::new());
 static ONE_ENDED: Condvar = Condvar::new();
 
-struct Turn;
+struct Turn(u64);
 
 impl Turn {
-    fn wait() -> Self {
+    fn wait(filesystem: u64) -> Self {
+        let is_full = |running: &mut Vec<u64>| {
+            running.iter().filter(|other| **other == filesystem).count() >= MOST_AT_ONCE
+        };
         let running = RUNNING.lock().unwrap_or_else(PoisonError::into_inner);
-        let mut running = ONE_ENDED
-            .wait_while(running, |running| *running >= MOST_AT_ONCE)
-            .unwrap_or_else(PoisonError::into_inner);
-        *running = running.saturating_add(1);
-        Self
+        ONE_ENDED
+            .wait_while(running, is_full)
+            .unwrap_or_else(PoisonError::into_inner)
+            .push(filesystem);
+        Self(filesystem)
     }
 }
 
 impl Drop for Turn {
     fn drop(&mut self) {
         let mut running = RUNNING.lock().unwrap_or_else(PoisonError::into_inner);
-        *running = running.saturating_sub(1);
-        ONE_ENDED.notify_one();
+        if let Some(at) = running.iter().position(|other| *other == self.0) {
+            running.swap_remove(at);
+        }
+        ONE_ENDED.notify_all();
     }
 }
 

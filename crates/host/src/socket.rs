@@ -13,6 +13,11 @@ use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use crate::Result;
 use crate::step::{step, unless};
 
+/// Whether a socket could not be made because the kernel lacks its address family.
+pub fn lacks_family(error: &io::Error) -> bool {
+    Errno::from_io_error(error) == Some(Errno::AFNOSUPPORT)
+}
+
 /// Listens at `path`, in place of a dead socket but of nothing else. Does not block.
 pub fn listen_privately(path: &Path) -> Result<UnixListener> {
     step("listen at", path, || {

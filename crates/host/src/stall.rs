@@ -44,6 +44,8 @@ pub struct Check {
     /// The phase, and when it began.
     progress: Mutex<(Phase, Instant)>,
     advanced: Condvar,
+    /// The check before it ended lately, so the subject answered then.
+    follows_an_answer: bool,
 }
 
 static CHECKS: Mutex<BTreeMap<PathBuf, Arc<Check>>> = Mutex::new(BTreeMap::new());
@@ -89,7 +91,11 @@ impl Check {
         }
         checks.retain(|_, check| !check.is_older_than(FORGET_AFTER));
         let progress = Mutex::new((Phase::Reading, Instant::now()));
-        let check = Arc::new(Self { progress, advanced: Condvar::new() });
+        let check = Arc::new(Self {
+            progress,
+            advanced: Condvar::new(),
+            follows_an_answer: checks.contains_key(subject),
+        });
         if let Err(error) = helpers::start_trial(trial(), Arc::clone(&check), Self::follow) {
             check.give_up(&error);
         }
@@ -134,6 +140,15 @@ impl Check {
             self.wait_past(|phase| matches!(phase, Phase::Reading), READ_LIMIT),
             Phase::Reading
         )
+    }
+
+    /// As [`Self::is_hung`], but it does not wait for a subject that answered the last time. A slow
+    /// disk then delays no call that only looks at its pool in passing.
+    pub fn is_known_to_hang(&self) -> bool {
+        if !self.follows_an_answer {
+            return self.is_hung();
+        }
+        matches!(*locked(&self.progress), (Phase::Reading, since) if since.elapsed() >= READ_LIMIT)
     }
 
     pub fn verdict(&self) -> Verdict {

@@ -36,6 +36,8 @@ pub async fn configuration() -> Result<Config> {
 pub fn for_calls(config: &Config) -> Result<Client> {
     let mut config = config.clone();
     (config.connect_timeout, config.read_timeout) = (Some(CALL_LIMIT), Some(CALL_LIMIT));
+    // Otherwise the time that a connection has been idle counts against the next call on it.
+    config.reset_reader_on_write = true;
     let limit = RateLimitLayer::new(MOST_CALLS_A_SECOND, Duration::from_secs(1));
     Ok(ClientBuilder::try_from(config)?.with_layer(&limit).build())
 }

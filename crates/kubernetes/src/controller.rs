@@ -31,6 +31,10 @@ pub struct Settings {
     pub certificate_lifetime: Duration,
     pub orphan_grace_period: Duration,
     pub admission: Rules,
+    pub protects_nodes: bool,
+    /// The room to offer for a node that an autoscaler might add, in place of an estimate.
+    pub new_node_bytes: Option<u64>,
+    pub labels_namespace: bool,
 }
 
 #[derive(Default)]

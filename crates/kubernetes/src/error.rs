@@ -22,6 +22,10 @@ pub enum Error {
     NotStranded { name: String, why: &'static str },
     #[error("{0}")]
     NotAdopted(String),
+    #[error("{0}")]
+    NotPurged(String),
+    #[error("the cluster has no node {0:?}; see `kubectl get nodes`")]
+    UnknownNode(String),
     #[error("the command in the agent's Pod on {node} failed: {why}")]
     Command { node: String, why: String },
     #[error("the cluster has no node {0:?}; give this node's name with --node-id")]

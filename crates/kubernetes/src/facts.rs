@@ -9,8 +9,8 @@ use k8s_openapi::api::storage::v1::{StorageClass, VolumeAttributesClass};
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 
-use crate::failover::tenure::Tenure;
-use crate::names::{FINALIZER, PROVISIONED_BY};
+use crate::failover::tenure::{LAST_NODE, Tenure};
+use crate::names::{FINALIZER, KEEP_NODE, OWN_ANNOTATIONS, PROVISIONED_BY};
 use crate::quantity;
 
 #[derive(PartialEq)]
@@ -82,6 +82,9 @@ pub struct Volume {
     pub phase: String,
     /// As a key of the cache.
     pub claim: Option<String>,
+    /// Its claim is not the one that it was made for.
+    pub is_rebound: bool,
+    pub last_node: Option<String>,
     /// Its policy is Delete, and no other provisioner claims to have made it.
     pub is_ours_to_delete: bool,
     pub has_finalizer: bool,
@@ -103,6 +106,12 @@ impl Volume {
             claim: spec.claim_ref.as_ref().and_then(|claim| {
                 Some(format!("{}/{}", claim.namespace.as_ref()?, claim.name.as_ref()?))
             }),
+            is_rebound: spec
+                .claim_ref
+                .as_ref()
+                .and_then(|claim| claim.uid.as_ref())
+                .is_some_and(|uid| volume.name_any().strip_prefix("pvc-") != Some(uid)),
+            last_node: volume.annotations().get(LAST_NODE).cloned(),
             is_ours_to_delete: spec.persistent_volume_reclaim_policy.as_deref() == Some("Delete")
                 && volume
                     .annotations()
@@ -179,6 +188,11 @@ pub struct Node {
     pub is_ready: bool,
     /// Since when the control plane has had no word from it.
     pub unheard_since: Option<Timestamp>,
+    /// By its own clock.
+    pub ready_since: Option<Timestamp>,
+    pub created: Option<Timestamp>,
+    /// Only those that concern autoscalers.
+    pub annotations: BTreeMap<String, String>,
 }
 
 impl Node {
@@ -188,17 +202,20 @@ impl Node {
         let conditions = node.status.and_then(|status| status.conditions).unwrap_or_default();
         let ready =
             conditions.into_iter().find(|condition| condition.type_ == "Ready").unwrap_or_default();
+        let mut annotations = node.metadata.annotations.unwrap_or_default();
+        annotations.retain(|key, _| key == OWN_ANNOTATIONS || KEEP_NODE.contains(&key.as_str()));
+        let since = ready.last_transition_time.map(|time| time.0);
         Some(Self {
+            annotations,
+            created: node.metadata.creation_timestamp.map(|time| time.0),
             labels: node.metadata.labels.unwrap_or_default(),
             is_tainted: taints().any(|taint| taint.effect != "PreferNoSchedule"),
             is_cordoned: spec.unschedulable == Some(true),
             is_out_of_service: taints()
                 .any(|taint| taint.key == "node.kubernetes.io/out-of-service"),
             is_ready: ready.status == "True",
-            unheard_since: ready
-                .last_transition_time
-                .filter(|_| ready.status == "Unknown")
-                .map(|time| time.0),
+            unheard_since: since.filter(|_| ready.status == "Unknown"),
+            ready_since: since.filter(|_| ready.status == "True"),
         })
     }
 

@@ -35,7 +35,7 @@ mod snapshot_api;
 mod sources;
 mod watch;
 
-pub use admission::{Admission, Rules};
+pub use admission::{Admission, MissingClaims, Rules};
 pub use controller::{Controller, Gauges, Settings};
 pub use demand::DirectCluster;
 pub use error::Error;

@@ -21,6 +21,14 @@ pub const FINALIZER: &str = "external-provisioner.volume.kubernetes.io/finalizer
 /// On a claim: its owner knows that its volume lasts only as long as one disk.
 pub const ACCEPTED: &str = "holdfast.csi/accept-local-storage";
 
+/// On a Node: it runs no agent, so no volume can go there.
+pub const NO_AGENT: &str = "holdfast.csi/no-agent";
+/// On a Node: those of [`KEEP_NODE`] that Holdfast has set, with commas between them.
+pub const OWN_ANNOTATIONS: &str = "holdfast.csi/protected-by";
+/// The annotations by which Karpenter and cluster-autoscaler leave a node alone.
+pub const KEEP_NODE: [&str; 2] =
+    ["karpenter.sh/do-not-disrupt", "cluster-autoscaler.kubernetes.io/scale-down-disabled"];
+
 /// Whether an object could have this name, which then is safe as a part of a URL.
 pub fn is_name(text: &str) -> bool {
     let is_plain = |letter: char| letter.is_ascii_lowercase() || letter.is_ascii_digit();

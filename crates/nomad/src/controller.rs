@@ -42,7 +42,7 @@ impl Controller {
             self.directory.clone(),
             Routes::new(WorkloadsServer::new(cluster.clone())),
         );
-        let router = Router::new(self.directory.clone());
+        let router = Router::new(self.directory.clone()).making_provisional();
         let service = Service { cluster: cluster.clone(), router: router.clone() };
         let routing = async {
             // Nomad sends calls as soon as it is answered. The watcher reports a failure.

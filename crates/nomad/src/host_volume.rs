@@ -2,7 +2,7 @@
 //! volume when its client starts.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use holdfast_engine::parameters::{self, Key, ParameterError, Parameters};
 use holdfast_engine::text::BadValue;
@@ -20,6 +20,8 @@ pub enum Error {
     BadVariable(&'static str, BadValue),
     #[error("a host volume stays on its node; leave failoverMode out, or use a CSI volume")]
     CannotMove,
+    #[error("{0:?} does not exist; give the client's host_volumes_dir")]
+    NoDirectory(PathBuf),
     #[error(
         "the volume was mounted at {0:?}, but is in none of this node's pools; bring back its \
          disk, undelete it, or run `chattr -i` and `rmdir` on that directory to start it empty"
@@ -47,6 +49,21 @@ fn bytes(name: &'static str) -> Result<Option<u64>> {
     variable(name, "a number of bytes", parse).map(|bytes| Some(bytes).filter(|bytes| *bytes > 0))
 }
 
+/// Mounts each volume that has a mount point in `directory`, and returns those. One that fails does
+/// not keep the others from being mounted.
+pub fn mount_all(engine: &Engine, directory: &Path) -> Result<Vec<PathBuf>> {
+    engine.assemble_pools();
+    let mount = |id: String| -> Result<Option<PathBuf>> {
+        let volume = HostVolume::new(engine, directory, &id);
+        // Other plugins have their volumes in the same directory.
+        let Some(record) = volume.find()? else { return Ok(None) };
+        volume.mount(record.id).map(|()| Some(volume.path))
+    };
+    let ids = files::list(directory)?.ok_or_else(|| Error::NoDirectory(directory.to_owned()))?;
+    let outcomes: Vec<_> = ids.into_iter().map(mount).filter_map(Result::transpose).collect();
+    outcomes.into_iter().collect()
+}
+
 /// The volume that Nomad's variables name.
 pub struct HostVolume<'a> {
     engine: &'a Engine,
@@ -68,7 +85,11 @@ impl<'a> HostVolume<'a> {
             Some(PathBuf::from(text)).filter(|path| path.is_absolute())
         })?;
         engine.assemble_pools();
-        Ok(Self { engine, name: format!("nomad-{id}"), path: directory.join(id) })
+        Ok(Self::new(engine, &directory, &id))
+    }
+
+    fn new(engine: &'a Engine, directory: &Path, id: &str) -> Self {
+        Self { engine, name: format!("nomad-{id}"), path: directory.join(id) }
     }
 
     fn find(&self) -> Result<Option<Record>> {

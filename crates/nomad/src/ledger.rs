@@ -113,12 +113,16 @@ impl Ledger for Cluster {
     type Entry = VolumeEntry;
 
     async fn read(&self, _: &str, id: VolumeId) -> tonic::Result<VolumeEntry> {
-        let missing = || {
-            Status::not_found(format!(
-                "the variable holdfast/{TENURES}/{id}, which records the volume's owner, is gone; restore it"
-            ))
-        };
-        self.entry(id).await?.ok_or_else(missing)
+        if let Some(entry) = self.entry(id).await? {
+            return Ok(entry);
+        }
+        // A variable that is only missing may come back, so its volume's writers are not to be failed.
+        if self.nomad.read::<Debt>(&format!("{DEBTS}/{id}")).await?.is_some() {
+            return Err(Status::not_found("the volume has been deleted; create a new one"));
+        }
+        Err(Status::failed_precondition(format!(
+            "the variable holdfast/{TENURES}/{id}, which records the volume's owner, is gone; restore it"
+        )))
     }
 }
 

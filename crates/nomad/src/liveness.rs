@@ -53,9 +53,9 @@ impl Cluster {
         let node = self.nomad.node(&node_id).await?;
         let lacks_pool = !is_held
             && node.as_ref().is_some_and(|node| {
-                self.directory
-                    .member(&node.name)
-                    .is_ok_and(|member| member.pools().all(|held| held != pool))
+                self.directory.member(&node.name).is_ok_and(|member| {
+                    !member.is_misconfigured() && member.pools().all(|held| held != pool)
+                })
             });
         let earlier = noted.as_ref().and_then(|home| home.silent_since);
         let home =

@@ -1,7 +1,7 @@
 //! CSI's controller calls as Nomad needs them: routed, checked against its claims, and noted in
 //! the ledger.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
 
 use holdfast_cluster::handover::Entry;
@@ -9,7 +9,7 @@ use holdfast_cluster::{Member, Router};
 use holdfast_csi::owner::LEDGER_KEY;
 use holdfast_csi::v1::controller_server::Controller;
 use holdfast_csi::v1::*;
-use holdfast_engine::parameters::Parameters;
+use holdfast_engine::parameters::{self, Parameters};
 use holdfast_engine::{Ownership, Source, VolumeId};
 use tonic::{Code, Request, Response, Result, Status};
 
@@ -19,6 +19,15 @@ use crate::ledger::{DEBTS, Debt, TENURES, Tenure, VolumeEntry};
 
 /// Nomad gives a call two minutes, and does not repeat it.
 const WAIT_FOR_A_COPY: Duration = Duration::from_secs(80);
+
+/// The parameter by which a create asks for a volume that has been deregistered, with its data.
+const EXISTING: &str = "existingVolume";
+
+/// Takes that parameter out, since it means nothing to a node.
+fn take_existing(parameters: &mut HashMap<String, String>) -> Option<String> {
+    let mut found = parameters.extract_if(|key, _| key.trim().eq_ignore_ascii_case(EXISTING));
+    found.next().map(|(_, id)| id.trim().to_owned())
+}
 
 /// Repeats a call while the node is at work on it.
 async fn patiently<T, F: Future<Output = Result<T>>>(call: impl Fn() -> F) -> Result<T> {
@@ -201,8 +210,9 @@ controller! {
 
     async fn validate_volume_capabilities(
         &self,
-        request: Request<ValidateVolumeCapabilitiesRequest>,
+        mut request: Request<ValidateVolumeCapabilitiesRequest>,
     ) -> Result<Response<ValidateVolumeCapabilitiesResponse>> {
+        take_existing(&mut request.get_mut().parameters);
         if request.get_ref().volume_id == PROMPT {
             // An answer that confirms nothing is no refusal to Nomad.
             return Ok(Response::new(ValidateVolumeCapabilitiesResponse::default()));
@@ -236,7 +246,30 @@ controller! {
 }
 
 impl Service {
-    async fn create(&self, request: CreateVolumeRequest) -> Result<CreateVolumeResponse> {
+    /// Fails unless a create of this name would find this very volume. It would make a new one.
+    async fn require_existing(&self, id: &str, name: &str) -> Result<()> {
+        let missing = || {
+            Status::not_found(format!(
+                "{EXISTING} is not the id of a volume named {name:?}; see `holdfast nomad volumes`"
+            ))
+        };
+        let id = VolumeId::parse(id).ok_or_else(missing)?;
+        let holder = match self.cluster.entry(id).await? {
+            Some(entry) => self.cluster.owner_of(&entry)?,
+            None => self.cluster.directory.holder(id)?,
+        };
+        let copy = holder.copy_of(id).await?;
+        if copy.is_a_copy() && copy.name == name { Ok(()) } else { Err(missing()) }
+    }
+
+    async fn create(&self, mut request: CreateVolumeRequest) -> Result<CreateVolumeResponse> {
+        let existing = take_existing(&mut request.parameters);
+        if let Some(id) = &existing {
+            self.require_existing(id, &request.name).await?;
+        }
+        parameters::warnings(&request.parameters)
+            .iter()
+            .for_each(|warning| tracing::warn!("{warning}"));
         let lender = match holdfast_csi::create_request(&request)?.source {
             Some(Source::Volume(id)) => self
                 .cluster
@@ -260,6 +293,14 @@ impl Service {
             return Err(Status::already_exists(format!(
                 "the volume {} has this name; choose another",
                 other.key()
+            )));
+        }
+        // It may have been another namespace's. One that was never mounted holds nobody's data.
+        if existing.as_ref() != Some(&volume.volume_id) && !holder.copy_of(id).await?.provisional {
+            return Err(Status::already_exists(format!(
+                "{} has a deregistered volume of this name, with its data; choose another name, \
+                 delete that volume, or take it over with the parameter {EXISTING} = \"{id}\"",
+                holder.node
             )));
         }
         // So that its node is known, whenever that goes.

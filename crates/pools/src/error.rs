@@ -3,7 +3,7 @@ use std::path::PathBuf;
 use holdfast_host::HostError;
 use uuid::Uuid;
 
-use crate::{Provisioning, Sickness, VolumeId};
+use crate::{Location, Provisioning, Sickness, VolumeId};
 
 pub type Result<T> = std::result::Result<T, PoolError>;
 
@@ -15,13 +15,28 @@ pub enum PoolError {
     Sick(#[from] Sickness),
     #[error(
         "{directory:?} held the pool {uuid} and no longer does, so its disk is probably not \
-         mounted. Mount it; if the data is gone for good, run `holdfast pool forget {name}` \
-         to start a new pool there"
+         mounted; mount it, and the pool is back. Only if its data is gone for good, run \
+         `holdfast pool forget {name}` to start a new pool there"
     )]
     Vanished { name: String, directory: PathBuf, uuid: Uuid },
+    #[error(
+        "this node has a pool with volumes at {:?}, which its settings do not name; put that \
+         location back into them, and check it for a typo. Only to go on without those volumes, \
+         run `holdfast pool forget` with that location",
+        .0.to_string()
+    )]
+    Unconfigured(Location),
+    #[error(
+        "this node misses no pool at {:?}; give a location that `holdfast doctor` names, or the \
+         name of a configured pool",
+        .0.to_string()
+    )]
+    NotUnconfigured(Location),
     #[error("{directory:?} still holds the pool {uuid}, so there is nothing to forget")]
     StillThere { directory: PathBuf, uuid: Uuid },
-    #[error("it has not been made yet; run `holdfast pool list` to make it, or to see why not")]
+    #[error(
+        "it has not been made yet; run `holdfast doctor` to see why not, or `holdfast pool list` to make it"
+    )]
     NotMade,
     #[error("{path:?} {problem}")]
     Unreadable { path: PathBuf, problem: String },

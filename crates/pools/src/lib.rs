@@ -6,6 +6,7 @@
 pub mod devices;
 mod error;
 mod file;
+mod host_view;
 mod id;
 mod identity;
 mod lvm;
@@ -17,6 +18,7 @@ mod set;
 mod sickness;
 mod spare;
 mod spec;
+mod unconfigured;
 pub mod versioned;
 
 pub use error::{PoolError, Result, Unsuitable};

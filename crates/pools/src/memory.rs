@@ -47,6 +47,12 @@ impl Memory {
         versioned::read(&self.path(pool_directory))
     }
 
+    pub fn recall_all(&self) -> Result<Vec<Remembered>> {
+        let names = files::list(&self.directory)?.unwrap_or_default();
+        let files = names.iter().filter(|name| name.ends_with(".json"));
+        files.filter_map(|name| versioned::read(&self.directory.join(name)).transpose()).collect()
+    }
+
     pub fn remember(&self, pool: &Remembered) -> Result<()> {
         files::make_durable_directory(&self.directory)?;
         versioned::write(&self.path(&pool.directory), pool)

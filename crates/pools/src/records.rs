@@ -159,7 +159,11 @@ impl Records {
                 if self.node_files.write(id, NodeFile::MountNotes, bytes).is_ok() {
                     return Ok(());
                 }
-                write(true)?;
+                match write(true) {
+                    // The state directory is read-only too. A rescue matters more than its notes.
+                    Err(PoolError::Host(error)) if error.is_read_only() => return Ok(()),
+                    outcome => outcome?,
+                }
             }
             outcome => outcome?,
         }

@@ -10,13 +10,16 @@ use crate::lvm::LvmPool;
 use crate::lvm::assembly::{self, Assembly};
 use crate::memory::Memory;
 use crate::sickness::{self, RECENT};
-use crate::{Location, NodeFiles, Pool, PoolError, PoolSpec, Records, Result, Verdict};
+use crate::unconfigured::Sightings;
+use crate::{Location, NodeFiles, Pool, PoolError, PoolSpec, Records, Result, Verdict, identity};
 
 #[derive(Debug)]
 pub struct Pools {
     specs: Arc<[PoolSpec]>,
-    memory: Memory,
-    groups_directory: PathBuf,
+    pub(crate) memory: Memory,
+    pub(crate) groups_directory: PathBuf,
+    pub(crate) sightings: Sightings,
+    suspects_typos: bool,
     node_files: NodeFiles,
 }
 
@@ -35,7 +38,31 @@ impl Pools {
             memory: Memory::under(state_directory),
             groups_directory: state_directory.join("groups"),
             node_files: NodeFiles::under(state_directory),
+            sightings: Sightings::default(),
+            suspects_typos: false,
         }
+    }
+
+    /// Makes no new pool while a former one is [unconfigured](Self::unconfigured). Volumes in the
+    /// new one would be stranded when the typo is corrected.
+    #[must_use]
+    pub fn suspecting_typos(self) -> Self {
+        Self { suspects_typos: true, ..self }
+    }
+
+    fn may_write(&self, spec: &PoolSpec) -> Result<bool> {
+        let is_known = || -> Result<bool> {
+            Ok(match &spec.location {
+                Location::Directory(directory) => {
+                    sickness::require_reads(directory)?;
+                    self.memory.recall(directory)?.is_some() || identity::read(directory)?.is_some()
+                }
+                Location::Group { name, .. } => {
+                    assembly::remembered_groups(&self.groups_directory)?.contains(name)
+                }
+            })
+        };
+        Ok(!self.suspects_typos || is_known()? || self.unconfigured()?.is_empty())
     }
 
     pub fn node_files(&self) -> &NodeFiles {
@@ -49,7 +76,7 @@ impl Pools {
         let checks: Vec<_> = self.specs.iter().map(start).collect();
         checks
             .into_iter()
-            .filter(|(_, check)| !check.is_hung())
+            .filter(|(_, check)| !check.is_known_to_hang())
             .map(|(spec, _)| spec.clone())
             .collect()
     }
@@ -60,9 +87,11 @@ impl Pools {
 
     /// Makes the pool if it has never existed, and remembers it.
     pub fn prepare(&self, spec: &PoolSpec) -> Result<()> {
+        let may_write = self.may_write(spec)?;
         match &spec.location {
+            Location::Directory(_) if !may_write => Err(PoolError::NotMade),
             Location::Directory(directory) => finding::prepare(spec, directory, &self.memory),
-            Location::Group { name, .. } => self.assembly(spec, name).run_if_needed(true),
+            Location::Group { name, .. } => self.assembly(spec, name).run_if_needed(may_write),
         }
     }
 
@@ -75,7 +104,7 @@ impl Pools {
     /// Asks LVM how a pool's group is now, and gives it the disks that its selector finds.
     pub fn review(&self, spec: &PoolSpec) -> Result<()> {
         let Location::Group { name, .. } = &spec.location else { return Ok(()) };
-        self.assembly(spec, name).run(true)
+        self.assembly(spec, name).run(self.may_write(spec)?)
     }
 
     /// What the selectors make of each disk. It changes none.

@@ -87,7 +87,7 @@ impl Overcommit {
     }
 
     /// The free space that backs so many unwritten bytes.
-    pub(crate) fn backing(self, unwritten_bytes: u64) -> u64 {
+    pub fn backing(self, unwritten_bytes: u64) -> u64 {
         unwritten_bytes.div_ceil(self.0.into())
     }
 

@@ -16,7 +16,7 @@ use std::time::Duration;
 use futures_util::{Stream, stream};
 use holdfast_csi::v1::controller_server::ControllerServer;
 use holdfast_csi::{Kind, MOST_REQUEST_BYTES, Plugin, status_of};
-use holdfast_engine::{Error, NotReserved, Prefer, Reserved, State};
+use holdfast_engine::{Error, NotReserved, Prefer, Reserved, State, VolumeId};
 use tokio::net::TcpListener;
 use tokio::sync::{RwLock, watch};
 use tonic::service::interceptor::InterceptedService;
@@ -219,9 +219,20 @@ impl Agent for Service {
         blocking(&self.plugin, work).await
     }
 
+    async fn assign(&self, request: Request<AssignRequest>) -> Result<Response<Empty>, Status> {
+        let AssignRequest { volume_id, claim_namespace, claim_name } = request.into_inner();
+        let (id, claim) = (id_in(&volume_id)?, (claim_namespace, claim_name));
+        let work = move |plugin: &Plugin| {
+            plugin.engine.assign(id, &claim).map_err(|error| status_of(Kind::Read, &error))
+        };
+        blocking(&self.plugin, work).await.map(|()| Response::new(Empty {}))
+    }
+
     async fn find(&self, request: Request<FindRequest>) -> Result<Response<FindResponse>, Status> {
         let work = move |Plugin { engine, .. }: &Plugin| {
-            let id = engine.resolve_name(&request.get_ref().name, Prefer::Ready);
+            let name = &request.get_ref().name;
+            let by_id = VolumeId::parse(name).filter(|id| engine.status(*id).is_ok());
+            let id = by_id.map_or_else(|| engine.resolve_name(name, Prefer::Ready), Ok);
             match id.and_then(|id| engine.status(id)) {
                 Ok(status) => Ok(status.is_live()
                     || status

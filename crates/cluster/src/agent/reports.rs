@@ -1,10 +1,13 @@
 //! From the engine's types to what the controller is told.
 
+use std::time::SystemTime;
+
 use holdfast_csi::{Kind, status_of};
 use holdfast_engine::parameters::{Key, Parameters, workload};
 use holdfast_engine::{
     Engine, Error, Listing, PoolStatus, State, VolumeId, VolumeStatus, WantedAccess,
 };
+use holdfast_pools::PoolError;
 use tonic::Status;
 
 use super::moves::Moves;
@@ -37,10 +40,24 @@ pub(super) fn state(engine: &Engine, changes: u64) -> NodeState {
             size_bytes: capacity.total_bytes,
             reserve_bytes: capacity.reserve_bytes,
             available_bytes: capacity.available_thick_bytes,
+            unconfigured: false,
+            free_bytes: capacity.free_bytes,
         },
         Err(error) => Pool { name: spec.name, problem: error.to_string(), ..Pool::default() },
     };
-    NodeState { pools: engine.pool_statuses().into_iter().map(pool).collect(), changes }
+    let unconfigured =
+        |name, problem| Pool { name, problem, unconfigured: true, ..Pool::default() };
+    let mut pools: Vec<_> = engine.pool_statuses().into_iter().map(pool).collect();
+    match engine.unconfigured_pools() {
+        Ok(locations) => pools.extend(locations.into_iter().map(|location| {
+            unconfigured(location.to_string(), PoolError::Unconfigured(location).to_string())
+        })),
+        // What the node remembers cannot be read, so it may have any pool.
+        Err(error) => pools.push(unconfigured("unknown".to_owned(), error.to_string())),
+    }
+    let sees_all = pools.iter().all(|pool| !pool.uuid.is_empty());
+    let holds_data = engine.holds_data().ok().filter(|holds| *holds || sees_all);
+    NodeState { pools, changes, holds_data }
 }
 
 pub(super) fn room(engine: &Engine, request: &MeasureRequest) -> Room {
@@ -67,6 +84,9 @@ pub(super) fn inventory(
         Some(id) => {
             engine.status(id).map(|only| Listing { volumes: vec![only], ..Listing::default() })
         }
+        None if request.snapshots => {
+            engine.list_snapshots(VolumeId::parse(&request.after), PAGE, |_| true)
+        }
         None => engine.list(VolumeId::parse(&request.after), PAGE, |_| true),
     };
     let listing = listing.map_err(|error| status_of(Kind::Read, &error))?;
@@ -76,6 +96,7 @@ pub(super) fn inventory(
     };
     let volumes = listing.volumes.iter().map(|status| VolumeReport {
         idle_seconds: moves.idle_for(status.id).as_secs(),
+        taken_bytes: engine.room_taken_by(status),
         ..volume(status, used_bytes(status))
     });
     Ok(InventoryResponse { volumes: volumes.collect(), has_more: listing.has_more })
@@ -94,7 +115,20 @@ fn volume(status: &VolumeStatus, used_bytes: Option<u64>) -> VolumeReport {
     };
     let Some(record) = &status.record else { return observed };
     let named = |key| record.workload.get(key).cloned().unwrap_or_default();
+    let time = |time: SystemTime| {
+        humantime::format_rfc3339_seconds(time.max(SystemTime::UNIX_EPOCH)).to_string()
+    };
+    let (quarantined_until, quarantine_reason) = match &record.state {
+        State::Quarantined(kept) => (time(kept.until), kept.reason.clone()),
+        _ => Default::default(),
+    };
     VolumeReport {
+        snapshot: record.is_snapshot,
+        source: record.source.map(|source| source.id().to_string()).unwrap_or_default(),
+        parameters: record.parameters.in_force().into_iter().collect(),
+        created_at: time(record.created_at),
+        quarantined_until,
+        quarantine_reason,
         name: record.name.clone(),
         size_bytes: record.size_bytes,
         r#type: record.access.name().to_owned(),

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use holdfast_engine::{Engine, LVM_FILTER};
 use holdfast_host::{disk, processes, requirements};
-use holdfast_pools::devices;
+use holdfast_pools::{PoolError, devices};
 
 use crate::peer::Finding;
 
@@ -14,9 +14,16 @@ pub fn of_installation(engine: &Engine) -> holdfast_engine::Result<Vec<Finding>>
     // The engine's messages give the cause, and after a semicolon the fix.
     let mut add = |kind, subject: &str, message: String| {
         let (evidence, remedy) =
-            message.rsplit_once("; ").unwrap_or((&message, "check the disk, and the agent's log"));
+            message.split_once("; ").unwrap_or((&message, "check the disk, and the agent's log"));
         findings.push(Finding::new(kind, subject, evidence, remedy));
     };
+    for location in engine.unconfigured_pools()? {
+        add(
+            "unconfigured-pool",
+            &location.to_string(),
+            PoolError::Unconfigured(location.clone()).to_string(),
+        );
+    }
     for pool in engine.pool_statuses() {
         pool.problems()
             .into_iter()

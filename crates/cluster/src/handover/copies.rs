@@ -3,22 +3,56 @@
 
 use std::time::Duration;
 
+use futures_util::future::join_all;
 use holdfast_engine::parameters::Parameters;
 use holdfast_engine::state_name::{INCOMING, READY, SEALED};
 use holdfast_engine::{Holding, Ownership, VolumeId};
 use tonic::Status;
 
-use crate::Member;
 use crate::peer::VolumeReport;
+use crate::{Directory, Member};
 
 /// A stage that wants the volume asks every few seconds.
 const SHORTEST_STALL: Duration = Duration::from_secs(30);
+const ASK_LIMIT: Duration = Duration::from_secs(2);
 
 impl VolumeReport {
     /// Whether it is the volume, or may become that.
     pub fn is_a_copy(&self) -> bool {
         [READY, SEALED, INCOMING].contains(&self.state.as_str())
     }
+
+    /// Whether it has been the volume under a later ownership than that of this epoch.
+    pub fn is_ahead_of(&self, epoch: u64) -> bool {
+        [READY, SEALED].contains(&self.state.as_str()) && self.epoch > epoch
+    }
+}
+
+/// What to tell a user whose ledger is behind the copy on this node.
+pub fn out_of_date(node: &str) -> String {
+    format!(
+        "{node} has a newer copy than the recorded owner, as after a restore of the cluster's \
+         state; on Kubernetes, `kubectl holdfast adopt` corrects the PV"
+    )
+}
+
+/// Fails if the ownership is behind a copy, as it is after a restore from a backup. A new epoch would
+/// then supersede the newest data. A node that does not answer in time is passed over.
+pub async fn refuse_if_out_of_date(
+    directory: &Directory,
+    id: VolumeId,
+    ownership: Ownership,
+) -> Result<(), Status> {
+    let ask = async |member: Member| {
+        let copy = tokio::time::timeout(ASK_LIMIT, member.copy_of(id)).await.ok()?.ok()?;
+        copy.is_ahead_of(ownership.epoch).then_some(member.node)
+    };
+    let ahead = join_all(directory.members().into_iter().map(ask)).await;
+    ahead
+        .into_iter()
+        .flatten()
+        .next()
+        .map_or(Ok(()), |node| Err(Status::aborted(out_of_date(&node))))
 }
 
 pub fn is_settled(

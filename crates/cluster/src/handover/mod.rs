@@ -18,7 +18,7 @@ use holdfast_engine::{Arrival, Holding, Ownership};
 use tonic::{Code, Status};
 use uuid::Uuid;
 
-pub use self::copies::{is_settled, settle_copy};
+pub use self::copies::{is_settled, out_of_date, refuse_if_out_of_date, settle_copy};
 pub(crate) use self::service::Owners;
 pub use self::service::{Entry, Ledger};
 
@@ -28,6 +28,8 @@ pub enum Liveness {
     Live,
     /// With the time until it is lost.
     Silent(Duration),
+    /// It has been silent for long enough, but so have most nodes, so the fault may not be theirs.
+    Undecided,
     Lost,
 }
 
@@ -118,6 +120,9 @@ async fn try_step(world: &impl World, node: &str) -> Result<Outcome, Status> {
             "the node that has the volume is silent; unless it returns within {}, the volume restarts empty here",
             duration::exact(Duration::from_secs(left.as_secs().saturating_add(1)))
         ))),
+        Liveness::Undecided => Ok(Outcome::Waiting(
+            "the node that has the volume is silent, but so are or were most nodes, so it is not given up on yet".to_owned(),
+        )),
         Liveness::Lost => match world.prepare(node, Origin::Nothing).await? {
             (pool, arrival) if arrival.is_empty() => {
                 world.tell(node, News::Emptied).await?;

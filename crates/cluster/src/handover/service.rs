@@ -2,10 +2,10 @@
 
 use holdfast_engine::parameters::Parameters;
 use holdfast_engine::{Arrival, Description, Holding, Ownership, VolumeId};
-use tonic::{Request, Response, Status};
+use tonic::{Code, Request, Response, Status};
 use uuid::Uuid;
 
-use super::{Liveness, News, Origin, Outcome, World, step};
+use super::{Liveness, News, Origin, Outcome, World, refuse_if_out_of_date, step};
 use crate::peer::{self, Admission, Claimant, Renewal, Source};
 use crate::{Directory, link, wire};
 
@@ -44,6 +44,12 @@ struct Cluster<'a, E> {
     directory: &'a Directory,
 }
 
+impl<E: Entry> Cluster<'_, E> {
+    async fn refuse_if_out_of_date(&self) -> Result<(), Status> {
+        refuse_if_out_of_date(self.directory, self.id, self.entry.ownership()).await
+    }
+}
+
 impl<E: Entry> World for Cluster<'_, E> {
     type Description = Description;
 
@@ -52,6 +58,7 @@ impl<E: Entry> World for Cluster<'_, E> {
     }
 
     async fn swap(&self, next: Ownership) -> Result<(), Status> {
+        self.refuse_if_out_of_date().await?;
         self.entry.swap(next).await?;
         tracing::info!(volume = %self.id, ownership = %next, "swapped the epoch");
         Ok(())
@@ -93,7 +100,10 @@ impl<E: Entry> World for Cluster<'_, E> {
         origin: Origin<Description>,
     ) -> Result<(Uuid, Arrival), Status> {
         let (description, is_empty, source) = match origin {
-            Origin::Nothing => (self.entry.replacement()?, true, None),
+            Origin::Nothing => {
+                self.refuse_if_out_of_date().await?;
+                (self.entry.replacement()?, true, None)
+            }
             Origin::Reserve(description) => (description, false, None),
             Origin::Copy(description, node) => {
                 let address = self.directory.member(&node)?.address.to_string();
@@ -123,7 +133,13 @@ impl<L: Ledger> peer::owners_server::Owners for Owners<L> {
     async fn acquire(&self, request: Request<Claimant>) -> Result<Response<Admission>, Status> {
         let mut waiting_for = "the volume's owner keeps changing".to_owned();
         for _ in 0..MOST_STEPS {
-            match step(&self.read(&request).await?, &request.get_ref().node).await? {
+            let world = self.read(&request).await?;
+            let outcome = step(&world, &request.get_ref().node).await;
+            // The recorded owner lacks the volume.
+            if outcome.as_ref().is_err_and(|status| status.code() == Code::NotFound) {
+                world.refuse_if_out_of_date().await?;
+            }
+            match outcome? {
                 Outcome::Granted(epoch) => {
                     return Ok(Response::new(Admission {
                         epoch: Some(epoch),

@@ -2,11 +2,13 @@
 //! Each end may be of another release, so fields are only ever added.
 
 mod rows;
+mod space;
 
 use futures_util::{StreamExt, stream};
 use serde::{Deserialize, Serialize};
 
-pub use self::rows::{PoolRow, VolumeRow, join};
+pub use self::rows::{PoolRow, SnapshotRow, VolumeRow, join};
+pub use self::space::SpaceRow;
 use crate::peer::{Finding, Pool, VolumeReport};
 use crate::{Directory, Member, Unroutable};
 
@@ -22,6 +24,8 @@ pub struct NodeReport {
     pub problem: Option<String>,
     pub pools: Vec<Pool>,
     pub volumes: Vec<VolumeReport>,
+    /// `None` if they are not known, as with an agent or a controller of an earlier release.
+    pub snapshots: Option<Vec<VolumeReport>>,
 }
 
 /// It leaves out the names that users chose, since the caller need not prove who it is.
@@ -76,6 +80,8 @@ async fn of_node(name: String, member: Result<Member, Unroutable>) -> NodeReport
     let volumes = async {
         let member = member?;
         report.pools.clone_from(&member.state.pools);
+        let snapshots = member.snapshots().await.ok();
+        report.snapshots = snapshots.map(|all| all.into_iter().map(without_names).collect());
         member.inventory(true).await
     };
     match volumes.await {

@@ -2,12 +2,13 @@
 //!
 //! Programs rely on these types as JSON: fields may be added, never changed or removed.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use holdfast_engine::state_name::QUARANTINED;
 use serde::Serialize;
 
 use super::NodeReport;
+use crate::handover::out_of_date;
 use crate::peer::{Pool, VolumeReport};
 
 #[derive(Default, Serialize)]
@@ -60,6 +61,9 @@ pub struct VolumeRow {
     /// The pool that has its current copy.
     #[serde(skip)]
     pub owner: Option<uuid::Uuid>,
+    /// The epoch of that ownership, if the volume follows its workload.
+    #[serde(skip)]
+    pub epoch: Option<u64>,
     pub namespace: Option<String>,
     pub claim: Option<String>,
     pub persistent_volume: Option<String>,
@@ -79,13 +83,60 @@ pub struct VolumeRow {
     /// When it last restarted empty, where no event tells that.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub emptied_at: Option<String>,
+    /// Those in force, with the defaults.
+    pub parameters: Option<BTreeMap<String, String>>,
+    /// The node that last had it, while none that can be reached does.
+    pub last_node: Option<String>,
+    /// `NAMESPACE/NAME` of the claim that it had, if it has none now.
+    pub former_claim: Option<String>,
+    pub quarantined_until: Option<String>,
+    pub quarantine_reason: Option<String>,
     pub healthy: bool,
     pub problems: Vec<String>,
 }
 
+fn known(text: &str) -> Option<String> {
+    (!text.is_empty()).then(|| text.to_owned())
+}
+
+#[derive(Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct SnapshotRow {
+    pub id: String,
+    /// Of its VolumeSnapshot, as is the name.
+    pub namespace: Option<String>,
+    pub name: Option<String>,
+    /// The id of its volume, and that volume's claim if it still has one.
+    pub source: Option<String>,
+    pub source_claim: Option<String>,
+    pub node: Option<String>,
+    pub pool: Option<String>,
+    pub size_bytes: Option<u64>,
+    pub taken_bytes: Option<u64>,
+    pub created_at: Option<String>,
+    pub healthy: bool,
+    pub problems: Vec<String>,
+}
+
+impl SnapshotRow {
+    pub fn all_of(node: &NodeReport) -> impl Iterator<Item = Self> {
+        node.snapshots.iter().flatten().map(|snapshot| Self {
+            id: snapshot.id.clone(),
+            source: known(&snapshot.source),
+            node: Some(node.name.clone()),
+            pool: known(&snapshot.pool),
+            size_bytes: Some(snapshot.size_bytes),
+            taken_bytes: Some(snapshot.taken_bytes),
+            created_at: known(&snapshot.created_at),
+            healthy: snapshot.problems.is_empty(),
+            problems: snapshot.problems.clone(),
+            ..Self::default()
+        })
+    }
+}
+
 impl VolumeRow {
     fn with(self, node: &NodeReport, volume: &VolumeReport) -> Self {
-        let known = |text: &String| Some(text.clone()).filter(|text| !text.is_empty());
         let mut problems = volume.problems.clone();
         if self.phase.is_some() && volume.state == QUARANTINED {
             problems
@@ -102,6 +153,10 @@ impl VolumeRow {
             allocated_bytes: Some(volume.allocated_bytes),
             used_bytes: volume.used_bytes,
             mounted: Some(volume.mounted),
+            parameters: Some(volume.parameters.clone().into_iter().collect()),
+            last_node: None,
+            quarantined_until: known(&volume.quarantined_until),
+            quarantine_reason: known(&volume.quarantine_reason),
             healthy: problems.is_empty(),
             problems,
             ..self
@@ -120,13 +175,21 @@ pub fn join(mut rows: Vec<VolumeRow>, nodes: &[NodeReport]) -> Vec<VolumeRow> {
     let mut complete = |row: VolumeRow| {
         let is_owner =
             |node: &NodeReport| node.pools.iter().any(|pool| pool.uuid.parse().ok() == row.owner);
-        match copies.get(&row.id).into_iter().flatten().find(|(node, _)| is_owner(node)) {
+        let its = copies.get(&row.id).map_or(&[][..], Vec::as_slice);
+        let newer =
+            row.epoch.and_then(|epoch| its.iter().find(|(_, copy)| copy.is_ahead_of(epoch)));
+        let mut row = match its.iter().find(|(node, _)| is_owner(node)) {
             Some((node, volume)) => {
                 known.insert((&node.name, &volume.id));
                 row.with(node, volume)
             }
             None => row,
+        };
+        if let Some((node, _)) = newer {
+            row.problems.insert(0, out_of_date(&node.name));
+            row.healthy = false;
         }
+        row
     };
     let mut rows: Vec<_> = rows.into_iter().map(&mut complete).collect();
     let others = reported().filter(|(node, volume)| !known.contains(&(&node.name, &volume.id)));

@@ -44,19 +44,19 @@ impl Router {
             if let Ok(Some((id, lender))) = &lender {
                 member.expect(*id, lender).await?;
             }
-            let created = member.answer(member.csi().create_volume(request.clone())).await?;
-            Ok::<_, Status>((member.clone(), created.volume.unwrap_or_default()))
+            let volume = match self.makes_provisional {
+                true => member.reserve(vec![request.clone()]).await?.pop(),
+                false => member.answer(member.csi().create_volume(request.clone())).await?.volume,
+            };
+            Ok::<_, Status>((member.clone(), volume.unwrap_or_default()))
         };
-        let mut uncertain = self.creating.lock().await;
-        let earlier = uncertain.get(&request.name).map(|node| self.directory.member(node));
+        let mut uncertain = self.turn_for(&request.name).lock_owned().await;
+        let earlier = uncertain.as_ref().map(|node| self.directory.member(node));
         if let Some(Err(silent @ Unroutable::Unreachable { .. })) = earlier {
             return Err(silent.into());
         }
-        let mut note = |member: &Member, outcome: &Result<_, Status>| match outcome {
-            Err(status) if is_uncertain(status) => {
-                uncertain.insert(request.name.clone(), member.node.clone())
-            }
-            _ => uncertain.remove(&request.name),
+        let mut note = |member: &Member, outcome: &Result<_, Status>| {
+            *uncertain = outcome.as_ref().is_err_and(is_uncertain).then(|| member.node.clone());
         };
         let members = self.directory.members();
         let found =

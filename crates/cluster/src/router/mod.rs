@@ -4,7 +4,7 @@ mod create;
 mod gather;
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError};
 
 use futures_util::future::try_join_all;
 use holdfast_csi::MOST_REQUEST_BYTES;
@@ -22,14 +22,31 @@ use crate::{Directory, Member, Unroutable};
 #[derive(Clone)]
 pub struct Router {
     directory: Directory,
-    /// Two calls for one name must not choose two nodes, so they take turns. It holds the names
-    /// that a node may have made without saying so, with that node.
-    creating: Arc<Mutex<HashMap<String, String>>>,
+    /// By name. Two calls for one name must not choose two nodes, so they take turns.
+    creating: Arc<std::sync::Mutex<HashMap<String, Turn>>>,
+    makes_provisional: bool,
 }
+
+/// It holds the node that may have made the volume without saying so.
+type Turn = Arc<Mutex<Option<String>>>;
 
 impl Router {
     pub fn new(directory: Directory) -> Self {
-        Self { directory, creating: Arc::default() }
+        Self { directory, creating: Arc::default(), makes_provisional: false }
+    }
+
+    /// New volumes are then provisional until their first mount.
+    #[must_use]
+    pub fn making_provisional(self) -> Self {
+        Self { makes_provisional: true, ..self }
+    }
+
+    fn turn_for(&self, name: &str) -> Turn {
+        let mut turns = self.creating.lock().unwrap_or_else(PoisonError::into_inner);
+        turns.retain(|_, turn| {
+            Arc::strong_count(turn) > 1 || turn.try_lock().is_ok_and(|node| node.is_some())
+        });
+        Arc::clone(turns.entry(name.to_owned()).or_default())
     }
 
     /// `controller` is this router, or what an orchestrator has put around it.
@@ -163,5 +180,23 @@ controller! {
         request: Request<GetCapacityRequest>,
     ) -> Result<Response<GetCapacityResponse>, Status> {
         gather::capacity(&self.directory, request.get_ref()).await.map(Response::new)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_creates_of_one_name_take_turns_and_an_uncertain_node_is_remembered() {
+        let router = Router::new(Directory::new(Default::default()));
+        let mut held = router.turn_for("a").try_lock_owned().unwrap();
+        assert!(
+            router.turn_for("a").try_lock().is_err() && router.turn_for("b").try_lock().is_ok()
+        );
+        *held = Some("n1".into());
+        drop(held);
+        assert_eq!(router.turn_for("a").try_lock().unwrap().as_deref(), Some("n1"));
+        assert_eq!(router.creating.lock().unwrap().len(), 1);
     }
 }

@@ -24,7 +24,7 @@ pub use self::holders::{Holders, LVM_FILTER};
 pub(crate) use self::notes::Notes;
 pub use self::options::OptionError;
 pub(crate) use self::paths::find_at;
-pub use self::propagation::{Caller, Unreachable};
+pub use self::propagation::{Caller, Unreachable, require_host_sees};
 pub(crate) use self::setup::MountPlan;
 use crate::{Access, Provisioning, Result};
 

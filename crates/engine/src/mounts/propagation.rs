@@ -50,6 +50,12 @@ pub enum Unreachable {
          the orchestrator mounts volumes in. {FIX}"
     )]
     NothingShared,
+    #[error(
+        "mounts under {0:?} would not reach the host, where Docker looks for them, so a task could \
+         write to the root disk; remove PrivateTmp, ProtectSystem, ProtectHome and the like from \
+         Nomad's systemd unit, and restart Nomad"
+    )]
+    NotOnHost(PathBuf),
 }
 
 /// Checks a mount made directly inside `directory`.
@@ -102,6 +108,14 @@ fn arrives(ours: &MountTable, source: &Mount, theirs: &MountTable, directory: &P
             let rest = place.strip_prefix(&mount.root);
             rest.is_ok_and(|rest| theirs.covering(&mount.path.join(rest)) == Some(mount))
         })
+}
+
+/// Checks that a mount at `path` would reach the mount namespace of PID 1.
+pub fn require_host_sees(path: &Path) -> Result<()> {
+    let directory = path.parent().unwrap_or(path);
+    let directory = files::canonical(directory)?.unwrap_or_else(|| directory.to_owned());
+    let reached = check(&MountTable::read()?, &processes::view_of(1), &directory);
+    Ok(reached.map_err(|_| Unreachable::NotOnHost(directory))?)
 }
 
 impl Engine {

@@ -13,7 +13,7 @@ use holdfast_host::processes::View;
 use holdfast_pools::VolumeId;
 use holdfast_pools::devices::{self, Footprint};
 
-use super::notes::{Notes, Role};
+use super::notes::{Note, Notes, Role};
 use super::setup::is_mounted_anywhere;
 use super::{Caller, Holders, copies, paths, planning, staged_device};
 use crate::catalog::{locate, read_record};
@@ -90,10 +90,10 @@ impl<'a> Teardown<'a> {
     }
 
     fn unpublish(&mut self, target: &Path) -> Result<()> {
-        if self.volume.is_some() && !self.notes.is_fenced {
-            self.thaw_if_last(target);
-        }
         self.clear(target, true)?;
+        if self.volume.is_some() && !self.notes.is_fenced {
+            self.thaw_idle_stage();
+        }
         self.drop_idle_views();
         Ok(())
     }
@@ -104,7 +104,6 @@ impl<'a> Teardown<'a> {
         self.refuse_if_published_from(&device_file)?;
         self.refuse_if_stalled()?;
         self.lift_fence()?;
-        self.thaw_if_last(staging);
         let mut was_mounted = self.clear(staging, false)?;
         // What else is mounted on the staging directory is not for us to look into.
         let is_plain_directory = self.table.layers(staging).is_empty();
@@ -124,27 +123,25 @@ impl<'a> Teardown<'a> {
         self.pool_failure.take_if(|error| is_active && error.is_stalled_pool()).map_or(Ok(()), Err)
     }
 
-    /// Thaws the filesystem if `path` is its last mount but for a stage. Whoever froze it, such as a
-    /// backup hook, can no longer thaw it then, and a frozen filesystem outlasts its mounts.
-    fn thaw_if_last(&self, path: &Path) {
-        let is_filesystem =
-            |mount: &&Mount| self.footprint.is_in(mount) && mount.device_file().is_none();
-        let Some(top) = self.table.layers(path).pop().filter(is_filesystem) else { return };
-        let is_in_use = |other: &Mount| {
-            other.device == top.device
-                && !other.path.starts_with(path)
-                && self.notes.at(&other.path).is_some_and(|note| note.role != Role::Stage)
-        };
-        if self.table.iter().any(is_in_use) {
+    /// Thaws a staged filesystem that no workload has any more. Whoever froze it, such as a backup
+    /// hook, can no longer thaw it. One that has lost its last mount is thawed at its release.
+    fn thaw_idle_stage(&self) {
+        let is_ours = |mount: &&Mount| self.footprint.is_in(mount) && mount.device_file().is_none();
+        let (stages, others): (Vec<_>, Vec<_>) =
+            self.notes.mounts.iter().partition(|note| note.role == Role::Stage);
+        let top = |note: &Note| self.table.layers(&note.path).pop().filter(is_ours);
+        let Some(stage) = stages.into_iter().find_map(top) else { return };
+        if others.into_iter().any(|note| self.table.layers(&note.path).iter().any(is_ours)) {
             return;
         }
-        match filesystem::thaw(top) {
-            Ok(true) => {
-                tracing::warn!(path = path.to_str(), "thawed a filesystem that was left frozen")
-            }
+        match filesystem::thaw(stage) {
+            Ok(true) => tracing::warn!(
+                path = stage.path.to_str(),
+                "thawed a filesystem that was left frozen"
+            ),
             Ok(false) => {}
             // One that has shut down fails every call, and can still be unmounted.
-            Err(error) => tracing::info!(%error, "unmounting without a thaw"),
+            Err(error) => tracing::info!(%error, "unpublished without a thaw"),
         }
     }
 
@@ -168,7 +165,6 @@ impl<'a> Teardown<'a> {
                 Some(Role::Stage) => path.parent().is_some_and(|up| staged_device(up) == path),
                 Some(Role::Publish { .. }) | None => false,
             };
-            self.thaw_if_last(&path);
             if self.clear(&path, made_path)? {
                 unmounted.push(path);
             }

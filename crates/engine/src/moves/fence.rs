@@ -1,9 +1,9 @@
 //! Stopping the writes to a volume whose node may be about to be given up on.
 
-use holdfast_host::BlockDevice;
 use holdfast_host::filesystem::{self, Halt};
 use holdfast_host::mount::DetachedMount;
 use holdfast_host::mount_table::MountTable;
+use holdfast_host::{BlockDevice, disk};
 use holdfast_pools::VolumeId;
 use holdfast_pools::devices::Footprint;
 
@@ -44,8 +44,9 @@ impl Engine {
     ) -> Result<()> {
         match self.pool_of(id).and_then(|pool| self.lock_in(pool, id)) {
             Ok(volume) => under_lock(&volume),
-            // Nothing can be written to a stalled pool, and a freeze would wait for it.
-            Err(error) if error.is_stalled_pool() || matches!(error, Error::Busy) => Err(error),
+            Err(Error::Busy) => Err(Error::Busy),
+            // A thaw can wait until the pool answers. A freeze stops writers even while it hangs.
+            Err(error) if error.is_stalled_pool() && how == Halt::Thaw => Err(error),
             Err(error) => {
                 tracing::info!(volume = %id, %error, "setting or lifting a fence without the pool");
                 let (table, footprint) = (MountTable::read()?, Footprint::of(id)?);
@@ -98,16 +99,22 @@ fn halt_device(device: &BlockDevice, filesystem: Option<Filesystem>, how: Halt) 
 fn halt_raw(device: &BlockDevice, how: Halt) -> Result<()> {
     let layers = filesystems::layers_from(device)?;
     if how == Halt::Thaw {
-        device.set_read_only(false)?;
+        layers.iter().try_for_each(|layer| layer.set_read_only(false))?;
         return layers.iter().try_for_each(|layer| halt_tenant(layer, how));
     }
     let halted = layers.iter().rev().map(|layer| halt_tenant(layer, how)).fold(Ok(()), Result::and);
-    device.set_read_only(true)?;
+    // Writes to a device that rests on the volume pass the volume's own flag by.
+    layers.iter().try_for_each(|layer| layer.set_read_only(true))?;
     halted
 }
 
 fn halt_tenant(device: &BlockDevice, how: Halt) -> Result<()> {
-    match filesystems::mounted_anywhere(device)? {
+    let mounted = match filesystems::mounted_anywhere(device) {
+        // XFS fails every call once it has shut down, and writes nothing.
+        Err(Error::Host(error)) if error.is_failed_io() => return Ok(()),
+        mounted => mounted?,
+    };
+    match mounted {
         // Any other could not be thawed after its workload had gone.
         Some((mount, kind)) if matches!(&*kind, "ext4" | "xfs") => {
             Ok(filesystem::halt(&mount, how)?)
@@ -115,6 +122,12 @@ fn halt_tenant(device: &BlockDevice, how: Halt) -> Result<()> {
         Some(_) if how == Halt::Thaw => Ok(()),
         Some((_, kind)) => Err(Error::CannotFence(kind)),
         None if how == Halt::Thaw => filesystems::thaw_if_orphaned(device).map(drop),
+        // The mounts of btrfs do not name their device by its number.
+        None if device.is_claimed()?
+            && disk::signature(device)?.is_some_and(|kind| kind == "btrfs") =>
+        {
+            Err(Error::CannotFence("btrfs".to_owned()))
+        }
         None => Ok(()),
     }
 }

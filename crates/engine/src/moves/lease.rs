@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use holdfast_pools::devices::Footprint;
-use holdfast_pools::{NodeFile, VolumeId, versioned};
+use holdfast_pools::{NodeFile, OpenPools, VolumeId, versioned};
 use serde::{Deserialize, Serialize};
 
 use crate::{Engine, Result, State};
@@ -41,7 +41,12 @@ impl Engine {
                 leases.entry(id).or_insert(Lease { id, name, fence_after });
             }
         }
-        for volume in or_nothing(self.list(None, usize::MAX, |_| true)).volumes {
+        // One at a time, so that a pool that fails hides no other's volumes.
+        let list = |pool| {
+            let one = OpenPools { available: vec![pool], failed: Vec::new() };
+            or_nothing(Self::list_in(&one, None, usize::MAX, |_| true)).volumes
+        };
+        for volume in self.pools.open().available.into_iter().flat_map(list) {
             let (id, Some(record)) = (volume.id, volume.record) else { continue };
             let may_be_active = volume.device.is_some() || !volume.problems.is_empty();
             let is_guarded = may_be_active && record.is_tracked && record.state == State::Ready;
@@ -54,6 +59,21 @@ impl Engine {
         }
         leases.retain(|id, _| !Footprint::of(*id).is_ok_and(|devices| devices.is_empty()));
         leases.into_values().collect()
+    }
+
+    /// Fences the volumes whose stored lease has run out. It is for the agent's start, which a slow
+    /// pool can hold up.
+    pub fn fence_overdue(&self) {
+        if self.leased_volumes().is_empty() {
+            return;
+        }
+        for Lease { id, fence_after, .. } in self.leases(Vec::new()) {
+            if self.lease_age(id) >= Some(fence_after)
+                && let Err(error) = self.fence(id)
+            {
+                tracing::warn!(volume = %id, %error, "a fence was not set");
+            }
+        }
     }
 
     /// Returns the volumes that have a stored lease, in force or not.

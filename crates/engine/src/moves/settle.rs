@@ -1,6 +1,6 @@
 //! Bringing a copy into line with the ownership, and sealing it as the source of a move.
 
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use holdfast_pools::{Document, VolumeId};
 
@@ -81,7 +81,7 @@ impl Volume<'_> {
             (_, State::Creating | State::Filling { .. } | State::Deleting) => self.finish_removal(),
             (Standing::Superseded, _) | (_, State::Superseded { .. }) => self.supersede(),
             (Standing::Worthless, _) => self.destroy(),
-            (Standing::Unknown, _) => Err(Error::OwnershipChanged),
+            (Standing::Unknown, _) => Err(Error::OwnerOutOfDate),
             (Standing::Awaited(arrival), _) => return Ok(Holding::Incoming(pool, arrival)),
             (Standing::Sealed, _) => return Ok(Holding::Sealed(self.description())),
             (Standing::Current, State::Quarantined(_)) => Err(Error::Quarantined(self.id())),
@@ -104,6 +104,10 @@ impl Volume<'_> {
 
     /// Puts the copy into quarantine as a volume of its own, so that its id can come back.
     pub(crate) fn supersede(&mut self) -> Result<()> {
+        self.supersede_for(self.pool().spec().quarantine_for)
+    }
+
+    pub(crate) fn supersede_for(&mut self, keep_for: Duration) -> Result<()> {
         let (id, pool) = (self.id(), self.locked.pool.clone());
         let kept_as = match self.record.state {
             State::Superseded { kept_as } => kept_as,
@@ -117,7 +121,7 @@ impl Volume<'_> {
         if pool.records().read(kept_as, Document::Record)?.is_none() && pool.storage(id)?.is_some()
         {
             let since = SystemTime::now();
-            let until = since.checked_add(pool.spec().quarantine_for).unwrap_or(since);
+            let until = since.checked_add(keep_for).unwrap_or(since);
             let reason = format!("a superseded copy of {id}");
             // Only an undelete changes the name.
             let state = if kept_as.key() == id.key() {

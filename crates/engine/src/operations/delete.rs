@@ -18,6 +18,8 @@ pub enum Deletion {
     Quarantine { reason: String },
     /// Destroys it at once, also if it is in quarantine.
     Purge,
+    /// Destroys it at once, but only if it is in quarantine.
+    EndQuarantine,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,7 +38,10 @@ impl Engine {
         refuse_if_sick(volume.pool(), Sickness::refuses_writes)?;
         let window = volume.record.intended_parameters().undelete_window();
         let (keep_for, reason) = match (&volume.record.state, how) {
-            (State::Creating | State::Filling { .. } | State::Deleting, _) => {
+            (State::Quarantined(_), Deletion::EndQuarantine) => (Duration::ZERO, ""),
+            (State::Deleting, _) => return volume.finish_removal().map(|()| Deleted::Destroyed),
+            (_, Deletion::EndQuarantine) => return Err(Error::NotQuarantined),
+            (State::Creating | State::Filling { .. }, _) => {
                 return volume.finish_removal().map(|()| Deleted::Destroyed);
             }
             (State::Superseded { .. }, _) => {
@@ -57,8 +62,8 @@ impl Engine {
         }
         if matches!(volume.record.state, State::Incoming(_)) {
             // It has an epoch at which it may yet be made current, so it must not come back as it is.
-            let until = SystemTime::now().checked_add(volume.pool().spec().quarantine_for);
-            volume.supersede()?;
+            let until = SystemTime::now().checked_add(keep_for);
+            volume.supersede_for(keep_for)?;
             return Ok(Deleted::Quarantined { until: until.unwrap_or_else(SystemTime::now) });
         }
         volume.quarantine(keep_for, reason).map(|until| Deleted::Quarantined { until })

@@ -7,11 +7,12 @@ use std::sync::Arc;
 use holdfast_host::files::{self, Usage};
 use holdfast_host::mount_table::MountTable;
 use holdfast_pools::devices::Footprint;
-use holdfast_pools::{NameKey, Pool, VolumeId};
+use holdfast_pools::{NameKey, OpenPools, Pool, VolumeId};
 use uuid::Uuid;
 
 use super::health::{self, Problem};
 use crate::catalog::{read_record, unavailable};
+use crate::parameters::workload;
 use crate::parameters::{Key, Parameters};
 use crate::{Engine, Error, Record, Result, State, WantedAccess, mounts};
 
@@ -96,13 +97,34 @@ impl Engine {
         self.list_any(after, most, |status| !status.is_snapshot() && wanted(status))
     }
 
+    /// Whether a pool that can be read has a snapshot, or a volume that may hold data and is meant
+    /// to outlive its Pod.
+    pub fn holds_data(&self) -> Result<bool> {
+        let is_lasting = |record: &Record| {
+            !record.provisional
+                && (record.is_snapshot || !record.workload.contains_key(workload::POD))
+        };
+        let counts = |status: &VolumeStatus| {
+            status.is_live() && status.record.as_ref().is_none_or(is_lasting)
+        };
+        Ok(!self.list_any(None, 1, counts)?.volumes.is_empty())
+    }
+
     pub(crate) fn list_any(
         &self,
         after: Option<VolumeId>,
         most: usize,
         wanted: impl Fn(&VolumeStatus) -> bool,
     ) -> Result<Listing> {
-        let open = self.pools.open();
+        Self::list_in(&self.pools.open(), after, most, wanted)
+    }
+
+    pub(crate) fn list_in(
+        open: &OpenPools,
+        after: Option<VolumeId>,
+        most: usize,
+        wanted: impl Fn(&VolumeStatus) -> bool,
+    ) -> Result<Listing> {
         let mut listing = Listing {
             failures: open.failed.iter().map(unavailable).collect(),
             ..Listing::default()

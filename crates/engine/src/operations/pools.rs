@@ -4,13 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use holdfast_host::disk::Disk;
-use holdfast_pools::{Capacity, Pool, PoolSpec, Pools, Verdict};
+use holdfast_pools::{Capacity, Location, Pool, PoolError, PoolSpec, Pools, Provisioning, Verdict};
 use uuid::Uuid;
 
 use super::sizing;
 use crate::catalog::{refuse_if_sick, unavailable};
 use crate::parameters::Parameters;
-use crate::{Engine, Error, Result, WantedAccess};
+use crate::{Engine, Error, Result, VolumeStatus, WantedAccess};
 
 #[derive(Debug)]
 pub struct PoolStatus {
@@ -151,8 +151,34 @@ impl Engine {
         self.pool_names().filter_map(|name| self.pool_named(&open, name).err()).collect()
     }
 
-    /// Fails if any pool is not there, or is sick.
+    /// The pools with volumes that the node remembers, and that its settings do not name.
+    pub fn unconfigured_pools(&self) -> Result<Vec<Location>> {
+        Ok(self.pools.unconfigured()?)
+    }
+
+    pub fn forget_unconfigured_pool(&self, location: &Location) -> Result<()> {
+        Ok(self.pools.forget_unconfigured(location)?)
+    }
+
+    /// How much less room its pool has because of this volume or snapshot.
+    pub fn room_taken_by(&self, status: &VolumeStatus) -> u64 {
+        let written = status.allocated_bytes.unwrap_or(0);
+        let (Some(record), Ok(spec)) = (&status.record, self.spec_named(&status.pool_name)) else {
+            return written;
+        };
+        let unwritten = record.size_bytes.saturating_sub(written);
+        written.saturating_add(match record.parameters.provisioning() {
+            _ if record.is_snapshot && spec.location.directory().is_some() => 0,
+            Provisioning::Thick => unwritten,
+            Provisioning::Thin => spec.overcommit.backing(unwritten),
+        })
+    }
+
+    /// Fails if any pool is unconfigured, is not there, or is sick.
     pub(crate) fn check_pool_health(&self) -> Result<()> {
+        if let Some(location) = self.unconfigured_pools()?.pop() {
+            return Err(PoolError::Unconfigured(location).into());
+        }
         let open = self.pools.open();
         self.pool_names()
             .try_for_each(|name| refuse_if_sick(&*self.pool_named(&open, name)?, |_| true))

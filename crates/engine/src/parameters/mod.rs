@@ -138,6 +138,13 @@ impl Parameters {
         self.values.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect()
     }
 
+    /// What was given, and the defaults of the rest.
+    pub fn in_force(&self) -> BTreeMap<String, String> {
+        KEYS.iter()
+            .filter_map(|(key, name, _)| Some(((*name).to_owned(), self.text(*key)?)))
+            .collect()
+    }
+
     pub fn text(&self, key: Key) -> Option<String> {
         self.get(key).map(|value| value.to_string())
     }

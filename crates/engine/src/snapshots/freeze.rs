@@ -6,6 +6,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use holdfast_host::HostError;
 use holdfast_host::filesystem::{self, Halt};
 use holdfast_host::mount::DetachedMount;
 use holdfast_pools::{Pool, Stillness, VolumeId};
@@ -52,7 +53,10 @@ impl Stillness for Freezer<'_> {
         let Locked { id, pool, lock } = self.volume;
         pool.records().mark_frozen(*id, true)?;
         let done = filesystem::while_frozen(mount, lock, FREEZE_LIMIT, work);
-        pool.records().mark_frozen(*id, false)?;
+        // After a thaw that failed, the mark has the sweep try again.
+        if !done.as_ref().is_err_and(HostError::is_failed_thaw) {
+            pool.records().mark_frozen(*id, false)?;
+        }
         Ok(done?)
     }
 }

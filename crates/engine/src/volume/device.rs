@@ -150,6 +150,20 @@ impl Locked {
 /// As [`Locked::release`], for a volume that no pool answers for.
 pub(crate) fn release_unknown(footprint: &Footprint) -> Result<()> {
     let layers: Vec<_> = footprint.devices().cloned().collect();
+    for device in &layers {
+        // No note tells whether a fence or somebody else has left its filesystem frozen.
+        if device.is_claimed()? && Holders::mounts_of(std::slice::from_ref(device))?.is_empty() {
+            let was_read_only = device.is_read_only()?;
+            let thawed = device
+                .set_read_only(false)
+                .map_err(Error::from)
+                .and_then(|()| filesystems::thaw_if_orphaned(device));
+            device.set_read_only(was_read_only)?;
+            if let Err(error) = thawed {
+                tracing::info!(device = device.name, %error, "releasing without a thaw");
+            }
+        }
+    }
     refuse_if_used(&layers, None)?;
     name_holders(footprint.detach(), &layers)
 }

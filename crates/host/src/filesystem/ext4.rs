@@ -28,8 +28,10 @@ pub(crate) const MKFS: Program = Program {
     environment: &[("MKE2FS_CONFIG", "/dev/null")],
     outlives_container: false,
 };
-/// Stopping these two in mid-write does harm, so their limit is only for a true hang.
+/// Stopping these two in mid-write does harm, so their limit is only for a true hang. They can also
+/// need far more memory than the agent's container has.
 pub(crate) const FSCK: Program = Program {
+    outlives_container: true,
     name: "e2fsck",
     time_limit: Duration::from_secs(24 * 3600),
     // 1 and 2 say that it mended something.

@@ -10,7 +10,7 @@ use uuid::Uuid;
 
 use super::affinity::{matches, narrow, rule, with_label};
 use crate::facts::Node;
-use crate::names::ACCEPTED;
+use crate::names::{ACCEPTED, NO_AGENT};
 
 const OWNER_WEIGHT: i32 = 100;
 const MOST_TERMS: usize = 512;
@@ -112,18 +112,23 @@ pub fn decide(
     };
     if node_name.is_none() && !owners.is_empty() {
         if_possible(&pins);
-        let not_there = |node: &&String| {
+        // Karpenter makes no node for a Pod that names nodes, or needs a label that it does not
+        // know. It does for one that only rules out values of such a label.
+        let avoiding = |key, operator, value: Option<&str>| {
             vec![Term {
-                match_fields: Some(vec![rule("metadata.name", "NotIn", Some(node))]),
-                match_expressions: None,
+                match_expressions: Some(vec![rule(key, operator, value)]),
+                match_fields: None,
             }]
         };
-        if_possible(&refusers.iter().map(not_there).collect::<Vec<_>>());
-        if nodes.iter().any(|(_, node)| !node.has_agent()) {
-            if_possible(&[vec![Term {
-                match_expressions: Some(vec![rule(NODE_KEY, "Exists", None)]),
-                match_fields: None,
-            }]]);
+        let labels = nodes
+            .iter()
+            .filter(|(name, _)| refusers.contains(&name))
+            .filter_map(|(_, node)| node.labels.get(NODE_KEY));
+        if_possible(
+            &labels.map(|label| avoiding(NODE_KEY, "NotIn", Some(label))).collect::<Vec<_>>(),
+        );
+        if nodes.iter().any(|(_, node)| node.labels.contains_key(NO_AGENT)) {
+            if_possible(&[avoiding(NO_AGENT, "DoesNotExist", None)]);
         }
     }
     for preference in owners.into_iter().chain(sources).filter(|_| node_name.is_none()) {

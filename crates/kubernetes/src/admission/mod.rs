@@ -4,6 +4,7 @@
 mod affinity;
 mod decision;
 mod needs;
+mod stale;
 #[cfg(test)]
 mod tests;
 
@@ -17,15 +18,25 @@ use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod};
 use kube::{Client, ResourceExt};
 use serde_json::{Value, json};
 
+use self::decision::Need;
 use crate::error::Result;
 use crate::facts::{Node, named};
 use crate::watch::Cache;
 
 const MOST_CLAIMS: usize = 256;
 
+/// What becomes of a Pod with a claim that does not exist yet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MissingClaims {
+    Allow,
+    /// It is denied only if it also has a claim of Holdfast's.
+    DenyBesideOurs,
+    Deny,
+}
+
 #[derive(Clone, Copy)]
 pub struct Rules {
-    pub deny_missing_claims: bool,
+    pub missing_claims: MissingClaims,
     /// New claims must say that they accept local storage.
     pub require_acceptance: bool,
 }
@@ -39,7 +50,7 @@ pub struct Admission {
 
 enum Verdict {
     Allow,
-    Patch(Value),
+    Patch(Vec<Value>),
     Deny(String),
 }
 
@@ -50,9 +61,9 @@ impl Admission {
         let mut response = json!({"uid": request["uid"], "allowed": true});
         match self.judge(&mut request).await {
             Ok(Verdict::Allow) => {}
-            Ok(Verdict::Patch(operation)) => {
+            Ok(Verdict::Patch(operations)) => {
                 response["patchType"] = json!("JSONPatch");
-                response["patch"] = json!(ByteString(json!([operation]).to_string().into_bytes()));
+                response["patch"] = json!(ByteString(json!(operations).to_string().into_bytes()));
             }
             Ok(Verdict::Deny(message)) => {
                 (response["allowed"], response["status"]) =
@@ -124,6 +135,10 @@ impl Admission {
             self.need_of(namespace, &name, is_ephemeral).await.map(|need| (name, need))
         }))
         .await?;
+        let is_missing = |(_, need): &(String, Need)| matches!(need, Need::Missing);
+        if needs.iter().any(is_missing) && !self.denies_missing(namespace, &needs).await? {
+            needs.retain(|need| !is_missing(need));
+        }
         for volume in spec.volumes.iter().flatten().take(MOST_CLAIMS) {
             let template =
                 volume.ephemeral.as_ref().and_then(|source| source.volume_claim_template.as_ref());
@@ -138,22 +153,27 @@ impl Admission {
             .as_ref()
             .and_then(|affinity| affinity.node_affinity.clone())
             .unwrap_or_default();
-        Ok(
-            match decision::decide(
-                given.clone(),
-                named(&spec.node_name),
-                &needs,
-                &self.nodes_for(spec.node_selector.as_ref()),
-            ) {
-                Err(denial) => Verdict::Deny(denial.to_string()),
-                Ok(affinity) if affinity == given => Verdict::Allow,
-                Ok(affinity) if spec.affinity.is_some() => Verdict::Patch(
-                    json!({"op": "add", "path": "/spec/affinity/nodeAffinity", "value": affinity}),
-                ),
-                Ok(affinity) => Verdict::Patch(
-                    json!({"op": "add", "path": "/spec/affinity", "value": {"nodeAffinity": affinity}}),
-                ),
+        let (nodes, annotations) =
+            (self.nodes_for(spec.node_selector.as_ref()), pod.metadata.annotations);
+        let note = annotations.as_ref().and_then(|all| all.get(stale::ADDED));
+        let own = stale::without(given.clone(), &stale::stale(&given, note, &nodes));
+        let affinity = match decision::decide(own.clone(), named(&spec.node_name), &needs, &nodes) {
+            Err(denial) => return Ok(Verdict::Deny(denial.to_string())),
+            Ok(affinity) => affinity,
+        };
+        let added = serde_json::to_string(&stale::added(&own, &affinity))?;
+        if affinity == given && note.map_or("[]", String::as_str) == added {
+            return Ok(Verdict::Allow);
+        }
+        let add = |path: &str, value| json!({"op": "add", "path": path, "value": value});
+        let mut annotations = annotations.unwrap_or_default();
+        annotations.insert(stale::ADDED.to_owned(), added);
+        Ok(Verdict::Patch(vec![
+            match spec.affinity {
+                Some(_) => add("/spec/affinity/nodeAffinity", json!(affinity)),
+                None => add("/spec/affinity", json!({"nodeAffinity": affinity})),
             },
-        )
+            add("/metadata/annotations", json!(annotations)),
+        ]))
     }
 }

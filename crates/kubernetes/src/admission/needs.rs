@@ -12,9 +12,9 @@ use kube::api::ListParams;
 use kube::{Api, ResourceExt};
 use uuid::Uuid;
 
-use super::Admission;
 use super::affinity::with_label;
 use super::decision::Need;
+use super::{Admission, MissingClaims};
 use crate::api;
 use crate::error::Result;
 use crate::facts::{Volume, claims_of, is_running, named};
@@ -34,11 +34,7 @@ impl Admission {
     ) -> Result<Need> {
         let claims = Api::<PersistentVolumeClaim>::namespaced(self.client.clone(), namespace);
         let Some(claim) = claims.get_opt(name).await? else {
-            return Ok(if self.rules.deny_missing_claims && !is_ephemeral {
-                Need::Missing
-            } else {
-                Need::Nothing
-            });
+            return Ok(if is_ephemeral { Need::Nothing } else { Need::Missing });
         };
         // It is on its way out, as an earlier Pod's ephemeral claim is, and the next may be anywhere.
         if claim.metadata.deletion_timestamp.is_some() || (is_ephemeral && is_of_a_pod(&claim)) {
@@ -77,6 +73,33 @@ impl Admission {
         Ok(place.map_or(Need::Nothing, Need::Durable))
     }
 
+    /// Whether a Pod with these needs is denied for a claim that does not exist. Velero and others
+    /// make a Pod before its claim, and other drivers' Pods are not Holdfast's to judge.
+    pub(super) async fn denies_missing(
+        &self,
+        namespace: &str,
+        needs: &[(String, Need)],
+    ) -> Result<bool> {
+        if self.rules.missing_claims != MissingClaims::DenyBesideOurs {
+            return Ok(self.rules.missing_claims == MissingClaims::Deny);
+        }
+        let claims = Api::<PersistentVolumeClaim>::namespaced(self.client.clone(), namespace);
+        for (name, need) in needs {
+            let is_ours = match need {
+                Need::Missing => false,
+                Need::Durable(_) | Need::Movable { .. } | Need::NotAccepted => true,
+                Need::Nothing | Need::Near(_) => match claims.get_opt(name).await? {
+                    Some(claim) => self.has_our_class(&claim).await?,
+                    None => false,
+                },
+            };
+            if is_ours {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
     /// It is only a preference, so a source that cannot be read is no reason to wait.
     pub(super) async fn near_source(
         &self,
@@ -110,10 +133,12 @@ impl Admission {
             .annotations()
             .get(ACCEPTED)
             .is_some_and(|word| word.trim().eq_ignore_ascii_case("true"));
+        Ok(self.rules.require_acceptance && !has_accepted && self.has_our_class(claim).await?)
+    }
+
+    async fn has_our_class(&self, claim: &PersistentVolumeClaim) -> Result<bool> {
         let class = claim.spec.as_ref().and_then(|spec| named(&spec.storage_class_name));
-        let Some(class) = class.filter(|_| self.rules.require_acceptance && !has_accepted) else {
-            return Ok(false);
-        };
+        let Some(class) = class else { return Ok(false) };
         let class = Api::<StorageClass>::all(self.client.clone()).get_opt(class).await?;
         Ok(class.is_some_and(|class| class.provisioner == DRIVER_NAME))
     }

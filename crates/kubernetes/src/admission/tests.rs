@@ -9,7 +9,9 @@ use uuid::Uuid;
 
 use super::affinity::{matches, rule, with_label};
 use super::decision::{Denial, Need, decide};
+use super::stale;
 use crate::facts::Node;
+use crate::names::NO_AGENT;
 
 fn pool(number: u128) -> String {
     pool_key(Uuid::from_u128(number))
@@ -21,7 +23,7 @@ fn nodes() -> Vec<(String, Arc<Node>)> {
         let zone = if number < 2 { "a" } else { "b" };
         let labels = [
             (pool(number), "true".into()),
-            (NODE_KEY.into(), "x".into()),
+            (NODE_KEY.into(), format!("n{number}")),
             ("zone".into(), zone.into()),
         ];
         (
@@ -158,19 +160,32 @@ fn a_pod_avoids_nodes_that_cannot_take_its_volume_unless_there_is_no_other() {
     };
     assert_eq!(places(&[refused_by(&["n0", "n2"])]), ["n1", "n3"]);
     assert_eq!(places(&[refused_by(&["n0", "n1", "n2", "n3"])]).len(), 4);
-    let bare = ("bare".to_owned(), Arc::new(Node { is_ready: true, ..Node::default() }));
-    let affinity = decide(
-        NodeAffinity::default(),
-        None,
-        &named(&[movable(1, false)]),
-        &[nodes(), vec![bare.clone()]].concat(),
-    )
-    .unwrap();
-    assert!(!matches(
-        &affinity.required_during_scheduling_ignored_during_execution.unwrap().node_selector_terms,
-        &bare.0,
-        &bare.1
-    ));
+    let node = |labels: &[&str]| Node {
+        labels: labels.iter().map(|key| (key.to_string(), "true".into())).collect(),
+        is_ready: true,
+        ..Node::default()
+    };
+    let all = [nodes(), vec![("bare".to_owned(), node(&[NO_AGENT]).into())]].concat();
+    let affinity =
+        decide(NodeAffinity::default(), None, &named(&[refused_by(&["n0"])]), &all).unwrap();
+    let terms =
+        affinity.required_during_scheduling_ignored_during_execution.unwrap().node_selector_terms;
+    assert!(!matches(&terms, "bare", &node(&[NO_AGENT])));
+    // An autoscaler knows none of Holdfast's labels, and takes no rule on a node's name.
+    assert!(
+        matches(&terms, "new", &node(&[])) && terms.iter().all(|term| term.match_fields.is_none())
+    );
+}
+
+#[test]
+fn a_pod_of_an_earlier_release_loses_only_the_rules_for_pools_that_no_node_has() {
+    let given = requiring(vec![zone("In", "a")]);
+    let recreated = |number| {
+        let saved = admit(given.clone(), &[durable(number)]).unwrap();
+        (stale::without(saved.clone(), &stale::stale(&saved, None, &nodes())), saved)
+    };
+    assert_eq!(recreated(9).0, given);
+    assert_eq!(recreated(1).0, recreated(1).1);
 }
 
 fn any_term() -> impl Strategy<Value = Term> {
@@ -223,6 +238,12 @@ proptest! {
         prop_assert_eq!(&decide(given.clone(), None, &reversed, &nodes()), &outcome);
         let Ok(admitted) = outcome else { return Ok(()) };
         prop_assert_eq!(decide(admitted.clone(), None, &needs, &nodes()), Ok(admitted.clone()));
+
+        let is_by_pool = |(_, need): &(String, Need)| !matches!(need, Need::Durable(place) if place != &[with_label(&pool(1))]);
+        if needs.iter().all(is_by_pool) && !json!(given).to_string().contains("pool-") {
+            let restored = stale::without(admitted.clone(), &stale::added(&given, &admitted));
+            prop_assert_eq!(&restored, &given);
+        }
 
         let has_the_data = |node: &String| needs.iter().all(|(_, need)| match need {
             Need::Durable(place) => fitting(&requiring(place.clone())).contains(node),

@@ -63,11 +63,11 @@ pub(super) struct Survey {
 }
 
 impl Survey {
-    pub async fn take(cluster: &Overview) -> Result<Self> {
+    pub async fn take(cluster: &Overview, is_wanted: impl Fn(&str) -> bool) -> Result<Self> {
         let namespace = cluster.home().await?;
         let agent = |pod: Pod| {
             let (name, is_running) = (pod.name_any(), is_running(&pod));
-            let node = pod.spec?.node_name?;
+            let node = pod.spec?.node_name.filter(|node| is_wanted(node))?;
             Some((
                 node.clone(),
                 is_running,
@@ -134,6 +134,12 @@ impl Copy {
             return self.name.clone();
         }
         spare_name(&self.id.to_string())
+    }
+
+    /// The node refuses if the copy has left quarantine meanwhile.
+    pub async fn end_quarantine(&self, cluster: &Overview) -> Result<()> {
+        let words = ["volume", "delete", "--end-quarantine", &self.id.to_string()];
+        self.agent.run::<serde::de::IgnoredAny>(cluster, &words).await.map(drop)
     }
 
     /// Also notes the claim in the volume's record, for the next adoption.

@@ -4,7 +4,9 @@
 
 mod agents;
 mod objects;
+mod owners;
 mod plan;
+mod quarantine;
 
 use std::collections::HashMap;
 
@@ -65,9 +67,13 @@ impl Overview {
         is_dry_run: bool,
     ) -> Result<Vec<Adoption>> {
         // Before and after, so that no volume that goes or comes meanwhile is taken for one without a PV.
-        let (mut handles, survey) = (self.handles().await?, Survey::take(self).await?);
+        let (mut handles, survey) = (self.handles().await?, Survey::take(self, |_| true).await?);
         handles.extend(self.handles().await?);
-        let mut rows = Vec::new();
+        let id = only.as_ref().map(|(id, _)| *id);
+        let mut rows = self.correct_owners(&survey, id, namespace, is_dry_run).await?;
+        if id.is_some() && !rows.is_empty() {
+            return Ok(rows);
+        }
         for step in plan::adoptions(&survey, &handles, only.as_ref(), namespace)? {
             let adopt = async {
                 let claim = step.claim.as_ref().map_err(|why| Error::NotAdopted(why.clone()))?;
@@ -102,7 +108,7 @@ impl Overview {
         namespace: Option<&str>,
         claim: Option<ClaimName>,
     ) -> Result<Adoption> {
-        let (survey, handles) = (Survey::take(self).await?, self.handles().await?);
+        let (survey, handles) = (Survey::take(self, |_| true).await?, self.handles().await?);
         let namespace = namespace.unwrap_or(self.0.default_namespace());
         let (copy, claim) = plan::undeletion(&survey, &handles, volume, namespace, claim)?;
         let is_under_way = copy.quarantined_until.is_none();

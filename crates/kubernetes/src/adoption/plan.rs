@@ -26,6 +26,8 @@ pub(super) struct Step<'a> {
     pub claim: std::result::Result<ClaimName, String>,
 }
 
+pub(super) const TWINS: &str =
+    "two nodes have it, so one has a copy of the other's disk; remove the copy";
 const NAME_A_CLAIM: &str = "it was not made for a claim; name one with --claim";
 
 /// `handles` has the names of the PVs, by their volumes' ids.
@@ -81,11 +83,11 @@ fn current<'a>(
 ) -> Option<Step<'a>> {
     let copy = *copies.iter().max_by_key(|copy| copy.epoch)?;
     let claim = if copies.iter().filter(|other| other.epoch == copy.epoch).count() > 1 {
-        Err("two nodes have it, so one has a copy of the other's disk; remove the copy".into())
+        Err(TWINS.into())
     } else if let Some((node, _)) =
         survey.silent.first().filter(|_| copy.is_availability() || !is_chosen)
     {
-        Err(format!("{node} may have newer data for its claim; bring that node back, or delete it"))
+        Err(may_be_newer(node))
     } else if copy.is_availability() && copy.volume_name() != copy.name {
         // Its agent asks for its owner by that name.
         Err("its name cannot be a PV's; clone it under one of lower-case letters, digits and -"
@@ -96,7 +98,11 @@ fn current<'a>(
     Some(Step { copy, claim })
 }
 
-fn look_further(survey: &Survey) -> String {
+pub(super) fn may_be_newer(node: &str) -> String {
+    format!("{node} may have newer data for its claim; bring that node back, or delete it")
+}
+
+pub(super) fn look_further(survey: &Survey) -> String {
     match survey.silent.first() {
         Some((node, why)) => format!("{node} could not be asked: {why}"),
         None => "see `kubectl holdfast volumes`".to_owned(),

@@ -27,6 +27,12 @@ pub async fn read(client: &Client) -> Result<BTreeMap<String, String>> {
     Ok(stored.data.unwrap_or_default())
 }
 
+pub async fn clear(client: &Client, id: &str) -> Result<()> {
+    let api = Api::<ConfigMap>::default_namespaced(client.clone());
+    let stored = api.get(DEBTS_CONFIG_MAP).await?;
+    api::patch(&api, &stored, json!({"data": {id: null}})).await.map(drop)
+}
+
 pub async fn record(client: &Client, id: &str, deleted_in: Option<Uuid>) -> Result<()> {
     let api = Api::<ConfigMap>::default_namespaced(client.clone());
     let stored = api.get(DEBTS_CONFIG_MAP).await?;

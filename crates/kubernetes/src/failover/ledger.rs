@@ -180,7 +180,8 @@ impl Entry for VolumeEntry {
     }
 
     async fn swap(&self, next: Ownership) -> Result<(), Status> {
-        Ok(tenure::swap(&self.ledger.client, &self.volume, next).await?)
+        let node = self.ledger.directory.holder_of_pool(next.pool).ok().map(|holder| holder.node);
+        Ok(tenure::swap(&self.ledger.client, &self.volume, next, node.as_deref()).await?)
     }
 
     async fn authorize(&self, node: &str) -> Result<(), Status> {
@@ -197,6 +198,7 @@ impl Entry for VolumeEntry {
         Ok(liveness::observe(
             &self.ledger.client,
             &self.ledger.directory,
+            &self.ledger.nodes,
             &self.volume,
             &self.tenure,
         )

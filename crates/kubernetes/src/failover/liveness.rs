@@ -1,5 +1,7 @@
 //! Kubernetes' verdict on the node that has a volume's pool.
 
+use std::time::Duration;
+
 use holdfast_cluster::Directory;
 use holdfast_cluster::handover::Liveness;
 use holdfast_csi::topology::pool_key;
@@ -14,13 +16,31 @@ use super::tenure::{self, ABANDONED, SILENT_SINCE, Tenure};
 use crate::api;
 use crate::error::Result;
 use crate::facts::Node;
+use crate::watch::Cache;
 
-/// Whether this node has the pool: by its agent's word, or by its label while the agent is away.
+/// Whether this node has the pool: by its agent's word, or by its label while the agent is away or
+/// has been given the wrong pools.
 pub fn has_pool(directory: &Directory, name: &str, node: &Node, pool: Uuid) -> bool {
-    match directory.member(name) {
-        Ok(member) => member.pools().any(|held| held == pool),
-        Err(_) => node.labels.contains_key(&pool_key(pool)),
-    }
+    let is_labelled = node.labels.contains_key(&pool_key(pool));
+    directory.member(name).map_or(is_labelled, |member| {
+        member.pools().any(|held| held == pool) || (is_labelled && member.is_misconfigured())
+    })
+}
+
+/// Whether most nodes with agents have been silent within `span`. The fault is then more likely the
+/// control plane's or the network's. Looking back gives the last nodes to return their full time.
+fn is_outage(nodes: &[&Node], span: Duration, now: Timestamp) -> bool {
+    let start = now.checked_sub(span).unwrap_or(Timestamp::MIN);
+    let counts =
+        |node: &&&Node| node.has_agent() && !node.is_out_of_service && node.created <= Some(start);
+    let was_silent = |node: &&&Node| !node.is_ready || node.ready_since > Some(start);
+    let (silent, others): (Vec<&&Node>, Vec<_>) = nodes.iter().filter(counts).partition(was_silent);
+    silent.len() > others.len().max(1)
+}
+
+/// An operator has said so.
+fn is_given_up(homes: &[Node], tenure: &Tenure) -> bool {
+    tenure.is_abandoned || (!homes.is_empty() && homes.iter().all(|node| node.is_out_of_service))
 }
 
 /// With the time since which the owner has been silent. `homes` are the nodes that have its pool.
@@ -33,17 +53,17 @@ fn verdict(homes: &[Node], tenure: &Tenure, now: Timestamp) -> (Liveness, Option
     let since =
         unheard.and_then(|times| times.into_iter().max()).or(tenure.silent_since).unwrap_or(now);
     let silence = now.duration_since(since).try_into().unwrap_or_default();
-    let is_given_up = tenure.is_abandoned
-        || (!homes.is_empty() && homes.iter().all(|node| node.is_out_of_service));
-    let left = tenure.timeouts.lost_after().checked_sub(silence).filter(|_| !is_given_up);
+    let left =
+        tenure.timeouts.lost_after().checked_sub(silence).filter(|_| !is_given_up(homes, tenure));
     (left.map_or(Liveness::Lost, Liveness::Silent), Some(since))
 }
 
-/// Reads the Nodes afresh. It notes on the PV since when the owner has been silent, because a
-/// Node that is deleted takes its conditions along.
+/// Reads the pool's Nodes afresh, and the others from `all_nodes`. It notes on the PV since when
+/// the owner has been silent, because a Node that is deleted takes its conditions along.
 pub async fn observe(
     client: &Client,
     directory: &Directory,
+    all_nodes: &Cache<Node>,
     volume: &PersistentVolume,
     tenure: &Tenure,
 ) -> Result<Liveness> {
@@ -78,16 +98,53 @@ pub async fn observe(
         }
         tenure::annotate(client, volume, notes).await?;
     }
+    if liveness == Liveness::Lost && !is_given_up(&homes, tenure) {
+        all_nodes.filled().await;
+        let all = all_nodes.select(|_| true);
+        let all: Vec<_> = all.iter().map(|(_, node)| &**node).collect();
+        if is_outage(&all, tenure.timeouts.lost_after(), Timestamp::now()) {
+            return Ok(Liveness::Undecided);
+        }
+    }
     Ok(liveness)
 }
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
+    use holdfast_csi::topology::NODE_KEY;
     use holdfast_engine::{Ownership, VolumeId};
 
     use super::*;
+
+    #[test]
+    fn it_is_an_outage_while_most_nodes_are_silent_or_have_only_just_returned() {
+        let at = |second| Timestamp::from_second(second).ok();
+        let silent = Node {
+            labels: [(NODE_KEY.into(), "n".into())].into(),
+            created: at(0),
+            ..Node::default()
+        };
+        let ready = |second| Node { is_ready: true, ready_since: at(second), ..silent.clone() };
+        let (steady, back) = (ready(1), ready(900));
+        let new = Node { created: at(890), ..ready(900) };
+        let retired = Node { is_out_of_service: true, ..silent.clone() };
+        for (nodes, expected) in [
+            (&[&silent][..], false),
+            (&[&silent, &steady], false),
+            (&[&silent, &silent], true),
+            (&[&silent, &silent, &steady], true),
+            (&[&silent, &silent, &steady, &steady], false),
+            (&[&silent, &back, &back], true),
+            (&[&silent, &new, &new], false),
+            (&[&silent, &retired, &Node::default()], false),
+        ] {
+            assert_eq!(
+                is_outage(nodes, Duration::from_secs(300), at(1000).unwrap()),
+                expected,
+                "{nodes:?}"
+            );
+        }
+    }
 
     #[test]
     fn an_owner_is_lost_only_after_lost_after_or_on_an_operators_word() {

@@ -19,6 +19,8 @@ pub const PARAMETERS: &str = "holdfast.csi/parameters";
 pub const CHANGED_PARAMETERS: &str = "holdfast.csi/changed-parameters";
 /// Without it, the volume is in the pool that made it.
 pub const OWNER: &str = "holdfast.csi/owner";
+/// The node that had the owner's pool when that was last seen. It is only for people.
+pub const LAST_NODE: &str = "holdfast.csi/last-node";
 pub const SILENT_SINCE: &str = "holdfast.csi/silent-since";
 /// An operator has given up on the owner.
 pub const ABANDONED: &str = "holdfast.csi/abandoned";
@@ -77,8 +79,14 @@ pub fn refusals(volume: &PersistentVolume) -> BTreeMap<String, Timestamp> {
 }
 
 /// Fails if the PV has changed since it was read.
-pub async fn swap(client: &Client, volume: &PersistentVolume, next: Ownership) -> Result<()> {
+pub async fn swap(
+    client: &Client,
+    volume: &PersistentVolume,
+    next: Ownership,
+    node: Option<&str>,
+) -> Result<()> {
     let mut notes = json!({OWNER: next.to_string()});
+    node.inspect(|node| notes[LAST_NODE] = json!(node));
     // What was known of the old owner says nothing of the new one.
     if next.since == next.epoch {
         [SILENT_SINCE, ABANDONED, REFUSED_BY].into_iter().for_each(|key| notes[key] = json!(null));

@@ -1,11 +1,13 @@
 //! CSIStorageCapacity: the room on a node, for each class that the scheduler places.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use holdfast_cluster::Member;
 use holdfast_csi::DRIVER_NAME;
 use holdfast_csi::topology::pool_key;
+use holdfast_engine::parameters::Parameters;
 use k8s_openapi::api::storage::v1::CSIStorageCapacity;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::api::{DeleteParams, Patch};
@@ -17,11 +19,17 @@ use uuid::Uuid;
 use super::queue::Next;
 use super::{AGENT_MAY_BE_AWAY_FOR, Loops};
 use crate::error::Result;
+use crate::facts::Class;
 use crate::memory::{Memory, Stopwatches};
 use crate::names::CONTROLLER;
 use crate::{api, quantity};
 
 const NODE_ANNOTATION: &str = "holdfast.csi/node";
+/// In place of a node's name, for the offers that stand for a node that an autoscaler might add.
+/// No node can have this name.
+pub const NEW_NODE: &str = "(new node)";
+/// Cluster-autoscaler gives it to the nodes that it only simulates.
+const TEMPLATE_LABEL: &str = "cluster-autoscaler.kubernetes.io/template-node";
 const LOOK_EVERY: Duration = Duration::from_secs(60);
 /// Longer than the scheduler's longest pause between attempts.
 const CEILING_LASTS: Duration = Duration::from_secs(20);
@@ -70,14 +78,20 @@ impl Offer {
 
 struct Wanted {
     class: String,
-    pool: Uuid,
+    /// `None` for a new node.
+    pool: Option<Uuid>,
     offer: Offer,
 }
 
 impl Wanted {
     /// The class and the selector of an object cannot change, so they decide its name.
     fn name(&self) -> String {
-        let digest = Sha256::digest(format!("{}/{}/{}", self.offer.node, self.class, self.pool));
+        let digest = Sha256::digest(format!(
+            "{}/{}/{}",
+            self.offer.node,
+            self.class,
+            self.pool.unwrap_or_default()
+        ));
         format!("holdfast-{:032x}", digest.first_chunk().copied().map_or(0, u128::from_be_bytes))
     }
 
@@ -95,7 +109,7 @@ impl Wanted {
                 "ownerReferences": [owner],
             },
             "storageClassName": self.class,
-            "nodeTopology": {"matchLabels": {pool_key(self.pool): "true"}},
+            "nodeTopology": {"matchLabels": {self.pool.map_or(TEMPLATE_LABEL.to_owned(), pool_key): "true"}},
             "capacity": self.offer.available_bytes.to_string(),
             "maximumVolumeSize": self.offer.largest_bytes.to_string(),
         })
@@ -121,9 +135,24 @@ impl Loops<'_> {
         let mut present: BTreeMap<_, _> =
             self.caches.offers.select(|offer| offer.node == node).into_iter().collect();
         let api = Api::<CSIStorageCapacity>::default_namespaced(self.client.clone());
-        let mut next = Next::Done;
+        let (mut next, has_offers) = (Next::Done, !present.is_empty());
+        let mut write = async |wanted: Wanted, may_drift: bool| {
+            let is_good =
+                |now: &Offer| *now == wanted.offer || may_drift && now.is_near(&wanted.offer);
+            let namespaced = format!("{}/{}", self.client.default_namespace(), wanted.name());
+            if !present.remove(&namespaced).is_some_and(|now| is_good(&now)) {
+                let object = Patch::Apply(wanted.object(&self.owner().await?));
+                api.patch(&wanted.name(), &api::as_controller().force(), &object).await?;
+            }
+            Result::Ok(())
+        };
         match self.agent(node) {
-            Err((_, Some(patience))) if !present.is_empty() => return Ok(Next::After(patience)),
+            _ if node == NEW_NODE => {
+                for wanted in self.offers_for_a_new_node() {
+                    write(wanted, false).await?;
+                }
+            }
+            Err((_, Some(patience))) if has_offers => return Ok(Next::After(patience)),
             Err(_) => {}
             Ok(member) => {
                 let (all, look_again) = match self.offers(&member).await {
@@ -136,15 +165,7 @@ impl Loops<'_> {
                 let changes = member.state.changes;
                 let may_drift = self.capacity.published_at.get(&member.node) == Some(changes);
                 for wanted in all {
-                    let is_good = |now: &Offer| {
-                        *now == wanted.offer || may_drift && now.is_near(&wanted.offer)
-                    };
-                    let namespaced =
-                        format!("{}/{}", self.client.default_namespace(), wanted.name());
-                    if !present.remove(&namespaced).is_some_and(|now| is_good(&now)) {
-                        let object = Patch::Apply(wanted.object(&self.owner().await?));
-                        api.patch(&wanted.name(), &api::as_controller().force(), &object).await?;
-                    }
+                    write(wanted, may_drift).await?;
                 }
                 // The end of a ceiling is no drift.
                 let span = if look_again < LOOK_EVERY {
@@ -160,6 +181,43 @@ impl Loops<'_> {
             api.delete_opt(name, &DeleteParams::default()).await?;
         }
         Ok(next)
+    }
+
+    /// A new node is taken to be like the one with the largest pool. With no such node in sight, the
+    /// last figure stands, so that a group can grow again from zero.
+    fn offers_for_a_new_node(&self) -> Vec<Wanted> {
+        let members = self.directory.members();
+        let offer_for = |(class, facts): (String, Arc<Class>)| {
+            let pool_name = Parameters::parse(&facts.parameters).ok()?.pool_name();
+            let pools = members.iter().flat_map(|member| &member.state.pools);
+            let alike = pools.filter(|pool| pool.name == pool_name && !pool.uuid.is_empty());
+            let largest =
+                alike.map(|pool| pool.size_bytes.saturating_sub(pool.reserve_bytes)).max();
+            let offer = |bytes| Offer {
+                node: NEW_NODE.to_owned(),
+                available_bytes: bytes,
+                largest_bytes: bytes,
+            };
+            let wanted = Wanted { class, pool: None, offer: offer(0) };
+            let last = self.caches.offers.get(&format!(
+                "{}/{}",
+                self.client.default_namespace(),
+                wanted.name()
+            ));
+            let bytes = self
+                .controller
+                .settings
+                .new_node_bytes
+                .or(largest)
+                .or(last.map(|last| last.largest_bytes))?;
+            Some(Wanted { offer: offer(bytes), ..wanted })
+        };
+        self.caches
+            .classes
+            .select(|class| class.waits_for_a_pod)
+            .into_iter()
+            .filter_map(offer_for)
+            .collect()
     }
 
     /// With the time until they change by themselves.
@@ -186,7 +244,7 @@ impl Loops<'_> {
                 available_bytes: room.available_bytes,
                 largest_bytes,
             };
-            all.push(Wanted { class: name, pool, offer });
+            all.push(Wanted { class: name, pool: Some(pool), offer });
         }
         Ok((all, look_again))
     }

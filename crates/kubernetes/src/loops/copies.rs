@@ -21,12 +21,25 @@ impl Loops<'_> {
             return Ok(());
         }
         let Some(object) = self.volume_api().get_opt(name).await? else { return Ok(()) };
-        let tenure = Volume::of(&object).and_then(|volume| volume.tenure);
+        let (tenure, claim) =
+            Volume::of(&object).map(|volume| (volume.tenure, volume.claim)).unwrap_or_default();
         let Some(Tenure { id, ownership, timeouts, .. }) = tenure.filter(|now| now.id == cached.id)
         else {
             return Ok(());
         };
-        let swap = async |next| Ok(tenure::swap(self.client, &object, next).await?);
+        // The PV was read after the copy was, and its epoch never falls but by a restore.
+        if copy.is_ahead_of(ownership.epoch) {
+            let message = handover::out_of_date(&member.node);
+            match self.read_claim(&claim.unwrap_or_default()).await? {
+                Some(claim) => self.events.warning(&claim, "VolumeOwnerOutOfDate", message),
+                None => self.events.warning(&object, "VolumeOwnerOutOfDate", message),
+            }
+            return Ok(());
+        }
+        let swap = async |next| {
+            handover::refuse_if_out_of_date(self.directory, id, ownership).await?;
+            Ok(tenure::swap(self.client, &object, next, None).await?)
+        };
         let stalled_after = self.controller.settings.orphan_grace_period;
         Ok(handover::settle_copy(member, copy, (id, ownership, &timeouts), stalled_after, swap)
             .await?)

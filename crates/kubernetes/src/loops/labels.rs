@@ -1,4 +1,5 @@
-//! The pool labels of a Node, by which the scheduler finds a volume. Kubelet only ever adds them.
+//! The labels of a Node by which the scheduler finds a volume, and avoids a node with no agent.
+//! Kubelet only ever adds a pool's label.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -15,6 +16,7 @@ use super::queue::Next;
 use crate::api;
 use crate::error::Result;
 use crate::events;
+use crate::names::NO_AGENT;
 
 const LOOK_AGAIN_AFTER: Duration = Duration::from_secs(10);
 
@@ -55,8 +57,22 @@ impl Loops<'_> {
                 _ => {}
             }
         }
+        // A node that is still starting must not look unfit, or an autoscaler would add another.
+        let lacks_agent = match self.agent(name) {
+            Err((Unroutable::NoAgent(_), patience)) if node.is_ready => {
+                patience.inspect(|_| next = Next::After(LOOK_AGAIN_AFTER));
+                patience.is_none().then_some(true)
+            }
+            Err((Unroutable::NoAgent(_), _)) => None,
+            _ => Some(false),
+        };
+        if let Some(lacks_agent) =
+            lacks_agent.filter(|lacks| *lacks != node.labels.contains_key(NO_AGENT))
+        {
+            changes.insert(NO_AGENT.to_owned(), lacks_agent.then_some("true"));
+        }
         if !changes.is_empty() {
-            tracing::info!(node = name, ?changes, "correcting pool labels");
+            tracing::info!(node = name, ?changes, "correcting labels");
             let patch = Patch::Merge(json!({"metadata": {"labels": changes}}));
             Api::<Node>::all(self.client.clone())
                 .patch_metadata(name, &api::as_controller(), &patch)

@@ -7,15 +7,17 @@ use std::time::Duration;
 
 use holdfast_cluster::handover::Liveness;
 use holdfast_csi::topology::{pool_key, pool_of_key};
-use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod};
+use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim, Pod};
 use kube::api::{DeleteParams, ListParams};
 use kube::{Api, ResourceExt};
+use uuid::Uuid;
 
 use super::Loops;
 use super::queue::Next;
 use crate::api;
 use crate::error::Result;
 use crate::facts::{Node, Volume, claims_of};
+use crate::failover::tenure::Tenure;
 use crate::failover::{can_be_replaced, liveness};
 
 const LOOK_EVERY: Duration = Duration::from_secs(60);
@@ -55,7 +57,7 @@ impl Loops<'_> {
         let Some(Volume { tenure: Some(tenure), phase, claim, .. }) = Volume::of(&object) else {
             return Ok(Next::Done);
         };
-        let liveness = liveness::observe(self.client, self.directory, &object, &tenure).await?;
+        let liveness = self.liveness(&object, &tenure).await?;
         let claim = match claim.filter(|_| phase == "Bound" && liveness != Liveness::Live) {
             Some(key) => self.read_claim(&key).await?,
             None => None,
@@ -72,6 +74,13 @@ impl Loops<'_> {
                     left.saturating_add(Duration::from_millis(50)).min(LOOK_EVERY),
                 ));
             }
+            (Liveness::Undecided, _) => {
+                let message = "the volume's node is silent, but so are or were most nodes, so it is not given \
+                    up on; check the control plane and the network. If the node is really off, taint it with \
+                    node.kubernetes.io/out-of-service";
+                claim.inspect(|claim| self.events.warning(claim, "VolumeNodeSilent", message));
+                return Ok(Next::After(tenure.timeouts.lost_after().min(LOOK_EVERY)));
+            }
             (Liveness::Lost, None) => self.queues.reclaim.add(name),
             (Liveness::Lost, Some(claim)) if tenure.is_movable => {
                 self.free_pods(claim, &pool_key(tenure.ownership.pool)).await?
@@ -81,14 +90,33 @@ impl Loops<'_> {
             }
             (Liveness::Lost, Some(claim)) => {
                 let (pool, name) = (tenure.ownership.pool, claim.name_any());
+                let first = self.pool_failure(pool).unwrap_or_else(|| {
+                    format!("the node that has the pool {pool} is lost; bring it back, or attach its disks to another")
+                });
                 let message = format!(
-                    "the node that has the pool {pool} is lost; the volume waits until its disks return, under any \
-                     node name. To give up its data, run `kubectl holdfast abandon {name}`"
+                    "{first}. The volume waits until its disks return, under any node name. Only to give up its \
+                     data, run `kubectl holdfast abandon {name}`"
                 );
                 self.events.warning(claim, "VolumeNodeLost", message);
             }
         }
         Ok(Next::After(LOOK_EVERY))
+    }
+
+    pub(super) async fn liveness(
+        &self,
+        object: &PersistentVolume,
+        tenure: &Tenure,
+    ) -> Result<Liveness> {
+        liveness::observe(self.client, self.directory, &self.caches.nodes, object, tenure).await
+    }
+
+    /// What the agent says, if the pool's node is there and cannot read one of its pools.
+    fn pool_failure(&self, pool: Uuid) -> Option<String> {
+        let (node, _) =
+            self.caches.nodes.select(|node| node.labels.contains_key(&pool_key(pool))).pop()?;
+        let member = self.directory.member(&node).ok()?;
+        member.pool_failures().next().map(|why| format!("on {node}, {why}"))
     }
 
     async fn users_of(&self, claim: &PersistentVolumeClaim) -> Result<(Api<Pod>, Vec<Pod>)> {
@@ -168,8 +196,8 @@ impl Loops<'_> {
                 .filter(|tenure| tenure.is_movable);
             let Some(tenure) = tenure else { return Ok(false) };
             if matches!(
-                liveness::observe(self.client, self.directory, &object, &tenure).await?,
-                Liveness::Silent(_)
+                self.liveness(&object, &tenure).await?,
+                Liveness::Silent(_) | Liveness::Undecided
             ) {
                 return Ok(false);
             }

@@ -8,7 +8,10 @@ mod expand;
 mod labels;
 mod lost;
 mod modify;
+mod namespace;
+mod notes;
 mod orphans;
+mod protection;
 mod provision;
 mod queue;
 mod reclaim;
@@ -69,6 +72,8 @@ struct Queues {
     modify: Queue,
     capacity: Queue,
     labels: Queue,
+    protection: Queue,
+    namespace: Queue,
     orphans: Queue,
     /// Its one key stands for all nodes.
     owners: Queue,
@@ -140,6 +145,8 @@ impl Loops<'_> {
             modify,
             capacity,
             labels,
+            protection,
+            namespace,
             orphans,
             owners,
             lost,
@@ -147,7 +154,13 @@ impl Loops<'_> {
             kept_claims,
             kept_snapshots,
         } = &self.queues;
+        capacity.add(capacity::NEW_NODE);
+        if self.controller.settings.labels_namespace {
+            namespace.add(self.client.default_namespace());
+        }
         select_all([
+            protection.run("protect", async |node| self.protect(node).await).boxed_local(),
+            namespace.run("namespace", async |name| self.label_namespace(name).await).boxed_local(),
             provision.run("provision", async |claim| self.provision(claim).await).boxed_local(),
             explain.run("explain", async |claim| self.explain_wait(claim).await).boxed_local(),
             reclaim.run("reclaim", async |volume| self.reclaim(volume).await).boxed_local(),

@@ -14,15 +14,16 @@ use holdfast_engine::VolumeId;
 use holdfast_engine::state_name::INCOMING;
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use kube::ResourceExt;
+use tokio::sync::OnceCell;
 
 use super::Loops;
 use super::queue::Next;
 use crate::error::Result;
-use crate::events;
 use crate::facts::{Volume, named};
 use crate::failover::debts;
 use crate::names::SELECTED_NODE;
 use crate::order::volume_name;
+use crate::{api, events};
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 const SHORTEST_PAUSE: Duration = Duration::from_secs(2);
@@ -46,30 +47,35 @@ impl Loops<'_> {
         let objects = self.caches.volumes.select(|object| ids.contains(&object.handle));
         let objects: HashMap<_, _> =
             objects.iter().map(|(name, object)| (&object.handle, (name, object))).collect();
-        let debts = if ids.iter().all(|id| objects.contains_key(id)) {
-            Default::default()
-        } else {
-            debts::read(self.client).await?
-        };
+        let debts = debts::read(self.client).await?;
+        let fresh_handles = OnceCell::new();
         // A volume in the pool that carried out the delete has been brought back on purpose.
         let is_owed = |debt: &String| member.pools().all(|pool| !debt.ends_with(&pool.to_string()));
         let (mut kept, mut outcome) = (Vec::new(), Ok(()));
         for volume in &volumes {
             // Volumes that were made by hand are their maker's business.
             let is_overdue = volume.age_seconds > grace.as_secs() && !volume.claim_name.is_empty();
-            outcome = outcome.and(match objects.get(&volume.id) {
+            let swept = match objects.get(&volume.id) {
                 Some(_) if volume.provisional => {
                     member.confirm(&volume.id).await.map_err(Into::into)
                 }
                 Some((name, object)) => {
-                    match object.tenure.as_ref().filter(|tenure| tenure.is_movable) {
+                    let settled = match object.tenure.as_ref().filter(|tenure| tenure.is_movable) {
                         Some(tenure) => self.settle_copy(&member, volume, name, tenure).await,
                         None => Ok(()),
-                    }
+                    };
+                    let has_debt = debts.contains_key(&volume.id);
+                    settled
+                        .and(self.reconcile_notes(&member, volume, (name, object), has_debt).await)
                 }
                 None if debts.get(&volume.id).is_some_and(is_owed)
                     || (volume.state == INCOMING && volume.idle_seconds > grace.as_secs()) =>
                 {
+                    // The cache may not have a PV that was just adopted or restored.
+                    let handles = fresh_handles.get_or_try_init(|| self.read_handles()).await?;
+                    if handles.contains(&volume.id) {
+                        continue;
+                    }
                     let message = format!(
                         "the copy of {} goes into quarantine, since the volume was deleted",
                         volume.id
@@ -84,11 +90,17 @@ impl Loops<'_> {
                     kept.extend(is_overdue.then_some(volume));
                     Ok(())
                 }
-            });
+            };
+            outcome = outcome.and(swept);
         }
         self.note_kept(node, kept);
         outcome = outcome.and(self.delete_abandoned_snapshots(&member).await);
         outcome.map(|()| Next::After(grace.clamp(SHORTEST_PAUSE, LONGEST_PAUSE)))
+    }
+
+    async fn read_handles(&self) -> Result<HashSet<String>> {
+        let handle = |object| Some(Volume::of(&object)?.handle);
+        Ok(api::list(&self.volume_api(), Default::default(), handle).await?.into_iter().collect())
     }
 
     async fn delete_abandoned_snapshots(&self, member: &Member) -> Result<()> {

@@ -13,8 +13,8 @@ use super::queue::Next;
 use crate::api;
 use crate::error::Result;
 use crate::facts::Volume;
+use crate::failover::debts;
 use crate::failover::tenure::Tenure;
-use crate::failover::{debts, liveness};
 use crate::names::FINALIZER;
 
 #[derive(Debug, PartialEq)]
@@ -93,20 +93,27 @@ impl Loops<'_> {
         let tenure = Tenure::of(object).ok_or_else(|| {
             Status::failed_precondition("the PV's annotations cannot be read; correct them")
         })?;
-        let is_lost = tenure.silent_since.is_some()
-            && liveness::observe(self.client, self.directory, object, &tenure).await?
-                == Liveness::Lost;
-        // A node that was away at a change of owner has a copy too.
-        if is_lost || tenure.ownership.epoch > 1 {
-            debts::record(self.client, handle, Some(tenure.ownership.pool).filter(|_| !is_lost))
-                .await?;
-        }
-        if is_lost {
+        if tenure.silent_since.is_some() && self.liveness(object, &tenure).await? == Liveness::Lost
+        {
+            debts::record(self.client, handle, None).await?;
             let message = "its node is lost, so deleting its storage is skipped; if that returns, it goes into quarantine";
             self.events.warning(object, "VolumeAbandoned", message);
             return Ok(());
         }
-        self.directory.holder_of_pool(tenure.ownership.pool)?.delete(handle).await
+        let holder = self.directory.holder_of_pool(tenure.ownership.pool)?;
+        // So that `undelete` finds it by its last claim. The delete does not depend on that.
+        let claim =
+            Volume::of(object).filter(|volume| volume.is_rebound).and_then(|volume| volume.claim);
+        if let Some((namespace, claim)) = claim.as_ref().and_then(|key| key.split_once('/')) {
+            let _gone_already = holder.assign(handle, namespace, claim).await;
+        }
+        holder.delete(handle).await?;
+        // A node that was away at a change of owner has a copy too. This comes after the delete,
+        // since an operator may keep a volume whose delete fails.
+        if tenure.ownership.epoch > 1 {
+            debts::record(self.client, handle, Some(tenure.ownership.pool)).await?;
+        }
+        Ok(())
     }
 }
 
@@ -124,6 +131,8 @@ mod tests {
                 let volume = Volume {
                     handle: String::new(),
                     claim: None,
+                    is_rebound: false,
+                    last_node: None,
                     tenure: None,
                     phase: phase.into(),
                     is_ours_to_delete,

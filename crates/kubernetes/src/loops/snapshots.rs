@@ -179,7 +179,13 @@ impl Loops<'_> {
     }
 
     async fn remove_snapshot(&self, content: &VolumeSnapshotContent) -> Result<()> {
-        let id = content.status.snapshot_handle.as_deref().and_then(VolumeId::parse);
+        // A content that names an existing snapshot may be deleted before it has a status.
+        let handle = content.status.snapshot_handle.as_ref().or(content
+            .spec
+            .source
+            .snapshot_handle
+            .as_ref());
+        let id = handle.and_then(|handle| VolumeId::parse(handle));
         if let Some(id) = id.filter(|_| content.spec.deletion_policy == "Delete") {
             let failed = |error: &Error| self.events.warning(content, "SnapshotDeleteError", error);
             self.destroy_snapshot(content, id).await.inspect_err(failed)?;

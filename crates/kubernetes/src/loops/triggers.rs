@@ -9,7 +9,7 @@ use holdfast_csi::topology::pool_key;
 use kube::runtime::watcher::Config;
 use kube::{Api, Client, ResourceExt};
 
-use super::capacity::Offer;
+use super::capacity::{NEW_NODE, Offer};
 use super::snapshots::Task;
 use super::{Caches, Forever, Loops, reclaim};
 use crate::facts::{Attributes, Claim, Class, Node, Volume, WaitingPod};
@@ -18,6 +18,9 @@ use crate::sources::KEEPS_SNAPSHOT;
 
 /// Time for the scheduler to place a Pod, before its wait needs explaining.
 const EXPLAIN_AFTER: Duration = Duration::from_secs(2);
+
+/// Time for other PVs to be rebound too, since a sweep looks at all of a node's volumes.
+const SWEEP_AFTER: Duration = Duration::from_secs(2);
 
 impl Loops<'_> {
     pub(super) fn triggers(&self, client: &Client) -> Vec<Forever<'_>> {
@@ -38,6 +41,12 @@ impl Loops<'_> {
             if reclaim::step(volume).is_some() {
                 self.queues.reclaim.add(name);
             }
+            if volume.is_rebound
+                && let Some(tenure) = &volume.tenure
+                && let Ok(holder) = self.directory.holder_of_pool(tenure.ownership.pool)
+            {
+                self.queues.orphans.add_after(&holder.node, SWEEP_AFTER);
+            }
             self.note_pv(name);
             self.wake_owners();
             if let Some((key, claim)) =
@@ -48,6 +57,7 @@ impl Loops<'_> {
         };
         let on_class = |_: &str, _: &Class| {
             self.wake_claims(|claim| claim.unbound().is_some());
+            self.queues.capacity.add(NEW_NODE);
             self.directory.nodes().iter().for_each(|(node, _)| self.queues.capacity.add(node));
         };
         let on_attributes = |_: &str, _: &Attributes| self.wake_claims(|_| true);
@@ -55,6 +65,7 @@ impl Loops<'_> {
             self.silent.clear();
             self.wake_owners();
             self.queues.labels.add(name);
+            self.queues.protection.add(name);
             self.queues.capacity.add(name);
         };
         let on_pod = |_: &str, pod: &WaitingPod| {
@@ -136,7 +147,9 @@ impl Loops<'_> {
         loop {
             for node in changed {
                 self.queues.capacity.add(&node);
+                self.queues.protection.add(&node);
                 let Ok(member) = self.directory.member(&node) else {
+                    self.queues.labels.add(&node);
                     known_pools.remove(&node);
                     continue;
                 };
@@ -144,6 +157,7 @@ impl Loops<'_> {
                     member.state.pools.iter().map(|pool| pool.uuid.clone()).collect();
                 if known_pools.insert(node.clone(), pools.clone()) != Some(pools) {
                     self.wake_owners();
+                    self.queues.capacity.add(NEW_NODE);
                     self.queues.orphans.add(&node);
                     self.queues.labels.add(&node);
                     for label in member.pools().map(pool_key) {

@@ -1,6 +1,9 @@
 //! One claim, and what it waits for.
 
+use holdfast_cluster::report::{NodeReport, VolumeRow, join};
 use holdfast_csi::DRIVER_NAME;
+use holdfast_engine::parameters::Parameters;
+use holdfast_engine::text::size::rough;
 use k8s_openapi::api::core::v1::{Event, PersistentVolume, PersistentVolumeClaim, Pod};
 use k8s_openapi::api::storage::v1::StorageClass;
 use kube::api::ListParams;
@@ -12,7 +15,8 @@ use crate::error::{Error, Result};
 use crate::facts::{Attributes, claims_of, named};
 use crate::names::{SELECTED_NODE, is_name};
 use crate::{api, quantity};
-use holdfast_cluster::report::{VolumeRow, join};
+
+const MOST_PODS_EXPLAINED: usize = 3;
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -59,14 +63,19 @@ impl Overview {
                 .as_ref()
                 .map(row_of)
             {
-                Some(Some(row)) => volume = join(vec![row], &report).into_iter().next(),
+                Some(Some(row)) => {
+                    volume = join(vec![row], &report).into_iter().next();
+                    reasons
+                        .extend(volume.iter().flat_map(|volume| why_out_of_reach(volume, &report)));
+                    reasons.extend(self.why_not_mounted(&claim).await?);
+                }
                 Some(None) => reasons.push(format!("its PV {name} is not Holdfast's")),
                 None => {
                     reasons.push(format!("its PV {name} does not exist; write one for its volume"))
                 }
             }
         } else {
-            reasons.extend(self.why_pending(&claim).await?);
+            reasons.extend(self.why_pending(&claim, &report).await?);
         }
         reasons.extend(
             status.conditions.into_iter().flatten().filter_map(|condition| {
@@ -88,7 +97,57 @@ impl Overview {
         })
     }
 
-    async fn why_pending(&self, claim: &PersistentVolumeClaim) -> Result<Vec<String>> {
+    /// What keeps each Pod that waits for a bound claim from starting.
+    async fn why_not_mounted(&self, claim: &PersistentVolumeClaim) -> Result<Vec<String>> {
+        let namespace = claim.namespace().unwrap_or_default();
+        let waits = |pod: Pod| {
+            let is_pending =
+                pod.status.as_ref().and_then(|status| status.phase.as_deref()) == Some("Pending");
+            (is_pending && claims_of(&pod).any(|name| name == claim.name_any())).then_some(pod)
+        };
+        let pods =
+            api::list(&Api::namespaced(self.0.clone(), &namespace), ListParams::default(), waits)
+                .await?;
+        let mut reasons = Vec::new();
+        for pod in pods.iter().take(MOST_PODS_EXPLAINED) {
+            if pod.spec.as_ref().is_none_or(|spec| named(&spec.node_name).is_none()) {
+                reasons.push(why_unplaced(pod));
+                continue;
+            }
+            let is_failure = |event: &Event| {
+                matches!(event.reason.as_deref(), Some("FailedMount" | "FailedMapVolume"))
+            };
+            let failure = self.latest_event(pod, is_failure).await?;
+            reasons.extend(
+                failure.map(|why| format!("the Pod {} cannot mount: {why}", pod.name_any())),
+            );
+        }
+        Ok(reasons)
+    }
+
+    async fn latest_event(
+        &self,
+        subject: &impl ResourceExt,
+        is_wanted: impl Fn(&Event) -> bool,
+    ) -> Result<Option<String>> {
+        let about_it = format!("involvedObject.uid={}", subject.uid().unwrap_or_default());
+        let events =
+            Api::<Event>::namespaced(self.0.clone(), &subject.namespace().unwrap_or_default());
+        let events = api::list(&events, ListParams::default().fields(&about_it), |event| {
+            Some(event).filter(&is_wanted)
+        })
+        .await?;
+        Ok(events
+            .into_iter()
+            .max_by_key(|event| event.last_timestamp.clone())
+            .and_then(|event| event.message))
+    }
+
+    async fn why_pending(
+        &self,
+        claim: &PersistentVolumeClaim,
+        report: &[NodeReport],
+    ) -> Result<Vec<String>> {
         let Some(name) = claim.spec.as_ref().and_then(|spec| named(&spec.storage_class_name))
         else {
             return Ok(vec![
@@ -108,12 +167,12 @@ impl Overview {
             )]);
         }
         let namespace = claim.namespace().unwrap_or_default();
-        let about_it =
-            format!("involvedObject.uid={},source={DRIVER_NAME}", claim.uid().unwrap_or_default());
-        let events = Api::<Event>::namespaced(self.0.clone(), &namespace);
-        let events = api::list(&events, ListParams::default().fields(&about_it), Some).await?;
-        let latest = events.into_iter().max_by_key(|event| event.last_timestamp.clone());
-        let mut reasons = Vec::from_iter(latest.and_then(|event| event.message));
+        let is_ours = |event: &Event| {
+            event.source.as_ref().and_then(|source| source.component.as_deref())
+                == Some(DRIVER_NAME)
+        };
+        let mut reasons = Vec::from_iter(self.latest_event(claim, is_ours).await?);
+        reasons.extend(why_no_room(claim, &class, report));
         if let Some(node) = claim.annotations().get(SELECTED_NODE) {
             reasons.push(format!("its volume is to be made on {node}"));
         } else if class.volume_binding_mode.as_deref() == Some("WaitForFirstConsumer") {
@@ -134,6 +193,41 @@ impl Overview {
         }
         Ok(reasons)
     }
+}
+
+/// What the agent of the volume's last node says, if that cannot show the volume.
+fn why_out_of_reach(volume: &VolumeRow, report: &[NodeReport]) -> Vec<String> {
+    let Some(node) = report.iter().find(|node| Some(&node.name) == volume.last_node.as_ref())
+    else {
+        return Vec::new();
+    };
+    // An unconfigured pool comes last there, and explains the others.
+    let failed =
+        node.pools.iter().rev().filter(|pool| pool.uuid.is_empty()).map(|pool| &pool.problem);
+    node.problem.iter().chain(failed).map(|why| format!("on {}, {why}", node.name)).collect()
+}
+
+fn why_no_room(
+    claim: &PersistentVolumeClaim,
+    class: &StorageClass,
+    report: &[NodeReport],
+) -> Option<String> {
+    let (wanted, parameters) = (
+        quantity::requested(claim).ok()?,
+        Parameters::parse(class.parameters.iter().flatten()).ok()?,
+    );
+    let name = parameters.pool_name();
+    let pools =
+        report.iter().flat_map(|node| node.pools.iter().map(move |pool| (&node.name, pool)));
+    let (node, pool) =
+        pools.filter(|(_, pool)| pool.name == name).max_by_key(|(_, pool)| pool.available_bytes)?;
+    (pool.available_bytes < wanted).then(|| {
+        format!(
+            "it asks for {}, and the most room in a pool named {name} is {}, on {node}; `kubectl holdfast space` shows what takes the rest",
+            rough(wanted),
+            rough(pool.available_bytes)
+        )
+    })
 }
 
 fn why_unplaced(pod: &Pod) -> String {

@@ -1,42 +1,121 @@
 //! What a node still holds while it is drained, and giving up on a claim whose node is lost.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
-use k8s_openapi::api::core::v1::{self as core, PersistentVolume, Pod};
+use holdfast_cluster::peer::VolumeReport;
+use holdfast_cluster::report::NodeReport;
+use holdfast_csi::topology::pool_of_key;
+use holdfast_engine::state_name::{INCOMING, QUARANTINED};
+use k8s_openapi::api::core::v1::{PersistentVolume, Pod};
 use k8s_openapi::jiff::Timestamp;
 use kube::api::ListParams;
 use kube::{Api, ResourceExt};
 use serde::Serialize;
 use serde_json::json;
+use uuid::Uuid;
 
 use super::Overview;
 use crate::api;
 use crate::error::{Error, Result};
-use crate::facts::{Node, Volume, claims_of, is_running, named};
+use crate::facts::{Volume, claims_of, has_ended, is_running, named};
 use crate::failover::tenure::{self, ABANDONED};
-use holdfast_csi::topology::pool_of_key;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Prospect {
     /// A Pod on another node has asked for it, or is about to.
     Moving,
-    /// A Pod on this node still has it.
+    /// A Pod on this node still has it, or it is still mounted there.
     InUse,
     /// An availability volume that no Pod on another node wants.
     Unwanted,
     /// A durability volume.
     Stays,
+    /// A volume with no claim, or a snapshot. It is listed only before a wipe.
+    Unclaimed,
+    /// Something of which it is not known what the node holds. It is listed only before a wipe.
+    Unknown,
+    /// A deleted volume or an old copy. It is listed only before a wipe, and does not prevent one.
+    Quarantined,
+}
+
+impl Prospect {
+    pub fn is_safe(self, to_wipe: bool) -> bool {
+        self == Self::Quarantined || (self == Self::Stays && !to_wipe)
+    }
 }
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Remaining {
-    /// `NAMESPACE/NAME`.
+    /// `NAMESPACE/NAME`, or empty if it has none.
     pub claim: String,
     pub prospect: Prospect,
     pub size_bytes: u64,
     pub copied_bytes: u64,
+    /// For an unknown prospect, the reason.
+    pub id: String,
+    pub snapshot: bool,
+    /// Whether waiting may change its prospect.
+    #[serde(skip)]
+    pub is_changing: bool,
+}
+
+impl Remaining {
+    fn unclaimed(id: &str, prospect: Prospect) -> Self {
+        let (claim, id) = (String::new(), id.to_owned());
+        Self {
+            claim,
+            prospect,
+            size_bytes: 0,
+            copied_bytes: 0,
+            id,
+            snapshot: false,
+            is_changing: false,
+        }
+    }
+}
+
+/// A Pod that has claims and a node, and has not ended.
+struct User {
+    claims: Vec<String>,
+    node: String,
+    is_running: bool,
+}
+
+/// What the node has beside the bound volumes that it owns. `elsewhere` are the ids of those that
+/// another node owns.
+fn others_on(
+    node: &NodeReport,
+    owned: &[Remaining],
+    elsewhere: &HashSet<String>,
+    to_wipe: bool,
+) -> Vec<Remaining> {
+    let row = |copy: &VolumeReport| {
+        let prospect = match &*copy.state {
+            _ if owned.iter().any(|volume| volume.id == copy.id) => return None,
+            _ if copy.mounted => Prospect::InUse,
+            _ if !to_wipe || copy.provisional => return None,
+            QUARANTINED => Prospect::Quarantined,
+            // A copy that is ready may be newer than the PV says, and otherwise is soon in quarantine.
+            INCOMING if elsewhere.contains(&copy.id) => return None,
+            _ => Prospect::Unclaimed,
+        };
+        Some(Remaining {
+            size_bytes: copy.size_bytes,
+            snapshot: copy.snapshot,
+            ..Remaining::unclaimed(&copy.id, prospect)
+        })
+    };
+    let mut rows: Vec<_> =
+        node.volumes.iter().chain(node.snapshots.iter().flatten()).filter_map(row).collect();
+    let unlisted = (node.problem.is_none() && node.snapshots.is_none())
+        .then_some("its snapshots cannot be listed; upgrade Holdfast");
+    let failed =
+        node.pools.iter().filter(|pool| pool.uuid.is_empty()).map(|pool| pool.problem.as_str());
+    let doubts = node.problem.as_deref().into_iter().chain(failed).chain(unlisted);
+    rows.extend(doubts.filter(|_| to_wipe).map(|why| Remaining::unclaimed(why, Prospect::Unknown)));
+    rows
 }
 
 /// A claim whose owner is not live.
@@ -46,67 +125,76 @@ pub struct Stranded {
 }
 
 impl Overview {
-    /// The volumes of claims that this node owns.
-    pub async fn remaining_on(&self, name: &str) -> Result<Vec<Remaining>> {
-        let node = Api::<core::Node>::all(self.0.clone()).get(name).await?;
-        let pools: Vec<_> = Node::of(node)
-            .iter()
-            .flat_map(|node| node.labels.keys())
-            .filter_map(|key| pool_of_key(key))
-            .collect();
+    /// The volumes of claims that this node owns, and any other that is mounted there. With
+    /// `to_wipe`, also all else that it holds.
+    pub async fn remaining_on(&self, name: &str, to_wipe: bool) -> Result<Vec<Remaining>> {
+        let node = self.require_node(Some(name)).await?.unwrap_or_default();
+        let is_cordoned = node.spec.as_ref().is_some_and(|spec| spec.unschedulable == Some(true));
+        let mut pools: Vec<_> = node.labels().keys().filter_map(|key| pool_of_key(key)).collect();
         let report = self.report().await?;
-        let copies = || report.iter().flat_map(|node| &node.volumes);
+        let absent = NodeReport {
+            problem: (!pools.is_empty()).then(|| "it has pools, and runs no agent".to_owned()),
+            snapshots: Some(Vec::new()),
+            ..NodeReport::default()
+        };
+        let here = report.iter().find(|node| node.name == name).unwrap_or(&absent);
+        pools.extend(here.pools.iter().filter_map(|pool| pool.uuid.parse::<Uuid>().ok()));
+        let mut elsewhere = HashSet::new();
         let is_here = |object: PersistentVolume| {
-            let Volume { tenure, claim, phase, handle, .. } = Volume::of(&object)?;
-            let tenure = tenure
-                .filter(|tenure| phase == "Bound" && pools.contains(&tenure.ownership.pool))?;
+            let Volume { tenure, claim, phase, handle: id, .. } = Volume::of(&object)?;
+            let tenure = tenure.filter(|_| phase == "Bound")?;
+            if !pools.contains(&tenure.ownership.pool) {
+                elsewhere.insert(id);
+                return None;
+            }
             let size_bytes = crate::quantity::storage(object.spec?.capacity.as_ref()).unwrap_or(0);
-            let copied_bytes = copies()
-                .filter(|copy| copy.id == handle)
-                .map(|copy| copy.copied_bytes)
-                .max()
-                .unwrap_or(0);
+            let copies = report.iter().flat_map(|node| &node.volumes).filter(|copy| copy.id == id);
+            let copied_bytes = copies.map(|copy| copy.copied_bytes).max().unwrap_or(0);
             let prospect = if tenure.is_movable { Prospect::Unwanted } else { Prospect::Stays };
-            Some(Remaining { claim: claim?, prospect, size_bytes, copied_bytes })
+            Some(Remaining {
+                claim: claim?,
+                size_bytes,
+                copied_bytes,
+                ..Remaining::unclaimed(&id, prospect)
+            })
         };
         let mut remaining =
             api::list(&Api::all(self.0.clone()), ListParams::default(), is_here).await?;
         let mut users: HashMap<String, Vec<_>> = HashMap::new();
-        for volume in remaining.iter_mut().filter(|volume| volume.prospect == Prospect::Unwanted) {
+        for volume in &mut remaining {
             let Some((namespace, claim)) = volume.claim.split_once('/') else { continue };
             if !users.contains_key(namespace) {
-                let summary = |pod: Pod| {
-                    Some((
-                        claims_of(&pod).collect::<Vec<_>>(),
-                        is_running(&pod),
-                        pod.metadata.deletion_timestamp.is_some(),
-                        pod.spec?.node_name?,
-                    ))
-                };
-                users.insert(
-                    namespace.to_owned(),
-                    api::list(
-                        &Api::namespaced(self.0.clone(), namespace),
-                        ListParams::default(),
-                        summary,
-                    )
-                    .await?,
-                );
+                users.insert(namespace.to_owned(), self.users_in(namespace).await?);
             }
-            let its = || {
-                users
-                    .get(namespace)
-                    .into_iter()
-                    .flatten()
-                    .filter(|(claims, ..)| claims.iter().any(|own| own == claim))
-            };
-            if its().any(|(_, is_running, _, node)| *is_running && node == name) {
-                volume.prospect = Prospect::InUse;
-            } else if its().any(|(_, is_running, is_ending, _)| *is_running || *is_ending) {
-                volume.prospect = Prospect::Moving;
+            let its = users
+                .get(namespace)
+                .into_iter()
+                .flatten()
+                .filter(|user| user.claims.iter().any(|own| own == claim));
+            let (local, remote): (Vec<_>, Vec<_>) = its.partition(|user| user.node == name);
+            let is_mounted = here.volumes.iter().any(|copy| copy.id == volume.id && copy.mounted);
+            if local.iter().any(|user| user.is_running) {
+                // Nothing ends such a Pod but a drain, which begins with a cordon.
+                (volume.prospect, volume.is_changing) = (Prospect::InUse, is_cordoned);
+            } else if volume.prospect == Prospect::Unwanted
+                && !(local.is_empty() && remote.is_empty())
+            {
+                (volume.prospect, volume.is_changing) = (Prospect::Moving, true);
+            } else if is_mounted || (here.problem.is_some() && !local.is_empty()) {
+                (volume.prospect, volume.is_changing) = (Prospect::InUse, !local.is_empty());
             }
         }
+        remaining.extend(others_on(here, &remaining, &elsewhere, to_wipe));
         Ok(remaining)
+    }
+
+    async fn users_in(&self, namespace: &str) -> Result<Vec<User>> {
+        let user = |pod: Pod| {
+            let (claims, is_running) = (claims_of(&pod).collect(), is_running(&pod));
+            let node = Some(pod).filter(|pod| !has_ended(pod))?.spec?.node_name?;
+            Some(User { claims, node, is_running })
+        };
+        api::list(&Api::namespaced(self.0.clone(), namespace), ListParams::default(), user).await
     }
 
     pub async fn stranded(&self, namespace: Option<&str>, name: &str) -> Result<Stranded> {

@@ -4,15 +4,16 @@
 
 mod claim;
 mod departure;
+mod snapshots;
 
 use std::path::PathBuf;
 use std::time::Duration;
 
 use holdfast_cluster::report::{
-    FINDINGS_PATH, NodeFinding, NodeReport, PoolRow, REPORT_PATH, VolumeRow, join,
+    FINDINGS_PATH, NodeFinding, NodeReport, PoolRow, REPORT_PATH, SpaceRow, VolumeRow, join,
 };
 use holdfast_csi::DRIVER_NAME;
-use k8s_openapi::api::core::v1::{PersistentVolume, Service};
+use k8s_openapi::api::core::v1::{Node, PersistentVolume, Service};
 use k8s_openapi::api::storage::v1::CSIDriver;
 use kube::api::ListParams;
 use kube::config::{KubeConfigOptions, Kubeconfig};
@@ -25,7 +26,7 @@ use crate::api;
 use crate::demand::name_pods;
 use crate::error::{Error, Result};
 use crate::facts::Volume;
-use crate::names::{CONTROLLER, NAMESPACE_ANNOTATION};
+use crate::names::{CONTROLLER, NAMESPACE_ANNOTATION, is_name};
 use crate::quantity;
 
 /// Longer than the controller waits for an agent.
@@ -55,31 +56,67 @@ impl Overview {
     fn with(mut config: Config) -> Result<Self> {
         // It would try for minutes to reach a controller that is not running.
         config.default_retry = false;
+        config.reset_reader_on_write = true;
         Ok(Self(config.try_into()?))
     }
 
-    pub async fn pools(&self) -> Result<Vec<PoolRow>> {
-        Ok(self.report().await?.iter().flat_map(PoolRow::all_of).collect())
+    pub async fn pools(&self, node: Option<&str>) -> Result<Vec<PoolRow>> {
+        Ok(self.report_of(node).await?.iter().flat_map(PoolRow::all_of).collect())
+    }
+
+    pub async fn space(&self, node: Option<&str>) -> Result<Vec<SpaceRow>> {
+        Ok(self.report_of(node).await?.iter().flat_map(SpaceRow::all_of).collect())
     }
 
     /// With a namespace, only the volumes of its claims.
-    pub async fn volumes(&self, namespace: Option<&str>) -> Result<Vec<VolumeRow>> {
+    pub async fn volumes(
+        &self,
+        namespace: Option<&str>,
+        node: Option<&str>,
+    ) -> Result<Vec<VolumeRow>> {
         let api = Api::<PersistentVolume>::all(self.0.clone());
         let objects = api::list(&api, ListParams::default(), |object| row_of(&object)).await?;
         let mut rows = join(objects, &self.report().await?);
+        rows.retain(|row| {
+            node.is_none() || row.node.as_deref().or(row.last_node.as_deref()) == node
+        });
+        // A node that is gone may still be the last one of some volumes.
+        if rows.is_empty() {
+            self.require_node(node).await?;
+        }
         rows.retain(|row| namespace.is_none() || row.namespace.as_deref() == namespace);
+        self.name_former_claims(&mut rows).await;
         Ok(rows)
     }
 
     /// What `holdfast doctor` finds on every node that has an agent.
-    pub async fn findings(&self) -> Result<Vec<NodeFinding>> {
+    pub async fn findings(&self, node: Option<&str>) -> Result<Vec<NodeFinding>> {
+        self.require_node(node).await?;
         let mut findings: Vec<NodeFinding> = self.ask_controller(FINDINGS_PATH).await?;
+        findings.retain(|found| node.is_none_or(|node| node == found.node));
         name_pods(&self.0, ListParams::default(), &mut findings).await;
         Ok(findings)
     }
 
     async fn report(&self) -> Result<Vec<NodeReport>> {
         self.ask_controller(REPORT_PATH).await
+    }
+
+    async fn report_of(&self, node: Option<&str>) -> Result<Vec<NodeReport>> {
+        let mut report = self.report().await?;
+        report.retain(|one| node.is_none_or(|node| node == one.name));
+        if report.is_empty() {
+            self.require_node(node).await?;
+        }
+        Ok(report)
+    }
+
+    /// A misspelt name must not pass for a node that holds nothing.
+    async fn require_node(&self, name: Option<&str>) -> Result<Option<Node>> {
+        let Some(name) = name else { return Ok(None) };
+        let found =
+            if is_name(name) { Api::all(self.0.clone()).get_opt(name).await? } else { None };
+        found.map(Some).ok_or_else(|| Error::UnknownNode(name.to_owned()))
     }
 
     /// The namespace that Holdfast is installed in.
@@ -112,10 +149,16 @@ impl Overview {
 
 /// As it stays if no agent reports the volume.
 fn row_of(object: &PersistentVolume) -> Option<VolumeRow> {
-    let (Volume { handle, phase, tenure, .. }, spec) = (Volume::of(object)?, object.spec.as_ref()?);
+    let (Volume { handle, phase, tenure, last_node, .. }, spec) =
+        (Volume::of(object)?, object.spec.as_ref()?);
     let claim = spec.claim_ref.clone().unwrap_or_default();
     Some(VolumeRow {
         id: handle,
+        last_node,
+        epoch: tenure
+            .as_ref()
+            .filter(|tenure| tenure.is_movable)
+            .map(|tenure| tenure.ownership.epoch),
         owner: tenure.map(|tenure| tenure.ownership.pool),
         namespace: claim.namespace,
         claim: claim.name,

@@ -2,6 +2,7 @@
 
 mod objects;
 mod transport;
+mod unverified;
 mod variables;
 
 use std::path::{Path, PathBuf};

@@ -16,6 +16,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpStream, UnixStream};
 use tokio_rustls::TlsConnector;
 
+use super::unverified::AnyCertificate;
 use crate::error::{Error, Result};
 
 pub type Failure = Box<dyn AnyError + Send + Sync>;
@@ -91,16 +92,43 @@ fn certificates(name: &'static str) -> Result<Option<Vec<CertificateDer<'static>
     setting(name).map(read).transpose().map_err(bad::<rustls::pki_types::pem::Error>(name))
 }
 
+/// As for Nomad's own command line, a file outranks a directory, and either replaces the system's.
+fn trusted() -> Result<Vec<CertificateDer<'static>>> {
+    if let Some(given) = certificates("NOMAD_CACERT")? {
+        return Ok(given);
+    }
+    let Some(directory) = setting("NOMAD_CAPATH") else {
+        return Ok(rustls_native_certs::load_native_certs().certs);
+    };
+    let found = rustls_native_certs::load_certs_from_paths(None, Some(directory.as_ref())).certs;
+    if found.is_empty() {
+        return Err(bad("NOMAD_CAPATH")("it must be a directory with certificates in PEM files"));
+    }
+    Ok(found)
+}
+
+/// Takes the spellings that Nomad's own command line does.
+fn skips_verification() -> Result<bool> {
+    match setting("NOMAD_SKIP_VERIFY").map(|text| text.to_ascii_lowercase()).as_deref() {
+        Some("1" | "t" | "true") => Ok(true),
+        Some("0" | "f" | "false") | None => Ok(false),
+        Some(_) => Err(bad("NOMAD_SKIP_VERIFY")("it must be true or false")),
+    }
+}
+
 fn secured(host: &str) -> Result<(Arc<ClientConfig>, ServerName<'static>)> {
-    let mut roots = RootCertStore::empty();
-    let trusted = certificates("NOMAD_CACERT")?;
-    roots.add_parsable_certificates(
-        trusted.unwrap_or_else(|| rustls_native_certs::load_native_certs().certs),
-    );
-    let builder = ClientConfig::builder_with_provider(holdfast_cluster::link::cryptography())
+    let provider = holdfast_cluster::link::cryptography();
+    let builder = ClientConfig::builder_with_provider(Arc::clone(&provider))
         .with_safe_default_protocol_versions()
-        .map_err(bad("TLS"))?
-        .with_root_certificates(roots);
+        .map_err(bad("TLS"))?;
+    let builder = if skips_verification()? {
+        let verifier = AnyCertificate(provider.signature_verification_algorithms);
+        builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier))
+    } else {
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(trusted()?);
+        builder.with_root_certificates(roots)
+    };
     let config = match certificates("NOMAD_CLIENT_CERT")? {
         Some(chain) => {
             let key = PrivateKeyDer::from_pem_file(setting("NOMAD_CLIENT_KEY").unwrap_or_default());

@@ -11,7 +11,7 @@ use crate::identity::{create, read};
 use crate::memory::{Memory, Place, Remembered};
 use crate::records::{PoolLock, RECORDS_DIRECTORY};
 use crate::sickness::{self, FRESH};
-use crate::{PoolError, PoolSpec, Result, Sickness, spare};
+use crate::{PoolError, PoolSpec, Result, Sickness, host_view, spare};
 
 fn vanished(spec: &PoolSpec, remembered: Remembered) -> PoolError {
     let Remembered { directory, uuid, .. } = remembered;
@@ -24,7 +24,8 @@ pub(crate) fn find(spec: &PoolSpec, directory: &Path, memory: &Memory) -> Result
         return Ok(Some(uuid));
     }
     let Some(remembered) = memory.recall(directory)? else { return Ok(None) };
-    // Another process may have made the pool since the first look.
+    host_view::take_up(directory, remembered.uuid)?;
+    // Another process may also have made the pool since the first look.
     read(directory)?.map(Some).ok_or_else(|| vanished(spec, remembered))
 }
 
@@ -35,6 +36,9 @@ pub(crate) fn prepare(spec: &PoolSpec, directory: &Path, memory: &Memory) -> Res
         return find(spec, directory, memory)?.map(drop).ok_or(sickness.into());
     }
     let remembered = memory.recall(directory)?;
+    if let (None, Some(remembered)) = (read(directory)?, &remembered) {
+        host_view::take_up(directory, remembered.uuid)?;
+    }
     match (read(directory)?, remembered) {
         (Some(uuid), Some(remembered))
             if remembered.uuid == uuid

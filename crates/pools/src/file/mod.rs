@@ -45,6 +45,12 @@ fn image_ids(directory: &Path, key: Option<NameKey>) -> Result<Vec<VolumeId>> {
     Ok(wanted.filter_map(|name| VolumeId::parse(name.strip_suffix(IMAGE_SUFFIX)?)).collect())
 }
 
+/// Whether the pool in this directory has any volume or snapshot.
+pub(crate) fn has_images(pool: &Path) -> Result<bool> {
+    let ids = |provisioning| image_ids(&image_directory(pool, provisioning), None);
+    Ok(!ids(Provisioning::Thick)?.is_empty() || !ids(Provisioning::Thin)?.is_empty())
+}
+
 struct VolumeFile {
     path: PathBuf,
     image: Image,

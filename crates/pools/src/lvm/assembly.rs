@@ -35,6 +35,34 @@ struct Remembered {
     taking: Vec<String>,
 }
 
+const MEMORY_FILE: &str = "group.json";
+
+/// The names of the groups that have served as pools on this node.
+pub(crate) fn remembered_groups(groups_directory: &Path) -> Result<Vec<String>> {
+    let mut names = files::list(groups_directory)?.unwrap_or_default();
+    names.retain(|name| {
+        let file = groups_directory.join(name).join(MEMORY_FILE);
+        files::kind(&file).is_ok_and(|kind| kind.is_some())
+    });
+    Ok(names)
+}
+
+/// Whether the node's disks have the group that it remembers under this name, with volumes in it.
+pub(crate) fn has_volumes(name: &str, groups_directory: &Path) -> Result<bool> {
+    let remembered: Option<Remembered> =
+        versioned::read(&groups_directory.join(name).join(MEMORY_FILE))?;
+    let (known, lock) =
+        (remembered.unwrap_or_default().groups, PoolLock::SetUp.acquire(groups_directory)?);
+    let groups = report::survey(&disks::labelled()?, &lock)?.groups;
+    // A group that was renamed is remembered under its new name once it is configured so.
+    let mut own = groups.iter().filter(|group| group.name == name && known.contains(&group.uuid));
+    Ok(own.any(|group| group.volumes.keys().any(|name| names::id_of(name).is_some())))
+}
+
+pub(crate) fn forget_group(name: &str, groups_directory: &Path) -> Result<()> {
+    Ok(files::remove_file(&groups_directory.join(name).join(MEMORY_FILE))?)
+}
+
 /// One pool's group, and its place in the node's state directory.
 pub(crate) struct Assembly<'a> {
     pub spec: &'a PoolSpec,
@@ -109,7 +137,9 @@ impl Assembly<'_> {
             return Err(sickness.into());
         }
         let known = self.current().ok().flatten();
-        known.map_or(Ok(()), |(_, layout)| disks::require_answers(&layout))
+        known.map_or(Ok(()), |(_, layout)| {
+            disks::require_answers(&layout, holdfast_host::stall::Check::is_hung)
+        })
     }
 
     /// Only the kernel knows how full it is. Thick volumes do without it.
@@ -158,14 +188,14 @@ impl Assembly<'_> {
     }
 
     fn recall(&self) -> Result<Remembered> {
-        Ok(versioned::read(&self.beside("group.json"))?.unwrap_or_default())
+        Ok(versioned::read(&self.beside(MEMORY_FILE))?.unwrap_or_default())
     }
 
     fn remember(&self, facts: &Remembered) -> Result<()> {
         if self.recall()? == *facts {
             Ok(())
         } else {
-            versioned::write(&self.beside("group.json"), facts)
+            versioned::write(&self.beside(MEMORY_FILE), facts)
         }
     }
 

@@ -182,7 +182,7 @@ pub(super) fn labelled() -> Result<Vec<BlockDevice>> {
     let outside = disks.iter().filter(|disk| !volumes.contains(&disk.name) && !is_foreign(disk));
     // A disk that cannot be read is one that is missing.
     let mut devices: Vec<_> = outside.filter_map(|disk| disk::device(&disk.name).ok()).collect();
-    for path in hung(devices.iter().map(BlockDevice::path)) {
+    for path in hung(devices.iter().map(BlockDevice::path), Check::is_hung) {
         tracing::warn!(disk = path.to_str(), "a disk that does not answer is passed over");
         devices.retain(|device| device.path() != path);
     }
@@ -191,14 +191,14 @@ pub(super) fn labelled() -> Result<Vec<BlockDevice>> {
 }
 
 /// All checks start before any is waited for, so several hung disks cost no more than one.
-fn hung(disks: impl Iterator<Item = PathBuf>) -> Vec<PathBuf> {
+fn hung(disks: impl Iterator<Item = PathBuf>, is_hung: fn(&Check) -> bool) -> Vec<PathBuf> {
     let checks: Vec<_> = disks.map(|path| (Check::of_disk(&path, RECENT), path)).collect();
-    checks.into_iter().filter(|(check, _)| check.is_hung()).map(|(_, path)| path).collect()
+    checks.into_iter().filter(|(check, _)| is_hung(check)).map(|(_, path)| path).collect()
 }
 
 /// Fails if one of the group's disks hangs, since every LVM command reads all of them.
-pub(super) fn require_answers(layout: &Layout) -> Result<()> {
+pub(super) fn require_answers(layout: &Layout, is_hung: fn(&Check) -> bool) -> Result<()> {
     let names = layout.disks.iter().filter_map(|disk| disk.device.as_ref());
-    let hung = hung(names.map(|name| Path::new("/dev").join(name))).pop();
+    let hung = hung(names.map(|name| Path::new("/dev").join(name)), is_hung).pop();
     hung.map_or(Ok(()), |disk| Err(Sickness::Hung(disk).into()))
 }

@@ -56,7 +56,7 @@ impl PoolError {
 impl LvmPool {
     pub fn open(assembly: &assembly::Assembly, records: Records) -> Result<Self> {
         let (uuid, layout) = assembly.current()?.ok_or_else(|| assembly.last_failure())?;
-        disks::require_answers(&layout)?;
+        disks::require_answers(&layout, holdfast_host::stall::Check::is_known_to_hang)?;
         let (spec, root) = (assembly.spec.clone(), assembly.root());
         Ok(Self { spec, uuid, records, root, parsed: Mutex::new((Vec::new(), layout.into())) })
     }

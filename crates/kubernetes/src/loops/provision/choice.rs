@@ -20,7 +20,7 @@ use crate::memory::Memory;
 use crate::names::SELECTED_NODE;
 use crate::order::Order;
 
-const LOOK_AGAIN_AFTER: Duration = Duration::from_secs(10);
+pub(super) const LOOK_AGAIN_AFTER: Duration = Duration::from_secs(10);
 /// One node whose disk hangs must not hold up the choice among the others.
 const MEASURE_LIMIT: Duration = Duration::from_secs(3);
 const REFUSAL_COUNTS_FOR: Duration = Duration::from_secs(30);

@@ -21,6 +21,7 @@ use super::queue::Next;
 use super::{INFEASIBLE_FOR, Loops};
 use crate::error::{Error, Result};
 use crate::facts;
+use crate::failover::tenure::LAST_NODE;
 use crate::memory::Memory;
 use crate::order::{Order, Unfit, volume_name};
 use crate::sources::Wanted;
@@ -104,6 +105,15 @@ impl Loops<'_> {
                 }
             },
         };
+        // A populator chooses the node of its claim once, and no scheduler would choose again.
+        if order.class.waits_for_a_pod && self.pods_waiting_for(key).is_empty() {
+            let message = format!(
+                "{node} cannot take the claim, and no Pod waits that could be placed elsewhere, so \
+                 this is tried again; make room, or delete the claim: {refusal}"
+            );
+            self.events.warning(&order.claim, FAILED, message);
+            return Ok(Next::After(choice::LOOK_AGAIN_AFTER));
+        }
         self.give_back(node, &group, &refusal).await?;
         Ok(Next::Done)
     }
@@ -147,10 +157,9 @@ impl Loops<'_> {
     /// Also if the claim has gone meanwhile: Kubernetes then releases the PV, which reclaims it.
     async fn store(&self, member: &Member, order: &Order, volume: &Volume) -> Result<()> {
         let (api, name) = (self.volume_api(), volume_name(&order.claim));
-        let stored = match api
-            .create(&PostParams::default(), &order.persistent_volume(&name, volume)?)
-            .await
-        {
+        let mut object = order.persistent_volume(&name, volume)?;
+        object.annotations_mut().insert(LAST_NODE.to_owned(), member.node.clone());
+        let stored = match api.create(&PostParams::default(), &object).await {
             Err(kube::Error::Api(status)) if status.is_already_exists() => api.get(&name).await?,
             created => created?,
         };

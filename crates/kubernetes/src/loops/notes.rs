@@ -1,0 +1,69 @@
+//! What a volume's record and its PV say of each other, and of a delete that never happened.
+
+use holdfast_cluster::Member;
+use holdfast_cluster::peer::VolumeReport;
+use holdfast_engine::state_name::READY;
+use serde_json::json;
+
+use super::{Loops, reclaim};
+use crate::error::Result;
+use crate::facts::Volume;
+use crate::failover::debts;
+use crate::failover::tenure::{self, LAST_NODE};
+
+/// Where a PV and the copy on its owner's node disagree.
+#[derive(Default, PartialEq)]
+struct Drift<'a> {
+    /// The namespace and name that the record should have.
+    claim: Option<(&'a str, &'a str)>,
+    is_on_other_node: bool,
+}
+
+fn drift<'a>(member: &Member, copy: &VolumeReport, volume: &'a Volume) -> Drift<'a> {
+    let owner = volume.tenure.as_ref().map(|tenure| tenure.ownership.pool);
+    if copy.state != READY || member.pools().all(|pool| Some(pool) != owner) {
+        return Drift::default();
+    }
+    let claim = volume
+        .claim
+        .as_ref()
+        .filter(|_| volume.phase == "Bound")
+        .and_then(|key| key.split_once('/'));
+    Drift {
+        claim: claim.filter(|claim| *claim != (&copy.claim_namespace, &copy.claim_name)),
+        is_on_other_node: volume.last_node.as_ref() != Some(&member.node),
+    }
+}
+
+impl Loops<'_> {
+    pub(super) async fn reconcile_notes(
+        &self,
+        member: &Member,
+        copy: &VolumeReport,
+        (name, cached): (&str, &Volume),
+        has_debt: bool,
+    ) -> Result<()> {
+        if !has_debt && drift(member, copy, cached) == Drift::default() {
+            return Ok(());
+        }
+        let Some(object) = self.volume_api().get_opt(name).await? else { return Ok(()) };
+        let Some(volume) = Volume::of(&object).filter(|volume| volume.handle == copy.id) else {
+            return Ok(());
+        };
+        // The volume was kept after all, and the debt would send it to quarantine once its PV goes.
+        if has_debt
+            && !volume.is_being_deleted
+            && reclaim::step(&volume) != Some(reclaim::Step::Destroy)
+        {
+            debts::clear(self.client, &copy.id).await?;
+        }
+        let Drift { claim, is_on_other_node } = drift(member, copy, &volume);
+        if let Some((namespace, claim)) = claim {
+            member.assign(&copy.id, namespace, claim).await?;
+        }
+        if is_on_other_node {
+            tenure::annotate(self.client, &object, json!({LAST_NODE: member.node})).await?;
+        }
+        Ok(())
+    }
+}

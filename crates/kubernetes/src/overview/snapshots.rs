@@ -1,0 +1,75 @@
+//! The nodes' snapshots, joined with their VolumeSnapshots.
+
+use std::collections::HashMap;
+
+use holdfast_cluster::report::SnapshotRow;
+use holdfast_csi::DRIVER_NAME;
+use k8s_openapi::api::core::v1::PersistentVolume;
+use kube::Api;
+use kube::api::ListParams;
+
+use super::Overview;
+use crate::api;
+use crate::error::{Error, Result};
+use crate::facts::Volume;
+use crate::snapshot_api::VolumeSnapshotContent;
+
+impl Overview {
+    /// With a namespace, only those of its VolumeSnapshots.
+    pub async fn snapshots(
+        &self,
+        namespace: Option<&str>,
+        node: Option<&str>,
+    ) -> Result<Vec<SnapshotRow>> {
+        let named = |content: VolumeSnapshotContent| {
+            let handle = content.status.snapshot_handle.or(content.spec.source.snapshot_handle)?;
+            (content.spec.driver == DRIVER_NAME)
+                .then_some((handle, content.spec.volume_snapshot_ref))
+        };
+        let mut objects: HashMap<_, _> = match api::list(
+            &Api::all(self.0.clone()),
+            ListParams::default(),
+            named,
+        )
+        .await
+        {
+            // A cluster need not have the CRDs.
+            Err(Error::Api(error)) if matches!(&*error, kube::Error::Api(status) if status.code == 404) => {
+                HashMap::new()
+            }
+            listed => listed?.into_iter().collect(),
+        };
+        let claim = |object: PersistentVolume| {
+            Volume::of(&object).and_then(|volume| Some((volume.handle, volume.claim?)))
+        };
+        let claims: HashMap<_, _> =
+            api::list(&Api::all(self.0.clone()), ListParams::default(), claim)
+                .await?
+                .into_iter()
+                .collect();
+        let mut rows: Vec<_> =
+            self.report_of(node).await?.iter().flat_map(SnapshotRow::all_of).collect();
+        for row in &mut rows {
+            let object = objects.remove(&row.id).unwrap_or_default();
+            (row.namespace, row.name) = (object.namespace, object.name);
+            row.source_claim = row.source.as_ref().and_then(|source| claims.get(source)).cloned();
+        }
+        rows.extend(objects.into_iter().filter(|_| node.is_none()).map(|(id, object)| {
+            SnapshotRow {
+                id,
+                namespace: object.namespace,
+                name: object.name,
+                problems: vec![
+                    "no node that can be reached has this snapshot; see `kubectl holdfast pools`"
+                        .into(),
+                ],
+                ..SnapshotRow::default()
+            }
+        }));
+        rows.retain(|row| namespace.is_none() || row.namespace.as_deref() == namespace);
+        rows.sort_by(|one, other| {
+            (&one.namespace, &one.name).cmp(&(&other.namespace, &other.name))
+        });
+        Ok(rows)
+    }
+}

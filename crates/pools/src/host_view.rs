@@ -1,0 +1,43 @@
+//! A pool's directory as the host has it.
+//!
+//! A container has only the directories that were bound into it, as they were at its start.
+
+use std::path::Path;
+use std::sync::{Mutex, PoisonError};
+
+use holdfast_host::mount::DetachedMount;
+use holdfast_host::mount_table::MountTable;
+use holdfast_host::{HostError, files};
+use uuid::Uuid;
+
+use crate::{Result, identity, sickness};
+
+/// Returns `None` if the host has no such directory, or is out of sight.
+pub(crate) fn open(directory: &Path) -> Result<Option<DetachedMount>> {
+    let relative = directory.strip_prefix("/").unwrap_or(directory);
+    sickness::require_reads(&Path::new("/proc/1/root").join(relative))?;
+    // The dot follows a symbolic link at the end.
+    match DetachedMount::bind_for(1, &directory.join(".")) {
+        Err(HostError::Call { .. }) => Ok(None),
+        bind => Ok(Some(bind?)),
+    }
+}
+
+/// Binds the host's directory over this namespace's, if only the host's has the pool. A disk that
+/// is mounted late on a parent of the directory reaches a container in no other way.
+pub(crate) fn take_up(directory: &Path, pool: Uuid) -> Result<()> {
+    static TURN: Mutex<()> = Mutex::new(());
+    let Some(of_host) = open(directory)? else { return Ok(()) };
+    let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+    let Some(own) = files::canonical(directory)? else { return Ok(()) };
+    // On a shared mount the bind would propagate to other namespaces.
+    let stays_here = MountTable::read()?.covering(&own).is_some_and(|mount| mount.shared.is_none());
+    if stays_here
+        && identity::read(&own)?.is_none()
+        && identity::read(&of_host.link())? == Some(pool)
+    {
+        of_host.attach(&own)?;
+        tracing::info!(directory = directory.to_str(), "the host has mounted the pool's disk");
+    }
+    Ok(())
+}
