@@ -129,7 +129,7 @@ autoscaling:
   # Keep Karpenter and cluster-autoscaler from removing a node that holds data.
   protectNodes: true
   # The room that cluster-autoscaler may expect on a new node. By default it is that of the largest
-  # pool when empty, so set it if a group can scale from zero.
+  # pool when empty, so set it if a group can scale from zero. With 0, none is published.
   newNodeCapacity: ""
 
 # Lets only Holdfast's own Pods reach the peer ports.

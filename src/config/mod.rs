@@ -30,6 +30,8 @@ pub struct Config {
     pub mount_recovery: Policy,
     /// Whether any pool was named, as opposed to the default.
     pub names_pools: bool,
+    /// Whether the pools are those of the config file, and no flag has changed them.
+    has_the_files_pools: bool,
     endpoint: Option<PathBuf>,
     mount_roots: Vec<PathBuf>,
     io_cgroup: Option<PathBuf>,
@@ -44,6 +46,7 @@ impl Default for Config {
             kubelet_directory: None,
             mount_recovery: Policy::default(),
             names_pools: false,
+            has_the_files_pools: false,
             endpoint: None,
             http_address: None,
             peer_address: None,
@@ -73,6 +76,7 @@ impl Config {
             }
         }
         config.names_pools = !config.pools.is_empty();
+        config.has_the_files_pools = config.names_pools && options.pool.is_empty();
         if config.pools.is_empty() {
             let location = Location::Directory("/var/lib/holdfast".into());
             config.pools.push(PoolSpec::new(DEFAULT_POOL.to_owned(), location));
@@ -154,10 +158,13 @@ impl Config {
     }
 
     pub fn engine(&self, patience: Duration) -> Engine {
+        if self.has_the_files_pools {
+            return self.agent_engine(patience);
+        }
         self.engine_on(Pools::new(self.pools.clone(), &self.state_directory), patience)
     }
 
-    /// A command may be given any pools, but the agent's are all that the node has.
+    /// A command's flags may name any pools, but the agent's are all that the node has.
     pub fn agent_engine(&self, patience: Duration) -> Engine {
         let pools = Pools::new(self.pools.clone(), &self.state_directory);
         self.engine_on(pools.suspecting_typos(), patience)

@@ -5,16 +5,10 @@ use serde_json::{Value, json};
 use crate::lab::{Lab, check, eventually, text};
 use crate::objects::*;
 
-/// The object as it would be stored.
-fn admit(lab: &Lab, namespace: &str, object: &Value) -> Result<Value, String> {
-    let words = ["kubectl", "create", "-n", namespace, "--dry-run=server", "-o", "json", "-f", "-"];
-    lab.try_run(&words, &object.to_string()).map(|json| serde_json::from_str(&json).unwrap())
-}
-
 #[track_caller]
 fn assert_denied(lab: &Lab, object: &Value, words: &str) {
     eventually(|| {
-        let outcome = admit(lab, "default", object);
+        let outcome = lab.admit("default", object);
         check(outcome.as_ref().is_err_and(|error| error.contains(words)), outcome)
     });
 }
@@ -45,13 +39,14 @@ fn the_webhook_places_a_pod_with_its_data_or_denies_it() {
         "first is on node1, the claim second is on node2",
     );
     assert_denied(&lab, &named("node2", pod("p", &["first"])), "nodeName is node2");
-    admit(&lab, "holdfast", &pod("p", &["absent"])).unwrap();
+    assert_denied(&lab, &pod("p", &["unbound", "absent"]), "absent does not exist");
+    lab.admit("default", &pod("p", &["absent"])).unwrap();
 
     let scratch = json!({"name": "scratch", "ephemeral": {"volumeClaimTemplate": {"spec": claim("", "holdfast", "64Mi")["spec"]}}});
     let mut mixed =
         with(pod("p", &["unbound", "first"]), json!({"spec": {"affinity": {"podAffinity": {}}}}));
     mixed["spec"]["volumes"].as_array_mut().unwrap().push(scratch);
-    let affinity = admit(&lab, "default", &mixed).unwrap()["spec"]["affinity"].take();
+    let affinity = lab.admit("default", &mixed).unwrap()["spec"]["affinity"].take();
     let pv = lab.get(&format!("pv/{}", text(&lab.volume_of("first")["persistentVolume"])));
     let required = json!({"requiredDuringSchedulingIgnoredDuringExecution": pv["spec"]["nodeAffinity"]["required"]});
     assert_eq!(affinity, json!({"nodeAffinity": required, "podAffinity": {}}));
@@ -67,8 +62,11 @@ fn the_webhook_places_a_pod_with_its_data_or_denies_it() {
     assert_denied(&lab, &pod("p", &["unbound"]), "accept-local-storage");
     let accepted =
         json!({"metadata": {"annotations": {"holdfast.csi/accept-local-storage": "true"}}});
-    admit(&lab, "default", &with(claim("new", "holdfast", "64Mi"), accepted)).unwrap();
-    eventually(|| admit(&lab, "default", &pod("p", &["first", "absent"])));
+    lab.admit("default", &with(claim("new", "holdfast", "64Mi"), accepted)).unwrap();
+    eventually(|| lab.admit("default", &pod("p", &["first", "absent"])));
+    lab.helm_upgrade(&["--set", "admission.denyMissingClaims=true"]);
+    assert_denied(&lab, &pod("p", &["absent"]), "absent does not exist");
+    lab.admit("holdfast", &pod("p", &["absent"])).unwrap();
     lab.helm_upgrade(&[]);
 }
 

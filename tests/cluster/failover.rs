@@ -1,64 +1,10 @@
 //! Availability volumes follow their Pods, and durability volumes wait for their disks.
 
-use serde_json::{Value, json};
+use serde_json::json;
 
-use crate::lab::{Lab, check, eventually, text};
+use crate::lab::{Lab, NODES, check, eventually, text};
 use crate::objects::*;
-
-const WRITE: &str =
-    "head -c 8000000 /dev/urandom >/data/file; sync /data/file; sha256sum /data/file";
-const READ: &str = "sha256sum /data/file";
-
-pub fn workload(kind: &str, name: &str, template: Value) -> Value {
-    let labels = json!({"app": name});
-    let template = json!({"metadata": {"labels": labels}, "spec": template["spec"]});
-    json!({"apiVersion": "apps/v1", "kind": kind, "metadata": {"name": name}, "spec": {"selector": {"matchLabels": labels}, "template": template}})
-}
-
-/// Its Pod is `NAME-0`, with the claim `data-NAME-0`.
-fn stateful_set(name: &str, class: &str) -> Value {
-    let template = with(pod("", &["data"]), json!({"spec": {"volumes": []}}));
-    let claims = json!([{"metadata": {"name": "data"}, "spec": claim("", class, "1Gi")["spec"]}]);
-    with(workload("StatefulSet", name, template), json!({"spec": {"volumeClaimTemplates": claims}}))
-}
-
-fn impatient(name: &str, parameters: Value) -> Value {
-    class(
-        name,
-        "WaitForFirstConsumer",
-        json!({"parameters": with(json!({"lostAfter": "8s"}), parameters)}),
-    )
-}
-
-fn start_on_node1(lab: &Lab, objects: &[Value]) {
-    lab.run("kubectl cordon node2");
-    lab.apply(objects);
-    for set in objects.iter().filter(|object| object["kind"] == "StatefulSet") {
-        runs_on(lab, text(&set["metadata"]["name"]), "node1");
-    }
-    lab.run("kubectl uncordon node2");
-}
-
-#[track_caller]
-fn runs_on(lab: &Lab, set: &str, node: &str) {
-    eventually(|| {
-        let pods = lab.list(&format!("pods -l app={set}"));
-        check(
-            matches!(&pods[..], [pod] if pod["spec"]["nodeName"] == node && pod["status"]["phase"] == "Running"),
-            lab.run("kubectl get pods -o wide"),
-        )
-    });
-}
-
-fn drain(lab: &Lab, node: &str) {
-    lab.run(&format!("kubectl drain {node} --pod-selector app --timeout=120s"));
-}
-
-fn quarantined_on(lab: &Lab, node: &str) -> Result<Vec<Value>, String> {
-    let mut volumes = lab.holdfast(node, "volume list")?.as_array().unwrap().clone();
-    volumes.retain(|volume| volume["state"] == "quarantined");
-    Ok(volumes)
-}
+use crate::workloads::*;
 
 #[test]
 fn one_current_copy_follows_its_pod_there_and_back() {
@@ -196,6 +142,26 @@ fn never_destroy_on_a_guess_when_a_node_is_deleted_and_registers_again() {
         .holdfast("node2", &format!("volume show {}", text(&lab.volume_of("data-cache-0")["id"])))
         .unwrap();
     assert_eq!(volume["parameters"]["lostAfter"], "1h");
+}
+
+#[test]
+fn never_destroy_on_a_guess_when_most_nodes_fall_silent_together() {
+    let lab = Lab::take();
+    let class = impatient("impatient-cache", json!({"failoverMode": "availability"}));
+    start_on_node1(&lab, &[class, stateful_set("cache", "impatient-cache")]);
+    let (written, pod) = (lab.shell("cache-0", WRITE), lab.get("pod/cache-0"));
+    for node in NODES {
+        lab.run(&format!("stop-kubelet {node}"));
+    }
+    lab.wait_for_event("data-cache-0", "VolumeNodeSilent", "so are or were most nodes");
+    assert_eq!(lab.get("pod/cache-0")["metadata"]["uid"], pod["metadata"]["uid"]);
+    assert!(lab.get("pod/cache-0")["metadata"]["deletionTimestamp"].is_null());
+    for node in NODES {
+        lab.run(&format!("start-kubelet {node}"));
+    }
+    lab.run("kubectl wait --for=condition=Ready nodes --all --timeout=120s");
+    assert_eq!(lab.shell("cache-0", READ), written);
+    assert!(lab.list("events --field-selector reason=VolumeEmptied").is_empty());
 }
 
 #[test]

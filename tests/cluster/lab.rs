@@ -51,13 +51,33 @@ impl Lab {
         lab
     }
 
+    /// Returns when only the new Pods are left, which is later than Helm's `--wait` does.
     pub fn helm_upgrade(&self, flags: &[&str]) {
+        self.start_helm_upgrade(flags);
+        self.run("kubectl -n holdfast rollout status deployment,daemonset --timeout=300s");
+    }
+
+    pub fn start_helm_upgrade(&self, flags: &[&str]) {
         let (chart, values) =
             (format!("{ROOT}/charts/holdfast"), format!("{ROOT}/tests/cluster/values.yaml"));
-        let words =
-            "exec control helm upgrade --install --create-namespace -n holdfast --wait holdfast";
+        let words = "exec control helm upgrade --install --create-namespace -n holdfast holdfast";
         let words: Vec<_> = words.split(' ').chain([chart.as_str(), "-f", &values]).collect();
         self.try_run(&[&words, flags].concat(), "").unwrap();
+    }
+
+    /// The object as it would be stored.
+    pub fn admit(&self, namespace: &str, object: &Value) -> Result<Value, String> {
+        let words = ["kubectl", "create", "-n", namespace, "--dry-run=server", "-ojson", "-f", "-"];
+        self.try_run(&words, &object.to_string()).map(|json| serde_json::from_str(&json).unwrap())
+    }
+
+    /// Waits until `kubectl holdfast` prints this, whether it succeeds or not, and gives all of it.
+    #[track_caller]
+    pub fn wait_for_plugin(&self, words: &str, wanted: &str) -> String {
+        eventually(|| {
+            let (Ok(said) | Err(said)) = self.plugin(words);
+            check(said.contains(wanted), &said).map(|()| said)
+        })
     }
 
     pub fn wait_for_agents(&self) {
@@ -265,6 +285,7 @@ impl Drop for Lab {
         for words in [
             "node-start node1",
             "start-kubelet node1",
+            "start-kubelet node2",
             "heal node1",
             "kubectl uncordon node1 node2",
             "kubectl get events --field-selector type=Warning",

@@ -4,7 +4,10 @@
 
 mod admission;
 mod adoption;
+mod autoscalers;
 mod changes;
+mod chart;
+mod day_two;
 mod doctor;
 mod durability;
 mod failover;
@@ -12,12 +15,15 @@ mod kubelet;
 mod lab;
 mod leaks;
 mod link;
+mod mishaps;
 mod monitoring;
 mod objects;
 mod other_driver;
 mod placement;
 mod reclaim;
 mod recovery;
+mod restores;
 mod snapshots;
 mod soak;
 mod waiting;
+mod workloads;

@@ -87,6 +87,8 @@ fn the_alerts_and_the_dashboard_use_metrics_that_are_exported() {
     for rule in rules["groups"][0]["rules"].as_array().unwrap() {
         assert!(manual.contains(text(&rule["alert"])), "{rule}");
     }
+    let join = manual.split_once("```promql\n").unwrap().1.lines().next().unwrap();
+    assert_eq!(has_series(&lab, join)[0]["metric"]["claim"], "data");
     let all = format!("{rules} {dashboard}");
     let words = all.split(|letter: char| !letter.is_ascii_alphanumeric() && letter != '_');
     let metrics: std::collections::BTreeSet<_> =

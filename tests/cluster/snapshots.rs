@@ -98,6 +98,31 @@ fn a_snapshot_is_restored_and_a_claim_cloned_on_another_node_also_when_agents_di
     ]);
     assert_eq!(lab.shell("all", "find /new /one /two | xargs"), "/new /one /two");
 
+    let [listed] = &lab.plugin_json("snapshots --node node1").unwrap()[..] else { panic!() };
+    assert_eq!([&listed["name"], &listed["sourceClaim"]], ["data", "data"]);
+    assert!(lab.plugin_json("snapshots --node node2").unwrap().is_empty());
+
+    // A content that names an existing snapshot is deleted before anything has given it a status.
+    let source = format!("snapshot create {} by-hand", text(&lab.volume_of("data")["id"]));
+    let by_hand = lab.holdfast("node1", &source).unwrap();
+    lab.apply(&[json!({
+        "apiVersion": "snapshot.storage.k8s.io/v1",
+        "kind": "VolumeSnapshotContent",
+        "metadata": {
+            "name": "by-hand",
+            "annotations": {"snapshot.storage.kubernetes.io/volumesnapshot-being-deleted": "yes"},
+            "finalizers": ["snapshot.storage.kubernetes.io/volumesnapshotcontent-bound-protection"],
+        },
+        "spec": {
+            "driver": "nobody",
+            "deletionPolicy": "Delete",
+            "source": {"snapshotHandle": by_hand["id"]},
+            "volumeSnapshotRef": {"namespace": "default", "name": "by-hand"},
+        },
+    })]);
+    lab.run("kubectl delete volumesnapshotcontent by-hand --wait=false");
+    lab.run(r#"kubectl patch volumesnapshotcontent by-hand --type=merge -p {"spec":{"driver":"holdfast.csi"}}"#);
+
     lab.run("kubectl delete volumesnapshot data --timeout=120s");
     eventually(|| {
         check(lab.holdfast("node1", "snapshot list")? == json!([]), "the snapshot is still there")

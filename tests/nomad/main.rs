@@ -6,5 +6,6 @@ mod csi;
 mod failover;
 mod host_volumes;
 mod lab;
+mod mishaps;
 #[path = "../cluster/waiting.rs"]
 mod waiting;

@@ -53,6 +53,31 @@ fn damage_that_needs_a_person_names_the_repair_and_shows_in_health_until_it_is_d
 }
 
 #[test]
+fn a_check_runs_outside_the_agents_memory_limit_and_one_that_is_killed_is_no_damage() {
+    sandbox::in_virtual_machine(1, |node, _| {
+        node.run("volume create v --size 16Mi --mount mnt");
+        let sum = write_data(&node.path("mnt/data"), 1);
+        node.run("volume unmount v");
+        sh("debugfs -w -R 'ssv state 2' \"$1\"", &[&node.image(&node.id_of("v"))]);
+        let killed = "#!/bin/sh\nsleep 1; cat /proc/$$/cgroup >/run/cgroup; kill -9 $$\n";
+        std::fs::write("/run/bin/e2fsck", killed).unwrap();
+        sh("chmod +x /run/bin/e2fsck; mkdir /sys/fs/cgroup/task", &[]);
+        let in_task = ["sh", "-c", "echo $$ >/sys/fs/cgroup/task/cgroup.procs; exec \"$0\" \"$@\""];
+        let output = node.command(&in_task).args(["volume", "mount", "v", "mnt"]).output().unwrap();
+        let said = String::from_utf8(output.stderr).unwrap();
+        assert!(
+            !output.status.success() && said.contains("SIGKILL") && !said.contains("damage"),
+            "{said}"
+        );
+        assert_eq!(sh("cat /run/cgroup", &[]), sh("cat /proc/1/cgroup", &[]));
+        assert_eq!(node.json("volume show v")["healthy"], true);
+        sh("rm /run/bin/e2fsck", &[]);
+        node.run("volume mount v mnt");
+        assert_eq!(checksum(&node.path("mnt/data")), sum);
+    });
+}
+
+#[test]
 fn a_filesystem_volume_keeps_direct_io_after_a_reflink_and_a_raw_one_says_if_it_does_not() {
     isolated(|node| {
         node.give_pool_a_disk("xfs", "2G");

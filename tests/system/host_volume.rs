@@ -98,3 +98,30 @@ fn a_host_volume_that_has_become_thick_is_mounted_for_the_request_that_made_it_t
         operate(node, "delete", &[]).unwrap();
     });
 }
+
+#[test]
+fn host_volumes_are_mounted_ahead_of_nomad_and_one_that_fails_holds_up_no_other() {
+    isolated(|node| {
+        let sums = ["a-1", "b-2"].map(|id| {
+            operate(node, "create", &[("VOLUME_ID", id)]).unwrap();
+            let path = node.path(&format!("volumes/{id}"));
+            let sum = write_data(&path.join("file"), 1);
+            sh("umount \"$1\"", &[&path]);
+            sum
+        });
+        fs::create_dir(node.path("volumes/of-another-plugin")).unwrap();
+        fs::remove_file(node.image(&node.id_of("nomad-a-1"))).unwrap();
+        node.assert_refuses("nomad mount-host-volumes nowhere", "host_volumes_dir");
+        node.assert_refuses("nomad mount-host-volumes volumes", "storage is missing");
+        assert_eq!(checksum(&node.path("volumes/b-2/file")), sums[1]);
+
+        operate(node, "delete", &[]).unwrap();
+        assert_eq!(
+            node.json("nomad mount-host-volumes volumes"),
+            json!([node.path("volumes/b-2")])
+        );
+        for operation in ["create", "delete"] {
+            operate(node, operation, &[("VOLUME_ID", "b-2")]).unwrap();
+        }
+    });
+}

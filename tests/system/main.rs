@@ -22,6 +22,7 @@ mod move_faults;
 mod moves;
 mod pools;
 mod promises;
+mod settings;
 mod sick_pools;
 mod snapshots;
 mod soak;

@@ -15,7 +15,12 @@ pub fn lab() -> Command {
     let mut command = Command::new("tests/lab/kube-lab");
     // So that the tests of lost nodes wait half as long, and many claims are bound in good time.
     let flags = "--node-monitor-grace-period=25s --kube-api-qps=500 --kube-api-burst=500";
-    command.envs([NAME, ("KUBE_LAB_CONTROLLER_ARGS", flags)]);
+    let strict = concat!(
+        "--admission-control-config-file=",
+        env!("CARGO_MANIFEST_DIR"),
+        "/../tests/cluster/admission-control.yaml"
+    );
+    command.envs([NAME, ("KUBE_LAB_CONTROLLER_ARGS", flags), ("KUBE_LAB_APISERVER_ARGS", strict)]);
     command
 }
 

@@ -64,8 +64,8 @@
 {{- if and (eq $key "pool") (not (has (include "holdfast.text" $value | trim | lower) $poolNames)) }}
 {{- fail (printf "%s is %q, but no node has such a pool; name one of %s" $at (toString $value) (uniq $poolNames | sortAlpha | join ", ")) }}
 {{- end }}
-{{- /* YAML has already turned 0770 into 504, which is an octal mode too, but not one that its owner can use. */}}
-{{- if and (eq $key "mode") (not (kindIs "string" $value)) (not (regexMatch "7..$" (include "holdfast.text" $value))) }}
+{{- /* YAML has already turned 0770 into 504, which looks like an octal mode too, though of no use to its owner. */}}
+{{- if and (eq $key "mode") (not (kindIs "string" $value)) (eq (mod (div $value 64) 8) 7) (not (regexMatch "7..$" (include "holdfast.text" $value))) }}
 {{- fail (printf "%s has been read as the number %v; put the mode in quotes, as in \"0770\"" $at $value) }}
 {{- end }}
 {{- end }}

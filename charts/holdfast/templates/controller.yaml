@@ -56,8 +56,8 @@ spec:
             - --deny-missing-claims={{ .Values.admission.denyMissingClaims }}
             - --require-acceptance={{ .Values.admission.requireAcceptance }}
             - --protect-nodes={{ include "holdfast.isOn" $autoscaling.protectNodes | default false }}
-            {{- with $autoscaling.newNodeCapacity }}
-            - {{ printf "--new-node-capacity=%s" (include "holdfast.text" .) | quote }}
+            {{- with include "holdfast.text" (dig "newNodeCapacity" "" $autoscaling) }}
+            - {{ printf "--new-node-capacity=%s" . | quote }}
             {{- end }}
             - --label-namespace={{ include "holdfast.labelsNamespace" . | default false }}
             - {{ printf "--certificate-lifetime=%v" .Values.controller.certificateLifetime | quote }}

@@ -280,13 +280,7 @@ impl Member {
     }
 
     pub async fn snapshots(&self) -> Result<Vec<VolumeReport>, Status> {
-        let all =
-            self.all_pages(InventoryRequest { snapshots: true, ..Default::default() }).await?;
-        // An agent of an earlier release answers with its volumes.
-        if all.iter().any(|one| !one.snapshot) {
-            return Err(Status::unimplemented("the agent cannot list its snapshots; upgrade it"));
-        }
-        Ok(all)
+        self.all_pages(InventoryRequest { snapshots: true, ..Default::default() }).await
     }
 
     async fn all_pages(&self, first: InventoryRequest) -> Result<Vec<VolumeReport>, Status> {
@@ -295,6 +289,11 @@ impl Member {
             let after = volumes.last().map(|last| last.id.clone()).unwrap_or_default();
             let request = InventoryRequest { after, ..first.clone() };
             let page = self.answer(self.agent().inventory(request)).await?;
+            if page.snapshots != first.snapshots {
+                return Err(Status::unimplemented(
+                    "the agent cannot list its snapshots; upgrade it",
+                ));
+            }
             let is_last = !page.has_more || page.volumes.is_empty();
             volumes.extend(page.volumes);
             if is_last {

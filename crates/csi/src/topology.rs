@@ -38,7 +38,7 @@ impl Topology {
 }
 
 /// The node's id if that is a valid topology value, or else a stable stand-in.
-fn node_value(node_id: &str) -> String {
+pub fn node_value(node_id: &str) -> String {
     let plain = |letter: char| letter.is_ascii_alphanumeric();
     if node_id.len() <= MOST_VALUE_BYTES
         && node_id.starts_with(plain)

@@ -93,6 +93,10 @@ impl HostError {
         matches!(self, Self::Call { action: "thaw", .. })
     }
 
+    pub fn is_missing(&self) -> bool {
+        matches!(self.errno(), Some(Errno::NOENT | Errno::NOTDIR))
+    }
+
     pub fn is_busy(&self) -> bool {
         self.errno() == Some(Errno::BUSY)
     }

@@ -234,6 +234,11 @@ impl Node {
     }
 }
 
+/// Whether it is a DaemonSet's or a static Pod.
+pub fn is_tied_to_its_node(pod: &core::Pod) -> bool {
+    pod.owner_references().iter().any(|owner| ["DaemonSet", "Node"].contains(&owner.kind.as_str()))
+}
+
 /// A Pod that has claims and no node yet.
 #[derive(PartialEq)]
 pub struct WaitingPod {

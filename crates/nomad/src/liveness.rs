@@ -37,6 +37,20 @@ fn silent_since(
     }
 }
 
+/// Clients whose status has changed within this many seconds of each other fell silent together.
+const TOGETHER_SECONDS: u64 = 120;
+
+/// Whether `node` fell silent together with most clients. The fault is then more likely the servers'
+/// or the network's. Clients that have left at other times count for neither side.
+fn is_outage(node: &Node, all: &[Node]) -> bool {
+    let fell_with_it = |other: &&Node| {
+        !other.is_ready()
+            && other.status_updated_at.abs_diff(node.status_updated_at) <= TOGETHER_SECONDS
+    };
+    let ready = all.iter().filter(|other| other.is_ready()).count();
+    !node.is_ready() && all.iter().filter(fell_with_it).count() > ready.max(1)
+}
+
 impl Cluster {
     /// For how long the pool has been silent, if it is. It reads afresh, and notes what it finds.
     pub async fn silence(&self, pool: Uuid) -> Result<Option<Duration>> {
@@ -76,7 +90,26 @@ impl Cluster {
                 .filter(|left| !left.is_zero())
                 .map_or(Liveness::Lost, Liveness::Silent)
         };
-        Ok(self.silence(pool).await?.map_or(Liveness::Live, verdict))
+        Ok(match self.silence(pool).await?.map_or(Liveness::Live, verdict) {
+            Liveness::Lost if self.is_in_outage(pool).await? => Liveness::Undecided,
+            liveness => liveness,
+        })
+    }
+
+    async fn is_in_outage(&self, pool: Uuid) -> Result<bool> {
+        let Some(home) = self.nomad.read::<Home>(&format!("{HOMES}/{pool}")).await? else {
+            return Ok(false);
+        };
+        let mut all = Vec::new();
+        for node in self.nomad.nodes().await? {
+            // A list leaves the time out.
+            all.extend(if node.is_ready() {
+                Some(node)
+            } else {
+                self.nomad.node(&node.id).await?
+            });
+        }
+        Ok(all.iter().any(|node| node.id == home.document.node_id && is_outage(node, &all)))
     }
 }
 
@@ -100,6 +133,23 @@ mod tests {
         ] {
             assert_eq!(silent_since(node.as_ref(), lacks_pool, noted, 100), expected, "{node:?}");
         }
+    }
+
+    #[test]
+    fn only_a_client_that_fell_silent_with_most_others_is_in_an_outage() {
+        let node = |status: &str, at| Node {
+            status: status.into(),
+            status_updated_at: at,
+            ..Node::default()
+        };
+        let is_so = |down: &[u64], ready| {
+            let all =
+                [down.iter().map(|at| node("down", *at)).collect(), vec![node("ready", 0); ready]]
+                    .concat();
+            is_outage(&all[0], &all)
+        };
+        assert!(is_so(&[1000, 1010], 1) && is_so(&[1000, 990, 1100], 2));
+        assert!(!is_so(&[1000], 0) && !is_so(&[1000, 1010], 2) && !is_so(&[1000, 10, 20], 1));
     }
 
     #[test]

@@ -4,6 +4,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
 
+use futures_util::future::join_all;
 use holdfast_cluster::handover::Entry;
 use holdfast_cluster::{Member, Router};
 use holdfast_csi::owner::LEDGER_KEY;
@@ -254,12 +255,18 @@ impl Service {
             ))
         };
         let id = VolumeId::parse(id).ok_or_else(missing)?;
-        let holder = match self.cluster.entry(id).await? {
-            Some(entry) => self.cluster.owner_of(&entry)?,
-            None => self.cluster.directory.holder(id)?,
+        let holders = match self.cluster.entry(id).await? {
+            Some(entry) => vec![self.cluster.owner_of(&entry)?],
+            // It may have moved before its variable was lost.
+            None => self.cluster.directory.members(),
         };
-        let copy = holder.copy_of(id).await?;
-        if copy.is_a_copy() && copy.name == name { Ok(()) } else { Err(missing()) }
+        let mut copies =
+            join_all(holders.iter().map(|holder| holder.copy_of(id))).await.into_iter().flatten();
+        if copies.any(|copy| copy.is_a_copy() && copy.name == name) {
+            Ok(())
+        } else {
+            Err(missing())
+        }
     }
 
     async fn create(&self, mut request: CreateVolumeRequest) -> Result<CreateVolumeResponse> {
@@ -295,8 +302,14 @@ impl Service {
                 other.key()
             )));
         }
+        if existing.as_ref().is_some_and(|wanted| *wanted != volume.volume_id) {
+            return Err(Status::already_exists(format!(
+                "{} has another volume of this name, {id}; delete that one there first",
+                holder.node
+            )));
+        }
         // It may have been another namespace's. One that was never mounted holds nobody's data.
-        if existing.as_ref() != Some(&volume.volume_id) && !holder.copy_of(id).await?.provisional {
+        if existing.is_none() && !holder.copy_of(id).await?.provisional {
             return Err(Status::already_exists(format!(
                 "{} has a deregistered volume of this name, with its data; choose another name, \
                  delete that volume, or take it over with the parameter {EXISTING} = \"{id}\"",

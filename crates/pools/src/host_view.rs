@@ -5,20 +5,20 @@
 use std::path::Path;
 use std::sync::{Mutex, PoisonError};
 
+use holdfast_host::files;
 use holdfast_host::mount::DetachedMount;
 use holdfast_host::mount_table::MountTable;
-use holdfast_host::{HostError, files};
 use uuid::Uuid;
 
 use crate::{Result, identity, sickness};
 
-/// Returns `None` if the host has no such directory, or is out of sight.
+/// Returns `None` if the host has no such directory.
 pub(crate) fn open(directory: &Path) -> Result<Option<DetachedMount>> {
     let relative = directory.strip_prefix("/").unwrap_or(directory);
     sickness::require_reads(&Path::new("/proc/1/root").join(relative))?;
     // The dot follows a symbolic link at the end.
     match DetachedMount::bind_for(1, &directory.join(".")) {
-        Err(HostError::Call { .. }) => Ok(None),
+        Err(error) if error.is_missing() => Ok(None),
         bind => Ok(Some(bind?)),
     }
 }
@@ -27,7 +27,8 @@ pub(crate) fn open(directory: &Path) -> Result<Option<DetachedMount>> {
 /// is mounted late on a parent of the directory reaches a container in no other way.
 pub(crate) fn take_up(directory: &Path, pool: Uuid) -> Result<()> {
     static TURN: Mutex<()> = Mutex::new(());
-    let Some(of_host) = open(directory)? else { return Ok(()) };
+    // The pool stays unavailable if the host is out of sight.
+    let Ok(Some(of_host)) = open(directory) else { return Ok(()) };
     let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
     let Some(own) = files::canonical(directory)? else { return Ok(()) };
     // On a shared mount the bind would propagate to other namespaces.

@@ -7,10 +7,10 @@ use serde_json::json;
 
 use super::PATIENCE;
 use super::reports::Reports;
-use crate::failover::workload;
 use crate::lab::{Lab, NODES, check, eventually, text};
 use crate::objects::*;
 use crate::waiting::within;
+use crate::workloads::workload;
 
 pub const LOST_AFTER_SECONDS: u64 = 15;
 

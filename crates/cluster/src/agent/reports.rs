@@ -99,7 +99,11 @@ pub(super) fn inventory(
         taken_bytes: engine.room_taken_by(status),
         ..volume(status, used_bytes(status))
     });
-    Ok(InventoryResponse { volumes: volumes.collect(), has_more: listing.has_more })
+    Ok(InventoryResponse {
+        volumes: volumes.collect(),
+        has_more: listing.has_more,
+        snapshots: request.snapshots,
+    })
 }
 
 fn volume(status: &VolumeStatus, used_bytes: Option<u64>) -> VolumeReport {

@@ -127,9 +127,7 @@ pub fn decide(
         if_possible(
             &labels.map(|label| avoiding(NODE_KEY, "NotIn", Some(label))).collect::<Vec<_>>(),
         );
-        if nodes.iter().any(|(_, node)| node.labels.contains_key(NO_AGENT)) {
-            if_possible(&[avoiding(NO_AGENT, "DoesNotExist", None)]);
-        }
+        if_possible(&[avoiding(NO_AGENT, "DoesNotExist", None)]);
     }
     for preference in owners.into_iter().chain(sources).filter(|_| node_name.is_none()) {
         let preferred =

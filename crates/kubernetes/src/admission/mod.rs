@@ -19,6 +19,7 @@ use kube::{Client, ResourceExt};
 use serde_json::{Value, json};
 
 use self::decision::Need;
+pub(crate) use self::stale::ADDED;
 use crate::error::Result;
 use crate::facts::{Node, named};
 use crate::watch::Cache;
@@ -156,7 +157,13 @@ impl Admission {
         let (nodes, annotations) =
             (self.nodes_for(spec.node_selector.as_ref()), pod.metadata.annotations);
         let note = annotations.as_ref().and_then(|all| all.get(stale::ADDED));
-        let own = stale::without(given.clone(), &stale::stale(&given, note, &nodes));
+        let is_restored = pod.metadata.labels.is_some_and(|all| all.contains_key(stale::RESTORED));
+        let has_its_data = |(name, node): &&(String, Arc<Node>)| {
+            needs.iter().all(|(_, need)| !matches!(need, Need::Durable(place) if !affinity::matches(place, name, node)))
+        };
+        let homes: Vec<_> =
+            nodes.iter().filter(has_its_data).filter(|_| !is_restored).cloned().collect();
+        let own = stale::without(given.clone(), &stale::stale(&given, note, &homes));
         let affinity = match decision::decide(own.clone(), named(&spec.node_name), &needs, &nodes) {
             Err(denial) => return Ok(Verdict::Deny(denial.to_string())),
             Ok(affinity) => affinity,

@@ -11,6 +11,9 @@ use super::decision::Nodes;
 /// On a Pod: the rules that Holdfast added to its node affinity, in JSON.
 pub const ADDED: &str = "holdfast.csi/added-affinity";
 
+/// Velero labels what it restores with this, and may yet put the Pod's volumes in any pool.
+pub const RESTORED: &str = "velero.io/restore-name";
+
 fn rules(affinity: &NodeAffinity) -> impl Iterator<Item = &Rule> {
     let required = affinity.required_during_scheduling_ignored_during_execution.iter();
     let preferred = affinity.preferred_during_scheduling_ignored_during_execution.iter().flatten();
@@ -31,7 +34,8 @@ pub fn added(before: &NodeAffinity, after: &NodeAffinity) -> Vec<Rule> {
 }
 
 /// The rules to drop. An earlier release left no note, and a person may have written such a rule
-/// too, so without one it is only those for pools that no node has, and the one for any agent.
+/// too. So without a note it is only those for pools that none of `nodes` has, and the one for any
+/// agent.
 pub fn stale(affinity: &NodeAffinity, note: Option<&String>, nodes: &Nodes) -> Vec<Rule> {
     let is_void = |rule: &&Rule| match &*rule.operator {
         "In" => {

@@ -21,7 +21,7 @@ use super::tenure::{self, REFUSED_BY, Tenure};
 use super::{debts, liveness};
 use crate::error::Result as ApiResult;
 use crate::events::{self, Events};
-use crate::facts::{Node, Volume, claims_of, is_running};
+use crate::facts::{Node, Volume, claims_of, is_running, is_tied_to_its_node};
 use crate::watch::Cache;
 use crate::{api, quantity};
 
@@ -144,9 +144,8 @@ impl VolumeEntry {
 
 /// A DaemonSet's would come back to the same node.
 pub fn can_be_replaced(pod: &Pod) -> bool {
-    pod.owner_references().iter().any(|owner| {
-        owner.controller == Some(true) && !["DaemonSet", "Node"].contains(&owner.kind.as_str())
-    })
+    !is_tied_to_its_node(pod)
+        && pod.owner_references().iter().any(|owner| owner.controller == Some(true))
 }
 
 #[tonic::async_trait]

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use holdfast_cluster::Member;
 use holdfast_csi::DRIVER_NAME;
-use holdfast_csi::topology::pool_key;
+use holdfast_csi::topology::{NODE_KEY, node_value, pool_key};
 use holdfast_engine::parameters::Parameters;
 use k8s_openapi::api::storage::v1::CSIStorageCapacity;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
@@ -78,20 +78,14 @@ impl Offer {
 
 struct Wanted {
     class: String,
-    /// `None` for a new node.
-    pool: Option<Uuid>,
+
     offer: Offer,
 }
 
 impl Wanted {
     /// The class and the selector of an object cannot change, so they decide its name.
     fn name(&self) -> String {
-        let digest = Sha256::digest(format!(
-            "{}/{}/{}",
-            self.offer.node,
-            self.class,
-            self.pool.unwrap_or_default()
-        ));
+        let digest = Sha256::digest(format!("{}/{}", self.offer.node, self.class));
         format!("holdfast-{:032x}", digest.first_chunk().copied().map_or(0, u128::from_be_bytes))
     }
 
@@ -109,7 +103,10 @@ impl Wanted {
                 "ownerReferences": [owner],
             },
             "storageClassName": self.class,
-            "nodeTopology": {"matchLabels": {self.pool.map_or(TEMPLATE_LABEL.to_owned(), pool_key): "true"}},
+            "nodeTopology": {"matchLabels": match &*self.offer.node {
+                NEW_NODE => json!({TEMPLATE_LABEL: "true"}),
+                node => json!({NODE_KEY: node_value(node)}),
+            }},
             "capacity": self.offer.available_bytes.to_string(),
             "maximumVolumeSize": self.offer.largest_bytes.to_string(),
         })
@@ -198,7 +195,7 @@ impl Loops<'_> {
                 available_bytes: bytes,
                 largest_bytes: bytes,
             };
-            let wanted = Wanted { class, pool: None, offer: offer(0) };
+            let wanted = Wanted { class, offer: offer(0) };
             let last = self.caches.offers.get(&format!(
                 "{}/{}",
                 self.client.default_namespace(),
@@ -210,7 +207,7 @@ impl Loops<'_> {
                 .new_node_bytes
                 .or(largest)
                 .or(last.map(|last| last.largest_bytes))?;
-            Some(Wanted { offer: offer(bytes), ..wanted })
+            (bytes > 0).then(|| Wanted { offer: offer(bytes), ..wanted })
         };
         self.caches
             .classes
@@ -232,7 +229,9 @@ impl Loops<'_> {
                 node.labels.contains_key(&pool_key(*pool))
                     && self.directory.holder_of_pool(*pool).is_ok()
             };
-            let Some(pool) = room.pool_uuid.parse().ok().filter(is_usable) else { continue };
+            if !room.pool_uuid.parse().is_ok_and(|pool| is_usable(&pool)) {
+                continue;
+            }
             let mut largest_bytes = room.largest_bytes;
             if let Some((ceiling, left)) =
                 self.capacity.ceilings.recall(&(member.node.clone(), name.clone()))
@@ -244,7 +243,7 @@ impl Loops<'_> {
                 available_bytes: room.available_bytes,
                 largest_bytes,
             };
-            all.push(Wanted { class: name, pool: Some(pool), offer });
+            all.push(Wanted { class: name, offer });
         }
         Ok((all, look_again))
     }

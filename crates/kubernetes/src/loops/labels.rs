@@ -6,16 +6,18 @@ use std::time::Duration;
 
 use holdfast_cluster::Unroutable;
 use holdfast_csi::topology::{pool_key, pool_of_key};
-use k8s_openapi::api::core::v1::Node;
-use kube::Api;
-use kube::api::Patch;
+use k8s_openapi::api::core::v1::{Node, Pod};
+use kube::api::{DeleteParams, ListParams, Patch};
+use kube::{Api, ResourceExt};
 use serde_json::json;
 
 use super::Loops;
 use super::queue::Next;
+use crate::admission::ADDED;
 use crate::api;
 use crate::error::Result;
 use crate::events;
+use crate::failover::can_be_replaced;
 use crate::names::NO_AGENT;
 
 const LOOK_AGAIN_AFTER: Duration = Duration::from_secs(10);
@@ -78,6 +80,32 @@ impl Loops<'_> {
                 .patch_metadata(name, &api::as_controller(), &patch)
                 .await?;
         }
+        if node.labels.contains_key(NO_AGENT) && !node.has_agent() {
+            self.send_away_from(name).await?;
+        }
         Ok(next)
+    }
+
+    /// Deletes the Pods that were placed on a new node before it was known to get no agent.
+    async fn send_away_from(&self, node: &str) -> Result<()> {
+        let avoids_it = |pod: Pod| {
+            let has_rule =
+                pod.annotations().get(ADDED).is_some_and(|rules| rules.contains(NO_AGENT));
+            (has_rule && can_be_replaced(&pod)).then_some(pod)
+        };
+        let waiting =
+            ListParams::default().fields(&format!("spec.nodeName={node},status.phase=Pending"));
+        for pod in api::list(&Api::all(self.client.clone()), waiting, avoids_it).await? {
+            self.events.warning(
+                &pod,
+                "NodeHasNoAgent",
+                format!(
+                    "{node} runs no agent of Holdfast's, so the Pod is deleted, to start elsewhere"
+                ),
+            );
+            let pods = Api::namespaced(self.client.clone(), &pod.namespace().unwrap_or_default());
+            api::delete(&pods, &pod, DeleteParams::default()).await?;
+        }
+        Ok(())
     }
 }

@@ -17,7 +17,7 @@ use uuid::Uuid;
 use super::Overview;
 use crate::api;
 use crate::error::{Error, Result};
-use crate::facts::{Volume, claims_of, has_ended, is_running, named};
+use crate::facts::{Volume, claims_of, has_ended, is_running, is_tied_to_its_node, named};
 use crate::failover::tenure::{self, ABANDONED};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -81,6 +81,8 @@ struct User {
     claims: Vec<String>,
     node: String,
     is_running: bool,
+    /// A drain leaves a DaemonSet's Pods, and static ones.
+    outlasts_a_drain: bool,
 }
 
 /// What the node has beside the bound volumes that it owns. `elsewhere` are the ids of those that
@@ -139,6 +141,8 @@ impl Overview {
         };
         let here = report.iter().find(|node| node.name == name).unwrap_or(&absent);
         pools.extend(here.pools.iter().filter_map(|pool| pool.uuid.parse::<Uuid>().ok()));
+        let may_hide_mounts =
+            here.problem.is_some() || here.pools.iter().any(|pool| pool.uuid.is_empty());
         let mut elsewhere = HashSet::new();
         let is_here = |object: PersistentVolume| {
             let Volume { tenure, claim, phase, handle: id, .. } = Volume::of(&object)?;
@@ -175,12 +179,13 @@ impl Overview {
             let is_mounted = here.volumes.iter().any(|copy| copy.id == volume.id && copy.mounted);
             if local.iter().any(|user| user.is_running) {
                 // Nothing ends such a Pod but a drain, which begins with a cordon.
-                (volume.prospect, volume.is_changing) = (Prospect::InUse, is_cordoned);
+                let will_end = is_cordoned && local.iter().all(|user| !user.outlasts_a_drain);
+                (volume.prospect, volume.is_changing) = (Prospect::InUse, will_end);
             } else if volume.prospect == Prospect::Unwanted
                 && !(local.is_empty() && remote.is_empty())
             {
                 (volume.prospect, volume.is_changing) = (Prospect::Moving, true);
-            } else if is_mounted || (here.problem.is_some() && !local.is_empty()) {
+            } else if is_mounted || (may_hide_mounts && !local.is_empty()) {
                 (volume.prospect, volume.is_changing) = (Prospect::InUse, !local.is_empty());
             }
         }
@@ -191,8 +196,9 @@ impl Overview {
     async fn users_in(&self, namespace: &str) -> Result<Vec<User>> {
         let user = |pod: Pod| {
             let (claims, is_running) = (claims_of(&pod).collect(), is_running(&pod));
+            let outlasts_a_drain = is_tied_to_its_node(&pod);
             let node = Some(pod).filter(|pod| !has_ended(pod))?.spec?.node_name?;
-            Some(User { claims, node, is_running })
+            Some(User { claims, node, is_running, outlasts_a_drain })
         };
         api::list(&Api::namespaced(self.0.clone(), namespace), ListParams::default(), user).await
     }

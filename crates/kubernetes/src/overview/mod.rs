@@ -9,10 +9,12 @@ mod snapshots;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use holdfast_cluster::peer::Finding;
 use holdfast_cluster::report::{
     FINDINGS_PATH, NodeFinding, NodeReport, PoolRow, REPORT_PATH, SpaceRow, VolumeRow, join,
 };
 use holdfast_csi::DRIVER_NAME;
+use holdfast_csi::topology::pool_of_key;
 use k8s_openapi::api::core::v1::{Node, PersistentVolume, Service};
 use k8s_openapi::api::storage::v1::CSIDriver;
 use kube::api::ListParams;
@@ -89,10 +91,29 @@ impl Overview {
         Ok(rows)
     }
 
-    /// What `holdfast doctor` finds on every node that has an agent.
+    /// What `holdfast doctor` finds on every node that has an agent, or should have one.
     pub async fn findings(&self, node: Option<&str>) -> Result<Vec<NodeFinding>> {
         self.require_node(node).await?;
         let mut findings: Vec<NodeFinding> = self.ask_controller(FINDINGS_PATH).await?;
+        let report = self.report().await?;
+        let unexamined = |object: Node| {
+            let name = object.name_any();
+            let is_due =
+                node == Some(&name) || object.labels().keys().any(|key| pool_of_key(key).is_some());
+            let remedy = "see why with `kubectl describe` on the agent's Pod or DaemonSet";
+            (is_due && report.iter().all(|one| one.name != name)).then(|| NodeFinding {
+                finding: Finding::new("not-examined", &name, "no agent runs on the node", remedy),
+                node: name,
+                pod_name: String::new(),
+            })
+        };
+        match api::list(&Api::all(self.0.clone()), ListParams::default(), unexamined).await {
+            Ok(more) => findings.extend(more),
+            // The agents' own findings need no right to list Nodes.
+            Err(Error::Api(error)) if matches!(&*error, kube::Error::Api(status) if status.is_forbidden()) =>
+                {}
+            Err(error) => return Err(error),
+        }
         findings.retain(|found| node.is_none_or(|node| node == found.node));
         name_pods(&self.0, ListParams::default(), &mut findings).await;
         Ok(findings)
