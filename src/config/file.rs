@@ -230,6 +230,12 @@ mod tests {
     }
 
     #[test]
+    fn every_setting_of_the_first_release_is_read() {
+        let config = read(include_bytes!("../../tests/golden/first-release/config.toml")).unwrap();
+        assert_eq!((config.pools.len(), config.mount_recovery.is_enabled), (2, false));
+    }
+
+    #[test]
     fn the_example_reads_the_same_however_it_is_saved() {
         let expected = read(EXAMPLE.as_bytes()).unwrap();
         assert_eq!(expected.pools[1].location, Location::Directory("/mnt/nvme/holdfast".into()));

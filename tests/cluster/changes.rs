@@ -5,14 +5,14 @@ use serde_json::{Value, json};
 use crate::lab::{Lab, text};
 use crate::objects::*;
 
-fn request(lab: &Lab, claim: &str, size: &str) {
+pub fn request(lab: &Lab, claim: &str, size: &str) {
     lab.patch(
         &format!("pvc/{claim}"),
         json!({"spec": {"resources": {"requests": {"storage": size}}}}),
     );
 }
 
-fn attributes(name: &str, parameters: Value) -> Value {
+pub fn attributes(name: &str, parameters: Value) -> Value {
     json!({
         "apiVersion": "storage.k8s.io/v1",
         "kind": "VolumeAttributesClass",
@@ -59,6 +59,8 @@ fn volumes_grow_under_running_pods_also_after_a_size_that_was_too_large() {
     assert_eq!(lab.shell("raw", "blockdev --getsize64 /dev/raw"), (128 << 20).to_string());
 
     lab.run("kubectl delete pod files");
+    // This is how a kubelet before 1.32 leaves a claim that it has finished with.
+    lab.run(r#"kubectl patch pvc/data --subresource=status -p {"status":{"allocatedResourceStatuses":{"storage":"NodeResizePending"}}}"#);
     request(&lab, "data", "3Gi");
     lab.wait("pvc/data", "/status/allocatedResourceStatuses/storage", "NodeResizePending");
     lab.apply(&[pod("files", &["data"])]);
@@ -68,7 +70,7 @@ fn volumes_grow_under_running_pods_also_after_a_size_that_was_too_large() {
 }
 
 #[test]
-fn an_impossible_class_changes_nothing_and_the_next_good_one_is_applied() {
+fn an_impossible_attributes_class_changes_nothing_and_the_next_good_one_is_applied() {
     let lab = Lab::take();
     lab.apply_text(include_str!("../../examples/attributes-class.yaml"));
     lab.apply(&[attributes("impossible", json!({"readAhead": "2Mi", "provisioning": "thin"}))]);

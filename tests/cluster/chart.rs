@@ -65,10 +65,10 @@ fn the_chart_refuses_what_holdfast_would_and_says_why() {
     let all = Parameters::parse([("zzzzzz", "")]).unwrap_err().to_string();
     let known = refusal("storageClass: {parameters: {zzzzzz: a}}");
     let names = |text: &str| {
-        let list = text.rsplit("one of").next().unwrap().lines().next().unwrap();
+        let list = text.rsplit("parameter").next().unwrap().lines().next().unwrap();
         let words = list.split(|letter: char| !letter.is_ascii_alphabetic());
         words
-            .filter(|word| word.len() > 2)
+            .filter(|word| !["", "use", "one", "of"].contains(word))
             .map(str::to_owned)
             .collect::<std::collections::BTreeSet<_>>()
     };
@@ -169,8 +169,11 @@ fn the_chart_renders_its_values_and_those_of_its_first_release() {
     let copy = tempfile::tempdir().unwrap();
     let chart = format!("{}/holdfast", copy.path().display());
     lab.run(&format!("exec control cp -r {ROOT}/charts/holdfast {chart}"));
-    std::fs::write(format!("{chart}/values.yaml"), include_str!("first-release-values.yaml"))
-        .unwrap();
+    std::fs::write(
+        format!("{chart}/values.yaml"),
+        include_str!("../golden/first-release/values.yaml"),
+    )
+    .unwrap();
     let [reused, fresh] = [chart, format!("{ROOT}/charts/holdfast")].map(|chart| {
         template(
             &lab,

@@ -37,9 +37,9 @@ fn what_takes_a_nodes_space_is_shown_and_a_quarantine_can_be_ended() {
     let lab = Lab::take();
     let careful = with(only_on("node1"), json!({"parameters": {"undeleteWindow": "1h"}}));
     lab.apply(&[
-        class("careful", "Immediate", careful),
-        claim("data", "careful", "64Mi"),
-        claim("gone", "careful", "128Mi"),
+        class("lingering", "Immediate", careful),
+        claim("data", "lingering", "64Mi"),
+        claim("gone", "lingering", "128Mi"),
     ]);
     let [data, gone] = ["data", "gone"].map(|name| {
         lab.wait(&format!("pvc/{name}"), "/status/phase", "Bound");

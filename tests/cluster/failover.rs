@@ -2,6 +2,7 @@
 
 use serde_json::json;
 
+use crate::changes::attributes;
 use crate::lab::{Lab, NODES, check, eventually, text};
 use crate::objects::*;
 use crate::workloads::*;
@@ -126,14 +127,14 @@ fn never_destroy_on_a_guess_when_a_node_is_deleted_and_registers_again() {
     lab.run("stop-kubelet node1");
     lab.run("kubectl delete node node1");
     lab.run("kubectl delete pod cache-0 --force");
-    let attributes = json!({"kind": "VolumeAttributesClass", "apiVersion": "storage.k8s.io/v1", "driverName": "holdfast.csi"});
-    lab.apply(&[with(
-        attributes,
-        json!({"metadata": {"name": "patient"}, "parameters": {"lostAfter": "1h"}}),
-    )]);
+
     lab.wait_for_event("cache-0", "FailedMount", "the node that has the volume is silent");
-    lab.patch("pvc/data-cache-0", json!({"spec": {"volumeAttributesClassName": "patient"}}));
-    lab.wait("pvc/data-cache-0", "/status/currentVolumeAttributesClassName", "patient");
+    let can_modify = lab.has_attributes_classes();
+    if can_modify {
+        lab.apply(&[attributes("patient", json!({"lostAfter": "1h"}))]);
+        lab.patch("pvc/data-cache-0", json!({"spec": {"volumeAttributesClassName": "patient"}}));
+        lab.wait("pvc/data-cache-0", "/status/currentVolumeAttributesClassName", "patient");
+    }
 
     lab.run("start-kubelet node1");
     runs_on(&lab, "cache", "node2");
@@ -141,7 +142,7 @@ fn never_destroy_on_a_guess_when_a_node_is_deleted_and_registers_again() {
     let volume = lab
         .holdfast("node2", &format!("volume show {}", text(&lab.volume_of("data-cache-0")["id"])))
         .unwrap();
-    assert_eq!(volume["parameters"]["lostAfter"], "1h");
+    assert_eq!(volume["parameters"]["lostAfter"], if can_modify { "1h" } else { "5m" });
 }
 
 #[test]

@@ -37,12 +37,16 @@ pub struct Lab {
 }
 
 impl Lab {
-    pub fn take() -> Self {
+    /// Leaves the chart to the test, which must be the first.
+    pub fn take_bare() -> Self {
         static IS_INSTALLED: Mutex<bool> = Mutex::new(false);
         let is_named = std::env::var_os("KUBE_LAB_NAME").is_some();
         assert!(is_named, "there is no cluster to test on; run `cargo xtask cluster-test`");
-        let mut lab =
-            Self { is_installed: IS_INSTALLED.lock().unwrap_or_else(PoisonError::into_inner) };
+        Self { is_installed: IS_INSTALLED.lock().unwrap_or_else(PoisonError::into_inner) }
+    }
+
+    pub fn take() -> Self {
+        let mut lab = Self::take_bare();
         if !*lab.is_installed {
             lab.helm_upgrade(&[]);
             *lab.is_installed = true;
@@ -63,6 +67,11 @@ impl Lab {
         let words = "exec control helm upgrade --install --create-namespace -n holdfast holdfast";
         let words: Vec<_> = words.split(' ').chain([chart.as_str(), "-f", &values]).collect();
         self.try_run(&[&words, flags].concat(), "").unwrap();
+    }
+
+    /// Kubernetes has them from 1.34.
+    pub fn has_attributes_classes(&self) -> bool {
+        self.attempt("kubectl get volumeattributesclasses.v1.storage.k8s.io").is_ok()
     }
 
     /// The object as it would be stored.
@@ -170,12 +179,12 @@ impl Lab {
 
     /// `kubectl holdfast`, found by kubectl as users' is.
     pub fn plugin(&self, words: &str) -> Result<String, String> {
+        self.plugin_of(env!("CARGO_BIN_EXE_holdfast").as_ref(), words)
+    }
+
+    pub fn plugin_of(&self, binary: &Path, words: &str) -> Result<String, String> {
         let directory = tempfile::tempdir().unwrap();
-        std::os::unix::fs::symlink(
-            env!("CARGO_BIN_EXE_holdfast"),
-            directory.path().join("kubectl-holdfast"),
-        )
-        .unwrap();
+        std::os::unix::fs::symlink(binary, directory.path().join("kubectl-holdfast")).unwrap();
         let script = format!("PATH=$PATH:$0 kubectl holdfast {words}");
         self.try_run(
             &["exec", "control", "sh", "-c", &script, directory.path().to_str().unwrap()],
@@ -274,6 +283,7 @@ impl Lab {
             });
         }
         self.run("kubectl delete events --all --wait=false");
+        self.run("kubectl delete storageclasses -l !app.kubernetes.io/name");
     }
 }
 
@@ -292,6 +302,7 @@ impl Drop for Lab {
             "kubectl get pods,pvc,pv -A -o wide",
             "kubectl -n holdfast logs --tail=25 -l app.kubernetes.io/name=holdfast",
             "kubectl delete deployments,statefulsets,pods,pvc,pv --all --timeout=60s",
+            "kubectl delete storageclasses -l !app.kubernetes.io/name",
         ] {
             println!("{}", self.attempt(words).unwrap_or_else(|error| error));
         }

@@ -17,6 +17,8 @@ mod leaks;
 mod link;
 mod mishaps;
 mod monitoring;
+#[path = "../system/support/names.rs"]
+mod names;
 mod objects;
 mod other_driver;
 mod placement;
@@ -25,5 +27,7 @@ mod recovery;
 mod restores;
 mod snapshots;
 mod soak;
+mod upgrade;
+mod virtual_node;
 mod waiting;
 mod workloads;

@@ -53,7 +53,8 @@ fn the_alerts_and_the_dashboard_use_metrics_that_are_exported() {
     lab.shell("data", "true");
     let (rules, directory) = (rendered(&lab, "spec: "), tempfile::tempdir().unwrap());
     let target = |pod: &Value| {
-        let address = format!("{}:9809", text(&pod["status"]["podIP"]));
+        let address =
+            std::net::SocketAddr::new(text(&pod["status"]["podIP"]).parse().unwrap(), 9809);
         json!({"targets": [address], "labels": {"node": pod["spec"]["nodeName"]}})
     };
     let targets: Vec<_> = lab.list("pods -n holdfast").iter().map(target).collect();

@@ -41,15 +41,15 @@ fn a_populators_claim_keeps_its_node_and_its_volume_takes_the_name_of_the_final_
         json!({"metadata": {"annotations": {"volume.kubernetes.io/selected-node": "node1"}}});
     lab.fill("node1", 16 << 20);
     lab.apply(&[
-        class("careful", "WaitForFirstConsumer", parameters),
-        with(claim("prime", "careful", "64Mi"), selected),
+        class("populated", "WaitForFirstConsumer", parameters),
+        with(claim("prime", "populated", "64Mi"), selected),
     ]);
     lab.wait_for_event("prime", "ProvisioningFailed", "this is tried again");
     lab.run("kubectl delete pvc filler");
     let bound = lab.wait("pvc/prime", "/status/phase", "Bound");
     let (name, id) = (text(&bound["spec"]["volumeName"]), lab.volume_of("prime")["id"].take());
 
-    lab.apply(&[claim("data", "careful", "64Mi")]);
+    lab.apply(&[claim("data", "populated", "64Mi")]);
     let uid = lab.get("pvc/data")["metadata"]["uid"].take();
     let reference = json!({"name": "data", "uid": uid, "resourceVersion": null});
     lab.patch(&format!("pv/{name}"), json!({"spec": {"claimRef": reference}}));

@@ -99,7 +99,7 @@ fn a_snapshot_is_restored_and_a_claim_cloned_on_another_node_also_when_agents_di
     assert_eq!(lab.shell("all", "find /new /one /two | xargs"), "/new /one /two");
 
     let [listed] = &lab.plugin_json("snapshots --node node1").unwrap()[..] else { panic!() };
-    assert_eq!([&listed["name"], &listed["sourceClaim"]], ["data", "data"]);
+    assert_eq!([&listed["name"], &listed["sourceClaim"]], ["data", "default/data"]);
     assert!(lab.plugin_json("snapshots --node node2").unwrap().is_empty());
 
     // A content that names an existing snapshot is deleted before anything has given it a status.

@@ -4,9 +4,13 @@
 
 SYSTEM_PATH=/usr/sbin:/usr/bin:/sbin:/bin
 PATH=$PATH:$SYSTEM_PATH
-# Node i is $HOSTS.(10+i).
-HOSTS=10.77.0
-export CONTROL_IP=$HOSTS.1
+# The control plane is host 1, and node i is host 10+i.
+if [[ ${FAMILY-} == 6 ]]; then
+  HOSTS=fd77:: ON_LINK='/64 nodad'
+else
+  HOSTS=10.77.0. ON_LINK=/24
+fi
+export CONTROL_IP=${HOSTS}1
 
 say() { echo "${0##*/}: $*" >&2; }
 die() { say "$@"; exit 1; }
@@ -30,7 +34,9 @@ render() {
 }
 
 nodes() { seq -f 'node%g' "$(<"$DIR/node-count")"; }
-node_ip() { echo "$HOSTS.$((10 + ${1#node}))"; }
+node_ip() { echo "$HOSTS$((10 + ${1#node}))"; }
+# Only a lab that has sourced virtual-node.sh makes such nodes.
+is_virtual() { [[ -e $DIR/$1/nvme0.img ]]; }
 need_lab() { [[ -f $DIR/node-count ]] || die "no lab is up in $DIR"; }
 need_node() { [[ ${1-} =~ ^node[0-9]+$ && -d $DIR/$1 ]] || die "no such node: ${1-}"; }
 need_running() { need_node "${1-}"; running "$1" || die "$1 is stopped"; }
@@ -86,19 +92,24 @@ cgroups_clear() {
 
 switch() { ip -n "$NAME-switch" "$@"; }
 
+# It follows from the IP address, so that neighbour caches outlive a reboot.
+mac_for() { printf '02:77:00:00:00:%02x' "${1##*[.:]}"; }
+
+# network_commands HOST ADDRESS prints a batch for `ip`.
+network_commands() {
+  echo "link set lo up"
+  echo "address add $2$ON_LINK dev eth0"
+  echo "link set eth0 up"
+  routes "$1"
+}
+
 # plug HOST ADDRESS
 plug() {
-  local ns=$NAME-$1 mac
-  printf -v mac '02:77:00:00:00:%02x' "${2##*.}" # fixed, so ARP caches outlive a reboot
+  local ns=$NAME-$1
   ip netns add "$ns"
-  switch link add "$1" type veth peer name eth0 address "$mac" netns "$ns"
+  switch link add "$1" type veth peer name eth0 address "$(mac_for "$2")" netns "$ns"
   switch link set "$1" master br0 up
-  {
-    echo "link set lo up"
-    echo "address add $2/24 dev eth0"
-    echo "link set eth0 up"
-    routes "$1"
-  } | ip -n "$ns" -batch -
+  network_commands "$@" | ip -n "$ns" -batch -
 }
 
 unplug() {
@@ -108,10 +119,12 @@ unplug() {
 
 # launch HOST LOG CMD... starts a daemon in a host's cgroup and network.
 launch() {
+  local network=$1
+  ! is_virtual "$1" || network=switch
   (
     cgroups_join "$1"
     cd /
-    exec setsid --fork nsenter --net="/run/netns/$NAME-$1" \
+    exec setsid --fork nsenter --net="/run/netns/$NAME-$network" \
       env -i PATH="$PREFIX/bin:$SYSTEM_PATH" "${@:3}"
   ) </dev/null >>"$DIR/$1/log/$2.log" 2>&1
 }
@@ -131,13 +144,19 @@ init_pid() {
   return 1
 }
 
-running() { init_pid "$1" >/dev/null; }
+running() {
+  if is_virtual "$1"; then [[ $(cgroup_pids "$1") ]]; else init_pid "$1" >/dev/null; fi
+}
 
 on_node() (
+  command=(env -i PATH="/opt/lab/bin:/usr/local/bin:$SYSTEM_PATH" HOME=/root TERM="${TERM-dumb}" "${@:2}")
+  if is_virtual "$1"; then
+    on_virtual_node "$1" "${command[@]}"
+    exit
+  fi
   pid=$(init_pid "$1") || die "$1 is stopped"
   cgroups_join "$1"
-  exec nsenter --target "$pid" --mount --uts --ipc --net --pid --cgroup \
-    env -i PATH="/opt/lab/bin:/usr/local/bin:$SYSTEM_PATH" HOME=/root TERM="${TERM-dumb}" "${@:2}"
+  exec nsenter --target "$pid" --mount --uts --ipc --net --pid --cgroup "${command[@]}"
 )
 
 # make_machine NODE DISK_SIZE
@@ -151,8 +170,12 @@ make_machine() {
 
 power_on() {
   cgroups_make "$1"
-  plug "$1" "$(node_ip "$1")"
   rm -f "$DIR/$1/log/booted"
+  if is_virtual "$1"; then
+    power_on_virtual_node "$1"
+    return
+  fi
+  plug "$1" "$(node_ip "$1")"
   launch "$1" init unshare --mount --uts --ipc --cgroup --pid --fork --propagation private \
     "$DIR/$1/conf/node-init" boot "$1" "$DIR/$1" "$PREFIX"
   wait_for 30 "$1 to boot" test -e "$DIR/$1/log/booted"
@@ -271,7 +294,11 @@ machine_verb() {
       (($# >= 2)) || die "usage: exec NODE|control CMD..."
       if [[ $1 == control ]]; then on_control "${@:2}"; else need_node "$1"; on_node "$@"; fi
       ;;
-    root) need_running "$@"; echo "/proc/$(init_pid "$1")/root" ;;
+    root)
+      need_running "$@"
+      ! is_virtual "$1" || die "$1 is a virtual machine, whose root cannot be seen from here"
+      echo "/proc/$(init_pid "$1")/root"
+      ;;
     node-stop) need_node "$@"; stop_node "$1" ;;
     node-start)
       need_node "$@"

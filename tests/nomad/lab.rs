@@ -26,12 +26,16 @@ pub fn manual(heading: &str) -> &'static str {
 
 impl Lab {
     pub fn take() -> Self {
+        Self::take_with_jobs_of(ROOT)
+    }
+
+    pub fn take_with_jobs_of(checkout: &str) -> Self {
         static IS_INSTALLED: Mutex<bool> = Mutex::new(false);
         let is_named = std::env::var_os("NOMAD_LAB_NAME").is_some();
         assert!(is_named, "there is no cluster to test on; run `cargo xtask nomad-test`");
         let mut lab = Self(IS_INSTALLED.lock().unwrap_or_else(PoisonError::into_inner));
         if !*lab.0 {
-            lab.sh(manual("CSI"));
+            lab.sh(&format!("cd '{checkout}'\n{}", manual("CSI")));
             *lab.0 = true;
         }
         lab.wait_for_plugin();
@@ -163,6 +167,15 @@ impl Lab {
     pub fn room(&self, job: &str) -> u64 {
         let script = "! dd if=/dev/zero of=/data/fill bs=1M count=2000 2>/dev/null; stat -c %s /data/fill; rm /data/fill";
         self.in_task(job, script).parse::<u64>().unwrap() >> 20
+    }
+
+    /// Restarts the task of one of Holdfast's jobs on this node, as soon as that is possible.
+    pub fn restart(&self, job: &str, node: &str) {
+        let all = self
+            .list(&format!("nomad operator api '/v1/job/{job}/allocations?namespace=holdfast'"));
+        let is_it = |one: &&Value| one["NodeName"] == node && one["ClientStatus"] == "running";
+        let id = text(&all.iter().find(is_it).unwrap()["ID"]);
+        eventually(|| self.try_sh(&format!("nomad alloc restart -namespace holdfast {id}")));
     }
 
     pub fn cut_power(&self, node: &str) {

@@ -7,5 +7,6 @@ mod failover;
 mod host_volumes;
 mod lab;
 mod mishaps;
+mod upgrade;
 #[path = "../cluster/waiting.rs"]
 mod waiting;

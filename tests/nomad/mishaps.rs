@@ -54,12 +54,7 @@ fn promise_7_a_client_whose_mounts_do_not_reach_the_host_mounts_nothing() {
          setsid --fork unshare --mount --propagation slave sh -c \
            'mount --make-rshared /; exec nomad agent -config /etc/lab/nomad.hcl' </dev/null >/dev/null 2>&1",
     );
-    let agents =
-        lab.list("nomad operator api '/v1/job/holdfast-node/allocations?namespace=holdfast'");
-    let is_it =
-        |one: &&serde_json::Value| one["NodeName"] == "node1" && one["ClientStatus"] == "running";
-    let agent = text(&agents.iter().find(is_it).unwrap()["ID"]);
-    eventually(|| lab.try_sh(&format!("nomad alloc restart -namespace holdfast {agent}")));
+    lab.restart("holdfast-node", "node1");
     eventually(|| {
         lab.create_on("node1", "database", "")
             .map(drop)

@@ -24,10 +24,27 @@ pub fn lab() -> Command {
     command
 }
 
+/// The test of the virtual node is slow, so it runs only for a filter that names it.
+pub fn test(filters: &[&str]) -> Result<()> {
+    let mut filters = filters.to_vec();
+    if filters.iter().any(|filter| filter.contains("virtual_node")) {
+        setup::require_root("cluster-test")?;
+        setup::virtual_machine()?;
+        filters.extend(["--include-ignored", "--skip", "::upgrade_"]);
+    }
+    if std::env::var("KUBE_LAB_VERSION").is_ok_and(|version| *version < *"1.34") {
+        eprintln!(
+            "xtask: leaving out the tests of VolumeAttributesClasses, which need Kubernetes 1.34"
+        );
+        filters.extend(["--skip", "attributes_class"]);
+    }
+    crate::lab_test("cluster", &filters, &[], with_cluster)
+}
+
 pub fn with_cluster(holdfast: &Path, job: &dyn Fn() -> Result<()>) -> Result<()> {
     setup::lab(lab())?;
     let archive = target_directory()?.join("holdfast-image.tar");
-    image::write(holdfast, &archive)?;
+    image::write(holdfast, "dev", &archive)?;
     // In case an earlier run was killed.
     run(lab().arg("down"))?;
     let outcome = run(lab().args(["up", "2"]))

@@ -10,12 +10,12 @@ use anyhow::{Context, Result, bail, ensure};
 use crate::setup;
 use crate::shell::{output, target_directory};
 
-const NAME: &str = "localhost/holdfast:dev";
+const REPOSITORY: &str = "localhost/holdfast";
 const TOOLS: [&str; 5] = ["mkfs.ext4", "e2fsck", "resize2fs", "mkfs.xfs", "blkid"];
 const LVM_TOOLS: [&str; 4] = ["lvm", "thin_check", "thin_dump", "thin_repair"];
 
 /// Writes an archive that `docker load`, `ctr images import` and the like accept.
-pub fn write(holdfast: &Path, archive: &Path) -> Result<()> {
+pub fn write(holdfast: &Path, tag: &str, archive: &Path) -> Result<()> {
     let work = target_directory()?.join("image");
     if work.exists() {
         fs::remove_dir_all(&work)?;
@@ -36,11 +36,11 @@ pub fn write(holdfast: &Path, archive: &Path) -> Result<()> {
     );
     fs::write(work.join("config.json"), config)?;
     let manifest = format!(
-        r#"[{{"Config": "config.json", "RepoTags": ["{NAME}"], "Layers": ["layer.tar"]}}]"#
+        r#"[{{"Config": "config.json", "RepoTags": ["{REPOSITORY}:{tag}"], "Layers": ["layer.tar"]}}]"#
     );
     fs::write(work.join("manifest.json"), manifest)?;
     pack(&work, &["manifest.json", "config.json", "layer.tar"], archive)?;
-    println!("Wrote {NAME} to {}.", archive.display());
+    println!("Wrote {REPOSITORY}:{tag} to {}.", archive.display());
     Ok(())
 }
 

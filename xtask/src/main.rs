@@ -1,12 +1,14 @@
 //! `cargo xtask`: commands that install what they need, and then do their job.
 
 mod cluster;
+mod external;
 mod image;
 mod nomad;
 mod setup;
 mod shell;
 mod snapshotter;
 mod soak;
+mod upgrade;
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
@@ -24,16 +26,21 @@ usage: cargo xtask COMMAND
   test [FILTER]...           check the code and run the tests; with filters, only those tests
   cluster-test [FILTER]...   run the tests that need a Kubernetes cluster
   nomad-test [FILTER]...     run the tests that need a Nomad cluster
+  external-test [RUN]...     run Kubernetes' external storage suite, or only those runs of it
+  upgrade-test [PART]...     upgrade from the first release: node, cluster and nomad, or only those
   soak [--seed N] [PART]...  the fault campaign: parsers, node, power-cuts and cluster, or only those
   image --output FILE        write a container image archive
   bench [node|lvm|cluster]   measure Holdfast against its speed targets";
 
-const SCRIPTS: [&str; 6] = [
+const SCRIPTS: [&str; 9] = [
     ".ci/run",
+    "tests/external/prepare",
     "tests/lab/kube-lab",
     "tests/lab/machines.sh",
     "tests/lab/nomad-lab",
     "tests/lab/node-init",
+    "tests/lab/virtual-init",
+    "tests/lab/virtual-node.sh",
     "tests/lab/vm-run",
 ];
 
@@ -55,8 +62,10 @@ fn dispatch() -> Result<()> {
     match &words.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["quickstart"] => quickstart(),
         ["test", filters @ ..] => test(filters, &[]),
-        ["cluster-test", filters @ ..] => lab_test("cluster", filters, &[], with_cluster),
+        ["cluster-test", filters @ ..] => cluster::test(filters),
         ["nomad-test", filters @ ..] => lab_test("nomad", filters, &[], nomad::with_cluster),
+        ["external-test", runs @ ..] => external::test(runs),
+        ["upgrade-test", parts @ ..] => upgrade::test(parts),
         ["soak", "--seed", seed, parts @ ..] => soak::run_parts(seed, parts),
         ["soak", parts @ ..] => soak::run_parts("1", parts),
         ["image", "--output", file] => image(&started_in.join(file)),
@@ -136,7 +145,16 @@ fn test(filters: &[&str], environment: &[(&str, &str)]) -> Result<()> {
 }
 
 fn image(archive: &Path) -> Result<()> {
-    image::write(&build_release()?, archive)
+    image::write(&build_release()?, "dev", archive)
+}
+
+/// The labs take the tests' own build of the binary, since a release build would add minutes.
+fn stripped_debug_build() -> Result<PathBuf> {
+    setup::packages(&["e2fsprogs", "xfsprogs", "binutils", "procps"])?;
+    let built = shell::target_directory()?.join("debug/holdfast");
+    let stripped = built.with_extension("stripped");
+    run(Command::new("strip").arg(&built).arg("-o").arg(&stripped))?;
+    Ok(stripped)
 }
 
 /// `with_lab` runs a job on a cluster that has the binary.
@@ -156,11 +174,7 @@ fn lab_test(
         command
     };
     run(tests().arg("--no-run"))?;
-    // The tests' own build of the binary, since a release build would add minutes.
-    setup::packages(&["e2fsprogs", "xfsprogs", "binutils", "procps"])?;
-    let built = shell::target_directory()?.join("debug/holdfast");
-    let stripped = built.with_extension("stripped");
-    run(Command::new("strip").arg(&built).arg("-o").arg(&stripped))?;
+    let stripped = stripped_debug_build()?;
     let mut provided = Vec::new();
     if suite == "cluster" {
         provided.push(("HOLDFAST_TEST_SNAPSHOTTER", snapshotter::start_building()?));

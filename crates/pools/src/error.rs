@@ -3,7 +3,7 @@ use std::path::PathBuf;
 use holdfast_host::HostError;
 use uuid::Uuid;
 
-use crate::{Location, Provisioning, Sickness, VolumeId};
+use crate::{Provisioning, Sickness, VolumeId};
 
 pub type Result<T> = std::result::Result<T, PoolError>;
 
@@ -20,18 +20,16 @@ pub enum PoolError {
     )]
     Vanished { name: String, directory: PathBuf, uuid: Uuid },
     #[error(
-        "this node has a pool with volumes at {:?}, which its settings do not name; put that \
+        "this node has a pool with volumes at {0:?}, which its settings do not name; put that \
          location back into them, and check it for a typo. Only to go on without those volumes, \
-         run `holdfast pool forget` with that location",
-        .0.to_string()
+         run `holdfast pool forget` with that location"
     )]
-    Unconfigured(Location),
+    Unconfigured(String),
     #[error(
-        "this node misses no pool at {:?}; give a location that `holdfast doctor` names, or the \
-         name of a configured pool",
-        .0.to_string()
+        "this node misses no pool at {0:?}; give a location that `holdfast doctor` names, or the \
+         name of a configured pool"
     )]
-    NotUnconfigured(Location),
+    NotUnconfigured(String),
     #[error("{directory:?} still holds the pool {uuid}, so there is nothing to forget")]
     StillThere { directory: PathBuf, uuid: Uuid },
     #[error(

@@ -78,7 +78,7 @@ impl Pools {
     /// Stops remembering a pool that is not configured. Its data stays where it is.
     pub fn forget_unconfigured(&self, location: &Location) -> Result<()> {
         if !self.unconfigured()?.contains(location) {
-            return Err(PoolError::NotUnconfigured(location.clone()));
+            return Err(PoolError::NotUnconfigured(location.to_string()));
         }
         match location {
             Location::Directory(directory) => self.memory.forget(directory),

@@ -3,8 +3,8 @@
 
 mod churn;
 mod faults;
-mod reports;
-mod writers;
+pub mod reports;
+pub mod writers;
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -32,7 +32,7 @@ impl Drop for SetOnDrop<'_> {
 #[test]
 fn no_acknowledged_write_is_lost_and_nothing_leaks() {
     let lab = Lab::take();
-    let (_snapshots, reports) = (start_snapshot_controller(&lab), Reports::listen());
+    let (_snapshots, reports) = (start_snapshot_controller(&lab), Reports::listen(&lab));
     let (mut writers, mut chance) = (Writers::start(&lab, &reports), chance(1));
     let (is_over, mut counts, began) = (AtomicBool::new(false), BTreeMap::new(), Instant::now());
     let rounds = std::thread::scope(|scope| {

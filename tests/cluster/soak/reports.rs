@@ -1,26 +1,26 @@
 //! What the Pods say of their data. It is kept outside the cluster, where no fault reaches it.
 
 use std::io::{BufRead, BufReader};
-use std::net::TcpListener;
+use std::net::{SocketAddr, TcpListener};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use serde_json::{Value, json};
 
+use crate::lab::Lab;
 use crate::link::on_the_labs_network;
 use crate::objects::pod;
 
-const CONTROL: &str = "10.77.0.1";
-
 pub struct Reports {
-    port: u16,
+    address: SocketAddr,
     lines: Arc<Mutex<Vec<String>>>,
 }
 
 impl Reports {
-    pub fn listen() -> Self {
-        let listener = on_the_labs_network(async || TcpListener::bind((CONTROL, 0)).unwrap());
-        let reports = Self { port: listener.local_addr().unwrap().port(), lines: Arc::default() };
+    pub fn listen(lab: &Lab) -> Self {
+        let control = lab.run("exec control printenv CONTROL_IP");
+        let listener = on_the_labs_network(async || TcpListener::bind((&*control, 0)).unwrap());
+        let reports = Self { address: listener.local_addr().unwrap(), lines: Arc::default() };
         let lines = Arc::clone(&reports.lines);
         std::thread::spawn(move || {
             for connection in listener.incoming().flatten() {
@@ -37,8 +37,9 @@ impl Reports {
     /// A Pod that runs `script` in its volume, where `say WORDS` reports under the Pod's name.
     pub fn pod(&self, name: &str, claim: &str, script: &str) -> Value {
         let say = format!(
-            "say() {{ echo {name} \"$@\" | timeout 2 nc {CONTROL} {} || true; }}",
-            self.port
+            "say() {{ echo {name} \"$@\" | timeout 2 nc {} {} || true; }}",
+            self.address.ip(),
+            self.address.port()
         );
         let mut pod = pod(name, &[claim]);
         let script = format!("trap exit TERM; {say}; cd /{claim}; {script}");

@@ -7,6 +7,7 @@ use serde_json::json;
 
 use super::PATIENCE;
 use super::reports::Reports;
+use crate::changes::attributes;
 use crate::lab::{Lab, NODES, check, eventually, text};
 use crate::objects::*;
 use crate::waiting::within;
@@ -45,11 +46,11 @@ pub struct Writers<'a> {
 impl<'a> Writers<'a> {
     pub fn start(lab: &'a Lab, reports: &'a Reports) -> Self {
         let mut all = Vec::new();
-        for size in ["128Ki", "1Mi"] {
-            lab.apply(&[json!({
-                "apiVersion": "storage.k8s.io/v1", "kind": "VolumeAttributesClass", "driverName": "holdfast.csi",
-                "metadata": {"name": format!("ahead-{}", size.to_lowercase())}, "parameters": {"readAhead": size},
-            })]);
+        for size in ["128Ki", "1Mi"].iter().filter(|_| lab.has_attributes_classes()) {
+            lab.apply(&[attributes(
+                &format!("ahead-{}", size.to_lowercase()),
+                json!({"readAhead": size}),
+            )]);
         }
         for (node, (filesystem, provisioning)) in
             NODES.into_iter().zip([("xfs", "thick"), ("ext4", "thin")])
@@ -100,7 +101,7 @@ impl<'a> Writers<'a> {
                 );
                 format!("{name} grows")
             }
-            1 => {
+            1 if lab.has_attributes_classes() => {
                 let class = if chance.bool() { "ahead-1mi" } else { "ahead-128ki" };
                 lab.patch(&claim, json!({"spec": {"volumeAttributesClassName": class}}));
                 format!("{name} is modified")

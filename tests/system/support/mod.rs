@@ -2,6 +2,7 @@
 
 mod agent;
 mod claim;
+pub mod names;
 mod node;
 pub mod sandbox;
 

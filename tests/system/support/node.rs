@@ -86,13 +86,28 @@ impl Node {
         sh("umount \"$1\"", &[&self.pool()]);
     }
 
+    /// Runs another binary from now on, or with `None` this checkout's again.
+    pub fn install(&self, binary: Option<&Path>) {
+        let link = self.path("holdfast");
+        binary
+            .map_or_else(
+                || fs::remove_file(&link),
+                |binary| std::os::unix::fs::symlink(binary, &link),
+            )
+            .unwrap();
+    }
+
+    pub fn binary(&self) -> PathBuf {
+        // A soak runs the release build.
+        let own =
+            std::env::var("HOLDFAST_TEST_BINARY").unwrap_or(env!("CARGO_BIN_EXE_holdfast").into());
+        fs::read_link(self.path("holdfast")).unwrap_or(own.into())
+    }
+
     /// `launcher` is a program, with its arguments, that runs the binary.
     pub fn command(&self, launcher: &[&str]) -> Command {
         let mut command = Command::new("env");
-        // A soak runs the release build.
-        let binary =
-            std::env::var("HOLDFAST_TEST_BINARY").unwrap_or(env!("CARGO_BIN_EXE_holdfast").into());
-        command.args(launcher).arg(binary).current_dir(&self.root);
+        command.args(launcher).arg(self.binary()).current_dir(&self.root);
         command.env("HOLDFAST_CONFIG", self.path("config.toml"));
         command.env("HOLDFAST_FAULTS", self.path("faults"));
         command

@@ -24,7 +24,12 @@ fn new_root() -> TempDir {
 
 fn rerun(command: &mut Command, root: &Path) -> Output {
     let test = std::thread::current().name().unwrap().to_owned();
-    let command = command.arg(env::current_exe().unwrap()).args(["--exact", &test, "--nocapture"]);
+    let command = command.arg(env::current_exe().unwrap()).args([
+        "--exact",
+        &test,
+        "--nocapture",
+        "--include-ignored",
+    ]);
     let output = command.env(ROOT, root).env_remove("CSI_ENDPOINT").output().unwrap();
     // Marked, so that nothing takes the inner run's summary for the outer one's.
     let text = [&output.stdout[..], &output.stderr[..]].concat();
@@ -93,15 +98,29 @@ pub fn in_virtual_machine(boots: usize, test: impl FnOnce(&Node, u32)) {
 /// As [`in_virtual_machine`], with blank disks of these sizes. Each boot has those that it
 /// lists, as /dev/vda and so on. The working directory outlasts the machine; the node's own does not.
 pub fn on_disks(sizes: &[&str], boots: &[&[usize]], test: impl FnOnce(&Node, u32)) {
+    let make = |root: &Path| {
+        for (index, size) in sizes.iter().enumerate() {
+            sh(&format!("truncate -s {size} \"$1/disk{index}\""), &[root]);
+        }
+    };
+    on_disk_images(make, boots, test);
+}
+
+/// As [`on_disks`], with the files `disk0` and so on that `make` puts into a directory. Outside the
+/// machine it returns that directory.
+pub fn on_disk_images(
+    make: impl FnOnce(&Path),
+    boots: &[&[usize]],
+    test: impl FnOnce(&Node, u32),
+) -> Option<TempDir> {
     if let (Some(root), Ok(boot)) = (env::var_os(ROOT), env::var(BOOT)) {
         let node = Node::new(PathBuf::from("/run/node"));
         env::set_current_dir(root).unwrap();
-        return test(&node, boot.parse().unwrap());
+        test(&node, boot.parse().unwrap());
+        return None;
     }
     let root = new_root();
-    for (index, size) in sizes.iter().enumerate() {
-        sh(&format!("truncate -s {size} \"$1/disk{index}\""), &[root.path()]);
-    }
+    make(root.path());
     for (boot, disks) in (1..).zip(boots) {
         let mut machine = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/lab/vm-run"));
         machine.args(disks.iter().flat_map(|index| ["--disk".to_owned(), format!("disk{index}")]));
@@ -111,7 +130,7 @@ pub fn on_disks(sizes: &[&str], boots: &[&[usize]], test: impl FnOnce(&Node, u32
             .env(BOOT, boot.to_string());
         machine.env(
             "VM_RUN_ENV",
-            format!("{ROOT} {BOOT} HOLDFAST_TEST_CSI_SANITY HOLDFAST_TEST_BINARY {SOAK}"),
+            format!("{ROOT} {BOOT} HOLDFAST_TEST_CSI_SANITY HOLDFAST_TEST_BINARY HOLDFAST_TEST_RELEASED {SOAK}"),
         );
         let output = rerun(&mut machine, root.path());
         let ended_well = if boot == boots.len() {
@@ -121,6 +140,7 @@ pub fn on_disks(sizes: &[&str], boots: &[&[usize]], test: impl FnOnce(&Node, u32
         };
         assert!(ended_well, "boot {boot} failed (`cargo xtask test` installs the machine)");
     }
+    Some(root)
 }
 
 /// What the guest has only cached is lost.

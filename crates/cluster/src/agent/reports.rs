@@ -50,7 +50,10 @@ pub(super) fn state(engine: &Engine, changes: u64) -> NodeState {
     let mut pools: Vec<_> = engine.pool_statuses().into_iter().map(pool).collect();
     match engine.unconfigured_pools() {
         Ok(locations) => pools.extend(locations.into_iter().map(|location| {
-            unconfigured(location.to_string(), PoolError::Unconfigured(location).to_string())
+            unconfigured(
+                location.to_string(),
+                PoolError::Unconfigured(location.to_string()).to_string(),
+            )
         })),
         // What the node remembers cannot be read, so it may have any pool.
         Err(error) => pools.push(unconfigured("unknown".to_owned(), error.to_string())),

@@ -21,7 +21,7 @@ pub fn of_installation(engine: &Engine) -> holdfast_engine::Result<Vec<Finding>>
         add(
             "unconfigured-pool",
             &location.to_string(),
-            PoolError::Unconfigured(location.clone()).to_string(),
+            PoolError::Unconfigured(location.to_string()).to_string(),
         );
     }
     for pool in engine.pool_statuses() {

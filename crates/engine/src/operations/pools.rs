@@ -177,7 +177,7 @@ impl Engine {
     /// Fails if any pool is unconfigured, is not there, or is sick.
     pub(crate) fn check_pool_health(&self) -> Result<()> {
         if let Some(location) = self.unconfigured_pools()?.pop() {
-            return Err(PoolError::Unconfigured(location).into());
+            return Err(PoolError::Unconfigured(location.to_string()).into());
         }
         let open = self.pools.open();
         self.pool_names()

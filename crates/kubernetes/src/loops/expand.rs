@@ -35,6 +35,8 @@ struct Progress<'a> {
     /// The size that was last tried.
     allocated: Option<u64>,
     of_volume: u64,
+    /// The size that kubelet last finished with.
+    of_claim: u64,
     last_attempt_has_failed: bool,
 }
 
@@ -43,6 +45,8 @@ impl Progress<'_> {
         let allocated = self.allocated.unwrap_or(self.requested);
         match self.state {
             "ControllerResizeInProgress" if !self.last_attempt_has_failed => Some(allocated),
+            // A kubelet before 1.32 finishes without clearing the state.
+            "NodeResizePending" if self.of_claim >= allocated => Some(self.requested),
             // It is kubelet's turn. A larger request waits until kubelet has finished.
             "NodeResizePending" | "NodeResizeInProgress" => {
                 (self.of_volume < allocated).then_some(allocated)
@@ -73,10 +77,10 @@ impl Loops<'_> {
                 .as_ref()
                 .and_then(|spec| quantity::storage(spec.capacity.as_ref()))
                 .unwrap_or(0),
+            of_claim: quantity::storage(status.capacity.as_ref()).unwrap_or(u64::MAX),
             last_attempt_has_failed: self.expansion.has_failed.get(&claim.uid()).is_some(),
         };
-        let wants_more =
-            quantity::storage(status.capacity.as_ref()).is_some_and(|has| progress.requested > has);
+        let wants_more = progress.requested > progress.of_claim;
         let Some(target) = progress.target().filter(|_| wants_more) else { return Ok(Next::Done) };
         let held =
             self.expansion.infeasible.recall(&claim.uid()).filter(|(size, _)| *size == target);
@@ -191,6 +195,7 @@ mod tests {
             requested: 5,
             allocated: Some(9),
             of_volume: 1,
+            of_claim: 1,
             last_attempt_has_failed: false,
         };
         let running = Progress { state: "ControllerResizeInProgress", ..lowered };
@@ -206,6 +211,7 @@ mod tests {
             requested: 9,
             allocated: Some(5),
             of_volume: 5,
+            of_claim: 1,
             last_attempt_has_failed: false,
         };
         assert_eq!(raised.target(), None);
