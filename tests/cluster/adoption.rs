@@ -80,16 +80,11 @@ fn never_destroy_on_a_guess_volumes_outlive_an_uninstall_and_are_adopted_or_unde
     lab.apply(&[on("node2", pod("older", &["older"]))]);
     assert_eq!(read(&lab, "older", "/older/file"), older);
 
-    let let_go = || {
-        for volume in lab.run("kubectl get pv -o name").lines() {
-            lab.patch(volume, json!({"spec": {"persistentVolumeReclaimPolicy": "Delete"}}));
-        }
-    };
-    let_go();
+    lab.stop_retaining();
     lab.run("kubectl delete pod/files pvc/data");
     eventually(|| check(lab.list("pv").len() == 4, "the PV is still there"));
     lab.plugin("undelete pvc/data").unwrap();
     lab.apply(&[pod("files", &["data"])]);
     assert_eq!(read(&lab, "files", "/data/file"), written[0]);
-    let_go();
+    lab.stop_retaining();
 }

@@ -127,7 +127,6 @@ fn never_destroy_on_a_guess_when_a_node_is_deleted_and_registers_again() {
     lab.run("stop-kubelet node1");
     lab.run("kubectl delete node node1");
     lab.run("kubectl delete pod cache-0 --force");
-
     lab.wait_for_event("cache-0", "FailedMount", "the node that has the volume is silent");
     let can_modify = lab.has_attributes_classes();
     if can_modify {
@@ -142,7 +141,7 @@ fn never_destroy_on_a_guess_when_a_node_is_deleted_and_registers_again() {
     let volume = lab
         .holdfast("node2", &format!("volume show {}", text(&lab.volume_of("data-cache-0")["id"])))
         .unwrap();
-    assert_eq!(volume["parameters"]["lostAfter"], if can_modify { "1h" } else { "5m" });
+    assert_eq!(volume["parameters"]["lostAfter"].as_str(), can_modify.then_some("1h"));
 }
 
 #[test]

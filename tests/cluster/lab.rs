@@ -259,6 +259,14 @@ impl Lab {
         .map(drop)
     }
 
+    /// Makes adopted volumes go with their claims. A PV that was never bound would stay.
+    pub fn stop_retaining(&self) {
+        for volume in self.run("kubectl get pv -o name").lines() {
+            self.wait(volume, "/status/phase", "Bound");
+            self.patch(volume, json!({"spec": {"persistentVolumeReclaimPolicy": "Delete"}}));
+        }
+    }
+
     /// Deletes every workload and claim, after which nothing of theirs may be left.
     pub fn empty(&self) {
         self.run("kubectl delete deployments,statefulsets,pods,pvc --all --timeout=180s");
@@ -303,8 +311,14 @@ impl Drop for Lab {
             "kubectl -n holdfast logs --tail=25 -l app.kubernetes.io/name=holdfast",
             "kubectl delete deployments,statefulsets,pods,pvc,pv --all --timeout=60s",
             "kubectl delete storageclasses -l !app.kubernetes.io/name",
+            "kubectl delete events --all --wait=false",
         ] {
             println!("{}", self.attempt(words).unwrap_or_else(|error| error));
+        }
+        // What is left would fail the tests that follow.
+        for row in self.plugin_json("volumes").unwrap_or_default() {
+            let words = format!("volume delete --purge {}", text(&row["id"]));
+            row["node"].as_str().inspect(|node| drop(self.holdfast(node, &words)));
         }
         *self.is_installed = false;
     }

@@ -60,9 +60,9 @@ fn a_populators_claim_keeps_its_node_and_its_volume_takes_the_name_of_the_final_
 
     lab.run("kubectl delete pvc data");
     eventually(|| check(lab.list("pv").is_empty(), "the PV is still there"));
-    assert_eq!(lab.plugin_json("undelete data").unwrap()[0]["id"], id);
-    let pv = lab.run("kubectl get pv -o name");
-    lab.patch(&pv, json!({"spec": {"persistentVolumeReclaimPolicy": "Delete"}}));
+    lab.plugin("undelete prime").unwrap_err();
+    lab.plugin("undelete data").unwrap();
+    lab.stop_retaining();
 }
 
 #[test]

@@ -36,8 +36,7 @@ fn names_of(lab: &Lab, binary: &Path) -> Names {
     lab.run("kubectl delete pvc named");
     eventually(|| check(lab.list("pv").is_empty(), "the PV is still there"));
     add("undelete", "named");
-    let pv = lab.run("kubectl get pv -o name");
-    lab.patch(&pv, json!({"spec": {"persistentVolumeReclaimPolicy": "Delete"}}));
+    lab.stop_retaining();
     for pod in lab.list("pods -n holdfast") {
         let path =
             format!("/api/v1/namespaces/holdfast/pods/{}:9809", text(&pod["metadata"]["name"]));
@@ -220,8 +219,6 @@ fn upgrade_the_chart_under_writers() {
         assert_eq!(visit(&lab, node, claim, READ), sum, "{claim}");
     }
     lab.run("kubectl delete volumesnapshot data --timeout=120s");
-    for volume in lab.run("kubectl get pv -o name").lines() {
-        lab.patch(volume, json!({"spec": {"persistentVolumeReclaimPolicy": "Delete"}}));
-    }
+    lab.stop_retaining();
     released_names.assert_are_the_released("cluster.txt");
 }

@@ -113,8 +113,19 @@ impl Lab {
 
     /// Runs an example's specification, after these `sed` commands, with its volume on this node.
     pub fn create_on(&self, node: &str, example: &str, edits: &str) -> Result<String, String> {
+        self.create_with("preferred", node, example, edits)
+    }
+
+    /// `wish` is `preferred` or `required`.
+    pub fn create_with(
+        &self,
+        wish: &str,
+        node: &str,
+        example: &str,
+        edits: &str,
+    ) -> Result<String, String> {
         let place = format!(
-            r#"topology_request {{ preferred {{ topology {{ segments {{ "holdfast.csi/node" = "{node}" }} }} }} }}"#
+            r#"topology_request {{ {wish} {{ topology {{ segments {{ "holdfast.csi/node" = "{node}" }} }} }} }}"#
         );
         self.try_sh(&format!("{{ sed '{edits}' examples/nomad/{example}.volume.hcl; echo '{place}'; }} | nomad volume create -"))
     }

@@ -55,11 +55,7 @@ fn promise_7_a_client_whose_mounts_do_not_reach_the_host_mounts_nothing() {
            'mount --make-rshared /; exec nomad agent -config /etc/lab/nomad.hcl' </dev/null >/dev/null 2>&1",
     );
     lab.restart("holdfast-node", "node1");
-    eventually(|| {
-        lab.create_on("node1", "database", "")
-            .map(drop)
-            .and_then(|()| check(lab.volumes_on("node1").len() == 1, ""))
-    });
+    eventually(|| lab.create_with("required", "node1", "database", ""));
     lab.start("database");
     eventually(|| {
         let told = lab.try_sh("nomad operator api /v1/job/database/allocations")?;

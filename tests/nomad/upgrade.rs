@@ -46,15 +46,14 @@ fn assert_everything_old_works(lab: &Lab) {
 
 fn assert_a_new_parameter_works_only_on(lab: &Lab, new_nodes: &[&str]) {
     for node in NODES {
-        let script = format!(
-            r#"{{ sed 's/cache/inodes/; s/^  uid/bytesPerInode = "4Ki"\nuid/' examples/nomad/cache.volume.hcl
-               echo 'topology_request {{ required {{ topology {{ segments {{ "holdfast.csi/node" = "{node}" }} }} }} }}'
-             }} | nomad volume create -; nomad volume delete inodes"#
-        );
+        let edits = r#"s/cache/inodes/; s/^  uid/bytesPerInode = "4Ki"\nuid/"#;
+        let create = || lab.create_with("required", node, "cache", edits);
         if new_nodes.contains(&node) {
-            eventually(|| lab.try_sh(&script));
+            eventually(create);
+            lab.sh("nomad volume delete inodes");
         } else {
-            lab.assert_refuses(&script, "bytesPerInode");
+            let refusal = create().unwrap_err();
+            assert!(refusal.contains("bytesPerInode"), "{refusal}");
         }
     }
 }

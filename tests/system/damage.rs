@@ -70,7 +70,8 @@ fn a_check_runs_outside_the_agents_memory_limit_and_one_that_is_killed_is_no_dam
             "{said}"
         );
         assert_eq!(sh("cat /run/cgroup", &[]), sh("cat /proc/1/cgroup", &[]));
-        assert_eq!(node.json("volume show v")["healthy"], true);
+        let problems = node.json("volume show v")["problems"].to_string();
+        assert!(problems.contains("SIGKILL") && !problems.contains("e2fsck -f"), "{problems}");
         sh("rm /run/bin/e2fsck", &[]);
         node.run("volume mount v mnt");
         assert_eq!(checksum(&node.path("mnt/data")), sum);

@@ -24,7 +24,9 @@ fn promise_5_a_fence_stops_a_filesystem_that_the_workload_mounted_from_its_raw_v
 
         engine.fence(id).unwrap();
         assert!(is_frozen(&seen));
+        assert!(node.run("volume show v").contains("it is fenced"));
         engine.unfence(id).unwrap();
+        assert_eq!(node.json("volume show v")["healthy"], true);
         write_data(&seen.join("more"), 2);
         engine.fence(id).and_then(|()| engine.cut_off(id)).unwrap();
         try_sh("echo late | dd of=\"$1/late\" conv=fsync", &[&seen]).unwrap_err();

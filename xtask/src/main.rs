@@ -127,7 +127,7 @@ fn test(filters: &[&str], environment: &[(&str, &str)]) -> Result<()> {
     };
     let csi = thread::scope(|scope| {
         let tools = scope.spawn(|| setup::virtual_machine().and_then(|()| setup::csi_tools()));
-        if filters.is_empty() {
+        if filters.iter().all(|filter| filter.starts_with("--skip=")) {
             lint()?;
         }
         run(tests().arg("--no-run"))?;

@@ -10,6 +10,7 @@ use crate::shell::{cargo, run, target_directory};
 use crate::{cluster, image, lab_test, nomad, setup};
 
 const FIRST_RELEASE: &str = "2183ab8";
+const BINARY: &str = "holdfast.stripped";
 const PARTS: [&str; 3] = ["node", "cluster", "nomad"];
 const FILTERS: [&str; 3] = ["--ignored", "--nocapture", "::upgrade_"];
 
@@ -29,12 +30,12 @@ fn build(checkout: &Path) -> Result<()> {
     run(Command::new("strip")
         .arg(target.join("debug/holdfast"))
         .arg("-o")
-        .arg(checkout.join("holdfast")))
+        .arg(checkout.join(BINARY)))
 }
 
 fn with_both_images(holdfast: &Path, job: &dyn Fn() -> Result<()>) -> Result<()> {
     let archive = checkout()?.with_file_name("image.tar");
-    image::write(&checkout()?.join("holdfast"), "released", &archive)?;
+    image::write(&checkout()?.join(BINARY), "released", &archive)?;
     cluster::with_cluster(holdfast, &|| {
         run(cluster::lab().arg("load-image").arg(&archive)).and_then(|()| job())
     })
@@ -46,7 +47,7 @@ pub fn test(parts: &[&str]) -> Result<()> {
     }
     setup::require_root("upgrade-test")?;
     let released = checkout()?;
-    if !released.join("holdfast").exists() {
+    if !released.join(BINARY).exists() {
         build(&released)?;
     }
     let environment = [("HOLDFAST_TEST_RELEASED", &*released.to_string_lossy())];
@@ -55,7 +56,7 @@ pub fn test(parts: &[&str]) -> Result<()> {
             "node" => crate::test(&FILTERS, &environment),
             "cluster" => lab_test("cluster", &FILTERS, &environment, with_both_images),
             _ => lab_test("nomad", &FILTERS, &environment, |_, job| {
-                nomad::with_cluster(&checkout()?.join("holdfast"), job)
+                nomad::with_cluster(&checkout()?.join(BINARY), job)
             }),
         }?;
     }

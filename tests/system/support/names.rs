@@ -14,7 +14,7 @@ pub fn released_checkout() -> PathBuf {
 }
 
 pub fn released_binary() -> PathBuf {
-    released_checkout().join("holdfast")
+    released_checkout().join("holdfast.stripped")
 }
 
 #[derive(Default)]

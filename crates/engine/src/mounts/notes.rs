@@ -4,8 +4,8 @@
 
 use std::path::{Path, PathBuf};
 
-use holdfast_pools::Document;
 use holdfast_pools::versioned::{self, FormatError};
+use holdfast_pools::{Document, Pool, VolumeId};
 use serde::{Deserialize, Serialize};
 
 use crate::Result;
@@ -41,15 +41,17 @@ pub(crate) enum Role {
 
 impl Notes {
     pub fn read(volume: &Locked) -> Result<Self> {
-        let records = volume.pool.records();
-        match records.read(volume.id, Document::MountNotes)?.map(|bytes| versioned::decode(&bytes))
-        {
+        Self::read_in(&*volume.pool, volume.id)
+    }
+
+    /// Needs no lock, and may therefore miss what is just being written.
+    pub fn read_in(pool: &dyn Pool, id: VolumeId) -> Result<Self> {
+        let records = pool.records();
+        match records.read(id, Document::MountNotes)?.map(|bytes| versioned::decode(&bytes)) {
             Some(Ok(notes)) => Ok(notes),
             // A power cut damages them, and ends the mounts too.
             None | Some(Err(FormatError::Damaged(_))) => Ok(Self::default()),
-            Some(Err(newer)) => {
-                Err(newer.at(&records.path(volume.id, Document::MountNotes)).into())
-            }
+            Some(Err(newer)) => Err(newer.at(&records.path(id, Document::MountNotes)).into()),
         }
     }
 

@@ -29,6 +29,11 @@ pub enum Problem {
     SickPool(Sickness),
     #[error("its last mount failed: {0}")]
     MountFailed(String),
+    #[error(
+        "it is fenced, since the controller has not confirmed its owner within its fenceAfter; \
+         check the controller, and the volume's PV or variable"
+    )]
+    Fenced,
     #[error("its filesystem has met errors; check the disk, then unmount and mount the volume")]
     FilesystemErrors,
 }

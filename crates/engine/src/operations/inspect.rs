@@ -270,6 +270,9 @@ fn observe(pool: &dyn Pool, status: &mut VolumeStatus, table: &mut LazyTable) ->
     }
     let Some(device) = pool.device(status.id)? else { return Ok(()) };
     status.device = Some(device.path());
+    if mounts::Notes::read_in(pool, status.id)?.is_fenced {
+        status.problems.push(Problem::Fenced);
+    }
     let (table, footprint) = (table.get()?, Footprint::of(status.id)?);
     status.mounts = table
         .iter()
