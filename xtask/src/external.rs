@@ -11,7 +11,7 @@ use crate::cluster::{self, lab};
 use crate::shell::{cargo, run};
 use crate::{setup, snapshotter};
 
-/// docs/conformance.md gives the reason for each.
+/// docs/testing.md gives the reason for each.
 const NEVER: &str = "Feature:Windows|any volume data source";
 const IN_USE: &str = "volume and its clone|default fs.*(while pod is using it|support expansion)";
 
