@@ -138,9 +138,13 @@ fn an_availability_volume_is_preferred_and_required_only_while_it_is_in_use() {
     )
     .unwrap();
     let ours = json!({"weight": 100, "preference": with_label(&pool(1))});
+    let has_agent = json!({"matchExpressions": [{"key": NO_AGENT, "operator": "DoesNotExist"}]});
     assert_eq!(
         json!(admit(given, &[movable(1, false)]).unwrap()),
-        json!({"preferredDuringSchedulingIgnoredDuringExecution": [theirs, ours]})
+        json!({
+            "preferredDuringSchedulingIgnoredDuringExecution": [theirs, ours],
+            "requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [has_agent]},
+        })
     );
     assert_eq!(places(&[movable(1, true)]), ["n1"]);
     assert_eq!(places(&[movable(1, true), movable(2, true)]).len(), 4);
