@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{ArgAction, Args, Parser, Subcommand, ValueEnum};
-use holdfast_engine::text::{BadValue, duration, size};
 use holdfast_kubernetes::MissingClaims;
+use holdfast_model::text::{BadValue, duration, size};
 use holdfast_pools::{Location, Reserve};
 
 use crate::config::values;
@@ -387,7 +387,7 @@ fn pair(text: &str) -> Result<(String, String), BadValue> {
 }
 
 fn missing_claims(text: &str) -> Result<MissingClaims, BadValue> {
-    Ok(match holdfast_engine::text::word(text, "one of", &["auto", "true", "false"])? {
+    Ok(match holdfast_model::text::word(text, "one of", &["auto", "true", "false"])? {
         "true" => MissingClaims::Deny,
         "false" => MissingClaims::Allow,
         _ => MissingClaims::DenyBesideOurs,

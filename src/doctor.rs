@@ -8,11 +8,11 @@ use holdfast_cluster::diagnosis::{self, Examiner};
 use holdfast_cluster::peer::Finding;
 use holdfast_cluster::report::NodeFinding;
 use holdfast_engine::Engine;
-use holdfast_engine::text::duration;
 use holdfast_host::files;
 use holdfast_kubelet::doctor::Doctor;
 use holdfast_kubelet::{Cluster, Policy};
 use holdfast_kubernetes::DirectCluster;
+use holdfast_model::text::duration;
 use tonic::Status;
 
 use crate::arguments::DoctorFlags;

@@ -2,9 +2,9 @@ use std::io;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
-use holdfast_engine::parameters::ParameterError;
-use holdfast_engine::text::BadValue;
 use holdfast_host::HostError;
+use holdfast_model::parameters::ParameterError;
+use holdfast_model::text::BadValue;
 
 pub type Result<T> = std::result::Result<T, Error>;
 

@@ -32,7 +32,7 @@ pub fn run_as_plugin() -> Option<ExitCode> {
 }
 
 fn operate(operation: &str) -> Result<Value> {
-    let operation = holdfast_engine::text::word(
+    let operation = holdfast_model::text::word(
         operation,
         "an operation",
         &["fingerprint", "create", "delete"],

@@ -1,7 +1,7 @@
 //! `holdfast nomad`.
 
 use holdfast_engine::Engine;
-use holdfast_engine::parameters::Parameters;
+use holdfast_model::parameters::Parameters;
 use holdfast_nomad::{Overview, host_volume};
 use serde_json::json;
 

@@ -14,11 +14,9 @@ use holdfast_cluster::agent::{self, ControllerGate};
 use holdfast_cluster::link::{Authority, Identity, Peer};
 use holdfast_cluster::peer::Source;
 use holdfast_csi::{CallMetrics, Plugin};
-use holdfast_engine::parameters::Parameters;
-use holdfast_engine::{
-    Caller, CreateRequest, DEFAULT_POOL, Deletion, Engine, MountRequest, Ownership, Settings,
-    SizeRange, VolumeId, WantedAccess,
-};
+use holdfast_engine::{Caller, Deletion, Engine, MountRequest, Settings};
+use holdfast_model::parameters::Parameters;
+use holdfast_model::{CreateRequest, DEFAULT_POOL, Ownership, SizeRange, VolumeId, WantedAccess};
 use holdfast_pools::{Location, Overcommit, PoolSpec, Pools, Reserve};
 use tokio::runtime::Runtime;
 

@@ -5,8 +5,9 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use holdfast_engine::parameters::Parameters;
-use holdfast_engine::{DEFAULT_POOL, Engine, Prefer, Settings, WantedAccess};
+use holdfast_engine::{Engine, Prefer, Settings};
+use holdfast_model::parameters::Parameters;
+use holdfast_model::{DEFAULT_POOL, WantedAccess};
 use holdfast_pools::{Location, Overcommit, PoolSpec, Pools};
 
 use crate::first_mount::program;

@@ -7,11 +7,9 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use holdfast_engine::parameters::Parameters;
-use holdfast_engine::{
-    Caller, CreateRequest, DEFAULT_POOL, Deletion, Engine, MountRequest, Settings, Sharing,
-    SizeRange, VolumeId, WantedAccess,
-};
+use holdfast_engine::{Caller, Deletion, Engine, MountRequest, Settings, Sharing};
+use holdfast_model::parameters::Parameters;
+use holdfast_model::{CreateRequest, DEFAULT_POOL, SizeRange, VolumeId, WantedAccess};
 use holdfast_pools::{Location, PoolSpec, Pools, Reserve};
 
 use crate::timing::{self, Samples};

@@ -8,11 +8,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use holdfast_engine::parameters::Parameters;
-use holdfast_engine::{
-    Caller, CreateRequest, Deletion, Engine, MountRequest, SizeRange, Source, VolumeId,
-    WantedAccess,
-};
+use holdfast_engine::{Caller, Deletion, Engine, MountRequest};
+use holdfast_model::parameters::Parameters;
+use holdfast_model::{CreateRequest, SizeRange, Source, VolumeId, WantedAccess};
 
 use crate::timing::{self, Samples, median};
 

@@ -1,7 +1,8 @@
 //! The pools, volumes and mounts, measured afresh for each scrape.
 
-use holdfast_engine::parameters::workload;
-use holdfast_engine::{Engine, VolumeStatus, state_name};
+use holdfast_engine::{Engine, VolumeStatus};
+use holdfast_model::parameters::workload;
+use holdfast_model::state_name;
 use holdfast_pools::Capacity;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;

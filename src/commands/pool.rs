@@ -1,6 +1,7 @@
 //! `holdfast pool`.
 
-use holdfast_engine::{Engine, PoolStatus, text};
+use holdfast_engine::{Engine, PoolStatus};
+use holdfast_model::text;
 
 use crate::Result;
 use crate::arguments::PoolCommand;

@@ -2,11 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
-use holdfast_engine::parameters::{self, ParameterError, Parameters};
-use holdfast_engine::text::{BadValue, size};
-use holdfast_engine::{
-    Access, Caller, CreateRequest, Created, Deleted, Deletion, Engine, MountRequest, Prefer,
-    Record, SizeRange, Source, State, VolumeId, WantedAccess,
+use holdfast_engine::{Caller, Created, Deleted, Deletion, Engine, MountRequest, Prefer};
+use holdfast_model::parameters::{self, ParameterError, Parameters};
+use holdfast_model::text::{BadValue, size};
+use holdfast_model::{
+    Access, CreateRequest, Record, SizeRange, Source, State, VolumeId, WantedAccess,
 };
 
 use crate::arguments::{CreateFlags, MountFlags, Named, VolumeCommand};

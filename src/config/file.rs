@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use holdfast_engine::text::{self, BadValue, duration, size};
 use holdfast_kubelet::Policy;
+use holdfast_model::text::{self, BadValue, duration, size};
 use holdfast_pools::{Location, PoolSpec, Selector};
 use toml::{Table, Value};
 

@@ -7,10 +7,11 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use holdfast_engine::text::size;
-use holdfast_engine::{DEFAULT_POOL, Engine, Settings};
+use holdfast_engine::{Engine, Settings};
 use holdfast_host::files;
 use holdfast_kubelet::Policy;
+use holdfast_model::DEFAULT_POOL;
+use holdfast_model::text::size;
 use holdfast_pools::{Location, PoolSpec, Pools, Reserve};
 
 use crate::arguments::{LogFormat, NodeFlags, Options, Orchestrator};

@@ -3,7 +3,7 @@
 use std::net::{SocketAddr, SocketAddrV4};
 use std::path::{Path, PathBuf};
 
-use holdfast_engine::text::{self, BadValue, size};
+use holdfast_model::text::{self, BadValue, size};
 use holdfast_pools::{Location, Overcommit, Reserve};
 
 use crate::arguments::LogFormat;

@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
-use holdfast_engine::text::duration;
 use holdfast_kubernetes::overview::Overview;
+use holdfast_model::text::duration;
 use serde_json::json;
 
 use crate::arguments::Format;

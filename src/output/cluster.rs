@@ -1,9 +1,9 @@
 //! What `kubectl holdfast` and `holdfast nomad` print.
 
 use holdfast_cluster::report::{PoolRow, SnapshotRow, SpaceRow, VolumeRow};
-use holdfast_engine::state_name::READY;
 use holdfast_kubernetes::adoption::Adoption;
 use holdfast_kubernetes::overview::{Description, Prospect, Remaining};
+use holdfast_model::state_name::READY;
 
 use super::tables::{bytes, facts, health, pairs, with_problems};
 use super::{Output, printable};

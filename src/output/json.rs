@@ -3,10 +3,12 @@
 use std::collections::BTreeMap;
 use std::time::SystemTime;
 
-use holdfast_engine::parameters::Key;
-use holdfast_engine::text::duration;
-use holdfast_engine::{PoolStatus, State, Verdict, VolumeId, VolumeStatus};
+use holdfast_engine::{PoolStatus, VolumeStatus};
 use holdfast_host::disk::Disk;
+use holdfast_model::parameters::Key;
+use holdfast_model::text::duration;
+use holdfast_model::{State, VolumeId};
+use holdfast_pools::Verdict;
 use serde::Serialize;
 
 use super::time;

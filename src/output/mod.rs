@@ -9,8 +9,10 @@ mod tables;
 use std::io::{self, Write};
 use std::time::SystemTime;
 
-use holdfast_engine::{PoolStatus, Verdict, VolumeId, VolumeStatus};
+use holdfast_engine::{PoolStatus, VolumeStatus};
 use holdfast_host::disk::Disk;
+use holdfast_model::VolumeId;
+use holdfast_pools::Verdict;
 use serde::Serialize;
 
 pub use self::cluster::Wording;

@@ -1,6 +1,7 @@
 //! What `snapshot` prints. Programs rely on the JSON: fields may be added, never changed or removed.
 
-use holdfast_engine::{Progress, VolumeId, VolumeStatus};
+use holdfast_engine::{Progress, VolumeStatus};
+use holdfast_model::VolumeId;
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use comfy_table::{Table, presets};
-use holdfast_engine::text::size;
+use holdfast_model::text::size;
 
 use super::json::{PlannedDisk, Pool, Volume};
 use super::printable;

@@ -1,6 +1,6 @@
 //! The chart: what its values render, what it refuses, and where its Pods end up.
 
-use holdfast_engine::parameters::Parameters;
+use holdfast_model::parameters::Parameters;
 use serde_json::{Value, json};
 
 use crate::lab::{Lab, ROOT, check, eventually, text};

@@ -13,7 +13,7 @@ fn offered(lab: &Lab, class: &str, node: &str) -> Option<u64> {
             && offer["metadata"]["annotations"]["holdfast.csi/node"] == node
     };
     let offer = lab.list("csistoragecapacities -n holdfast").into_iter().find(is_it)?;
-    Some(holdfast_engine::text::size::parse(text(&offer["capacity"])).unwrap())
+    Some(holdfast_model::text::size::parse(text(&offer["capacity"])).unwrap())
 }
 
 #[test]

@@ -6,7 +6,7 @@
 use std::cell::Cell;
 use std::fs;
 
-use holdfast_engine::Source;
+use holdfast_model::Source;
 
 use crate::snapshots::from;
 use crate::support::*;

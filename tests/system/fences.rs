@@ -3,7 +3,7 @@
 use std::fs;
 use std::time::Duration;
 
-use holdfast_engine::{Ownership, VolumeId};
+use holdfast_model::{Ownership, VolumeId};
 
 use crate::moves::{in_files, mount, settle};
 use crate::support::*;

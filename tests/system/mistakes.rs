@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use holdfast_engine::Source;
+use holdfast_model::Source;
 
 use crate::snapshots::from;
 use crate::support::*;

@@ -6,7 +6,8 @@
 use std::cell::Cell;
 use std::process::{Command, Stdio};
 
-use holdfast_engine::{Engine, Error, Holding, Ownership, State, VolumeId};
+use holdfast_engine::{Engine, Error};
+use holdfast_model::{Holding, Ownership, State, VolumeId};
 
 use crate::moves::{in_files, mount, pieces, receive};
 use crate::support::*;

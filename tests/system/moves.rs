@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-use holdfast_engine::parameters::Parameters;
-use holdfast_engine::{
-    Arrival, Caller, CreateRequest, Deletion, Description, Engine, Error, Filesystem, Holding,
-    MountRequest, Ownership, Piece, Settings, SizeRange, State, VolumeId, WantedAccess,
+use holdfast_engine::{Caller, Deletion, Engine, Error, MountRequest, Piece, Settings};
+use holdfast_model::parameters::Parameters;
+use holdfast_model::{
+    Arrival, CreateRequest, Description, Filesystem, Holding, Ownership, SizeRange, State,
+    VolumeId, WantedAccess,
 };
 use holdfast_pools::{Location, PoolSpec, Pools, Reserve};
 

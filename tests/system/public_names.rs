@@ -5,7 +5,7 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 
-use holdfast_engine::parameters::Parameters;
+use holdfast_model::parameters::Parameters;
 use serde_json::Value;
 
 use crate::agent::get;

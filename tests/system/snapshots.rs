@@ -3,9 +3,10 @@
 use std::io::{BufRead, BufReader, Write};
 use std::path::Path;
 use std::process::{Command, Stdio};
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
-use holdfast_engine::{Source, VolumeId};
+use holdfast_model::{Source, VolumeId};
 
 use crate::backends::on_lvm;
 use crate::faults::step_named;

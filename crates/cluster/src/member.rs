@@ -7,8 +7,9 @@ use std::time::{Duration, Instant};
 
 use holdfast_csi::v1::controller_client::ControllerClient;
 use holdfast_csi::v1::*;
-use holdfast_engine::parameters::Parameters;
-use holdfast_engine::{self as engine, Ownership, VolumeId};
+use holdfast_model as model;
+use holdfast_model::parameters::Parameters;
+use holdfast_model::{Ownership, VolumeId};
 use tonic::transport::Channel;
 use tonic::{Code, Response, Status};
 use uuid::Uuid;
@@ -186,7 +187,7 @@ impl Member {
         id: VolumeId,
         ownership: Ownership,
         timeouts: &Parameters,
-    ) -> Result<engine::Holding, Status> {
+    ) -> Result<model::Holding, Status> {
         let timeouts = timeouts.to_text().into_iter().collect();
         let request =
             SettleRequest { volume_id: id.to_string(), ownership: ownership.to_string(), timeouts };
@@ -198,7 +199,7 @@ impl Member {
         id: VolumeId,
         ownership: Ownership,
         reader: &str,
-    ) -> Result<engine::Description, Status> {
+    ) -> Result<model::Description, Status> {
         let request = SealRequest {
             volume_id: id.to_string(),
             ownership: ownership.to_string(),
@@ -209,11 +210,11 @@ impl Member {
 
     pub async fn prepare(
         &self,
-        volume: &engine::Description,
+        volume: &model::Description,
         ownership: Ownership,
         is_empty: bool,
         source: Option<Source>,
-    ) -> Result<(Uuid, engine::Arrival), Status> {
+    ) -> Result<(Uuid, model::Arrival), Status> {
         let request = PrepareRequest {
             description: Some(wire::description(volume)?),
             ownership: ownership.to_string(),

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use holdfast_engine::text::size::rough;
+use holdfast_model::text::size::rough;
 
 use crate::peer::Room;
 

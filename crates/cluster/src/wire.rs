@@ -1,7 +1,7 @@
 //! The engine's types for moves, as the peer link carries them.
 
-use holdfast_csi::{Kind, status_of};
-use holdfast_engine::{Arrival, Description, Holding, Ownership, VolumeId};
+use holdfast_model::versioned::FormatError;
+use holdfast_model::{Arrival, Description, Holding, Ownership, VolumeId, stored};
 use tonic::Status;
 use uuid::Uuid;
 
@@ -16,7 +16,7 @@ pub(crate) fn ownership_in(text: &str) -> Result<Ownership, Status> {
 }
 
 pub(crate) fn description(description: &Description) -> Result<peer::Description, Status> {
-    let record = description.encode().map_err(|error| status_of(Kind::Read, &error))?;
+    let record = stored::encode(&description.record).map_err(unreadable(description.id()))?;
     Ok(peer::Description {
         volume_id: description.id().to_string(),
         pool: description.pool_name.clone(),
@@ -25,8 +25,19 @@ pub(crate) fn description(description: &Description) -> Result<peer::Description
 }
 
 pub(crate) fn description_in(message: peer::Description) -> Result<Description, Status> {
-    let decoded = Description::decode(id_in(&message.volume_id)?, message.pool, &message.record);
-    decoded.map_err(|error| status_of(Kind::Read, &error))
+    let id = id_in(&message.volume_id)?;
+    let record = stored::decode(id, &message.record).map_err(unreadable(id))?;
+    Ok(Description { pool_name: message.pool, record })
+}
+
+/// A record travels in its stored format, so that an older node refuses what it does not understand.
+fn unreadable(id: VolumeId) -> impl Fn(FormatError) -> Status {
+    move |error| {
+        let cause = format!("the other node's record {error}");
+        Status::failed_precondition(format!(
+            "the record of the volume {id} cannot be used: {cause}"
+        ))
+    }
 }
 
 pub(crate) fn arrival(

@@ -138,13 +138,13 @@ fn code(kind: Kind, error: &Error) -> Code {
         | NeedsRepair { .. }
         | Pool(_)
         | Host(HostError::ProgramMissing { .. }) => Code::FailedPrecondition,
-        Host(_) | CopyDiffers => Code::Internal,
+        Host(_) | CopyDiffers | IllegalTransition(_) => Code::Internal,
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use holdfast_engine::Provisioning;
+    use holdfast_model::Provisioning;
 
     use super::*;
 

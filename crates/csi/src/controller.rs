@@ -1,10 +1,10 @@
 //! The Controller service.
 
-use holdfast_engine::parameters::{self, ParameterError, Parameters};
 use holdfast_engine::{
-    Access, Caller, CreateRequest, Deletion, Error, Prefer, Problem, Record, VolumeStatus,
-    WantedAccess, check_mount_options,
+    Caller, Deletion, Error, Prefer, Problem, VolumeStatus, check_mount_options,
 };
+use holdfast_model::parameters::{self, ParameterError, Parameters};
+use holdfast_model::{Access, CreateRequest, Record, WantedAccess};
 use tonic::{Code, Status};
 
 use crate::Plugin;

@@ -3,8 +3,8 @@
 
 use std::collections::HashMap;
 
-use holdfast_engine::VolumeId;
-use holdfast_engine::text::excerpt;
+use holdfast_model::VolumeId;
+use holdfast_model::text::excerpt;
 use tonic::{Code, Status};
 
 use crate::codes::{Failure, Result};

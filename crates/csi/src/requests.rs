@@ -2,9 +2,10 @@
 
 use std::path::Path;
 
-use holdfast_engine::parameters::parse_filesystem;
-use holdfast_engine::text::excerpt;
-use holdfast_engine::{Error, Sharing, SizeRange, Source, VolumeId, WantedAccess};
+use holdfast_engine::{Error, Sharing};
+use holdfast_model::parameters::parse_filesystem;
+use holdfast_model::text::excerpt;
+use holdfast_model::{SizeRange, Source, VolumeId, WantedAccess};
 use tonic::Code;
 
 use crate::codes::{Failure, Result};

@@ -2,8 +2,9 @@
 
 use std::collections::HashMap;
 
-use holdfast_engine::parameters::Key;
-use holdfast_engine::{Listing, Problem, Record, Source, VolumeId};
+use holdfast_engine::{Listing, Problem};
+use holdfast_model::parameters::Key;
+use holdfast_model::{Record, Source, VolumeId};
 use uuid::Uuid;
 
 use crate::owner::{FIRST_POOL_KEY, MODE_KEY};

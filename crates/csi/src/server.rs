@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use holdfast_engine::text::excerpt;
 use holdfast_engine::{Caller, on_behalf_of};
+use holdfast_model::text::excerpt;
 use tokio::net::UnixListener;
 use tonic::service::Routes;
 use tonic::transport::server::{Connected, UdsConnectInfo};

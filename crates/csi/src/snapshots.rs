@@ -1,7 +1,8 @@
 //! The Controller service's calls about snapshots.
 
-use holdfast_engine::text::excerpt;
-use holdfast_engine::{Caller, Error, Record, Source, State, VolumeId};
+use holdfast_engine::{Caller, Error};
+use holdfast_model::text::excerpt;
+use holdfast_model::{Record, Source, State, VolumeId};
 
 use crate::codes::{Failure, Result};
 use crate::responses::{self, signed};
@@ -28,7 +29,7 @@ impl Plugin {
         let name = requests::required("name", &request.name)?;
         requests::required("source_volume_id", &request.source_volume_id)?;
         if let Some(key) = request.parameters.keys().find(|key| {
-            !key.trim().to_lowercase().starts_with(holdfast_engine::parameters::workload::PREFIX)
+            !key.trim().to_lowercase().starts_with(holdfast_model::parameters::workload::PREFIX)
         }) {
             return Err(Failure::invalid(format!(
                 "a snapshot takes no parameters; remove {:?}",

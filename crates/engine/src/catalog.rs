@@ -4,11 +4,12 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use holdfast_host::Lock;
-use holdfast_pools::{Document, NameKey, OpenPools, Pool, PoolError, PoolSpec, Sickness, VolumeId};
+use holdfast_model::text::{self, BadValue};
+use holdfast_model::{NameKey, Record, State, VolumeId, stored};
+use holdfast_pools::{Document, OpenPools, Pool, PoolError, PoolSpec, Sickness};
 
-use crate::text::{self, BadValue};
-use crate::volume::{Locked, Volume, stored};
-use crate::{Engine, Error, Record, Result, State, interest};
+use crate::volume::{Locked, Volume, require_ready};
+use crate::{Engine, Error, Result, interest};
 
 /// `None` only if the pool has neither a record nor storage for the volume.
 pub(crate) fn read_record(pool: &dyn Pool, id: VolumeId) -> Result<Option<Record>> {
@@ -18,7 +19,9 @@ pub(crate) fn read_record(pool: &dyn Pool, id: VolumeId) -> Result<Option<Record
         return if pool.storage(id)?.is_some() { Err(Error::RecordMissing(id)) } else { Ok(None) };
     };
     let record = stored::decode(id, &bytes);
-    record.map(Some).map_err(|error| bad(error.at(&records.path(id, Document::Record))))
+    record
+        .map(Some)
+        .map_err(|error| bad(PoolError::unreadable(error, &records.path(id, Document::Record))))
 }
 
 pub(crate) fn unavailable((spec, cause): &(PoolSpec, Arc<PoolError>)) -> Error {
@@ -196,11 +199,11 @@ impl Engine {
         Ok(Locked { id, lock: self.lock_key(&*pool, id.key())?, pool })
     }
 
-    pub(crate) fn load(&self, locked: Locked) -> Result<Volume<'_>> {
+    pub(crate) fn load(&self, locked: Locked) -> Result<Volume> {
         let record = read_record(&*locked.pool, locked.id)?;
         let record = record.ok_or_else(|| Error::NotFound(locked.id.to_string()))?;
         locked.pool.records().flush(locked.id.key())?;
-        Ok(Volume { locked, record, settings: &self.settings })
+        Ok(Volume::new(locked, record, &self.settings))
     }
 
     pub(crate) fn pool_of(&self, id: VolumeId) -> Result<Arc<dyn Pool>> {
@@ -208,12 +211,12 @@ impl Engine {
     }
 
     /// Locks a volume or a snapshot.
-    pub(crate) fn hold_any(&self, id: VolumeId) -> Result<Volume<'_>> {
+    pub(crate) fn hold_any(&self, id: VolumeId) -> Result<Volume> {
         self.load(self.lock_in(self.pool_of(id)?, id)?)
     }
 
     /// Locks a volume in any state.
-    pub(crate) fn hold(&self, id: VolumeId) -> Result<Volume<'_>> {
+    pub(crate) fn hold(&self, id: VolumeId) -> Result<Volume> {
         Some(self.hold_any(id)?)
             .filter(|held| !held.record.is_snapshot)
             .ok_or_else(|| Error::NotFound(id.to_string()))
@@ -236,15 +239,15 @@ impl Engine {
     }
 
     /// As [`Self::hold_ready`], for a call that has to write.
-    pub(crate) fn hold_to_change(&self, id: VolumeId) -> Result<Volume<'_>> {
+    pub(crate) fn hold_to_change(&self, id: VolumeId) -> Result<Volume> {
         let volume = self.hold_ready(id)?;
         refuse_if_sick(volume.pool(), Sickness::refuses_writes).map(|()| volume)
     }
 
     /// Locks a volume that is ready for use and has all of its storage.
-    pub(crate) fn hold_ready(&self, id: VolumeId) -> Result<Volume<'_>> {
+    pub(crate) fn hold_ready(&self, id: VolumeId) -> Result<Volume> {
         let volume = self.hold(id)?;
-        volume.record.require_ready()?;
+        require_ready(&volume.record)?;
         volume.storage()?;
         Ok(volume)
     }

@@ -3,12 +3,12 @@ use std::sync::Arc;
 
 use holdfast_host::HostError;
 use holdfast_host::cgroup::Unfit;
-use holdfast_pools::{PoolError, Provisioning, Sickness, Unsuitable, VolumeId};
+use holdfast_model::parameters::ParameterError;
+use holdfast_model::text::{BadValue, size};
+use holdfast_model::{Filesystem, IllegalTransition, Provisioning, VolumeId, WrongAccess};
+use holdfast_pools::{PoolError, Sickness, Unsuitable};
 
 use crate::mounts::{Holders, OptionError, Unreachable};
-use crate::parameters::ParameterError;
-use crate::text::{BadValue, size};
-use crate::{Access, Filesystem, WantedAccess};
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -38,8 +38,8 @@ pub enum Error {
     TooLarge { most_bytes: u64 },
     #[error("the volume has {}; expand it before its filesystem", size::exact(*.size_bytes))]
     NotExpanded { size_bytes: u64 },
-    #[error("the volume is {actual}, and cannot be used as {wanted}; ask for {actual}")]
-    WrongAccess { actual: Access, wanted: WantedAccess },
+    #[error(transparent)]
+    WrongAccess(#[from] WrongAccess),
 
     // The volume is not in the state that the call needs.
     #[error("there is no volume {0:?} in this node's pools")]
@@ -193,6 +193,8 @@ pub enum Error {
 
     #[error("the change is recorded but not finished, and a retry will finish it: {0}")]
     Unfinished(Box<Error>),
+    #[error(transparent)]
+    IllegalTransition(#[from] IllegalTransition),
     #[error(transparent)]
     Pool(PoolError),
     #[error(transparent)]

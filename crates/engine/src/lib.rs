@@ -31,37 +31,30 @@ mod interest;
 mod mounts;
 mod moves;
 mod operations;
-pub mod parameters;
 mod pieces;
 mod snapshots;
-pub mod text;
 mod volume;
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
+
+use holdfast_pools::Pools;
 
 pub use catalog::Prefer;
 pub use error::{Error, Result};
-pub use holdfast_host::filesystem::Filesystem;
-use holdfast_pools::Pools;
-pub use holdfast_pools::{NameKey, Provisioning, Verdict, VolumeId};
 pub use interest::on_behalf_of;
 pub use mounts::{
     Caller, LVM_FILTER, MountRequest, Sharing, check_mount_options, require_host_sees,
     staged_device,
 };
-pub use moves::{Description, Holding, Lease};
+pub use moves::Lease;
 pub use operations::{
-    CreateRequest, Created, Deleted, Deletion, Listing, MountStatus, NotReserved, PoolStatus,
-    Problem, Reserved, Room, SizeRange, Stats, VolumeStatus,
+    Created, Deleted, Deletion, Listing, MountStatus, NotReserved, PoolStatus, Problem, Reserved,
+    Room, Stats, VolumeStatus,
 };
 pub use pieces::Piece;
-pub use snapshots::{Elsewhere, Feed, Filling, Progress, Source, snapshot_key};
-pub use volume::ownership::{Arrival, Ownership, Standing, may_mount};
-pub use volume::{Access, Contents, Quarantine, Record, State, WantedAccess, state_name};
-
-/// The pool that a volume goes to if it names none.
-pub const DEFAULT_POOL: &str = "default";
+pub use snapshots::{Elsewhere, Feed, Filling, Progress};
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -76,13 +69,13 @@ pub struct Settings {
 #[derive(Debug)]
 pub struct Engine {
     pools: Pools,
-    settings: Settings,
+    settings: Arc<Settings>,
 }
 
 impl Engine {
     /// Touches nothing. [`Engine::prepare_pool`] makes a pool that does not exist yet.
     pub fn new(pools: Pools, settings: Settings) -> Self {
-        Self { pools, settings }
+        Self { pools, settings: settings.into() }
     }
 
     pub fn io_cgroup(&self) -> Option<&Path> {

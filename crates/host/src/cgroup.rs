@@ -4,6 +4,7 @@ use std::fs::OpenOptions;
 use std::io::{self, Write};
 use std::path::Path;
 
+use holdfast_model::IoLimits;
 use rustix::io::Errno;
 
 use crate::image::magic;
@@ -11,15 +12,6 @@ use crate::step::{step, unless};
 use crate::{DeviceNumber, Result};
 
 const CGROUP2_MAGIC: u32 = 0x6367_7270;
-
-/// Per second. `None` is no limit.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct IoLimits {
-    pub read_bytes: Option<u64>,
-    pub write_bytes: Option<u64>,
-    pub reads: Option<u64>,
-    pub writes: Option<u64>,
-}
 
 /// Why a cgroup cannot carry limits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

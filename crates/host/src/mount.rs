@@ -9,6 +9,7 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
+use holdfast_model::Filesystem;
 use linux_raw_sys::general as abi;
 use rustix::fs::{CWD, FileType, Mode, OFlags};
 use rustix::io::Errno;
@@ -16,7 +17,6 @@ use rustix::mount::{
     FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags,
 };
 
-use crate::filesystem::Filesystem;
 use crate::step::{BRIEFLY, poll, step, unless};
 use crate::{BlockDevice, DeviceNumber, HostError, Result, sys};
 

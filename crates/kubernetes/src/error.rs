@@ -1,6 +1,6 @@
 use holdfast_cluster::link::LinkError;
 use holdfast_cluster::{Unroutable, explain};
-use holdfast_engine::text::BadValue;
+use holdfast_model::text::BadValue;
 
 pub type Result<T> = std::result::Result<T, Error>;
 

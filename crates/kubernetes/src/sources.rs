@@ -1,8 +1,8 @@
 //! What a claim's `dataSource` stands for. All of it is read afresh.
 
 use holdfast_csi::DRIVER_NAME;
-use holdfast_engine::text::size;
-use holdfast_engine::{Source, VolumeId};
+use holdfast_model::text::size;
+use holdfast_model::{Source, VolumeId};
 use k8s_openapi::api::core::v1::{
     PersistentVolume, PersistentVolumeClaim, PersistentVolumeClaimSpec,
 };

@@ -8,7 +8,7 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use holdfast_cluster::handover::{Entry, Liveness};
-use holdfast_engine::VolumeId;
+use holdfast_model::VolumeId;
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 

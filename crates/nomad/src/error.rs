@@ -1,7 +1,7 @@
 use std::path::PathBuf;
 
 use holdfast_cluster::link::LinkError;
-use holdfast_pools::versioned::FormatError;
+use holdfast_model::versioned::FormatError;
 use tonic::{Code, Status};
 
 pub type Result<T> = std::result::Result<T, Error>;

@@ -4,13 +4,11 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use holdfast_engine::parameters::{self, Key, ParameterError, Parameters};
-use holdfast_engine::text::BadValue;
-use holdfast_engine::{
-    Caller, CreateRequest, Deletion, Engine, MountRequest, Prefer, Record, SizeRange, State,
-    VolumeId, WantedAccess,
-};
+use holdfast_engine::{Caller, Deletion, Engine, MountRequest, Prefer};
 use holdfast_host::files;
+use holdfast_model::parameters::{self, Key, ParameterError, Parameters};
+use holdfast_model::text::BadValue;
+use holdfast_model::{CreateRequest, Record, SizeRange, State, VolumeId, WantedAccess};
 
 type Result<T> = std::result::Result<T, Error>;
 

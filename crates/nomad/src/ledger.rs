@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use holdfast_cluster::handover::{Entry, Ledger, Liveness, News};
-use holdfast_engine::parameters::Parameters;
-use holdfast_engine::{CreateRequest, Description, Ownership, SizeRange, VolumeId, WantedAccess};
-use holdfast_pools::versioned::FormatError;
+use holdfast_model::parameters::Parameters;
+use holdfast_model::versioned::{FormatError, Versioned};
+use holdfast_model::{CreateRequest, Description, Ownership, SizeRange, VolumeId, WantedAccess};
 use serde::{Deserialize, Serialize};
 use tonic::Status;
 use uuid::Uuid;
@@ -31,6 +31,8 @@ pub struct Tenure {
     pub emptied_at: Option<u64>,
 }
 
+impl Versioned for Tenure {}
+
 /// A volume or a snapshot that was deleted while a node that may have a copy was away.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
@@ -38,6 +40,8 @@ pub struct Debt {
     /// The pool that has carried the delete out, if one has.
     pub deleted_in: Option<Uuid>,
 }
+
+impl Versioned for Debt {}
 
 pub struct VolumeEntry {
     cluster: Cluster,
@@ -200,7 +204,7 @@ impl Entry for VolumeEntry {
 
 #[cfg(test)]
 mod tests {
-    use holdfast_pools::versioned::{decode, encode};
+    use holdfast_model::versioned::{decode, encode};
 
     use super::*;
 

@@ -14,8 +14,9 @@ use holdfast_cluster::link::require_node;
 use holdfast_cluster::peer::workloads_server::Workloads;
 use holdfast_cluster::peer::{Demand, DemandRequest, Empty, NodeNews};
 use holdfast_csi::{Kind, status_of};
-use holdfast_engine::{Caller, Engine, VolumeId, VolumeStatus, staged_device};
+use holdfast_engine::{Caller, Engine, VolumeStatus, staged_device};
 use holdfast_host::processes;
+use holdfast_model::VolumeId;
 use holdfast_pools::devices::Footprint;
 use tonic::{Request, Response, Status};
 

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use holdfast_cluster::Unroutable;
 use holdfast_cluster::handover::Liveness;
+use holdfast_model::versioned::Versioned;
 use serde::{Deserialize, Serialize};
 use tonic::Status;
 use uuid::Uuid;
@@ -22,6 +23,8 @@ pub struct Home {
     /// In Unix seconds. A node that is purged takes its own times along.
     pub silent_since: Option<u64>,
 }
+
+impl Versioned for Home {}
 
 /// Since when the pool has been silent. The node may have been back since `noted`.
 fn silent_since(
@@ -155,7 +158,7 @@ mod tests {
     #[test]
     fn format_1_opens_whole() {
         let sample = include_bytes!("../golden/format-1/pool.json");
-        let home: Home = holdfast_pools::versioned::decode(sample).unwrap();
-        assert_eq!(holdfast_pools::versioned::encode(&home).unwrap(), sample);
+        let home: Home = holdfast_model::versioned::decode(sample).unwrap();
+        assert_eq!(holdfast_model::versioned::encode(&home).unwrap(), sample);
     }
 }

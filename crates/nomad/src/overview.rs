@@ -8,7 +8,7 @@ use holdfast_cluster::handover::Entry;
 use holdfast_cluster::link::{Authority, Identity, Peer};
 use holdfast_cluster::peer::Finding;
 use holdfast_cluster::report::{self, NodeFinding, PoolRow, VolumeRow};
-use holdfast_engine::VolumeId;
+use holdfast_model::VolumeId;
 
 use crate::api::{Group, Job, Nomad, Volume};
 use crate::cluster::Cluster;

@@ -10,8 +10,8 @@ use holdfast_cluster::{Member, Router};
 use holdfast_csi::owner::LEDGER_KEY;
 use holdfast_csi::v1::controller_server::Controller;
 use holdfast_csi::v1::*;
-use holdfast_engine::parameters::{self, Parameters};
-use holdfast_engine::{Ownership, Source, VolumeId};
+use holdfast_model::parameters::{self, Parameters};
+use holdfast_model::{Ownership, Source, VolumeId};
 use tonic::{Code, Request, Response, Result, Status};
 
 use crate::claims::PROMPT;
@@ -136,7 +136,7 @@ impl Cluster {
         let Some(entry) = self.entry(id).await? else {
             return self.directory.holder(id)?.modify(&id.to_string(), changes).await;
         };
-        let invalid = |error: holdfast_engine::parameters::ParameterError| {
+        let invalid = |error: holdfast_model::parameters::ParameterError| {
             Status::invalid_argument(error.to_string())
         };
         let parsed = Parameters::parse_changes(changes).map_err(invalid)?;

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use holdfast_cluster::Member;
 use holdfast_cluster::handover::{self, Entry};
 use holdfast_cluster::peer::VolumeReport;
-use holdfast_engine::VolumeId;
+use holdfast_model::VolumeId;
 use uuid::Uuid;
 
 use crate::api::Version;

@@ -5,9 +5,10 @@ use holdfast_host::loop_device::{Attachment, LoopDevice, Slots};
 use holdfast_host::mapper::Mapping;
 use holdfast_host::mount_table::Mount;
 use holdfast_host::{BlockDevice, files};
+use holdfast_model::VolumeId;
 
+use crate::Result;
 use crate::lvm::names;
-use crate::{Result, VolumeId};
 
 pub(crate) fn volume_slots(id: VolumeId) -> Slots {
     Slots::for_tag(format!("hf:{id}"))

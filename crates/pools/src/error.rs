@@ -1,9 +1,11 @@
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use holdfast_host::HostError;
+use holdfast_model::versioned::FormatError;
+use holdfast_model::{Provisioning, VolumeId};
 use uuid::Uuid;
 
-use crate::{Provisioning, Sickness, VolumeId};
+use crate::Sickness;
 
 pub type Result<T> = std::result::Result<T, PoolError>;
 
@@ -124,6 +126,10 @@ pub enum Unsuitable {
 }
 
 impl PoolError {
+    pub fn unreadable(error: FormatError, path: &Path) -> Self {
+        Self::Unreadable { path: path.to_owned(), problem: error.to_string() }
+    }
+
     /// Whether the pool is frozen or hung.
     pub fn blocks_writes(&self) -> bool {
         matches!(self, Self::Sick(sickness) if sickness.blocks_writes())

@@ -3,10 +3,11 @@
 use std::path::Path;
 
 use holdfast_host::files;
+use holdfast_model::versioned::Versioned;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::{PoolError, Result, versioned};
+use crate::{PoolError, Result, documents};
 
 pub(crate) const IDENTITY_FILE: &str = "pool.json";
 
@@ -16,8 +17,10 @@ struct Identity {
     uuid: Uuid,
 }
 
+impl Versioned for Identity {}
+
 pub(crate) fn read(directory: &Path) -> Result<Option<Uuid>> {
-    let identity: Option<Identity> = versioned::read(&directory.join(IDENTITY_FILE))?;
+    let identity: Option<Identity> = documents::read(&directory.join(IDENTITY_FILE))?;
     Ok(identity.map(|identity| identity.uuid))
 }
 
@@ -36,6 +39,6 @@ pub(crate) fn create(directory: &Path, parts: &[&str]) -> Result<Uuid> {
         files::make_durable_directory(&part)?;
     }
     let uuid = Uuid::new_v4();
-    versioned::write(&path, &Identity { uuid })?;
+    documents::write(&path, &Identity { uuid })?;
     Ok(uuid)
 }

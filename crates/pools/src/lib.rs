@@ -4,10 +4,10 @@
 //! holds nothing in memory, so any number of processes may work on one pool.
 
 pub mod devices;
+mod documents;
 mod error;
 mod file;
 mod host_view;
-mod id;
 mod identity;
 mod lvm;
 mod memory;
@@ -19,14 +19,12 @@ mod sickness;
 mod spare;
 mod spec;
 mod unconfigured;
-pub mod versioned;
 
 pub use error::{PoolError, Result, Unsuitable};
-pub use id::{NameKey, VolumeId};
 pub use lvm::disks::{Objection, Selector};
 pub use lvm::plan::Verdict;
 pub use node_files::{NodeFile, NodeFiles};
-pub use pool::{Capacity, Pool, Provisioning, Shape, Stillness, Storage};
+pub use pool::{Capacity, Pool, Stillness, Storage};
 pub use records::{Document, Records};
 pub use set::{OpenPools, Pools};
 pub use sickness::Sickness;

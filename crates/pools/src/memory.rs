@@ -4,10 +4,12 @@
 use std::path::{Path, PathBuf};
 
 use holdfast_host::files;
+use holdfast_model::NameKey;
+use holdfast_model::versioned::Versioned;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::{NameKey, Result, versioned};
+use crate::{Result, documents};
 
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
@@ -18,6 +20,8 @@ pub(crate) struct Remembered {
     /// While this stays the same, so has the place. A change proves nothing: disks are renumbered.
     pub device_hint: Option<u64>,
 }
+
+impl Versioned for Remembered {}
 
 /// The mount that a directory lies in.
 #[derive(Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -44,18 +48,18 @@ impl Memory {
     }
 
     pub fn recall(&self, pool_directory: &Path) -> Result<Option<Remembered>> {
-        versioned::read(&self.path(pool_directory))
+        documents::read(&self.path(pool_directory))
     }
 
     pub fn recall_all(&self) -> Result<Vec<Remembered>> {
         let names = files::list(&self.directory)?.unwrap_or_default();
         let files = names.iter().filter(|name| name.ends_with(".json"));
-        files.filter_map(|name| versioned::read(&self.directory.join(name)).transpose()).collect()
+        files.filter_map(|name| documents::read(&self.directory.join(name)).transpose()).collect()
     }
 
     pub fn remember(&self, pool: &Remembered) -> Result<()> {
         files::make_durable_directory(&self.directory)?;
-        versioned::write(&self.path(&pool.directory), pool)
+        documents::write(&self.path(&pool.directory), pool)
     }
 
     pub fn forget(&self, pool_directory: &Path) -> Result<()> {

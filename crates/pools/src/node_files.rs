@@ -6,8 +6,9 @@
 use std::path::{Path, PathBuf};
 
 use holdfast_host::files::{self, Lasting};
+use holdfast_model::VolumeId;
 
-use crate::{Result, VolumeId};
+use crate::Result;
 
 const MOST_BYTES: u64 = 1 << 20;
 

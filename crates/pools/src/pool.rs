@@ -4,33 +4,10 @@ use std::time::Duration;
 
 use holdfast_host::BlockDevice;
 use holdfast_host::filesystem::Target;
+use holdfast_model::{NameKey, Provisioning, Shape, VolumeId};
 use uuid::Uuid;
 
-use crate::{NameKey, PoolSpec, Records, Result, VolumeId};
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Provisioning {
-    /// Every block is allocated from the start, and stays so.
-    #[default]
-    Thick,
-    /// Blocks are allocated when written, and given back when trimmed.
-    Thin,
-}
-
-/// How a volume lies on its pool's disks.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Shape {
-    pub provisioning: Provisioning,
-    /// By default, as many as there is room for.
-    pub stripes: Option<u32>,
-    pub stripe_bytes: Option<u64>,
-}
-
-impl Shape {
-    pub(crate) fn names_stripes(self) -> bool {
-        self.stripes.is_some() || self.stripe_bytes.is_some()
-    }
-}
+use crate::{PoolSpec, Records, Result};
 
 /// A volume's storage as it is now, whatever its record says.
 #[derive(Clone, Debug)]

@@ -8,9 +8,10 @@ use std::time::Duration;
 
 use holdfast_host::Lock;
 use holdfast_host::files::{self, Lasting};
+use holdfast_model::{NameKey, VolumeId};
 
 use crate::sickness::FRESH;
-use crate::{NameKey, NodeFile, NodeFiles, PoolError, Result, Sickness, VolumeId, devices, spare};
+use crate::{NodeFile, NodeFiles, PoolError, Result, Sickness, devices, spare};
 
 const MOST_DOCUMENT_BYTES: u64 = 1 << 20;
 

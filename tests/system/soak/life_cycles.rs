@@ -4,11 +4,12 @@
 use std::cell::Cell;
 use std::fs;
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::{Duration, Instant};
 
 use holdfast_chance::{Rng, chance, size};
-use holdfast_engine::Source;
+use holdfast_model::Source;
 
 use super::model::{Call, Model};
 use crate::snapshots::from;

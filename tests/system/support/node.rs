@@ -4,7 +4,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use holdfast_pools::{VolumeId, devices};
+use holdfast_model::VolumeId;
+use holdfast_pools::devices;
 use serde_json::Value;
 
 use super::{Agent, sh};

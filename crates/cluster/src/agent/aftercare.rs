@@ -5,7 +5,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use holdfast_engine::{Engine, VolumeId};
+use holdfast_engine::Engine;
+use holdfast_model::VolumeId;
 use tokio::sync::{RwLock, mpsc};
 
 const MOST_WAITING: usize = 1024;

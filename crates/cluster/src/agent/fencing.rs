@@ -9,7 +9,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use holdfast_csi::{Kind, Plugin, status_of};
-use holdfast_engine::{Engine, Lease, VolumeId};
+use holdfast_engine::{Engine, Lease};
+use holdfast_model::VolumeId;
 use tokio::sync::{Mutex, Semaphore};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};

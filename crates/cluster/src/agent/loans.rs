@@ -6,7 +6,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use holdfast_csi::{Kind, status_of};
-use holdfast_engine::{Elsewhere, Engine, Error, Feed, Piece, Source, VolumeId};
+use holdfast_engine::{Elsewhere, Engine, Error, Feed, Piece};
+use holdfast_model::{Source, VolumeId};
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 use tonic::{Code, Status};

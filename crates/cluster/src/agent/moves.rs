@@ -5,8 +5,9 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use holdfast_csi::{Kind, Plugin, status_of};
-use holdfast_engine::parameters::Parameters;
-use holdfast_engine::{Arrival, Description, Error, VolumeId};
+use holdfast_engine::Error;
+use holdfast_model::parameters::Parameters;
+use holdfast_model::{Arrival, Description, VolumeId};
 use tokio::task::JoinHandle;
 use tonic::{Code, Request, Response, Status};
 

@@ -3,10 +3,9 @@
 use std::time::SystemTime;
 
 use holdfast_csi::{Kind, status_of};
-use holdfast_engine::parameters::{Key, Parameters, workload};
-use holdfast_engine::{
-    Engine, Error, Listing, PoolStatus, State, VolumeId, VolumeStatus, WantedAccess,
-};
+use holdfast_engine::{Engine, Error, Listing, PoolStatus, VolumeStatus};
+use holdfast_model::parameters::{Key, Parameters, workload};
+use holdfast_model::{State, VolumeId, WantedAccess};
 use holdfast_pools::PoolError;
 use tonic::Status;
 

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use futures_util::{Stream, TryStreamExt};
 use holdfast_csi::{Kind, status_of};
-use holdfast_engine::{Arrival, Description, Error, Piece, Source as Origin};
+use holdfast_engine::{Error, Piece};
+use holdfast_model::{Arrival, Description, Source as Origin};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status};

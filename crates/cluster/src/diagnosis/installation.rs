@@ -117,18 +117,16 @@ fn stray_devices(engine: &Engine) -> holdfast_engine::Result<Vec<Finding>> {
     idle.retain(|(device, _)| {
         !used.contains(&device.name) && !used.contains(&device.number.to_string())
     });
-    let finding = |(device, id): &(holdfast_host::BlockDevice, holdfast_engine::VolumeId)| {
-        Finding {
-            volume: id.to_string(),
-            ..Finding::new(
-                "stray-loop-device",
-                device.path().to_string_lossy(),
-                format!("it is attached for the volume {id}, and nothing has it mounted or open"),
-                format!(
-                    "run `holdfast volume unmount {id}`, or start the agent, which lets go of it within a minute"
-                ),
-            )
-        }
+    let finding = |(device, id): &(holdfast_host::BlockDevice, holdfast_model::VolumeId)| Finding {
+        volume: id.to_string(),
+        ..Finding::new(
+            "stray-loop-device",
+            device.path().to_string_lossy(),
+            format!("it is attached for the volume {id}, and nothing has it mounted or open"),
+            format!(
+                "run `holdfast volume unmount {id}`, or start the agent, which lets go of it within a minute"
+            ),
+        )
     };
     Ok(idle.iter().map(finding).collect())
 }

@@ -4,9 +4,9 @@
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use holdfast_engine::parameters::Parameters;
-use holdfast_engine::state_name::{INCOMING, READY, SEALED};
-use holdfast_engine::{Holding, Ownership, VolumeId};
+use holdfast_model::parameters::Parameters;
+use holdfast_model::state_name::{INCOMING, READY, SEALED};
+use holdfast_model::{Holding, Ownership, VolumeId};
 use tonic::Status;
 
 use crate::peer::VolumeReport;

@@ -13,8 +13,8 @@ mod simulation;
 
 use std::time::Duration;
 
-use holdfast_engine::text::{duration, size};
-use holdfast_engine::{Arrival, Holding, Ownership};
+use holdfast_model::text::{duration, size};
+use holdfast_model::{Arrival, Holding, Ownership};
 use tonic::{Code, Status};
 use uuid::Uuid;
 

@@ -1,7 +1,7 @@
 //! What the controller serves to agents, on top of an orchestrator's ledger of owners.
 
-use holdfast_engine::parameters::Parameters;
-use holdfast_engine::{Arrival, Description, Holding, Ownership, VolumeId};
+use holdfast_model::parameters::Parameters;
+use holdfast_model::{Arrival, Description, Holding, Ownership, VolumeId};
 use tonic::{Code, Request, Response, Status};
 use uuid::Uuid;
 

@@ -7,7 +7,7 @@ use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll, Waker};
 
-use holdfast_engine::{Standing, State, may_mount};
+use holdfast_model::{Standing, State, may_mount};
 
 use super::*;
 

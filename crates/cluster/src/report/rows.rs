@@ -4,7 +4,7 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use holdfast_engine::state_name::QUARANTINED;
+use holdfast_model::state_name::QUARANTINED;
 use serde::Serialize;
 
 use super::NodeReport;

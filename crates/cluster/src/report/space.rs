@@ -2,7 +2,7 @@
 //!
 //! Programs rely on this as JSON: fields may be added, never changed or removed.
 
-use holdfast_engine::state_name::QUARANTINED;
+use holdfast_model::state_name::QUARANTINED;
 use serde::Serialize;
 
 use super::{NodeReport, PoolRow};

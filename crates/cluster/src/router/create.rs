@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use futures_util::future::{join_all, try_join_all};
 use holdfast_csi::v1::{CreateVolumeRequest, TopologyRequirement, Volume};
-use holdfast_engine::Source;
+use holdfast_model::Source;
 use tonic::{Code, Status};
 
 use super::Router;

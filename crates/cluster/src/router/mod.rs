@@ -11,7 +11,7 @@ use holdfast_csi::MOST_REQUEST_BYTES;
 use holdfast_csi::v1::controller_server::{Controller, ControllerServer};
 use holdfast_csi::v1::identity_server::{Identity, IdentityServer};
 use holdfast_csi::v1::*;
-use holdfast_engine::VolumeId;
+use holdfast_model::VolumeId;
 use tokio::net::UnixListener;
 use tokio::sync::Mutex;
 use tonic::{Request, Response, Status};

@@ -1,6 +1,8 @@
 //! Remembering that a volume could not be mounted, so that its health says so.
 
-use holdfast_pools::{NodeFile, Pool, VolumeId, versioned};
+use holdfast_model::VolumeId;
+use holdfast_model::versioned::{self, Versioned};
+use holdfast_pools::{NodeFile, Pool, PoolError};
 use serde::{Deserialize, Serialize};
 
 use crate::volume::Locked;
@@ -11,6 +13,8 @@ use crate::{Error, Result};
 struct Failure {
     message: String,
 }
+
+impl Versioned for Failure {}
 
 /// A file that a power cut has damaged says nothing; the next mount finds the fault again.
 pub(crate) fn last_failure(pool: &dyn Pool, id: VolumeId) -> Result<Option<String>> {
@@ -30,7 +34,7 @@ pub(super) fn note_outcome<T>(volume: &Locked, outcome: &Result<T>) {
             | Error::FilesystemMissing(_)
             | Error::UnexpectedData),
         ) => versioned::encode(&Failure { message: error.to_string() })
-            .map_err(|error| error.at(&files.path(volume.id, file)))
+            .map_err(|error| PoolError::unreadable(error, &files.path(volume.id, file)))
             .and_then(|bytes| files.write(volume.id, file, &bytes)),
         Err(_) => Ok(()),
     };

@@ -2,11 +2,12 @@
 
 use holdfast_host::files;
 use holdfast_host::mount_table::MountTable;
+use holdfast_model::Access;
 use holdfast_pools::devices::Footprint;
 
 use super::{Holders, Notes};
 use crate::volume::Locked;
-use crate::{Access, Error, Result};
+use crate::{Error, Result};
 
 impl Locked {
     /// Removes the volume's devices, or says why it may still be in use.

@@ -19,6 +19,8 @@ mod teardown;
 
 use std::path::{Path, PathBuf};
 
+use holdfast_model::{Access, Provisioning};
+
 pub(crate) use self::failure::last_failure;
 pub use self::holders::{Holders, LVM_FILTER};
 pub(crate) use self::notes::Notes;
@@ -26,7 +28,7 @@ pub use self::options::OptionError;
 pub(crate) use self::paths::find_at;
 pub use self::propagation::{Caller, Unreachable, require_host_sees};
 pub(crate) use self::setup::MountPlan;
-use crate::{Access, Provisioning, Result};
+use crate::Result;
 
 #[derive(Clone, Debug)]
 pub struct MountRequest {

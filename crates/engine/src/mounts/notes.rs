@@ -4,8 +4,9 @@
 
 use std::path::{Path, PathBuf};
 
-use holdfast_pools::versioned::{self, FormatError};
-use holdfast_pools::{Document, Pool, VolumeId};
+use holdfast_model::VolumeId;
+use holdfast_model::versioned::{self, FormatError, Versioned};
+use holdfast_pools::{Document, Pool, PoolError};
 use serde::{Deserialize, Serialize};
 
 use crate::Result;
@@ -22,6 +23,8 @@ pub(crate) struct Notes {
     #[serde(default, rename = "fenced", skip_serializing_if = "std::ops::Not::not")]
     pub is_fenced: bool,
 }
+
+impl Versioned for Notes {}
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -51,7 +54,9 @@ impl Notes {
             Some(Ok(notes)) => Ok(notes),
             // A power cut damages them, and ends the mounts too.
             None | Some(Err(FormatError::Damaged(_))) => Ok(Self::default()),
-            Some(Err(newer)) => Err(newer.at(&records.path(id, Document::MountNotes)).into()),
+            Some(Err(newer)) => {
+                Err(PoolError::unreadable(newer, &records.path(id, Document::MountNotes)).into())
+            }
         }
     }
 
@@ -63,8 +68,9 @@ impl Notes {
 
     pub fn write(&self, volume: &Locked) -> Result<()> {
         let records = volume.pool.records();
-        let bytes = versioned::encode(self)
-            .map_err(|error| error.at(&records.path(volume.id, Document::MountNotes)))?;
+        let bytes = versioned::encode(self).map_err(|error| {
+            PoolError::unreadable(error, &records.path(volume.id, Document::MountNotes))
+        })?;
         Ok(records.write(volume.id, Document::MountNotes, &bytes)?)
     }
 

@@ -2,9 +2,8 @@
 
 use holdfast_host::mount::{Atime, Attributes, FilesystemOption, Flag};
 use holdfast_host::mount_table::Mount;
-
-use crate::text::excerpt;
-use crate::{Access, Provisioning};
+use holdfast_model::text::excerpt;
+use holdfast_model::{Access, Provisioning};
 
 /// The CSI specification's limit.
 const MOST_BYTES: usize = 4096;

@@ -5,15 +5,16 @@ use std::path::{Component, Path, PathBuf};
 use holdfast_host::BlockDevice;
 use holdfast_host::files::{self, Kind};
 use holdfast_host::mount_table::{Mount, MountTable};
+use holdfast_model::Access;
 use holdfast_pools::devices::Footprint;
 
 use super::staged_device;
-use crate::{Access, Error, Result};
+use crate::{Error, Result};
 
 const MOST_BYTES: usize = 4000;
 
 pub(super) fn bad(path: &Path, problem: &'static str) -> Error {
-    Error::BadPath { path: crate::text::excerpt(&path.to_string_lossy()).into(), problem }
+    Error::BadPath { path: holdfast_model::text::excerpt(&path.to_string_lossy()).into(), problem }
 }
 
 /// The path as the mount table would spell it. Its last part is not looked at, since what
@@ -82,7 +83,8 @@ pub(crate) fn find_at<'a>(
     footprint: &'a Footprint,
     path: &Path,
 ) -> Result<(&'a Mount, &'a BlockDevice)> {
-    let missing = || Error::NotMountedAt(crate::text::excerpt(&path.to_string_lossy()).into());
+    let missing =
+        || Error::NotMountedAt(holdfast_model::text::excerpt(&path.to_string_lossy()).into());
     let path = match resolve(path) {
         Err(Error::BadPath { .. }) => return Err(missing()),
         resolved => resolved?,

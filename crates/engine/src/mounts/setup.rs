@@ -8,8 +8,9 @@ use std::path::{Path, PathBuf};
 use holdfast_host::mount::{Attributes, DetachedMount, Flag};
 use holdfast_host::mount_table::MountTable;
 use holdfast_host::{BlockDevice, files};
+use holdfast_model::{Access, Record, VolumeId, WantedAccess, may_mount};
+use holdfast_pools::Sickness;
 use holdfast_pools::devices::{self, Footprint};
-use holdfast_pools::{Sickness, VolumeId};
 
 use super::notes::{Note, Notes, Role};
 use super::options::{Options, key_of};
@@ -19,7 +20,7 @@ use super::{
 };
 use crate::catalog::refuse_if_sick;
 use crate::volume::{Volume, tolerate_no_growth};
-use crate::{Access, Engine, Error, Record, Result, WantedAccess, may_mount};
+use crate::{Engine, Error, Result};
 
 /// A request that has passed every check that needs no volume.
 pub(crate) struct MountPlan {
@@ -130,7 +131,7 @@ impl Engine {
         volume.mount_directly(&MountPlan::direct(self, request, volume.record.access)?, false)
     }
 
-    fn hold_to_mount(&self, id: VolumeId, request: &MountRequest) -> Result<Volume<'_>> {
+    fn hold_to_mount(&self, id: VolumeId, request: &MountRequest) -> Result<Volume> {
         let volume = self.hold_ready(id)?;
         volume.require_confirmed(request).map(|()| volume)
     }
@@ -141,7 +142,7 @@ impl Engine {
         id: VolumeId,
         path: &Path,
         access: Option<WantedAccess>,
-        size: crate::SizeRange,
+        size: holdfast_model::SizeRange,
     ) -> Result<Record> {
         let mut volume = self.hold_to_change(id)?;
         access.map(|wanted| volume.record.access.require(wanted)).transpose()?;
@@ -153,7 +154,7 @@ impl Engine {
         }
         let device = volume.activate_as_it_is()?;
         volume.grow_at(&mounted.path, &device)?;
-        Ok(volume.record)
+        Ok(volume.into_record())
     }
 }
 
@@ -166,9 +167,9 @@ fn proven_bind(path: &Path, device: &BlockDevice) -> Result<DetachedMount> {
     Ok(bind)
 }
 
-impl Volume<'_> {
+impl Volume {
     pub(crate) fn require_confirmed(&self, request: &MountRequest) -> Result<()> {
-        let Record { is_tracked, epoch, state, .. } = &self.record;
+        let Record { is_tracked, epoch, state, .. } = &*self.record;
         match request.confirmed_epoch {
             confirmed if may_mount(*epoch, state, confirmed) => Ok(()),
             Some(_) => Err(Error::OwnershipChanged),

@@ -10,7 +10,7 @@ use holdfast_host::filesystem::{self, Halt};
 use holdfast_host::mount::{self, Unmounted};
 use holdfast_host::mount_table::{Mount, MountTable};
 use holdfast_host::processes::View;
-use holdfast_pools::VolumeId;
+use holdfast_model::{Access, VolumeId};
 use holdfast_pools::devices::{self, Footprint};
 
 use super::notes::{Note, Notes, Role};
@@ -18,7 +18,7 @@ use super::setup::is_mounted_anywhere;
 use super::{Caller, Holders, copies, paths, planning, staged_device};
 use crate::catalog::{locate, read_record};
 use crate::volume::{Locked, Volume, release_unknown};
-use crate::{Access, Engine, Error, Result};
+use crate::{Engine, Error, Result};
 
 /// One volume's mounts, on their way out.
 struct Teardown<'a> {
@@ -312,7 +312,7 @@ impl<'a> Teardown<'a> {
     }
 }
 
-impl Volume<'_> {
+impl Volume {
     /// Takes back what a mount that failed has left.
     pub(super) fn undo_mount(&self, path: &Path, made_path: bool) {
         let undo = || -> Result<()> {

@@ -1,12 +1,15 @@
 //! Reserving the space for a volume that is to come to this node.
 
+use holdfast_model::{
+    Arrival, Contents, Description, Holding, Ownership, Record, SizeRange, State,
+};
 use uuid::Uuid;
 
-use super::{Description, Holding};
 use crate::catalog::{locate, refuse_if_sick};
+use crate::operations::choose_in;
 use crate::snapshots::sector_bytes_for;
 use crate::volume::{Locked, Volume};
-use crate::{Arrival, Contents, Engine, Error, Ownership, Record, Result, SizeRange, State};
+use crate::{Engine, Error, Result};
 
 impl Engine {
     /// With `is_empty`, nothing will be copied into it. A complete copy that is here already stays.
@@ -61,7 +64,7 @@ impl Engine {
         };
         let record = Record {
             state: State::Creating,
-            size_bytes: size.choose_in(&*pool, source.access, source.parameters.shape())?,
+            size_bytes: choose_in(size, &*pool, source.access, source.parameters.shape())?,
             sector_bytes,
             contents: Contents::Blank { format_begun: false },
             epoch: ownership.renewed().epoch,
@@ -73,7 +76,6 @@ impl Engine {
         };
         pool.records().tidy(source.id.key())?;
         pool.records().announce(source.id)?;
-        Volume { locked, record, settings: &self.settings }
-            .finish_create(size, State::Incoming(arrival))
+        Volume::new(locked, record, &self.settings).finish_create(size, Some(arrival))
     }
 }

@@ -1,11 +1,10 @@
 //! The bytes of a move. Neither end holds the volume's lock while they flow.
 
-use holdfast_pools::VolumeId;
+use holdfast_model::{Arrival, Change, Description, State, VolumeId};
 
-use super::Description;
 use crate::pieces::{Piece, Pieces, Sink};
 use crate::volume::Volume;
-use crate::{Arrival, Engine, Error, Result, State};
+use crate::{Engine, Error, Result};
 
 impl Engine {
     /// Gives `send` the pieces from `offset` on, until it says to stop.
@@ -53,10 +52,10 @@ impl Engine {
             return Err(Error::OwnershipChanged);
         }
         // The source may have changed between reserving and sealing.
-        volume.commit(|record| {
-            (record.contents, record.parameters) =
-                (source.record.contents, source.record.parameters.clone())
-        })?;
+        volume.commit(Change::SourceSealed(
+            source.record.contents,
+            source.record.parameters.clone(),
+        ))?;
         let sink = Sink::open(&volume.pool().begin_writing(id)?)?;
         drop(volume);
         sink.write(
@@ -65,12 +64,12 @@ impl Engine {
             |copied_bytes| {
                 let mut volume = self.hold_arrival(id, arrival)?;
                 arrival.copied_bytes = copied_bytes;
-                volume.commit(|record| record.state = State::Incoming(arrival))
+                volume.commit(Change::Copied(copied_bytes))
             },
         )
     }
 
-    fn hold_arrival(&self, id: VolumeId, arrival: Arrival) -> Result<Volume<'_>> {
+    fn hold_arrival(&self, id: VolumeId, arrival: Arrival) -> Result<Volume> {
         let volume = self.hold(id)?;
         (volume.record.state == State::Incoming(arrival) && !arrival.is_complete())
             .then_some(volume)

@@ -4,13 +4,13 @@ use holdfast_host::filesystem::{self, Halt};
 use holdfast_host::mount::DetachedMount;
 use holdfast_host::mount_table::MountTable;
 use holdfast_host::{BlockDevice, disk};
-use holdfast_pools::VolumeId;
+use holdfast_model::{Filesystem, VolumeId};
 use holdfast_pools::devices::Footprint;
 
 use crate::catalog::read_record;
 use crate::mounts::{Notes, filesystems};
 use crate::volume::Locked;
-use crate::{Engine, Error, Filesystem, Result};
+use crate::{Engine, Error, Result};
 
 impl Engine {
     /// A filesystem's writers wait, and those of a block device fail.

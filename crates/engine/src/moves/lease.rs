@@ -7,11 +7,13 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use holdfast_model::versioned::{self, Versioned};
+use holdfast_model::{State, VolumeId};
 use holdfast_pools::devices::Footprint;
-use holdfast_pools::{NodeFile, OpenPools, VolumeId, versioned};
+use holdfast_pools::{NodeFile, OpenPools, PoolError};
 use serde::{Deserialize, Serialize};
 
-use crate::{Engine, Result, State};
+use crate::{Engine, Result};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Lease {
@@ -29,6 +31,8 @@ struct StoredLease {
     boot_id: String,
     confirmed_at_uptime_millis: u64,
 }
+
+impl Versioned for StoredLease {}
 
 impl Engine {
     /// Returns the leases that are in force. One that is stored or `known` ends only on proof: a
@@ -97,8 +101,9 @@ impl Engine {
             confirmed_at_uptime_millis: confirmed_at.as_millis().try_into().unwrap_or(0),
         };
         let files = self.pools.node_files();
-        let bytes = versioned::encode(&stored)
-            .map_err(|error| error.at(&files.path(lease.id, NodeFile::Lease)))?;
+        let bytes = versioned::encode(&stored).map_err(|error| {
+            PoolError::unreadable(error, &files.path(lease.id, NodeFile::Lease))
+        })?;
         Ok(files.write(lease.id, NodeFile::Lease, &bytes)?)
     }
 

@@ -1,13 +1,15 @@
 //! Bringing a copy into line with the ownership, and sealing it as the source of a move.
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
-use holdfast_pools::{Document, VolumeId};
+use holdfast_model::parameters::Parameters;
+use holdfast_model::{
+    Change, Description, Holding, Ownership, Quarantine, Record, Standing, State, VolumeId,
+};
+use holdfast_pools::Document;
 
-use super::{Description, Holding};
-use crate::parameters::Parameters;
 use crate::volume::Volume;
-use crate::{Engine, Error, Ownership, Quarantine, Record, Result, Standing, State};
+use crate::{Engine, Error, Result};
 
 impl Engine {
     /// `timeouts` are `lostAfter` and `fenceAfter`, which may have changed while the node was away.
@@ -23,7 +25,7 @@ impl Engine {
         if matches!(holding, Holding::Current(_))
             && parameters.difference(&volume.record.parameters).is_some()
         {
-            volume.commit(|record| record.parameters = parameters)?;
+            volume.commit(Change::SetTimeouts(timeouts.clone()))?;
         }
         Ok(holding)
     }
@@ -39,7 +41,7 @@ impl Engine {
             volume.settle_growth()?;
             volume.finish_change()?;
             volume.storage()?;
-            volume.commit(|record| (record.state, record.is_tracked) = (State::Sealed, true))?;
+            volume.commit(Change::Seal)?;
             tracing::info!(volume = %id, epoch = ownership.epoch, "sealed");
         }
         Ok(volume.description())
@@ -49,9 +51,8 @@ impl Engine {
     pub fn forsake(&self, id: VolumeId) -> Result<()> {
         let Some(mut volume) = self.hold_if_here(id)? else { return Ok(()) };
         match volume.record.state {
-            State::Quarantined(_) | State::Creating | State::Filling { .. } | State::Deleting => {
-                Ok(())
-            }
+            State::Quarantined(_) => Ok(()),
+            _ if volume.record.state.is_unfinished() => Ok(()),
             State::Incoming(arrival) if arrival.is_empty() || !arrival.is_complete() => {
                 volume.destroy()
             }
@@ -59,7 +60,7 @@ impl Engine {
         }
     }
 
-    fn hold_if_here(&self, id: VolumeId) -> Result<Option<Volume<'_>>> {
+    fn hold_if_here(&self, id: VolumeId) -> Result<Option<Volume>> {
         match self.hold(id) {
             Err(Error::NotFound(_)) => Ok(None),
             held => held.map(Some),
@@ -67,7 +68,7 @@ impl Engine {
     }
 }
 
-impl Volume<'_> {
+impl Volume {
     pub(crate) fn description(&self) -> Description {
         Description { pool_name: self.pool().spec().name.clone(), record: self.record.clone() }
     }
@@ -86,14 +87,8 @@ impl Volume<'_> {
             (Standing::Sealed, _) => return Ok(Holding::Sealed(self.description())),
             (Standing::Current, State::Quarantined(_)) => Err(Error::Quarantined(self.id())),
             (Standing::Current, _) => {
-                let settled = Record {
-                    state: State::Ready,
-                    epoch: ownership.epoch,
-                    is_tracked: true,
-                    ..self.record.clone()
-                };
-                if settled != self.record {
-                    self.commit(|record| *record = settled)?;
+                if self.record.apply(Change::Promote(ownership.epoch))? != *self.record {
+                    self.commit(Change::Promote(ownership.epoch))?;
                     tracing::info!(volume = %self.id(), epoch = ownership.epoch, "is the owner");
                 }
                 return Ok(Holding::Current(self.description()));
@@ -114,30 +109,22 @@ impl Volume<'_> {
             _ => {
                 self.prove_unused()?;
                 let kept_as = VolumeId::new(id.key(), pool.uuid());
-                self.commit(|record| record.state = State::Superseded { kept_as })?;
+                let Record { name, workload, .. } = self.record.clone();
+                self.commit(Change::Supersede(kept_as, name, workload))?;
                 kept_as
             }
         };
         if pool.records().read(kept_as, Document::Record)?.is_none() && pool.storage(id)?.is_some()
         {
-            let since = SystemTime::now();
-            let until = since.checked_add(keep_for).unwrap_or(since);
             let reason = format!("a superseded copy of {id}");
             // Only an undelete changes the name.
             let state = if kept_as.key() == id.key() {
-                State::Quarantined(Quarantine { since, until, reason })
+                State::Quarantined(Quarantine::starting_now(keep_for, reason))
             } else {
                 State::Ready
             };
             pool.records().make_room(kept_as.key())?;
-            self.write(&Record {
-                id: kept_as,
-                state,
-                epoch: 1,
-                is_tracked: false,
-                provisional: false,
-                ..self.record.clone()
-            })?;
+            self.write(&self.record.copy_as(kept_as, state))?;
         }
         pool.rename(id, kept_as)?;
         pool.records().remove(id)?;

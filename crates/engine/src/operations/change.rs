@@ -1,12 +1,12 @@
 //! Growing a volume and changing its parameters.
 
-use holdfast_pools::{Provisioning, VolumeId};
+use holdfast_model::parameters::{ParameterError, Parameters};
+use holdfast_model::{Change, Provisioning, Record, SizeRange, VolumeId, WantedAccess};
 
-use super::SizeRange;
+use super::sizing::choose_in;
 use crate::mounts::Notes;
-use crate::parameters::{ParameterError, Parameters};
 use crate::volume::Volume;
-use crate::{Engine, Error, Record, Result, WantedAccess};
+use crate::{Engine, Error, Result};
 
 impl Engine {
     /// Grows the storage and its device. The filesystem follows at
@@ -26,13 +26,13 @@ impl Engine {
                 return Err(Error::CannotShrink { size_bytes });
             }
             if !size.contains(size_bytes) {
-                let Record { access, parameters, .. } = &volume.record;
-                let target = size.choose_in(volume.pool(), *access, parameters.shape())?;
-                volume.commit(|record| record.growing_to_bytes = Some(target))?;
+                let Record { access, parameters, .. } = &*volume.record;
+                let target = choose_in(size, volume.pool(), *access, parameters.shape())?;
+                volume.commit(Change::BeginGrowth(target))?;
                 volume.finish_growth(size.limit_bytes())?;
             }
             volume.resize_device()?;
-            Ok(volume.record)
+            Ok(volume.into_record())
         })
     }
 
@@ -43,18 +43,18 @@ impl Engine {
             let mut volume = self.hold_to_change(id)?;
             let target = volume.record.intended_parameters().overlaid_with(changes);
             volume.check_change(&target)?;
-            volume.commit(|record| record.changing_to = Some(target))?;
+            volume.commit(Change::BeginModify(target))?;
             volume.finish_change().map_err(|error| Error::Unfinished(Box::new(error)))?;
-            Ok(volume.record)
+            Ok(volume.into_record())
         })
     }
 }
 
-impl Volume<'_> {
+impl Volume {
     /// Finishes the recorded growth or, if the pool cannot, undoes it.
     fn finish_growth(&mut self, limit_bytes: u64) -> Result<()> {
         let Some(target) = self.record.growing_to_bytes else { return Ok(()) };
-        let Record { id, size_bytes, .. } = self.record;
+        let Record { id, size_bytes, .. } = *self.record;
         let grown = match self.pool().grow(
             id,
             target,
@@ -64,14 +64,11 @@ impl Volume<'_> {
             Ok(grown) => grown,
             Err(error) => {
                 self.pool().undo_growth(id, size_bytes)?;
-                self.commit(|record| record.growing_to_bytes = None)?;
+                self.commit(Change::EndGrowth(size_bytes))?;
                 return Err(error.into());
             }
         };
-        self.commit(|record| {
-            record.size_bytes = grown.max(size_bytes);
-            record.growing_to_bytes = None;
-        })?;
+        self.commit(Change::EndGrowth(grown.max(size_bytes)))?;
         tracing::info!(volume = %id, size_bytes = grown, "expanded");
         Ok(())
     }
@@ -137,10 +134,7 @@ impl Volume<'_> {
         if let Some(device) = self.pool().device(self.id())? {
             self.tune(&device, &target)?;
         }
-        self.commit(|record| {
-            record.parameters = target;
-            record.changing_to = None;
-        })?;
+        self.commit(Change::EndModify)?;
         tracing::info!(volume = %self.id(), parameters = ?self.record.parameters.to_text(), "modified");
         Ok(())
     }

@@ -1,27 +1,16 @@
 //! Making a volume, once for each name.
 
-use std::time::SystemTime;
-
-use holdfast_pools::{NameKey, Pool, VolumeId};
-
-use super::SizeRange;
-use crate::catalog::{NameLock, named, refuse_if_sick};
-use crate::mounts::MountPlan;
-use crate::parameters::{Key, ParameterError, Parameters};
-use crate::volume::Volume;
-use crate::{
-    Access, Contents, DEFAULT_POOL, Elsewhere, Engine, Error, Filesystem, Filling, MountRequest,
-    Progress, Record, Result, Source, State, WantedAccess, text,
+use holdfast_model::parameters::{Key, ParameterError, Parameters};
+use holdfast_model::{
+    Access, Arrival, Change, CreateRequest, Filesystem, NameKey, Record, SizeRange, State,
+    VolumeId, text,
 };
 
-#[derive(Clone, Debug)]
-pub struct CreateRequest {
-    pub name: String,
-    pub size: SizeRange,
-    pub access: WantedAccess,
-    pub parameters: Parameters,
-    pub source: Option<Source>,
-}
+use super::sizing::choose_in;
+use crate::catalog::{NameLock, named, refuse_if_sick};
+use crate::mounts::MountPlan;
+use crate::volume::Volume;
+use crate::{Elsewhere, Engine, Error, Filling, MountRequest, Progress, Result};
 
 #[derive(Clone, Debug)]
 pub enum Created {
@@ -39,81 +28,6 @@ impl Created {
     pub fn record(&self) -> &Record {
         let (Self::New(record) | Self::Already(record)) = self;
         record
-    }
-}
-
-impl WantedAccess {
-    /// What a new volume with these parameters would be.
-    pub fn settle(self, parameters: &Parameters) -> Access {
-        match self {
-            Self::Block => Access::Block,
-            Self::Filesystem(named) => {
-                Access::Filesystem(named.or(parameters.filesystem()).unwrap_or(Filesystem::Ext4))
-            }
-        }
-    }
-}
-
-impl Parameters {
-    pub fn pool_name(&self) -> String {
-        self.text(Key::Pool).unwrap_or_else(|| DEFAULT_POOL.to_owned())
-    }
-}
-
-impl CreateRequest {
-    pub(crate) fn new_record(&self, id: VolumeId, size_bytes: u64, sector_bytes: u32) -> Record {
-        Record {
-            id,
-            name: self.name.clone(),
-            created_at: SystemTime::now(),
-            state: State::Creating,
-            size_bytes,
-            sector_bytes,
-            access: self.access.settle(&self.parameters),
-            contents: Contents::Blank { format_begun: false },
-            parameters: self.parameters.for_record(),
-            created_with: self.parameters.for_record(),
-            workload: self.parameters.workload().clone(),
-            epoch: 1,
-            is_tracked: false,
-            provisional: false,
-            is_snapshot: false,
-            source: self.source,
-            growing_to_bytes: None,
-            changing_to: None,
-        }
-    }
-
-    /// With the filesystem that the parameters name, if the access names none.
-    pub(crate) fn named_access(&self) -> WantedAccess {
-        match self.access {
-            WantedAccess::Filesystem(None) => {
-                WantedAccess::Filesystem(self.parameters.filesystem())
-            }
-            named => named,
-        }
-    }
-
-    /// The first way in which an existing volume is not what this asks for.
-    fn difference(&self, pool: &dyn Pool, record: &Record) -> Option<String> {
-        let wanted = self.parameters.for_record();
-        let access = if self.source.is_some() {
-            self.named_access()
-        } else {
-            self.access.settle(&self.parameters).into()
-        };
-        if pool.spec().name != self.parameters.pool_name() {
-            Some("pool".to_owned())
-        } else if !self.size.contains(record.size_bytes) {
-            Some(format!("size ({})", text::size::exact(record.size_bytes)))
-        } else if record.source != self.source {
-            Some("source".to_owned())
-        } else if record.access.require(access).is_err() {
-            Some(format!("type ({})", record.access.name()))
-        } else {
-            wanted.difference(&record.created_with)?;
-            wanted.difference(record.intended_parameters()).map(|key| key.to_string())
-        }
     }
 }
 
@@ -142,24 +56,23 @@ impl Engine {
         elsewhere: Option<&dyn Elsewhere>,
     ) -> Result<Begun> {
         self.with_room(|| {
-            let (mut volume, _name_lock) = self.begin_create(request)?;
+            let (mut volume, _name_lock) = self.begin_create(request, provisional)?;
             if volume.record.state == State::Ready {
                 if !provisional {
                     volume.confirm()?;
                 }
-                return Ok(Begun::Done(Created::Already(volume.record)));
+                return Ok(Begun::Done(Created::Already(volume.into_record())));
             }
-            volume.record.provisional = provisional;
             let feed = match request.source {
                 Some(source) => {
                     let allocated = self.allocate_from(&mut volume, request, source, elsewhere);
                     volume.undo_create_after(allocated)?
                 }
-                None => volume.finish_create(request.size, State::Ready).map(|()| None)?,
+                None => volume.finish_create(request.size, None).map(|()| None)?,
             };
             Ok(match feed {
                 Some(feed) => Begun::Filling(volume.wait_for(feed)),
-                None => Begun::Done(Created::New(volume.record)),
+                None => Begun::Done(Created::New(volume.into_record())),
             })
         })
     }
@@ -174,11 +87,11 @@ impl Engine {
             return self.mount(created.record().id, mount).map(|()| created);
         }
         let (mut volume, is_new) = self.with_room(|| {
-            let (mut volume, _name_lock) = self.begin_create(request)?;
+            let (mut volume, _name_lock) = self.begin_create(request, false)?;
             let is_new = volume.record.state == State::Creating;
             if is_new {
                 let made = volume.while_preparing_device(|volume| {
-                    volume.allocate(request.size, State::Ready)?;
+                    volume.allocate(request.size, None)?;
                     volume.format_if_blank()
                 });
                 volume.undo_create_after(made)?;
@@ -189,9 +102,9 @@ impl Engine {
         let mounted = volume.mount_directly(&plan, is_new);
         if is_new {
             volume.undo_create_after(mounted)?;
-            return Ok(Created::New(volume.record));
+            return Ok(Created::New(volume.into_record()));
         }
-        mounted.map(|()| Created::Already(volume.record))
+        mounted.map(|()| Created::Already(volume.into_record()))
     }
 
     /// Checks all that can be checked without a pool.
@@ -201,18 +114,22 @@ impl Engine {
             return Err(ParameterError::OnlyForExt4(Key::BytesPerInode).into());
         }
         self.settings.cgroup_for(parameters, None)?;
-        access.filesystem().map(Filesystem::require_tools).transpose()?;
+        access.filesystem().map(holdfast_host::filesystem::require_tools).transpose()?;
         Ok(())
     }
 
     /// Gives the volume that has the name, or a new one that is not on disk yet.
-    fn begin_create(&self, request: &CreateRequest) -> Result<(Volume<'_>, NameLock)> {
+    fn begin_create(
+        &self,
+        request: &CreateRequest,
+        provisional: bool,
+    ) -> Result<(Volume, NameLock)> {
         text::check_volume_name(&request.name)?;
         let access = request.access.settle(&request.parameters);
         self.check_new_volume(access, &request.parameters)?;
         let open = self.pools.open();
         let pool = self.pool_named(&open, &request.parameters.pool_name())?;
-        let size_bytes = request.size.choose_in(&*pool, access, request.parameters.shape())?;
+        let size_bytes = choose_in(request.size, &*pool, access, request.parameters.shape())?;
 
         let key = NameKey::of(&request.name);
         if request.source.is_some() {
@@ -227,7 +144,7 @@ impl Engine {
             }
             let mut volume = self.load(name_lock.take(&*holder, record.id)?)?;
             if record.state == State::Ready {
-                if let Some(difference) = request.difference(&*holder, &record) {
+                if let Some(difference) = request.difference(&holder.spec().name, &record) {
                     return Err(Error::AlreadyExists { name: record.name, difference });
                 }
                 volume.storage()?;
@@ -246,28 +163,32 @@ impl Engine {
             pool.records().tidy(key)?;
         }
         pool.records().announce(id)?;
-        Ok((Volume { locked, record, settings: &self.settings }, name_lock))
+        Ok((Volume::new(locked, Record { provisional, ..record }, &self.settings), name_lock))
     }
 }
 
-impl Volume<'_> {
-    fn allocate(&mut self, size: SizeRange, then: State) -> Result<()> {
-        let Record { id, size_bytes, .. } = self.record;
+impl Volume {
+    fn allocate(&mut self, size: SizeRange, arrival: Option<Arrival>) -> Result<()> {
+        let Record { id, size_bytes, .. } = *self.record;
         self.pool().records().make_room(id.key())?;
-        self.commit(|record| record.state = State::Creating)?;
+        self.write(&self.record)?;
         let size_bytes = self.pool().allocate(
             id,
             size_bytes,
             size.limit_bytes(),
             self.record.parameters.shape(),
         )?;
-        self.commit(|record| (record.state, record.size_bytes) = (then, size_bytes))?;
+        self.commit(Change::Allocated(size_bytes, arrival))?;
         tracing::info!(volume = %id, name = self.record.name, size_bytes, "created");
         Ok(())
     }
 
-    pub(crate) fn finish_create(&mut self, size: SizeRange, then: State) -> Result<()> {
-        let made = self.allocate(size, then).map(|()| self.rest());
+    pub(crate) fn finish_create(
+        &mut self,
+        size: SizeRange,
+        arrival: Option<Arrival>,
+    ) -> Result<()> {
+        let made = self.allocate(size, arrival).map(|()| self.rest());
         self.undo_create_after(made)
     }
 

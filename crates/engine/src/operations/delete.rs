@@ -2,13 +2,12 @@
 
 use std::time::{Duration, SystemTime};
 
-use holdfast_pools::{Sickness, VolumeId};
+use holdfast_model::{Change, Quarantine, State, VolumeId};
+use holdfast_pools::Sickness;
 
 use crate::catalog::refuse_if_sick;
 use crate::volume::Volume;
-use crate::{Contents, Engine, Error, Quarantine, Record, Result, State};
-
-const NEVER_WRITTEN: Contents = Contents::Blank { format_begun: false };
+use crate::{Engine, Error, Result};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Deletion {
@@ -75,13 +74,7 @@ impl Engine {
     }
 }
 
-impl Record {
-    pub(crate) fn quarantine_is_over(&self) -> bool {
-        matches!(&self.state, State::Quarantined(kept) if kept.until <= SystemTime::now())
-    }
-}
-
-impl Volume<'_> {
+impl Volume {
     pub(crate) fn prove_unused(&self) -> Result<()> {
         self.locked.release_if_idle(self.record.access)?;
         self.pool().refuse_foreign_devices(self.id())?;
@@ -90,16 +83,9 @@ impl Volume<'_> {
 
     pub(super) fn quarantine(&mut self, keep_for: Duration, reason: &str) -> Result<SystemTime> {
         self.prove_unused()?;
-        let since = SystemTime::now();
-        let until = since.checked_add(keep_for).unwrap_or(since);
-        let quarantine = Quarantine { since, until, reason: reason.to_owned() };
-        self.commit(|record| {
-            // Only a new epoch ends a seal, so a sealed volume stays in the controller's care.
-            record.is_tracked = record.state == State::Sealed;
-            record.state = State::Quarantined(quarantine);
-            // Whoever brings it back means to keep it.
-            record.provisional = false;
-        })?;
+        let quarantine = Quarantine::starting_now(keep_for, reason);
+        let until = quarantine.until;
+        self.commit(Change::Quarantine(quarantine))?;
         tracing::info!(volume = %self.id(), name = self.record.name, reason, "quarantined");
         Ok(until)
     }
@@ -107,13 +93,13 @@ impl Volume<'_> {
     pub(crate) fn destroy(&mut self) -> Result<()> {
         self.prove_unused()?;
         if self.record.state != State::Deleting {
-            match self.commit(|record| record.state = State::Deleting) {
+            match self.commit(Change::Delete) {
                 // Deleting is how a full disk gets room. A retry copes with missing storage.
                 Err(Error::Host(error)) if error.is_out_of_space() => {}
                 outcome => outcome?,
             }
         }
-        self.pool().free(self.id(), self.record.contents == NEVER_WRITTEN)?;
+        self.pool().free(self.id(), self.record.was_never_written())?;
         self.pool().records().remove(self.id())?;
         tracing::info!(volume = %self.id(), name = self.record.name, "destroyed");
         Ok(())
@@ -122,7 +108,7 @@ impl Volume<'_> {
     /// Finishes a delete, or undoes a create, that was cut short.
     pub(crate) fn finish_removal(&mut self) -> Result<()> {
         let is_untouched = || -> Result<bool> {
-            Ok(self.record.contents == NEVER_WRITTEN && !self.pool().holds_data(self.id())?)
+            Ok(self.record.was_never_written() && !self.pool().holds_data(self.id())?)
         };
         if self.record.state == State::Creating && !is_untouched()? {
             return Err(Error::UnexpectedData);

@@ -3,9 +3,10 @@
 use holdfast_host::filesystem::ext4;
 use holdfast_host::mount_table::{Mount, MountTable};
 use holdfast_host::{BlockDevice, files};
-use holdfast_pools::{Pool, Provisioning, Sickness, Storage};
+use holdfast_model::{Contents, Provisioning, Record};
+use holdfast_pools::{Pool, Sickness, Storage};
 
-use crate::{Contents, Record, Result};
+use crate::Result;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Problem {

@@ -6,15 +6,16 @@ use std::sync::Arc;
 
 use holdfast_host::files::{self, Usage};
 use holdfast_host::mount_table::MountTable;
+use holdfast_model::parameters::{Key, Parameters, workload};
+use holdfast_model::{NameKey, Record, State, VolumeId, WantedAccess};
 use holdfast_pools::devices::Footprint;
-use holdfast_pools::{NameKey, OpenPools, Pool, VolumeId};
+use holdfast_pools::{OpenPools, Pool};
 use uuid::Uuid;
 
 use super::health::{self, Problem};
 use crate::catalog::{read_record, unavailable};
-use crate::parameters::workload;
-use crate::parameters::{Key, Parameters};
-use crate::{Engine, Error, Record, Result, State, WantedAccess, mounts};
+use crate::volume::require_ready;
+use crate::{Engine, Error, Result, mounts};
 
 #[derive(Clone, Debug)]
 pub struct VolumeStatus {
@@ -56,7 +57,7 @@ pub struct Stats {
 
 impl VolumeStatus {
     pub fn state_name(&self) -> &'static str {
-        crate::state_name::of(self.record.as_ref().map(|record| &record.state))
+        holdfast_model::state_name::of(self.record.as_ref().map(|record| &record.state))
     }
 
     pub(crate) fn is_snapshot(&self) -> bool {
@@ -163,7 +164,7 @@ impl Engine {
     pub fn record(&self, id: VolumeId) -> Result<Record> {
         let record = read_record(&*self.pool_of(id)?, id)?;
         let record = record.ok_or_else(|| Error::NotFound(id.to_string()))?;
-        record.require_ready().map(|()| record)
+        require_ready(&record).map(|()| record)
     }
 
     /// The first of `parameters` that the volume neither has nor was created with.

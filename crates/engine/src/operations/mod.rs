@@ -11,10 +11,10 @@ mod reserve;
 mod sizing;
 mod undelete;
 
-pub use create::{CreateRequest, Created};
+pub use create::Created;
 pub use delete::{Deleted, Deletion};
 pub use health::Problem;
 pub use inspect::{Listing, MountStatus, Stats, VolumeStatus};
 pub use pools::{PoolStatus, Room};
 pub use reserve::{NotReserved, Reserved};
-pub use sizing::SizeRange;
+pub(crate) use sizing::choose_in;

@@ -4,13 +4,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use holdfast_host::disk::Disk;
-use holdfast_pools::{Capacity, Location, Pool, PoolError, PoolSpec, Pools, Provisioning, Verdict};
+use holdfast_model::parameters::Parameters;
+use holdfast_model::{Provisioning, WantedAccess};
+use holdfast_pools::{Capacity, Location, Pool, PoolError, PoolSpec, Pools, Verdict};
 use uuid::Uuid;
 
 use super::sizing;
 use crate::catalog::{refuse_if_sick, unavailable};
-use crate::parameters::Parameters;
-use crate::{Engine, Error, Result, VolumeStatus, WantedAccess};
+use crate::{Engine, Error, Result, VolumeStatus};
 
 #[derive(Debug)]
 pub struct PoolStatus {

@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use holdfast_host::mount_table::MountTable;
+use holdfast_model::{NameKey, Provisioning, Record, State, VolumeId};
+use holdfast_pools::Pool;
 use holdfast_pools::devices::{self, Footprint};
-use holdfast_pools::{NameKey, Pool, Provisioning, VolumeId};
 
 use crate::catalog::read_record;
 use crate::volume::{Locked, Volume};
-use crate::{Engine, Error, Record, Result, State, VolumeStatus};
+use crate::{Engine, Error, Result, VolumeStatus};
 
 impl Engine {
     /// Safe at any time, beside any call. It disturbs no mounted volume, leaves alone what it
@@ -158,7 +159,7 @@ fn needs_attention(record: &Record, table: &MountTable) -> Result<bool> {
     Ok(false)
 }
 
-impl Volume<'_> {
+impl Volume {
     fn recover(&mut self) -> Result<()> {
         match self.record.state {
             State::Creating | State::Filling { .. } | State::Deleting => self.finish_removal(),

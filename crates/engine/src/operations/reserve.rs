@@ -2,12 +2,11 @@
 
 use std::time::Duration;
 
-use holdfast_host::filesystem::Root;
-use holdfast_pools::VolumeId;
+use holdfast_model::{Change, CreateRequest, Record, Root, State, VolumeId};
 
 use super::create::Begun;
 use crate::volume::Volume;
-use crate::{CreateRequest, Created, Elsewhere, Engine, Error, Filling, Record, Result, State};
+use crate::{Created, Elsewhere, Engine, Error, Filling, Result};
 
 #[derive(Debug)]
 pub struct NotReserved {
@@ -35,7 +34,7 @@ impl Engine {
         let mut made = Vec::new();
         for (index, request) in requests.iter().enumerate() {
             // One copy at a time may hold a source. The caller asks again for the rest.
-            let has_its_source = |begun: &Begun| matches!(begun, Begun::Filling(other) if other.record.source == request.source);
+            let has_its_source = |begun: &Begun| matches!(begun, Begun::Filling(other) if other.record().source == request.source);
             if made.iter().any(has_its_source) {
                 break;
             }
@@ -64,9 +63,7 @@ impl Engine {
         let (id, held) = match begun {
             Begun::Done(Created::Already(_)) => return,
             Begun::Done(Created::New(Record { id, .. })) => (id, self.hold_provisional(id)),
-            Begun::Filling(Filling { locked, record, .. }) => {
-                (record.id, Ok(Some(Volume { locked, record, settings: &self.settings })))
-            }
+            Begun::Filling(Filling { volume, .. }) => (volume.id(), Ok(Some(volume))),
         };
         let removed = held.and_then(|held| held.map_or(Ok(()), |mut volume| volume.destroy()));
         if let Err(error) = removed {
@@ -91,7 +88,7 @@ impl Engine {
         let mut volume = self.hold_ready(id)?;
         // A root with an owner stays blank until it is mounted, and would be formatted twice.
         if volume.record.parameters.root() == Root::AS_MADE {
-            let was_blank = volume.is_blank();
+            let was_blank = volume.record.is_blank();
             let formatted = volume.format_if_blank();
             if was_blank {
                 volume.rest();
@@ -101,16 +98,16 @@ impl Engine {
         Ok(())
     }
 
-    fn hold_provisional(&self, id: VolumeId) -> Result<Option<Volume<'_>>> {
+    fn hold_provisional(&self, id: VolumeId) -> Result<Option<Volume>> {
         let volume = self.hold(id)?;
         Ok((volume.record.provisional && volume.record.state == State::Ready).then_some(volume))
     }
 }
 
-impl Volume<'_> {
+impl Volume {
     pub(crate) fn confirm(&mut self) -> Result<()> {
         if self.record.provisional {
-            self.commit(|record| record.provisional = false)?;
+            self.commit(Change::Confirm)?;
         }
         Ok(())
     }

@@ -1,19 +1,14 @@
 //! From the sizes that a caller would take to the one that a volume gets. Rounded once, here.
 
-use holdfast_pools::{Pool, Shape};
+use holdfast_model::parameters::Parameters;
+use holdfast_model::{Access, Shape, SizeRange};
+use holdfast_pools::Pool;
 
-use crate::parameters::Parameters;
-use crate::{Access, Engine, Error, Result};
+use crate::{Engine, Error, Result};
 
 const STEP: u64 = 1 << 20;
 const DEFAULT_BYTES: u64 = 1 << 30;
 const MOST_BYTES: u64 = 1 << 50;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct SizeRange {
-    pub required: Option<u64>,
-    pub limit: Option<u64>,
-}
 
 pub(crate) fn smallest(access: Access) -> u64 {
     access.filesystem().map_or(STEP, |filesystem| filesystem.smallest_bytes())
@@ -47,55 +42,48 @@ impl Engine {
     }
 }
 
-impl SizeRange {
-    pub(crate) fn limit_bytes(self) -> u64 {
-        self.limit.unwrap_or(u64::MAX)
+/// The least that the pool can give. It may go further, up to the limit, to use more stripes.
+pub(crate) fn choose_in(
+    range: SizeRange,
+    pool: &dyn Pool,
+    access: Access,
+    shape: Shape,
+) -> Result<u64> {
+    let (step, _) = pool.size_steps(shape)?;
+    let size_bytes = choose(range, access, pool.size_limit()?)?
+        .checked_next_multiple_of(step)
+        .unwrap_or(u64::MAX);
+    if size_bytes > range.limit_bytes() {
+        return Err(Error::OverLimit { size_bytes, limit_bytes: range.limit_bytes() });
     }
+    Ok(size_bytes)
+}
 
-    /// The least that the pool can give. It may go further, up to the limit, to use more stripes.
-    pub(crate) fn choose_in(self, pool: &dyn Pool, access: Access, shape: Shape) -> Result<u64> {
-        let (step, _) = pool.size_steps(shape)?;
-        let size_bytes = self
-            .choose(access, pool.size_limit()?)?
-            .checked_next_multiple_of(step)
-            .unwrap_or(u64::MAX);
-        if size_bytes > self.limit_bytes() {
-            return Err(Error::OverLimit { size_bytes, limit_bytes: self.limit_bytes() });
-        }
-        Ok(size_bytes)
+fn choose(range: SizeRange, access: Access, pool_limit: u64) -> Result<u64> {
+    let limit_bytes = range.limit_bytes();
+    let wanted = range.required.unwrap_or(DEFAULT_BYTES.min(round_down(limit_bytes)));
+    let (size_bytes, most_bytes) = (round_up(wanted, access), largest(pool_limit));
+    if size_bytes > most_bytes {
+        return Err(Error::TooLarge { most_bytes });
     }
-
-    pub(crate) fn contains(self, bytes: u64) -> bool {
-        self.required.is_none_or(|required| bytes >= required)
-            && self.limit.is_none_or(|limit| bytes <= limit)
+    if size_bytes > limit_bytes {
+        return Err(Error::OverLimit { size_bytes, limit_bytes });
     }
-
-    fn choose(self, access: Access, pool_limit: u64) -> Result<u64> {
-        let limit_bytes = self.limit_bytes();
-        let wanted = self.required.unwrap_or(DEFAULT_BYTES.min(round_down(limit_bytes)));
-        let (size_bytes, most_bytes) = (round_up(wanted, access), largest(pool_limit));
-        if size_bytes > most_bytes {
-            return Err(Error::TooLarge { most_bytes });
-        }
-        if size_bytes > limit_bytes {
-            return Err(Error::OverLimit { size_bytes, limit_bytes });
-        }
-        Ok(size_bytes)
-    }
+    Ok(size_bytes)
 }
 
 #[cfg(test)]
 mod tests {
+    use holdfast_model::{Filesystem, SizeRange};
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 
     use super::*;
-    use crate::Filesystem;
 
     #[test]
     fn a_size_rounds_up_to_a_mebibyte_and_to_what_the_filesystem_needs() {
         let choose =
-            |required, limit, access| SizeRange { required, limit }.choose(access, u64::MAX);
+            |required, limit, access| choose(SizeRange { required, limit }, access, u64::MAX);
         let xfs = Access::Filesystem(Filesystem::Xfs);
         assert_eq!(choose(None, None, xfs).unwrap(), 1 << 30);
         assert_eq!(choose(Some(1), None, xfs).unwrap(), 300 << 20);
@@ -114,7 +102,7 @@ mod tests {
             limit in prop::option::of(0u64..1 << 32),
         ) {
             let range = SizeRange { required, limit };
-            if let Ok(bytes) = range.choose(Access::Block, u64::MAX) {
+            if let Ok(bytes) = choose(range, Access::Block, u64::MAX) {
                 prop_assert!(range.contains(bytes) && bytes.is_multiple_of(STEP) && bytes > 0);
             }
         }

@@ -2,12 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use holdfast_pools::{NameKey, OpenPools, Sickness, VolumeId};
+use holdfast_model::parameters::workload;
+use holdfast_model::text::{self, BadValue};
+use holdfast_model::{Change, NameKey, Record, State, VolumeId};
+use holdfast_pools::{OpenPools, Sickness};
 
 use crate::catalog::{locate, named, refuse_if_sick};
-use crate::parameters::workload;
-use crate::text::{self, BadValue};
-use crate::{Engine, Error, Record, Result, State};
+use crate::volume::require_ready;
+use crate::{Engine, Error, Result};
 
 /// A Kubernetes claim's namespace and name.
 type Claim = (String, String);
@@ -29,14 +31,13 @@ impl Engine {
         let mut name_lock = self.lock_name(&open, id.key())?;
         let mut volume = self.load(name_lock.take(&*pool, id)?)?;
         if !matches!(volume.record.state, State::Quarantined(_)) {
-            return volume.record.require_ready().map(|()| volume.record);
+            return require_ready(&volume.record).map(|()| volume.into_record());
         }
         require_free(&open, &volume.record.name)?;
         volume.storage()?;
-        let state = if volume.record.is_tracked { State::Sealed } else { State::Ready };
-        volume.commit(|record| record.state = state)?;
+        volume.commit(Change::Undelete)?;
         tracing::info!(volume = %id, name = volume.record.name, "undeleted");
-        Ok(volume.record)
+        Ok(volume.into_record())
     }
 
     /// Brings it back under another name, and so with another id. It belongs to `claim`, if one is
@@ -56,10 +57,8 @@ impl Engine {
                 require_free(&open, name)?;
                 volume.storage()?;
                 let kept_as = VolumeId::new(key, volume.pool().uuid());
-                volume.commit(|record| {
-                    (record.name, record.state) = (name.to_owned(), State::Superseded { kept_as });
-                    record.workload = claim.map_or(record.workload.clone(), workload_of);
-                })?;
+                let workload = claim.map_or(volume.record.workload.clone(), workload_of);
+                volume.commit(Change::Supersede(kept_as, name.to_owned(), workload))?;
                 kept_as
             }
             _ => {
@@ -74,7 +73,7 @@ impl Engine {
 
     /// Notes the Kubernetes claim that the volume now belongs to.
     pub fn assign(&self, id: VolumeId, claim: &Claim) -> Result<()> {
-        self.hold_ready(id)?.commit(|record| record.workload = workload_of(claim))
+        self.hold_ready(id)?.commit(Change::Assign(workload_of(claim)))
     }
 }
 

@@ -2,17 +2,12 @@
 
 use std::time::SystemTime;
 
-use holdfast_pools::{NameKey, VolumeId};
+use holdfast_model::{NameKey, Record, Source, State, VolumeId, text};
 
-use super::{Progress, Source};
+use super::Progress;
 use crate::catalog::{ids_under, read_record, refuse_if_sick, unavailable};
 use crate::volume::Volume;
-use crate::{Created, Engine, Error, Listing, Record, Result, State, VolumeStatus, text};
-
-/// No volume's name has that character.
-pub fn snapshot_key(name: &str) -> NameKey {
-    NameKey::of(&format!("\0{name}"))
-}
+use crate::{Created, Engine, Error, Listing, Result, VolumeStatus};
 
 impl Engine {
     /// In the source's pool, once for each name. It has all that was written before the call.
@@ -20,13 +15,13 @@ impl Engine {
         text::check_volume_name(name)?;
         self.with_room(|| {
             let open = self.pools.open();
-            self.refuse_if_filling(&open, snapshot_key(name))?;
-            let mut name_lock = self.lock_name(&open, snapshot_key(name))?;
+            self.refuse_if_filling(&open, NameKey::of_snapshot(name))?;
+            let mut name_lock = self.lock_name(&open, NameKey::of_snapshot(name))?;
             for id in self.snapshots_named(name)? {
                 let mut earlier = self.load(name_lock.take(&*self.pool_of(id)?, id)?)?;
                 match (&earlier.record.state, earlier.record.source) {
                     (State::Ready, Some(of)) if of.id() == source => {
-                        return earlier.storage().map(|_| Created::Already(earlier.record));
+                        return earlier.storage().map(|_| Created::Already(earlier.into_record()));
                     }
                     (State::Ready, _) => return Err(Error::SnapshotExists(text::excerpt(name))),
                     _ => earlier.finish_removal()?,
@@ -35,43 +30,42 @@ impl Engine {
             }
             let origin = self.hold_source(Source::Volume(source))?;
             refuse_if_sick(origin.pool(), |_| true)?;
-            let record = origin.snapshot_record(name);
+            let record = origin.record.snapshot(name, origin.pool().uuid());
             origin.pool().records().announce(record.id)?;
             let locked = name_lock.take(origin.pool(), record.id)?;
-            let mut snapshot = Volume { locked, record, settings: &self.settings };
+            let mut snapshot = Volume::new(locked, record, &self.settings);
             let take = || {
-                snapshot.begin_filling()?;
+                snapshot.begin_filling(None)?;
                 if origin.pool().can_share(source, None)? {
                     snapshot.share_from(&origin, None)?;
-                    snapshot.record.created_at = SystemTime::now();
-                    return snapshot.become_ready().map(|()| None);
+                    let size_bytes = snapshot.record.size_bytes;
+                    return snapshot.become_ready(size_bytes, SystemTime::now()).map(|()| None);
                 }
                 let feed = self.feed_from(origin, snapshot.record.size_bytes)?;
-                snapshot.record.created_at = feed.taken_at;
                 snapshot.pool().allocate_snapshot(source, snapshot.id())?;
                 Ok(Some(feed))
             };
             let taken = { take }();
             match snapshot.undo_create_after(taken)? {
                 Some(feed) => self.fill(snapshot.wait_for(feed), progress).map(Created::New),
-                None => Ok(Created::New(snapshot.record)),
+                None => Ok(Created::New(snapshot.into_record())),
             }
         })
     }
 
     /// Locked, and not on disk yet. Nothing else may have the name.
-    pub(super) fn new_snapshot(&self, source: &Volume, name: &str) -> Result<Volume<'_>> {
-        let record = source.snapshot_record(name);
+    pub(super) fn new_snapshot(&self, source: &Volume, name: &str) -> Result<Volume> {
+        let record = source.record.snapshot(name, source.pool().uuid());
         let locked = self.lock_in(source.locked.pool.clone(), record.id)?;
         source.pool().records().announce(record.id)?;
-        Ok(Volume { locked, record, settings: &self.settings })
+        Ok(Volume::new(locked, record, &self.settings))
     }
 
     /// In any state. A record that cannot be read might be one.
     fn snapshots_named(&self, name: &str) -> Result<Vec<VolumeId>> {
         let mut found = Vec::new();
         for pool in &self.pools.open().available {
-            for id in ids_under(&**pool, snapshot_key(name))? {
+            for id in ids_under(&**pool, NameKey::of_snapshot(name))? {
                 found.extend(
                     read_record(&**pool, id)?
                         .filter(|record| record.is_snapshot && record.name == name)
@@ -117,14 +111,14 @@ impl Engine {
         })
     }
 
-    fn hold_if_snapshot(&self, id: VolumeId) -> Result<Option<Volume<'_>>> {
+    fn hold_if_snapshot(&self, id: VolumeId) -> Result<Option<Volume>> {
         match self.hold_any(id) {
             Err(Error::NotFound(_)) => Ok(None),
             held => Ok(Some(held?).filter(|held| held.record.is_snapshot)),
         }
     }
 
-    pub(super) fn hold_snapshot(&self, id: VolumeId) -> Result<Volume<'_>> {
+    pub(super) fn hold_snapshot(&self, id: VolumeId) -> Result<Volume> {
         let ready =
             self.hold_if_snapshot(id)?.filter(|snapshot| snapshot.record.state == State::Ready);
         ready.ok_or_else(|| Error::NoSnapshot(id.to_string()))
@@ -144,26 +138,6 @@ impl Engine {
                 snapshot.destroy()
             }
             None => self.tidy_after(id),
-        }
-    }
-}
-
-impl Volume<'_> {
-    fn snapshot_record(&self, name: &str) -> Record {
-        Record {
-            id: VolumeId::new(snapshot_key(name), self.pool().uuid()),
-            name: name.to_owned(),
-            created_at: SystemTime::now(),
-            state: State::Creating,
-            is_snapshot: true,
-            source: Some(Source::Volume(self.id())),
-            parameters: Default::default(),
-            created_with: Default::default(),
-            epoch: 1,
-            is_tracked: false,
-            provisional: false,
-            changing_to: None,
-            ..self.record.clone()
         }
     }
 }

@@ -1,15 +1,15 @@
 //! Reading a source as it was at one instant.
 
+use std::sync::Arc;
 use std::time::SystemTime;
 
-use holdfast_pools::VolumeId;
+use holdfast_model::{Access, Description, Provisioning, Source, VolumeId};
 use uuid::Uuid;
 
-use super::Source;
 use super::freeze::Freezer;
 use crate::pieces::{Piece, Pieces};
 use crate::volume::{Locked, Volume};
-use crate::{Access, Description, Engine, Error, Provisioning, Record, Result, Settings};
+use crate::{Engine, Error, Result, Settings};
 
 type Next = Box<dyn FnMut() -> Result<Option<Piece>> + Send>;
 
@@ -39,7 +39,7 @@ enum Hold {
     /// Nothing can mount the volume.
     Idle(Locked),
     /// A snapshot that never becomes ready.
-    Passing(Locked, Box<Record>),
+    Passing(Box<Volume>),
 }
 
 struct Reading {
@@ -47,7 +47,7 @@ struct Reading {
     pieces: Option<Pieces>,
     size_bytes: u64,
     hold: Option<Hold>,
-    settings: Settings,
+    settings: Arc<Settings>,
 }
 
 impl Reading {
@@ -64,9 +64,7 @@ impl Drop for Reading {
     fn drop(&mut self) {
         self.pieces = None;
         let outcome = match self.hold.take() {
-            Some(Hold::Passing(locked, record)) => {
-                Volume { locked, record: *record, settings: &self.settings }.destroy()
-            }
+            Some(Hold::Passing(mut snapshot)) => snapshot.destroy(),
             Some(Hold::Idle(locked)) => locked.release(None),
             Some(Hold::Snapshot(pool, id)) => {
                 match pool.records().lock(id.key(), self.settings.patience) {
@@ -84,7 +82,7 @@ impl Drop for Reading {
 
 impl Engine {
     /// Locks a source that has all of its storage, and is not blank.
-    pub(super) fn hold_source(&self, source: Source) -> Result<Volume<'_>> {
+    pub(super) fn hold_source(&self, source: Source) -> Result<Volume> {
         let mut volume = match source {
             Source::Snapshot(id) => self.hold_snapshot(id)?,
             Source::Volume(id) => self.hold_ready(id)?,
@@ -122,7 +120,7 @@ impl Engine {
             }
             let mut passing =
                 self.new_snapshot(&source, &format!("passing-{}", Uuid::new_v4().simple()))?;
-            let opened = passing.begin_filling().and_then(|()| {
+            let opened = passing.begin_filling(None).and_then(|()| {
                 if can_share {
                     return passing.share_from(&source, None).and_then(|_| read(&passing));
                 }
@@ -134,7 +132,7 @@ impl Engine {
                 )
             });
             taken_at = SystemTime::now();
-            (opened, Hold::Passing(passing.locked, passing.record.into()))
+            (opened, Hold::Passing(passing.into()))
         };
         reading.hold = Some(hold);
         reading.pieces = Some(opened?);
@@ -142,7 +140,7 @@ impl Engine {
     }
 }
 
-impl Volume<'_> {
+impl Volume {
     /// A cut stalls the writers, and leaves its space to be wiped, so none is made in vain.
     fn require_room_for_a_cut(&self, copy_bytes: u64) -> Result<()> {
         let (provisioning, pool) = (Provisioning::Thick, self.pool().spec().name.clone());
@@ -164,12 +162,12 @@ impl Volume<'_> {
     /// So that nothing that is made from it is ever formatted.
     fn make_not_blank(&mut self) -> Result<()> {
         match self.record.access {
-            _ if !self.is_blank() => Ok(()),
+            _ if !self.record.is_blank() => Ok(()),
             Access::Block => self.mark_raw(),
             Access::Filesystem(filesystem) => {
                 let mut formatted = self.format_if_blank();
                 // Its root is yet to get an owner.
-                if formatted.is_ok() && self.is_blank() {
+                if formatted.is_ok() && self.record.is_blank() {
                     let device = self.pool().activate(self.id(), self.record.sector_bytes);
                     formatted = device.map_err(Error::from).and_then(|device| {
                         self.open_filesystem(&device, filesystem, &[]).map(drop)

@@ -1,28 +1,32 @@
 //! Giving a new volume or snapshot its data: at once where blocks can be shared, or by a copy.
 
-use holdfast_pools::{Shape, Unsuitable};
+use std::time::SystemTime;
+
+use holdfast_model::{
+    Access, Change, Contents, CreateRequest, Inherited, Record, Shape, SizeRange, Source,
+    WantedAccess,
+};
+use holdfast_pools::Unsuitable;
 
 use super::freeze::Freezer;
-use super::{Elsewhere, Feed, Source};
+use super::{Elsewhere, Feed};
+use crate::operations::choose_in;
 use crate::pieces::Sink;
-use crate::volume::{Locked, Volume};
-use crate::{
-    Access, Contents, CreateRequest, Engine, Error, Record, Result, SizeRange, State, WantedAccess,
-};
+use crate::volume::Volume;
+use crate::{Engine, Error, Result};
 
 /// Is told the bytes that have been copied, and the bytes in all.
 pub type Progress<'a> = &'a (dyn Fn(u64, u64) + Sync);
 
 /// Has its space and its lock, and waits for [`Engine::fill`].
 pub struct Filling {
-    pub(crate) locked: Locked,
-    pub(crate) record: Record,
+    pub(crate) volume: Volume,
     pub(super) feed: Feed,
 }
 
 impl Filling {
     pub fn record(&self) -> &Record {
-        &self.record
+        &self.volume.record
     }
 }
 
@@ -40,58 +44,54 @@ impl Engine {
             Some(feed) => feed,
             None => {
                 let origin = self.hold_source(source)?;
-                volume.take_after(&origin.record, request)?;
+                let inherited = volume.inherit_from(&origin.record, request)?;
                 if origin.pool().uuid() == volume.pool().uuid()
                     && origin.pool().can_share(origin.id(), Some(shape))?
                 {
-                    volume.begin_filling()?;
-                    volume.record.size_bytes = volume.share_from(&origin, Some(shape))?;
-                    return volume.become_ready().map(|()| None);
+                    volume.begin_filling(Some(inherited))?;
+                    let size_bytes = volume.share_from(&origin, Some(shape))?;
+                    return volume.become_ready(size_bytes, SystemTime::now()).map(|()| None);
                 }
                 let is_near = origin.pool().uuid() == volume.pool().uuid();
-                self.feed_from(origin, if is_near { volume.record.size_bytes } else { 0 })?
+                self.feed_from(origin, if is_near { inherited.size_bytes } else { 0 })?
             }
         };
-        volume.take_after(&feed.description.record, request)?;
-        volume.begin_filling()?;
-        let size_bytes = volume.pool().allocate(
-            volume.id(),
-            volume.record.size_bytes,
-            request.size.limit_bytes(),
-            shape,
-        )?;
-        volume.record.size_bytes = size_bytes;
+        volume.begin_filling(Some(volume.inherit_from(&feed.description.record, request)?))?;
+        let (size_bytes, limit_bytes) = (volume.record.size_bytes, request.size.limit_bytes());
+        volume.pool().allocate(volume.id(), size_bytes, limit_bytes, shape)?;
         Ok(Some(feed))
     }
 
     /// If it fails, what it was to fill is removed.
     pub fn fill(
         &self,
-        Filling { locked, record, mut feed }: Filling,
+        Filling { mut volume, mut feed }: Filling,
         progress: Progress,
     ) -> Result<Record> {
-        let mut volume = Volume { locked, record, settings: &self.settings };
         let total_bytes = feed.description.record.size_bytes;
         let mut copy = || -> Result<()> {
             let sink = Sink::open(&volume.pool().begin_writing(volume.id())?)?;
             sink.write(0..total_bytes, &mut feed.next, |copied_bytes| {
                 progress(copied_bytes, total_bytes);
-                volume.commit(|record| record.state = State::Filling { copied_bytes })
+                volume.commit(Change::Copied(copied_bytes))
             })?;
-            volume.become_ready()
+            // The pool may have rounded a volume's size up. A snapshot has its source's size.
+            let is_snapshot = volume.record.is_snapshot;
+            let size_bytes = if is_snapshot { total_bytes } else { volume.storage()?.size_bytes };
+            volume.become_ready(size_bytes, feed.taken_at)
         };
         let filled = copy();
-        volume.undo_create_after(filled).map(|()| volume.record)
+        volume.undo_create_after(filled).map(|()| volume.into_record())
     }
 }
 
-impl Volume<'_> {
+impl Volume {
     pub(crate) fn wait_for(self, feed: Feed) -> Filling {
-        Filling { locked: self.locked, record: self.record, feed }
+        Filling { volume: self, feed }
     }
 
     /// Settles what a new volume is, from its source. Nothing is on disk yet.
-    fn take_after(&mut self, source: &Record, request: &CreateRequest) -> Result<()> {
+    fn inherit_from(&self, source: &Record, request: &CreateRequest) -> Result<Inherited> {
         let (access, contents) = match request.named_access() {
             WantedAccess::Block => (Access::Block, Contents::Raw),
             wanted => source.access.require(wanted).map(|()| (source.access, source.contents))?,
@@ -101,15 +101,14 @@ impl Volume<'_> {
             return Err(Error::SmallerThanSource { size_bytes: least });
         }
         let size = SizeRange { required: request.size.required.max(Some(least)), ..request.size };
-        let size_bytes = size.choose_in(self.pool(), access, self.record.parameters.shape())?;
+        let size_bytes = choose_in(size, self.pool(), access, self.record.parameters.shape())?;
         let sector_bytes = sector_bytes_for(self.pool(), source, access)?;
-        self.record = Record { access, contents, size_bytes, sector_bytes, ..self.record.clone() };
-        Ok(())
+        Ok(Inherited { access, contents, size_bytes, sector_bytes })
     }
 
-    pub(super) fn begin_filling(&mut self) -> Result<()> {
+    pub(super) fn begin_filling(&mut self, inherited: Option<Inherited>) -> Result<()> {
         self.pool().records().make_room(self.id().key())?;
-        self.commit(|record| record.state = State::Filling { copied_bytes: 0 })
+        self.commit(Change::BeginFill(inherited))
     }
 
     /// With a shape it is a volume, and without one a snapshot. Gives its size.
@@ -118,9 +117,9 @@ impl Volume<'_> {
         Ok(self.pool().share(source.id(), self.id(), volume, &Freezer::prepare(source)?)?)
     }
 
-    pub(super) fn become_ready(&mut self) -> Result<()> {
-        self.commit(|record| record.state = State::Ready)?;
-        let Record { id, name, size_bytes, source, is_snapshot, .. } = &self.record;
+    pub(super) fn become_ready(&mut self, size_bytes: u64, taken_at: SystemTime) -> Result<()> {
+        self.commit(Change::Filled(size_bytes, taken_at))?;
+        let Record { id, name, source, is_snapshot, .. } = &*self.record;
         let source = source.map(|source| source.id().to_string());
         tracing::info!(volume = %id, name, size_bytes, source, is_snapshot, "created");
         self.rest();

@@ -9,7 +9,8 @@ use std::time::Duration;
 use holdfast_host::HostError;
 use holdfast_host::filesystem::{self, Halt};
 use holdfast_host::mount::DetachedMount;
-use holdfast_pools::{Pool, Stillness, VolumeId};
+use holdfast_model::VolumeId;
+use holdfast_pools::{Pool, Stillness};
 
 use crate::mounts::{Notes, filesystems};
 use crate::volume::{Locked, Volume};

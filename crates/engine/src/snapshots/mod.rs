@@ -16,23 +16,6 @@ mod feed;
 mod fill;
 mod freeze;
 
-use holdfast_pools::VolumeId;
-
-pub use self::catalog::snapshot_key;
 pub use self::feed::{Elsewhere, Feed};
 pub(crate) use self::fill::sector_bytes_for;
 pub use self::fill::{Filling, Progress};
-
-/// What a volume or a snapshot was made from.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Source {
-    Snapshot(VolumeId),
-    Volume(VolumeId),
-}
-
-impl Source {
-    pub fn id(self) -> VolumeId {
-        let (Self::Snapshot(id) | Self::Volume(id)) = self;
-        id
-    }
-}

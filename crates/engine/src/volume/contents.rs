@@ -1,13 +1,14 @@
 //! What is inside a volume: formatting it once, checking it and growing it.
 
-use holdfast_host::filesystem::{self, Root, ext4};
+use holdfast_host::filesystem::{self, ext4};
 use holdfast_host::mount::{DetachedMount, FilesystemOption};
 use holdfast_host::{BlockDevice, HostError};
+use holdfast_model::{Access, Change, Contents, Filesystem, Root};
 
+use super::Volume;
 use super::device::refuse_if_used;
-use super::{Access, Contents, Volume};
 use crate::mounts::Notes;
-use crate::{Error, Filesystem, Result};
+use crate::{Error, Result};
 
 /// A filesystem that cannot grow is no reason to keep a workload from its data. The call that
 /// asks for the growth still gets the error.
@@ -24,11 +25,7 @@ pub(crate) fn tolerate_no_growth(grown: Result<()>) -> Result<()> {
     }
 }
 
-impl Volume<'_> {
-    pub fn is_blank(&self) -> bool {
-        matches!(self.record.contents, Contents::Blank { .. })
-    }
-
+impl Volume {
     /// The only place where `mkfs` runs. If the root needs an owner, the volume stays blank
     /// until [`Self::open_filesystem`] has given it one.
     pub fn format_if_blank(&mut self) -> Result<()> {
@@ -48,23 +45,28 @@ impl Volume<'_> {
         } else if self.pool().holds_data(id)? {
             return Err(Error::UnexpectedData);
         } else {
-            self.commit(|record| record.contents = Contents::Blank { format_begun: true })?;
+            self.commit(Change::BeginFormat)?;
         }
         // With a ratio that leaves no inode at all, `mkfs` would use its default.
         let bytes_per_inode =
             self.record.parameters.bytes_per_inode().map(|bytes| bytes.min(self.record.size_bytes));
-        filesystem.make(&self.pool().begin_writing(id)?, bytes_per_inode, &self.locked.lock)?;
+        filesystem::make(
+            filesystem,
+            &self.pool().begin_writing(id)?,
+            bytes_per_inode,
+            &self.locked.lock,
+        )?;
         self.pool().finish_writing(id)?;
         if self.record.parameters.root() == Root::AS_MADE {
-            self.commit_filesystem_size()?;
+            self.commit(Change::FilesystemSized)?;
         }
         Ok(())
     }
 
     /// Records that a block volume may hold data, before anybody can write to it.
     pub fn mark_raw(&mut self) -> Result<()> {
-        if self.is_blank() {
-            self.commit(|record| record.contents = Contents::Raw)?;
+        if self.record.is_blank() {
+            self.commit(Change::MarkRaw)?;
         }
         Ok(())
     }
@@ -82,7 +84,8 @@ impl Volume<'_> {
         if self.is_rescue(device)? {
             return self.open_for_rescue(device, filesystem, options);
         }
-        let must_grow_now = self.record.filesystem_lags() && !filesystem.can_grow_mounted();
+        let must_grow_now =
+            self.record.filesystem_lags() && !filesystem::can_grow_mounted(filesystem);
         let is_idle_ext4 = filesystem == Filesystem::Ext4 && !device.is_claimed()?;
         if is_idle_ext4 && (superblock.has_errors || must_grow_now) {
             self.check_ext4(device)?;
@@ -92,7 +95,7 @@ impl Volume<'_> {
                 if grown.is_err() && filesystem::probe(device)?.is_none_or(|now| now.has_errors) {
                     grown?;
                 } else {
-                    tolerate_no_growth(grown.and_then(|()| self.commit_filesystem_size()))?;
+                    tolerate_no_growth(grown.and_then(|()| self.commit(Change::FilesystemSized)))?;
                 }
             }
         }
@@ -111,9 +114,9 @@ impl Volume<'_> {
         if is_idle_ext4 {
             ext4::remove_empty_lost_and_found(&mount)?;
         }
-        if self.is_blank() {
+        if self.record.is_blank() {
             filesystem::set_root(&mount, self.record.parameters.root())?;
-            self.commit_filesystem_size()?;
+            self.commit(Change::FilesystemSized)?;
         }
         tolerate_no_growth(self.grow_filesystem(&mount))?;
         Ok(mount)
@@ -184,7 +187,7 @@ impl Volume<'_> {
     pub fn grow_filesystem(&mut self, mount: &DetachedMount) -> Result<()> {
         let lagging = self.record.access.filesystem().filter(|_| self.record.filesystem_lags());
         let Some(filesystem) = lagging else { return Ok(()) };
-        if !filesystem.can_grow_mounted() {
+        if !filesystem::can_grow_mounted(filesystem) {
             return Err(Error::CannotGrowMounted);
         }
         // It would wait for the thaw, while holding the lock that the thaw needs.
@@ -194,13 +197,7 @@ impl Volume<'_> {
         if filesystem::is_frozen(mount)? {
             return Err(Error::Frozen);
         }
-        filesystem.grow_mounted(mount, self.record.size_bytes)?;
-        self.commit_filesystem_size()
-    }
-
-    fn commit_filesystem_size(&mut self) -> Result<()> {
-        self.commit(|record| {
-            record.contents = Contents::Filesystem { size_bytes: record.size_bytes };
-        })
+        filesystem::grow_mounted(filesystem, mount, self.record.size_bytes)?;
+        self.commit(Change::FilesystemSized)
     }
 }

@@ -2,14 +2,14 @@
 
 use std::path::{Path, PathBuf};
 
-use holdfast_host::cgroup::{self, IoLimits};
-use holdfast_host::{BlockDevice, HostError};
+use holdfast_host::{BlockDevice, HostError, cgroup};
+use holdfast_model::parameters::Parameters;
+use holdfast_model::{Access, IoLimits};
 use holdfast_pools::PoolError;
 use holdfast_pools::devices::{self, Footprint};
 
-use super::{Access, Locked, Volume};
+use super::{Locked, Volume};
 use crate::mounts::{Holders, Notes, filesystems};
-use crate::parameters::Parameters;
 use crate::{Error, Result, Settings};
 
 impl Settings {
@@ -31,10 +31,10 @@ impl Settings {
     }
 }
 
-impl Volume<'_> {
+impl Volume {
     /// Gives the device, formatted if the volume is blank, and as its parameters want it.
     pub fn activate(&mut self) -> Result<BlockDevice> {
-        if self.is_blank() && self.record.access != Access::Block {
+        if self.record.is_blank() && self.record.access != Access::Block {
             self.while_preparing_device(Self::format_if_blank)?;
         }
         self.activate_as_it_is()

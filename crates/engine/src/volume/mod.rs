@@ -2,20 +2,16 @@
 
 mod contents;
 mod device;
-pub(crate) mod ownership;
-mod record;
-pub mod state_name;
-pub(crate) mod stored;
 mod unused;
 
 use std::sync::Arc;
 
 use holdfast_host::Lock;
-use holdfast_pools::{Document, Pool, Storage, VolumeId};
+use holdfast_model::{Change, Record, State, VolumeId, stored};
+use holdfast_pools::{Document, Pool, PoolError, Storage};
 
 pub(crate) use self::contents::tolerate_no_growth;
 pub(crate) use self::device::release_unknown;
-pub use self::record::{Access, Contents, Quarantine, Record, State, WantedAccess};
 use crate::{Error, Result, Settings};
 
 /// The sole right to change a volume. It is enough for teardown, which needs no record.
@@ -25,14 +21,33 @@ pub(crate) struct Locked {
     pub lock: Lock,
 }
 
-/// A locked volume with its record, which is known to be on disk.
-pub(crate) struct Volume<'a> {
+/// A locked volume with its record.
+pub(crate) struct Volume {
     pub locked: Locked,
-    pub record: Record,
-    pub settings: &'a Settings,
+    pub record: ReadOnly,
+    pub settings: Arc<Settings>,
 }
 
-impl Volume<'_> {
+/// A record that only [`Volume::commit`] can change.
+pub(crate) struct ReadOnly(Record);
+
+impl std::ops::Deref for ReadOnly {
+    type Target = Record;
+
+    fn deref(&self) -> &Record {
+        &self.0
+    }
+}
+
+impl Volume {
+    pub fn new(locked: Locked, record: Record, settings: &Arc<Settings>) -> Self {
+        Self { locked, record: ReadOnly(record), settings: Arc::clone(settings) }
+    }
+
+    pub fn into_record(self) -> Record {
+        self.record.0
+    }
+
     pub fn id(&self) -> VolumeId {
         self.locked.id
     }
@@ -42,19 +57,19 @@ impl Volume<'_> {
     }
 
     /// After a failure the change may or may not be on disk: do nothing that needs to know.
-    pub fn commit(&mut self, change: impl FnOnce(&mut Record)) -> Result<()> {
-        let mut next = self.record.clone();
-        change(&mut next);
+    pub fn commit(&mut self, change: Change) -> Result<()> {
+        let next = self.record.apply(change)?;
         self.write(&next)?;
-        self.record = next;
+        self.record.0 = next;
         Ok(())
     }
 
-    /// The lock covers every id that has this volume's key.
+    /// Stores the first record of a new id. The lock covers every id that has this volume's key.
     pub fn write(&self, record: &Record) -> Result<()> {
         let records = self.pool().records();
-        let bytes = stored::encode(record)
-            .map_err(|error| error.at(&records.path(record.id, Document::Record)))?;
+        let bytes = stored::encode(record).map_err(|error| {
+            PoolError::unreadable(error, &records.path(record.id, Document::Record))
+        })?;
         Ok(records.write(record.id, Document::Record, &bytes)?)
     }
 
@@ -67,5 +82,20 @@ impl Volume<'_> {
             return Err(Error::StorageShort { actual, expected });
         }
         Ok(storage)
+    }
+}
+
+pub(crate) fn require_ready(record: &Record) -> Result<()> {
+    match record.state {
+        _ if record.is_snapshot => Err(Error::NotFound(record.id.to_string())),
+        State::Ready => Ok(()),
+        State::Filling { copied_bytes } => {
+            Err(Error::Filling { copied_bytes, size_bytes: record.size_bytes })
+        }
+        State::Quarantined(_) => Err(Error::Quarantined(record.id)),
+        State::Sealed | State::Incoming(_) => Err(Error::Moving),
+        State::Creating | State::Deleting | State::Superseded { .. } => {
+            Err(Error::NotFound(record.id.to_string()))
+        }
     }
 }

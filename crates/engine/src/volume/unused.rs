@@ -4,15 +4,16 @@ use std::ops::Range;
 
 use holdfast_host::filesystem;
 use holdfast_host::mount::{DetachedMount, FilesystemOption};
+use holdfast_model::{Access, Contents};
 use holdfast_pools::devices;
 
+use crate::Result;
 use crate::volume::Volume;
-use crate::{Access, Contents, Result};
 
 /// Smaller gaps cost less to read than to remember.
 const LEAST_BYTES: u64 = 1 << 20;
 
-impl Volume<'_> {
+impl Volume {
     /// In order. It is empty unless the volume is blank, or its filesystem is known to be sound and
     /// cleanly unmounted.
     pub(crate) fn unused_ranges(&self) -> Result<Vec<Range<u64>>> {

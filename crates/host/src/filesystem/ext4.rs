@@ -6,11 +6,12 @@ use std::os::fd::AsRawFd;
 use std::path::Path;
 use std::time::Duration;
 
+use holdfast_model::Filesystem;
 use rustix::fs::{AtFlags, MemfdFlags};
 use rustix::io::Errno;
 use rustix::thread::CapabilitySet;
 
-use super::{Filesystem, Superblock, Target};
+use super::{Superblock, Target};
 use crate::mount::DetachedMount;
 use crate::program::Program;
 use crate::step::{step, unless};

@@ -5,12 +5,12 @@ mod free_space;
 mod freeze;
 pub(crate) mod xfs;
 
-use std::fmt;
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use holdfast_model::{Filesystem, Root};
 use rustix::fs::Mode;
 use rustix::io::Errno;
 
@@ -22,12 +22,6 @@ use crate::stall::{Check, Verdict};
 use crate::step::{step, unless};
 use crate::sys::{self, Request};
 use crate::{BlockDevice, Lock, Result};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Filesystem {
-    Ext4,
-    Xfs,
-}
 
 /// A file or device to format.
 #[derive(Clone, Debug)]
@@ -45,75 +39,44 @@ pub struct Superblock {
     pub has_errors: bool,
 }
 
-/// The owner and mode of a new filesystem's root.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Root {
-    pub uid: u32,
-    pub gid: u32,
-    pub mode: u32,
+pub fn require_tools(kind: Filesystem) -> Result<()> {
+    match kind {
+        Filesystem::Ext4 => ext4::MKFS.locate(),
+        Filesystem::Xfs => xfs::MKFS.locate(),
+    }
+    .map(drop)
 }
 
-impl Root {
-    /// What `mkfs` gives it.
-    pub const AS_MADE: Self = Self { uid: 0, gid: 0, mode: 0o755 };
-}
-
-impl Filesystem {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Ext4 => "ext4",
-            Self::Xfs => "xfs",
-        }
-    }
-
-    /// Below these, ext4 gets no journal and `mkfs.xfs` refuses.
-    pub fn smallest_bytes(self) -> u64 {
-        match self {
-            Self::Ext4 => 8 << 20,
-            Self::Xfs => 300 << 20,
-        }
-    }
-
-    pub fn require_tools(self) -> Result<()> {
-        match self {
-            Self::Ext4 => ext4::MKFS.locate(),
-            Self::Xfs => xfs::MKFS.locate(),
-        }
-        .map(drop)
-    }
-
-    /// Discards nothing. Only ext4 takes `bytes_per_inode`, since XFS makes inodes as it needs them.
-    pub fn make(self, target: &Target, bytes_per_inode: Option<u64>, lock: &Lock) -> Result<()> {
-        match self {
-            Self::Ext4 => ext4::make(target, bytes_per_inode, lock),
-            Self::Xfs => xfs::make(target, lock),
-        }
-    }
-
-    /// Whether this process may grow the filesystem while it is mounted.
-    pub fn can_grow_mounted(self) -> bool {
-        match self {
-            Self::Ext4 => ext4::can_grow_mounted(),
-            Self::Xfs => true,
-        }
-    }
-
-    /// Grows a writable mount to `bytes`, durably. Never shrinks it.
-    pub fn grow_mounted(self, mount: &DetachedMount, bytes: u64) -> Result<()> {
-        mount.with_root("grow the filesystem of", |root| {
-            match self {
-                Self::Ext4 => ext4::grow(root, bytes),
-                Self::Xfs => xfs::grow(root, bytes),
-            }?;
-            Ok(rustix::fs::syncfs(root)?)
-        })
+/// Discards nothing. Only ext4 takes `bytes_per_inode`, since XFS makes inodes as it needs them.
+pub fn make(
+    kind: Filesystem,
+    target: &Target,
+    bytes_per_inode: Option<u64>,
+    lock: &Lock,
+) -> Result<()> {
+    match kind {
+        Filesystem::Ext4 => ext4::make(target, bytes_per_inode, lock),
+        Filesystem::Xfs => xfs::make(target, lock),
     }
 }
 
-impl fmt::Display for Filesystem {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str(self.name())
+/// Whether this process may grow the filesystem while it is mounted.
+pub fn can_grow_mounted(kind: Filesystem) -> bool {
+    match kind {
+        Filesystem::Ext4 => ext4::can_grow_mounted(),
+        Filesystem::Xfs => true,
     }
+}
+
+/// Grows a writable mount to `bytes`, durably. Never shrinks it.
+pub fn grow_mounted(kind: Filesystem, mount: &DetachedMount, bytes: u64) -> Result<()> {
+    mount.with_root("grow the filesystem of", |root| {
+        match kind {
+            Filesystem::Ext4 => ext4::grow(root, bytes),
+            Filesystem::Xfs => xfs::grow(root, bytes),
+        }?;
+        Ok(rustix::fs::syncfs(root)?)
+    })
 }
 
 pub fn probe(device: &BlockDevice) -> Result<Option<Superblock>> {

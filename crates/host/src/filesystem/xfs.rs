@@ -4,9 +4,10 @@ use std::fs::File;
 use std::io;
 use std::time::Duration;
 
+use holdfast_model::Filesystem;
 use rustix::io::Errno;
 
-use super::{Filesystem, Superblock, Target};
+use super::{Superblock, Target};
 use crate::program::Program;
 use crate::{HostError, Lock, Result, sys};
 

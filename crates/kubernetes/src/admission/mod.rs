@@ -12,7 +12,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use futures_util::future::try_join_all;
-use holdfast_engine::text::excerpt;
+use holdfast_model::text::excerpt;
 use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod};
 use kube::{Client, ResourceExt};

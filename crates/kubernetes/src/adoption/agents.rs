@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
-use holdfast_engine::VolumeId;
-use holdfast_engine::parameters::workload;
+use holdfast_model::VolumeId;
+use holdfast_model::parameters::workload;
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::{AttachParams, ListParams};
 use kube::{Api, ResourceExt};

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use holdfast_csi::owner::{FIRST_POOL_KEY, MODE_KEY};
 use holdfast_csi::{topology, v1};
-use holdfast_engine::Ownership;
-use holdfast_engine::parameters::Parameters;
-use holdfast_engine::text::size;
+use holdfast_model::Ownership;
+use holdfast_model::parameters::Parameters;
+use holdfast_model::text::size;
 use k8s_openapi::api::core::v1::{Namespace, PersistentVolume, PersistentVolumeClaim};
 use kube::api::{ListParams, PostParams};
 use kube::{Api, Client, ResourceExt};

@@ -1,7 +1,7 @@
 //! Correcting the owner on a PV that is older than its volume, as it is after a restore of etcd.
 
-use holdfast_engine::Ownership;
-use holdfast_engine::state_name::{READY, SEALED};
+use holdfast_model::Ownership;
+use holdfast_model::state_name::{READY, SEALED};
 use k8s_openapi::api::core::v1::PersistentVolume;
 use kube::api::ListParams;
 use kube::{Api, ResourceExt};

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 
-use holdfast_engine::state_name::{READY, SEALED};
+use holdfast_model::state_name::{READY, SEALED};
 
 use super::agents::{Copy, Survey, spare_name};
 use crate::error::{Error, Result};

@@ -17,7 +17,7 @@ use crate::names::DEBTS_CONFIG_MAP;
 const MOST_ENTRIES: usize = 8000;
 
 /// Stands for the id of a snapshot whose node never told it.
-pub fn of_unseen_snapshot(key: holdfast_engine::NameKey) -> String {
+pub fn of_unseen_snapshot(key: holdfast_model::NameKey) -> String {
     format!("snapshot-{key}")
 }
 

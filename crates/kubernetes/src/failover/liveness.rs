@@ -112,7 +112,7 @@ pub async fn observe(
 #[cfg(test)]
 mod tests {
     use holdfast_csi::topology::NODE_KEY;
-    use holdfast_engine::{Ownership, VolumeId};
+    use holdfast_model::{Ownership, VolumeId};
 
     use super::*;
 

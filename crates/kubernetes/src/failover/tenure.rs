@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use holdfast_csi::owner::LEDGER_KEY;
-use holdfast_engine::parameters::Parameters;
-use holdfast_engine::{Ownership, VolumeId};
+use holdfast_model::parameters::Parameters;
+use holdfast_model::{Ownership, VolumeId};
 use k8s_openapi::api::core::v1::PersistentVolume;
 use k8s_openapi::jiff::Timestamp;
 use kube::{Api, Client, ResourceExt};

@@ -7,7 +7,7 @@ use std::time::Duration;
 use holdfast_cluster::Member;
 use holdfast_csi::DRIVER_NAME;
 use holdfast_csi::topology::{NODE_KEY, node_value, pool_key};
-use holdfast_engine::parameters::Parameters;
+use holdfast_model::parameters::Parameters;
 use k8s_openapi::api::storage::v1::CSIStorageCapacity;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::api::{DeleteParams, Patch};

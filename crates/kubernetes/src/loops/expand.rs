@@ -2,7 +2,7 @@
 //! that a new leader goes on with it, and a user can ask for less after a size that failed.
 
 use holdfast_cluster::is_uncertain;
-use holdfast_engine::text::size;
+use holdfast_model::text::size;
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use kube::ResourceExt;
 use serde_json::{Value, json};

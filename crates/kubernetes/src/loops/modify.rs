@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use holdfast_cluster::is_uncertain;
-use holdfast_engine::parameters::{ParameterError, Parameters};
+use holdfast_model::parameters::{ParameterError, Parameters};
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use kube::ResourceExt;
 use serde_json::{Value, json};

@@ -2,7 +2,7 @@
 
 use holdfast_cluster::Member;
 use holdfast_cluster::peer::VolumeReport;
-use holdfast_engine::state_name::READY;
+use holdfast_model::state_name::READY;
 use serde_json::json;
 
 use super::{Loops, reclaim};

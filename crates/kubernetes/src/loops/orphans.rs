@@ -10,8 +10,8 @@ use std::time::Duration;
 
 use holdfast_cluster::Member;
 use holdfast_cluster::peer::VolumeReport;
-use holdfast_engine::VolumeId;
-use holdfast_engine::state_name::INCOMING;
+use holdfast_model::VolumeId;
+use holdfast_model::state_name::INCOMING;
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use kube::ResourceExt;
 use tokio::sync::OnceCell;

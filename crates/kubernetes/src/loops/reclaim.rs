@@ -1,7 +1,7 @@
 //! Deleting the volumes of released PVs, and the finalizer that keeps a PV until then.
 
 use holdfast_cluster::handover::Liveness;
-use holdfast_engine::VolumeId;
+use holdfast_model::VolumeId;
 use k8s_openapi::api::core::v1::PersistentVolume;
 use kube::ResourceExt;
 use kube::api::DeleteParams;

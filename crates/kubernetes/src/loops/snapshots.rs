@@ -7,8 +7,8 @@ use holdfast_cluster::{Member, is_uncertain};
 use holdfast_csi::DRIVER_NAME;
 use holdfast_csi::topology::pool_key;
 use holdfast_csi::v1::{CreateSnapshotRequest, GetSnapshotRequest, Snapshot};
-use holdfast_engine::VolumeId;
-use holdfast_engine::parameters::Parameters;
+use holdfast_model::VolumeId;
+use holdfast_model::parameters::Parameters;
 use k8s_openapi::api::core::v1::Node;
 use k8s_openapi::jiff::Timestamp;
 use kube::api::ListParams;
@@ -119,7 +119,7 @@ impl Loops<'_> {
             return Err(status.into());
         }
         if is_uncertain(&status) && content.spec.deletion_policy == "Delete" {
-            let key = holdfast_engine::snapshot_key(&snapshot_name(&content));
+            let key = holdfast_model::NameKey::of_snapshot(&snapshot_name(&content));
             debts::record(self.client, &debts::of_unseen_snapshot(key), None).await?;
         }
         self.mark(&content, None).await?;

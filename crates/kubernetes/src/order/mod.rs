@@ -8,8 +8,8 @@ use std::sync::Arc;
 use holdfast_csi::v1::volume_capability::access_mode::Mode;
 use holdfast_csi::v1::volume_capability::{AccessMode, AccessType, BlockVolume, MountVolume};
 use holdfast_csi::v1::{CapacityRange, CreateVolumeRequest, VolumeCapability};
-use holdfast_engine::Access;
-use holdfast_engine::parameters::{self, workload};
+use holdfast_model::Access;
+use holdfast_model::parameters::{self, workload};
 use k8s_openapi::api::core::v1::{PersistentVolumeClaim, PersistentVolumeClaimSpec};
 use kube::ResourceExt;
 

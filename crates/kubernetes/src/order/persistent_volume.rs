@@ -3,8 +3,8 @@
 use holdfast_csi::DRIVER_NAME;
 use holdfast_csi::owner::LEDGER_KEY;
 use holdfast_csi::v1::{Topology, Volume};
-use holdfast_engine::Access;
-use holdfast_engine::text::size;
+use holdfast_model::Access;
+use holdfast_model::text::size;
 use k8s_openapi::api::core::v1::PersistentVolume;
 use kube::Resource;
 use serde_json::json;
@@ -74,7 +74,7 @@ mod tests {
         let golden = include_str!("../../golden/persistent-volume-1.json");
         let golden: PersistentVolume = serde_json::from_str(golden).unwrap();
         let source = golden.spec.clone().unwrap().csi.unwrap();
-        let pool = holdfast_engine::VolumeId::parse(&source.volume_handle).unwrap().first_pool();
+        let pool = holdfast_model::VolumeId::parse(&source.volume_handle).unwrap().first_pool();
         let volume = Volume {
             capacity_bytes: 1 << 30,
             volume_id: source.volume_handle,

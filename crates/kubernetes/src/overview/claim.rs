@@ -2,8 +2,8 @@
 
 use holdfast_cluster::report::{NodeReport, VolumeRow, join};
 use holdfast_csi::DRIVER_NAME;
-use holdfast_engine::parameters::Parameters;
-use holdfast_engine::text::size::rough;
+use holdfast_model::parameters::Parameters;
+use holdfast_model::text::size::rough;
 use k8s_openapi::api::core::v1::{Event, PersistentVolume, PersistentVolumeClaim, Pod};
 use k8s_openapi::api::storage::v1::StorageClass;
 use kube::api::ListParams;

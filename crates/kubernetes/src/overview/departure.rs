@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use holdfast_cluster::peer::VolumeReport;
 use holdfast_cluster::report::NodeReport;
 use holdfast_csi::topology::pool_of_key;
-use holdfast_engine::state_name::{INCOMING, QUARANTINED};
+use holdfast_model::state_name::{INCOMING, QUARANTINED};
 use k8s_openapi::api::core::v1::{PersistentVolume, Pod};
 use k8s_openapi::jiff::Timestamp;
 use kube::api::ListParams;

@@ -173,12 +173,12 @@ impl Nomad {
         // Nomad forgets a volume's provider while the plugin is away.
         all.retain(|volume| {
             volume.provider == DRIVER_NAME
-                || holdfast_engine::VolumeId::parse(&volume.handle).is_some()
+                || holdfast_model::VolumeId::parse(&volume.handle).is_some()
         });
         Ok(all)
     }
 
-    pub async fn volumes_of(&self, id: holdfast_engine::VolumeId) -> Result<Vec<Volume>> {
+    pub async fn volumes_of(&self, id: holdfast_model::VolumeId) -> Result<Vec<Volume>> {
         let filter = format!("ExternalID == \"{id}\"");
         let query = [("type", "csi"), EVERYWHERE, ("filter", &filter)];
         let mut found: Vec<Volume> = self.list("/v1/volumes", &query).await?;
@@ -198,7 +198,7 @@ impl Nomad {
         Ok(found.and_then(|claims| claims.allocations).unwrap_or_default())
     }
 
-    pub async fn claimants_of(&self, id: holdfast_engine::VolumeId) -> Result<Vec<Allocation>> {
+    pub async fn claimants_of(&self, id: holdfast_model::VolumeId) -> Result<Vec<Allocation>> {
         let mut all = Vec::new();
         for volume in self.volumes_of(id).await? {
             all.extend(self.claimants(&volume).await?);

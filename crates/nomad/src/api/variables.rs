@@ -2,10 +2,9 @@
 
 use std::collections::HashMap;
 
-use holdfast_pools::versioned;
+use holdfast_model::versioned::{self, Versioned};
 use http::Method;
-use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use serde_json::json;
 
 use super::Nomad;
@@ -34,7 +33,7 @@ struct Variable {
 }
 
 impl Nomad {
-    pub async fn read<T: DeserializeOwned>(&self, name: &str) -> Result<Option<Stored<T>>> {
+    pub async fn read<T: Versioned>(&self, name: &str) -> Result<Option<Stored<T>>> {
         let decode = |Variable { path, modify_index: version, items }| {
             let document =
                 versioned::decode(items.get(ITEM).map_or(&[], |text: &String| text.as_bytes()));
@@ -46,7 +45,7 @@ impl Nomad {
         self.find(&format!("/v1/var/{ROOT}{name}"), &[]).await?.map(decode).transpose()
     }
 
-    pub async fn write(&self, name: &str, document: &impl Serialize, found: Version) -> Result<()> {
+    pub async fn write(&self, name: &str, document: &impl Versioned, found: Version) -> Result<()> {
         let path = format!("{ROOT}{name}");
         let bytes =
             versioned::encode(document).map_err(|flaw| Error::BadVariable(path.clone(), flaw))?;
@@ -56,7 +55,7 @@ impl Nomad {
     }
 
     /// One that exists stays as it is.
-    pub async fn write_once(&self, name: &str, document: &impl Serialize) -> Result<()> {
+    pub async fn write_once(&self, name: &str, document: &impl Versioned) -> Result<()> {
         match self.write(name, document, Version::default()).await {
             Err(Error::Conflict) => Ok(()),
             written => written,

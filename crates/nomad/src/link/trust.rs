@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use futures_util::future::select_ok;
 use holdfast_cluster::link::{Authority, Introducer, Introduction, Safe};
+use holdfast_model::versioned::Versioned;
 use serde::{Deserialize, Serialize};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
@@ -26,10 +27,14 @@ struct KeyPair {
     key: String,
 }
 
+impl Versioned for KeyPair {}
+
 #[derive(Serialize, Deserialize)]
 struct Trust {
     certificate: String,
 }
+
+impl Versioned for Trust {}
 
 /// Its certificate and its key.
 pub async fn read_authority(nomad: &Nomad) -> Result<(String, String)> {
@@ -100,7 +105,7 @@ impl Introducer for TaskIntroducer {
 
 #[cfg(test)]
 mod tests {
-    use holdfast_pools::versioned::decode;
+    use holdfast_model::versioned::decode;
 
     use super::*;
 

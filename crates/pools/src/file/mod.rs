@@ -11,15 +11,13 @@ use holdfast_host::filesystem::Target;
 use holdfast_host::image::{self, Image};
 use holdfast_host::loop_device::{Attachment, LoopDevice};
 use holdfast_host::{BlockDevice, files};
+use holdfast_model::{NameKey, Provisioning, Shape, VolumeId};
 use uuid::Uuid;
 
 use self::space::Space;
 use crate::devices::{self, volume_slots};
 use crate::identity::IDENTITY_FILE;
-use crate::{
-    Capacity, NameKey, Pool, PoolError, PoolSpec, Provisioning, Records, Result, Shape, Stillness,
-    Storage, Unsuitable, VolumeId,
-};
+use crate::{Capacity, Pool, PoolError, PoolSpec, Records, Result, Stillness, Storage, Unsuitable};
 
 const THICK_DIRECTORY: &str = "thick";
 const THIN_DIRECTORY: &str = "thin";

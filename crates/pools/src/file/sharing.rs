@@ -11,9 +11,10 @@ use std::time::{Duration, Instant};
 
 use holdfast_host::bulk::Reader;
 use holdfast_host::{files, image, reflink};
+use holdfast_model::{Provisioning, Shape, VolumeId};
 
 use super::{FilePool, image_directory, image_path};
-use crate::{Pool, Provisioning, Result, Shape, Stillness, Storage, VolumeId};
+use crate::{Pool, Result, Stillness, Storage};
 
 const MARKS_DIRECTORY: &str = "shared";
 /// Where the files lie that have no claim on their holes.

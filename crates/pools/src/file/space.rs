@@ -9,10 +9,11 @@ use std::path::Path;
 
 use holdfast_host::files::{self, Lasting, Usage};
 use holdfast_host::{Lock, image};
+use holdfast_model::Provisioning;
 
 use super::{THIN_DIRECTORY, image_ids, image_path, sharing};
 use crate::records::PoolLock;
-use crate::{Capacity, Location, PoolError, PoolSpec, Provisioning, Result, identity};
+use crate::{Capacity, Location, PoolError, PoolSpec, Result, identity};
 
 /// At least the sum of the thin volumes' sizes. While even that leaves room, a new volume is
 /// admitted without looking at each of them. If the file is missing, it is worked out again.

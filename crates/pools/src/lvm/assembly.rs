@@ -4,10 +4,12 @@ use std::path::{Path, PathBuf};
 
 use holdfast_host::disk::{self, Disk};
 use holdfast_host::files::{self, Lasting};
-use holdfast_host::filesystem::{Filesystem, Target};
+use holdfast_host::filesystem::{self, Target};
 use holdfast_host::mount::{self, DetachedMount, Unmounted};
 use holdfast_host::mount_table::MountTable;
 use holdfast_host::{BlockDevice, Lock, lvm, mapper};
+use holdfast_model::Filesystem;
+use holdfast_model::versioned::Versioned;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -19,7 +21,7 @@ use super::report::{self, Survey};
 use super::{PENDING_DIRECTORY, disks, placing};
 use crate::records::{PoolLock, RECORDS_DIRECTORY};
 use crate::sickness::{self, FRESH};
-use crate::{Objection, PoolError, PoolSpec, Result, Sickness, identity, spare, versioned};
+use crate::{Objection, PoolError, PoolSpec, Result, Sickness, documents, identity, spare};
 
 const RECORDS_BYTES: u64 = 256 << 20;
 /// LVM's default of 1 MiB is full at about a thousand volumes.
@@ -34,6 +36,8 @@ struct Remembered {
     /// The labels that were about to be written to blank disks.
     taking: Vec<String>,
 }
+
+impl Versioned for Remembered {}
 
 const MEMORY_FILE: &str = "group.json";
 
@@ -50,7 +54,7 @@ pub(crate) fn remembered_groups(groups_directory: &Path) -> Result<Vec<String>> 
 /// Whether the node's disks have the group that it remembers under this name, with volumes in it.
 pub(crate) fn has_volumes(name: &str, groups_directory: &Path) -> Result<bool> {
     let remembered: Option<Remembered> =
-        versioned::read(&groups_directory.join(name).join(MEMORY_FILE))?;
+        documents::read(&groups_directory.join(name).join(MEMORY_FILE))?;
     let (known, lock) =
         (remembered.unwrap_or_default().groups, PoolLock::SetUp.acquire(groups_directory)?);
     let groups = report::survey(&disks::labelled()?, &lock)?.groups;
@@ -188,14 +192,14 @@ impl Assembly<'_> {
     }
 
     fn recall(&self) -> Result<Remembered> {
-        Ok(versioned::read(&self.beside(MEMORY_FILE))?.unwrap_or_default())
+        Ok(documents::read(&self.beside(MEMORY_FILE))?.unwrap_or_default())
     }
 
     fn remember(&self, facts: &Remembered) -> Result<()> {
         if self.recall()? == *facts {
             Ok(())
         } else {
-            versioned::write(&self.beside(MEMORY_FILE), facts)
+            documents::write(&self.beside(MEMORY_FILE), facts)
         }
     }
 
@@ -365,7 +369,8 @@ impl Assembly<'_> {
             None,
         )?;
         let path = group.activate(NEW_RECORDS)?.path();
-        Filesystem::Ext4.make(
+        filesystem::make(
+            Filesystem::Ext4,
             &Target { path: path.clone(), is_zeroed: false },
             None,
             &group.lock,
@@ -392,6 +397,8 @@ pub(crate) fn plan(specs: &[PoolSpec], groups_directory: &Path) -> Result<Vec<(D
 
 #[cfg(test)]
 mod tests {
+    use holdfast_model::versioned;
+
     use super::*;
 
     #[test]

@@ -8,12 +8,13 @@ use std::path::{Path, PathBuf};
 use holdfast_host::files::{self, Lasting};
 use holdfast_host::mapper::Mapping;
 use holdfast_host::{BlockDevice, Lock, disk, lvm};
+use holdfast_model::versioned;
 
 use super::layout::{Layout, Logical};
 use super::placing::Placement;
 use super::{disks, names, repair, report};
 use crate::records::PoolLock;
-use crate::{PoolError, Result, devices, versioned};
+use crate::{PoolError, Result, devices};
 
 const LAYOUT_FILE: &str = "layout.json";
 const MARKER_FILE: &str = "changing";
@@ -127,7 +128,8 @@ impl Group {
         self.layout = layout;
         let Some(root) = &self.root else { return Ok(()) };
         let path = root.join(LAYOUT_FILE);
-        let bytes = versioned::encode(&self.layout).map_err(|error| error.at(&path))?;
+        let bytes =
+            versioned::encode(&self.layout).map_err(|error| PoolError::unreadable(error, &path))?;
         if read_stored(root)?.as_ref() != Some(&bytes) {
             files::replace(&path, &bytes, Lasting::Crash)?;
         }

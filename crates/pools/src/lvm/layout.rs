@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use holdfast_host::disk::Disk;
+use holdfast_model::versioned::Versioned;
 use serde::{Deserialize, Serialize};
 
 use crate::Result;
@@ -26,6 +27,8 @@ pub(crate) struct Layout {
     /// Making the thin pool was cut short, and left a plain volume of its name.
     pub has_unfinished_thin_pool: bool,
 }
+
+impl Versioned for Layout {}
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]

@@ -23,14 +23,14 @@ use holdfast_host::filesystem::Target;
 use holdfast_host::loop_device::LoopDevice;
 use holdfast_host::mapper::{self, Mapping};
 use holdfast_host::{BlockDevice, files};
+use holdfast_model::{NameKey, Provisioning, Shape, VolumeId};
 use uuid::Uuid;
 
 use self::group::Group;
 use self::layout::{Layout, Logical, Physical};
 use self::space::Space;
 use crate::{
-    Capacity, NameKey, Pool, PoolError, PoolSpec, Provisioning, Records, Result, Shape, Stillness,
-    Storage, Unsuitable, VolumeId, devices,
+    Capacity, Pool, PoolError, PoolSpec, Records, Result, Stillness, Storage, Unsuitable, devices,
 };
 
 /// Notes on work that is under way.

@@ -1,6 +1,6 @@
 //! The logical volumes that are Holdfast's. Any other in the group is left alone.
 
-use crate::VolumeId;
+use holdfast_model::VolumeId;
 
 pub(crate) const RECORDS: &str = "holdfast-records";
 /// The records' volume until it has a filesystem.

@@ -4,12 +4,13 @@
 //! writes, so it is only a *cut*: a still view that lasts while it is copied.
 
 use holdfast_host::{BlockDevice, mapper};
+use holdfast_model::{Provisioning, Shape, VolumeId};
 
 use super::group::{Group, ON_DEMAND};
 use super::layout::Layout;
 use super::space::Space;
 use super::{LvmPool, names};
-use crate::{PoolError, Provisioning, Result, Shape, VolumeId};
+use crate::{PoolError, Result};
 
 /// Large enough that the table of chunks is a small part of the space.
 const CHUNK: &str = "--chunksize=64k";

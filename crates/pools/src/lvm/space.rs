@@ -1,10 +1,12 @@
 //! Who may have how much of a volume group.
 
+use holdfast_model::{Provisioning, Shape};
+
 use super::layout::Layout;
 use super::names;
 use super::placing::{self, Placement};
 use super::thin::{self, ThinPool};
-use crate::{Capacity, PoolError, PoolSpec, Provisioning, Result, Shape, Unsuitable};
+use crate::{Capacity, PoolError, PoolSpec, Result, Unsuitable};
 
 pub(super) struct Space<'a> {
     spec: &'a PoolSpec,

@@ -3,11 +3,12 @@
 use std::time::{Duration, Instant};
 
 use holdfast_host::files;
+use holdfast_model::versioned::Versioned;
 use serde::{Deserialize, Serialize};
 
 use super::{LvmPool, names};
 use crate::records::PoolLock;
-use crate::{Result, versioned};
+use crate::{Result, documents};
 
 /// How much is zeroed again after a power cut.
 const STEP_BYTES: u64 = 128 << 20;
@@ -17,6 +18,8 @@ const STEP_BYTES: u64 = 128 << 20;
 struct Progress {
     zeroed_bytes: u64,
 }
+
+impl Versioned for Progress {}
 
 impl LvmPool {
     /// Tells whether that freed any space.
@@ -54,7 +57,7 @@ impl LvmPool {
         let open = device.keep_open()?;
         let size_bytes = device.size()?;
         // Doubt only costs the time to start again.
-        let mut zeroed_bytes = versioned::read(&note)
+        let mut zeroed_bytes = documents::read(&note)
             .ok()
             .flatten()
             .map_or(0, |progress: Progress| progress.zeroed_bytes);
@@ -63,7 +66,7 @@ impl LvmPool {
             device.zero(zeroed_bytes, length)?;
             zeroed_bytes = zeroed_bytes.saturating_add(length);
             if zeroed_bytes < size_bytes {
-                versioned::write(&note, &Progress { zeroed_bytes })?;
+                documents::write(&note, &Progress { zeroed_bytes })?;
                 if !has_time() {
                     return Ok(());
                 }
@@ -79,6 +82,8 @@ impl LvmPool {
 
 #[cfg(test)]
 mod tests {
+    use holdfast_model::versioned;
+
     use super::*;
 
     #[test]

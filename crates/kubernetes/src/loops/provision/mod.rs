@@ -12,7 +12,7 @@ use std::time::Duration;
 use futures_util::future::{join_all, try_join_all};
 use holdfast_cluster::Member;
 use holdfast_csi::v1::Volume;
-use holdfast_engine::VolumeId;
+use holdfast_model::VolumeId;
 use kube::ResourceExt;
 use kube::api::PostParams;
 use tonic::Code;

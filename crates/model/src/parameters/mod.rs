@@ -7,14 +7,11 @@ pub mod workload;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use holdfast_host::cgroup::IoLimits;
-use holdfast_host::filesystem::{Filesystem, Root};
-use holdfast_pools::{Provisioning, Shape};
-
 pub use self::keys::Key;
 use self::keys::{KEYS, Value};
 pub use self::warnings::warnings;
 use crate::text::{BadValue, duration};
+use crate::{Filesystem, IoLimits, Provisioning, Root, Shape};
 
 /// The CSI specification's limit on a map.
 const MOST_BYTES: usize = 4096;
@@ -117,7 +114,7 @@ impl Parameters {
     }
 
     /// Leaves out what a record holds in other ways.
-    pub(crate) fn for_record(&self) -> Self {
+    pub fn for_record(&self) -> Self {
         let mut values = self.values.clone();
         values.retain(|key, _| !matches!(key, Key::Pool | Key::FsType));
         Self { values, workload: BTreeMap::new() }
@@ -129,7 +126,7 @@ impl Parameters {
     }
 
     /// The first key given here to which `other` has another value.
-    pub(crate) fn contradiction(&self, other: &Self) -> Option<Key> {
+    pub fn contradiction(&self, other: &Self) -> Option<Key> {
         self.values.keys().copied().find(|key| self.get(*key) != other.get(*key))
     }
 
@@ -149,7 +146,11 @@ impl Parameters {
         self.get(key).map(|value| value.to_string())
     }
 
-    pub(crate) fn workload(&self) -> &BTreeMap<String, String> {
+    pub fn pool_name(&self) -> String {
+        self.text(Key::Pool).unwrap_or_else(|| crate::DEFAULT_POOL.to_owned())
+    }
+
+    pub fn workload(&self) -> &BTreeMap<String, String> {
         &self.workload
     }
 
@@ -172,7 +173,7 @@ impl Parameters {
         if let Value::Duration(duration) = self.get(key)? { Some(duration) } else { None }
     }
 
-    pub(crate) fn filesystem(&self) -> Option<Filesystem> {
+    pub fn filesystem(&self) -> Option<Filesystem> {
         parse_filesystem(&self.text(Key::FsType)?).ok()
     }
 
@@ -204,7 +205,7 @@ impl Parameters {
         }
     }
 
-    pub(crate) fn shape(&self) -> Shape {
+    pub fn shape(&self) -> Shape {
         let stripes = self.number(Key::Stripes).and_then(|count| count.try_into().ok());
         Shape {
             provisioning: self.provisioning(),
@@ -213,16 +214,16 @@ impl Parameters {
         }
     }
 
-    pub(crate) fn bytes_per_inode(&self) -> Option<u64> {
+    pub fn bytes_per_inode(&self) -> Option<u64> {
         self.number(Key::BytesPerInode)
     }
 
-    pub(crate) fn root(&self) -> Root {
+    pub fn root(&self) -> Root {
         let small = |key| self.number(key).and_then(|number| number.try_into().ok()).unwrap_or(0);
         Root { uid: small(Key::Uid), gid: small(Key::Gid), mode: small(Key::Mode) }
     }
 
-    pub(crate) fn io_limits(&self) -> IoLimits {
+    pub fn io_limits(&self) -> IoLimits {
         IoLimits {
             read_bytes: self.number(Key::ReadBandwidth),
             write_bytes: self.number(Key::WriteBandwidth),
@@ -231,15 +232,15 @@ impl Parameters {
         }
     }
 
-    pub(crate) fn has_io_limits(&self) -> bool {
+    pub fn has_io_limits(&self) -> bool {
         self.io_limits() != IoLimits::default()
     }
 
-    pub(crate) fn read_ahead(&self) -> Option<u64> {
+    pub fn read_ahead(&self) -> Option<u64> {
         self.number(Key::ReadAhead)
     }
 
-    pub(crate) fn undelete_window(&self) -> Duration {
+    pub fn undelete_window(&self) -> Duration {
         self.duration(Key::UndeleteWindow).unwrap_or_default()
     }
 }

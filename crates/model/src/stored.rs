@@ -4,18 +4,23 @@
 use std::collections::BTreeMap;
 use std::time::SystemTime;
 
-use holdfast_pools::VolumeId;
-use holdfast_pools::versioned::{self, FormatError};
 use serde::{Deserialize, Serialize};
 
 use super::{Access, Contents, Quarantine, Record, State};
 use crate::parameters::{Parameters, parse_filesystem};
-use crate::{Arrival, Source};
+use crate::versioned::{self, FormatError, Versioned};
+use crate::{Arrival, Source, VolumeId};
 
 type Text = BTreeMap<String, String>;
 
-/// It adds the parameter `bytesPerInode`.
-const FORMAT_2: u64 = 2;
+impl Versioned for StoredRecord {
+    const NEWEST: u64 = 2;
+
+    /// Format 2 adds the parameter `bytesPerInode`.
+    fn format(&self) -> u64 {
+        if self.created_with.contains_key("bytesPerInode") { 2 } else { 1 }
+    }
+}
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
@@ -74,59 +79,52 @@ enum StoredSource {
     Volume(VolumeId),
 }
 
-pub(crate) fn encode(record: &Record) -> Result<Vec<u8>, FormatError> {
+pub fn encode(record: &Record) -> Result<Vec<u8>, FormatError> {
     let time = |time: SystemTime| {
         humantime::format_rfc3339_millis(time.max(SystemTime::UNIX_EPOCH)).to_string()
     };
-    // The lowest format that holds the record, so that an earlier release can read the others.
-    let format = if record.created_with.bytes_per_inode().is_some() { FORMAT_2 } else { 1 };
-    versioned::encode_as(
-        format,
-        &StoredRecord {
-            id: record.id,
-            name: record.name.clone(),
-            created_at: time(record.created_at),
-            state: match &record.state {
-                State::Creating => StoredState::Creating,
-                &State::Filling { copied_bytes } => StoredState::Filling { copied_bytes },
-                State::Ready => StoredState::Ready,
-                State::Quarantined(Quarantine { since, until, reason }) => {
-                    StoredState::Quarantined {
-                        since: time(*since),
-                        until: time(*until),
-                        reason: reason.clone(),
-                    }
-                }
-                State::Sealed => StoredState::Sealed,
-                &State::Incoming(Arrival { attempt, copied_bytes, total_bytes }) => {
-                    StoredState::Incoming { attempt, copied_bytes, total_bytes }
-                }
-                &State::Superseded { kept_as } => StoredState::Superseded { kept_as },
-                State::Deleting => StoredState::Deleting,
+    versioned::encode(&StoredRecord {
+        id: record.id,
+        name: record.name.clone(),
+        created_at: time(record.created_at),
+        state: match &record.state {
+            State::Creating => StoredState::Creating,
+            &State::Filling { copied_bytes } => StoredState::Filling { copied_bytes },
+            State::Ready => StoredState::Ready,
+            State::Quarantined(Quarantine { since, until, reason }) => StoredState::Quarantined {
+                since: time(*since),
+                until: time(*until),
+                reason: reason.clone(),
             },
-            size_bytes: record.size_bytes,
-            sector_bytes: record.sector_bytes,
-            access: record.access.name().to_owned(),
-            contents: match record.contents {
-                Contents::Blank { format_begun } => StoredContents::Blank { format_begun },
-                Contents::Filesystem { size_bytes } => StoredContents::Filesystem { size_bytes },
-                Contents::Raw => StoredContents::Raw,
-            },
-            parameters: record.parameters.to_text(),
-            created_with: record.created_with.to_text(),
-            workload: record.workload.clone(),
-            epoch: record.epoch,
-            tracked: record.is_tracked,
-            provisional: record.provisional,
-            snapshot: record.is_snapshot,
-            source: record.source.map(|source| match source {
-                Source::Snapshot(id) => StoredSource::Snapshot(id),
-                Source::Volume(id) => StoredSource::Volume(id),
-            }),
-            growing_to_bytes: record.growing_to_bytes,
-            changing_to: record.changing_to.as_ref().map(Parameters::to_text),
+            State::Sealed => StoredState::Sealed,
+            &State::Incoming(Arrival { attempt, copied_bytes, total_bytes }) => {
+                StoredState::Incoming { attempt, copied_bytes, total_bytes }
+            }
+            &State::Superseded { kept_as } => StoredState::Superseded { kept_as },
+            State::Deleting => StoredState::Deleting,
         },
-    )
+        size_bytes: record.size_bytes,
+        sector_bytes: record.sector_bytes,
+        access: record.access.name().to_owned(),
+        contents: match record.contents {
+            Contents::Blank { format_begun } => StoredContents::Blank { format_begun },
+            Contents::Filesystem { size_bytes } => StoredContents::Filesystem { size_bytes },
+            Contents::Raw => StoredContents::Raw,
+        },
+        parameters: record.parameters.to_text(),
+        created_with: record.created_with.to_text(),
+        workload: record.workload.clone(),
+        epoch: record.epoch,
+        tracked: record.is_tracked,
+        provisional: record.provisional,
+        snapshot: record.is_snapshot,
+        source: record.source.map(|source| match source {
+            Source::Snapshot(id) => StoredSource::Snapshot(id),
+            Source::Volume(id) => StoredSource::Volume(id),
+        }),
+        growing_to_bytes: record.growing_to_bytes,
+        changing_to: record.changing_to.as_ref().map(Parameters::to_text),
+    })
 }
 
 fn damaged(problem: impl ToString) -> FormatError {
@@ -134,8 +132,8 @@ fn damaged(problem: impl ToString) -> FormatError {
 }
 
 /// `id` is the volume whose record this ought to be.
-pub(crate) fn decode(id: VolumeId, bytes: &[u8]) -> Result<Record, FormatError> {
-    let stored: StoredRecord = versioned::decode_up_to(FORMAT_2, bytes)?;
+pub fn decode(id: VolumeId, bytes: &[u8]) -> Result<Record, FormatError> {
+    let stored: StoredRecord = versioned::decode(bytes)?;
     if stored.id != id {
         return Err(damaged(format!("it describes the volume {}", stored.id)));
     }
@@ -199,17 +197,17 @@ mod tests {
     use crate::Filesystem;
 
     const ID: &str = "3a6eb0790f39ac87-0badcafe-5f0c1b9e7d2a4c58b3e61a7f9d04c2e8";
-    const READY: &str = include_str!("../../golden/format-1/record-changing.json");
+    const READY: &str = include_str!("../golden/format-1/record-changing.json");
     const OTHERS: [&str; 9] = [
-        include_str!("../../golden/format-1/record-snapshot.json"),
-        include_str!("../../golden/format-1/record-filling.json"),
-        include_str!("../../golden/format-1/record-sealed.json"),
-        include_str!("../../golden/format-1/record-incoming.json"),
-        include_str!("../../golden/format-1/record-superseded.json"),
-        include_str!("../../golden/format-1/record-provisional.json"),
-        include_str!("../../golden/format-1/record-creating.json"),
-        include_str!("../../golden/format-1/record-quarantined.json"),
-        include_str!("../../golden/format-1/record-deleting.json"),
+        include_str!("../golden/format-1/record-snapshot.json"),
+        include_str!("../golden/format-1/record-filling.json"),
+        include_str!("../golden/format-1/record-sealed.json"),
+        include_str!("../golden/format-1/record-incoming.json"),
+        include_str!("../golden/format-1/record-superseded.json"),
+        include_str!("../golden/format-1/record-provisional.json"),
+        include_str!("../golden/format-1/record-creating.json"),
+        include_str!("../golden/format-1/record-quarantined.json"),
+        include_str!("../golden/format-1/record-deleting.json"),
     ];
 
     fn read(text: &str) -> Result<Record, FormatError> {
@@ -230,7 +228,7 @@ mod tests {
 
     #[test]
     fn format_2_opens_whole() {
-        let sample = include_str!("../../golden/format-2/record-inodes.json");
+        let sample = include_str!("../golden/format-2/record-inodes.json");
         let record = read(sample).unwrap();
         assert_eq!(record.parameters.bytes_per_inode(), Some(4096));
         assert_eq!(String::from_utf8(encode(&record).unwrap()).unwrap(), sample);

@@ -13,7 +13,7 @@ pub const DAMAGED: &str = "damaged";
 pub const ALL: [&str; 7] = [CREATING, READY, SEALED, INCOMING, QUARANTINED, DELETING, DAMAGED];
 
 /// `None` stands for a record that cannot be read.
-pub(crate) fn of(state: Option<&State>) -> &'static str {
+pub fn of(state: Option<&State>) -> &'static str {
     match state {
         Some(State::Creating | State::Filling { .. }) => CREATING,
         Some(State::Ready) => READY,

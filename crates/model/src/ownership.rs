@@ -7,10 +7,10 @@
 use std::fmt;
 use std::str::FromStr;
 
-use holdfast_pools::VolumeId;
 use uuid::Uuid;
 
 use super::State;
+use crate::VolumeId;
 use crate::text::BadValue;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,13 +1,10 @@
 //! What is known of a volume.
 
 use std::collections::BTreeMap;
-use std::fmt;
-use std::time::SystemTime;
-
-use holdfast_pools::VolumeId;
+use std::time::{Duration, SystemTime};
 
 use crate::parameters::Parameters;
-use crate::{Arrival, Error, Filesystem, Result, Source};
+use crate::{Access, Arrival, NameKey, VolumeId};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Record {
@@ -76,17 +73,18 @@ pub enum Contents {
     Raw,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Access {
-    Block,
-    Filesystem(Filesystem),
+impl Quarantine {
+    pub fn starting_now(keep_for: Duration, reason: impl Into<String>) -> Self {
+        let since = SystemTime::now();
+        Self { since, until: since.checked_add(keep_for).unwrap_or(since), reason: reason.into() }
+    }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum WantedAccess {
-    Block,
-    /// `None` takes any.
-    Filesystem(Option<Filesystem>),
+impl State {
+    /// Whether a create or a delete is under way, or was cut short.
+    pub fn is_unfinished(&self) -> bool {
+        matches!(self, Self::Creating | Self::Filling { .. } | Self::Deleting)
+    }
 }
 
 impl Record {
@@ -95,65 +93,54 @@ impl Record {
         self.changing_to.as_ref().unwrap_or(&self.parameters)
     }
 
+    pub fn is_blank(&self) -> bool {
+        matches!(self.contents, Contents::Blank { .. })
+    }
+
+    pub fn was_never_written(&self) -> bool {
+        self.contents == Contents::Blank { format_begun: false }
+    }
+
+    pub fn quarantine_is_over(&self) -> bool {
+        matches!(&self.state, State::Quarantined(kept) if kept.until <= SystemTime::now())
+    }
+
+    /// Returns the first record of a copy that has an id of its own, and so no owner yet.
+    #[must_use]
+    pub fn copy_as(&self, id: VolumeId, state: State) -> Self {
+        Self { id, state, epoch: 1, is_tracked: false, provisional: false, ..self.clone() }
+    }
+
+    /// Returns the first record of a snapshot of this volume.
+    #[must_use]
+    pub fn snapshot(&self, name: &str, pool: uuid::Uuid) -> Self {
+        Self {
+            name: name.to_owned(),
+            created_at: SystemTime::now(),
+            is_snapshot: true,
+            source: Some(Source::Volume(self.id)),
+            parameters: Parameters::default(),
+            created_with: Parameters::default(),
+            changing_to: None,
+            ..self.copy_as(VolumeId::new(NameKey::of_snapshot(name), pool), State::Creating)
+        }
+    }
+
     pub fn filesystem_lags(&self) -> bool {
         matches!(self.contents, Contents::Filesystem { size_bytes } if size_bytes < self.size_bytes)
     }
-
-    pub(crate) fn require_ready(&self) -> Result<()> {
-        match self.state {
-            _ if self.is_snapshot => Err(Error::NotFound(self.id.to_string())),
-            State::Ready => Ok(()),
-            State::Filling { copied_bytes } => {
-                Err(Error::Filling { copied_bytes, size_bytes: self.size_bytes })
-            }
-            State::Quarantined(_) => Err(Error::Quarantined(self.id)),
-            State::Sealed | State::Incoming(_) => Err(Error::Moving),
-            State::Creating | State::Deleting | State::Superseded { .. } => {
-                Err(Error::NotFound(self.id.to_string()))
-            }
-        }
-    }
 }
 
-impl Access {
-    pub fn name(self) -> &'static str {
-        self.filesystem().map_or("block", Filesystem::name)
-    }
-
-    pub fn filesystem(self) -> Option<Filesystem> {
-        if let Self::Filesystem(filesystem) = self { Some(filesystem) } else { None }
-    }
-
-    pub fn require(self, wanted: WantedAccess) -> Result<()> {
-        match (self, wanted) {
-            (Self::Block, WantedAccess::Block) => Ok(()),
-            (Self::Filesystem(actual), WantedAccess::Filesystem(named))
-                if named.is_none_or(|named| named == actual) =>
-            {
-                Ok(())
-            }
-            _ => Err(Error::WrongAccess { actual: self, wanted }),
-        }
-    }
+/// What a volume or a snapshot was made from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    Snapshot(VolumeId),
+    Volume(VolumeId),
 }
 
-impl From<Access> for WantedAccess {
-    fn from(access: Access) -> Self {
-        access.filesystem().map_or(Self::Block, |filesystem| Self::Filesystem(Some(filesystem)))
-    }
-}
-
-impl fmt::Display for Access {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        WantedAccess::from(*self).fmt(formatter)
-    }
-}
-
-impl fmt::Display for WantedAccess {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str(match self {
-            Self::Block => "a block device",
-            Self::Filesystem(named) => named.map_or("a filesystem", Filesystem::name),
-        })
+impl Source {
+    pub fn id(self) -> VolumeId {
+        let (Self::Snapshot(id) | Self::Volume(id)) = self;
+        id
     }
 }

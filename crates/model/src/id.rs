@@ -17,12 +17,17 @@ impl NameKey {
         Self(digest.first_chunk().copied().map_or(0, u64::from_be_bytes))
     }
 
-    pub(crate) fn parse(text: &str) -> Option<Self> {
+    /// No volume's name has a NUL, so a snapshot and a volume may have the same name.
+    pub fn of_snapshot(name: &str) -> Self {
+        Self::of(&format!("\0{name}"))
+    }
+
+    pub fn parse(text: &str) -> Option<Self> {
         u64::from_str_radix(text, 16).ok().map(Self).filter(|key| key.to_string() == text)
     }
 
     /// The key's byte in a lock file. The first bytes are for the pool's own locks.
-    pub(crate) fn lock_byte(self) -> i64 {
+    pub fn lock_byte(self) -> i64 {
         (self.0 >> 2).cast_signed().saturating_add(16)
     }
 }

@@ -1,0 +1,31 @@
+//! What Holdfast knows about a volume, and the rules by which that may change.
+//!
+//! This crate does no I/O, so its tests need no root. Every change of a [`Record`] goes through
+//! [`Record::apply`], which refuses an illegal transition. [`Ownership::standing`] decides which
+//! copy of a volume is the current one.
+
+mod access;
+mod id;
+mod ownership;
+pub mod parameters;
+mod record;
+mod replica;
+mod request;
+mod settings;
+pub mod state_name;
+pub mod stored;
+pub mod text;
+mod transition;
+pub mod versioned;
+
+pub use access::{Access, Filesystem, WantedAccess, WrongAccess};
+pub use id::{NameKey, VolumeId};
+pub use ownership::{Arrival, Ownership, Standing, may_mount};
+pub use record::{Contents, Quarantine, Record, Source, State};
+pub use replica::{Description, Holding};
+pub use request::{CreateRequest, SizeRange};
+pub use settings::{IoLimits, Provisioning, Root, Shape};
+pub use transition::{Change, IllegalTransition, Inherited};
+
+/// The pool that a volume goes to if it names none.
+pub const DEFAULT_POOL: &str = "default";

@@ -1,0 +1,311 @@
+//! The one function through which a record changes.
+//!
+//! ```text
+//! Creating -> Ready <-> Sealed              Ready, Sealed <-> Quarantined
+//! Creating -> Filling -> Ready              a complete copy -> Superseded, and so to a new id
+//! Creating -> Incoming -> Ready             any other state -> Deleting
+//! ```
+
+use std::collections::BTreeMap;
+use std::time::SystemTime;
+
+use crate::parameters::Parameters;
+use crate::{Access, Arrival, Contents, Quarantine, Record, State, VolumeId};
+
+/// What a restored or cloned volume takes from its source.
+#[derive(Clone, Copy, Debug)]
+pub struct Inherited {
+    pub access: Access,
+    pub contents: Contents,
+    pub size_bytes: u64,
+    pub sector_bytes: u32,
+}
+
+#[derive(Clone, Debug)]
+pub enum Change {
+    /// The pool has allocated this many bytes. If the volume is the target of a move, it is incoming.
+    Allocated(u64, Option<Arrival>),
+    /// The copy from a source begins. A snapshot's record is its source's already.
+    BeginFill(Option<Inherited>),
+    /// This many bytes of a copy are synced and verified.
+    Copied(u64),
+    /// The copy is complete, with this size. A snapshot also notes the instant that it shows.
+    Filled(u64, SystemTime),
+    /// The claim has taken a provisional volume.
+    Confirm,
+    /// The volume now belongs to the workload with these names.
+    Assign(BTreeMap<String, String>),
+
+    BeginFormat,
+    /// The filesystem was made or grown, and now fills the volume.
+    FilesystemSized,
+    /// A block volume is about to be handed out for the first time.
+    MarkRaw,
+    BeginGrowth(u64),
+    /// The growth has ended at this size, which is the old one if it failed.
+    EndGrowth(u64),
+    BeginModify(Parameters),
+    EndModify,
+    /// The orchestrator has these values of `lostAfter` and `fenceAfter`.
+    SetTimeouts(Parameters),
+
+    Seal,
+    /// The source of a move was sealed with these contents and parameters.
+    SourceSealed(Contents, Parameters),
+    /// The orchestrator names this copy as the current one, at this epoch.
+    Promote(u64),
+    /// The copy is about to get this id, under its old name or a new one.
+    Supersede(VolumeId, String, BTreeMap<String, String>),
+    Quarantine(Quarantine),
+    Undelete,
+    Delete,
+}
+
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("a bug in Holdfast was stopped before it changed the volume ({0}); please report it")]
+pub struct IllegalTransition(String);
+
+impl Record {
+    /// Returns the record as it is after the change.
+    pub fn apply(&self, change: Change) -> Result<Self, IllegalTransition> {
+        if !self.allows(&change) {
+            return Err(IllegalTransition(format!("{change:?} in the state {:?}", self.state)));
+        }
+        let mut next = self.clone();
+        match change {
+            Change::Allocated(size_bytes, arrival) => {
+                next.size_bytes = size_bytes;
+                next.state = arrival.map_or(State::Ready, State::Incoming);
+            }
+            Change::BeginFill(inherited) => {
+                if let Some(Inherited { access, contents, size_bytes, sector_bytes }) = inherited {
+                    next = Self { access, contents, size_bytes, sector_bytes, ..next };
+                }
+                next.state = State::Filling { copied_bytes: 0 };
+            }
+            Change::Copied(copied_bytes) => match &mut next.state {
+                State::Incoming(arrival) => arrival.copied_bytes = copied_bytes,
+                state => *state = State::Filling { copied_bytes },
+            },
+            Change::Filled(size_bytes, taken_at) => {
+                let created_at = if self.is_snapshot { taken_at } else { self.created_at };
+                next = Self { state: State::Ready, size_bytes, created_at, ..next };
+            }
+            Change::Confirm => next.provisional = false,
+            Change::Assign(workload) => next.workload = workload,
+            Change::BeginFormat => next.contents = Contents::Blank { format_begun: true },
+            Change::FilesystemSized => {
+                next.contents = Contents::Filesystem { size_bytes: self.size_bytes };
+            }
+            Change::MarkRaw => next.contents = Contents::Raw,
+            Change::BeginGrowth(size_bytes) => next.growing_to_bytes = Some(size_bytes),
+            Change::EndGrowth(size_bytes) => {
+                next = Self { size_bytes, growing_to_bytes: None, ..next };
+            }
+            Change::BeginModify(parameters) => next.changing_to = Some(parameters),
+            Change::EndModify => next.parameters = next.changing_to.take().unwrap_or_default(),
+            Change::SetTimeouts(given) => next.parameters = self.parameters.overlaid_with(&given),
+            Change::Seal => next = Self { state: State::Sealed, is_tracked: true, ..next },
+            Change::SourceSealed(contents, parameters) => {
+                next = Self { contents, parameters, ..next };
+            }
+            Change::Promote(epoch) => {
+                next = Self { state: State::Ready, epoch, is_tracked: true, ..next };
+            }
+            Change::Supersede(kept_as, name, workload) => {
+                next = Self { state: State::Superseded { kept_as }, name, workload, ..next };
+            }
+            Change::Quarantine(quarantine) => {
+                // Only a new epoch ends a seal, so a sealed volume stays in the controller's care.
+                next.is_tracked = self.state == State::Sealed;
+                next.state = State::Quarantined(quarantine);
+                // Whoever undeletes it means to keep it.
+                next.provisional = false;
+            }
+            Change::Undelete if self.is_tracked => next.state = State::Sealed,
+            Change::Undelete => next.state = State::Ready,
+            Change::Delete => next.state = State::Deleting,
+        }
+        Ok(next)
+    }
+
+    fn allows(&self, change: &Change) -> bool {
+        use State::{Creating, Filling, Incoming, Quarantined, Ready, Sealed, Superseded};
+        let has_filesystem = self.access != Access::Block;
+        match (change, &self.state) {
+            (Change::Delete, state) => !matches!(state, Superseded { .. }),
+            (Change::BeginFill(_), Creating) => true,
+            (Change::Copied(bytes), Filling { copied_bytes }) => bytes >= copied_bytes,
+            (Change::Filled(bytes, _), Filling { .. }) => *bytes >= self.size_bytes,
+            // Nothing else ever happens to a snapshot.
+            _ if self.is_snapshot => false,
+            (Change::Allocated(bytes, _), Creating) => *bytes >= self.size_bytes,
+
+            (Change::BeginFormat, Ready) => has_filesystem && self.is_blank(),
+            (Change::FilesystemSized, Ready) => has_filesystem && !self.was_never_written(),
+            (Change::MarkRaw, Ready) => !has_filesystem,
+            (Change::BeginGrowth(bytes) | Change::EndGrowth(bytes), Ready) => {
+                *bytes >= self.size_bytes
+            }
+            (Change::EndModify, Ready) => self.changing_to.is_some(),
+            (Change::Confirm | Change::Assign(_) | Change::Seal, Ready) => true,
+            (Change::BeginModify(_) | Change::SetTimeouts(_), Ready) => true,
+
+            (Change::SourceSealed(..), Incoming(arrival)) => !arrival.is_complete(),
+            (Change::Copied(bytes), Incoming(arrival)) => {
+                (arrival.copied_bytes..=arrival.total_bytes).contains(bytes)
+            }
+            // Half of a copy is never kept, and never becomes the volume.
+            (_, Incoming(arrival)) if !arrival.is_complete() => false,
+            (Change::Promote(epoch), Ready | Incoming(_)) => *epoch >= self.epoch,
+            (Change::Promote(epoch), Sealed) => *epoch > self.epoch,
+            (Change::Supersede(..), Ready | Sealed | Incoming(_) | Quarantined(_)) => true,
+            (Change::Quarantine(_), Ready | Sealed) | (Change::Undelete, Quarantined(_)) => true,
+            _ => false,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use holdfast_chance::Rng;
+    use uuid::Uuid;
+
+    use super::*;
+    use crate::{CreateRequest, NameKey, SizeRange, WantedAccess, may_mount, stored};
+
+    fn new_record(chance: &mut Rng) -> Record {
+        let request = CreateRequest {
+            name: "v".into(),
+            size: SizeRange::default(),
+            access: if chance.bool() {
+                WantedAccess::Block
+            } else {
+                WantedAccess::Filesystem(None)
+            },
+            parameters: Parameters::default(),
+            source: None,
+        };
+        let id = VolumeId::new(NameKey::of("v"), Uuid::nil());
+        Record {
+            created_at: SystemTime::UNIX_EPOCH,
+            is_snapshot: chance.u8(..8) == 0,
+            ..request.new_record(id, 2, 512)
+        }
+    }
+
+    fn any_change(chance: &mut Rng, record: &Record) -> Change {
+        let (number, time) =
+            (chance.u64(..5), humantime::parse_rfc3339("2026-01-02T03:04:05Z").unwrap());
+        let arrival = Arrival { attempt: 1, copied_bytes: 0, total_bytes: chance.u64(..3) };
+        let parameters = Parameters::parse([("lostAfter", "9s")]).unwrap();
+        let (access, sector_bytes) = (record.access, 4096);
+        let contents = match access {
+            Access::Block => Contents::Raw,
+            Access::Filesystem(_) => Contents::Filesystem { size_bytes: 1 },
+        };
+        let inherited = Inherited { access, contents, size_bytes: 3, sector_bytes };
+        let changes = [
+            Change::Allocated(number, chance.bool().then_some(arrival)),
+            Change::BeginFill(Some(inherited)),
+            Change::Copied(number),
+            Change::Filled(number, time),
+            Change::Confirm,
+            Change::Assign([("pvc/name".into(), "c".into())].into()),
+            Change::BeginFormat,
+            Change::FilesystemSized,
+            Change::MarkRaw,
+            Change::BeginGrowth(number),
+            Change::EndGrowth(number),
+            Change::BeginModify(parameters.clone()),
+            Change::EndModify,
+            Change::SetTimeouts(parameters.clone()),
+            Change::Seal,
+            Change::SourceSealed(contents, parameters),
+            Change::Promote(number),
+            Change::Quarantine(Quarantine { since: time, until: time, reason: "r".into() }),
+            Change::Undelete,
+            Change::Supersede(record.id, "w".into(), BTreeMap::new()),
+            Change::Delete,
+        ];
+        // The last two end a record's life, so they are rarer.
+        let choices = changes.len().saturating_sub(if chance.u8(..16) == 0 { 0 } else { 2 });
+        changes[chance.usize(..choices)].clone()
+    }
+
+    /// Calls `check` for each step of many random lives, and makes sure that every change was among them.
+    fn for_each_step(mut check: impl FnMut(&Record, &Record)) {
+        let (mut chance, mut kinds) = (holdfast_chance::chance(1), HashSet::new());
+        for _ in 0..holdfast_chance::size(300, 30_000) {
+            let mut record = new_record(&mut chance);
+            for _ in 0..100 {
+                let change = any_change(&mut chance, &record);
+                let kind = std::mem::discriminant(&change);
+                if let Ok(next) = record.apply(change) {
+                    check(&record, &next);
+                    kinds.insert(kind);
+                    record = next;
+                }
+            }
+        }
+        assert_eq!(kinds.len(), 21);
+    }
+
+    #[test]
+    fn promise_1_a_volume_that_has_held_data_is_never_blank_again() {
+        for_each_step(|before, after| assert!(before.is_blank() || !after.is_blank(), "{after:?}"));
+    }
+
+    #[test]
+    fn promise_5_half_of_a_copy_is_only_continued_or_deleted() {
+        for_each_step(|before, after| {
+            if matches!(before.state, State::Incoming(arrival) if !arrival.is_complete()) {
+                assert!(matches!(after.state, State::Incoming(_) | State::Deleting), "{after:?}");
+            }
+        });
+    }
+
+    #[test]
+    fn promise_5_a_sealed_copy_is_never_mounted_at_the_epoch_of_its_seal() {
+        let mut seal = None;
+        for_each_step(|_, after| {
+            if after.state == State::Sealed {
+                seal = Some((after.id, after.epoch));
+            }
+            if let Some((_, epoch)) = seal.filter(|(id, _)| *id == after.id) {
+                assert!(!may_mount(after.epoch, &after.state, Some(epoch)), "{after:?}");
+            }
+        });
+    }
+
+    #[test]
+    fn sizes_and_epochs_never_fall_and_an_ended_life_stays_ended() {
+        for_each_step(|before, after| {
+            assert!(after.size_bytes >= before.size_bytes && after.epoch >= before.epoch);
+            assert_eq!((after.id, after.is_snapshot), (before.id, before.is_snapshot));
+            if matches!(before.state, State::Deleting | State::Superseded { .. }) {
+                assert_eq!(after, before);
+            }
+        });
+    }
+
+    #[test]
+    fn a_finished_snapshot_is_only_ever_deleted() {
+        for_each_step(|before, after| {
+            if before.is_snapshot && before.state == State::Ready {
+                assert_eq!(*after, Record { state: State::Deleting, ..before.clone() });
+            }
+        });
+    }
+
+    #[test]
+    fn every_record_that_can_arise_is_stored_in_format_1_and_read_back_whole() {
+        for_each_step(|_, after| {
+            let bytes = stored::encode(after).unwrap();
+            assert!(bytes.starts_with(b"{\n  \"format\": 1,"));
+            assert_eq!(stored::decode(after.id, &bytes).unwrap(), *after);
+        });
+    }
+}
