@@ -64,6 +64,49 @@ fn promise_4_a_filesystem_that_was_unmounted_while_frozen_can_be_used_and_delete
 }
 
 #[test]
+fn promise_4_several_filesystems_are_frozen_together_and_all_are_thawed_whatever_happens() {
+    use std::time::Duration;
+
+    use holdfast_host::mount::DetachedMount;
+    use holdfast_host::{HostError, Lock, filesystem};
+
+    isolated(|node| {
+        let agent = node.agent();
+        let claims =
+            [("a", Kind::Ext4), ("b", Kind::Xfs)].map(|(name, kind)| agent.claim(name, kind, ""));
+        claims.iter().for_each(|claim| claim.start());
+        let mounts = claims.each_ref().map(|claim| DetachedMount::bind(&claim.target).unwrap());
+        let lock = Lock::acquire(&node.path("lock"), 0, Duration::ZERO).unwrap().unwrap();
+        let both = mounts.each_ref().map(|mount| (mount, &lock));
+        let frozen = || claims.each_ref().map(|claim| is_frozen(&claim.target));
+        let limit = Duration::from_secs(60);
+
+        let look = || {
+            assert_eq!(frozen(), [true; 2]);
+            Ok::<_, HostError>(())
+        };
+        filesystem::while_frozen(&both, limit, look).unwrap();
+        assert_eq!(frozen(), [false; 2]);
+
+        filesystem::while_frozen(&both, limit, || Err(HostError::FreezeEnded { limit }))
+            .unwrap_err();
+        assert_eq!(frozen(), [false; 2]);
+
+        for claim in &claims {
+            let thaw_one = || {
+                sh("fsfreeze -u \"$1\"", &[&claim.target]);
+                Ok(())
+            };
+            let outcome = filesystem::while_frozen(&both, limit, thaw_one);
+            assert!(matches!(outcome, Err(HostError::FreezeEnded { .. })), "{outcome:?}");
+            assert_eq!(frozen(), [false; 2]);
+        }
+        drop(mounts);
+        claims.into_iter().for_each(|claim| claim.finish());
+    });
+}
+
+#[test]
 fn growing_a_frozen_filesystem_is_refused_and_holds_no_lock() {
     isolated(|node| {
         let agent = node.agent();

@@ -8,7 +8,8 @@ use holdfast_model::text::{BadValue, size};
 use holdfast_model::{Filesystem, IllegalTransition, Provisioning, VolumeId, WrongAccess};
 use holdfast_pools::{PoolError, Sickness, Unsuitable};
 
-use crate::mounts::{Holders, OptionError, Unreachable};
+use crate::mounts::{OptionError, Unreachable};
+use crate::stack::Holders;
 
 pub type Result<T> = std::result::Result<T, Error>;
 

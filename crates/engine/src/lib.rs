@@ -13,27 +13,35 @@
 //!
 //! Calls block. One whose caller has gone away never begins, and never stops halfway.
 //!
+//! Each module uses only those above it in this table.
+//!
 //! | Module | Job |
 //! | --- | --- |
-//! | `text` | sizes, durations and names as people write them |
-//! | `parameters` | what can be asked of a volume |
-//! | `catalog`, `interest` | finding and locking volumes, for callers that still wait |
-//! | `volume` | one volume: its record, its lock, its device, its contents |
-//! | `operations` | create, reserve, change, delete, undelete, inspect, recover; the pools' room |
-//! | `mounts` | stage, publish and their reverses |
-//! | `moves` | settling, sealing, copying and fencing an availability volume |
-//! | `snapshots` | snapshots, restores and clones |
-//! | `pieces` | a volume's bytes as a checked stream |
+//! | `store` | It finds and locks volumes, and reads and writes their records. |
+//! | `stack` | It owns a volume's devices, and quiesces volumes. |
+//! | `contents` | It formats, checks and grows filesystems. |
+//! | `status` | It lists volumes and pools, with their health. |
+//! | `lifecycle` | It allocates, grows, modifies, deletes and undeletes. |
+//! | `transfer` | It copies a volume's bytes, for every kind of copy. |
+//! | `mounts` | It stages and publishes, and undoes both. |
+//! | `snapshots` | It takes snapshots, and fills volumes from a source. |
+//! | `moves` | It seals, receives, reconciles and fences an availability volume. |
+//! | `provision` | It creates and reserves volumes. |
+//! | `recovery` | It finishes what a crash cut short. |
 
-mod catalog;
+mod contents;
 mod error;
 mod interest;
+mod lifecycle;
 mod mounts;
 mod moves;
-mod operations;
 mod pieces;
+mod provision;
+mod recovery;
 mod snapshots;
-mod volume;
+mod stack;
+mod status;
+mod store;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -41,20 +49,19 @@ use std::time::Duration;
 
 use holdfast_pools::Pools;
 
-pub use catalog::Prefer;
 pub use error::{Error, Result};
 pub use interest::on_behalf_of;
+pub use lifecycle::{Created, Deleted, Deletion};
 pub use mounts::{
-    Caller, LVM_FILTER, MountRequest, Sharing, check_mount_options, require_host_sees,
-    staged_device,
+    Caller, MountRequest, Sharing, Stats, check_mount_options, require_host_sees, staged_device,
 };
 pub use moves::Lease;
-pub use operations::{
-    Created, Deleted, Deletion, Listing, MountStatus, NotReserved, PoolStatus, Problem, Reserved,
-    Room, Stats, VolumeStatus,
-};
 pub use pieces::Piece;
+pub use provision::{NotReserved, Reserved};
 pub use snapshots::{Elsewhere, Feed, Filling, Progress};
+pub use stack::LVM_FILTER;
+pub use status::{Listing, MountStatus, PoolStatus, Problem, Room, VolumeStatus};
+pub use store::Prefer;
 
 #[derive(Clone, Debug)]
 pub struct Settings {

@@ -24,7 +24,7 @@ pub use error::{PoolError, Result, Unsuitable};
 pub use lvm::disks::{Objection, Selector};
 pub use lvm::plan::Verdict;
 pub use node_files::{NodeFile, NodeFiles};
-pub use pool::{Capacity, Pool, Stillness, Storage};
+pub use pool::{Capacity, Capture, Pool, Storage};
 pub use records::{Document, Records};
 pub use set::{OpenPools, Pools};
 pub use sickness::Sickness;

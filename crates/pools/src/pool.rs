@@ -47,9 +47,14 @@ impl Capacity {
     }
 }
 
-/// Keeps a volume's filesystem from changing, for a pool that cannot do that itself.
-pub trait Stillness {
-    fn during(&self, work: &dyn Fn() -> holdfast_host::Result<()>) -> Result<()>;
+/// New storage that is ready to share the blocks of its source. The step that fixes the instant
+/// stands apart, so that a caller can take several while their sources are frozen together.
+pub struct Capture<'a> {
+    /// It is false if the pool freezes the source's filesystem itself.
+    pub needs_freeze: bool,
+    pub take: Box<dyn FnOnce() -> Result<()> + 'a>,
+    /// Makes the storage durable, and returns its size.
+    pub finish: Box<dyn FnOnce() -> Result<u64> + 'a>,
 }
 
 /// Each change can be repeated, and is on disk when it returns. The caller holds the
@@ -111,15 +116,14 @@ pub trait Pool: Send + Sync {
 
     /// Whether a volume of this shape, or else a snapshot, can share the blocks of `source`.
     fn can_share(&self, source: VolumeId, shape: Option<Shape>) -> Result<bool>;
-    /// Makes that storage, as the source is at one instant, and gives its size. `volume` has the
-    /// size and shape of a volume; without it, it is a snapshot's.
-    fn share(
+    /// Prepares that storage. `volume` has the size and shape of a volume; without it, the storage
+    /// is a snapshot's.
+    fn prepare_capture(
         &self,
         source: VolumeId,
         new: VolumeId,
         volume: Option<(u64, Shape)>,
-        stillness: &dyn Stillness,
-    ) -> Result<u64>;
+    ) -> Result<Capture<'_>>;
     /// Makes storage for a snapshot that will be filled by a copy.
     fn allocate_snapshot(&self, source: VolumeId, new: VolumeId) -> Result<()>;
     /// Shows a volume as it is now while it changes on, until `reader` is freed. Meanwhile the

@@ -5,29 +5,22 @@
 //! `teardown` act.
 
 mod copies;
-mod failure;
-pub(crate) mod filesystems;
-mod holders;
-mod idle;
-mod notes;
 mod options;
 mod paths;
 mod planning;
 mod propagation;
 mod setup;
+mod stats;
 mod teardown;
 
 use std::path::{Path, PathBuf};
 
 use holdfast_model::{Access, Provisioning};
 
-pub(crate) use self::failure::last_failure;
-pub use self::holders::{Holders, LVM_FILTER};
-pub(crate) use self::notes::Notes;
 pub use self::options::OptionError;
-pub(crate) use self::paths::find_at;
 pub use self::propagation::{Caller, Unreachable, require_host_sees};
 pub(crate) use self::setup::MountPlan;
+pub use self::stats::Stats;
 use crate::Result;
 
 #[derive(Clone, Debug)]

@@ -4,8 +4,8 @@ use std::path::{Path, PathBuf};
 
 use holdfast_host::mount_table::{Mount, MountTable};
 
-use super::notes::{Note, Role};
 use super::options::Options;
+use crate::store::{Note, Role};
 use crate::{Error, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -10,16 +10,14 @@ use holdfast_host::mount_table::MountTable;
 use holdfast_host::{BlockDevice, files};
 use holdfast_model::{Access, Record, VolumeId, WantedAccess, may_mount};
 use holdfast_pools::Sickness;
-use holdfast_pools::devices::{self, Footprint};
+use holdfast_pools::devices::Footprint;
 
-use super::notes::{Note, Notes, Role};
 use super::options::{Options, key_of};
 use super::planning::{self, Found};
-use super::{
-    Holders, MountRequest, Sharing, failure, filesystems, paths, propagation, staged_device,
-};
-use crate::catalog::refuse_if_sick;
-use crate::volume::{Volume, tolerate_no_growth};
+use super::{MountRequest, Sharing, paths, propagation, staged_device};
+use crate::contents::tolerate_no_growth;
+use crate::stack::{Holders, Stack, filesystems};
+use crate::store::{Note, Notes, Role, Volume, mount_failure, refuse_if_sick};
 use crate::{Engine, Error, Result};
 
 /// A request that has passed every check that needs no volume.
@@ -152,7 +150,7 @@ impl Engine {
         if !size.contains(volume.record.size_bytes) {
             return Err(Error::NotExpanded { size_bytes: volume.record.size_bytes });
         }
-        let device = volume.activate_as_it_is()?;
+        let device = volume.activate_as_it_is()?.top;
         volume.grow_at(&mounted.path, &device)?;
         Ok(volume.into_record())
     }
@@ -216,7 +214,7 @@ impl Volume {
             return Ok(());
         }
         // It was attached for a rescue, while the pool was read-only.
-        if let Some(device) = self.pool().device(self.id())?
+        if let Some(device) = self.locked.top_device()?
             && !notes.is_fenced
             && device.is_read_only()?
         {
@@ -240,13 +238,13 @@ impl Volume {
     fn mount_device(
         &mut self,
         plan: &MountPlan,
-        activate: impl FnOnce(&mut Self) -> Result<BlockDevice>,
+        activate: impl FnOnce(&mut Self) -> Result<Stack>,
     ) -> Result<()> {
         let mut scene = self.scene()?;
         let found = self.examine(&scene, plan)?;
         self.settle_growth()?;
         if found == Found::AlreadyMounted {
-            let device = self.activate_as_it_is()?;
+            let device = self.activate_as_it_is()?.top;
             return tolerate_no_growth(self.grow_at(plan.path(), &device));
         }
 
@@ -266,7 +264,7 @@ impl Volume {
         }
         if !scene.footprint.is_empty()
             && !scene.notes.is_fenced
-            && let Some(device) = self.pool().device(self.id())?
+            && let Some(device) = self.locked.top_device()?
         {
             filesystems::thaw_if_orphaned(&device)?;
         }
@@ -276,24 +274,24 @@ impl Volume {
             scene.notes.filesystem_options = plan.options.filesystem_words();
         }
         self.attach(scene.notes, plan, |volume| {
-            let mount = activate(volume).and_then(|device| match volume.record.access {
-                Access::Block => volume.bind_device(&device, plan),
+            let mount = activate(volume).and_then(|stack| match volume.record.access {
+                Access::Block => volume.bind_device(&stack, plan),
                 Access::Filesystem(filesystem) => {
-                    volume.open_filesystem(&device, filesystem, &plan.options.filesystem)
+                    volume.open_filesystem(&stack.top, filesystem, &plan.options.filesystem)
                 }
             });
-            failure::note_outcome(&volume.locked, &mount);
+            mount_failure::note_outcome(&volume.locked, &mount);
             mount
         })
     }
 
-    fn bind_device(&mut self, device: &BlockDevice, plan: &MountPlan) -> Result<DetachedMount> {
+    fn bind_device(&mut self, stack: &Stack, plan: &MountPlan) -> Result<DetachedMount> {
         self.mark_raw()?;
         if !plan.options.is_read_only() {
-            return proven_bind(&device.path(), device);
+            return proven_bind(&stack.top.path(), &stack.top);
         }
-        let view = devices::read_only_view(self.id(), device, self.record.sector_bytes)?;
-        self.tune(device, self.record.intended_parameters())?;
+        let view = stack.read_only_view(self.record.sector_bytes)?;
+        self.tune(stack, self.record.intended_parameters())?;
         proven_bind(&view.path(), &view)
     }
 
@@ -323,13 +321,13 @@ impl Volume {
             return Err(Error::StagedReadOnly(stage.path().to_owned()));
         }
         require_filesystem_options(&scene.notes, target)?;
-        self.pool().device(self.id())?.ok_or_else(not_proven)?;
+        self.locked.top_device()?.ok_or_else(not_proven)?;
         self.settle_growth()?;
         self.attach(scene.notes, target, |volume| {
-            let device = volume.activate_as_it_is()?;
+            let stack = volume.activate_as_it_is()?;
             match volume.record.access {
-                Access::Block => volume.bind_device(&device, target),
-                Access::Filesystem(_) => proven_bind(stage.path(), &device),
+                Access::Block => volume.bind_device(&stack, target),
+                Access::Filesystem(_) => proven_bind(stage.path(), &stack.top),
             }
         })
     }

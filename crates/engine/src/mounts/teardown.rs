@@ -11,13 +11,12 @@ use holdfast_host::mount::{self, Unmounted};
 use holdfast_host::mount_table::{Mount, MountTable};
 use holdfast_host::processes::View;
 use holdfast_model::{Access, VolumeId};
-use holdfast_pools::devices::{self, Footprint};
+use holdfast_pools::devices::Footprint;
 
-use super::notes::{Note, Notes, Role};
 use super::setup::is_mounted_anywhere;
-use super::{Caller, Holders, copies, paths, planning, staged_device};
-use crate::catalog::{locate, read_record};
-use crate::volume::{Locked, Volume, release_unknown};
+use super::{Caller, copies, paths, planning, staged_device};
+use crate::stack::{Holders, Stack, release_unknown};
+use crate::store::{Locked, Note, Notes, Role, Volume, locate, read_record};
 use crate::{Engine, Error, Result};
 
 /// One volume's mounts, on their way out.
@@ -297,16 +296,8 @@ impl<'a> Teardown<'a> {
     /// A view that is still open, or that this misses, goes with the volume's device.
     fn drop_idle_views(&self) {
         let Some(volume) = self.volume else { return };
-        let dropped = || -> Result<()> {
-            let Some(device) = volume.pool.device(volume.id)? else { return Ok(()) };
-            for view in devices::views_of(volume.id, &device)? {
-                if Holders::mounts_of(std::slice::from_ref(&view.device))?.is_empty() {
-                    view.detach()?;
-                }
-            }
-            Ok(())
-        };
-        if let Err(error) = dropped() {
+        let detach = |stack: Option<Stack>| stack.as_ref().map_or(Ok(()), Stack::detach_idle_views);
+        if let Err(error) = volume.stack().and_then(detach) {
             tracing::warn!(volume = %volume.id, %error, "a read-only view stays until unstage");
         }
     }

@@ -5,10 +5,9 @@ use holdfast_model::{
 };
 use uuid::Uuid;
 
-use crate::catalog::{locate, refuse_if_sick};
-use crate::operations::choose_in;
 use crate::snapshots::sector_bytes_for;
-use crate::volume::{Locked, Volume};
+use crate::status::sizing::choose_in;
+use crate::store::{Locked, Volume, locate, refuse_if_sick};
 use crate::{Engine, Error, Result};
 
 impl Engine {

@@ -3,7 +3,7 @@
 use holdfast_model::{Arrival, Change, Description, State, VolumeId};
 
 use crate::pieces::{Piece, Pieces, Sink};
-use crate::volume::Volume;
+use crate::store::Volume;
 use crate::{Engine, Error, Result};
 
 impl Engine {

@@ -5,8 +5,7 @@ use std::time::SystemTime;
 use holdfast_model::{NameKey, Record, Source, State, VolumeId, text};
 
 use super::Progress;
-use crate::catalog::{ids_under, read_record, refuse_if_sick, unavailable};
-use crate::volume::Volume;
+use crate::store::{Volume, ids_under, read_record, refuse_if_sick, unavailable};
 use crate::{Created, Engine, Error, Listing, Result, VolumeStatus};
 
 impl Engine {

@@ -6,9 +6,9 @@ use std::time::SystemTime;
 use holdfast_model::{Access, Description, Provisioning, Source, VolumeId};
 use uuid::Uuid;
 
-use super::freeze::Freezer;
 use crate::pieces::{Piece, Pieces};
-use crate::volume::{Locked, Volume};
+use crate::stack::Quiesce;
+use crate::store::{Locked, Volume};
 use crate::{Engine, Error, Result, Settings};
 
 type Next = Box<dyn FnMut() -> Result<Option<Piece>> + Send>;
@@ -124,7 +124,7 @@ impl Engine {
                 if can_share {
                     return passing.share_from(&source, None).and_then(|_| read(&passing));
                 }
-                Freezer::prepare(&source)?;
+                Quiesce::prepare(&[&source])?;
                 Pieces::open(
                     &source.pool().cut(source.id(), passing.id())?.path(),
                     0..size_bytes,
@@ -168,9 +168,8 @@ impl Volume {
                 let mut formatted = self.format_if_blank();
                 // Its root is yet to get an owner.
                 if formatted.is_ok() && self.record.is_blank() {
-                    let device = self.pool().activate(self.id(), self.record.sector_bytes);
-                    formatted = device.map_err(Error::from).and_then(|device| {
-                        self.open_filesystem(&device, filesystem, &[]).map(drop)
+                    formatted = self.open_stack().and_then(|stack| {
+                        self.open_filesystem(&stack.top, filesystem, &[]).map(drop)
                     });
                 }
                 formatted.and(self.locked.release(Some(self.record.access)))

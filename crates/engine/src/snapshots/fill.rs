@@ -6,13 +6,13 @@ use holdfast_model::{
     Access, Change, Contents, CreateRequest, Inherited, Record, Shape, SizeRange, Source,
     WantedAccess,
 };
-use holdfast_pools::Unsuitable;
+use holdfast_pools::{Capture, Unsuitable};
 
-use super::freeze::Freezer;
 use super::{Elsewhere, Feed};
-use crate::operations::choose_in;
 use crate::pieces::Sink;
-use crate::volume::Volume;
+use crate::stack::Quiesce;
+use crate::status::sizing::choose_in;
+use crate::store::Volume;
 use crate::{Engine, Error, Result};
 
 /// Is told the bytes that have been copied, and the bytes in all.
@@ -114,7 +114,15 @@ impl Volume {
     /// With a shape it is a volume, and without one a snapshot. Gives its size.
     pub(super) fn share_from(&self, source: &Volume, shape: Option<Shape>) -> Result<u64> {
         let volume = shape.map(|shape| (self.record.size_bytes, shape));
-        Ok(self.pool().share(source.id(), self.id(), volume, &Freezer::prepare(source)?)?)
+        let quiesce = Quiesce::prepare(&[source])?;
+        let Capture { needs_freeze, take, finish } =
+            self.pool().prepare_capture(source.id(), self.id(), volume)?;
+        if needs_freeze {
+            quiesce.run(|| Ok(take()?))?
+        } else {
+            take()?
+        }
+        Ok(finish()?)
     }
 
     pub(super) fn become_ready(&mut self, size_bytes: u64, taken_at: SystemTime) -> Result<()> {

@@ -6,7 +6,6 @@
 //!
 //! | Module | Job |
 //! | --- | --- |
-//! | `freeze` | holding a filesystem still for an instant, and thawing it after a crash |
 //! | `feed` | reading a source as it was at one instant |
 //! | `fill` | giving a new volume or snapshot its data |
 //! | `catalog` | taking, finding and deleting snapshots |
@@ -14,7 +13,7 @@
 mod catalog;
 mod feed;
 mod fill;
-mod freeze;
+mod unused;
 
 pub use self::feed::{Elsewhere, Feed};
 pub(crate) use self::fill::sector_bytes_for;

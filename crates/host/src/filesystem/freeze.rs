@@ -15,26 +15,26 @@ use super::thaw_root;
 use crate::mount::DetachedMount;
 use crate::step::{step, unless};
 use crate::sys::helpers::{self, Helper};
-use crate::{HostError, Lock, Result, container};
+use crate::{HostError, Lock, container};
 
-/// Runs `work` while the filesystem is frozen, and fails if the freeze ended before `work` did.
-/// A freeze that somebody else began is used, and left for them to end. Nobody else gets `lock`
-/// before the thaw.
-pub fn while_frozen(
-    mount: &DetachedMount,
-    lock: &Lock,
+/// Runs `work` while all of these filesystems are frozen, and fails if any freeze ended before
+/// `work` did. A freeze that somebody else began is used, and left for them to end. Nobody else
+/// gets a filesystem's lock before its thaw.
+pub fn while_frozen<E: From<HostError>>(
+    filesystems: &[(&DetachedMount, &Lock)],
     limit: Duration,
-    work: impl FnOnce() -> Result<()>,
-) -> Result<()> {
+    work: impl FnOnce() -> std::result::Result<(), E>,
+) -> std::result::Result<(), E> {
+    let Some((&(mount, lock), others)) = filesystems.split_first() else { return work() };
     let root = mount.with_root("open the root of", File::try_clone)?;
     let begin = || Freeze::begin(&root, lock, limit);
     let freeze = step("freeze", mount.source(), begin)?;
-    work()?;
+    while_frozen(others, limit, work)?;
     let has_lasted = step("thaw", mount.source(), || match freeze {
         Some(freeze) => freeze.end(),
-        None => Ok(Freeze::begin(&root, lock, limit)?.is_none()),
+        None => Ok(begin()?.is_none()),
     })?;
-    if has_lasted { Ok(()) } else { Err(HostError::FreezeEnded { limit }) }
+    if has_lasted { Ok(()) } else { Err(HostError::FreezeEnded { limit }.into()) }
 }
 
 /// Thaws when it is dropped.

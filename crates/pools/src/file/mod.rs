@@ -17,7 +17,7 @@ use uuid::Uuid;
 use self::space::Space;
 use crate::devices::{self, volume_slots};
 use crate::identity::IDENTITY_FILE;
-use crate::{Capacity, Pool, PoolError, PoolSpec, Records, Result, Stillness, Storage, Unsuitable};
+use crate::{Capacity, Capture, Pool, PoolError, PoolSpec, Records, Result, Storage, Unsuitable};
 
 const THICK_DIRECTORY: &str = "thick";
 const THIN_DIRECTORY: &str = "thin";
@@ -314,14 +314,13 @@ impl Pool for FilePool {
         Ok(holdfast_host::reflink::is_supported_in(self.directory())?)
     }
 
-    fn share(
+    fn prepare_capture(
         &self,
         source: VolumeId,
         new: VolumeId,
         volume: Option<(u64, Shape)>,
-        stillness: &dyn Stillness,
-    ) -> Result<u64> {
-        self.reflink(source, new, volume, stillness)
+    ) -> Result<Capture<'_>> {
+        self.reflink(source, new, volume)
     }
 
     fn allocate_snapshot(&self, source: VolumeId, new: VolumeId) -> Result<()> {

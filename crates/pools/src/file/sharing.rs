@@ -14,7 +14,7 @@ use holdfast_host::{files, image, reflink};
 use holdfast_model::{Provisioning, Shape, VolumeId};
 
 use super::{FilePool, image_directory, image_path};
-use crate::{Pool, Result, Stillness, Storage};
+use crate::{Capture, Pool, Result, Storage};
 
 const MARKS_DIRECTORY: &str = "shared";
 /// Where the files lie that have no claim on their holes.
@@ -101,8 +101,7 @@ impl FilePool {
         source: VolumeId,
         new: VolumeId,
         volume: Option<(u64, Shape)>,
-        stillness: &dyn Stillness,
-    ) -> Result<u64> {
+    ) -> Result<Capture<'_>> {
         let is_active = self.device(source)?.is_some();
         let (source, space) = (self.require(source)?, self.space()?);
         let shared = reflink::shareable_bytes(&source.path)?;
@@ -121,18 +120,22 @@ impl FilePool {
         if is_active {
             reflink::share_ahead(&source.path, &path)?;
         }
-        stillness.during(&|| reflink::share(&source.path, &path))?;
-        match volume {
-            Some(_) => self.set_size(&path, size_bytes.max(source.image.length), provisioning)?,
-            None => files::sync(&path)?,
-        }
-        // What was written since it was measured is shared too.
-        if reflink::shareable_bytes(&path)? > shared {
-            space.check(1, Provisioning::Thick)?;
-        }
-        drop(admission);
-        files::sync(&image_directory(self.directory(), provisioning))?;
-        Ok(size_bytes.max(source.image.length))
+        let (size_bytes, target) = (size_bytes.max(source.image.length), path.clone());
+        let take = Box::new(move || Ok(reflink::share(&source.path, &target)?));
+        let finish = Box::new(move || {
+            match volume {
+                Some(_) => self.set_size(&path, size_bytes, provisioning)?,
+                None => files::sync(&path)?,
+            }
+            // What was written since it was measured is shared too.
+            if reflink::shareable_bytes(&path)? > shared {
+                space.check(1, Provisioning::Thick)?;
+            }
+            drop(admission);
+            files::sync(&image_directory(self.directory(), provisioning))?;
+            Ok(size_bytes)
+        });
+        Ok(Capture { needs_freeze: true, take, finish })
     }
 
     /// As long as the source, with space only where that has data.

@@ -30,7 +30,7 @@ use self::group::Group;
 use self::layout::{Layout, Logical, Physical};
 use self::space::Space;
 use crate::{
-    Capacity, Pool, PoolError, PoolSpec, Records, Result, Stillness, Storage, Unsuitable, devices,
+    Capacity, Capture, Pool, PoolError, PoolSpec, Records, Result, Storage, Unsuitable, devices,
 };
 
 /// Notes on work that is under way.
@@ -348,16 +348,18 @@ impl Pool for LvmPool {
         Ok(self.require(&*self.layout()?, source)?.is_thin && shape.is_none_or(is_thin))
     }
 
-    fn share(
+    fn prepare_capture(
         &self,
         source: VolumeId,
         new: VolumeId,
         volume: Option<(u64, Shape)>,
-        _: &dyn Stillness,
-    ) -> Result<u64> {
+    ) -> Result<Capture<'_>> {
         let (size_bytes, shape) = volume.unwrap_or_default();
-        self.snapshot_thin(source, new, size_bytes)?;
-        self.grow(new, size_bytes, size_bytes, shape)
+        Ok(Capture {
+            needs_freeze: false,
+            take: Box::new(move || self.snapshot_thin(source, new, size_bytes)),
+            finish: Box::new(move || self.grow(new, size_bytes, size_bytes, shape)),
+        })
     }
 
     fn allocate_snapshot(&self, source: VolumeId, new: VolumeId) -> Result<()> {

@@ -5,8 +5,8 @@ use holdfast_host::mount_table::MountTable;
 use holdfast_model::Access;
 use holdfast_pools::devices::Footprint;
 
-use super::{Holders, Notes};
-use crate::volume::Locked;
+use super::Holders;
+use crate::store::{Locked, Notes};
 use crate::{Error, Result};
 
 impl Locked {
@@ -20,7 +20,7 @@ impl Locked {
             if !holders.is_empty() {
                 return Err(Error::InUse(holders));
             }
-            if let Some(device) = self.pool.device(self.id)?.filter(|_| access == Access::Block) {
+            if let Some(device) = self.top_device()?.filter(|_| access == Access::Block) {
                 let holders = Holders::mounts_of(&[device])?;
                 if !holders.is_empty() {
                     return Err(Error::InUse(holders));

@@ -8,7 +8,7 @@ use holdfast_model::text::{self, BadValue};
 use holdfast_model::{NameKey, Record, State, VolumeId, stored};
 use holdfast_pools::{Document, OpenPools, Pool, PoolError, PoolSpec, Sickness};
 
-use crate::volume::{Locked, Volume, require_ready};
+use super::{Locked, Volume, require_ready};
 use crate::{Engine, Error, Result, interest};
 
 /// `None` only if the pool has neither a record nor storage for the volume.

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use holdfast_model::{Change, CreateRequest, Record, Root, State, VolumeId};
+use holdfast_model::{CreateRequest, Record, Root, State, VolumeId};
 
 use super::create::Begun;
-use crate::volume::Volume;
+use crate::store::Volume;
 use crate::{Created, Elsewhere, Engine, Error, Filling, Result};
 
 #[derive(Debug)]
@@ -101,14 +101,5 @@ impl Engine {
     fn hold_provisional(&self, id: VolumeId) -> Result<Option<Volume>> {
         let volume = self.hold(id)?;
         Ok((volume.record.provisional && volume.record.state == State::Ready).then_some(volume))
-    }
-}
-
-impl Volume {
-    pub(crate) fn confirm(&mut self) -> Result<()> {
-        if self.record.provisional {
-            self.commit(Change::Confirm)?;
-        }
-        Ok(())
     }
 }

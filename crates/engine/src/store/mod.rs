@@ -1,17 +1,20 @@
-//! One volume, and the steps that operations are made of.
+//! A locked volume, its record, and the other documents that describe it.
 
-mod contents;
-mod device;
-mod unused;
+mod catalog;
+pub(crate) mod mount_failure;
+mod mount_state;
 
 use std::sync::Arc;
 
 use holdfast_host::Lock;
-use holdfast_model::{Change, Record, State, VolumeId, stored};
+use holdfast_model::{Change, Description, Record, State, VolumeId, stored};
 use holdfast_pools::{Document, Pool, PoolError, Storage};
 
-pub(crate) use self::contents::tolerate_no_growth;
-pub(crate) use self::device::release_unknown;
+pub use self::catalog::Prefer;
+pub(crate) use self::catalog::{
+    NameLock, ids_under, locate, named, read_record, refuse_if_sick, unavailable,
+};
+pub(crate) use self::mount_state::{Note, Notes, Role};
 use crate::{Error, Result, Settings};
 
 /// The sole right to change a volume. It is enough for teardown, which needs no record.
@@ -42,6 +45,10 @@ impl std::ops::Deref for ReadOnly {
 impl Volume {
     pub fn new(locked: Locked, record: Record, settings: &Arc<Settings>) -> Self {
         Self { locked, record: ReadOnly(record), settings: Arc::clone(settings) }
+    }
+
+    pub fn description(&self) -> Description {
+        Description { pool_name: self.pool().spec().name.clone(), record: self.record.clone() }
     }
 
     pub fn into_record(self) -> Record {

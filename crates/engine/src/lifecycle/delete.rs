@@ -2,11 +2,10 @@
 
 use std::time::{Duration, SystemTime};
 
-use holdfast_model::{Change, Quarantine, State, VolumeId};
-use holdfast_pools::Sickness;
+use holdfast_model::{Change, NameKey, Quarantine, State, VolumeId};
+use holdfast_pools::{Pool, Sickness};
 
-use crate::catalog::refuse_if_sick;
-use crate::volume::Volume;
+use crate::store::{Volume, refuse_if_sick};
 use crate::{Engine, Error, Result};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -68,6 +67,14 @@ impl Engine {
         volume.quarantine(keep_for, reason).map(|until| Deleted::Quarantined { until })
     }
 
+    pub(crate) fn tidy(&self, pool: &dyn Pool, key: NameKey) -> Result<()> {
+        if pool.records().is_untidy(key)? && !pool.records().refuses_writes()? {
+            let _lock = self.lock_key(pool, key)?;
+            pool.records().tidy(key)?;
+        }
+        Ok(())
+    }
+
     /// An earlier try may have ended between the record and its directory.
     pub(crate) fn tidy_after(&self, id: VolumeId) -> Result<()> {
         self.pools.open().available.iter().try_for_each(|pool| self.tidy(&**pool, id.key()))
@@ -81,7 +88,7 @@ impl Volume {
         Ok(self.pool().records().remove_mount_notes(self.id())?)
     }
 
-    pub(super) fn quarantine(&mut self, keep_for: Duration, reason: &str) -> Result<SystemTime> {
+    pub(crate) fn quarantine(&mut self, keep_for: Duration, reason: &str) -> Result<SystemTime> {
         self.prove_unused()?;
         let quarantine = Quarantine::starting_now(keep_for, reason);
         let until = quarantine.until;

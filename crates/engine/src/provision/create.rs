@@ -1,34 +1,17 @@
 //! Making a volume, once for each name.
 
 use holdfast_model::parameters::{Key, ParameterError, Parameters};
-use holdfast_model::{
-    Access, Arrival, Change, CreateRequest, Filesystem, NameKey, Record, SizeRange, State,
-    VolumeId, text,
-};
+use holdfast_model::{Access, CreateRequest, Filesystem, NameKey, Record, State, VolumeId, text};
 
-use super::sizing::choose_in;
-use crate::catalog::{NameLock, named, refuse_if_sick};
 use crate::mounts::MountPlan;
-use crate::volume::Volume;
-use crate::{Elsewhere, Engine, Error, Filling, MountRequest, Progress, Result};
-
-#[derive(Clone, Debug)]
-pub enum Created {
-    New(Record),
-    Already(Record),
-}
+use crate::status::sizing::choose_in;
+use crate::store::{NameLock, Volume, named, refuse_if_sick};
+use crate::{Created, Elsewhere, Engine, Error, Filling, MountRequest, Progress, Result};
 
 #[allow(clippy::large_enum_variant, reason = "it is only ever returned")]
 pub(super) enum Begun {
     Done(Created),
     Filling(Filling),
-}
-
-impl Created {
-    pub fn record(&self) -> &Record {
-        let (Self::New(record) | Self::Already(record)) = self;
-        record
-    }
 }
 
 impl Engine {
@@ -164,42 +147,5 @@ impl Engine {
         }
         pool.records().announce(id)?;
         Ok((Volume::new(locked, Record { provisional, ..record }, &self.settings), name_lock))
-    }
-}
-
-impl Volume {
-    fn allocate(&mut self, size: SizeRange, arrival: Option<Arrival>) -> Result<()> {
-        let Record { id, size_bytes, .. } = *self.record;
-        self.pool().records().make_room(id.key())?;
-        self.write(&self.record)?;
-        let size_bytes = self.pool().allocate(
-            id,
-            size_bytes,
-            size.limit_bytes(),
-            self.record.parameters.shape(),
-        )?;
-        self.commit(Change::Allocated(size_bytes, arrival))?;
-        tracing::info!(volume = %id, name = self.record.name, size_bytes, "created");
-        Ok(())
-    }
-
-    pub(crate) fn finish_create(
-        &mut self,
-        size: SizeRange,
-        arrival: Option<Arrival>,
-    ) -> Result<()> {
-        let made = self.allocate(size, arrival).map(|()| self.rest());
-        self.undo_create_after(made)
-    }
-
-    /// Removes a volume that this call made and could not hand over. Its lock has been held
-    /// from the start, so nobody has used it.
-    pub(crate) fn undo_create_after<T>(&mut self, outcome: Result<T>) -> Result<T> {
-        if outcome.is_err()
-            && let Err(error) = self.destroy()
-        {
-            tracing::warn!(volume = %self.id(), %error, "a volume that failed is not yet removed");
-        }
-        outcome
     }
 }

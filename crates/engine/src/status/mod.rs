@@ -1,10 +1,13 @@
 //! Looking at volumes. Nothing here takes a lock or changes anything.
 
+mod health;
+mod pools;
+pub(crate) mod sizing;
+
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
-use holdfast_host::files::{self, Usage};
 use holdfast_host::mount_table::MountTable;
 use holdfast_model::parameters::{Key, Parameters, workload};
 use holdfast_model::{NameKey, Record, State, VolumeId, WantedAccess};
@@ -12,10 +15,11 @@ use holdfast_pools::devices::Footprint;
 use holdfast_pools::{OpenPools, Pool};
 use uuid::Uuid;
 
-use super::health::{self, Problem};
-use crate::catalog::{read_record, unavailable};
-use crate::volume::require_ready;
-use crate::{Engine, Error, Result, mounts};
+pub use self::health::Problem;
+pub use self::pools::{PoolStatus, Room};
+use crate::stack::Stack;
+use crate::store::{Notes, mount_failure, read_record, require_ready, unavailable};
+use crate::{Engine, Error, Result};
 
 #[derive(Clone, Debug)]
 pub struct VolumeStatus {
@@ -47,14 +51,6 @@ pub struct Listing {
     pub failures: Vec<Error>,
 }
 
-#[derive(Clone, Debug)]
-pub struct Stats {
-    pub size_bytes: u64,
-    /// `None` for a block volume.
-    pub usage: Option<Usage>,
-    pub problems: Vec<Problem>,
-}
-
 impl VolumeStatus {
     pub fn state_name(&self) -> &'static str {
         holdfast_model::state_name::of(self.record.as_ref().map(|record| &record.state))
@@ -83,7 +79,7 @@ impl Engine {
         self.status_by(id, &mut LazyTable::default())
     }
 
-    fn status_by(&self, id: VolumeId, table: &mut LazyTable) -> Result<VolumeStatus> {
+    pub(crate) fn status_by(&self, id: VolumeId, table: &mut LazyTable) -> Result<VolumeStatus> {
         status_in(&*self.pool_of(id)?, id, table)?.ok_or_else(|| Error::NotFound(id.to_string()))
     }
 
@@ -180,28 +176,6 @@ impl Engine {
         let given = parameters.for_record();
         Ok(given.contradiction(&record.created_with).and(given.contradiction(&record.parameters)))
     }
-
-    /// Measures the volume where it is staged or published.
-    pub fn stats(&self, id: VolumeId, path: &Path) -> Result<Stats> {
-        let mut table = LazyTable::default();
-        let problems = match self.status_by(id, &mut table) {
-            Ok(status) => status.problems,
-            // The mount is still there, and its workload's owner should hear of this.
-            Err(error @ Error::PoolUnavailable { .. }) => {
-                vec![Problem::Unusable(error.to_string())]
-            }
-            Err(error) => return Err(error),
-        };
-        let footprint = Footprint::of(id)?;
-        let (mount, device) = mounts::find_at(table.get()?, &footprint, path)?;
-        let usage = (mount.device == device.number).then(|| files::usage(&mount.path));
-        let usage = match usage.transpose() {
-            // The condition is worth more than the figures.
-            Err(_) if !problems.is_empty() => None,
-            usage => usage?,
-        };
-        Ok(Stats { size_bytes: device.size()?, usage, problems })
-    }
 }
 
 /// Every key in use, with the volumes that have storage under it and their pools' positions.
@@ -220,10 +194,10 @@ fn keys_of(pools: &[Arc<dyn Pool>]) -> Result<BTreeMap<NameKey, BTreeSet<(Volume
 
 /// The mount table, read only if some volume is active.
 #[derive(Default)]
-struct LazyTable(Option<MountTable>);
+pub(crate) struct LazyTable(Option<MountTable>);
 
 impl LazyTable {
-    fn get(&mut self) -> Result<&MountTable> {
+    pub fn get(&mut self) -> Result<&MountTable> {
         let table = self.0.take().map_or_else(MountTable::read, Ok)?;
         Ok(self.0.insert(table))
     }
@@ -255,23 +229,21 @@ fn status_in(pool: &dyn Pool, id: VolumeId, table: &mut LazyTable) -> Result<Opt
 
 fn observe(pool: &dyn Pool, status: &mut VolumeStatus, table: &mut LazyTable) -> Result<()> {
     status.problems.extend(pool.records().sickness()?.cloned().map(Problem::SickPool));
-    status.problems.extend(mounts::last_failure(pool, status.id)?.map(Problem::MountFailed));
+    status.problems.extend(mount_failure::last_failure(pool, status.id)?.map(Problem::MountFailed));
     let storage = pool.storage(status.id)?;
     status.allocated_bytes = storage.as_ref().and_then(|storage| storage.allocated_bytes);
     if let Some(record) = &status.record
-        && !matches!(
-            record.state,
-            State::Creating | State::Filling { .. } | State::Deleting | State::Superseded { .. }
-        )
+        && !record.state.is_unfinished()
+        && !matches!(record.state, State::Superseded { .. })
     {
         status.problems.extend(health::of_storage(pool, record, storage.as_ref())?);
         if storage.is_some() && !record.is_snapshot {
             status.has_direct_io = Some(pool.has_direct_io(status.id, record.sector_bytes)?);
         }
     }
-    let Some(device) = pool.device(status.id)? else { return Ok(()) };
+    let Some(Stack { top: device, .. }) = Stack::find(pool, status.id)? else { return Ok(()) };
     status.device = Some(device.path());
-    if mounts::Notes::read_in(pool, status.id)?.is_fenced {
+    if Notes::read_in(pool, status.id)?.is_fenced {
         status.problems.push(Problem::Fenced);
     }
     let (table, footprint) = (table.get()?, Footprint::of(status.id)?);

@@ -1,4 +1,4 @@
-//! Holding a filesystem still for an instant.
+//! Freezing the filesystems of one or more volumes together, for an instant.
 //!
 //! The freeze ends by itself if this process dies or takes too long. In case the helper that sees
 //! to this is killed too, a mark in the pool stands for as long as the filesystem may be frozen.
@@ -6,59 +6,52 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use holdfast_host::HostError;
 use holdfast_host::filesystem::{self, Halt};
 use holdfast_host::mount::DetachedMount;
 use holdfast_model::VolumeId;
-use holdfast_pools::{Pool, Stillness};
+use holdfast_pools::Pool;
 
-use crate::mounts::{Notes, filesystems};
-use crate::volume::{Locked, Volume};
+use super::filesystems;
+use crate::store::{Locked, Notes, Volume};
 use crate::{Engine, Error, Result};
 
 /// The longest that a snapshot keeps a filesystem frozen.
 const FREEZE_LIMIT: Duration = Duration::from_secs(10);
 
-pub(super) struct Freezer<'a> {
-    volume: &'a Locked,
-    mount: Option<DetachedMount>,
-}
+/// The mounted filesystems of the volumes that are about to be frozen.
+pub(crate) struct Quiesce<'a>(Vec<(&'a Locked, DetachedMount)>);
 
-impl<'a> Freezer<'a> {
+impl<'a> Quiesce<'a> {
     /// Writes out what is cached, so that little is left to write while the writers wait.
-    pub fn prepare(Volume { locked: volume, record, .. }: &'a Volume) -> Result<Self> {
-        if Notes::read(volume)?.is_fenced {
-            return Err(Error::Busy);
+    pub fn prepare(volumes: &[&'a Volume]) -> Result<Self> {
+        let mut mounted = Vec::new();
+        for Volume { locked, record, .. } in volumes {
+            if Notes::read(locked)?.is_fenced {
+                return Err(Error::Busy);
+            }
+            locked.thaw_if_marked()?;
+            let Some(device) = locked.top_device()? else { continue };
+            match filesystems::mounted(&device, record.access.filesystem())? {
+                Some(mount) => filesystem::sync(&mount).map(|()| mounted.push((locked, mount)))?,
+                None => holdfast_host::files::sync(&device.path())?,
+            }
         }
-        volume.thaw_if_marked()?;
-        let device = volume.pool.device(volume.id)?;
-        let mut mount = device.as_ref().map(filesystems::mounted_here).transpose()?.flatten();
-        // It may be mounted only in other namespaces.
-        if let (None, Some(device), Some(kind)) = (&mount, &device, record.access.filesystem())
-            && device.is_claimed()?
-        {
-            mount = Some(DetachedMount::of_device(device, kind, &[])?);
-        }
-        match (&mount, device) {
-            (Some(mount), _) => filesystem::sync(mount)?,
-            (None, Some(device)) => holdfast_host::files::sync(&device.path())?,
-            (None, None) => {}
-        }
-        Ok(Self { volume, mount })
+        Ok(Self(mounted))
     }
-}
 
-impl Stillness for Freezer<'_> {
-    fn during(&self, work: &dyn Fn() -> holdfast_host::Result<()>) -> holdfast_pools::Result<()> {
-        let Some(mount) = &self.mount else { return Ok(work()?) };
-        let Locked { id, pool, lock } = self.volume;
-        pool.records().mark_frozen(*id, true)?;
-        let done = filesystem::while_frozen(mount, lock, FREEZE_LIMIT, work);
-        // After a thaw that failed, the mark has the sweep try again.
-        if !done.as_ref().is_err_and(HostError::is_failed_thaw) {
-            pool.records().mark_frozen(*id, false)?;
+    /// Freezes them all, runs `capture`, and thaws them all. It fails if any freeze ended early.
+    pub fn run(&self, capture: impl FnOnce() -> Result<()>) -> Result<()> {
+        let mark = |is_frozen| {
+            self.0.iter().try_for_each(|(one, _)| one.pool.records().mark_frozen(one.id, is_frozen))
+        };
+        let all: Vec<_> = self.0.iter().map(|(volume, mount)| (mount, &volume.lock)).collect();
+        mark(true)?;
+        let done = filesystem::while_frozen(&all, FREEZE_LIMIT, capture);
+        // After a thaw that failed, the marks make the sweep try again.
+        if !matches!(&done, Err(Error::Host(error)) if error.is_failed_thaw()) {
+            mark(false)?;
         }
-        Ok(done?)
+        done
     }
 }
 
@@ -67,7 +60,7 @@ impl Locked {
         if !self.pool.records().frozen()?.contains(&self.id) {
             return Ok(());
         }
-        if let Some(device) = self.pool.device(self.id)?
+        if let Some(device) = self.top_device()?
             && !Notes::read(self)?.is_fenced
         {
             match filesystems::mounted_here(&device)? {

@@ -9,8 +9,8 @@ use holdfast_model::versioned::{self, FormatError, Versioned};
 use holdfast_pools::{Document, Pool, PoolError};
 use serde::{Deserialize, Serialize};
 
+use super::Locked;
 use crate::Result;
-use crate::volume::Locked;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
@@ -74,16 +74,16 @@ impl Notes {
         Ok(records.write(volume.id, Document::MountNotes, &bytes)?)
     }
 
-    pub(super) fn at(&self, path: &Path) -> Option<&Note> {
+    pub(crate) fn at(&self, path: &Path) -> Option<&Note> {
         self.mounts.iter().find(|note| note.path == path)
     }
 
     /// Tells whether there was a note.
-    pub(super) fn remove(&mut self, path: &Path) -> bool {
+    pub(crate) fn remove(&mut self, path: &Path) -> bool {
         self.mounts.extract_if(.., |note| note.path == path).count() > 0
     }
 
-    pub(super) fn add(&mut self, note: Note) {
+    pub(crate) fn add(&mut self, note: Note) {
         self.remove(&note.path);
         self.mounts.push(note);
     }

@@ -10,7 +10,7 @@ use holdfast_pools::{Capacity, Location, Pool, PoolError, PoolSpec, Pools, Verdi
 use uuid::Uuid;
 
 use super::sizing;
-use crate::catalog::{refuse_if_sick, unavailable};
+use crate::store::{refuse_if_sick, unavailable};
 use crate::{Engine, Error, Result, VolumeStatus};
 
 #[derive(Debug)]

@@ -7,8 +7,7 @@ use holdfast_model::text::{self, BadValue};
 use holdfast_model::{Change, NameKey, Record, State, VolumeId};
 use holdfast_pools::{OpenPools, Sickness};
 
-use crate::catalog::{locate, named, refuse_if_sick};
-use crate::volume::require_ready;
+use crate::store::{locate, named, refuse_if_sick, require_ready};
 use crate::{Engine, Error, Result};
 
 /// A Kubernetes claim's namespace and name.

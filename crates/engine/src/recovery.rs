@@ -3,12 +3,11 @@
 use std::sync::Arc;
 
 use holdfast_host::mount_table::MountTable;
-use holdfast_model::{NameKey, Provisioning, Record, State, VolumeId};
+use holdfast_model::{Provisioning, Record, State, VolumeId};
 use holdfast_pools::Pool;
 use holdfast_pools::devices::{self, Footprint};
 
-use crate::catalog::read_record;
-use crate::volume::{Locked, Volume};
+use crate::store::{Locked, Volume, read_record};
 use crate::{Engine, Error, Result, VolumeStatus};
 
 impl Engine {
@@ -43,14 +42,6 @@ impl Engine {
                     Err(error) => failures.push((Some(id), error)),
                 }
             }
-        }
-        Ok(())
-    }
-
-    pub(super) fn tidy(&self, pool: &dyn Pool, key: NameKey) -> Result<()> {
-        if pool.records().is_untidy(key)? && !pool.records().refuses_writes()? {
-            let _lock = self.lock_key(pool, key)?;
-            pool.records().tidy(key)?;
         }
         Ok(())
     }
@@ -90,36 +81,6 @@ impl Engine {
                 tracing::warn!(volume = %id, %error, "an interrupted copy stays for now");
             }
         }
-    }
-
-    /// Tries again, if there was no room, after ending the quarantines that are over and
-    /// wiping for a while. With no agent running, nothing else does either.
-    pub(crate) fn with_room<T>(&self, attempt: impl Fn() -> Result<T>) -> Result<T> {
-        match attempt() {
-            Err(error)
-                if (matches!(error, Error::NoSpace { .. }) || error.is_full_filesystem())
-                    && self.make_room() =>
-            {
-                attempt()
-            }
-            outcome => outcome,
-        }
-    }
-
-    fn make_room(&self) -> bool {
-        let has_ended_some = self.end_quarantines();
-        let wipe = |name: &&str| self.wipe_pool(name, self.settings.patience).unwrap_or(false);
-        self.lvm_pool_names().filter(wipe).count() > 0 || has_ended_some
-    }
-
-    fn end_quarantines(&self) -> bool {
-        let end = |id| {
-            let mut volume = self.hold(id).ok().filter(|v| v.record.quarantine_is_over())?;
-            volume.destroy().ok()
-        };
-        let records = self.records().unwrap_or_default();
-        let over = records.iter().filter(|record| record.quarantine_is_over());
-        over.filter_map(|record| end(record.id)).count() > 0
     }
 }
 
@@ -176,7 +137,7 @@ impl Volume {
                 self.locked.release_if_abandoned(self.record.access)?;
                 self.settle_growth()?;
                 self.finish_change()?;
-                if self.pool().device(self.id())?.is_some() {
+                if self.locked.top_device()?.is_some() {
                     self.activate_as_it_is()?;
                 }
                 if has_holes(self.pool(), &self.record)? {

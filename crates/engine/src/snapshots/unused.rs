@@ -5,10 +5,9 @@ use std::ops::Range;
 use holdfast_host::filesystem;
 use holdfast_host::mount::{DetachedMount, FilesystemOption};
 use holdfast_model::{Access, Contents};
-use holdfast_pools::devices;
 
 use crate::Result;
-use crate::volume::Volume;
+use crate::store::Volume;
 
 /// Smaller gaps cost less to read than to remember.
 const LEAST_BYTES: u64 = 1 << 20;
@@ -29,19 +28,19 @@ impl Volume {
         else {
             return Ok(Vec::new());
         };
-        let device = self.pool().activate(self.id(), self.record.sector_bytes)?;
-        if filesystem::probe(&device)?
+        let stack = self.open_stack()?;
+        if filesystem::probe(&stack.top)?
             .is_none_or(|found| found.filesystem != kind || found.has_errors)
         {
             return Ok(Vec::new());
         }
         // On a read-only device nothing can change the source of a copy, and the kernel refuses a
         // filesystem whose log has yet to be replayed: its map would be out of date.
-        let view = devices::read_only_view(self.id(), &device, self.record.sector_bytes)?;
+        let view = stack.read_only_view(self.record.sector_bytes)?;
         let read_only = [FilesystemOption { key: "ro".into(), value: None }];
         let free = DetachedMount::of_device(&view, kind, &read_only)
             .and_then(|mount| filesystem::free_ranges(&mount, LEAST_BYTES));
-        devices::views_of(self.id(), &device)?.iter().try_for_each(|view| view.detach())?;
+        stack.detach_idle_views()?;
         Ok(free.unwrap_or_else(|error| {
             tracing::info!(volume = %self.id(), %error, "its free space is unknown, so all of it is read");
             Vec::new()

@@ -3,9 +3,8 @@
 use holdfast_model::parameters::{ParameterError, Parameters};
 use holdfast_model::{Change, Provisioning, Record, SizeRange, VolumeId, WantedAccess};
 
-use super::sizing::choose_in;
-use crate::mounts::Notes;
-use crate::volume::Volume;
+use crate::status::sizing::choose_in;
+use crate::store::{Notes, Volume};
 use crate::{Engine, Error, Result};
 
 impl Engine {
@@ -51,6 +50,13 @@ impl Engine {
 }
 
 impl Volume {
+    pub(crate) fn confirm(&mut self) -> Result<()> {
+        if self.record.provisional {
+            self.commit(Change::Confirm)?;
+        }
+        Ok(())
+    }
+
     /// Finishes the recorded growth or, if the pool cannot, undoes it.
     fn finish_growth(&mut self, limit_bytes: u64) -> Result<()> {
         let Some(target) = self.record.growing_to_bytes else { return Ok(()) };
@@ -90,8 +96,8 @@ impl Volume {
     }
 
     pub(crate) fn resize_device(&self) -> Result<()> {
-        if self.pool().device(self.id())?.is_some() {
-            let device = self.pool().activate(self.id(), self.record.sector_bytes)?;
+        if self.locked.top_device()?.is_some() {
+            let device = self.open_stack()?.top;
             // LVM sets its own when it reloads a device.
             self.record
                 .parameters
@@ -131,8 +137,8 @@ impl Volume {
             self.settle_growth()?;
             self.pool().thicken(self.id())?;
         }
-        if let Some(device) = self.pool().device(self.id())? {
-            self.tune(&device, &target)?;
+        if let Some(stack) = self.locked.stack()? {
+            self.tune(&stack, &target)?;
         }
         self.commit(Change::EndModify)?;
         tracing::info!(volume = %self.id(), parameters = ?self.record.parameters.to_text(), "modified");

@@ -5,9 +5,8 @@ use holdfast_host::mount::{DetachedMount, FilesystemOption};
 use holdfast_host::{BlockDevice, HostError};
 use holdfast_model::{Access, Change, Contents, Filesystem, Root};
 
-use super::Volume;
-use super::device::refuse_if_used;
-use crate::mounts::Notes;
+use crate::stack::{Stack, refuse_if_used};
+use crate::store::{Notes, Volume};
 use crate::{Error, Result};
 
 /// A filesystem that cannot grow is no reason to keep a workload from its data. The call that
@@ -26,6 +25,14 @@ pub(crate) fn tolerate_no_growth(grown: Result<()>) -> Result<()> {
 }
 
 impl Volume {
+    /// Gives the device, formatted if the volume is blank, and as its parameters want it.
+    pub fn activate(&mut self) -> Result<Stack> {
+        if self.record.is_blank() && self.record.access != Access::Block {
+            self.while_preparing_device(Self::format_if_blank)?;
+        }
+        self.activate_as_it_is()
+    }
+
     /// The only place where `mkfs` runs. If the root needs an owner, the volume stays blank
     /// until [`Self::open_filesystem`] has given it one.
     pub fn format_if_blank(&mut self) -> Result<()> {
@@ -35,7 +42,7 @@ impl Volume {
             return Ok(());
         };
         let id = self.id();
-        match self.pool().device(id)? {
+        match self.locked.top_device()? {
             Some(_) if self.is_a_file() => self.locked.release(Some(self.record.access))?,
             device => refuse_if_used(device.as_slice(), Some(self.record.access))?,
         }

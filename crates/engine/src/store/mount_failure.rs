@@ -5,7 +5,7 @@ use holdfast_model::versioned::{self, Versioned};
 use holdfast_pools::{NodeFile, Pool, PoolError};
 use serde::{Deserialize, Serialize};
 
-use crate::volume::Locked;
+use super::Locked;
 use crate::{Error, Result};
 
 #[derive(Serialize, Deserialize)]
@@ -24,7 +24,7 @@ pub(crate) fn last_failure(pool: &dyn Pool, id: VolumeId) -> Result<Option<Strin
 }
 
 /// Keeps a failure that is the volume's own, and forgets it after a success.
-pub(super) fn note_outcome<T>(volume: &Locked, outcome: &Result<T>) {
+pub(crate) fn note_outcome<T>(volume: &Locked, outcome: &Result<T>) {
     let (files, file) = (volume.pool.records().node_files(), NodeFile::MountFailure);
     let noted = match outcome {
         Ok(_) => files.remove(volume.id, file),

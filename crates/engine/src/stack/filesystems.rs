@@ -3,6 +3,7 @@
 use holdfast_host::mount::DetachedMount;
 use holdfast_host::mount_table::MountTable;
 use holdfast_host::{BlockDevice, disk, filesystem, processes};
+use holdfast_model::Filesystem;
 
 use super::Holders;
 use crate::{Error, Result};
@@ -19,6 +20,20 @@ pub(crate) fn mounted_here(device: &BlockDevice) -> Result<Option<DetachedMount>
         return Err(Error::StageNotProven(mount.path.clone()));
     }
     Ok(Some(bind))
+}
+
+/// Returns the device's filesystem if it is mounted. With its `kind` given, this also finds one that
+/// is mounted only in other namespaces.
+pub(crate) fn mounted(
+    device: &BlockDevice,
+    kind: Option<Filesystem>,
+) -> Result<Option<DetachedMount>> {
+    match (mounted_here(device)?, kind) {
+        (None, Some(kind)) if device.is_claimed()? => {
+            Ok(Some(DetachedMount::of_device(device, kind, &[])?))
+        }
+        (here, _) => Ok(here),
+    }
 }
 
 /// Returns the device's filesystem and its type, if any namespace in sight has it.

@@ -1,0 +1,56 @@
+//! Giving a new volume its storage.
+
+use holdfast_model::{Arrival, Change, Record, SizeRange};
+
+use crate::Result;
+use crate::store::Volume;
+
+#[derive(Clone, Debug)]
+pub enum Created {
+    New(Record),
+    Already(Record),
+}
+
+impl Created {
+    pub fn record(&self) -> &Record {
+        let (Self::New(record) | Self::Already(record)) = self;
+        record
+    }
+}
+
+impl Volume {
+    pub(crate) fn allocate(&mut self, size: SizeRange, arrival: Option<Arrival>) -> Result<()> {
+        let Record { id, size_bytes, .. } = *self.record;
+        self.pool().records().make_room(id.key())?;
+        self.write(&self.record)?;
+        let size_bytes = self.pool().allocate(
+            id,
+            size_bytes,
+            size.limit_bytes(),
+            self.record.parameters.shape(),
+        )?;
+        self.commit(Change::Allocated(size_bytes, arrival))?;
+        tracing::info!(volume = %id, name = self.record.name, size_bytes, "created");
+        Ok(())
+    }
+
+    pub(crate) fn finish_create(
+        &mut self,
+        size: SizeRange,
+        arrival: Option<Arrival>,
+    ) -> Result<()> {
+        let made = self.allocate(size, arrival).map(|()| self.rest());
+        self.undo_create_after(made)
+    }
+
+    /// Removes a volume that this call made and could not hand over. Its lock has been held
+    /// from the start, so nobody has used it.
+    pub(crate) fn undo_create_after<T>(&mut self, outcome: Result<T>) -> Result<T> {
+        if outcome.is_err()
+            && let Err(error) = self.destroy()
+        {
+            tracing::warn!(volume = %self.id(), %error, "a volume that failed is not yet removed");
+        }
+        outcome
+    }
+}

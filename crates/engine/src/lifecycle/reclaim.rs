@@ -1,0 +1,35 @@
+//! Reclaiming space for a call that has run out of it.
+
+use crate::{Engine, Error, Result};
+
+impl Engine {
+    /// Tries again, if there was no room, after ending the quarantines that are over and
+    /// wiping for a while. With no agent running, nothing else does either.
+    pub(crate) fn with_room<T>(&self, attempt: impl Fn() -> Result<T>) -> Result<T> {
+        match attempt() {
+            Err(error)
+                if (matches!(error, Error::NoSpace { .. }) || error.is_full_filesystem())
+                    && self.make_room() =>
+            {
+                attempt()
+            }
+            outcome => outcome,
+        }
+    }
+
+    fn make_room(&self) -> bool {
+        let has_ended_some = self.end_quarantines();
+        let wipe = |name: &&str| self.wipe_pool(name, self.settings.patience).unwrap_or(false);
+        self.lvm_pool_names().filter(wipe).count() > 0 || has_ended_some
+    }
+
+    fn end_quarantines(&self) -> bool {
+        let end = |id| {
+            let mut volume = self.hold(id).ok().filter(|v| v.record.quarantine_is_over())?;
+            volume.destroy().ok()
+        };
+        let records = self.records().unwrap_or_default();
+        let over = records.iter().filter(|record| record.quarantine_is_over());
+        over.filter_map(|record| end(record.id)).count() > 0
+    }
+}

@@ -1,0 +1,46 @@
+//! Giving a copy a new id: on its way into quarantine, or out of it under a new name.
+
+use std::time::Duration;
+
+use holdfast_model::{Change, Quarantine, Record, State, VolumeId};
+use holdfast_pools::Document;
+
+use crate::Result;
+use crate::store::Volume;
+
+impl Volume {
+    /// Puts the copy into quarantine as a volume of its own, so that its id can come back.
+    pub(crate) fn supersede(&mut self) -> Result<()> {
+        self.supersede_for(self.pool().spec().quarantine_for)
+    }
+
+    pub(crate) fn supersede_for(&mut self, keep_for: Duration) -> Result<()> {
+        let (id, pool) = (self.id(), self.locked.pool.clone());
+        let kept_as = match self.record.state {
+            State::Superseded { kept_as } => kept_as,
+            _ => {
+                self.prove_unused()?;
+                let kept_as = VolumeId::new(id.key(), pool.uuid());
+                let Record { name, workload, .. } = self.record.clone();
+                self.commit(Change::Supersede(kept_as, name, workload))?;
+                kept_as
+            }
+        };
+        if pool.records().read(kept_as, Document::Record)?.is_none() && pool.storage(id)?.is_some()
+        {
+            let reason = format!("a superseded copy of {id}");
+            // Only an undelete changes the name.
+            let state = if kept_as.key() == id.key() {
+                State::Quarantined(Quarantine::starting_now(keep_for, reason))
+            } else {
+                State::Ready
+            };
+            pool.records().make_room(kept_as.key())?;
+            self.write(&self.record.copy_as(kept_as, state))?;
+        }
+        pool.rename(id, kept_as)?;
+        pool.records().remove(id)?;
+        tracing::info!(volume = %id, %kept_as, "a copy has become a volume of its own");
+        Ok(())
+    }
+}

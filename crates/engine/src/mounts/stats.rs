@@ -1,0 +1,43 @@
+//! Measuring a volume where it is mounted.
+
+use std::path::Path;
+
+use holdfast_host::files::{self, Usage};
+use holdfast_model::VolumeId;
+use holdfast_pools::devices::Footprint;
+
+use super::paths;
+use crate::status::{LazyTable, Problem};
+use crate::{Engine, Error, Result};
+
+#[derive(Clone, Debug)]
+pub struct Stats {
+    pub size_bytes: u64,
+    /// `None` for a block volume.
+    pub usage: Option<Usage>,
+    pub problems: Vec<Problem>,
+}
+
+impl Engine {
+    /// Measures the volume where it is staged or published.
+    pub fn stats(&self, id: VolumeId, path: &Path) -> Result<Stats> {
+        let mut table = LazyTable::default();
+        let problems = match self.status_by(id, &mut table) {
+            Ok(status) => status.problems,
+            // The mount is still there, and its workload's owner should hear of this.
+            Err(error @ Error::PoolUnavailable { .. }) => {
+                vec![Problem::Unusable(error.to_string())]
+            }
+            Err(error) => return Err(error),
+        };
+        let footprint = Footprint::of(id)?;
+        let (mount, device) = paths::find_at(table.get()?, &footprint, path)?;
+        let usage = (mount.device == device.number).then(|| files::usage(&mount.path));
+        let usage = match usage.transpose() {
+            // The condition is worth more than the figures.
+            Err(_) if !problems.is_empty() => None,
+            usage => usage?,
+        };
+        Ok(Stats { size_bytes: device.size()?, usage, problems })
+    }
+}

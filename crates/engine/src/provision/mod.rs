@@ -1,0 +1,6 @@
+//! The calls that create volumes: empty, from a source, mounted, or reserved for a claim.
+
+mod create;
+mod reserve;
+
+pub use reserve::{NotReserved, Reserved};

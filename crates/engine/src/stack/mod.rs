@@ -1,0 +1,109 @@
+//! A volume's block devices. Nothing else in the engine makes, finds or removes one.
+
+pub(crate) mod filesystems;
+mod halt;
+mod holders;
+mod idle;
+mod quiesce;
+mod release;
+mod tuning;
+
+use holdfast_host::BlockDevice;
+use holdfast_model::VolumeId;
+use holdfast_pools::{Pool, devices};
+
+pub(crate) use self::halt::halt_device;
+pub use self::holders::{Holders, LVM_FILTER};
+pub(crate) use self::quiesce::Quiesce;
+pub(crate) use self::release::{refuse_if_used, release_unknown};
+use crate::Result;
+use crate::store::{Locked, Volume};
+
+/// The devices of an active volume, from its storage up to what a workload uses.
+pub(crate) struct Stack {
+    id: VolumeId,
+    /// The pool's device, which shows the stored bytes. A copy reads this one.
+    pub base: BlockDevice,
+    /// The device that is mounted or published. It is the base unless a layer rests on that.
+    pub top: BlockDevice,
+}
+
+impl Stack {
+    fn on(id: VolumeId, base: BlockDevice) -> Self {
+        Self { id, top: base.clone(), base }
+    }
+
+    /// Returns `None` if the volume is not active.
+    pub fn find(pool: &dyn Pool, id: VolumeId) -> Result<Option<Self>> {
+        Ok(pool.device(id)?.map(|base| Self::on(id, base)))
+    }
+
+    /// Returns every device from the base up, the read-only views included.
+    pub fn layers(&self) -> Result<Vec<BlockDevice>> {
+        let views = devices::views_of(self.id, &self.top)?.into_iter().map(|view| view.device);
+        Ok([self.base.clone()].into_iter().chain(views).collect())
+    }
+
+    /// Returns a device that shows the top one and refuses writes.
+    pub fn read_only_view(&self, sector_bytes: u32) -> Result<BlockDevice> {
+        Ok(devices::read_only_view(self.id, &self.top, sector_bytes)?)
+    }
+
+    /// Removes the read-only views that are not mounted in any namespace.
+    pub fn detach_idle_views(&self) -> Result<()> {
+        for view in devices::views_of(self.id, &self.top)? {
+            if Holders::mounts_of(std::slice::from_ref(&view.device))?.is_empty() {
+                view.detach()?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Locked {
+    pub fn stack(&self) -> Result<Option<Stack>> {
+        Stack::find(&*self.pool, self.id)
+    }
+
+    /// Returns the device that is mounted or published, if the volume is active.
+    pub fn top_device(&self) -> Result<Option<BlockDevice>> {
+        Ok(self.stack()?.map(|stack| stack.top))
+    }
+
+    /// Whether a filesystem in any namespace has claimed the volume. Only the top device tells,
+    /// since each layer claims the one below it.
+    pub fn is_claimed(&self) -> Result<bool> {
+        self.top_device()?.map_or(Ok(false), |device| Ok(device.is_claimed()?))
+    }
+}
+
+impl Volume {
+    /// Makes the devices if need be, and gives them the size of the storage.
+    pub fn open_stack(&self) -> Result<Stack> {
+        Ok(Stack::on(self.id(), self.pool().activate(self.id(), self.record.sector_bytes)?))
+    }
+
+    /// Opens the stack and applies the volume's parameters to it. It formats nothing.
+    pub fn activate_as_it_is(&self) -> Result<Stack> {
+        let stack = self.open_stack()?;
+        self.tune(&stack, self.record.intended_parameters()).map(|()| stack)
+    }
+
+    /// Making a thick volume's device takes as long as formatting it, and both mostly wait.
+    pub fn while_preparing_device<T>(
+        &mut self,
+        work: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<T> {
+        let (pool, id) = (self.locked.pool.clone(), self.id());
+        if self.locked.stack()?.is_some() {
+            return work(self);
+        }
+        let provisioning = self.record.parameters.provisioning();
+        std::thread::scope(|scope| {
+            // Only a head start: activation does whatever is left, and reports what fails.
+            let _ = std::thread::Builder::new()
+                .spawn_scoped(scope, || pool.prepare_to_activate(id, provisioning));
+            work(self)
+        })
+    }
+}

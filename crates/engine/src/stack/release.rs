@@ -1,0 +1,99 @@
+//! Removing a volume's devices, once it is proved that nothing uses them.
+
+use holdfast_host::{BlockDevice, HostError};
+use holdfast_model::{Access, IoLimits};
+use holdfast_pools::PoolError;
+use holdfast_pools::devices::Footprint;
+
+use super::filesystems;
+use super::holders::Holders;
+use crate::store::{Locked, Notes, Volume};
+use crate::{Error, Result};
+
+impl Volume {
+    /// Lets go of the device that making or formatting a logical volume needed. If udev still
+    /// has it open, the next sweep does.
+    pub fn rest(&self) {
+        if !self.is_a_file()
+            && let Err(error) = self.locked.release(Some(self.record.access))
+        {
+            tracing::info!(volume = %self.id(), %error, "stays active for now");
+        }
+    }
+
+    /// A file is written beside its device, and a logical volume through it.
+    pub fn is_a_file(&self) -> bool {
+        self.pool().spec().location.directory().is_some()
+    }
+}
+
+impl Locked {
+    /// A filesystem that the fence has frozen stays so.
+    fn thaw_orphans(&self, device: &BlockDevice) -> Result<bool> {
+        let is_fenced = Notes::read_for_teardown(self).is_some_and(|notes| notes.is_fenced);
+        Ok(!is_fenced && filesystems::thaw_if_orphaned(device)?)
+    }
+
+    /// Removes the volume's devices, having proved that nothing uses them. `access` is `None`
+    /// if the record cannot be read.
+    pub fn release(&self, access: Option<Access>) -> Result<()> {
+        let mut layers = Vec::new();
+        if let Some(stack) = self.stack()? {
+            layers = stack.layers()?;
+            match refuse_if_used(&layers, access) {
+                Err(Error::InUse(_)) if self.thaw_orphans(&stack.top)? => {
+                    refuse_if_used(&layers, access)?
+                }
+                outcome => outcome?,
+            }
+            if let Some(cgroup) = Notes::read_for_teardown(self).and_then(|notes| notes.io_cgroup) {
+                stack.set_limits(&cgroup, IoLimits::default())?;
+            }
+        }
+        name_holders(self.pool.deactivate(self.id), &layers)
+    }
+}
+
+/// As [`Locked::release`], for a volume that no pool answers for.
+pub(crate) fn release_unknown(footprint: &Footprint) -> Result<()> {
+    let layers: Vec<_> = footprint.devices().cloned().collect();
+    for device in &layers {
+        // No note tells whether a fence or somebody else has left its filesystem frozen.
+        if device.is_claimed()? && Holders::mounts_of(std::slice::from_ref(device))?.is_empty() {
+            let was_read_only = device.is_read_only()?;
+            let thawed = device
+                .set_read_only(false)
+                .map_err(Error::from)
+                .and_then(|()| filesystems::thaw_if_orphaned(device));
+            device.set_read_only(was_read_only)?;
+            if let Err(error) = thawed {
+                tracing::info!(device = device.name, %error, "releasing without a thaw");
+            }
+        }
+    }
+    refuse_if_used(&layers, None)?;
+    name_holders(footprint.detach(), &layers)
+}
+
+pub(crate) fn refuse_if_used(layers: &[BlockDevice], access: Option<Access>) -> Result<()> {
+    for layer in layers {
+        if layer.stays_claimed()? {
+            return Err(Error::InUse(Holders::of(layers)?));
+        }
+    }
+    // A bind of a device's file does not hold the device, so only the mount tables tell.
+    let may_be_bound = access.is_none_or(|access| access == Access::Block);
+    if may_be_bound && !Holders::mounts_of(layers)?.is_empty() {
+        return Err(Error::InUse(Holders::of(layers)?));
+    }
+    Ok(())
+}
+
+fn name_holders(outcome: holdfast_pools::Result<()>, layers: &[BlockDevice]) -> Result<()> {
+    match outcome {
+        Err(PoolError::Host(HostError::DeviceBusy { .. })) => {
+            Err(Error::InUse(Holders::of(layers)?))
+        }
+        outcome => Ok(outcome?),
+    }
+}

@@ -1,0 +1,64 @@
+//! The I/O limits and the read-ahead of a volume's devices.
+
+use std::path::{Path, PathBuf};
+
+use holdfast_host::cgroup;
+use holdfast_model::IoLimits;
+use holdfast_model::parameters::Parameters;
+
+use super::Stack;
+use crate::store::{Notes, Volume};
+use crate::{Error, Result, Settings};
+
+impl Settings {
+    /// The cgroup that will carry these parameters' limits, if they have any. `in_use` is the
+    /// one that already does, which serves a command that was not told of one.
+    pub(crate) fn cgroup_for(
+        &self,
+        parameters: &Parameters,
+        in_use: Option<&PathBuf>,
+    ) -> Result<Option<PathBuf>> {
+        if !parameters.has_io_limits() {
+            return Ok(None);
+        }
+        let cgroup = self.io_cgroup.as_ref().or(in_use).ok_or(Error::NoIoCgroup)?.clone();
+        match cgroup::unfitness(&cgroup)? {
+            Some(reason) => Err(Error::UnfitIoCgroup { cgroup, reason }),
+            None => Ok(Some(cgroup)),
+        }
+    }
+}
+
+impl Volume {
+    pub fn tune(&self, stack: &Stack, parameters: &Parameters) -> Result<()> {
+        let mut notes = Notes::read(&self.locked)?;
+        let cgroup = self.settings.cgroup_for(parameters, notes.io_cgroup.as_ref())?;
+        if let Some(earlier) = &notes.io_cgroup
+            && cgroup.as_ref() != Some(earlier)
+        {
+            stack.set_limits(earlier, IoLimits::default())?;
+        }
+        if let Some(cgroup) = cgroup {
+            if notes.io_cgroup.as_ref() != Some(&cgroup) {
+                notes.io_cgroup = Some(cgroup.clone());
+                notes.write(&self.locked)?;
+            }
+            stack.set_limits(&cgroup, parameters.io_limits())?;
+        }
+        if let Some(bytes) = parameters.read_ahead() {
+            for layer in stack.layers()? {
+                layer.set_read_ahead(bytes)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Stack {
+    pub(super) fn set_limits(&self, cgroup: &Path, limits: IoLimits) -> Result<()> {
+        Ok(self
+            .layers()?
+            .iter()
+            .try_for_each(|layer| cgroup::set_limits(cgroup, layer.number, limits))?)
+    }
+}
