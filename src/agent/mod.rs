@@ -86,7 +86,7 @@ async fn serve(config: Config) -> Result<()> {
     let (stop, stopped) = oneshot::channel::<()>();
     let plugin = Arc::new(Plugin {
         gate: peers.is_some().then(|| Arc::new(gate.clone()) as _),
-        elsewhere: peers.is_some().then(|| Arc::new(gate.loans.clone()) as _),
+        elsewhere: peers.is_some().then(|| Arc::new(gate.transfers.clone()) as _),
         before_mount: match (config.orchestrator, kubelet) {
             // Nomad's Docker driver has the host's daemon bind the path, not the caller.
             (Orchestrator::Nomad, _) => Some(holdfast_engine::require_host_sees),

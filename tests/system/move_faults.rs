@@ -9,7 +9,7 @@ use std::process::{Command, Stdio};
 use holdfast_engine::{Engine, Error};
 use holdfast_model::{Holding, Ownership, State, VolumeId};
 
-use crate::moves::{in_files, mount, pieces, receive};
+use crate::moves::{frames, in_files, mount, receive};
 use crate::support::*;
 
 const OPERATION: &str = "HOLDFAST_TEST_OPERATION";
@@ -28,7 +28,7 @@ fn perform(node: &Node, operation: &str, id: VolumeId) -> Result<(), Error> {
         Ok::<_, Error>((target.prepare_arrival(&sealed, first, false)?.1, sealed))
     };
     let prepared = matches!(operation, "copy").then(prepare).transpose()?;
-    let sent = prepared.as_ref().map(|(arrival, sealed)| pieces(&source, sealed, *arrival));
+    let sent = prepared.as_ref().map(|(arrival, sealed)| frames(&source, sealed, *arrival));
     let sealed = matches!(operation, "prepare").then(|| source.seal(id, first)).transpose()?;
     // The fault is armed only now, so that its steps count from the operation's first.
     let _unarmed = std::fs::rename(node.path("faults.planned"), node.path("faults"));

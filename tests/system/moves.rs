@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use holdfast_engine::{Caller, Deletion, Engine, Error, MountRequest, Piece, Settings};
+use holdfast_engine::{
+    Caller, Deletion, Engine, Error, Frame, FrameStream, MountRequest, Settings,
+};
 use holdfast_model::parameters::Parameters;
 use holdfast_model::{
     Arrival, CreateRequest, Description, Filesystem, Holding, Ownership, SizeRange, State,
@@ -44,24 +46,26 @@ pub fn mount(
     )
 }
 
-pub fn pieces(source: &Engine, sealed: &Description, arrival: Arrival) -> Vec<Piece> {
-    let mut pieces = Vec::new();
-    let keep = |piece| {
-        pieces.push(piece);
-        true
-    };
-    source.send_copy(sealed.id(), sealed.epoch(), arrival.copied_bytes, keep).unwrap();
-    pieces
+pub fn frames(source: &Engine, sealed: &Description, arrival: Arrival) -> Vec<Frame> {
+    let stream = source.send_copy(sealed.id(), sealed.epoch(), arrival.copied_bytes).unwrap();
+    stream.frames.map(Result::unwrap).collect()
+}
+
+fn data_bytes(frames: &[Frame]) -> i64 {
+    frames
+        .iter()
+        .map(|frame| if let Frame::Data { bytes, .. } = frame { bytes.len() as i64 } else { 0 })
+        .sum()
 }
 
 pub fn receive(
     target: &Engine,
     sealed: &Description,
     arrival: Arrival,
-    pieces: Vec<Piece>,
+    frames: Vec<Frame>,
 ) -> Result<(), Error> {
-    let mut pieces = pieces.into_iter();
-    target.receive_copy(sealed, arrival, || pieces.next())
+    let frames = Box::new(frames.into_iter().map(Ok));
+    target.receive_copy(sealed, arrival, FrameStream { frames, cancellation: Default::default() })
 }
 
 /// With a corrupted try and an interrupted one first.
@@ -70,14 +74,15 @@ fn move_volume(source: &Engine, target: &Engine, id: VolumeId, ownership: Owners
     assert!(matches!(source.expand(id, SizeRange::default(), None), Err(Error::Moving)));
     let prepare = || target.prepare_arrival(&sealed, ownership, false).unwrap();
     let (pool, arrival) = prepare();
-    let whole = pieces(source, &sealed, arrival);
-    assert!(
-        whole.iter().map(|piece| piece.data.len() as i64).sum::<i64>() < 80 * MIB,
-        "zeros were sent"
-    );
-
+    let whole = frames(source, &sealed, arrival);
     let mut corrupted = whole.clone();
-    corrupted[0].data = vec![7; corrupted[0].data.len()].into();
+    let data = corrupted.iter_mut().filter_map(|frame| match frame {
+        Frame::Data { bytes, .. } => Some(bytes),
+        _ => None,
+    });
+    let mut data: Vec<_> = data.collect();
+    assert!(data_bytes(&whole) < 80 * MIB, "zeros were sent");
+    *data[0] = vec![7; data[0].len()].into();
     assert!(
         receive(target, &sealed, arrival, corrupted).unwrap_err().to_string().contains("read back")
     );
@@ -85,7 +90,7 @@ fn move_volume(source: &Engine, target: &Engine, id: VolumeId, ownership: Owners
     receive(target, &sealed, arrival, whole[..whole.len() - 2].to_vec()).unwrap_err();
     let (_, resumed) = prepare();
     assert!(resumed.copied_bytes > 0 && !resumed.is_complete());
-    receive(target, &sealed, resumed, pieces(source, &sealed, resumed)).unwrap();
+    receive(target, &sealed, resumed, frames(source, &sealed, resumed)).unwrap();
 
     let moved = ownership.moved_to(pool);
     assert!(matches!(settle(target, id, moved), Holding::Current(_)));
@@ -173,11 +178,8 @@ fn only_what_is_used_leaves_lvm(node: &Node, lvm: &Engine, files: &Engine, files
         let ownership = Ownership::first(id);
         let sealed = lvm.seal(id, ownership).unwrap();
         let (pool, arrival) = files.prepare_arrival(&sealed, ownership, false).unwrap();
-        let sent = pieces(lvm, &sealed, arrival);
-        assert_eq!(
-            sent.iter().map(|piece| piece.data.len() as i64).sum::<i64>() < 40 * MIB,
-            is_clean
-        );
+        let sent = frames(lvm, &sealed, arrival);
+        assert_eq!(data_bytes(&sent) < 40 * MIB, is_clean);
         receive(files, &sealed, arrival, sent).unwrap();
         settle(files, id, ownership.moved_to(pool));
         mount(node, files, id, Some(2)).unwrap();
@@ -209,7 +211,7 @@ fn tracked(engine: &Engine, access: WantedAccess) -> VolumeId {
 fn hand_over(source: &Engine, target: &Engine, id: VolumeId, ownership: Ownership) -> Ownership {
     let sealed = source.seal(id, ownership).unwrap();
     let (pool, arrival) = target.prepare_arrival(&sealed, ownership, false).unwrap();
-    receive(target, &sealed, arrival, pieces(source, &sealed, arrival)).unwrap();
+    receive(target, &sealed, arrival, frames(source, &sealed, arrival)).unwrap();
     let moved = ownership.moved_to(pool);
     drop([target, source].map(|engine| settle(engine, id, moved)));
     moved
@@ -279,13 +281,11 @@ fn promise_5_a_copy_is_not_complete_before_its_source_has_checked_the_seal() {
         let sealed = source.seal(id, ownership).unwrap();
         let (_, arrival) = target.prepare_arrival(&sealed, ownership, false).unwrap();
 
-        let mut sent = Vec::new();
-        let unseal_meanwhile = |piece| {
-            settle(&source, id, ownership.renewed());
-            sent.push(piece);
-            true
-        };
-        source.send_copy(id, sealed.epoch(), 0, unseal_meanwhile).unwrap_err();
+        let stream = source.send_copy(id, sealed.epoch(), 0).unwrap();
+        settle(&source, id, ownership.renewed());
+        let mut sent: Vec<_> = stream.frames.collect();
+        assert!(matches!(sent.pop(), Some(Err(Error::OwnershipChanged))));
+        let sent = sent.into_iter().map(Result::unwrap).collect();
         receive(&target, &sealed, arrival, sent).unwrap_err();
         assert!(!target.prepare_arrival(&sealed, ownership, false).unwrap().1.is_complete());
     });

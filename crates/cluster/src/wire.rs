@@ -1,5 +1,8 @@
 //! The engine's types for moves, as the peer link carries them.
 
+use std::ops::Range;
+
+use holdfast_engine::Frame;
 use holdfast_model::versioned::FormatError;
 use holdfast_model::{Arrival, Description, Holding, Ownership, VolumeId, stored};
 use tonic::Status;
@@ -73,5 +76,59 @@ pub(crate) fn holding_in(message: peer::Holding) -> Result<Holding, Status> {
         Some(Copy::Incoming(progress)) => {
             arrival_in(progress).map(|(pool, arrival)| Holding::Incoming(pool, arrival))
         }
+    }
+}
+
+/// The wire has no message for zeros, which are the gaps between its pieces. An empty piece is a
+/// checkpoint or, at the end of the volume, the commit.
+pub(crate) fn piece(frame: Frame) -> Option<peer::Piece> {
+    match frame {
+        Frame::Data { offset, bytes, checksum } => {
+            Some(peer::Piece { offset, data: bytes, checksum })
+        }
+        Frame::Zero(_) => None,
+        Frame::Checkpoint(offset) | Frame::Commit(offset) => {
+            Some(peer::Piece { offset, ..Default::default() })
+        }
+    }
+}
+
+/// Returns the frames that a piece stands for, and moves the start of `rest` past them.
+pub(crate) fn frames_in(piece: peer::Piece, rest: &mut Range<u64>) -> impl Iterator<Item = Frame> {
+    let peer::Piece { offset, data: bytes, checksum } = piece;
+    let zeros = (rest.start < offset).then_some(Frame::Zero(rest.start..offset));
+    rest.start = offset.saturating_add(bytes.len() as u64);
+    zeros.into_iter().chain([match bytes.is_empty() {
+        true if offset == rest.end => Frame::Commit(offset),
+        true => Frame::Checkpoint(offset),
+        false => Frame::Data { offset, bytes, checksum },
+    }])
+}
+
+#[cfg(test)]
+mod tests {
+    use holdfast_engine::Frame;
+
+    use super::*;
+
+    #[test]
+    fn frames_cross_the_wire_as_the_first_releases_pieces() {
+        let data = |offset| Frame::Data { offset, bytes: vec![7; 2].into(), checksum: 9 };
+        let zero = Frame::Zero;
+        let sent = [
+            zero(1..3),
+            data(3),
+            data(5),
+            zero(7..8),
+            Frame::Checkpoint(8),
+            zero(8..20),
+            Frame::Commit(20),
+        ];
+        let pieces: Vec<_> = sent.iter().cloned().filter_map(piece).collect();
+        let shapes: Vec<_> = pieces.iter().map(|piece| (piece.offset, piece.data.len())).collect();
+        assert_eq!(shapes, [(3, 2), (5, 2), (8, 0), (20, 0)]);
+        let (mut rest, mut received) = (1..20, Vec::new());
+        pieces.into_iter().for_each(|piece| received.extend(frames_in(piece, &mut rest)));
+        assert_eq!(received, sent);
     }
 }

@@ -6,6 +6,7 @@ use std::time::Instant;
 use holdfast_engine::{Caller, on_behalf_of};
 use holdfast_model::text::excerpt;
 use tokio::net::UnixListener;
+use tokio_util::sync::CancellationToken;
 use tonic::service::Routes;
 use tonic::transport::server::{Connected, UdsConnectInfo};
 use tonic::{Code, Request, Response, Status};
@@ -78,9 +79,9 @@ impl Service {
         handle: fn(&Plugin, &Q, Caller) -> codes::Result<A>,
     ) -> Result<Response<A>, Status> {
         let (plugin, began) = (Arc::clone(&self.0), Instant::now());
-        // It goes with this future, which is dropped when the caller gives up.
-        let waiting = Arc::new(());
-        let caller = Arc::downgrade(&waiting);
+        // The guard goes with this future, which is dropped when the caller gives up.
+        let caller = CancellationToken::new();
+        let _waiting = caller.clone().drop_guard();
         let work = tokio::task::spawn_blocking(move || {
             let _span = tracing::info_span!("call", method, volume).entered();
             let outcome =

@@ -29,19 +29,19 @@
 //! | `provision` | It creates and reserves volumes. |
 //! | `recovery` | It finishes what a crash cut short. |
 
+mod cancellation;
 mod contents;
 mod error;
-mod interest;
 mod lifecycle;
 mod mounts;
 mod moves;
-mod pieces;
 mod provision;
 mod recovery;
 mod snapshots;
 mod stack;
 mod status;
 mod store;
+mod transfer;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -49,19 +49,19 @@ use std::time::Duration;
 
 use holdfast_pools::Pools;
 
+pub use cancellation::on_behalf_of;
 pub use error::{Error, Result};
-pub use interest::on_behalf_of;
 pub use lifecycle::{Created, Deleted, Deletion};
 pub use mounts::{
     Caller, MountRequest, Sharing, Stats, check_mount_options, require_host_sees, staged_device,
 };
 pub use moves::Lease;
-pub use pieces::Piece;
 pub use provision::{NotReserved, Reserved};
 pub use snapshots::{Elsewhere, Feed, Filling, Progress};
 pub use stack::LVM_FILTER;
 pub use status::{Listing, MountStatus, PoolStatus, Problem, Room, VolumeStatus};
 pub use store::Prefer;
+pub use transfer::{Frame, FrameStream};
 
 #[derive(Clone, Debug)]
 pub struct Settings {

@@ -9,6 +9,7 @@ pub mod cgroup;
 mod container;
 pub mod disk;
 mod error;
+mod expiring;
 #[cfg(feature = "fault-injection")]
 mod faults;
 pub mod files;
@@ -31,6 +32,7 @@ mod sys;
 
 pub use block::{BlockDevice, DeviceNumber};
 pub use error::{HostError, Result};
+pub use expiring::ExpiringMap;
 pub use lock::Lock;
 
 pub fn is_root() -> bool {

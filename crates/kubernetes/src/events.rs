@@ -4,6 +4,7 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use holdfast_csi::DRIVER_NAME;
+use holdfast_host::ExpiringMap;
 use k8s_openapi::api::core::v1::{Event, Node, ObjectReference};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
@@ -14,7 +15,6 @@ use tokio::sync::mpsc;
 
 use crate::api::{self, Object};
 use crate::error::Result;
-use crate::memory::Memory;
 
 const MOST_WAITING: usize = 2048;
 const MOST_MESSAGE_LETTERS: usize = 1000;
@@ -86,19 +86,21 @@ struct Written {
 }
 
 async fn write_all(client: Client, mut notes: mpsc::Receiver<Note>) -> Infallible {
-    let written: Memory<_, Written> = Memory::default();
+    let written: ExpiringMap<_, Written> = ExpiringMap::default();
     while let Some(note) = notes.recv().await {
         let topic = (note.subject.uid.clone(), note.reason);
-        let earlier = written.recall(&topic).filter(|(earlier, _)| earlier.message == note.message);
+        let earlier = written
+            .get_with_time_left(&topic)
+            .filter(|(earlier, _)| earlier.message == note.message);
         let is_recent = |left| COUNT_REPEATS_FOR.saturating_sub(left) < REPEAT_AT_MOST_EVERY;
         if note.kind == "Warning" && earlier.as_ref().is_some_and(|(_, left)| is_recent(*left)) {
             continue;
         }
         let ObjectReference { namespace, name, .. } = &note.subject;
         tracing::info!(namespace, name, reason = note.reason, "{}", note.message);
-        written.forget(&topic);
+        written.remove(&topic);
         match write(&client, &note, earlier.map(|(earlier, _)| earlier)).await {
-            Ok(event) if note.kind == "Warning" => written.keep(topic, event, COUNT_REPEATS_FOR),
+            Ok(event) if note.kind == "Warning" => written.insert(topic, event, COUNT_REPEATS_FOR),
             Ok(_) => {}
             Err(error) => tracing::info!(%error, "an event was not written"),
         }

@@ -26,13 +26,13 @@ mod failover;
 mod leader;
 mod link;
 mod loops;
-mod memory;
 mod names;
 mod order;
 pub mod overview;
 mod quantity;
 mod snapshot_api;
 mod sources;
+mod stopwatches;
 mod watch;
 
 pub use admission::{Admission, MissingClaims, Rules};

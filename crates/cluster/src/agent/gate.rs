@@ -12,7 +12,7 @@ use tokio::time::{sleep, timeout};
 use tonic::transport::Channel;
 use tonic::{Code, Response, Status};
 
-use super::loans::Loans;
+use super::transfer_client::TransferClient;
 use crate::link::{self, Identity, Peer};
 use crate::peer::owners_client::OwnersClient;
 use crate::peer::{Admission, Claimant};
@@ -35,7 +35,7 @@ pub struct ControllerGate {
     /// How long a call waits before it answers ABORTED.
     patience: Duration,
     pub(super) identity: Identity,
-    pub loans: Loans,
+    pub transfers: TransferClient,
     runtime: Handle,
     pursuits: Arc<Mutex<HashMap<VolumeId, Pursuit>>>,
     /// A volume may have been mounted that needs fencing.
@@ -46,7 +46,7 @@ impl ControllerGate {
     /// Call it within the runtime.
     pub fn new(node: String, identity: Identity, patience: Duration) -> Self {
         Self {
-            loans: Loans::new(node.clone(), identity.clone()),
+            transfers: TransferClient::new(node.clone(), identity.clone()),
             node,
             patience,
             identity,

@@ -3,10 +3,11 @@
 mod aftercare;
 mod fencing;
 mod gate;
-mod loans;
 mod moves;
 mod reports;
-mod transfer;
+mod sessions;
+mod transfer_client;
+mod transfer_server;
 mod workloads;
 
 use std::pin::Pin;
@@ -26,6 +27,8 @@ use tonic::{Request, Response, Status};
 use self::aftercare::Aftercare;
 pub use self::gate::ControllerGate;
 use self::moves::Moves;
+use self::sessions::Sessions;
+use self::transfer_server::TransferService;
 use crate::diagnosis::Examiner;
 use crate::link::{self, Clients, LinkError};
 use crate::peer::agent_server::{Agent, AgentServer};
@@ -47,14 +50,15 @@ pub async fn serve(
     examiner: Option<Arc<dyn Examiner>>,
 ) -> Result<(), LinkError> {
     let csi = ControllerServer::new(holdfast_csi::Service(Arc::clone(&plugin)));
-    let (reserving, moves) = (Arc::default(), Moves::new(Arc::clone(&plugin), &gate));
+    let (reserving, sessions) = (Arc::default(), Arc::clone(&gate.transfers.sessions));
+    let moves = Moves { plugin: Arc::clone(&plugin), transfers: gate.transfers.clone() };
     let aftercare = Aftercare::start(Arc::clone(&plugin.engine), Arc::clone(&reserving));
     let agent = AgentServer::new(Service {
         plugin: Arc::clone(&plugin),
         reserving,
         aftercare,
         examiner,
-        moves: moves.clone(),
+        sessions: Arc::clone(&sessions),
         last_failure: Arc::default(),
     });
     let only_the_controller = link::require_controller;
@@ -67,8 +71,11 @@ pub async fn serve(
             agent.max_decoding_message_size(MOST_REQUEST_BYTES),
             only_the_controller,
         ))
-        .add_service(MovesServer::with_interceptor(moves.clone(), only_the_controller))
-        .add_service(TransferServer::new(moves))
+        .add_service(MovesServer::with_interceptor(moves, only_the_controller))
+        .add_service(TransferServer::new(TransferService {
+            engine: plugin.engine.clone(),
+            sessions,
+        }))
         .serve_with_incoming(link::accept(listener, gate.identity.clone(), Clients::Certified));
     tokio::select! {
         ended = server => Ok(ended?),
@@ -82,7 +89,7 @@ struct Service {
     reserving: Arc<RwLock<()>>,
     aftercare: Aftercare,
     examiner: Option<Arc<dyn Examiner>>,
-    moves: Moves,
+    sessions: Arc<Sessions>,
     last_failure: LastFailure,
 }
 
@@ -262,8 +269,9 @@ impl Agent for Service {
         &self,
         request: Request<InventoryRequest>,
     ) -> Result<Response<InventoryResponse>, Status> {
-        let moves = self.moves.clone();
-        let list = move |_: &Plugin| reports::inventory(&moves, request.get_ref());
+        let sessions = Arc::clone(&self.sessions);
+        let list =
+            move |plugin: &Plugin| reports::inventory(&plugin.engine, &sessions, request.get_ref());
         blocking(&self.plugin, list).await.map(Response::new)
     }
 }

@@ -9,7 +9,7 @@ use holdfast_model::{State, VolumeId, WantedAccess};
 use holdfast_pools::PoolError;
 use tonic::Status;
 
-use super::moves::Moves;
+use super::sessions::Sessions;
 use crate::peer::*;
 
 const PAGE: usize = 500;
@@ -78,10 +78,10 @@ pub(super) fn room(engine: &Engine, request: &MeasureRequest) -> Room {
 
 /// A pool that cannot be read is left out; the node's state names it.
 pub(super) fn inventory(
-    moves: &Moves,
+    engine: &Engine,
+    sessions: &Sessions,
     request: &InventoryRequest,
 ) -> Result<InventoryResponse, Status> {
-    let engine = &moves.plugin.engine;
     let listing = match VolumeId::parse(&request.only) {
         Some(id) => {
             engine.status(id).map(|only| Listing { volumes: vec![only], ..Listing::default() })
@@ -97,7 +97,7 @@ pub(super) fn inventory(
         Some(engine.stats(status.id, &mount.path).ok()?.usage?.used_bytes)
     };
     let volumes = listing.volumes.iter().map(|status| VolumeReport {
-        idle_seconds: moves.idle_for(status.id).as_secs(),
+        idle_seconds: sessions.idle_for(status.id).as_secs(),
         taken_bytes: engine.room_taken_by(status),
         ..volume(status, used_bytes(status))
     });

@@ -1,54 +1,67 @@
 //! The bytes of a move. Neither end holds the volume's lock while they flow.
 
-use holdfast_model::{Arrival, Change, Description, State, VolumeId};
+use std::sync::Arc;
+use std::time::Duration;
 
-use crate::pieces::{Piece, Pieces, Sink};
-use crate::store::Volume;
-use crate::{Engine, Error, Result};
+use holdfast_model::{Arrival, Change, Description, Record, State, VolumeId};
+use holdfast_pools::Pool;
+
+use crate::store::{Volume, read_record};
+use crate::transfer::{self, IDLE_TIMEOUT, SourceGuard};
+use crate::{Engine, Error, FrameStream, Result};
+
+/// The seal of one epoch. A newer epoch can end it at any time.
+struct Seal {
+    pool: Arc<dyn Pool>,
+    id: VolumeId,
+    epoch: u64,
+    lock_timeout: Duration,
+}
+
+impl Seal {
+    fn require_on(&self, record: Option<&Record>) -> Result<()> {
+        match record {
+            Some(Record { state: State::Sealed, epoch, .. }) if *epoch == self.epoch => Ok(()),
+            _ => Err(Error::OwnershipChanged),
+        }
+    }
+}
+
+impl SourceGuard for Seal {
+    fn confirm(&self) -> Result<()> {
+        let _lock =
+            self.pool.records().lock(self.id.key(), self.lock_timeout)?.ok_or(Error::Busy)?;
+        self.require_on(read_record(&*self.pool, self.id)?.as_ref())
+    }
+}
 
 impl Engine {
-    /// Gives `send` the pieces from `offset` on, until it says to stop.
-    pub fn send_copy(
-        &self,
-        id: VolumeId,
-        epoch: u64,
-        offset: u64,
-        mut send: impl FnMut(Piece) -> bool,
-    ) -> Result<()> {
-        let sealed = || {
-            let volume = self.hold(id)?;
-            (volume.record.state == State::Sealed && volume.record.epoch == epoch)
-                .then_some(volume)
-                .ok_or(Error::OwnershipChanged)
+    /// Returns the frames of a volume that is sealed at this epoch, from `offset` on.
+    pub fn send_copy(&self, id: VolumeId, epoch: u64, offset: u64) -> Result<FrameStream> {
+        let volume = self.hold(id)?;
+        let seal = Seal {
+            pool: volume.locked.pool.clone(),
+            id,
+            epoch,
+            lock_timeout: self.settings.patience,
         };
-        let volume = sealed()?;
-        let (size_bytes, unused) = (volume.record.size_bytes, volume.unused_ranges()?);
-        let mut pieces =
-            Pieces::open(&volume.pool().begin_writing(id)?.path, offset..size_bytes, &unused)?;
-        drop(volume);
-        while let Some(piece) = pieces.next()? {
-            if !send(piece) {
-                return Ok(());
-            }
-        }
-        sealed()?;
-        send(Piece::mark(size_bytes));
-        Ok(())
+        seal.require_on(Some(&volume.record))?;
+        Ok(volume.open_source()?.send(offset..volume.record.size_bytes, seal))
     }
 
-    /// Writes what `next` gives, which begins at `arrival.copied_bytes`. It counts as copied only
+    /// Writes the stream, which begins at `arrival.copied_bytes`. It counts as copied only
     /// when it has been synced and read back. One call at a time may do this for a volume.
     pub fn receive_copy(
         &self,
         source: &Description,
         mut arrival: Arrival,
-        mut next: impl FnMut() -> Option<Piece>,
+        stream: FrameStream,
     ) -> Result<()> {
         let id = source.id();
         let mut volume = self.hold_arrival(id, arrival)?;
-        if (volume.record.epoch.checked_sub(1), arrival.total_bytes, &State::Sealed)
-            != (Some(source.record.epoch), source.record.size_bytes, &source.record.state)
-        {
+        let is_next_epoch = volume.record.epoch.checked_sub(1) == Some(source.record.epoch);
+        let is_same_size = arrival.total_bytes == source.record.size_bytes;
+        if !is_next_epoch || !is_same_size || source.record.state != State::Sealed {
             return Err(Error::OwnershipChanged);
         }
         // The source may have changed between reserving and sealing.
@@ -56,23 +69,21 @@ impl Engine {
             source.record.contents,
             source.record.parameters.clone(),
         ))?;
-        let sink = Sink::open(&volume.pool().begin_writing(id)?)?;
+        let sink = volume.open_sink()?;
         drop(volume);
-        sink.write(
-            arrival.copied_bytes..arrival.total_bytes,
-            || Ok(next()),
-            |copied_bytes| {
-                let mut volume = self.hold_arrival(id, arrival)?;
-                arrival.copied_bytes = copied_bytes;
-                volume.commit(Change::Copied(copied_bytes))
-            },
-        )
+        let range = arrival.copied_bytes..arrival.total_bytes;
+        transfer::receive(stream, &sink, range, IDLE_TIMEOUT, |copied_bytes| {
+            self.hold_arrival(id, arrival)?.commit(Change::Copied(copied_bytes))?;
+            arrival.copied_bytes = copied_bytes;
+            Ok(())
+        })
     }
 
     fn hold_arrival(&self, id: VolumeId, arrival: Arrival) -> Result<Volume> {
         let volume = self.hold(id)?;
-        (volume.record.state == State::Incoming(arrival) && !arrival.is_complete())
-            .then_some(volume)
-            .ok_or(Error::OwnershipChanged)
+        if volume.record.state != State::Incoming(arrival) || arrival.is_complete() {
+            return Err(Error::OwnershipChanged);
+        }
+        Ok(volume)
     }
 }

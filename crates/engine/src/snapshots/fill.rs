@@ -9,10 +9,10 @@ use holdfast_model::{
 use holdfast_pools::{Capture, Unsuitable};
 
 use super::{Elsewhere, Feed};
-use crate::pieces::Sink;
 use crate::stack::Quiesce;
 use crate::status::sizing::choose_in;
 use crate::store::Volume;
+use crate::transfer::{self, IDLE_TIMEOUT};
 use crate::{Engine, Error, Result};
 
 /// Is told the bytes that have been copied, and the bytes in all.
@@ -65,16 +65,17 @@ impl Engine {
     /// If it fails, what it was to fill is removed.
     pub fn fill(
         &self,
-        Filling { mut volume, mut feed }: Filling,
+        Filling { mut volume, feed }: Filling,
         progress: Progress,
     ) -> Result<Record> {
         let total_bytes = feed.description.record.size_bytes;
-        let mut copy = || -> Result<()> {
-            let sink = Sink::open(&volume.pool().begin_writing(volume.id())?)?;
-            sink.write(0..total_bytes, &mut feed.next, |copied_bytes| {
+        let copy = || -> Result<()> {
+            let sink = volume.open_sink()?;
+            transfer::receive(feed.stream, &sink, 0..total_bytes, IDLE_TIMEOUT, |copied_bytes| {
                 progress(copied_bytes, total_bytes);
                 volume.commit(Change::Copied(copied_bytes))
             })?;
+            drop(sink);
             // The pool may have rounded a volume's size up. A snapshot has its source's size.
             let is_snapshot = volume.record.is_snapshot;
             let size_bytes = if is_snapshot { total_bytes } else { volume.storage()?.size_bytes };

@@ -6,15 +6,14 @@
 //!
 //! | Module | Job |
 //! | --- | --- |
-//! | `feed` | reading a source as it was at one instant |
+//! | `export` | reading a source as it was at one instant |
 //! | `fill` | giving a new volume or snapshot its data |
 //! | `catalog` | taking, finding and deleting snapshots |
 
 mod catalog;
-mod feed;
+mod export;
 mod fill;
-mod unused;
 
-pub use self::feed::{Elsewhere, Feed};
+pub use self::export::{Elsewhere, Feed};
 pub(crate) use self::fill::sector_bytes_for;
 pub use self::fill::{Filling, Progress};

@@ -9,7 +9,7 @@ use holdfast_model::{NameKey, Record, State, VolumeId, stored};
 use holdfast_pools::{Document, OpenPools, Pool, PoolError, PoolSpec, Sickness};
 
 use super::{Locked, Volume, require_ready};
-use crate::{Engine, Error, Result, interest};
+use crate::{Engine, Error, Result, cancellation};
 
 /// `None` only if the pool has neither a record nor storage for the volume.
 pub(crate) fn read_record(pool: &dyn Pool, id: VolumeId) -> Result<Option<Record>> {
@@ -103,7 +103,7 @@ impl NameLock {
 }
 
 fn still_wanted(lock: Option<Lock>) -> Result<Lock> {
-    lock.filter(|_| !interest::caller_has_left()).ok_or(Error::Busy)
+    lock.filter(|_| !cancellation::is_cancelled()).ok_or(Error::Busy)
 }
 
 impl Engine {

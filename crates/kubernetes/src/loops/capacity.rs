@@ -7,6 +7,7 @@ use std::time::Duration;
 use holdfast_cluster::Member;
 use holdfast_csi::DRIVER_NAME;
 use holdfast_csi::topology::{NODE_KEY, node_value, pool_key};
+use holdfast_host::ExpiringMap;
 use holdfast_model::parameters::Parameters;
 use k8s_openapi::api::storage::v1::CSIStorageCapacity;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
@@ -20,8 +21,8 @@ use super::queue::Next;
 use super::{AGENT_MAY_BE_AWAY_FOR, Loops};
 use crate::error::Result;
 use crate::facts::Class;
-use crate::memory::{Memory, Stopwatches};
 use crate::names::CONTROLLER;
+use crate::stopwatches::Stopwatches;
 use crate::{api, quantity};
 
 const NODE_ANNOTATION: &str = "holdfast.csi/node";
@@ -39,12 +40,12 @@ const WRITE_AT_MOST_EVERY: Duration = Duration::from_millis(250);
 #[derive(Default)]
 pub struct State {
     /// By node and class: a size above which the scheduler is to look elsewhere.
-    ceilings: Memory<(String, String), u64>,
+    ceilings: ExpiringMap<(String, String), u64>,
     /// By node: its count of changes when its room was last published.
-    published_at: Memory<String, u64>,
+    published_at: ExpiringMap<String, u64>,
     /// By node, since it has failed to measure its room.
     unmeasured: Stopwatches,
-    owner: Memory<(), OwnerReference>,
+    owner: ExpiringMap<(), OwnerReference>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -117,8 +118,8 @@ impl Loops<'_> {
     /// For a while, the scheduler sees no room on this node for a claim of this class and size.
     pub(super) fn steer_away(&self, node: &str, class: &str, bytes: u64) {
         let place = (node.to_owned(), class.to_owned());
-        self.capacity.ceilings.keep(place, bytes.saturating_sub(1), CEILING_LASTS);
-        self.capacity.published_at.forget(&node.to_owned());
+        self.capacity.ceilings.insert(place, bytes.saturating_sub(1), CEILING_LASTS);
+        self.capacity.published_at.remove(&node.to_owned());
         self.queues.capacity.add(node);
     }
 
@@ -170,7 +171,7 @@ impl Loops<'_> {
                 } else {
                     LOOK_EVERY.saturating_mul(5)
                 };
-                self.capacity.published_at.keep(member.node, changes, span);
+                self.capacity.published_at.insert(member.node, changes, span);
                 next = Next::After(look_again);
             }
         }
@@ -234,7 +235,7 @@ impl Loops<'_> {
             }
             let mut largest_bytes = room.largest_bytes;
             if let Some((ceiling, left)) =
-                self.capacity.ceilings.recall(&(member.node.clone(), name.clone()))
+                self.capacity.ceilings.get_with_time_left(&(member.node.clone(), name.clone()))
             {
                 (largest_bytes, look_again) = (largest_bytes.min(ceiling), look_again.min(left));
             }
@@ -253,7 +254,7 @@ impl Loops<'_> {
             return Ok(owner);
         }
         let owner = api::installation(self.client).await?;
-        self.capacity.owner.keep((), owner.clone(), LOOK_EVERY);
+        self.capacity.owner.insert((), owner.clone(), LOOK_EVERY);
         Ok(owner)
     }
 }

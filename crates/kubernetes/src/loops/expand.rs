@@ -2,6 +2,7 @@
 //! that a new leader goes on with it, and a user can ask for less after a size that failed.
 
 use holdfast_cluster::is_uncertain;
+use holdfast_host::ExpiringMap;
 use holdfast_model::text::size;
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use kube::ResourceExt;
@@ -11,7 +12,6 @@ use tonic::{Code, Status};
 use super::queue::Next;
 use super::{Bound, INFEASIBLE_FOR, Loops, conditions};
 use crate::error::Result;
-use crate::memory::Memory;
 use crate::{api, quantity};
 
 const RESIZING: &str = "Resizing";
@@ -23,9 +23,9 @@ const NO_NODE_STEP: &str = "volume.kubernetes.io/node-expansion-not-required";
 #[derive(Default)]
 pub struct State {
     /// By claim UID: a size that is not worth trying again yet.
-    infeasible: Memory<Option<String>, u64>,
+    infeasible: ExpiringMap<Option<String>, u64>,
     /// Claims whose last attempt is known to have ended.
-    has_failed: Memory<Option<String>, ()>,
+    has_failed: ExpiringMap<Option<String>, ()>,
 }
 
 #[derive(Clone, Copy)]
@@ -82,15 +82,18 @@ impl Loops<'_> {
         };
         let wants_more = progress.requested > progress.of_claim;
         let Some(target) = progress.target().filter(|_| wants_more) else { return Ok(Next::Done) };
-        let held =
-            self.expansion.infeasible.recall(&claim.uid()).filter(|(size, _)| *size == target);
+        let held = self
+            .expansion
+            .infeasible
+            .get_with_time_left(&claim.uid())
+            .filter(|(size, _)| *size == target);
         if let Some((_, left)) = held.filter(|_| progress.state.ends_with("Infeasible")) {
             return Ok(Next::After(left));
         }
         if progress.allocated != Some(target) || progress.state.is_empty() {
             claim = self.announce_growth(&claim, target).await?;
         }
-        self.expansion.has_failed.forget(&claim.uid());
+        self.expansion.has_failed.remove(&claim.uid());
         let grown =
             match async { self.holder(tenure.as_ref()).await?.expand(&handle, target).await }.await
             {
@@ -98,7 +101,7 @@ impl Loops<'_> {
                 Err(status) => return self.record_failed_growth(&claim, target, status).await,
             };
         if progress.state == "NodeResizeInfeasible" {
-            self.expansion.infeasible.keep(claim.uid(), target, INFEASIBLE_FOR);
+            self.expansion.infeasible.insert(claim.uid(), target, INFEASIBLE_FOR);
         }
         let size = size::exact(u64::try_from(grown.capacity_bytes).unwrap_or(target));
         api::patch(&self.volume_api(), &volume, json!({"spec": {"capacity": {"storage": size}}}))
@@ -169,7 +172,7 @@ impl Loops<'_> {
         if is_uncertain(&status) {
             return Err(status.into());
         }
-        self.expansion.has_failed.keep(claim.uid(), (), INFEASIBLE_FOR);
+        self.expansion.has_failed.insert(claim.uid(), (), INFEASIBLE_FOR);
         let condition = conditions::set(claim, CONTROLLER_ERROR, None, status.message());
         let mut changes = json!({"status": {"conditions": [condition]}});
         let is_infeasible =
@@ -177,7 +180,7 @@ impl Loops<'_> {
         if is_infeasible {
             changes["status"]["allocatedResourceStatuses"] =
                 state(Some("ControllerResizeInfeasible"));
-            self.expansion.infeasible.keep(claim.uid(), target, INFEASIBLE_FOR);
+            self.expansion.infeasible.insert(claim.uid(), target, INFEASIBLE_FOR);
         }
         api::patch_status(&self.claim_api(claim), claim, changes).await?;
         if is_infeasible { Ok(Next::After(INFEASIBLE_FOR)) } else { Err(status.into()) }

@@ -45,7 +45,7 @@ impl Loops<'_> {
             if pool.is_some_and(|pool| live.contains(&pool))
                 || self.silent.get(&name).is_none_or(|seen| seen != volume)
             {
-                self.silent.keep(name.clone(), volume, LOOK_EVERY);
+                self.silent.insert(name.clone(), volume, LOOK_EVERY);
                 self.queues.lost.add(&name);
             }
         }
@@ -66,7 +66,7 @@ impl Loops<'_> {
         let claim = claim.filter(|claim| claim.uid() == holder);
         match (liveness, &claim) {
             (Liveness::Live, _) => {
-                self.silent.forget(&name.to_owned());
+                self.silent.remove(&name.to_owned());
                 return Ok(Next::Done);
             }
             (Liveness::Silent(left), _) => {

@@ -25,6 +25,7 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use futures_util::future::{LocalBoxFuture, select_all};
 use holdfast_cluster::{Directory, Member, Unroutable};
+use holdfast_host::ExpiringMap;
 use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
 use kube::{Api, Client, ResourceExt};
 use tonic::Status;
@@ -35,8 +36,8 @@ use crate::error::Result;
 use crate::events::Events;
 use crate::facts::{Attributes, Claim, Class, Node, Volume, WaitingPod};
 use crate::failover::tenure::Tenure;
-use crate::memory::{Memory, Stopwatches};
 use crate::sources::Wanted;
+use crate::stopwatches::Stopwatches;
 use crate::watch::Cache;
 
 /// Longer than an upgrade of an agent takes.
@@ -95,7 +96,7 @@ struct Loops<'a> {
     provisioning: provision::State,
     capacity: capacity::State,
     /// By name, the PVs of silent owners as they were last woken.
-    silent: Memory<String, Arc<Volume>>,
+    silent: ExpiringMap<String, Arc<Volume>>,
     expansion: expand::State,
     modification: modify::State,
     orphans: orphans::State,

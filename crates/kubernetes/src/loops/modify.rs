@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use holdfast_cluster::is_uncertain;
+use holdfast_host::ExpiringMap;
 use holdfast_model::parameters::{ParameterError, Parameters};
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use kube::ResourceExt;
@@ -15,7 +16,6 @@ use crate::api;
 use crate::error::Result;
 use crate::facts::{Attributes, named};
 use crate::failover::tenure::{self, CHANGED_PARAMETERS};
-use crate::memory::Memory;
 
 const MODIFYING: &str = "ModifyingVolume";
 const MODIFY_ERROR: &str = "ModifyVolumeError";
@@ -24,9 +24,9 @@ const FAILED: &str = "VolumeModifyFailed";
 #[derive(Default)]
 pub struct State {
     /// By claim UID: the class that was refused, as it was then.
-    infeasible: Memory<Option<String>, std::sync::Arc<Attributes>>,
+    infeasible: ExpiringMap<Option<String>, std::sync::Arc<Attributes>>,
     /// Claims whose last attempt is known to have ended.
-    has_failed: Memory<Option<String>, ()>,
+    has_failed: ExpiringMap<Option<String>, ()>,
 }
 
 impl Loops<'_> {
@@ -61,7 +61,7 @@ impl Loops<'_> {
         let held = self
             .modification
             .infeasible
-            .recall(&claim.uid())
+            .get_with_time_left(&claim.uid())
             .filter(|(refused, _)| *refused == attributes);
         if let Some((_, left)) = held.filter(|_| state == "Infeasible" && recorded == Some(target))
         {
@@ -70,7 +70,7 @@ impl Loops<'_> {
         if state != "InProgress" || recorded != Some(target) {
             self.announce_change(claim, target).await?;
         }
-        self.modification.has_failed.forget(&claim.uid());
+        self.modification.has_failed.remove(&claim.uid());
         let applied = async {
             let changes = attributes.0.as_ref().map_err(Status::invalid_argument)?;
             self.apply(&bound, changes).await
@@ -79,7 +79,7 @@ impl Loops<'_> {
             Ok(parameters) => self.record_change(&bound, target, &parameters).await,
             Err(status) => {
                 if status.code() == Code::InvalidArgument {
-                    self.modification.infeasible.keep(claim.uid(), attributes, INFEASIBLE_FOR);
+                    self.modification.infeasible.insert(claim.uid(), attributes, INFEASIBLE_FOR);
                 }
                 self.record_failed_change(claim, status).await
             }
@@ -170,7 +170,7 @@ impl Loops<'_> {
     ) -> Result<Next> {
         self.events.warning(claim, FAILED, status.message());
         if !is_uncertain(&status) {
-            self.modification.has_failed.keep(claim.uid(), (), INFEASIBLE_FOR);
+            self.modification.has_failed.insert(claim.uid(), (), INFEASIBLE_FOR);
         }
         let reason = format!("{:?}", status.code());
         let condition = conditions::set(claim, MODIFY_ERROR, Some(&reason), status.message());

@@ -7,6 +7,7 @@ use futures_util::future::{join_all, try_join_all};
 use holdfast_cluster::Member;
 use holdfast_cluster::placement::{self, Misfit};
 use holdfast_csi::DRIVER_NAME;
+use holdfast_host::ExpiringMap;
 use kube::ResourceExt;
 use serde_json::json;
 
@@ -16,7 +17,6 @@ use crate::api;
 use crate::error::Result;
 use crate::loops::Loops;
 use crate::loops::queue::Next;
-use crate::memory::Memory;
 use crate::names::SELECTED_NODE;
 use crate::order::Order;
 
@@ -30,9 +30,9 @@ const REPORT_LAG: Duration = Duration::from_secs(1);
 #[derive(Default)]
 pub struct State {
     /// By claim UID and node, with the reason.
-    refusals: Memory<(Option<String>, String), String>,
+    refusals: ExpiringMap<(Option<String>, String), String>,
     /// By node, the bytes that were just sent there.
-    sent: Memory<String, u64>,
+    sent: ExpiringMap<String, u64>,
 }
 
 /// The least room that one of the claims has on a node, or why they do not all fit there.
@@ -133,8 +133,8 @@ impl Loops<'_> {
             self.events.warning(claim, FAILED, fits_nowhere(&[order], &verdicts));
             return Ok(Next::After(LOOK_AGAIN_AFTER));
         };
-        let span = sent.recall(node).map_or(REPORT_LAG, |(_, left)| left);
-        sent.keep(node.clone(), sent_to(node).saturating_add(order.bytes), span);
+        let span = sent.get_with_time_left(node).map_or(REPORT_LAG, |(_, left)| left);
+        sent.insert(node.clone(), sent_to(node).saturating_add(order.bytes), span);
         self.select_node(order, Some(node)).await?;
         Ok(Next::Done)
     }
@@ -176,7 +176,7 @@ impl Loops<'_> {
         };
         let given_back = group.selected.iter().map(|order| {
             let refusal = (order.claim.uid(), node.to_owned());
-            self.provisioning.choices.refusals.keep(refusal, why.to_owned(), REFUSAL_COUNTS_FOR);
+            self.provisioning.choices.refusals.insert(refusal, why.to_owned(), REFUSAL_COUNTS_FOR);
             self.events.warning(&order.claim, FAILED, &message);
             self.select_node(order, None)
         });

@@ -12,8 +12,8 @@ use crate::api;
 use crate::error::Result;
 use crate::facts::WaitingPod;
 use crate::loops::Loops;
-use crate::memory::Stopwatches;
 use crate::order::Order;
+use crate::stopwatches::Stopwatches;
 use crate::watch::key_of;
 
 /// The scheduler marks a Pod's claims one by one, and may fail halfway.

@@ -12,6 +12,7 @@ use std::time::Duration;
 use futures_util::future::{join_all, try_join_all};
 use holdfast_cluster::Member;
 use holdfast_csi::v1::Volume;
+use holdfast_host::ExpiringMap;
 use holdfast_model::VolumeId;
 use kube::ResourceExt;
 use kube::api::PostParams;
@@ -22,7 +23,6 @@ use super::{INFEASIBLE_FOR, Loops};
 use crate::error::{Error, Result};
 use crate::facts;
 use crate::failover::tenure::LAST_NODE;
-use crate::memory::Memory;
 use crate::order::{Order, Unfit, volume_name};
 use crate::sources::Wanted;
 
@@ -36,9 +36,9 @@ const CACHE_LAG: Duration = Duration::from_secs(30);
 pub struct State {
     groups: group::State,
     choices: choice::State,
-    just_stored: Memory<String, ()>,
+    just_stored: ExpiringMap<String, ()>,
     /// The claims whose progress has just been told.
-    reported: Memory<String, ()>,
+    reported: ExpiringMap<String, ()>,
 }
 
 impl Loops<'_> {
@@ -59,7 +59,7 @@ impl Loops<'_> {
 
     /// The cache now has the truth about this PV.
     pub(super) fn note_pv(&self, name: &str) {
-        self.provisioning.just_stored.forget(&name.to_owned());
+        self.provisioning.just_stored.remove(&name.to_owned());
     }
 
     pub(super) async fn provision(&self, key: &str) -> Result<Next> {
@@ -88,8 +88,12 @@ impl Loops<'_> {
                     status.message().to_owned()
                 }
                 Err(Error::Agent(status)) if status.code() == Code::Aborted => {
-                    if self.provisioning.reported.get(&key.to_owned()).is_none() {
-                        self.provisioning.reported.keep(key.to_owned(), (), REPORT_PROGRESS_EVERY);
+                    if self.provisioning.reported.get(key).is_none() {
+                        self.provisioning.reported.insert(
+                            key.to_owned(),
+                            (),
+                            REPORT_PROGRESS_EVERY,
+                        );
                         self.events.normal(
                             &order.claim,
                             "Provisioning",
@@ -163,7 +167,7 @@ impl Loops<'_> {
             Err(kube::Error::Api(status)) if status.is_already_exists() => api.get(&name).await?,
             created => created?,
         };
-        self.provisioning.just_stored.keep(name.clone(), (), CACHE_LAG);
+        self.provisioning.just_stored.insert(name.clone(), (), CACHE_LAG);
         // If an earlier leader's PV names a volume on another node, this one is an orphan.
         if facts::Volume::of(&stored).is_some_and(|stored| stored.handle == volume.volume_id) {
             self.events.normal(

@@ -1,23 +1,22 @@
 //! Reading a source as it was at one instant.
 
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use holdfast_model::{Access, Description, Provisioning, Source, VolumeId};
+use holdfast_pools::Pool;
 use uuid::Uuid;
 
-use crate::pieces::{Piece, Pieces};
 use crate::stack::Quiesce;
 use crate::store::{Locked, Volume};
-use crate::{Engine, Error, Result, Settings};
+use crate::transfer::{DeviceSource, SourceGuard};
+use crate::{Engine, Error, FrameStream, Result};
 
-type Next = Box<dyn FnMut() -> Result<Option<Piece>> + Send>;
-
+/// A source as it was at one instant.
 pub struct Feed {
-    /// As the source was at that instant.
     pub description: Description,
-    pub(super) taken_at: SystemTime,
-    pub next: Next,
+    pub taken_at: SystemTime,
+    pub stream: FrameStream,
 }
 
 /// The way to sources on other nodes.
@@ -26,53 +25,27 @@ pub trait Elsewhere: Send + Sync {
     fn open(&self, source: Source) -> Result<Option<Feed>>;
 }
 
-impl Feed {
-    pub fn new(description: Description, next: Next) -> Self {
-        Self { description, taken_at: SystemTime::now(), next }
-    }
+/// What keeps the source from changing while it is read.
+enum Guard {
+    /// A snapshot never changes, and is not deleted while it is open. Its lock is not held.
+    Snapshot(Arc<dyn Pool>, VolumeId, Duration),
+    /// Nothing can mount a volume whose lock is held.
+    Idle(Volume),
+    /// This temporary snapshot never becomes ready.
+    Temporary(Volume),
 }
 
-/// What keeps the source still while it is read.
-enum Hold {
-    /// A snapshot never changes, and is not deleted while it is open.
-    Snapshot(std::sync::Arc<dyn holdfast_pools::Pool>, VolumeId),
-    /// Nothing can mount the volume.
-    Idle(Locked),
-    /// A snapshot that never becomes ready.
-    Passing(Box<Volume>),
-}
+impl SourceGuard for Guard {}
 
-struct Reading {
-    /// `None` once the last mark has been given.
-    pieces: Option<Pieces>,
-    size_bytes: u64,
-    hold: Option<Hold>,
-    settings: Arc<Settings>,
-}
-
-impl Reading {
-    fn next(&mut self) -> Result<Option<Piece>> {
-        let Some(pieces) = &mut self.pieces else { return Ok(None) };
-        Ok(Some(pieces.next()?.unwrap_or_else(|| {
-            self.pieces = None;
-            Piece::mark(self.size_bytes)
-        })))
-    }
-}
-
-impl Drop for Reading {
+impl Drop for Guard {
     fn drop(&mut self) {
-        self.pieces = None;
-        let outcome = match self.hold.take() {
-            Some(Hold::Passing(mut snapshot)) => snapshot.destroy(),
-            Some(Hold::Idle(locked)) => locked.release(None),
-            Some(Hold::Snapshot(pool, id)) => {
-                match pool.records().lock(id.key(), self.settings.patience) {
-                    Ok(Some(lock)) => Locked { id, pool, lock }.release(None),
-                    _ => Ok(()),
-                }
-            }
-            None => Ok(()),
+        let outcome = match self {
+            Self::Temporary(snapshot) => snapshot.destroy(),
+            Self::Idle(volume) => volume.locked.release(None),
+            Self::Snapshot(pool, id, timeout) => match pool.records().lock(id.key(), *timeout) {
+                Ok(Some(lock)) => Locked { id: *id, pool: pool.clone(), lock }.release(None),
+                _ => Ok(()),
+            },
         };
         if let Err(error) = outcome {
             tracing::info!(%error, "what a copy has used is left to the next sweep");
@@ -100,18 +73,15 @@ impl Engine {
     /// `copy_bytes` is what the copy is going to take in the source's own pool.
     pub(super) fn feed_from(&self, source: Volume, copy_bytes: u64) -> Result<Feed> {
         let (description, size_bytes) = (source.description(), source.record.size_bytes);
-        let mut reading =
-            Reading { pieces: None, size_bytes, hold: None, settings: self.settings.clone() };
-        let read = |volume: &Volume| {
-            let unused = volume.unused_ranges()?;
-            Pieces::open(&volume.pool().begin_writing(volume.id())?.path, 0..size_bytes, &unused)
-        };
         let can_share = source.pool().can_share(source.id(), None)?;
         let mut taken_at = SystemTime::now();
-        let (opened, hold) = if source.record.is_snapshot {
-            (read(&source), Hold::Snapshot(source.locked.pool.clone(), source.id()))
+        let (opened, guard) = if source.record.is_snapshot {
+            let pool = source.locked.pool.clone();
+            let opened = source.open_source();
+            let id = source.into_record().id;
+            (opened, Guard::Snapshot(pool, id, self.settings.patience))
         } else if !can_share && source.is_idle()? {
-            (read(&source), Hold::Idle(source.locked))
+            (source.open_source(), Guard::Idle(source))
         } else if !can_share && source.is_a_file() {
             return Err(Error::CannotCopyInUse(description.pool_name));
         } else {
@@ -122,21 +92,18 @@ impl Engine {
                 self.new_snapshot(&source, &format!("passing-{}", Uuid::new_v4().simple()))?;
             let opened = passing.begin_filling(None).and_then(|()| {
                 if can_share {
-                    return passing.share_from(&source, None).and_then(|_| read(&passing));
+                    return passing.share_from(&source, None).and_then(|_| passing.open_source());
                 }
                 Quiesce::prepare(&[&source])?;
-                Pieces::open(
+                DeviceSource::open(
                     &source.pool().cut(source.id(), passing.id())?.path(),
-                    0..size_bytes,
-                    &[],
+                    Vec::new(),
                 )
             });
             taken_at = SystemTime::now();
-            (opened, Hold::Passing(passing.into()))
+            (opened, Guard::Temporary(passing))
         };
-        reading.hold = Some(hold);
-        reading.pieces = Some(opened?);
-        Ok(Feed { description, taken_at, next: Box::new(move || reading.next()) })
+        Ok(Feed { description, taken_at, stream: opened?.send(0..size_bytes, guard) })
     }
 }
 

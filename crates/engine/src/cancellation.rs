@@ -1,0 +1,23 @@
+//! Whether anybody still waits for the call that this thread is running.
+//!
+//! A caller that gives up goes on to other calls. Had the first one not begun by then, it could
+//! come after them, and mount or create what they have just removed. So it takes no further lock.
+
+use std::cell::RefCell;
+
+use tokio_util::sync::CancellationToken;
+
+thread_local! {
+    static CALLER: RefCell<CancellationToken> = RefCell::default();
+}
+
+/// Runs `call` for a caller that cancels the token when it stops waiting.
+pub fn on_behalf_of<T>(caller: CancellationToken, call: impl FnOnce() -> T) -> T {
+    CALLER.set(caller);
+    let _restore = scopeguard::guard((), |()| drop(CALLER.take()));
+    call()
+}
+
+pub(crate) fn is_cancelled() -> bool {
+    CALLER.with_borrow(CancellationToken::is_cancelled)
+}

@@ -1,0 +1,66 @@
+//! The one way in which a volume's bytes are copied, for moves, clones and restores.
+//!
+//! [`send`] turns a [`BlockSource`] into [`Frame`]s, and [`receive`] writes those to a
+//! [`BlockSink`]. The frames may cross the network in between. A copy can begin at any checkpoint
+//! of an earlier one, and holds only a few frames in memory.
+
+mod device;
+mod receive;
+mod send;
+#[cfg(test)]
+mod tests;
+mod unused;
+
+use std::ops::Range;
+
+use bytes::Bytes;
+use tokio_util::sync::CancellationToken;
+
+pub(crate) use self::device::{DeviceSource, SourceGuard};
+pub(crate) use self::receive::{IDLE_TIMEOUT, receive};
+use self::send::send;
+use crate::Result;
+
+/// The receiver syncs and verifies after writing this much, and the sender says how far it is after
+/// reading this much that it need not send.
+const CHECKPOINT_BYTES: u64 = 64 << 20;
+
+/// Each frame begins where the one before it ended.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Frame {
+    /// The checksum is a CRC-32, taken as the bytes came off the source's disk.
+    Data {
+        offset: u64,
+        bytes: Bytes,
+        checksum: u32,
+    },
+    Zero(Range<u64>),
+    /// The source has got this far, and the receiver should note its progress.
+    Checkpoint(u64),
+    /// The source ends here, and has not changed while it was read. No copy is complete without it.
+    Commit(u64),
+}
+
+/// The frames of one copy.
+pub struct FrameStream {
+    pub frames: Box<dyn Iterator<Item = Result<Frame>> + Send>,
+    /// Cancelling it stops the copy. The receiver also cancels it when it ends, so that frames which
+    /// wait for the network can give up.
+    pub cancellation: CancellationToken,
+}
+
+pub(crate) trait BlockSource: Send + 'static {
+    /// Returns the first part of `range` that may hold data. What lies before it reads as zeros.
+    fn next_extent(&self, range: Range<u64>) -> Result<Option<Range<u64>>>;
+    fn read(&self, range: Range<u64>) -> Result<Bytes>;
+    /// Fails if the source may have changed since it was opened.
+    fn confirm(&self) -> Result<()>;
+}
+
+pub(crate) trait BlockSink: Sync {
+    fn write(&self, offset: u64, bytes: &[u8]) -> Result<()>;
+    fn zero(&self, range: Range<u64>) -> Result<()>;
+    fn sync(&self) -> Result<()>;
+    /// Reads from the disk itself, and not from a cache.
+    fn read_back(&self, range: Range<u64>) -> Result<Bytes>;
+}
