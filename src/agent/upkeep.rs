@@ -64,7 +64,12 @@ async fn maintain(pool: Pool, swept: oneshot::Sender<()>) {
     let repeat = |job, pause, work| tokio::spawn(pool.clone().repeat(job, pause, work));
     repeat("sweep", SWEEP_EVERY, sweep as Work);
     repeat("thaw", THAW_EVERY, Engine::thaw_abandoned);
-    if pool.engine.lvm_pool_names().any(|name| name == &*pool.name) {
+    if pool
+        .engine
+        .pool_specs()
+        .iter()
+        .any(|spec| spec.name == *pool.name && spec.needs_maintenance())
+    {
         repeat("extend", TEND_EVERY, Engine::tend_pool);
         repeat("wipe", TEND_EVERY, |engine, name| engine.wipe_pool(name, WIPE_FOR).map(drop));
     }

@@ -43,7 +43,9 @@ impl Volume {
         };
         let id = self.id();
         match self.locked.top_device()? {
-            Some(_) if self.is_a_file() => self.locked.release(Some(self.record.access))?,
+            Some(_) if !self.pool().needs_device_for_io() => {
+                self.locked.release(Some(self.record.access))?
+            }
             device => refuse_if_used(device.as_slice(), Some(self.record.access))?,
         }
         self.pool().refuse_foreign_devices(id)?;
@@ -59,7 +61,7 @@ impl Volume {
             self.record.parameters.bytes_per_inode().map(|bytes| bytes.min(self.record.size_bytes));
         filesystem::make(
             filesystem,
-            &self.pool().begin_writing(id)?,
+            &self.pool().data_path(id)?,
             bytes_per_inode,
             &self.locked.lock,
         )?;

@@ -24,7 +24,9 @@ pub use error::{PoolError, Result, Unsuitable};
 pub use lvm::disks::{Objection, Selector};
 pub use lvm::plan::Verdict;
 pub use node_files::{NodeFile, NodeFiles};
-pub use pool::{Capacity, Capture, Pool, Storage};
+pub use pool::{
+    Allocator, Attacher, Capacity, Capture, Maintainer, Pool, Snapshotter, Space, Storage,
+};
 pub use records::{Document, Records};
 pub use set::{OpenPools, Pools};
 pub use sickness::Sickness;

@@ -4,6 +4,8 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use holdfast_model::{Provisioning, Record};
+
 use crate::Selector;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -28,6 +30,20 @@ impl PoolSpec {
             reserve,
             overcommit: Overcommit::OFF,
             quarantine_for: Duration::from_hours(7 * 24),
+        }
+    }
+
+    /// Whether the pool's [`Maintainer`](crate::Maintainer) can ever have anything to do.
+    pub fn needs_maintenance(&self) -> bool {
+        matches!(self.location, Location::Group { .. })
+    }
+
+    /// Returns the space that the pool keeps for the unwritten bytes of a volume or a snapshot.
+    pub fn reserved_for(&self, unwritten_bytes: u64, record: &Record) -> u64 {
+        match (record.parameters.provisioning(), &self.location) {
+            (_, Location::Directory(_)) if record.is_snapshot => 0,
+            (Provisioning::Thick, _) => unwritten_bytes,
+            (Provisioning::Thin, _) => self.overcommit.backing(unwritten_bytes),
         }
     }
 }

@@ -34,7 +34,8 @@ pub fn of_installation(engine: &Engine) -> holdfast_engine::Result<Vec<Finding>>
             add("unhealthy-volume", &volume.id.to_string(), problem.to_string())
         });
     }
-    let lvm_pools = engine.lvm_pool_names().count();
+    let lvm_pools =
+        engine.pool_specs().iter().filter(|spec| spec.location.directory().is_none()).count();
     for (program, error) in requirements::missing_programs(lvm_pools > 0) {
         add("missing-tool", program, error.to_string());
     }

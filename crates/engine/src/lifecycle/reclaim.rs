@@ -1,5 +1,7 @@
 //! Reclaiming space for a call that has run out of it.
 
+use holdfast_pools::PoolSpec;
+
 use crate::{Engine, Error, Result};
 
 impl Engine {
@@ -19,8 +21,11 @@ impl Engine {
 
     fn make_room(&self) -> bool {
         let has_ended_some = self.end_quarantines();
-        let wipe = |name: &&str| self.wipe_pool(name, self.settings.patience).unwrap_or(false);
-        self.lvm_pool_names().filter(wipe).count() > 0 || has_ended_some
+        let wipe = |spec: &&PoolSpec| {
+            spec.needs_maintenance()
+                && self.wipe_pool(&spec.name, self.settings.patience).unwrap_or(false)
+        };
+        self.pool_specs().iter().filter(wipe).count() > 0 || has_ended_some
     }
 
     fn end_quarantines(&self) -> bool {

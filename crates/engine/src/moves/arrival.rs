@@ -1,11 +1,10 @@
 //! Reserving the space for a volume that is to come to this node.
 
 use holdfast_model::{
-    Arrival, Contents, Description, Holding, Ownership, Record, SizeRange, State,
+    Access, Arrival, Contents, Description, Holding, Ownership, Record, SizeRange, State,
 };
 use uuid::Uuid;
 
-use crate::snapshots::sector_bytes_for;
 use crate::status::sizing::choose_in;
 use crate::store::{Locked, Volume, locate, refuse_if_sick};
 use crate::{Engine, Error, Result};
@@ -56,11 +55,8 @@ impl Engine {
         let pool = locked.pool.clone();
         refuse_if_sick(&*pool, |_| true)?;
         let size = SizeRange { required: Some(source.size_bytes), limit: None };
-        let sector_bytes = if arrival.is_empty() {
-            pool.sector_bytes(source.access.filesystem().is_some())?
-        } else {
-            sector_bytes_for(&*pool, source, source.access)?
-        };
+        let of_source = (!arrival.is_empty()).then_some(source.sector_bytes);
+        let sector_bytes = pool.sector_bytes(source.access != Access::Block, of_source)?;
         let record = Record {
             state: State::Creating,
             size_bytes: choose_in(size, &*pool, source.access, source.parameters.shape())?,

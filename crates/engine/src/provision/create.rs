@@ -140,7 +140,7 @@ impl Engine {
         refuse_if_sick(&*pool, |_| true)?;
         let id = VolumeId::new(key, pool.uuid());
         let record =
-            request.new_record(id, size_bytes, pool.sector_bytes(access != Access::Block)?);
+            request.new_record(id, size_bytes, pool.sector_bytes(access != Access::Block, None)?);
         let locked = name_lock.take(&*pool, id)?;
         if pool.records().is_untidy(key)? {
             pool.records().tidy(key)?;

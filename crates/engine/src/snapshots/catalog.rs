@@ -127,13 +127,7 @@ impl Engine {
     pub fn delete_snapshot(&self, id: VolumeId) -> Result<()> {
         match self.hold_if_snapshot(id)? {
             Some(mut snapshot) => {
-                // An open file would go on sharing its blocks, with no claim on space for that.
-                if snapshot.is_a_file()
-                    && snapshot.pool().storage(id)?.is_some()
-                    && holdfast_host::bulk::is_being_read(&snapshot.pool().begin_writing(id)?.path)?
-                {
-                    return Err(Error::Busy);
-                }
+                snapshot.pool().refuse_if_being_read(id)?;
                 snapshot.destroy()
             }
             None => self.tidy_after(id),

@@ -82,7 +82,7 @@ impl Engine {
             (opened, Guard::Snapshot(pool, id, self.settings.patience))
         } else if !can_share && source.is_idle()? {
             (source.open_source(), Guard::Idle(source))
-        } else if !can_share && source.is_a_file() {
+        } else if !can_share && !source.pool().can_cut() {
             return Err(Error::CannotCopyInUse(description.pool_name));
         } else {
             if !can_share {

@@ -6,7 +6,7 @@ use holdfast_model::{
     Access, Change, Contents, CreateRequest, Inherited, Record, Shape, SizeRange, Source,
     WantedAccess,
 };
-use holdfast_pools::{Capture, Unsuitable};
+use holdfast_pools::Capture;
 
 use super::{Elsewhere, Feed};
 use crate::stack::Quiesce;
@@ -103,7 +103,8 @@ impl Volume {
         }
         let size = SizeRange { required: request.size.required.max(Some(least)), ..request.size };
         let size_bytes = choose_in(size, self.pool(), access, self.record.parameters.shape())?;
-        let sector_bytes = sector_bytes_for(self.pool(), source, access)?;
+        let sector_bytes =
+            self.pool().sector_bytes(access != Access::Block, Some(source.sector_bytes))?;
         Ok(Inherited { access, contents, size_bytes, sector_bytes })
     }
 
@@ -133,23 +134,5 @@ impl Volume {
         tracing::info!(volume = %id, name, size_bytes, source, is_snapshot, "created");
         self.rest();
         Ok(())
-    }
-}
-
-/// A loop device can show any sector size, and Holdfast's filesystems take either.
-pub(crate) fn sector_bytes_for(
-    pool: &dyn holdfast_pools::Pool,
-    source: &Record,
-    access: Access,
-) -> Result<u32> {
-    let own = pool.sector_bytes(access != Access::Block)?;
-    match pool.spec().location.directory() {
-        Some(_) if access == Access::Block => Ok(source.sector_bytes),
-        // Smaller sectors than the pool's would cost direct I/O.
-        Some(_) => Ok(source.sector_bytes.max(own)),
-        None if access == Access::Block && source.sector_bytes != own => {
-            Err(Unsuitable::OtherSectors.into())
-        }
-        None => Ok(own),
     }
 }

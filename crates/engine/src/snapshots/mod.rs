@@ -15,5 +15,4 @@ mod export;
 mod fill;
 
 pub use self::export::{Elsewhere, Feed};
-pub(crate) use self::fill::sector_bytes_for;
 pub use self::fill::{Filling, Progress};

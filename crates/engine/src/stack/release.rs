@@ -14,16 +14,11 @@ impl Volume {
     /// Lets go of the device that making or formatting a logical volume needed. If udev still
     /// has it open, the next sweep does.
     pub fn rest(&self) {
-        if !self.is_a_file()
+        if self.pool().needs_device_for_io()
             && let Err(error) = self.locked.release(Some(self.record.access))
         {
             tracing::info!(volume = %self.id(), %error, "stays active for now");
         }
-    }
-
-    /// A file is written beside its device, and a logical volume through it.
-    pub fn is_a_file(&self) -> bool {
-        self.pool().spec().location.directory().is_some()
     }
 }
 

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use holdfast_host::disk::Disk;
+use holdfast_model::WantedAccess;
 use holdfast_model::parameters::Parameters;
-use holdfast_model::{Provisioning, WantedAccess};
 use holdfast_pools::{Capacity, Location, Pool, PoolError, PoolSpec, Pools, Verdict};
 use uuid::Uuid;
 
@@ -86,10 +86,8 @@ impl Engine {
         Ok(self.pools.plan()?)
     }
 
-    /// The pools for which [`Self::tend_pool`] and [`Self::wipe_pool`] can have anything to do.
-    pub fn lvm_pool_names(&self) -> impl Iterator<Item = &str> {
-        let groups = self.pools.specs().iter().filter(|spec| spec.location.directory().is_none());
-        groups.map(|spec| spec.name.as_str())
+    pub fn pool_specs(&self) -> &[PoolSpec] {
+        self.pools.specs()
     }
 
     /// Upkeep passes over a pool that is missing or takes no writes; its status says so already.
@@ -168,11 +166,7 @@ impl Engine {
             return written;
         };
         let unwritten = record.size_bytes.saturating_sub(written);
-        written.saturating_add(match record.parameters.provisioning() {
-            _ if record.is_snapshot && spec.location.directory().is_some() => 0,
-            Provisioning::Thick => unwritten,
-            Provisioning::Thin => spec.overcommit.backing(unwritten),
-        })
+        written.saturating_add(spec.reserved_for(unwritten, record))
     }
 
     /// Fails if any pool is unconfigured, is not there, or is sick.

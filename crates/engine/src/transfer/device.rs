@@ -102,11 +102,11 @@ impl BlockSink for DeviceSink {
 impl Volume {
     pub(crate) fn open_source(&self) -> Result<DeviceSource> {
         let unused = self.unused_ranges()?;
-        DeviceSource::open(&self.pool().begin_writing(self.id())?.path, unused)
+        DeviceSource::open(&self.pool().data_path(self.id())?.path, unused)
     }
 
     pub(crate) fn open_sink(&self) -> Result<DeviceSink> {
-        let Target { path, is_zeroed } = self.pool().begin_writing(self.id())?;
+        let Target { path, is_zeroed } = self.pool().data_path(self.id())?;
         Ok(DeviceSink { writer: Writer::open(&path)?, reader: Reader::open(&path)?, is_zeroed })
     }
 }

@@ -16,15 +16,18 @@ impl Volume {
     /// In order. It is empty unless the volume is blank, or its filesystem is known to be sound and
     /// cleanly unmounted.
     pub(crate) fn unused_ranges(&self) -> Result<Vec<Range<u64>>> {
+        if !self.pool().needs_device_for_io() {
+            return Ok(Vec::new());
+        }
         // What a blank one shows is from earlier users of the disk. If its start has data that the
         // record does not know of, the copy keeps that, and refuses to mount as this one would.
-        if let (Contents::Blank { format_begun }, false) = (self.record.contents, self.is_a_file())
+        if let Contents::Blank { format_begun } = self.record.contents
             && (format_begun || !self.pool().holds_data(self.id())?)
         {
             return Ok(vec![0..self.record.size_bytes; 1]);
         }
-        let (Access::Filesystem(kind), Contents::Filesystem { .. }, false) =
-            (self.record.access, self.record.contents, self.is_a_file())
+        let (Access::Filesystem(kind), Contents::Filesystem { .. }) =
+            (self.record.access, self.record.contents)
         else {
             return Ok(Vec::new());
         };

@@ -9,12 +9,12 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use holdfast_host::bulk::Reader;
+use holdfast_host::bulk::{self, Reader};
 use holdfast_host::{files, image, reflink};
 use holdfast_model::{Provisioning, Shape, VolumeId};
 
 use super::{FilePool, image_directory, image_path};
-use crate::{Capture, Pool, Result, Storage};
+use crate::{Attacher, Capture, PoolError, Result, Snapshotter, Space, Storage};
 
 const MARKS_DIRECTORY: &str = "shared";
 /// Where the files lie that have no claim on their holes.
@@ -68,35 +68,38 @@ fn shared_bytes(file: &Path) -> Result<u64> {
 
 impl FilePool {
     pub(super) fn mark(&self, id: VolumeId) -> Result<()> {
-        let directory = self.directory().join(MARKS_DIRECTORY);
+        let directory = self.directory.join(MARKS_DIRECTORY);
         files::make_durable_directory(&directory)?;
-        files::make_mark(&mark_path(self.directory(), id))?;
+        files::make_mark(&mark_path(&self.directory, id))?;
         Ok(files::sync(&directory)?)
     }
 
     pub(super) fn is_marked(&self, id: VolumeId) -> Result<bool> {
-        Ok(files::kind(&mark_path(self.directory(), id))?.is_some())
+        Ok(files::kind(&mark_path(&self.directory, id))?.is_some())
     }
 
     pub(super) fn unmark(&self, id: VolumeId) -> Result<()> {
-        Ok(files::remove_file(&mark_path(self.directory(), id))?)
+        Ok(files::remove_file(&mark_path(&self.directory, id))?)
     }
 
     /// Others can take the free space that a file has a claim on, since only Holdfast honours it.
     pub(super) fn may_fail_to_unshare(&self, id: VolumeId, storage: &Storage) -> Result<bool> {
-        let free_bytes = if self.is_running_out()? {
-            0
-        } else {
-            files::usage(self.directory())?.available_bytes
-        };
+        let free_bytes =
+            if self.is_running_out()? { 0 } else { files::usage(&self.directory)?.available_bytes };
         // Mapping a file's extents is slow, so the cheap answers come first.
-        if storage.size_bytes <= free_bytes || marked_files(self.directory())?.is_empty() {
+        if storage.size_bytes <= free_bytes || marked_files(&self.directory)?.is_empty() {
             return Ok(false);
         }
-        Ok(shared_bytes(&image_path(self.directory(), id, storage.provisioning))? > free_bytes)
+        Ok(shared_bytes(&image_path(&self.directory, id, storage.provisioning))? > free_bytes)
+    }
+}
+
+impl Snapshotter for FilePool {
+    fn can_share(&self, _: VolumeId, _: Option<Shape>) -> Result<bool> {
+        Ok(holdfast_host::reflink::is_supported_in(&self.directory)?)
     }
 
-    pub(super) fn reflink(
+    fn prepare_capture(
         &self,
         source: VolumeId,
         new: VolumeId,
@@ -114,7 +117,7 @@ impl FilePool {
             0
         };
         space.check(shared.saturating_add(backed), Provisioning::Thick)?;
-        let path = image_path(self.directory(), new, provisioning);
+        let path = image_path(&self.directory, new, provisioning);
         self.mark(new)?;
         image::create(&path)?;
         if is_active {
@@ -132,14 +135,14 @@ impl FilePool {
                 space.check(1, Provisioning::Thick)?;
             }
             drop(admission);
-            files::sync(&image_directory(self.directory(), provisioning))?;
+            files::sync(&image_directory(&self.directory, provisioning))?;
             Ok(size_bytes)
         });
         Ok(Capture { needs_freeze: true, take, finish })
     }
 
     /// As long as the source, with space only where that has data.
-    pub(super) fn allocate_like(&self, source: VolumeId, new: VolumeId) -> Result<()> {
+    fn allocate_snapshot(&self, source: VolumeId, new: VolumeId) -> Result<()> {
         let source = self.require(source)?;
         let (reader, mut rest, mut ranges) =
             (Reader::open(&source.path)?, 0..source.image.length, Vec::new());
@@ -152,12 +155,20 @@ impl FilePool {
             .map(|range| range.end.saturating_sub(range.start))
             .fold(0, u64::saturating_add);
         let (path, admission) = (
-            image_path(self.directory(), new, SNAPSHOTS),
+            image_path(&self.directory, new, SNAPSHOTS),
             self.space()?.admit(bytes, Provisioning::Thick)?,
         );
         image::create(&path)?;
         image::reserve_parts(&path, source.image.length, &ranges)?;
         drop(admission);
-        Ok(files::sync(&image_directory(self.directory(), SNAPSHOTS))?)
+        Ok(files::sync(&image_directory(&self.directory, SNAPSHOTS))?)
+    }
+
+    /// An open file would go on sharing its blocks, with no claim on space for that.
+    fn refuse_if_being_read(&self, id: VolumeId) -> Result<()> {
+        match self.find(id)? {
+            Some(file) if bulk::is_being_read(&file.path)? => Err(PoolError::BeingCopied),
+            _ => Ok(()),
+        }
     }
 }

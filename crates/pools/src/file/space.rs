@@ -9,17 +9,18 @@ use std::path::Path;
 
 use holdfast_host::files::{self, Lasting, Usage};
 use holdfast_host::{Lock, image};
-use holdfast_model::Provisioning;
+use holdfast_model::{Provisioning, Shape, VolumeId};
 
-use super::{THIN_DIRECTORY, image_ids, image_path, sharing};
+use super::{FilePool, THIN_DIRECTORY, image_ids, image_path, sharing};
+use crate::identity::{self, IDENTITY_FILE};
 use crate::records::PoolLock;
-use crate::{Capacity, Location, PoolError, PoolSpec, Result, identity};
+use crate::{Capacity, Location, PoolError, PoolSpec, Result, Space, Storage, Unsuitable};
 
 /// At least the sum of the thin volumes' sizes. While even that leaves room, a new volume is
 /// admitted without looking at each of them. If the file is missing, it is worked out again.
 const THIN_BOUND_FILE: &str = "thin-bound";
 
-pub(super) struct Space<'a> {
+pub(super) struct Budget<'a> {
     own: &'a PoolSpec,
     directory: &'a Path,
     /// All pools on this filesystem, this one included, in the order of their UUIDs.
@@ -37,7 +38,7 @@ struct ThinVolumes {
     unwritten_bytes: u64,
 }
 
-impl<'a> Space<'a> {
+impl<'a> Budget<'a> {
     pub fn of(own: &'a PoolSpec, home: &'a Path, all: &'a [PoolSpec]) -> Result<Self> {
         let filesystem = files::filesystem_of(home)?;
         let mut sharers = Vec::new();
@@ -155,3 +156,46 @@ fn thin_volumes(directory: &Path) -> Result<ThinVolumes> {
     }
     Ok(sums)
 }
+
+impl Space for FilePool {
+    fn capacity(&self) -> Result<Capacity> {
+        self.space()?.capacity()
+    }
+
+    fn room(&self, shape: Shape) -> Result<(u64, u64)> {
+        let bytes = self.capacity()?.available(shape.provisioning).saturating_sub(RECORD_BYTES);
+        Ok((bytes, bytes))
+    }
+
+    fn is_running_out(&self) -> Result<bool> {
+        let usage = files::usage(&self.directory)?;
+        // Half, since a pool that is exactly full is at its reserve and in good order.
+        Ok(usage.available_bytes <= self.spec.reserve.of(usage.total_bytes) / 2)
+    }
+
+    fn size_limit(&self) -> Result<u64> {
+        Ok(image::length_limit(&self.directory)?.unwrap_or(u64::MAX))
+    }
+
+    fn size_steps(&self, shape: Shape) -> Result<(u64, u64)> {
+        if shape.names_stripes() { Err(Unsuitable::OnlyForLvm.into()) } else { Ok((1, 1)) }
+    }
+
+    fn sector_bytes(&self, has_filesystem: bool, of_source: Option<u32>) -> Result<u32> {
+        // With smaller sectors, the first snapshot would switch direct I/O off for good.
+        let own = if has_filesystem && image::sharing_coarsens_direct_io(&self.directory)? {
+            4096
+        } else {
+            image::sector_bytes(&self.directory.join(IDENTITY_FILE))?
+        };
+        // A raw volume's user may need the smaller sectors, whereas Holdfast's filesystems take either.
+        Ok(of_source.map_or(own, |source| if has_filesystem { source.max(own) } else { source }))
+    }
+
+    fn lacks_room_to_overwrite(&self, id: VolumeId, storage: &Storage) -> Result<bool> {
+        self.may_fail_to_unshare(id, storage)
+    }
+}
+
+/// A create writes its record first, and the largest volume on offer must still fit after that.
+const RECORD_BYTES: u64 = 128 << 10;

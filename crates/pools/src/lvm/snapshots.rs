@@ -8,9 +8,9 @@ use holdfast_model::{Provisioning, Shape, VolumeId};
 
 use super::group::{Group, ON_DEMAND};
 use super::layout::Layout;
-use super::space::Space;
+use super::space::Budget;
 use super::{LvmPool, names};
-use crate::{PoolError, Result};
+use crate::{Allocator, Capture, PoolError, Result, Snapshotter};
 
 /// Large enough that the table of chunks is a small part of the space.
 const CHUNK: &str = "--chunksize=64k";
@@ -38,29 +38,52 @@ pub(super) fn end_cut(group: &mut Group, reader: VolumeId) -> Result<()> {
     group.change("lvrename", &[&path, &names::to_wipe(reader)])
 }
 
-impl LvmPool {
-    pub(super) fn snapshot_thin(
+impl Snapshotter for LvmPool {
+    fn can_share(&self, source: VolumeId, shape: Option<Shape>) -> Result<bool> {
+        let is_thin =
+            |shape: Shape| shape.provisioning == Provisioning::Thin && !shape.names_stripes();
+        Ok(self.require(&*self.layout()?, source)?.is_thin && shape.is_none_or(is_thin))
+    }
+
+    fn prepare_capture(
         &self,
         source: VolumeId,
         new: VolumeId,
-        size_bytes: u64,
-    ) -> Result<()> {
-        self.attempt(|group| {
-            let least = self.require(&group.layout, source)?.size_bytes;
-            self.back_thin(
-                group,
-                size_bytes.max(least),
-                Shape { provisioning: Provisioning::Thin, ..Shape::default() },
-            )?;
-            let (origin, name) = (group.path_of(&names::volume(source)), names::volume(new));
-            group.change(
-                "lvcreate",
-                &[&["--snapshot", &origin, "--name", &name], &ON_DEMAND[..]].concat(),
-            )
+        volume: Option<(u64, Shape)>,
+    ) -> Result<Capture<'_>> {
+        let (size_bytes, shape) = volume.unwrap_or_default();
+        let take = move || {
+            self.attempt(|group| {
+                let least = self.require(&group.layout, source)?.size_bytes;
+                self.back_thin(
+                    group,
+                    size_bytes.max(least),
+                    Shape { provisioning: Provisioning::Thin, ..Shape::default() },
+                )?;
+                let (origin, name) = (group.path_of(&names::volume(source)), names::volume(new));
+                group.change(
+                    "lvcreate",
+                    &[&["--snapshot", &origin, "--name", &name], &ON_DEMAND[..]].concat(),
+                )
+            })
+        };
+        Ok(Capture {
+            needs_freeze: false,
+            take: Box::new(take),
+            finish: Box::new(move || self.grow(new, size_bytes, size_bytes, shape)),
         })
     }
 
-    pub(super) fn cut_thick(&self, source: VolumeId, reader: VolumeId) -> Result<BlockDevice> {
+    fn allocate_snapshot(&self, source: VolumeId, new: VolumeId) -> Result<()> {
+        let size_bytes = self.require(&*self.layout()?, source)?.size_bytes;
+        self.allocate_thick(new, size_bytes, size_bytes, Shape::default())
+    }
+
+    fn can_cut(&self) -> bool {
+        true
+    }
+
+    fn cut(&self, source: VolumeId, reader: VolumeId) -> Result<BlockDevice> {
         mapper::load("snapshot")?;
         let name = names::cut(source, reader);
         self.attempt(|group| {
@@ -69,7 +92,8 @@ impl LvmPool {
             let size_bytes = self.require(&group.layout, source)?.size_bytes;
             let bytes = size_bytes.saturating_add(size_bytes >> 10).saturating_add(1 << 20);
             let linear = Shape { stripes: Some(1), ..Shape::default() };
-            let placement = Space::of(&self.spec, &group.layout)?.place(bytes, u64::MAX, linear)?;
+            let placement =
+                Budget::of(&self.spec, &group.layout)?.place(bytes, u64::MAX, linear)?;
             let (origin, extents) =
                 (group.path_of(&names::volume(source)), placement.extents.to_string());
             let words = ["--snapshot", &origin, "--name", &name, "--extents", &extents, CHUNK];

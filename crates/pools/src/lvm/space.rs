@@ -3,18 +3,18 @@
 use holdfast_model::{Provisioning, Shape};
 
 use super::layout::Layout;
-use super::names;
 use super::placing::{self, Placement};
 use super::thin::{self, ThinPool};
-use crate::{Capacity, PoolError, PoolSpec, Result, Unsuitable};
+use super::{LvmPool, names};
+use crate::{Capacity, PoolError, PoolSpec, Result, Space, Unsuitable};
 
-pub(super) struct Space<'a> {
+pub(super) struct Budget<'a> {
     spec: &'a PoolSpec,
     layout: &'a Layout,
     pub thin: ThinPool,
 }
 
-impl<'a> Space<'a> {
+impl<'a> Budget<'a> {
     pub fn of(spec: &'a PoolSpec, layout: &'a Layout) -> Result<Self> {
         Ok(Self { spec, layout, thin: ThinPool::of(layout, spec.overcommit)? })
     }
@@ -114,5 +114,39 @@ impl<'a> Space<'a> {
             None => placing::widest(&free, extents, most_extents.max(extents)),
         };
         placement.ok_or_else(|| self.no_space(bytes, largest, shape))
+    }
+}
+
+impl Space for LvmPool {
+    fn capacity(&self) -> Result<Capacity> {
+        Budget::of(&self.spec, &*self.layout()?)?.capacity()
+    }
+
+    fn room(&self, shape: Shape) -> Result<(u64, u64)> {
+        Budget::of(&self.spec, &*self.layout()?)?.room(shape)
+    }
+
+    fn is_running_out(&self) -> Result<bool> {
+        Ok(Budget::of(&self.spec, &*self.layout()?)?.thin.is_running_out())
+    }
+
+    fn size_limit(&self) -> Result<u64> {
+        Ok(self.layout()?.bytes(u32::MAX.into()))
+    }
+
+    fn size_steps(&self, shape: Shape) -> Result<(u64, u64)> {
+        let layout = self.layout()?;
+        let widest =
+            if shape.provisioning == Provisioning::Thin { 1 } else { layout.disks.len() as u64 };
+        let stripes = shape.stripes.map(u64::from);
+        Ok((layout.bytes(stripes.unwrap_or(1)), layout.bytes(stripes.unwrap_or(widest))))
+    }
+
+    fn sector_bytes(&self, has_filesystem: bool, of_source: Option<u32>) -> Result<u32> {
+        let own = self.layout()?.sector_bytes;
+        if !has_filesystem && of_source.is_some_and(|source| source != own) {
+            return Err(Unsuitable::OtherSectors.into());
+        }
+        Ok(own)
     }
 }
