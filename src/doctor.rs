@@ -4,15 +4,15 @@ use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use holdfast_cluster::diagnosis::{self, Examiner};
-use holdfast_cluster::peer::Finding;
-use holdfast_cluster::report::NodeFinding;
+use holdfast_control::report::NodeFinding;
 use holdfast_engine::Engine;
 use holdfast_host::files;
 use holdfast_kubelet::doctor::Doctor;
 use holdfast_kubelet::{Cluster, Policy};
 use holdfast_kubernetes::DirectCluster;
 use holdfast_model::text::duration;
+use holdfast_peer::diagnosis::{self, Examiner};
+use holdfast_peer::proto::Finding;
 use tonic::Status;
 
 use crate::arguments::DoctorFlags;

@@ -53,7 +53,7 @@ pub enum Error {
     #[error(transparent)]
     Serve(#[from] holdfast_csi::ServeError),
     #[error(transparent)]
-    Link(#[from] holdfast_cluster::link::LinkError),
+    Link(#[from] holdfast_peer::link::LinkError),
     #[error(transparent)]
     Nomad(#[from] holdfast_nomad::Error),
     #[error(transparent)]

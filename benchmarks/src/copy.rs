@@ -9,14 +9,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use holdfast_cluster::Directory;
-use holdfast_cluster::agent::{self, ControllerGate};
-use holdfast_cluster::link::{Authority, Identity, Peer};
-use holdfast_cluster::peer::Source;
+use holdfast_control::Directory;
 use holdfast_csi::{CallMetrics, Plugin};
 use holdfast_engine::{Caller, Deletion, Engine, MountRequest, Settings};
 use holdfast_model::parameters::Parameters;
 use holdfast_model::{CreateRequest, DEFAULT_POOL, Ownership, SizeRange, VolumeId, WantedAccess};
+use holdfast_peer::agent::{self, ControllerGate};
+use holdfast_peer::link::{Authority, Identity, Peer};
+use holdfast_peer::proto::Source;
 use holdfast_pools::{Location, Overcommit, PoolSpec, Pools, Reserve};
 use tokio::runtime::Runtime;
 

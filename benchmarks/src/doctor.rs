@@ -6,9 +6,9 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Result, ensure};
-use holdfast_cluster::peer::Demand;
 use holdfast_kubelet::doctor::Doctor;
 use holdfast_kubelet::{Cluster, Policy, handle_hash};
+use holdfast_peer::proto::Demand;
 use rustix::mount::{MountFlags, UnmountFlags, mount, mount_bind, unmount};
 
 use crate::timing::{self, Samples};

@@ -7,13 +7,13 @@ mod upkeep;
 use std::sync::Arc;
 use std::time::Duration;
 
-use holdfast_cluster::agent::ControllerGate;
-use holdfast_cluster::link::{self, Identity, Introducer};
 use holdfast_csi::{CallMetrics, Plugin};
 use holdfast_host::files;
 use holdfast_kubelet::{Registration, Sweeper};
 use holdfast_kubernetes::ClusterIntroducer;
 use holdfast_nomad::TaskIntroducer;
+use holdfast_peer::agent::ControllerGate;
+use holdfast_peer::link::{self, Identity, Introducer};
 use prometheus_client::registry::Registry;
 use tokio::net::TcpListener;
 use tokio::sync::oneshot;
@@ -150,6 +150,6 @@ async fn serve_controller(
     tokio::select! {
         never = serving::if_any(leftovers) => match never {},
         never = link::stay_enrolled(&identity, &*introducer) => match never {},
-        ended = holdfast_cluster::agent::serve(plugin, listener, gate, Some(Arc::new(examination))) => Ok(ended?),
+        ended = holdfast_peer::agent::serve(plugin, listener, gate, Some(Arc::new(examination))) => Ok(ended?),
     }
 }

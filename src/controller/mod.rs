@@ -5,9 +5,9 @@ mod webhook;
 
 use std::sync::Arc;
 
-use holdfast_cluster::link::Identity;
-use holdfast_cluster::{Directory, Router};
+use holdfast_control::{Directory, Router};
 use holdfast_kubernetes::{Controller, Rules, Settings};
+use holdfast_peer::link::Identity;
 
 use crate::arguments::{ControllerFlags, Orchestrator};
 use crate::{Error, Result, serving};

@@ -5,9 +5,10 @@ use axum::extract::DefaultBodyLimit;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::post;
-use holdfast_cluster::link::{self, Identity};
+use futures_util::StreamExt;
 use holdfast_csi::connections;
 use holdfast_kubernetes::Admission;
+use holdfast_peer::link::{self, Identity};
 use tokio::net::TcpListener;
 
 /// Twice the largest object that the API server takes.
@@ -18,7 +19,8 @@ pub fn start(listener: TcpListener, identity: Identity, admission: Admission) {
     let routes = axum::Router::new()
         .route("/admit", post(review))
         .layer(DefaultBodyLimit::max(MOST_REVIEW_BYTES));
-    let arrivals = link::accept_https(listener, identity);
+    let arrivals = link::accept(listener, identity, link::Clients::Https)
+        .filter_map(|accepted| std::future::ready(accepted.ok()));
     tokio::spawn(connections::serve(arrivals, routes, |_| (), std::future::pending()));
 }
 

@@ -1,6 +1,6 @@
 //! What `kubectl holdfast` and `holdfast nomad` print.
 
-use holdfast_cluster::report::{PoolRow, SnapshotRow, SpaceRow, VolumeRow};
+use holdfast_control::report::{PoolRow, SnapshotRow, SpaceRow, VolumeRow};
 use holdfast_kubernetes::adoption::Adoption;
 use holdfast_kubernetes::overview::{Description, Prospect, Remaining};
 use holdfast_model::state_name::READY;

@@ -1,6 +1,6 @@
 //! What `doctor` prints.
 
-use holdfast_cluster::report::NodeFinding;
+use holdfast_control::report::NodeFinding;
 
 use super::Output;
 use super::tables::facts;

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use holdfast_cluster::link::Peer;
-use holdfast_cluster::peer::ReserveRequest;
-use holdfast_cluster::peer::agent_client::AgentClient;
 use holdfast_csi::v1::volume_capability::access_mode::Mode;
 use holdfast_csi::v1::volume_capability::{AccessMode, AccessType};
 use holdfast_csi::v1::{CreateVolumeRequest, VolumeCapability};
+use holdfast_peer::link::Peer;
+use holdfast_peer::proto::ReserveRequest;
+use holdfast_peer::proto::agent_client::AgentClient;
 use serde_json::{Value, json};
 
 use crate::lab::{Lab, NODES, check, eventually, text};
@@ -103,7 +103,7 @@ fn never_leak_a_volume_whose_claim_vanished_in_flight_goes_into_quarantine() {
         (link::agent_address(&lab, "node1"), link::controller_credentials(&lab));
     link::on_the_labs_network(async || {
         let channel =
-            holdfast_cluster::link::dial(address, Peer::Node("node1"), &credentials).await.unwrap();
+            holdfast_peer::link::dial(address, Peer::Node("node1"), &credentials).await.unwrap();
         AgentClient::new(channel).reserve(ReserveRequest { volumes }).await.unwrap();
     });
     lab.wait_for_event("node1", "OrphanQuarantined", "default/vanished");

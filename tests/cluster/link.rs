@@ -5,13 +5,11 @@ use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::time::Duration;
 
-use holdfast_cluster::link::{
-    self, Authority, Credentials, Identity, Introducer, Introduction, Peer,
-};
-use holdfast_cluster::peer::InventoryRequest;
-use holdfast_cluster::peer::agent_client::AgentClient;
 use holdfast_csi::v1::DeleteVolumeRequest;
 use holdfast_csi::v1::controller_client::ControllerClient;
+use holdfast_peer::link::{self, Authority, Credentials, Identity, Introducer, Introduction, Peer};
+use holdfast_peer::proto::InventoryRequest;
+use holdfast_peer::proto::agent_client::AgentClient;
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 use serde_json::json;
 

@@ -3,9 +3,9 @@
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
-use holdfast_cluster::peer::{Demand, Finding};
 use holdfast_csi::DRIVER_NAME;
 use holdfast_host::mount_table::Index;
+use holdfast_peer::proto::{Demand, Finding};
 
 use crate::directories::{Publish, Stage, StageKey};
 use crate::holders::Holder;
@@ -195,9 +195,9 @@ impl Orphan {
 
 #[cfg(test)]
 mod tests {
-    use holdfast_cluster::peer::DemandedVolume;
     use holdfast_host::mount_table::MountTable;
     use holdfast_host::processes::Process;
+    use holdfast_peer::proto::DemandedVolume;
 
     use super::*;
     use crate::holders::Hold;

@@ -5,10 +5,10 @@
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use holdfast_cluster::agent::ControllerGate;
-use holdfast_cluster::peer::{Demand, Finding};
 use holdfast_host::files;
 use holdfast_host::mount_table::MountTable;
+use holdfast_peer::agent::ControllerGate;
+use holdfast_peer::proto::{Demand, Finding};
 use holdfast_pools::devices;
 use tokio::task::spawn_blocking;
 
@@ -32,7 +32,7 @@ pub trait Cluster: Send + Sync {
 #[tonic::async_trait]
 impl Cluster for ControllerGate {
     async fn demand(&self, hashes: Vec<String>) -> std::result::Result<Demand, String> {
-        self.ask_demand(hashes).await.map_err(|status| status.message().to_owned())
+        self.ask_demand(hashes).await.map_err(|status| status.message)
     }
 }
 

@@ -5,9 +5,9 @@ use std::convert::Infallible;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use holdfast_cluster::agent::ControllerGate;
-use holdfast_cluster::peer::Finding;
 use holdfast_csi::DRIVER_NAME;
+use holdfast_peer::agent::ControllerGate;
+use holdfast_peer::proto::Finding;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;

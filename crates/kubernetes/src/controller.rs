@@ -5,9 +5,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
 
-use holdfast_cluster::Directory;
-use holdfast_cluster::link::{Identity, keep_authority, serve_agents};
-use holdfast_cluster::peer::workloads_server::WorkloadsServer;
+use holdfast_control::Directory;
+use holdfast_control::migration::serve_agents;
+use holdfast_peer::link::{Identity, keep_authority};
+use holdfast_peer::proto::workloads_server::WorkloadsServer;
 use kube::{Api, Client};
 use tokio::net::TcpListener;
 use tokio::sync::watch;

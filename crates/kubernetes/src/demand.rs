@@ -5,11 +5,12 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
-use holdfast_cluster::link::require_node;
-use holdfast_cluster::peer::workloads_server::Workloads;
-use holdfast_cluster::peer::{Demand, DemandRequest, DemandedVolume, Empty, NodeNews};
-use holdfast_cluster::report::NodeFinding;
+use holdfast_control::report::NodeFinding;
 use holdfast_kubelet::{Cluster, handle_hash};
+use holdfast_peer::CallError;
+use holdfast_peer::link::require_node;
+use holdfast_peer::proto::workloads_server::Workloads;
+use holdfast_peer::proto::{Demand, DemandRequest, DemandedVolume, Empty, NodeNews};
 use k8s_openapi::api::core::v1::{Node, PersistentVolume, PersistentVolumeClaim, Pod};
 use kube::api::ListParams;
 use kube::{Api, Client, ResourceExt};
@@ -130,8 +131,8 @@ impl Workloads for NodeService {
     async fn read(&self, request: Request<DemandRequest>) -> tonic::Result<Response<Demand>> {
         let DemandRequest { node, hashes } = request.get_ref();
         require_node(&request, node)?;
-        find_node(&self.client, node).await?;
-        Ok(Response::new(read(&self.client, node, hashes).await?))
+        find_node(&self.client, node).await.map_err(CallError::from)?;
+        Ok(Response::new(read(&self.client, node, hashes).await.map_err(CallError::from)?))
     }
 
     async fn tell(&self, request: Request<NodeNews>) -> tonic::Result<Response<Empty>> {

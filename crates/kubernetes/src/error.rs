@@ -1,6 +1,7 @@
-use holdfast_cluster::link::LinkError;
-use holdfast_cluster::{Unroutable, explain};
+use holdfast_control::Unroutable;
 use holdfast_model::text::BadValue;
+use holdfast_peer::link::LinkError;
+use holdfast_peer::{CallError, Cause, explain};
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -36,8 +37,8 @@ pub enum Error {
     OtherMachine(String),
     #[error("an object is malformed: {0}")]
     Malformed(#[from] serde_json::Error),
-    #[error("{}", .0.message())]
-    Agent(#[from] tonic::Status),
+    #[error(transparent)]
+    Agent(#[from] CallError),
     #[error(transparent)]
     Size(#[from] BadValue),
     #[error(transparent)]
@@ -54,11 +55,11 @@ impl From<kube::Error> for Error {
     }
 }
 
-impl From<Error> for tonic::Status {
+impl From<Error> for CallError {
     fn from(error: Error) -> Self {
         match error {
             Error::Agent(status) => status,
-            other => Self::unavailable(other.to_string()),
+            other => Cause::NoAnswer.error(other),
         }
     }
 }

@@ -9,8 +9,8 @@ use k8s_openapi::api::storage::v1::{StorageClass, VolumeAttributesClass};
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 
-use crate::failover::tenure::{LAST_NODE, Tenure};
 use crate::names::{FINALIZER, KEEP_NODE, OWN_ANNOTATIONS, PROVISIONED_BY};
+use crate::owner_record::{LAST_NODE, Tenure};
 use crate::quantity;
 
 #[derive(PartialEq)]

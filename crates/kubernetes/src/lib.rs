@@ -29,6 +29,7 @@ mod loops;
 mod names;
 mod order;
 pub mod overview;
+mod owner_record;
 mod quantity;
 mod snapshot_api;
 mod sources;

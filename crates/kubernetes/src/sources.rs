@@ -11,7 +11,7 @@ use uuid::Uuid;
 
 use crate::error::{Error, Result};
 use crate::facts::{Volume, named};
-use crate::failover::tenure::Tenure;
+use crate::owner_record::Tenure;
 use crate::quantity;
 use crate::snapshot_api::{GROUP, VolumeSnapshot, VolumeSnapshotContent};
 

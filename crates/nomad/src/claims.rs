@@ -7,7 +7,8 @@ use std::collections::{HashMap, HashSet};
 use std::convert::Infallible;
 use std::time::Duration;
 
-use holdfast_cluster::handover::{Entry, Liveness};
+use holdfast_control::liveness::Liveness;
+use holdfast_control::migration::Entry;
 use holdfast_model::VolumeId;
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};

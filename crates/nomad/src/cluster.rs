@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, SystemTime};
 
-use holdfast_cluster::Directory;
+use holdfast_control::Directory;
 
 use crate::api::{Node, Nomad};
 use crate::error::Result;

@@ -3,9 +3,10 @@
 
 use std::time::Duration;
 
-use holdfast_cluster::link::{Identity, keep_authority, serve_agents};
-use holdfast_cluster::peer::workloads_server::WorkloadsServer;
-use holdfast_cluster::{Directory, Router};
+use holdfast_control::migration::serve_agents;
+use holdfast_control::{Directory, Router};
+use holdfast_peer::link::{Identity, keep_authority};
+use holdfast_peer::proto::workloads_server::WorkloadsServer;
 use tokio::net::{TcpListener, UnixListener};
 use tokio::sync::watch;
 use tonic::service::Routes;

@@ -1,8 +1,8 @@
 use std::path::PathBuf;
 
-use holdfast_cluster::link::LinkError;
 use holdfast_model::versioned::FormatError;
-use tonic::{Code, Status};
+use holdfast_peer::link::LinkError;
+use holdfast_peer::{CallError, Cause};
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -40,22 +40,27 @@ pub enum Error {
     NoVolume(String),
     #[error("{0:?} is a volume in several namespaces; give it as NAMESPACE/ID")]
     Ambiguous(String),
-    #[error("{}", .0.message())]
-    Call(#[from] Status),
+    #[error(transparent)]
+    Call(#[from] CallError),
     #[error(transparent)]
     Link(#[from] LinkError),
     #[error(transparent)]
     Host(#[from] holdfast_host::HostError),
 }
 
-impl From<Error> for Status {
+impl From<Error> for CallError {
     fn from(error: Error) -> Self {
-        let code = match error {
-            Error::Call(status) => return status,
-            Error::Conflict => Code::Aborted,
-            Error::BadVariable(..) => Code::FailedPrecondition,
-            _ => Code::Unavailable,
-        };
-        Self::new(code, error.to_string())
+        match error {
+            Error::Call(error) => error,
+            Error::Conflict => Cause::TryAgain.error(error),
+            Error::BadVariable(..) => Cause::Refused.error(error),
+            _ => Cause::NoAnswer.error(error),
+        }
+    }
+}
+
+impl From<Error> for tonic::Status {
+    fn from(error: Error) -> Self {
+        CallError::from(error).into()
     }
 }

@@ -9,14 +9,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use holdfast_cluster::agent::{self, ControllerGate};
-use holdfast_cluster::link::require_node;
-use holdfast_cluster::peer::workloads_server::Workloads;
-use holdfast_cluster::peer::{Demand, DemandRequest, Empty, NodeNews};
 use holdfast_csi::{Kind, status_of};
 use holdfast_engine::{Caller, Engine, VolumeStatus, staged_device};
 use holdfast_host::processes;
 use holdfast_model::VolumeId;
+use holdfast_peer::agent::{self, ControllerGate};
+use holdfast_peer::link::require_node;
+use holdfast_peer::proto::workloads_server::Workloads;
+use holdfast_peer::proto::{Demand, DemandRequest, Empty, NodeNews};
 use holdfast_pools::devices::Footprint;
 use tonic::{Request, Response, Status};
 

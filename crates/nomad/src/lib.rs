@@ -19,11 +19,11 @@ mod cluster;
 mod controller;
 mod error;
 pub mod host_volume;
-mod ledger;
 mod leftovers;
 mod link;
 mod liveness;
 mod overview;
+mod owner_store;
 mod service;
 mod sweep;
 

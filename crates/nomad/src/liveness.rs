@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use holdfast_cluster::Unroutable;
-use holdfast_cluster::handover::Liveness;
+use holdfast_control::Unroutable;
+use holdfast_control::liveness::{self, Liveness};
 use holdfast_model::versioned::Versioned;
+use holdfast_peer::CallError;
 use serde::{Deserialize, Serialize};
-use tonic::Status;
 use uuid::Uuid;
 
 use crate::api::Node;
@@ -51,7 +51,7 @@ fn is_outage(node: &Node, all: &[Node]) -> bool {
             && other.status_updated_at.abs_diff(node.status_updated_at) <= TOGETHER_SECONDS
     };
     let ready = all.iter().filter(|other| other.is_ready()).count();
-    !node.is_ready() && all.iter().filter(fell_with_it).count() > ready.max(1)
+    !node.is_ready() && liveness::is_outage(all.iter().filter(fell_with_it).count(), ready)
 }
 
 impl Cluster {
@@ -66,14 +66,10 @@ impl Cluster {
         };
         let is_held = holder.is_some();
         let node_id = holder.or_else(|| Some(noted.as_ref()?.node_id.clone()));
-        let node_id = node_id.ok_or_else(|| Status::from(Unroutable::NoPool(pool)))?;
+        let node_id = node_id.ok_or_else(|| CallError::from(Unroutable::NoPool(pool)))?;
         let node = self.nomad.node(&node_id).await?;
-        let lacks_pool = !is_held
-            && node.as_ref().is_some_and(|node| {
-                self.directory.member(&node.name).is_ok_and(|member| {
-                    !member.is_misconfigured() && member.pools().all(|held| held != pool)
-                })
-            });
+        let has_pool = |node: &Node| liveness::has_pool(&self.directory, &node.name, pool, true);
+        let lacks_pool = !is_held && !node.as_ref().is_none_or(has_pool);
         let earlier = noted.as_ref().and_then(|home| home.silent_since);
         let home =
             Home { node_id, silent_since: silent_since(node.as_ref(), lacks_pool, earlier, now()) };
@@ -87,16 +83,7 @@ impl Cluster {
     }
 
     pub async fn liveness(&self, pool: Uuid, lost_after: Duration) -> Result<Liveness> {
-        let verdict = |silence| {
-            lost_after
-                .checked_sub(silence)
-                .filter(|left| !left.is_zero())
-                .map_or(Liveness::Lost, Liveness::Silent)
-        };
-        Ok(match self.silence(pool).await?.map_or(Liveness::Live, verdict) {
-            Liveness::Lost if self.is_in_outage(pool).await? => Liveness::Undecided,
-            liveness => liveness,
-        })
+        liveness::judge(self.silence(pool).await?, false, lost_after, self.is_in_outage(pool)).await
     }
 
     async fn is_in_outage(&self, pool: Uuid) -> Result<bool> {

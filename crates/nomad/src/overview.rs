@@ -3,18 +3,18 @@
 use std::collections::{BTreeMap, HashSet};
 use std::time::{Duration, SystemTime};
 
-use holdfast_cluster::Directory;
-use holdfast_cluster::handover::Entry;
-use holdfast_cluster::link::{Authority, Identity, Peer};
-use holdfast_cluster::peer::Finding;
-use holdfast_cluster::report::{self, NodeFinding, PoolRow, VolumeRow};
+use holdfast_control::Directory;
+use holdfast_control::migration::Entry;
+use holdfast_control::report::{self, NodeFinding, PoolRow, VolumeRow};
 use holdfast_model::VolumeId;
+use holdfast_peer::link::{Authority, Identity, Peer};
+use holdfast_peer::proto::Finding;
 
 use crate::api::{Group, Job, Nomad, Volume};
 use crate::cluster::Cluster;
 use crate::error::{Error, Result};
-use crate::ledger::TENURES;
 use crate::link::read_authority;
+use crate::owner_store::TENURES;
 
 const CERTIFICATE_LIFETIME: Duration = Duration::from_secs(600);
 

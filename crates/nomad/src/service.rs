@@ -5,18 +5,20 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
-use holdfast_cluster::handover::Entry;
-use holdfast_cluster::{Member, Router};
+use holdfast_control::migration::Entry;
+use holdfast_control::tombstones::{Tombstone, Tombstones};
+use holdfast_control::{Member, Router};
 use holdfast_csi::owner::LEDGER_KEY;
 use holdfast_csi::v1::controller_server::Controller;
 use holdfast_csi::v1::*;
 use holdfast_model::parameters::{self, Parameters};
 use holdfast_model::{Ownership, Source, VolumeId};
-use tonic::{Code, Request, Response, Result, Status};
+use holdfast_peer::{CallResult, Cause, respond};
+use tonic::{Code, Request, Response};
 
 use crate::claims::PROMPT;
 use crate::cluster::Cluster;
-use crate::ledger::{DEBTS, Debt, TENURES, Tenure, VolumeEntry};
+use crate::owner_store::{TENURES, Tenure, VolumeEntry};
 
 /// Nomad gives a call two minutes, and does not repeat it.
 const WAIT_FOR_A_COPY: Duration = Duration::from_secs(80);
@@ -31,18 +33,16 @@ fn take_existing(parameters: &mut HashMap<String, String>) -> Option<String> {
 }
 
 /// Repeats a call while the node is at work on it.
-async fn patiently<T, F: Future<Output = Result<T>>>(call: impl Fn() -> F) -> Result<T> {
+async fn patiently<T, F: Future<Output = CallResult<T>>>(call: impl Fn() -> F) -> CallResult<T> {
     let began = Instant::now();
     loop {
         let asked = Instant::now();
         match call().await {
-            Err(busy) if busy.code() == Code::Aborted && began.elapsed() >= WAIT_FOR_A_COPY => {
-                return Err(Status::aborted(format!(
-                    "{}; that goes on, so repeat the command",
-                    busy.message()
-                )));
+            Err(busy) if busy.cause == Cause::TryAgain && began.elapsed() >= WAIT_FOR_A_COPY => {
+                return Err(Cause::TryAgain
+                    .error(format!("{}; that goes on, so repeat the command", busy.message)));
             }
-            Err(busy) if busy.code() == Code::Aborted => {}
+            Err(busy) if busy.cause == Cause::TryAgain => {}
             // The first call lasts as long as the copy.
             Err(_)
                 if asked.elapsed() >= Member::CALL_LIMIT
@@ -59,13 +59,13 @@ pub struct Service {
 }
 
 impl Cluster {
-    async fn entry_of(&self, handle: &str) -> Result<Option<VolumeEntry>> {
+    async fn entry_of(&self, handle: &str) -> CallResult<Option<VolumeEntry>> {
         let Some(id) = VolumeId::parse(handle) else { return Ok(None) };
         Ok(self.entry(id).await?)
     }
 
     /// Another node may still have an old copy.
-    fn owner_of(&self, entry: &VolumeEntry) -> Result<Member> {
+    fn owner_of(&self, entry: &VolumeEntry) -> CallResult<Member> {
         Ok(self.directory.holder_of_pool(entry.ownership().pool)?)
     }
 
@@ -75,7 +75,7 @@ impl Cluster {
         id: VolumeId,
         request: &CreateVolumeRequest,
         volume: &mut Volume,
-    ) -> Result<()> {
+    ) -> CallResult<()> {
         let wanted = holdfast_csi::create_request(request)?;
         if !wanted.parameters.is_availability() {
             return Ok(());
@@ -98,47 +98,48 @@ impl Cluster {
         Ok(())
     }
 
-    async fn delete(&self, id: VolumeId) -> Result<()> {
+    async fn delete(&self, id: VolumeId) -> CallResult<()> {
         // Nomad looks at its claims only afterwards.
         match &self.nomad.volumes_of(id).await?[..] {
             [one, other, ..] => {
                 let (one, other) = (one.key(), other.key());
-                return Err(Status::failed_precondition(format!(
+                return Err(Cause::Refused.error(format!(
                     "{one} and {other} are the same volume; deregister one of them first"
                 )));
             }
             [only] if only.is_claimed() => {
-                return Err(Status::failed_precondition(
-                    "the volume is in use by an allocation; stop its job, and try again",
-                ));
+                return Err(Cause::Refused
+                    .error("the volume is in use by an allocation; stop its job, and try again"));
             }
             _ => {}
         }
         let entry = self.entry(id).await?;
         let ownership = entry.as_ref().map_or(Ownership::first(id), Entry::ownership);
         let is_away = self.silence(ownership.pool).await?.is_some();
-        if is_away {
+        let owner = if is_away {
             tracing::warn!(volume = %id, "its node is away, so deleting its storage is skipped; if that returns, it goes into quarantine");
+            None
         } else {
-            self.directory.holder_of_pool(ownership.pool)?.delete(&id.to_string()).await?;
-        }
-        if is_away || entry.is_some() {
-            let debt = Debt { deleted_in: (!is_away).then_some(ownership.pool) };
-            self.nomad.write_once(&format!("{DEBTS}/{id}"), &debt).await?;
-        }
+            Some(self.directory.holder_of_pool(ownership.pool)?)
+        };
+        self.delete_volume(
+            &id.to_string(),
+            owner.as_ref().zip(Some(ownership.pool)),
+            entry.is_some(),
+        )
+        .await?;
         match entry {
             Some(entry) => Ok(entry.remove().await?),
             None => Ok(()),
         }
     }
 
-    pub async fn modify(&self, id: VolumeId, changes: &BTreeMap<String, String>) -> Result<()> {
+    pub async fn modify(&self, id: VolumeId, changes: &BTreeMap<String, String>) -> CallResult<()> {
         let Some(entry) = self.entry(id).await? else {
             return self.directory.holder(id)?.modify(&id.to_string(), changes).await;
         };
-        let invalid = |error: holdfast_model::parameters::ParameterError| {
-            Status::invalid_argument(error.to_string())
-        };
+        let invalid =
+            |error: holdfast_model::parameters::ParameterError| Cause::Invalid.error(error);
         let parsed = Parameters::parse_changes(changes).map_err(invalid)?;
         let merged = entry.parameters.overlaid_with(&parsed);
         merged.check(!entry.tenure.block).map_err(invalid)?;
@@ -157,7 +158,7 @@ macro_rules! controller {
     ({ $($method:ident($request:ty) -> $response:ty;)* } $($others:tt)*) => {
         #[tonic::async_trait]
         impl Controller for Service {
-            $(async fn $method(&self, request: Request<$request>) -> Result<Response<$response>> {
+            $(async fn $method(&self, request: Request<$request>) -> tonic::Result<Response<$response>> {
                 self.router.$method(request).await
             })*
             $($others)*
@@ -175,44 +176,43 @@ controller! {
         list_snapshots(ListSnapshotsRequest) -> ListSnapshotsResponse;
     }
 
-    async fn create_snapshot(&self, request: Request<CreateSnapshotRequest>) -> Result<Response<CreateSnapshotResponse>> {
+    async fn create_snapshot(&self, request: Request<CreateSnapshotRequest>) -> tonic::Result<Response<CreateSnapshotResponse>> {
         let request = request.into_inner();
         let Some(entry) = self.cluster.entry_of(&request.source_volume_id).await? else {
-            return patiently(|| self.router.create_snapshot(Request::new(request.clone()))).await;
+            return Ok(patiently(|| async { Ok(self.router.create_snapshot(Request::new(request.clone())).await?) }).await?);
         };
         let owner = self.cluster.owner_of(&entry)?;
         let take = || async { owner.answer(owner.csi().create_snapshot(request.clone())).await };
-        patiently(take).await.map(Response::new)
+        respond(patiently(take).await)
     }
 
-    async fn delete_snapshot(&self, request: Request<DeleteSnapshotRequest>) -> Result<Response<DeleteSnapshotResponse>> {
+    async fn delete_snapshot(&self, request: Request<DeleteSnapshotRequest>) -> tonic::Result<Response<DeleteSnapshotResponse>> {
         match VolumeId::parse(&request.get_ref().snapshot_id) {
             Some(id) if self.cluster.silence(id.first_pool()).await?.is_some() => {
                 tracing::warn!(snapshot = %id, "its node is away, so it is deleted when that returns");
                 // With its pool named, the debt cannot stand for a volume of that id.
-                let debt = Debt { deleted_in: Some(id.first_pool()) };
-                self.cluster.nomad.write_once(&format!("{DEBTS}/{id}"), &debt).await?;
+                self.cluster.record(&id.to_string(), Tombstone { deleted_in: Some(id.first_pool()) }).await?;
                 Ok(Response::new(DeleteSnapshotResponse {}))
             }
             _ => self.router.delete_snapshot(request).await,
         }
     }
 
-    async fn create_volume(&self, request: Request<CreateVolumeRequest>) -> Result<Response<CreateVolumeResponse>> {
-        self.create(request.into_inner()).await.map(Response::new)
+    async fn create_volume(&self, request: Request<CreateVolumeRequest>) -> tonic::Result<Response<CreateVolumeResponse>> {
+        respond(self.create(request.into_inner()).await)
     }
 
-    async fn delete_volume(&self, request: Request<DeleteVolumeRequest>) -> Result<Response<DeleteVolumeResponse>> {
+    async fn delete_volume(&self, request: Request<DeleteVolumeRequest>) -> tonic::Result<Response<DeleteVolumeResponse>> {
         let Some(id) = VolumeId::parse(&request.get_ref().volume_id) else {
             return self.router.delete_volume(request).await;
         };
-        self.cluster.delete(id).await.map(|()| Response::new(DeleteVolumeResponse {}))
+        respond(self.cluster.delete(id).await.map(|()| DeleteVolumeResponse {}))
     }
 
     async fn validate_volume_capabilities(
         &self,
         mut request: Request<ValidateVolumeCapabilitiesRequest>,
-    ) -> Result<Response<ValidateVolumeCapabilitiesResponse>> {
+    ) -> tonic::Result<Response<ValidateVolumeCapabilitiesResponse>> {
         take_existing(&mut request.get_mut().parameters);
         if request.get_ref().volume_id == PROMPT {
             // An answer that confirms nothing is no refusal to Nomad.
@@ -224,7 +224,7 @@ controller! {
     async fn controller_expand_volume(
         &self,
         request: Request<ControllerExpandVolumeRequest>,
-    ) -> Result<Response<ControllerExpandVolumeResponse>> {
+    ) -> tonic::Result<Response<ControllerExpandVolumeResponse>> {
         let Some(entry) = self.cluster.entry_of(&request.get_ref().volume_id).await? else {
             return self.router.controller_expand_volume(request).await;
         };
@@ -237,20 +237,20 @@ controller! {
     async fn controller_modify_volume(
         &self,
         request: Request<ControllerModifyVolumeRequest>,
-    ) -> Result<Response<ControllerModifyVolumeResponse>> {
+    ) -> tonic::Result<Response<ControllerModifyVolumeResponse>> {
         let Some(id) = VolumeId::parse(&request.get_ref().volume_id) else {
             return self.router.controller_modify_volume(request).await;
         };
         let changes = request.into_inner().mutable_parameters.into_iter().collect();
-        self.cluster.modify(id, &changes).await.map(|()| Response::new(ControllerModifyVolumeResponse {}))
+        respond(self.cluster.modify(id, &changes).await.map(|()| ControllerModifyVolumeResponse {}))
     }
 }
 
 impl Service {
     /// Fails unless a create of this name would find this very volume. It would make a new one.
-    async fn require_existing(&self, id: &str, name: &str) -> Result<()> {
+    async fn require_existing(&self, id: &str, name: &str) -> CallResult<()> {
         let missing = || {
-            Status::not_found(format!(
+            Cause::NotFound.error(format!(
                 "{EXISTING} is not the id of a volume named {name:?}; see `holdfast nomad volumes`"
             ))
         };
@@ -269,7 +269,7 @@ impl Service {
         }
     }
 
-    async fn create(&self, mut request: CreateVolumeRequest) -> Result<CreateVolumeResponse> {
+    async fn create(&self, mut request: CreateVolumeRequest) -> CallResult<CreateVolumeResponse> {
         let existing = take_existing(&mut request.parameters);
         if let Some(id) = &existing {
             self.require_existing(id, &request.name).await?;
@@ -289,28 +289,26 @@ impl Service {
         let (holder, mut volume) =
             patiently(|| self.router.create(request.clone(), lender.clone())).await?;
         let id = VolumeId::parse(&volume.volume_id)
-            .ok_or_else(|| Status::internal("the node named no volume"))?;
-        if self.cluster.collect_debt(&holder, &volume.volume_id).await? {
-            return Err(Status::aborted(
+            .ok_or_else(|| Cause::Other(Code::Internal).error("the node named no volume"))?;
+        if self.cluster.discard_if_deleted(&holder, &volume.volume_id).await? {
+            return Err(Cause::TryAgain.error(
                 "a deleted volume of this name was still on a client that has been away; try again",
             ));
         }
         // Nomad sends the name without its namespace, and never asks again for a volume that it has.
         if let Some(other) = self.cluster.nomad.volumes_of(id).await?.first() {
-            return Err(Status::already_exists(format!(
-                "the volume {} has this name; choose another",
-                other.key()
-            )));
+            return Err(Cause::Other(Code::AlreadyExists)
+                .error(format!("the volume {} has this name; choose another", other.key())));
         }
         if existing.as_ref().is_some_and(|wanted| *wanted != volume.volume_id) {
-            return Err(Status::already_exists(format!(
+            return Err(Cause::Other(Code::AlreadyExists).error(format!(
                 "{} has another volume of this name, {id}; delete that one there first",
                 holder.node
             )));
         }
         // It may have been another namespace's. One that was never mounted holds nobody's data.
         if existing.is_none() && !holder.copy_of(id).await?.provisional {
-            return Err(Status::already_exists(format!(
+            return Err(Cause::Other(Code::AlreadyExists).error(format!(
                 "{} has a deregistered volume of this name, with its data; choose another name, \
                  delete that volume, or take it over with the parameter {EXISTING} = \"{id}\"",
                 holder.node

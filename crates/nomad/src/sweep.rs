@@ -5,17 +5,18 @@ use std::collections::{HashMap, HashSet};
 use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
-use holdfast_cluster::Member;
-use holdfast_cluster::handover::{self, Entry};
-use holdfast_cluster::peer::VolumeReport;
+use holdfast_control::Member;
+use holdfast_control::migration::{self, Entry};
+use holdfast_control::tombstones::{self, Tombstones};
 use holdfast_model::VolumeId;
+use holdfast_peer::proto::VolumeReport;
 use uuid::Uuid;
 
 use crate::api::Version;
 use crate::cluster::Cluster;
 use crate::error::Result;
-use crate::ledger::{DEBTS, TENURES, VolumeEntry};
 use crate::liveness::HOMES;
+use crate::owner_store::{DEBTS, TENURES, VolumeEntry};
 
 const SWEEP_EVERY: Duration = Duration::from_secs(60);
 const RETRY_AFTER: Duration = Duration::from_secs(3);
@@ -78,7 +79,7 @@ impl Sweeper {
         for (id, version) in
             debts.iter().filter(|(id, _)| pools == here && !tenures.contains_key(*id))
         {
-            if !self.cluster.is_registered(id).await? {
+            if !self.cluster.is_referenced(id).await? {
                 nomad.remove(&format!("{DEBTS}/{id}"), *version).await?;
             }
         }
@@ -92,18 +93,16 @@ impl Sweeper {
         debts: &Versions,
     ) -> Result<()> {
         let mut outcome = Ok(());
-        // For a volume's id this does nothing.
-        let was_here = |id: &&String| {
-            VolumeId::parse(id).is_some_and(|id| member.pools().any(|pool| pool == id.first_pool()))
-        };
-        for id in debts.keys().filter(was_here) {
-            outcome = outcome.and(member.delete_snapshot(id).await.map_err(Into::into));
+        if !debts.is_empty() {
+            let has_tombstone = |id: VolumeId| debts.contains_key(&id.to_string());
+            outcome = tombstones::delete_snapshots(member, has_tombstone).await.map_err(Into::into);
         }
         for copy in member.inventory(false).await?.iter().filter(|copy| copy.is_a_copy()) {
             if tenures.contains_key(&copy.id) {
                 outcome = outcome.and(self.settle(member, copy).await);
             } else if debts.contains_key(&copy.id) {
-                outcome = outcome.and(self.cluster.collect_debt(member, &copy.id).await.map(drop));
+                outcome =
+                    outcome.and(self.cluster.discard_if_deleted(member, &copy.id).await.map(drop));
             }
         }
         outcome
@@ -111,7 +110,7 @@ impl Sweeper {
 
     async fn settle(&mut self, member: &Member, copy: &VolumeReport) -> Result<()> {
         let is_settled = |entry: &VolumeEntry| {
-            handover::is_settled(member, copy, entry.ownership(), &entry.timeouts())
+            migration::is_settled(member, copy, entry.ownership(), &entry.timeouts())
         };
         let Some(id) = VolumeId::parse(&copy.id)
             .filter(|_| !self.entries.get(&copy.id).is_some_and(is_settled))
@@ -121,7 +120,7 @@ impl Sweeper {
         let Some(entry) = self.cluster.entry(id).await? else { return Ok(()) };
         if !is_settled(&entry) {
             let standing = (id, entry.ownership(), &entry.timeouts());
-            handover::settle_copy(member, copy, standing, self.stalled_after, |next| {
+            migration::settle_copy(member, copy, standing, self.stalled_after, |next| {
                 entry.swap(next)
             })
             .await?;

@@ -52,7 +52,9 @@ impl<'a> Life<'a> {
             loop {
                 self.counts.calls.fetch_add(1, SeqCst);
                 match call() {
-                    Err(status) if holdfast_cluster::is_uncertain(&status) => {
+                    Err(status)
+                        if holdfast_peer::CallError::from(status.clone()).is_uncertain() =>
+                    {
                         assert!(began.elapsed().as_secs() < 120, "{}: {status}", self.name);
                         std::thread::sleep(Duration::from_millis(10));
                     }

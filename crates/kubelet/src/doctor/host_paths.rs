@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
-use holdfast_cluster::peer::Finding;
 use holdfast_host::mount_table::{Index, Mount, MountTable};
+use holdfast_peer::proto::Finding;
 
 use crate::scene::Scene;
 use crate::survey::Survey;

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use holdfast_cluster::peer::Finding;
+use holdfast_peer::proto::Finding;
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 

@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
-use holdfast_cluster::peer::Finding;
 use holdfast_host::mount_table::{Index, Mount};
 use holdfast_host::processes;
+use holdfast_peer::proto::Finding;
 
 use crate::directories::GLOBAL;
 use crate::reconstruction::{Volume, place_of};

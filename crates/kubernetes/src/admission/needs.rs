@@ -15,11 +15,10 @@ use uuid::Uuid;
 use super::affinity::with_label;
 use super::decision::Need;
 use super::{Admission, MissingClaims};
-use crate::api;
 use crate::error::Result;
 use crate::facts::{Volume, claims_of, is_running, named};
-use crate::failover::tenure;
 use crate::names::ACCEPTED;
+use crate::{api, owner_record};
 
 pub(super) fn is_of_a_pod(claim: &PersistentVolumeClaim) -> bool {
     claim.owner_references().iter().any(|owner| owner.kind == "Pod")
@@ -59,11 +58,11 @@ impl Admission {
             return Ok(Need::Movable {
                 owner,
                 is_in_use,
-                refused_by: tenure::refusals(&object).into_keys().collect(),
+                refused_by: owner_record::refusals(&object).into_keys().collect(),
             });
         }
         let recorded =
-            tenure::attribute(&object, FIRST_POOL_KEY).and_then(|pool| pool.parse().ok());
+            owner_record::attribute(&object, FIRST_POOL_KEY).and_then(|pool| pool.parse().ok());
         let topology = || Some(object.spec.clone()?.node_affinity?.required?.node_selector_terms);
         let of_pool = |pool| vec![with_label(&pool_key(pool))];
         let place = recorded

@@ -17,10 +17,10 @@ use super::agents::Copy;
 use crate::api;
 use crate::error::{Error, Result};
 use crate::facts::{Class, named};
-use crate::failover::tenure::OWNER;
 use crate::names::{ACCEPTED, is_name};
 use crate::order::Order;
 use crate::overview::Overview;
+use crate::owner_record::OWNER;
 
 /// Nothing is known to stand in the way of storing them.
 pub(super) struct Objects {

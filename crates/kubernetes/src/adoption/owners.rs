@@ -8,11 +8,10 @@ use kube::{Api, ResourceExt};
 
 use super::agents::{Copy, Survey};
 use super::{Adoption, ClaimName};
-use crate::api;
 use crate::error::{Error, Result};
 use crate::facts::Volume;
-use crate::failover::tenure;
 use crate::overview::Overview;
+use crate::{api, owner_record};
 
 impl Overview {
     /// The PVs are read after the survey, so one that is behind a copy is not just in mid-move.
@@ -55,7 +54,7 @@ impl Overview {
                 _ if has_twin => Err(Error::NotAdopted(super::plan::TWINS.to_owned())),
                 Some((node, _)) => Err(Error::NotAdopted(super::plan::may_be_newer(node))),
                 None if is_dry_run => Ok(()),
-                None => tenure::swap(&self.0, &object, owner, Some(&copy.agent.node)).await,
+                None => owner_record::swap(&self.0, &object, owner, Some(&copy.agent.node)).await,
             };
             rows.push(Adoption::of(copy, claim.as_ref(), outcome.map(|()| object.name_any())));
         }

@@ -1,6 +1,6 @@
 //! Naming the claims that volumes once had, and ending a quarantine early.
 
-use holdfast_cluster::report::VolumeRow;
+use holdfast_control::report::VolumeRow;
 
 use super::agents::Survey;
 use super::plan::look_further;

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use holdfast_cluster::Directory;
-use holdfast_cluster::handover::Liveness;
+use holdfast_control::Directory;
+use holdfast_control::liveness::{self, Liveness};
 use holdfast_csi::topology::pool_key;
 use k8s_openapi::api::core::v1::{self as core, PersistentVolume};
 use k8s_openapi::jiff::Timestamp;
@@ -12,19 +12,15 @@ use kube::{Api, Client, ResourceExt};
 use serde_json::json;
 use uuid::Uuid;
 
-use super::tenure::{self, ABANDONED, SILENT_SINCE, Tenure};
 use crate::api;
 use crate::error::Result;
 use crate::facts::Node;
+use crate::owner_record::{self, ABANDONED, SILENT_SINCE, Tenure};
 use crate::watch::Cache;
 
-/// Whether this node has the pool: by its agent's word, or by its label while the agent is away or
-/// has been given the wrong pools.
+/// Whether this node has the pool. Its label stands in for its agent's word.
 pub fn has_pool(directory: &Directory, name: &str, node: &Node, pool: Uuid) -> bool {
-    let is_labelled = node.labels.contains_key(&pool_key(pool));
-    directory.member(name).map_or(is_labelled, |member| {
-        member.pools().any(|held| held == pool) || (is_labelled && member.is_misconfigured())
-    })
+    liveness::has_pool(directory, name, pool, node.labels.contains_key(&pool_key(pool)))
 }
 
 /// Whether most nodes with agents have been silent within `span`. The fault is then more likely the
@@ -35,7 +31,7 @@ fn is_outage(nodes: &[&Node], span: Duration, now: Timestamp) -> bool {
         |node: &&&Node| node.has_agent() && !node.is_out_of_service && node.created <= Some(start);
     let was_silent = |node: &&&Node| !node.is_ready || node.ready_since > Some(start);
     let (silent, others): (Vec<&&Node>, Vec<_>) = nodes.iter().filter(counts).partition(was_silent);
-    silent.len() > others.len().max(1)
+    liveness::is_outage(silent.len(), others.len())
 }
 
 /// An operator has said so.
@@ -43,19 +39,24 @@ fn is_given_up(homes: &[Node], tenure: &Tenure) -> bool {
     tenure.is_abandoned || (!homes.is_empty() && homes.iter().all(|node| node.is_out_of_service))
 }
 
-/// With the time since which the owner has been silent. `homes` are the nodes that have its pool.
-fn verdict(homes: &[Node], tenure: &Tenure, now: Timestamp) -> (Liveness, Option<Timestamp>) {
-    if homes.iter().any(Node::is_live) {
-        return (Liveness::Live, None);
-    }
+/// Returns since when the owner has been silent, if it is. `homes` are the nodes that have its pool.
+fn silent_since(homes: &[Node], tenure: &Tenure, now: Timestamp) -> Option<Timestamp> {
     // A time that the node's own clock has given is not trusted.
     let unheard = homes.iter().map(|node| node.unheard_since).collect::<Option<Vec<_>>>();
-    let since =
-        unheard.and_then(|times| times.into_iter().max()).or(tenure.silent_since).unwrap_or(now);
-    let silence = now.duration_since(since).try_into().unwrap_or_default();
-    let left =
-        tenure.timeouts.lost_after().checked_sub(silence).filter(|_| !is_given_up(homes, tenure));
-    (left.map_or(Liveness::Lost, Liveness::Silent), Some(since))
+    let since = unheard.and_then(|times| times.into_iter().max()).or(tenure.silent_since);
+    (!homes.iter().any(Node::is_live)).then(|| since.unwrap_or(now))
+}
+
+async fn judge(
+    homes: &[Node],
+    tenure: &Tenure,
+    now: Timestamp,
+    is_outage: impl Future<Output = Result<bool>>,
+) -> Result<Liveness> {
+    let silence = silent_since(homes, tenure, now)
+        .map(|since| now.duration_since(since).try_into().unwrap_or_default());
+    liveness::judge(silence, is_given_up(homes, tenure), tenure.timeouts.lost_after(), is_outage)
+        .await
 }
 
 /// Reads the pool's Nodes afresh, and the others from `all_nodes`. It notes on the PV since when
@@ -82,7 +83,7 @@ pub async fn observe(
         );
     }
     // Such a pool has lost its labels, and is not lost.
-    if matches!(directory.holder_of_pool(pool), Err(holdfast_cluster::Unroutable::Twice { .. })) {
+    if matches!(directory.holder_of_pool(pool), Err(holdfast_control::Unroutable::Twice { .. })) {
         return Ok(Liveness::Live);
     }
     let home = |node: core::Node| {
@@ -90,23 +91,22 @@ pub async fn observe(
         Node::of(node).filter(|node| has_pool(directory, &name, node, pool))
     };
     let homes: Vec<_> = found.into_iter().filter_map(home).collect();
-    let (liveness, since) = verdict(&homes, tenure, Timestamp::now());
+    let now = Timestamp::now();
+    let since = silent_since(&homes, tenure, now);
     if since != tenure.silent_since || (since.is_none() && tenure.is_abandoned) {
         let mut notes = json!({SILENT_SINCE: since});
         if since.is_none() {
             notes[ABANDONED] = json!(null);
         }
-        tenure::annotate(client, volume, notes).await?;
+        owner_record::annotate(client, volume, notes).await?;
     }
-    if liveness == Liveness::Lost && !is_given_up(&homes, tenure) {
+    let outage = async {
         all_nodes.filled().await;
         let all = all_nodes.select(|_| true);
         let all: Vec<_> = all.iter().map(|(_, node)| &**node).collect();
-        if is_outage(&all, tenure.timeouts.lost_after(), Timestamp::now()) {
-            return Ok(Liveness::Undecided);
-        }
-    }
-    Ok(liveness)
+        Ok(is_outage(&all, tenure.timeouts.lost_after(), Timestamp::now()))
+    };
+    judge(&homes, tenure, now, outage).await
 }
 
 #[cfg(test)]
@@ -178,7 +178,11 @@ mod tests {
             (vec![], &noted, Liveness::Lost),
             (vec![], &abandoned, Liveness::Lost),
         ] {
-            assert_eq!(verdict(&homes, tenure, at(1000)).0, expected, "{homes:?} {tenure:?}");
+            let verdict =
+                futures_util::FutureExt::now_or_never(judge(&homes, tenure, at(1000), async {
+                    Ok(false)
+                }));
+            assert_eq!(verdict.unwrap().unwrap(), expected, "{homes:?} {tenure:?}");
         }
     }
 }

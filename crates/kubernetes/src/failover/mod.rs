@@ -1,8 +1,7 @@
 //! Who owns a volume and whether that owner is lost, as its PV and the Nodes tell.
 
-pub(crate) mod debts;
-mod ledger;
 pub(crate) mod liveness;
-pub(crate) mod tenure;
+mod owner_store;
+pub(crate) mod tombstones;
 
-pub(crate) use ledger::{VolumeLedger, can_be_replaced};
+pub(crate) use owner_store::{VolumeLedger, can_be_replaced};

@@ -1,12 +1,12 @@
 //! The certificate authority that the replicas share through a Secret.
 
-use holdfast_cluster::link::{Authority, Safe};
+use holdfast_peer::link::{Authority, Safe};
+use holdfast_peer::{CallError, CallResult, Cause};
 use k8s_openapi::ByteString;
 use k8s_openapi::api::admissionregistration::v1::MutatingWebhookConfiguration;
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use kube::{Api, Client};
 use serde_json::json;
-use tonic::Status;
 
 use crate::api;
 use crate::error::{Error, Result};
@@ -19,18 +19,18 @@ pub struct SecretSafe(pub Client);
 
 #[tonic::async_trait]
 impl Safe for SecretSafe {
-    async fn read_or_make(&self) -> tonic::Result<(String, String)> {
+    async fn read_or_make(&self) -> CallResult<(String, String)> {
         read_or_make(&self.0).await.map_err(status_of)
     }
 
-    async fn publish(&self, certificate: &str) -> tonic::Result<()> {
+    async fn publish(&self, certificate: &str) -> CallResult<()> {
         publish(&self.0, certificate).await.map_err(status_of)?;
         publish_for_admission(&self.0, certificate).await.map_err(status_of)
     }
 }
 
-fn status_of(error: Error) -> Status {
-    if error.is_conflict() { Status::aborted(error.to_string()) } else { error.into() }
+fn status_of(error: Error) -> CallError {
+    if error.is_conflict() { Cause::TryAgain.error(error) } else { error.into() }
 }
 
 /// The chart makes the Secret empty, so that the controller needs no right to any other.

@@ -3,7 +3,7 @@
 use std::error::Error as AnyError;
 use std::net::SocketAddr;
 
-use holdfast_cluster::link::{Introducer, Introduction};
+use holdfast_peer::link::{Introducer, Introduction};
 use k8s_openapi::api::core::v1::{ConfigMap, Service};
 use kube::Api;
 

@@ -1,7 +1,7 @@
 //! Which node a token proves.
 
-use holdfast_cluster::link::Attestor;
 use holdfast_csi::DRIVER_NAME;
+use holdfast_peer::link::Attestor;
 use k8s_openapi::api::authentication::v1::{TokenReview, TokenReviewSpec, TokenReviewStatus};
 use kube::api::PostParams;
 use kube::{Api, Client};

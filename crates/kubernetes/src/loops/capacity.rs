@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use holdfast_cluster::Member;
+use holdfast_control::Member;
 use holdfast_csi::DRIVER_NAME;
 use holdfast_csi::topology::{NODE_KEY, node_value, pool_key};
 use holdfast_host::ExpiringMap;

@@ -1,12 +1,12 @@
 //! The copies of availability volumes on a node, held against their PVs.
 
-use holdfast_cluster::peer::VolumeReport;
-use holdfast_cluster::{Member, handover};
+use holdfast_control::{Member, migration};
+use holdfast_peer::proto::VolumeReport;
 
 use super::Loops;
 use crate::error::Result;
 use crate::facts::Volume;
-use crate::failover::tenure::{self, Tenure};
+use crate::owner_record::{self, Tenure};
 
 impl Loops<'_> {
     /// `name` and `cached` are of the copy's PV.
@@ -17,7 +17,7 @@ impl Loops<'_> {
         name: &str,
         cached: &Tenure,
     ) -> Result<()> {
-        if handover::is_settled(member, copy, cached.ownership, &cached.timeouts) {
+        if migration::is_settled(member, copy, cached.ownership, &cached.timeouts) {
             return Ok(());
         }
         let Some(object) = self.volume_api().get_opt(name).await? else { return Ok(()) };
@@ -29,7 +29,7 @@ impl Loops<'_> {
         };
         // The PV was read after the copy was, and its epoch never falls but by a restore.
         if copy.is_ahead_of(ownership.epoch) {
-            let message = handover::out_of_date(&member.node);
+            let message = migration::out_of_date(&member.node);
             match self.read_claim(&claim.unwrap_or_default()).await? {
                 Some(claim) => self.events.warning(&claim, "VolumeOwnerOutOfDate", message),
                 None => self.events.warning(&object, "VolumeOwnerOutOfDate", message),
@@ -37,11 +37,11 @@ impl Loops<'_> {
             return Ok(());
         }
         let swap = async |next| {
-            handover::refuse_if_out_of_date(self.directory, id, ownership).await?;
-            Ok(tenure::swap(self.client, &object, next, None).await?)
+            migration::refuse_if_out_of_date(self.directory, id, ownership).await?;
+            Ok(owner_record::swap(self.client, &object, next, None).await?)
         };
         let stalled_after = self.controller.settings.orphan_grace_period;
-        Ok(handover::settle_copy(member, copy, (id, ownership, &timeouts), stalled_after, swap)
+        Ok(migration::settle_copy(member, copy, (id, ownership, &timeouts), stalled_after, swap)
             .await?)
     }
 }

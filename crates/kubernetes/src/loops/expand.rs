@@ -1,13 +1,12 @@
 //! Growing a claim's volume. The size that is being tried is written to the claim first, so
 //! that a new leader goes on with it, and a user can ask for less after a size that failed.
 
-use holdfast_cluster::is_uncertain;
 use holdfast_host::ExpiringMap;
 use holdfast_model::text::size;
+use holdfast_peer::{CallError, Cause};
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use kube::ResourceExt;
 use serde_json::{Value, json};
-use tonic::{Code, Status};
 
 use super::queue::Next;
 use super::{Bound, INFEASIBLE_FOR, Loops, conditions};
@@ -166,17 +165,17 @@ impl Loops<'_> {
         &self,
         claim: &PersistentVolumeClaim,
         target: u64,
-        status: Status,
+        status: CallError,
     ) -> Result<Next> {
-        self.events.warning(claim, "VolumeResizeFailed", status.message());
-        if is_uncertain(&status) {
+        self.events.warning(claim, "VolumeResizeFailed", &status.message);
+        if status.is_uncertain() {
             return Err(status.into());
         }
         self.expansion.has_failed.insert(claim.uid(), (), INFEASIBLE_FOR);
-        let condition = conditions::set(claim, CONTROLLER_ERROR, None, status.message());
+        let condition = conditions::set(claim, CONTROLLER_ERROR, None, &status.message);
         let mut changes = json!({"status": {"conditions": [condition]}});
         let is_infeasible =
-            matches!(status.code(), Code::InvalidArgument | Code::OutOfRange | Code::NotFound);
+            matches!(status.cause, Cause::Invalid | Cause::SizeOutOfRange | Cause::NotFound);
         if is_infeasible {
             changes["status"]["allocatedResourceStatuses"] =
                 state(Some("ControllerResizeInfeasible"));

@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use holdfast_cluster::Unroutable;
+use holdfast_control::Unroutable;
 use holdfast_csi::topology::{pool_key, pool_of_key};
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::api::{DeleteParams, ListParams, Patch};

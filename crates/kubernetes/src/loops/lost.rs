@@ -5,7 +5,7 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use holdfast_cluster::handover::Liveness;
+use holdfast_control::liveness::Liveness;
 use holdfast_csi::topology::{pool_key, pool_of_key};
 use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim, Pod};
 use kube::api::{DeleteParams, ListParams};
@@ -17,8 +17,8 @@ use super::queue::Next;
 use crate::api;
 use crate::error::Result;
 use crate::facts::{Node, Volume, claims_of};
-use crate::failover::tenure::Tenure;
 use crate::failover::{can_be_replaced, liveness};
+use crate::owner_record::Tenure;
 
 const LOOK_EVERY: Duration = Duration::from_secs(60);
 

@@ -24,18 +24,18 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::{LocalBoxFuture, select_all};
-use holdfast_cluster::{Directory, Member, Unroutable};
+use holdfast_control::{Directory, Member, Unroutable};
 use holdfast_host::ExpiringMap;
+use holdfast_peer::{CallResult, Cause};
 use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
 use kube::{Api, Client, ResourceExt};
-use tonic::Status;
 
 use self::queue::Queue;
 use crate::Controller;
 use crate::error::Result;
 use crate::events::Events;
 use crate::facts::{Attributes, Claim, Class, Node, Volume, WaitingPod};
-use crate::failover::tenure::Tenure;
+use crate::owner_record::Tenure;
 use crate::sources::Wanted;
 use crate::stopwatches::Stopwatches;
 use crate::watch::Cache;
@@ -216,9 +216,9 @@ impl Loops<'_> {
     }
 
     /// The agent that has the volume's current copy, ready for a change.
-    async fn holder(&self, tenure: Option<&Tenure>) -> std::result::Result<Member, Status> {
+    async fn holder(&self, tenure: Option<&Tenure>) -> CallResult<Member> {
         let unreadable = || {
-            Status::not_found(
+            Cause::NotFound.error(
                 "the PV's volumeHandle or annotations are not as Holdfast writes them; correct them",
             )
         };

@@ -2,20 +2,19 @@
 
 use std::collections::BTreeMap;
 
-use holdfast_cluster::is_uncertain;
 use holdfast_host::ExpiringMap;
 use holdfast_model::parameters::{ParameterError, Parameters};
+use holdfast_peer::{CallError, CallResult, Cause};
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use kube::ResourceExt;
 use serde_json::{Value, json};
-use tonic::{Code, Status};
 
 use super::queue::Next;
 use super::{Bound, INFEASIBLE_FOR, Loops, conditions};
 use crate::api;
 use crate::error::Result;
 use crate::facts::{Attributes, named};
-use crate::failover::tenure::{self, CHANGED_PARAMETERS};
+use crate::owner_record::{self, CHANGED_PARAMETERS};
 
 const MODIFYING: &str = "ModifyingVolume";
 const MODIFY_ERROR: &str = "ModifyVolumeError";
@@ -72,13 +71,13 @@ impl Loops<'_> {
         }
         self.modification.has_failed.remove(&claim.uid());
         let applied = async {
-            let changes = attributes.0.as_ref().map_err(Status::invalid_argument)?;
+            let changes = attributes.0.as_ref().map_err(|why| Cause::Invalid.error(why))?;
             self.apply(&bound, changes).await
         };
         match applied.await {
             Ok(parameters) => self.record_change(&bound, target, &parameters).await,
             Err(status) => {
-                if status.code() == Code::InvalidArgument {
+                if status.cause == Cause::Invalid {
                     self.modification.infeasible.insert(claim.uid(), attributes, INFEASIBLE_FOR);
                 }
                 self.record_failed_change(claim, status).await
@@ -91,10 +90,10 @@ impl Loops<'_> {
         &self,
         bound: &Bound,
         changes: &BTreeMap<String, String>,
-    ) -> std::result::Result<Parameters, Status> {
-        let invalid = |error: ParameterError| Status::invalid_argument(error.to_string());
+    ) -> CallResult<Parameters> {
+        let invalid = |error: ParameterError| Cause::Invalid.error(error);
         let (before, parsed) = (
-            tenure::parameters(&bound.volume).unwrap_or_default(),
+            owner_record::parameters(&bound.volume).unwrap_or_default(),
             Parameters::parse_changes(changes).map_err(invalid)?,
         );
         let after = before.overlaid_with(&parsed);
@@ -166,17 +165,17 @@ impl Loops<'_> {
     async fn record_failed_change(
         &self,
         claim: &PersistentVolumeClaim,
-        status: Status,
+        status: CallError,
     ) -> Result<Next> {
-        self.events.warning(claim, FAILED, status.message());
-        if !is_uncertain(&status) {
+        self.events.warning(claim, FAILED, &status.message);
+        if !status.is_uncertain() {
             self.modification.has_failed.insert(claim.uid(), (), INFEASIBLE_FOR);
         }
-        let reason = format!("{:?}", status.code());
-        let condition = conditions::set(claim, MODIFY_ERROR, Some(&reason), status.message());
+        let reason = format!("{:?}", status.cause.code());
+        let condition = conditions::set(claim, MODIFY_ERROR, Some(&reason), &status.message);
         let mut changes = json!({"status": {"conditions": [condition]}});
         // Only this code promises that nothing was changed.
-        let is_infeasible = status.code() == Code::InvalidArgument;
+        let is_infeasible = status.cause == Cause::Invalid;
         if is_infeasible {
             changes["status"]["modifyVolumeStatus"] = json!({"status": "Infeasible"});
         }

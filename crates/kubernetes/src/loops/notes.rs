@@ -1,15 +1,15 @@
 //! What a volume's record and its PV say of each other, and of a delete that never happened.
 
-use holdfast_cluster::Member;
-use holdfast_cluster::peer::VolumeReport;
+use holdfast_control::Member;
 use holdfast_model::state_name::READY;
+use holdfast_peer::proto::VolumeReport;
 use serde_json::json;
 
 use super::{Loops, reclaim};
 use crate::error::Result;
 use crate::facts::Volume;
-use crate::failover::debts;
-use crate::failover::tenure::{self, LAST_NODE};
+use crate::failover::tombstones::TombstoneMap;
+use crate::owner_record::{self, LAST_NODE};
 
 /// Where a PV and the copy on its owner's node disagree.
 #[derive(Default, PartialEq)]
@@ -55,14 +55,14 @@ impl Loops<'_> {
             && !volume.is_being_deleted
             && reclaim::step(&volume) != Some(reclaim::Step::Destroy)
         {
-            debts::clear(self.client, &copy.id).await?;
+            TombstoneMap::new(self.client).clear(&copy.id).await?;
         }
         let Drift { claim, is_on_other_node } = drift(member, copy, &volume);
         if let Some((namespace, claim)) = claim {
             member.assign(&copy.id, namespace, claim).await?;
         }
         if is_on_other_node {
-            tenure::annotate(self.client, &object, json!({LAST_NODE: member.node})).await?;
+            owner_record::annotate(self.client, &object, json!({LAST_NODE: member.node})).await?;
         }
         Ok(())
     }

@@ -8,22 +8,22 @@ use std::collections::{HashMap, HashSet};
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use holdfast_cluster::Member;
-use holdfast_cluster::peer::VolumeReport;
+use holdfast_control::Member;
+use holdfast_control::tombstones::{self, Tombstone, Tombstones};
 use holdfast_model::VolumeId;
 use holdfast_model::state_name::INCOMING;
+use holdfast_peer::proto::VolumeReport;
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use kube::ResourceExt;
-use tokio::sync::OnceCell;
 
 use super::Loops;
 use super::queue::Next;
 use crate::error::Result;
+use crate::events;
 use crate::facts::{Volume, named};
-use crate::failover::debts;
+use crate::failover::tombstones::{TombstoneMap, of_unseen_snapshot};
 use crate::names::SELECTED_NODE;
 use crate::order::volume_name;
-use crate::{api, events};
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 const SHORTEST_PAUSE: Duration = Duration::from_secs(2);
@@ -47,14 +47,32 @@ impl Loops<'_> {
         let objects = self.caches.volumes.select(|object| ids.contains(&object.handle));
         let objects: HashMap<_, _> =
             objects.iter().map(|(name, object)| (&object.handle, (name, object))).collect();
-        let debts = debts::read(self.client).await?;
-        let fresh_handles = OnceCell::new();
-        // A volume in the pool that carried out the delete has been brought back on purpose.
-        let is_owed = |debt: &String| member.pools().all(|pool| !debt.ends_with(&pool.to_string()));
+        let store = TombstoneMap::new(self.client);
+        let debts = store.read().await?;
         let (mut kept, mut outcome) = (Vec::new(), Ok(()));
         for volume in &volumes {
             // Volumes that were made by hand are their maker's business.
             let is_overdue = volume.age_seconds > grace.as_secs() && !volume.claim_name.is_empty();
+            // Nothing will ever finish a move whose PV has gone.
+            let is_stalled = volume.state == INCOMING && volume.idle_seconds > grace.as_secs();
+            let tombstone = is_stalled.then(Tombstone::default).or(debts.get(&volume.id).copied());
+            if let Some(tombstone) = tombstone.filter(|_| !objects.contains_key(&volume.id)) {
+                match store.discard_copy(&member, &volume.id, tombstone).await {
+                    Ok(false) => {}
+                    Ok(true) => {
+                        let message = format!(
+                            "the copy of {} goes into quarantine, since the volume was deleted",
+                            volume.id
+                        );
+                        self.events.normal(&events::node(node), "OrphanQuarantined", message);
+                        continue;
+                    }
+                    Err(error) => {
+                        outcome = outcome.and(Err(error.into()));
+                        continue;
+                    }
+                }
+            }
             let swept = match objects.get(&volume.id) {
                 Some(_) if volume.provisional => {
                     member.confirm(&volume.id).await.map_err(Into::into)
@@ -68,21 +86,6 @@ impl Loops<'_> {
                     settled
                         .and(self.reconcile_notes(&member, volume, (name, object), has_debt).await)
                 }
-                None if debts.get(&volume.id).is_some_and(is_owed)
-                    || (volume.state == INCOMING && volume.idle_seconds > grace.as_secs()) =>
-                {
-                    // The cache may not have a PV that was just adopted or restored.
-                    let handles = fresh_handles.get_or_try_init(|| self.read_handles()).await?;
-                    if handles.contains(&volume.id) {
-                        continue;
-                    }
-                    let message = format!(
-                        "the copy of {} goes into quarantine, since the volume was deleted",
-                        volume.id
-                    );
-                    self.events.normal(&events::node(node), "OrphanQuarantined", message);
-                    member.forsake(&volume.id).await.map_err(Into::into)
-                }
                 None if is_overdue && volume.provisional => {
                     self.quarantine_if_unwanted(&member, volume).await
                 }
@@ -94,33 +97,11 @@ impl Loops<'_> {
             outcome = outcome.and(swept);
         }
         self.note_kept(node, kept);
-        outcome = outcome.and(self.delete_abandoned_snapshots(&member).await);
+        let has_tombstone = |id: VolumeId| {
+            debts.contains_key(&id.to_string()) || debts.contains_key(&of_unseen_snapshot(id.key()))
+        };
+        tombstones::delete_snapshots(&member, has_tombstone).await?;
         outcome.map(|()| Next::After(grace.clamp(SHORTEST_PAUSE, LONGEST_PAUSE)))
-    }
-
-    async fn read_handles(&self) -> Result<HashSet<String>> {
-        let handle = |object| Some(Volume::of(&object)?.handle);
-        Ok(api::list(&self.volume_api(), Default::default(), handle).await?.into_iter().collect())
-    }
-
-    async fn delete_abandoned_snapshots(&self, member: &Member) -> Result<()> {
-        let listed = member
-            .answer(member.csi().list_snapshots(holdfast_csi::v1::ListSnapshotsRequest::default()))
-            .await?;
-        if !listed.entries.is_empty() {
-            let debts = debts::read(self.client).await?;
-            let ids =
-                listed.entries.into_iter().filter_map(|entry| Some(entry.snapshot?.snapshot_id));
-            let is_owed = |id: &String| {
-                debts.contains_key(id)
-                    || VolumeId::parse(id)
-                        .is_some_and(|id| debts.contains_key(&debts::of_unseen_snapshot(id.key())))
-            };
-            for id in ids.filter(is_owed) {
-                member.delete_snapshot(&id).await?;
-            }
-        }
-        Ok(())
     }
 
     /// A read that fails ends this with an error: it does not say that anything is gone.

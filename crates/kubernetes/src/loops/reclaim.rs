@@ -1,21 +1,22 @@
 //! Deleting the volumes of released PVs, and the finalizer that keeps a PV until then.
 
-use holdfast_cluster::handover::Liveness;
+use holdfast_control::liveness::Liveness;
+use holdfast_control::tombstones::Tombstones;
 use holdfast_model::VolumeId;
+use holdfast_peer::{CallError, CallResult, Cause};
 use k8s_openapi::api::core::v1::PersistentVolume;
 use kube::ResourceExt;
 use kube::api::DeleteParams;
 use serde_json::json;
-use tonic::Status;
 
 use super::Loops;
 use super::queue::Next;
 use crate::api;
 use crate::error::Result;
 use crate::facts::Volume;
-use crate::failover::debts;
-use crate::failover::tenure::Tenure;
+use crate::failover::tombstones::TombstoneMap;
 use crate::names::FINALIZER;
+use crate::owner_record::Tenure;
 
 #[derive(Debug, PartialEq)]
 pub enum Step {
@@ -56,8 +57,8 @@ impl Loops<'_> {
             }
             Some(Step::RemoveFinalizer) => api::if_unchanged(&object, release),
             Some(Step::Destroy) => {
-                let failed = |status: &Status| {
-                    self.events.warning(&object, "VolumeFailedDelete", status.message())
+                let failed = |status: &CallError| {
+                    self.events.warning(&object, "VolumeFailedDelete", &status.message)
                 };
                 self.destroy(&object, &volume.handle).await.inspect_err(failed)?;
                 api::delete(&api, &object, DeleteParams::default()).await?;
@@ -71,11 +72,7 @@ impl Loops<'_> {
         Ok(Next::Done)
     }
 
-    async fn destroy(
-        &self,
-        object: &PersistentVolume,
-        handle: &str,
-    ) -> std::result::Result<(), Status> {
+    async fn destroy(&self, object: &PersistentVolume, handle: &str) -> CallResult<()> {
         let name = object.name_any();
         // Such a PV never had a volume.
         let Some(id) = VolumeId::parse(handle) else { return Ok(()) };
@@ -85,17 +82,17 @@ impl Loops<'_> {
         if let Some((rival, _)) =
             self.caches.volumes.select(is_rival).iter().find(|(other, _)| *other != name)
         {
-            return Err(Status::failed_precondition(format!(
+            return Err(Cause::Refused.error(format!(
                 "the PV {rival} names the same volume, which is therefore kept; \
                  set this PV's reclaim policy to Retain and delete it"
             )));
         }
         let tenure = Tenure::of(object).ok_or_else(|| {
-            Status::failed_precondition("the PV's annotations cannot be read; correct them")
+            Cause::Refused.error("the PV's annotations cannot be read; correct them")
         })?;
         if tenure.silent_since.is_some() && self.liveness(object, &tenure).await? == Liveness::Lost
         {
-            debts::record(self.client, handle, None).await?;
+            TombstoneMap::new(self.client).delete_volume(handle, None, true).await?;
             let message = "its node is lost, so deleting its storage is skipped; if that returns, it goes into quarantine";
             self.events.warning(object, "VolumeAbandoned", message);
             return Ok(());
@@ -107,13 +104,9 @@ impl Loops<'_> {
         if let Some((namespace, claim)) = claim.as_ref().and_then(|key| key.split_once('/')) {
             let _gone_already = holder.assign(handle, namespace, claim).await;
         }
-        holder.delete(handle).await?;
-        // A node that was away at a change of owner has a copy too. This comes after the delete,
-        // since an operator may keep a volume whose delete fails.
-        if tenure.ownership.epoch > 1 {
-            debts::record(self.client, handle, Some(tenure.ownership.pool)).await?;
-        }
-        Ok(())
+        // A node that was away at a change of owner has a copy too.
+        let (owner, has_moved) = ((&holder, tenure.ownership.pool), tenure.ownership.epoch > 1);
+        TombstoneMap::new(self.client).delete_volume(handle, Some(owner), has_moved).await
     }
 }
 

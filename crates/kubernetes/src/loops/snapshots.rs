@@ -3,18 +3,19 @@
 
 use std::time::Duration;
 
-use holdfast_cluster::{Member, is_uncertain};
+use holdfast_control::Member;
+use holdfast_control::tombstones::{Tombstone, Tombstones};
 use holdfast_csi::DRIVER_NAME;
 use holdfast_csi::topology::pool_key;
 use holdfast_csi::v1::{CreateSnapshotRequest, GetSnapshotRequest, Snapshot};
 use holdfast_model::VolumeId;
 use holdfast_model::parameters::Parameters;
+use holdfast_peer::{CallError, Cause};
 use k8s_openapi::api::core::v1::Node;
 use k8s_openapi::jiff::Timestamp;
 use kube::api::ListParams;
 use kube::{Api, ResourceExt};
 use serde_json::{Value, json};
-use tonic::{Code, Status};
 use uuid::Uuid;
 
 use super::Loops;
@@ -22,7 +23,8 @@ use super::queue::Next;
 use crate::api;
 use crate::error::{Error, Result};
 use crate::facts::{self, Volume, named};
-use crate::failover::{debts, liveness};
+use crate::failover::liveness;
+use crate::failover::tombstones::{TombstoneMap, of_unseen_snapshot};
 use crate::snapshot_api::{VolumeSnapshotClass, VolumeSnapshotContent};
 
 const BEING_CREATED: &str = "snapshot.storage.kubernetes.io/volumesnapshot-being-created";
@@ -103,24 +105,26 @@ impl Loops<'_> {
                 self.set_status(&content, status).await?;
                 return self.mark(&content, None).await.map(|()| Next::Done);
             }
-            Err(Error::Agent(status)) if status.code() == Code::Aborted => {
+            Err(Error::Agent(status)) if status.cause == Cause::TryAgain => {
                 return Ok(Next::After(WHILE_COPYING));
             }
             Err(Error::Agent(status)) => status,
             Err(error) => return Err(error),
         };
-        if content.status.error.message != status.message() {
-            self.events.warning(&content, "SnapshotCreationFailed", status.message());
+        if content.status.error.message != status.message {
+            self.events.warning(&content, "SnapshotCreationFailed", &status.message);
             let error =
-                json!({"message": status.message(), "time": format!("{:.0}", Timestamp::now())});
+                json!({"message": &status.message, "time": format!("{:.0}", Timestamp::now())});
             self.set_status(&content, json!({"readyToUse": false, "error": error})).await?;
         }
-        if is_uncertain(&status) && !is_overdue(&content) {
+        if status.is_uncertain() && !is_overdue(&content) {
             return Err(status.into());
         }
-        if is_uncertain(&status) && content.spec.deletion_policy == "Delete" {
+        if status.is_uncertain() && content.spec.deletion_policy == "Delete" {
             let key = holdfast_model::NameKey::of_snapshot(&snapshot_name(&content));
-            debts::record(self.client, &debts::of_unseen_snapshot(key), None).await?;
+            TombstoneMap::new(self.client)
+                .record(&of_unseen_snapshot(key), Tombstone::default())
+                .await?;
         }
         self.mark(&content, None).await?;
         Err(status.into())
@@ -128,7 +132,7 @@ impl Loops<'_> {
 
     /// The node that has the volume now, and its pool.
     async fn home_of(&self, handle: &str) -> Result<(Member, Uuid)> {
-        let missing = || Status::not_found("no PV has the snapshot's source volume");
+        let missing = || Cause::NotFound.error("no PV has the snapshot's source volume");
         let (name, _) = self
             .caches
             .volumes
@@ -145,9 +149,9 @@ impl Loops<'_> {
         let spec = content.spec.clone();
         if let Some(snapshot_id) = spec.source.snapshot_handle {
             let id = VolumeId::parse(&snapshot_id).ok_or_else(|| {
-                Status::not_found("snapshotHandle is not the id of a snapshot of Holdfast's")
+                Cause::NotFound.error("snapshotHandle is not the id of a snapshot of Holdfast's")
             })?;
-            let keeper = self.directory.holder(id).map_err(Status::from)?;
+            let keeper = self.directory.holder(id).map_err(CallError::from)?;
             let request = GetSnapshotRequest { snapshot_id, ..Default::default() };
             return Ok(keeper
                 .answer(keeper.csi().get_snapshot(request))
@@ -158,7 +162,7 @@ impl Loops<'_> {
         let source_volume_id = spec.source.volume_handle.unwrap_or_default();
         let (holder, pool) =
             match content.annotations().get(ASKED_POOL).and_then(|pool| pool.parse().ok()) {
-                Some(pool) => (self.directory.holder_of_pool(pool).map_err(Status::from)?, pool),
+                Some(pool) => (self.directory.holder_of_pool(pool).map_err(CallError::from)?, pool),
                 None => self.home_of(&source_volume_id).await?,
             };
         let class = match named(&spec.volume_snapshot_class_name) {
@@ -196,7 +200,7 @@ impl Loops<'_> {
     async fn destroy_snapshot(&self, content: &VolumeSnapshotContent, id: VolumeId) -> Result<()> {
         let away = match self.directory.holder(id) {
             Ok(keeper) => return Ok(keeper.delete_snapshot(&id.to_string()).await?),
-            Err(away) => Status::from(away),
+            Err(away) => CallError::from(away),
         };
         let (pool, nodes) = (id.first_pool(), Api::<Node>::all(self.client.clone()));
         let home = |node: Node| {
@@ -214,7 +218,9 @@ impl Loops<'_> {
             "SnapshotAbandoned",
             "its node is lost; if that returns, the snapshot is deleted there",
         );
-        debts::record(self.client, &id.to_string(), Some(pool)).await
+        Ok(TombstoneMap::new(self.client)
+            .record(&id.to_string(), Tombstone { deleted_in: Some(pool) })
+            .await?)
     }
 }
 

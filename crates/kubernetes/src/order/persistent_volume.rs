@@ -11,8 +11,8 @@ use serde_json::json;
 
 use super::Order;
 use crate::facts::named;
-use crate::failover::tenure::PARAMETERS;
 use crate::names::{FINALIZER, PROVISIONED_BY};
+use crate::owner_record::PARAMETERS;
 
 impl Order {
     pub fn persistent_volume(

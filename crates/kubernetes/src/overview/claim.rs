@@ -1,6 +1,6 @@
 //! One claim, and what it waits for.
 
-use holdfast_cluster::report::{NodeReport, VolumeRow, join};
+use holdfast_control::report::{NodeReport, VolumeRow, join};
 use holdfast_csi::DRIVER_NAME;
 use holdfast_model::parameters::Parameters;
 use holdfast_model::text::size::rough;

@@ -2,10 +2,10 @@
 
 use std::collections::{HashMap, HashSet};
 
-use holdfast_cluster::peer::VolumeReport;
-use holdfast_cluster::report::NodeReport;
+use holdfast_control::report::NodeReport;
 use holdfast_csi::topology::pool_of_key;
 use holdfast_model::state_name::{INCOMING, QUARANTINED};
+use holdfast_peer::proto::VolumeReport;
 use k8s_openapi::api::core::v1::{PersistentVolume, Pod};
 use k8s_openapi::jiff::Timestamp;
 use kube::api::ListParams;
@@ -18,7 +18,7 @@ use super::Overview;
 use crate::api;
 use crate::error::{Error, Result};
 use crate::facts::{Volume, claims_of, has_ended, is_running, is_tied_to_its_node, named};
-use crate::failover::tenure::{self, ABANDONED};
+use crate::owner_record::{self, ABANDONED};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -225,6 +225,6 @@ impl Overview {
 
     /// Fails if the PV has changed since it was found stranded, as when its node is back.
     pub async fn abandon(&self, Stranded { volume, .. }: &Stranded) -> Result<()> {
-        tenure::annotate(&self.0, volume, json!({ABANDONED: Timestamp::now()})).await
+        owner_record::annotate(&self.0, volume, json!({ABANDONED: Timestamp::now()})).await
     }
 }

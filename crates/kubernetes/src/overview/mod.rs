@@ -9,12 +9,12 @@ mod snapshots;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use holdfast_cluster::peer::Finding;
-use holdfast_cluster::report::{
+use holdfast_control::report::{
     FINDINGS_PATH, NodeFinding, NodeReport, PoolRow, REPORT_PATH, SpaceRow, VolumeRow, join,
 };
 use holdfast_csi::DRIVER_NAME;
 use holdfast_csi::topology::pool_of_key;
+use holdfast_peer::proto::Finding;
 use k8s_openapi::api::core::v1::{Node, PersistentVolume, Service};
 use k8s_openapi::api::storage::v1::CSIDriver;
 use kube::api::ListParams;

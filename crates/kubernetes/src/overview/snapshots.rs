@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use holdfast_cluster::report::SnapshotRow;
+use holdfast_control::report::SnapshotRow;
 use holdfast_csi::DRIVER_NAME;
 use k8s_openapi::api::core::v1::PersistentVolume;
 use kube::Api;

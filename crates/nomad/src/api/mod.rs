@@ -76,7 +76,7 @@ impl Nomad {
     fn unreachable(&self, why: &Failure) -> Error {
         Error::Unreachable {
             address: self.transport.to_string(),
-            why: holdfast_cluster::explain(&**why),
+            why: holdfast_peer::explain(&**why),
         }
     }
 

@@ -117,7 +117,7 @@ fn skips_verification() -> Result<bool> {
 }
 
 fn secured(host: &str) -> Result<(Arc<ClientConfig>, ServerName<'static>)> {
-    let provider = holdfast_cluster::link::cryptography();
+    let provider = holdfast_peer::link::cryptography();
     let builder = ClientConfig::builder_with_provider(Arc::clone(&provider))
         .with_safe_default_protocol_versions()
         .map_err(bad("TLS"))?;

@@ -4,12 +4,12 @@ use std::error::Error as AnyError;
 use std::time::Duration;
 
 use futures_util::future::select_ok;
-use holdfast_cluster::link::{Authority, Introducer, Introduction, Safe};
 use holdfast_model::versioned::Versioned;
+use holdfast_peer::CallResult;
+use holdfast_peer::link::{Authority, Introducer, Introduction, Safe};
 use serde::{Deserialize, Serialize};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
-use tonic::Status;
 
 use crate::api::{Nomad, Service, secrets_directory};
 use crate::error::{Error, Result};
@@ -45,7 +45,7 @@ pub async fn read_authority(nomad: &Nomad) -> Result<(String, String)> {
 
 #[tonic::async_trait]
 impl Safe for Nomad {
-    async fn read_or_make(&self) -> tonic::Result<(String, String)> {
+    async fn read_or_make(&self) -> CallResult<(String, String)> {
         if self.read::<KeyPair>(AUTHORITY).await?.is_none() {
             let (certificate, key) = Authority::generate().map_err(Error::from)?;
             self.write_once(AUTHORITY, &KeyPair { certificate, key }).await?;
@@ -53,7 +53,7 @@ impl Safe for Nomad {
         Ok(read_authority(self).await?)
     }
 
-    async fn publish(&self, certificate: &str) -> std::result::Result<(), Status> {
+    async fn publish(&self, certificate: &str) -> CallResult<()> {
         let stored = self.read::<Trust>(TRUST).await?;
         if stored.as_ref().is_none_or(|trust| trust.document.certificate != certificate) {
             let found = stored.map(|trust| trust.version).unwrap_or_default();

@@ -4,8 +4,8 @@
 use std::time::Duration;
 
 use futures_util::future::{join_all, try_join_all};
-use holdfast_cluster::Member;
-use holdfast_cluster::placement::{self, Misfit};
+use holdfast_control::Member;
+use holdfast_control::placement::{self, Misfit};
 use holdfast_csi::DRIVER_NAME;
 use holdfast_host::ExpiringMap;
 use kube::ResourceExt;
@@ -47,7 +47,7 @@ impl Loops<'_> {
         )
         .await;
         let rooms = rooms.map_err(|_| obstacle("its agent is slow to answer".to_owned()))?;
-        let rooms = rooms.map_err(|status| obstacle(status.message().to_owned()))?;
+        let rooms = rooms.map_err(|status| obstacle(status.to_string()))?;
         placement::check(&orders.iter().map(|order| order.bytes).zip(&rooms).collect::<Vec<_>>())?;
         self.ambiguity(member).map_or(Ok(()), |why| Err(obstacle(why)))?;
         Ok(rooms.iter().map(|room| room.available_bytes).min().unwrap_or(0))
@@ -59,7 +59,7 @@ impl Loops<'_> {
             self.directory
                 .holder_of_pool(pool)
                 .err()
-                .filter(|why| matches!(why, holdfast_cluster::Unroutable::Twice { .. }))
+                .filter(|why| matches!(why, holdfast_control::Unroutable::Twice { .. }))
         };
         member.pools().find_map(twice).map(|why| why.to_string())
     }

@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
-use holdfast_cluster::Member;
+use holdfast_control::Member;
 use holdfast_csi::v1::CreateVolumeRequest;
+use holdfast_peer::CallError;
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use kube::api::ListParams;
 use kube::{Api, ResourceExt};
@@ -41,7 +42,7 @@ impl Loops<'_> {
                 let api =
                     Api::namespaced(self.client.clone(), &snapshot.namespace().unwrap_or_default());
                 api::set_finalizer(&api, &**snapshot, KEEPS_SNAPSHOT, true).await?;
-                self.directory.holder(*id).map_err(tonic::Status::from)?
+                self.directory.holder(*id).map_err(CallError::from)?
             }
         };
         member.expect(found.source().id(), &lender).await?;

@@ -10,20 +10,20 @@ mod lending;
 use std::time::Duration;
 
 use futures_util::future::{join_all, try_join_all};
-use holdfast_cluster::Member;
+use holdfast_control::Member;
 use holdfast_csi::v1::Volume;
 use holdfast_host::ExpiringMap;
 use holdfast_model::VolumeId;
+use holdfast_peer::Cause;
 use kube::ResourceExt;
 use kube::api::PostParams;
-use tonic::Code;
 
 use super::queue::Next;
 use super::{INFEASIBLE_FOR, Loops};
 use crate::error::{Error, Result};
 use crate::facts;
-use crate::failover::tenure::LAST_NODE;
 use crate::order::{Order, Unfit, volume_name};
+use crate::owner_record::LAST_NODE;
 use crate::sources::Wanted;
 
 const FAILED: &str = "ProvisioningFailed";
@@ -84,10 +84,10 @@ impl Loops<'_> {
             Err((why, None)) => why.to_string(),
             Ok(member) => match self.reserve(&member, &group).await {
                 Ok(()) => return Ok(Next::Done),
-                Err(Error::Agent(status)) if status.code() == Code::ResourceExhausted => {
-                    status.message().to_owned()
+                Err(Error::Agent(status)) if status.cause == Cause::NodeUnsuitable => {
+                    status.to_string()
                 }
-                Err(Error::Agent(status)) if status.code() == Code::Aborted => {
+                Err(Error::Agent(status)) if status.cause == Cause::TryAgain => {
                     if self.provisioning.reported.get(key).is_none() {
                         self.provisioning.reported.insert(
                             key.to_owned(),
@@ -97,14 +97,15 @@ impl Loops<'_> {
                         self.events.normal(
                             &order.claim,
                             "Provisioning",
-                            format!("on {node}: {}", status.message()),
+                            format!("on {node}: {}", status.message),
                         );
                     }
                     return Ok(Next::After(AGENT_RETRY));
                 }
                 Err(error) => {
                     self.events.warning(&order.claim, FAILED, &error);
-                    let is_hopeless = matches!(&error, Error::Agent(status) if status.code() == Code::InvalidArgument);
+                    let is_hopeless =
+                        matches!(&error, Error::Agent(status) if status.cause == Cause::Invalid);
                     return if is_hopeless { Ok(Next::After(INFEASIBLE_FOR)) } else { Err(error) };
                 }
             },
@@ -124,7 +125,7 @@ impl Loops<'_> {
 
     async fn reserve(&self, member: &Member, group: &group::Group<'_>) -> Result<()> {
         if let Some(why) = self.objection(member, group).await {
-            return Err(tonic::Status::resource_exhausted(why).into());
+            return Err(Cause::NodeUnsuitable.error(why).into());
         }
         // A clone of another of the Pod's claims waits until that has its volume.
         let waits = |order: &&Order| {
@@ -142,11 +143,9 @@ impl Loops<'_> {
             })
         };
         if volumes.len() != orders.len() || !volumes.iter().all(is_its_own) {
-            return Err(tonic::Status::unavailable(format!(
-                "{} named a volume outside its pools",
-                member.node
-            ))
-            .into());
+            return Err(Cause::NoAnswer
+                .error(format!("{} named a volume outside its pools", member.node))
+                .into());
         }
         let stored =
             orders.iter().zip(&volumes).map(|(order, volume)| self.store(member, order, volume));
@@ -154,7 +153,7 @@ impl Loops<'_> {
         if later.is_empty() {
             Ok(())
         } else {
-            Err(tonic::Status::aborted("a clone waits for its source").into())
+            Err(Cause::TryAgain.error("a clone waits for its source").into())
         }
     }
 

@@ -1,0 +1,292 @@
+//! One connected agent.
+
+use std::collections::{BTreeMap, HashMap};
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use holdfast_csi::v1::controller_client::ControllerClient;
+use holdfast_csi::v1::*;
+use holdfast_model as model;
+use holdfast_model::parameters::Parameters;
+use holdfast_model::{Ownership, VolumeId};
+use holdfast_peer::proto::agent_client::AgentClient;
+use holdfast_peer::proto::moves_client::MovesClient;
+use holdfast_peer::proto::*;
+use holdfast_peer::{CallResult, Cause, wire};
+use tonic::Response;
+use tonic::transport::Channel;
+use uuid::Uuid;
+
+/// For obstacles that come and go while the pools stay as they are.
+const MEASURE_AGAIN_AFTER: Duration = Duration::from_secs(20);
+
+type Rooms = HashMap<BTreeMap<String, String>, (Room, Instant)>;
+
+#[derive(Clone)]
+pub struct Member {
+    pub node: String,
+    pub(crate) address: SocketAddr,
+    pub state: Arc<NodeState>,
+    channel: Channel,
+    /// What it has measured in this state, by parameters.
+    rooms: Arc<Mutex<Rooms>>,
+}
+
+impl Member {
+    /// For a node that answers pings while its disk hangs. The call itself carries on there.
+    pub const CALL_LIMIT: Duration = Duration::from_secs(30);
+
+    pub(crate) fn new(node: &str, address: SocketAddr, state: NodeState, channel: Channel) -> Self {
+        Self { node: node.to_owned(), address, state: state.into(), channel, rooms: Arc::default() }
+    }
+
+    fn rooms(&self) -> MutexGuard<'_, Rooms> {
+        self.rooms.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The pools that it can read.
+    pub fn pools(&self) -> impl Iterator<Item = Uuid> {
+        self.state.pools.iter().filter_map(|pool| pool.uuid.parse().ok())
+    }
+
+    pub fn has_pool(&self, pool: Uuid) -> bool {
+        self.pools().any(|held| held == pool)
+    }
+
+    /// Whether its settings leave out a pool that it has, which may be any that it does not report.
+    pub fn is_misconfigured(&self) -> bool {
+        self.state.pools.iter().any(|pool| pool.unconfigured)
+    }
+
+    /// Why each of its pools that cannot be read cannot. An unconfigured one explains the others.
+    pub fn pool_failures(&self) -> impl Iterator<Item = &str> {
+        let is_telling =
+            |pool: &&Pool| pool.uuid.is_empty() && pool.unconfigured == self.is_misconfigured();
+        self.state.pools.iter().filter(is_telling).map(|pool| pool.problem.as_str())
+    }
+
+    pub(crate) fn topology(&self) -> Topology {
+        holdfast_csi::topology::of_node(&self.node, self.pools())
+    }
+
+    pub fn csi(&self) -> ControllerClient<Channel> {
+        ControllerClient::new(self.channel.clone())
+    }
+
+    fn agent(&self) -> AgentClient<Channel> {
+        AgentClient::new(self.channel.clone())
+    }
+
+    fn moves(&self) -> MovesClient<Channel> {
+        MovesClient::new(self.channel.clone())
+    }
+
+    /// Bounds a call, and tells the link's failures from the node's answers.
+    pub async fn answer<T>(
+        &self,
+        call: impl Future<Output = tonic::Result<Response<T>>>,
+    ) -> CallResult<T> {
+        let silent = |why: String| {
+            Cause::NoAnswer.error(format!("the agent on {} did not answer: {why}", self.node))
+        };
+        let outcome = tokio::time::timeout(Self::CALL_LIMIT, call).await;
+        match outcome.map_err(|late| silent(late.to_string()))? {
+            Ok(response) => Ok(response.into_inner()),
+            Err(status) => Err(match std::error::Error::source(&status) {
+                Some(cause) => silent(holdfast_peer::explain(cause)),
+                None => status.into(),
+            }),
+        }
+    }
+
+    /// Its room for volumes that have these parameters.
+    pub async fn measure(&self, parameters: &BTreeMap<String, String>) -> CallResult<Room> {
+        let known = self.rooms().get(parameters).cloned();
+        if let Some((room, _)) = known.filter(|(_, at)| at.elapsed() < MEASURE_AGAIN_AFTER) {
+            return Ok(room);
+        }
+        let request = MeasureRequest { parameters: parameters.clone().into_iter().collect() };
+        let room = self.answer(self.agent().measure(request)).await?;
+        self.rooms().insert(parameters.clone(), (room.clone(), Instant::now()));
+        Ok(room)
+    }
+
+    pub async fn reserve(&self, volumes: Vec<CreateVolumeRequest>) -> CallResult<Vec<Volume>> {
+        let answer = self.answer(self.agent().reserve(ReserveRequest { volumes })).await;
+        self.rooms().clear();
+        Ok(answer?.volumes)
+    }
+
+    pub async fn delete(&self, id: &str) -> CallResult<()> {
+        let request = DeleteVolumeRequest { volume_id: id.into(), ..Default::default() };
+        self.answer(self.csi().delete_volume(request)).await.map(drop)
+    }
+
+    pub async fn expand(&self, id: &str, bytes: u64) -> CallResult<ControllerExpandVolumeResponse> {
+        let required_bytes = i64::try_from(bytes).unwrap_or(i64::MAX);
+        let request = ControllerExpandVolumeRequest {
+            volume_id: id.into(),
+            capacity_range: Some(CapacityRange { required_bytes, limit_bytes: 0 }),
+            ..Default::default()
+        };
+        self.answer(self.csi().controller_expand_volume(request)).await
+    }
+
+    pub async fn modify(&self, id: &str, changes: &BTreeMap<String, String>) -> CallResult<()> {
+        let request = ControllerModifyVolumeRequest {
+            volume_id: id.into(),
+            mutable_parameters: changes.clone().into_iter().collect(),
+            ..Default::default()
+        };
+        self.answer(self.csi().controller_modify_volume(request)).await.map(drop)
+    }
+
+    pub async fn confirm(&self, id: &str) -> CallResult<()> {
+        self.answer(self.agent().confirm(VolumeReference { volume_id: id.into() })).await.map(drop)
+    }
+
+    /// An agent of an earlier release cannot, and learns of the claim after its upgrade.
+    pub async fn assign(&self, id: &str, namespace: &str, claim: &str) -> CallResult<()> {
+        let request = AssignRequest {
+            volume_id: id.into(),
+            claim_namespace: namespace.into(),
+            claim_name: claim.into(),
+        };
+        match self.answer(self.agent().assign(request)).await {
+            Err(status) if status.cause != Cause::Unsupported => Err(status),
+            _ => Ok(()),
+        }
+    }
+
+    pub async fn quarantine_orphan(&self, id: &str, keep_for: Option<Duration>) -> CallResult<()> {
+        let request = QuarantineRequest {
+            volume_id: id.into(),
+            keep_seconds: keep_for.map(|span| span.as_secs()),
+        };
+        self.answer(self.agent().quarantine_orphan(request)).await.map(drop)
+    }
+
+    pub(crate) async fn has_volume_named(&self, name: &str) -> CallResult<bool> {
+        Ok(self.answer(self.agent().find(FindRequest { name: name.into() })).await?.exists)
+    }
+
+    pub async fn settle(
+        &self,
+        id: VolumeId,
+        ownership: Ownership,
+        timeouts: &Parameters,
+    ) -> CallResult<model::Holding> {
+        let timeouts = timeouts.to_text().into_iter().collect();
+        let request =
+            SettleRequest { volume_id: id.to_string(), ownership: ownership.to_string(), timeouts };
+        Ok(wire::holding_in(self.answer(self.moves().settle(request)).await?)?)
+    }
+
+    pub async fn seal(
+        &self,
+        id: VolumeId,
+        ownership: Ownership,
+        reader: &str,
+    ) -> CallResult<model::Description> {
+        let request = SealRequest {
+            volume_id: id.to_string(),
+            ownership: ownership.to_string(),
+            reader: reader.into(),
+        };
+        Ok(wire::description_in(self.answer(self.moves().seal(request)).await?)?)
+    }
+
+    pub async fn prepare(
+        &self,
+        volume: &model::Description,
+        ownership: Ownership,
+        is_empty: bool,
+        source: Option<Source>,
+    ) -> CallResult<(Uuid, model::Arrival)> {
+        let request = PrepareRequest {
+            description: Some(wire::description(volume)?),
+            ownership: ownership.to_string(),
+            is_empty,
+            source,
+        };
+        let (pool, arrival) = wire::arrival_in(self.answer(self.moves().prepare(request)).await?)?;
+        if !self.has_pool(pool) {
+            return Err(Cause::NoAnswer
+                .error(format!("{} named a pool that it has not reported", self.node)));
+        }
+        Ok((pool, arrival))
+    }
+
+    pub async fn forsake(&self, id: &str) -> CallResult<()> {
+        self.answer(self.moves().forsake(VolumeReference { volume_id: id.into() })).await.map(drop)
+    }
+
+    /// Lets it make a volume from a source that `holder` has.
+    pub async fn expect(&self, source: VolumeId, holder: &Self) -> CallResult<()> {
+        let (source_id, is_here) = (source.to_string(), holder.node == self.node);
+        if !is_here {
+            let request = LendRequest { source_id: source_id.clone(), reader: self.node.clone() };
+            holder.answer(holder.moves().lend(request)).await?;
+        }
+        let lender = (!is_here)
+            .then(|| Source { node: holder.node.clone(), address: holder.address.to_string() });
+        self.answer(self.moves().expect(ExpectRequest { source_id, lender })).await.map(drop)
+    }
+
+    pub async fn delete_snapshot(&self, id: &str) -> CallResult<()> {
+        let request = DeleteSnapshotRequest { snapshot_id: id.into(), ..Default::default() };
+        self.answer(self.csi().delete_snapshot(request)).await.map(drop)
+    }
+
+    pub async fn copy_of(&self, id: VolumeId) -> CallResult<VolumeReport> {
+        let request = InventoryRequest { only: id.to_string(), ..Default::default() };
+        Ok(self.answer(self.agent().inventory(request)).await?.volumes.pop().unwrap_or_default())
+    }
+
+    /// The ownership under which its copy is the current one, for a ledger that has none.
+    pub async fn ownership_of(&self, id: VolumeId) -> CallResult<Ownership> {
+        let copy = self.copy_of(id).await?;
+        let pool = self
+            .state
+            .pools
+            .iter()
+            .find(|pool| pool.name == copy.pool)
+            .and_then(|pool| pool.uuid.parse().ok());
+        let pool = pool.ok_or_else(|| {
+            Cause::NoAnswer.error(format!("{} named a pool that it has not reported", self.node))
+        })?;
+        Ok(Ownership { pool, since: copy.epoch, epoch: copy.epoch })
+    }
+
+    pub async fn examine(&self) -> CallResult<Vec<Finding>> {
+        Ok(self.answer(self.agent().examine(Empty {})).await?.findings)
+    }
+
+    pub async fn inventory(&self, with_usage: bool) -> CallResult<Vec<VolumeReport>> {
+        self.all_pages(InventoryRequest { with_usage, ..Default::default() }).await
+    }
+
+    pub async fn snapshots(&self) -> CallResult<Vec<VolumeReport>> {
+        self.all_pages(InventoryRequest { snapshots: true, ..Default::default() }).await
+    }
+
+    async fn all_pages(&self, first: InventoryRequest) -> CallResult<Vec<VolumeReport>> {
+        let mut volumes: Vec<VolumeReport> = Vec::new();
+        loop {
+            let after = volumes.last().map(|last| last.id.clone()).unwrap_or_default();
+            let request = InventoryRequest { after, ..first.clone() };
+            let page = self.answer(self.agent().inventory(request)).await?;
+            if page.snapshots != first.snapshots {
+                return Err(
+                    Cause::Unsupported.error("the agent cannot list its snapshots; upgrade it")
+                );
+            }
+            let is_last = !page.has_more || page.volumes.is_empty();
+            volumes.extend(page.volumes);
+            if is_last {
+                return Ok(volumes);
+            }
+        }
+    }
+}

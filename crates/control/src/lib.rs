@@ -1,0 +1,28 @@
+//! The controller's side of a cluster, for any orchestrator.
+//!
+//! The controller connects to every agent, keeps their latest states in a [`Directory`], and sends
+//! each call to the node that has the volume's pool. It stores nothing: the pools and the
+//! orchestrator have the truth.
+//!
+//! | Module | Job |
+//! | --- | --- |
+//! | `agent_client`, `registry` | They call one agent, and know which agent has which pool. |
+//! | `placement` | It decides whether volumes fit on a node. |
+//! | `liveness` | It decides whether a node is lost. |
+//! | `migration` | It moves an availability volume, or replaces a lost one. |
+//! | `tombstones` | It finishes the deletes that a node has missed. |
+//! | `router` | It serves CSI's controller calls for the whole cluster. |
+//! | `report` | It gathers all pools and volumes, for people. |
+
+mod agent_client;
+pub mod liveness;
+pub mod migration;
+pub mod placement;
+mod registry;
+pub mod report;
+mod router;
+pub mod tombstones;
+
+pub use agent_client::Member;
+pub use registry::{Directory, Unroutable};
+pub use router::Router;

@@ -1,0 +1,220 @@
+//! What the controller serves to agents, on top of an orchestrator's ledger of owners.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use holdfast_model::parameters::Parameters;
+use holdfast_model::{Arrival, Description, Holding, Ownership, VolumeId};
+use holdfast_peer::link::{self, Attestor, Authority, Clients, Identity, LinkError};
+use holdfast_peer::proto::owners_server::OwnersServer;
+use holdfast_peer::proto::{self, Admission, Claimant, Renewal, Source};
+use holdfast_peer::{CallError, CallResult, Cause, wire};
+use tokio::net::TcpListener;
+use tokio::sync::watch;
+use tonic::service::Routes;
+use tonic::{Request, Response};
+use uuid::Uuid;
+
+use super::{News, Origin, Outcome, World, refuse_if_out_of_date, step};
+use crate::Directory;
+use crate::liveness::Liveness;
+
+/// Calling a move off, finishing one and granting the result take one each.
+const MOST_STEPS: usize = 4;
+const MOST_REQUEST_BYTES: usize = 32 << 10;
+const CALL_LIMIT: Duration = Duration::from_secs(60);
+
+/// The messages say what a user should do.
+pub enum Lookup<E> {
+    Found(E),
+    /// The volume has a tombstone, so its writers are to be failed.
+    Deleted(String),
+    /// The record may come back, as after a restore, so the volume's writers only wait.
+    Missing(String),
+}
+
+/// Where an orchestrator keeps who owns which volume.
+#[tonic::async_trait]
+pub trait Ledger: Send + Sync + 'static {
+    type Entry: Entry;
+
+    /// As it is now, never from a cache.
+    async fn read(&self, name: &str, id: VolumeId) -> CallResult<Lookup<Self::Entry>>;
+}
+
+/// One volume in the ledger, as it was read.
+#[tonic::async_trait]
+pub trait Entry: Send + Sync {
+    fn ownership(&self) -> Ownership;
+    fn timeouts(&self) -> Parameters;
+    /// What to make in place of the volume if it is lost.
+    fn replacement(&self) -> CallResult<Description>;
+
+    /// Fails unless the entry is still as it was read.
+    async fn swap(&self, next: Ownership) -> CallResult<()>;
+    /// Fails unless a workload on this node uses the volume.
+    async fn authorize(&self, node: &str) -> CallResult<()>;
+    /// After `Live`, the owner's silence counts from no earlier than this call.
+    async fn liveness(&self) -> CallResult<Liveness>;
+    async fn tell(&self, node: &str, news: News) -> CallResult<()>;
+}
+
+struct Cluster<'a, E> {
+    id: VolumeId,
+    entry: E,
+    directory: &'a Directory,
+}
+
+impl<E: Entry> Cluster<'_, E> {
+    async fn refuse_if_out_of_date(&self) -> CallResult<()> {
+        refuse_if_out_of_date(self.directory, self.id, self.entry.ownership()).await
+    }
+}
+
+impl<E: Entry> World for Cluster<'_, E> {
+    type Description = Description;
+
+    fn ownership(&self) -> Ownership {
+        self.entry.ownership()
+    }
+
+    async fn swap(&self, next: Ownership) -> CallResult<()> {
+        self.refuse_if_out_of_date().await?;
+        self.entry.swap(next).await?;
+        tracing::info!(volume = %self.id, ownership = %next, "swapped the epoch");
+        Ok(())
+    }
+
+    async fn authorize(&self, node: &str) -> CallResult<()> {
+        self.entry.authorize(node).await
+    }
+
+    async fn liveness(&self) -> CallResult<Liveness> {
+        self.entry.liveness().await
+    }
+
+    async fn tell(&self, node: &str, news: News) -> CallResult<()> {
+        if news == News::Emptied {
+            tracing::warn!(volume = %self.id, node, "the owner is lost, so sealing and copying its volume are skipped");
+        }
+        self.entry.tell(node, news).await
+    }
+
+    fn owner(&self) -> CallResult<String> {
+        Ok(self.directory.holder_of_pool(self.ownership().pool)?.node)
+    }
+
+    async fn settle(&self, node: &str, ownership: Ownership) -> CallResult<Holding> {
+        self.directory.member(node)?.settle(self.id, ownership, &self.entry.timeouts()).await
+    }
+
+    async fn seal(&self, node: &str, reader: &str) -> CallResult<Description> {
+        let sealed = self.directory.member(node)?.seal(self.id, self.ownership(), reader).await;
+        sealed.map_err(|status| {
+            Cause::TryAgain
+                .error(format!("{node} cannot let go of the volume yet: {}", status.message))
+        })
+    }
+
+    async fn prepare(
+        &self,
+        node: &str,
+        origin: Origin<Description>,
+    ) -> CallResult<(Uuid, Arrival)> {
+        let (description, is_empty, source) = match origin {
+            Origin::Nothing => {
+                self.refuse_if_out_of_date().await?;
+                (self.entry.replacement()?, true, None)
+            }
+            Origin::Reserve(description) => (description, false, None),
+            Origin::Copy(description, node) => {
+                let address = self.directory.member(&node)?.address.to_string();
+                (description, false, Some(Source { node, address }))
+            }
+        };
+        self.directory.member(node)?.prepare(&description, self.ownership(), is_empty, source).await
+    }
+}
+
+/// Enrolls agents, and hands volumes to those that are enrolled. `others` are the orchestrator's own.
+pub async fn serve_agents(
+    listener: TcpListener,
+    identity: Identity,
+    authority: watch::Receiver<Option<Arc<Authority>>>,
+    attestor: impl Attestor,
+    ledger: impl Ledger,
+    directory: Directory,
+    others: Routes,
+) -> Result<(), LinkError> {
+    let owners = OwnersServer::new(Owners { ledger, directory });
+    let server = link::server()
+        .timeout(CALL_LIMIT)
+        .add_routes(others)
+        .add_service(link::enrollment_service(authority, attestor))
+        .add_service(owners.max_decoding_message_size(MOST_REQUEST_BYTES));
+    Ok(server.serve_with_incoming(link::accept(listener, identity, Clients::Anybody)).await?)
+}
+
+struct Owners<L> {
+    ledger: L,
+    directory: Directory,
+}
+
+impl<L: Ledger> Owners<L> {
+    async fn read(&self, request: &Request<Claimant>) -> CallResult<Cluster<'_, L::Entry>> {
+        let Claimant { node, volume_id, ledger } = request.get_ref();
+        link::require_node(request, node)?;
+        let id = wire::id_in(volume_id)?;
+        match self.ledger.read(ledger, id).await? {
+            Lookup::Found(entry) => Ok(Cluster { id, entry, directory: &self.directory }),
+            Lookup::Deleted(why) => Err(Cause::NotFound.error(why)),
+            Lookup::Missing(why) => Err(Cause::Refused.error(why)),
+        }
+    }
+}
+
+#[tonic::async_trait]
+impl<L: Ledger> proto::owners_server::Owners for Owners<L> {
+    async fn acquire(&self, request: Request<Claimant>) -> tonic::Result<Response<Admission>> {
+        let mut waiting_for = "the volume's owner keeps changing".to_owned();
+        for _ in 0..MOST_STEPS {
+            let world = self.read(&request).await?;
+            let outcome = step(&world, &request.get_ref().node).await;
+            // The recorded owner lacks the volume.
+            if outcome.as_ref().is_err_and(|status| status.cause == Cause::NotFound) {
+                world.refuse_if_out_of_date().await?;
+            }
+            match outcome? {
+                Outcome::Granted(epoch) => {
+                    return Ok(Response::new(Admission {
+                        epoch: Some(epoch),
+                        waiting_for: String::new(),
+                    }));
+                }
+                Outcome::Changed => {}
+                Outcome::Waiting(why) => {
+                    waiting_for = why;
+                    break;
+                }
+            }
+        }
+        Ok(Response::new(Admission { epoch: None, waiting_for }))
+    }
+
+    async fn renew(&self, request: Request<Claimant>) -> tonic::Result<Response<Renewal>> {
+        let (Claimant { node, .. }, world) = (request.get_ref(), self.read(&request).await?);
+        // To the agent, only NOT_FOUND means that the volume is deleted. No other failure may look so.
+        let unknown = |error: CallError| Cause::NoAnswer.error(error);
+        let member = self.directory.member(node).map_err(CallError::from)?;
+        let is_owner = member.has_pool(world.ownership().pool);
+        if !is_owner && member.pools().count() < member.state.pools.len() {
+            return Err(Cause::NoAnswer.error("one of the node's pools cannot be read").into());
+        }
+        if is_owner && world.liveness().await.map_err(unknown)? != Liveness::Live {
+            return Err(Cause::NoAnswer
+                .error("the orchestrator does not see the node as ready")
+                .into());
+        }
+        Ok(Response::new(Renewal { is_owner }))
+    }
+}

@@ -1,0 +1,421 @@
+//! [`step`] and the engine's judgement of copies, in a made-up cluster of three nodes. Calls
+//! interleave at random, get lost, and take effect long after their caller has crashed.
+#![allow(clippy::arithmetic_side_effects, clippy::cast_possible_truncation)]
+
+use std::cell::RefCell;
+use std::pin::Pin;
+use std::rc::Rc;
+use std::task::{Context, Poll, Waker};
+
+use holdfast_model::{Standing, State, may_mount};
+use holdfast_peer::{CallResult, Cause};
+
+use super::*;
+use crate::liveness::Liveness;
+
+const NODES: [&str; 3] = ["0", "1", "2"];
+
+#[derive(Clone, Debug)]
+struct Replica {
+    epoch: u64,
+    state: State,
+    /// Every write that it holds.
+    data: Vec<u64>,
+    is_mounted: bool,
+}
+
+#[derive(Debug, Default)]
+struct Counts {
+    moves: u32,
+    takeovers: u32,
+    called_off: u32,
+    mounts: u32,
+}
+
+type Effect = Box<dyn FnOnce(&mut Sim)>;
+
+struct Sim {
+    seed: u64,
+    random: u64,
+    has_faults: bool,
+    ownership: Ownership,
+    copies: [Option<Replica>; 3],
+    liveness: [Liveness; 3],
+    is_cut_off: [bool; 3],
+    /// The ownership at which its user was last told that the volume restarts empty.
+    warned_at: Vec<Ownership>,
+    /// Calls that are still on their way, though their caller has given up.
+    late: Vec<Effect>,
+    counts: Counts,
+}
+
+fn pool(node: usize) -> Uuid {
+    Uuid::from_u128(node as u128)
+}
+
+fn outdated<T>() -> CallResult<T> {
+    Err(Cause::TryAgain.error("outdated"))
+}
+
+impl Sim {
+    fn below(&mut self, bound: usize) -> usize {
+        self.random =
+            self.random.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
+        (self.random >> 33) as usize % bound
+    }
+
+    fn owner(&self) -> usize {
+        self.ownership.pool.as_u128() as usize
+    }
+
+    /// Promise 3: only a copy that never was the whole volume is destroyed.
+    fn destroy(&mut self, node: usize) {
+        let copy = self.copies[node].take().unwrap();
+        let is_worthless = matches!(copy.state, State::Incoming(arrival) if !arrival.is_complete() || arrival.is_empty());
+        assert!(is_worthless && !copy.is_mounted, "seed {}: destroyed {copy:?}", self.seed);
+    }
+
+    fn settle(&mut self, node: usize, ownership: Ownership) -> CallResult<Holding<u64>> {
+        let Some(copy) = &mut self.copies[node] else { return Ok(Holding::Nothing) };
+        match ownership.standing(pool(node), copy.epoch, &copy.state) {
+            Standing::Current => {
+                (copy.state, copy.epoch) = (State::Ready, ownership.epoch);
+                return Ok(Holding::Current(copy.epoch));
+            }
+            Standing::Sealed => return Ok(Holding::Sealed(copy.epoch)),
+            Standing::Awaited(arrival) => return Ok(Holding::Incoming(pool(node), arrival)),
+            Standing::Superseded if !copy.is_mounted => self.copies[node] = None,
+            Standing::Worthless => self.destroy(node),
+            Standing::Unknown | Standing::Superseded => return outdated(),
+        }
+        Ok(Holding::Nothing)
+    }
+
+    fn seal(&mut self, node: usize, ownership: Ownership) -> CallResult<u64> {
+        match &mut self.copies[node] {
+            Some(copy)
+                if ownership.may_seal(pool(node), copy.epoch, &copy.state) && !copy.is_mounted =>
+            {
+                copy.state = State::Sealed;
+                Ok(copy.epoch)
+            }
+            _ => outdated(),
+        }
+    }
+
+    fn prepare(
+        &mut self,
+        node: usize,
+        ownership: Ownership,
+        is_empty: bool,
+    ) -> CallResult<Arrival> {
+        let total_bytes = if is_empty { 0 } else { 2 };
+        match self.settle(node, ownership)? {
+            Holding::Nothing => {}
+            Holding::Incoming(_, arrival) if arrival.serves_for(total_bytes) => return Ok(arrival),
+            Holding::Incoming(..) => self.destroy(node),
+            Holding::Current(_) | Holding::Sealed(_) => return outdated(),
+        }
+        let arrival = Arrival { attempt: self.below(1 << 30) as u32, copied_bytes: 0, total_bytes };
+        let (epoch, state) = (ownership.renewed().epoch, State::Incoming(arrival));
+        self.copies[node] = Some(Replica { epoch, state, data: Vec::new(), is_mounted: false });
+        Ok(arrival)
+    }
+
+    /// One half of the bytes.
+    fn copy(&mut self, from: usize, to: usize, epoch: u64, arrival: Arrival) {
+        let Some(source) = self.copies[from]
+            .clone()
+            .filter(|copy| copy.state == State::Sealed && copy.epoch == epoch)
+        else {
+            return;
+        };
+        assert!(!source.is_mounted, "seed {}: a copy that is being written is a source", self.seed);
+        let is_due = |copy: &&mut Replica| {
+            copy.state == State::Incoming(arrival)
+                && copy.epoch == epoch + 1
+                && !arrival.is_complete()
+        };
+        if let Some(copy) = self.copies[to].as_mut().filter(is_due) {
+            let half = source.data.len() / 2;
+            copy.data.extend(if arrival.copied_bytes == 0 {
+                &source.data[..half]
+            } else {
+                &source.data[half..]
+            });
+            copy.state =
+                State::Incoming(Arrival { copied_bytes: arrival.copied_bytes + 1, ..arrival });
+        }
+    }
+
+    fn swap(&mut self, from: Ownership, next: Ownership) -> CallResult<()> {
+        if self.ownership != from {
+            return outdated();
+        }
+        let old = self.copies[self.owner()].clone().unwrap();
+        self.ownership = next;
+        let new = self.copies[self.owner()].as_ref().unwrap();
+        if next.since == from.since {
+            self.counts.called_off += 1;
+        } else if matches!(new.state, State::Incoming(arrival) if arrival.is_empty()) {
+            assert!(
+                self.warned_at.contains(&from),
+                "seed {}: emptied without a warning",
+                self.seed
+            );
+            self.counts.takeovers += 1;
+        } else {
+            assert!(
+                new.data == old.data && !old.is_mounted,
+                "seed {}: {old:?} became {new:?}",
+                self.seed
+            );
+            self.counts.moves += 1;
+        }
+        Ok(())
+    }
+
+    /// Promise 5. Only giving up on a node in the very moment of its mount can get past it.
+    fn mount(&mut self, node: usize, epoch: u64) -> bool {
+        let Some(copy) = self.copies[node]
+            .as_mut()
+            .filter(|copy| may_mount(copy.epoch, &copy.state, Some(epoch)))
+        else {
+            return false;
+        };
+        let is_current =
+            self.ownership.standing(pool(node), copy.epoch, &copy.state) == Standing::Current;
+        let was_given_up =
+            self.warned_at.iter().any(|at| at.pool == pool(node) && at.epoch >= epoch);
+        assert!(
+            is_current || was_given_up,
+            "seed {}: mounted {copy:?} under {}",
+            self.seed,
+            self.ownership
+        );
+        copy.is_mounted = true;
+        self.counts.mounts += 1;
+        true
+    }
+
+    fn check_that_the_owner_has_the_volume(&self) {
+        let standing = self.copies[self.owner()]
+            .as_ref()
+            .map(|copy| self.ownership.standing(self.ownership.pool, copy.epoch, &copy.state));
+        assert!(
+            matches!(standing, Some(Standing::Current | Standing::Sealed)),
+            "seed {}: {standing:?}",
+            self.seed
+        );
+    }
+}
+
+/// Lets other tasks run.
+async fn pause() {
+    let mut has_paused = false;
+    std::future::poll_fn(|_| {
+        if std::mem::replace(&mut has_paused, true) { Poll::Ready(()) } else { Poll::Pending }
+    })
+    .await;
+}
+
+struct Reading {
+    sim: Rc<RefCell<Sim>>,
+    ownership: Ownership,
+}
+
+impl Reading {
+    fn now(sim: &Rc<RefCell<Sim>>) -> Self {
+        Self { sim: Rc::clone(sim), ownership: sim.borrow().ownership }
+    }
+
+    /// A call to a node or, with none, to the orchestrator.
+    async fn call<T>(
+        &self,
+        node: Option<usize>,
+        effect: impl FnOnce(&mut Sim) -> CallResult<T> + 'static,
+    ) -> CallResult<T> {
+        pause().await;
+        let outcome = {
+            let sim = &mut *self.sim.borrow_mut();
+            let lost = Err(Cause::NoAnswer.error("no answer"));
+            match if sim.has_faults { sim.below(16) } else { 9 } {
+                _ if node.is_some_and(|node| sim.is_cut_off[node]) => lost,
+                0 => effect(sim).and(lost),
+                1 => {
+                    sim.late.push(Box::new(|sim| drop(effect(sim))));
+                    lost
+                }
+                _ => effect(sim),
+            }
+        };
+        pause().await;
+        outcome
+    }
+}
+
+impl World for Reading {
+    /// The source's epoch.
+    type Description = u64;
+
+    fn ownership(&self) -> Ownership {
+        self.ownership
+    }
+
+    async fn swap(&self, next: Ownership) -> CallResult<()> {
+        let from = self.ownership;
+        self.call(None, move |sim| sim.swap(from, next)).await
+    }
+
+    async fn authorize(&self, _: &str) -> CallResult<()> {
+        self.call(None, |_| Ok(())).await
+    }
+
+    async fn liveness(&self) -> CallResult<Liveness> {
+        let owner = self.ownership.pool.as_u128() as usize;
+        self.call(None, move |sim| Ok(sim.liveness[owner])).await
+    }
+
+    async fn tell(&self, _: &str, news: News) -> CallResult<()> {
+        let at = self.ownership;
+        self.call(None, move |sim| {
+            sim.warned_at.extend((news == News::Emptied).then_some(at));
+            Ok(())
+        })
+        .await
+    }
+
+    fn owner(&self) -> CallResult<String> {
+        Ok(self.ownership.pool.as_u128().to_string())
+    }
+
+    async fn settle(&self, node: &str, ownership: Ownership) -> CallResult<Holding<u64>> {
+        let node = node.parse().unwrap();
+        self.call(Some(node), move |sim| sim.settle(node, ownership)).await
+    }
+
+    async fn seal(&self, node: &str, _: &str) -> CallResult<u64> {
+        let (node, ownership) = (node.parse().unwrap(), self.ownership);
+        self.call(Some(node), move |sim| sim.seal(node, ownership)).await
+    }
+
+    async fn prepare(&self, node: &str, origin: Origin<u64>) -> CallResult<(Uuid, Arrival)> {
+        let (node, ownership) = (node.parse().unwrap(), self.ownership);
+        self.call(Some(node), move |sim| {
+            let arrival = sim.prepare(node, ownership, matches!(origin, Origin::Nothing))?;
+            if let Origin::Copy(epoch, source) = origin {
+                sim.late.push(Box::new(move |sim| {
+                    sim.copy(source.parse().unwrap(), node, epoch, arrival)
+                }));
+            }
+            Ok((pool(node), arrival))
+        })
+        .await
+    }
+}
+
+async fn stage(sim: Rc<RefCell<Sim>>, node: usize) {
+    for _ in 0..30 {
+        if let Ok(Outcome::Granted(epoch)) = step(&Reading::now(&sim), NODES[node]).await {
+            pause().await;
+            if sim.borrow_mut().mount(node, epoch) {
+                return;
+            }
+        }
+    }
+}
+
+/// The leader's sweep, which also calls off moves that seem stalled.
+async fn sweep(sim: Rc<RefCell<Sim>>, node: usize, calls_off: bool) {
+    let reading = Reading::now(&sim);
+    let holding = reading.settle(NODES[node], reading.ownership).await;
+    if calls_off && matches!(holding, Ok(Holding::Sealed(_) | Holding::Incoming(..))) {
+        let _lost = reading.swap(reading.ownership.renewed()).await;
+    }
+}
+
+type Task = Pin<Box<dyn Future<Output = ()>>>;
+
+fn has_ended(task: &mut Task) -> bool {
+    task.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_ready()
+}
+
+fn run(seed: u64, counts: Counts) -> Counts {
+    let first = Replica { epoch: 1, state: State::Ready, data: vec![0, 0], is_mounted: false };
+    let shared = Rc::new(RefCell::new(Sim {
+        seed,
+        random: seed,
+        has_faults: true,
+        ownership: Ownership { pool: pool(0), since: 1, epoch: 1 },
+        copies: [Some(first), None, None],
+        liveness: [Liveness::Live; 3],
+        is_cut_off: [false; 3],
+        warned_at: Vec::new(),
+        late: Vec::new(),
+        counts,
+    }));
+    let mut tasks: Vec<Task> = Vec::new();
+    for tick in 0..2000 {
+        let mut sim = shared.borrow_mut();
+        sim.check_that_the_owner_has_the_volume();
+        let (node, task, late) = (sim.below(3), sim.below(tasks.len().max(1)), sim.late.len());
+        match sim.below(200) {
+            0..=3 if tasks.len() < 4 => tasks.push(Box::pin(stage(Rc::clone(&shared), node))),
+            4 | 5 => tasks.push(Box::pin(sweep(Rc::clone(&shared), node, sim.below(4) == 0))),
+            6 if !tasks.is_empty() => drop(tasks.swap_remove(task)),
+            7 => sim.is_cut_off[node] = sim.below(3) == 0,
+            8 | 9 => {
+                sim.liveness[node] =
+                    [Liveness::Lost, Liveness::Silent(Duration::ZERO), Liveness::Live]
+                        [sim.below(6).min(2)]
+            }
+            10..=19 => sim.copies[node].iter_mut().for_each(|copy| copy.is_mounted = false),
+            20..=39 => sim.copies[node]
+                .iter_mut()
+                .filter(|copy| copy.is_mounted)
+                .for_each(|copy| copy.data.push(tick)),
+            40..=59 if late > 0 => {
+                let index = sim.below(late);
+                sim.late.swap_remove(index)(&mut sim);
+            }
+            _ if !tasks.is_empty() => {
+                drop(sim);
+                if has_ended(&mut tasks[task]) {
+                    drop(tasks.swap_remove(task));
+                }
+            }
+            _ => {}
+        }
+    }
+
+    // Whatever state the faults have left, any node gets the volume once they stop.
+    let node = {
+        let sim = &mut *shared.borrow_mut();
+        (sim.has_faults, sim.is_cut_off, sim.liveness) = (false, [false; 3], [Liveness::Live; 3]);
+        sim.copies.iter_mut().flatten().for_each(|copy| copy.is_mounted = false);
+        sim.below(3)
+    };
+    let mut last: Task = Box::pin(stage(Rc::clone(&shared), node));
+    while !has_ended(&mut last) {
+        let sim = &mut *shared.borrow_mut();
+        std::mem::take(&mut sim.late).into_iter().for_each(|call| call(sim));
+    }
+    let sim = &mut *shared.borrow_mut();
+    assert!(
+        sim.copies[node].as_ref().is_some_and(|copy| copy.is_mounted),
+        "seed {seed}: stuck at {:?}",
+        sim.copies
+    );
+    std::mem::take(&mut sim.counts)
+}
+
+#[test]
+fn promises_3_and_5_hold_through_crashes_partitions_and_racing_stagers() {
+    let counts = (0..1000).fold(Counts::default(), |counts, seed| run(seed, counts));
+    println!("{counts:?}");
+    let Counts { moves, takeovers, called_off, mounts } = counts;
+    assert!(
+        [moves, takeovers, called_off, mounts].iter().all(|count| *count > 500),
+        "too little happened"
+    );
+}

@@ -1,0 +1,82 @@
+//! Whether volumes fit on a node, by what it last measured. The node itself has the last word.
+
+use std::collections::BTreeMap;
+
+use holdfast_model::text::size::rough;
+
+use holdfast_peer::proto::Room;
+
+const WHOLE_POOL: u128 = 1 << 60;
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Misfit {
+    #[error("{0}")]
+    Obstacle(String),
+    #[error("it has room for {}, not {}", rough(*.largest_bytes), rough(*.wanted_bytes))]
+    TooLarge { wanted_bytes: u64, largest_bytes: u64 },
+    #[error(
+        "it has room for each of the claims, but not for their {} together",
+        rough(*.wanted_bytes)
+    )]
+    OnlyApart { wanted_bytes: u64 },
+}
+
+/// Each volume comes as its size, and the node's room for its kind.
+pub fn check(volumes: &[(u64, &Room)]) -> Result<(), Misfit> {
+    // Thin and thick volumes cost a pool different amounts, so shares are added and not bytes.
+    let mut pools: BTreeMap<&str, (u128, u64)> = BTreeMap::new();
+    for &(wanted_bytes, room) in volumes {
+        if !room.obstacle.is_empty() {
+            return Err(Misfit::Obstacle(room.obstacle.clone()));
+        }
+        if wanted_bytes > room.largest_bytes {
+            return Err(Misfit::TooLarge { wanted_bytes, largest_bytes: room.largest_bytes });
+        }
+        let share = u128::from(wanted_bytes)
+            .saturating_mul(WHOLE_POOL)
+            .checked_div(room.available_bytes.into());
+        let (shares, bytes) = pools.entry(&room.pool_uuid).or_default();
+        *shares = shares.saturating_add(share.unwrap_or(0));
+        *bytes = bytes.saturating_add(wanted_bytes);
+    }
+    match pools.into_values().find(|(shares, _)| *shares > WHOLE_POOL) {
+        Some((_, wanted_bytes)) => Err(Misfit::OnlyApart { wanted_bytes }),
+        None => Ok(()),
+    }
+}
+
+/// The first few nodes' reasons, as one sentence.
+pub fn summarize(reasons: &[(String, String)]) -> String {
+    const MOST_NAMED: usize = 4;
+    if reasons.is_empty() {
+        return "no node that it may use runs Holdfast's agent".to_owned();
+    }
+    let named = reasons.iter().take(MOST_NAMED).map(|(node, why)| format!("{node}: {why}"));
+    let others = reasons.len().checked_sub(MOST_NAMED).filter(|others| *others > 0);
+    named.chain(others.map(|others| format!("and {others} more"))).collect::<Vec<_>>().join("; ")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn room(pool: &str, bytes: u64) -> Room {
+        Room {
+            pool_uuid: pool.into(),
+            available_bytes: bytes,
+            largest_bytes: bytes,
+            ..Room::default()
+        }
+    }
+
+    #[test]
+    fn volumes_of_one_pool_share_its_room() {
+        let (thick, thin, other) = (room("a", 10), room("a", 20), room("b", 10));
+        assert_eq!(check(&[(5, &thick), (5, &thick)]), Ok(()));
+        assert_eq!(check(&[(6, &thick), (5, &thick)]), Err(Misfit::OnlyApart { wanted_bytes: 11 }));
+        assert_eq!(check(&[(6, &thick), (6, &other)]), Ok(()));
+        assert_eq!(check(&[(5, &thick), (10, &thin)]), Ok(()));
+        assert!(check(&[(5, &thick), (11, &thin)]).is_err());
+        assert!(matches!(check(&[(11, &thick)]), Err(Misfit::TooLarge { .. })));
+    }
+}

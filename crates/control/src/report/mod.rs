@@ -1,0 +1,92 @@
+//! Every node's pools and volumes, for `kubectl holdfast` and `holdfast nomad`.
+//! Each end may be of another release, so fields are only ever added.
+
+mod rows;
+mod space;
+
+use futures_util::{StreamExt, stream};
+use serde::{Deserialize, Serialize};
+
+pub use self::rows::{PoolRow, SnapshotRow, VolumeRow, join};
+pub use self::space::SpaceRow;
+use crate::{Directory, Member, Unroutable};
+use holdfast_peer::proto::{Finding, Pool, VolumeReport};
+
+pub const REPORT_PATH: &str = "/v1/report";
+pub const FINDINGS_PATH: &str = "/v1/findings";
+const MOST_ASKED_AT_ONCE: usize = 64;
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct NodeReport {
+    pub name: String,
+    /// Why its volumes are not listed.
+    pub problem: Option<String>,
+    pub pools: Vec<Pool>,
+    pub volumes: Vec<VolumeReport>,
+    /// `None` if they are not known, as with an agent or a controller of an earlier release.
+    pub snapshots: Option<Vec<VolumeReport>>,
+}
+
+/// It leaves out the names that users chose, since the caller need not prove who it is.
+pub async fn gather(directory: &Directory) -> Vec<NodeReport> {
+    let nodes = stream::iter(directory.nodes());
+    nodes.map(|(name, member)| of_node(name, member)).buffered(MOST_ASKED_AT_ONCE).collect().await
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct NodeFinding {
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub node: String,
+    #[serde(flatten)]
+    pub finding: Finding,
+    /// `NAMESPACE/NAME`, where the reader may know it.
+    #[serde(rename = "podName", skip_serializing_if = "String::is_empty")]
+    pub pod_name: String,
+}
+
+pub async fn findings(directory: &Directory) -> Vec<NodeFinding> {
+    let examine = async |(node, member): (String, Result<Member, Unroutable>)| {
+        let findings = async { member?.examine().await }.await.unwrap_or_else(|status| {
+            vec![Finding::new(
+                "not-examined",
+                &node,
+                &status.message,
+                "run `holdfast doctor` on that node",
+            )]
+        });
+        stream::iter(findings.into_iter().map(move |finding| NodeFinding {
+            node: node.clone(),
+            finding,
+            ..NodeFinding::default()
+        }))
+    };
+    stream::iter(directory.nodes())
+        .map(examine)
+        .buffered(MOST_ASKED_AT_ONCE)
+        .flatten()
+        .collect()
+        .await
+}
+
+fn without_names(volume: VolumeReport) -> VolumeReport {
+    let (name, claim_namespace, claim_name) = Default::default();
+    VolumeReport { name, claim_namespace, claim_name, ..volume }
+}
+
+async fn of_node(name: String, member: Result<Member, Unroutable>) -> NodeReport {
+    let mut report = NodeReport { name, ..NodeReport::default() };
+    let volumes = async {
+        let member = member?;
+        report.pools.clone_from(&member.state.pools);
+        let snapshots = member.snapshots().await.ok();
+        report.snapshots = snapshots.map(|all| all.into_iter().map(without_names).collect());
+        member.inventory(true).await
+    };
+    match volumes.await {
+        Ok(volumes) => report.volumes = volumes.into_iter().map(without_names).collect(),
+        Err(status) => report.problem = Some(status.to_string()),
+    }
+    report
+}

@@ -1,0 +1,90 @@
+//! Deletes that a node has missed.
+//!
+//! A copy that the orchestrator does not know may belong to a deleted volume, or to one whose
+//! record was lost. Only a tombstone tells the first from the second.
+
+use holdfast_csi::v1::ListSnapshotsRequest;
+use holdfast_model::VolumeId;
+use holdfast_model::versioned::Versioned;
+use holdfast_peer::CallResult;
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use crate::Member;
+
+/// It stands for a volume or a snapshot that was deleted while a node that may have a copy was away.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct Tombstone {
+    /// The pool that has carried the delete out, if one has.
+    pub deleted_in: Option<Uuid>,
+}
+
+impl Versioned for Tombstone {}
+
+/// Where an orchestrator keeps tombstones.
+#[tonic::async_trait]
+pub trait Tombstones: Sync {
+    async fn record(&self, id: &str, tombstone: Tombstone) -> CallResult<()>;
+    /// Whether the orchestrator has a volume with this id after all, by a fresh read. Its delete may
+    /// have failed in the end, or it may have been restored.
+    async fn is_referenced(&self, id: &str) -> CallResult<bool>;
+
+    /// Deletes a volume on its owner, which is given with its pool, or else leaves that to the
+    /// owner's return. The tombstone follows the delete, since a volume whose delete fails may be kept.
+    async fn delete_volume(
+        &self,
+        id: &str,
+        owner: Option<(&Member, Uuid)>,
+        may_have_copies: bool,
+    ) -> CallResult<()> {
+        if let Some((agent, _)) = owner {
+            agent.delete(id).await?;
+        }
+        if owner.is_none() || may_have_copies {
+            self.record(id, Tombstone { deleted_in: owner.map(|(_, pool)| pool) }).await?;
+        }
+        Ok(())
+    }
+
+    /// Quarantines a node's copy of a deleted volume, and returns whether it did.
+    async fn discard_copy(
+        &self,
+        agent: &Member,
+        id: &str,
+        tombstone: Tombstone,
+    ) -> CallResult<bool> {
+        // A volume in the pool that carried out the delete has been undeleted on purpose.
+        if tombstone.deleted_in.is_some_and(|pool| agent.has_pool(pool))
+            || self.is_referenced(id).await?
+        {
+            return Ok(false);
+        }
+        tracing::info!(
+            volume = id,
+            node = agent.node,
+            "a deleted volume's copy goes into quarantine"
+        );
+        agent.forsake(id).await.map(|()| true)
+    }
+}
+
+/// Deletes each of the node's snapshots that has a tombstone.
+pub async fn delete_snapshots(
+    agent: &Member,
+    has_tombstone: impl Fn(VolumeId) -> bool,
+) -> CallResult<()> {
+    let (mut request, mut outcome) = (ListSnapshotsRequest::default(), Ok(()));
+    loop {
+        let page = agent.answer(agent.csi().list_snapshots(request.clone())).await?;
+        for id in page.entries.into_iter().filter_map(|entry| Some(entry.snapshot?.snapshot_id)) {
+            if VolumeId::parse(&id).is_some_and(&has_tombstone) {
+                outcome = outcome.and(agent.delete_snapshot(&id).await);
+            }
+        }
+        if page.next_token.is_empty() {
+            return outcome;
+        }
+        request.starting_token = page.next_token;
+    }
+}

@@ -1,0 +1,242 @@
+//! PVs as the ledger of owners.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use holdfast_control::Directory;
+use holdfast_control::liveness::Liveness;
+use holdfast_control::migration::{Entry, Ledger, Lookup, News};
+use holdfast_csi::owner::LEDGER_KEY;
+use holdfast_host::ExpiringMap;
+use holdfast_model::parameters::Parameters;
+use holdfast_model::text::size::rough;
+use holdfast_model::{CreateRequest, Description, Ownership, SizeRange, VolumeId, WantedAccess};
+use holdfast_peer::{CallResult, Cause};
+use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim, Pod};
+use k8s_openapi::jiff::Timestamp;
+use kube::api::{DeleteParams, ListParams, ObjectMeta};
+use kube::{Api, Client, ResourceExt};
+use serde_json::json;
+
+use super::liveness;
+use super::tombstones::TombstoneMap;
+use crate::error::Result as ApiResult;
+use crate::events::{self, Events};
+use crate::facts::{Node, Volume, claims_of, is_running, is_tied_to_its_node};
+use crate::owner_record::{self, REFUSED_BY, Tenure};
+use crate::watch::Cache;
+use crate::{api, quantity};
+
+const REPORT_PROGRESS_EVERY: Duration = Duration::from_secs(15);
+
+#[derive(Clone)]
+pub struct VolumeLedger {
+    pub client: Client,
+    pub directory: Directory,
+    pub events: Events,
+    pub nodes: Arc<Cache<Node>>,
+    pub reported: Arc<ExpiringMap<VolumeId, ()>>,
+}
+
+pub struct VolumeEntry {
+    ledger: VolumeLedger,
+    volume: PersistentVolume,
+    tenure: Tenure,
+}
+
+#[tonic::async_trait]
+impl Ledger for VolumeLedger {
+    type Entry = VolumeEntry;
+
+    async fn read(&self, name: &str, id: VolumeId) -> CallResult<Lookup<VolumeEntry>> {
+        let volumes = Api::<PersistentVolume>::all(self.client.clone());
+        let why = format!(
+            "no PV named {name:?} records this volume's owner; restore it, or run `kubectl holdfast adopt`"
+        );
+        let Some(volume) = volumes.get_opt(name).await.map_err(crate::Error::from)? else {
+            let is_deleted =
+                TombstoneMap::new(&self.client).read().await?.contains_key(&id.to_string());
+            return Ok(if is_deleted { Lookup::Deleted(why) } else { Lookup::Missing(why) });
+        };
+        let is_its_own =
+            owner_record::attribute(&volume, LEDGER_KEY).is_some_and(|own| own == name);
+        Ok(match Volume::of(&volume).and_then(|ours| ours.tenure) {
+            Some(tenure) if is_its_own && tenure.id == id => {
+                Lookup::Found(VolumeEntry { ledger: self.clone(), volume, tenure })
+            }
+            _ => Lookup::Missing(why),
+        })
+    }
+}
+
+impl VolumeEntry {
+    /// Enough of it to be the subject of events.
+    fn claim(&self) -> PersistentVolumeClaim {
+        let claim =
+            self.volume.spec.as_ref().and_then(|spec| spec.claim_ref.clone()).unwrap_or_default();
+        let metadata = ObjectMeta {
+            namespace: claim.namespace,
+            name: claim.name,
+            uid: claim.uid,
+            ..ObjectMeta::default()
+        };
+        PersistentVolumeClaim { metadata, ..PersistentVolumeClaim::default() }
+    }
+
+    fn pod_api(&self) -> Api<Pod> {
+        Api::namespaced(self.ledger.client.clone(), &self.claim().namespace().unwrap_or_default())
+    }
+
+    async fn users_on(&self, node: &str) -> ApiResult<Vec<Pod>> {
+        let claim = self.claim().name_any();
+        let uses_it = |pod: Pod| {
+            (is_running(&pod) && claims_of(&pod).any(|name| name == claim)).then_some(pod)
+        };
+        api::list(
+            &self.pod_api(),
+            ListParams::default().fields(&format!("spec.nodeName={node}")),
+            uses_it,
+        )
+        .await
+    }
+
+    /// Deletes the node's Pods that wait for the volume, if something will make them anew and
+    /// another node might take them. Admission keeps their successors away from this one.
+    async fn send_elsewhere(&self, node: &str) -> ApiResult<()> {
+        let mut refusals = owner_record::refusals(&self.volume);
+        let earlier = refusals.insert(node.to_owned(), Timestamp::now());
+        if earlier.is_none() {
+            owner_record::annotate(
+                &self.ledger.client,
+                &self.volume,
+                json!({REFUSED_BY: serde_json::to_string(&refusals)?}),
+            )
+            .await?;
+        }
+        if self
+            .ledger
+            .nodes
+            .select(Node::is_open)
+            .iter()
+            .all(|(other, _)| refusals.contains_key(other))
+        {
+            return Ok(());
+        }
+        for pod in self.users_on(node).await?.iter().filter(|pod| can_be_replaced(pod)) {
+            // One that came here in spite of the refusal can go nowhere else, and would come again.
+            let knew_of_it = earlier
+                .zip(pod.creation_timestamp())
+                .is_some_and(|(refused, made)| made.0.as_second() >= refused.as_second());
+            if !knew_of_it
+                && pod
+                    .status
+                    .as_ref()
+                    .is_some_and(|status| status.phase.as_deref() == Some("Pending"))
+            {
+                api::delete(&self.pod_api(), pod, DeleteParams::default()).await?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A DaemonSet's would come back to the same node.
+pub fn can_be_replaced(pod: &Pod) -> bool {
+    !is_tied_to_its_node(pod)
+        && pod.owner_references().iter().any(|owner| owner.controller == Some(true))
+}
+
+#[tonic::async_trait]
+impl Entry for VolumeEntry {
+    fn ownership(&self) -> Ownership {
+        self.tenure.ownership
+    }
+
+    fn timeouts(&self) -> Parameters {
+        self.tenure.timeouts.clone()
+    }
+
+    fn replacement(&self) -> CallResult<Description> {
+        let (spec, claim) = (self.volume.spec.clone().unwrap_or_default(), self.claim());
+        let names = crate::order::workload_of(&claim, self.volume.name_any());
+        let pairs = owner_record::parameters(&self.volume)
+            .unwrap_or_default()
+            .to_text()
+            .into_iter()
+            .chain(names);
+        let request = CreateRequest {
+            name: self.volume.name_any(),
+            source: None,
+            size: SizeRange { required: quantity::storage(spec.capacity.as_ref()), limit: None },
+            access: if spec.volume_mode.as_deref() == Some("Block") {
+                WantedAccess::Block
+            } else {
+                WantedAccess::Filesystem(None)
+            },
+            parameters: Parameters::parse(pairs).map_err(|error| Cause::Refused.error(error))?,
+        };
+        Ok(Description::of_empty(self.tenure.id, &request))
+    }
+
+    async fn swap(&self, next: Ownership) -> CallResult<()> {
+        let node = self.ledger.directory.holder_of_pool(next.pool).ok().map(|holder| holder.node);
+        Ok(owner_record::swap(&self.ledger.client, &self.volume, next, node.as_deref()).await?)
+    }
+
+    async fn authorize(&self, node: &str) -> CallResult<()> {
+        let is_bound = Volume::of(&self.volume).is_some_and(|volume| volume.phase == "Bound");
+        if !is_bound || self.users_on(node).await?.is_empty() {
+            return Err(Cause::Denied.error(format!("no Pod on {node} uses the volume's claim")));
+        }
+        Ok(())
+    }
+
+    async fn liveness(&self) -> CallResult<Liveness> {
+        Ok(liveness::observe(
+            &self.ledger.client,
+            &self.ledger.directory,
+            &self.ledger.nodes,
+            &self.volume,
+            &self.tenure,
+        )
+        .await?)
+    }
+
+    async fn tell(&self, node: &str, news: News) -> CallResult<()> {
+        let (events, claim) = (&self.ledger.events, self.claim());
+        match news {
+            News::Copying { from, arrival }
+                if self.ledger.reported.get(&self.tenure.id).is_none() =>
+            {
+                self.ledger.reported.insert(self.tenure.id, (), REPORT_PROGRESS_EVERY);
+                let (copied, total) = (rough(arrival.copied_bytes), rough(arrival.total_bytes));
+                events.normal(
+                    &claim,
+                    "VolumeMoving",
+                    format!("copying from {from} to {node}: {copied} of {total}"),
+                );
+            }
+            News::Copying { .. } => {}
+            News::Moved => events.normal(
+                &claim,
+                "VolumeMoved",
+                format!("the volume is now on {node}, with its data"),
+            ),
+            News::Emptied => {
+                let message = format!(
+                    "the volume's node is lost, so it restarts empty on {node}; if that node returns, its copy goes into quarantine"
+                );
+                events::warn_now(&self.ledger.client, &claim, "VolumeEmptied", message).await?;
+            }
+            News::Refused(why) => {
+                events.warning(
+                    &claim,
+                    "VolumeMoveRefused",
+                    format!("{node} cannot take the volume, which stays where it is: {why}"),
+                );
+                self.send_elsewhere(node).await?;
+            }
+        }
+        Ok(())
+    }
+}

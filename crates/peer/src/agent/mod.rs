@@ -1,0 +1,277 @@
+//! What a node serves on the peer link.
+
+mod aftercare;
+mod fencing;
+mod gate;
+mod moves;
+mod reports;
+mod sessions;
+mod transfer_client;
+mod transfer_server;
+mod workloads;
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::{Stream, stream};
+use holdfast_csi::v1::controller_server::ControllerServer;
+use holdfast_csi::{Kind, MOST_REQUEST_BYTES, Plugin, status_of};
+use holdfast_engine::{Error, NotReserved, Prefer, Reserved};
+use holdfast_model::{State, VolumeId};
+use tokio::net::TcpListener;
+use tokio::sync::{RwLock, watch};
+use tonic::service::interceptor::InterceptedService;
+use tonic::{Request, Response, Status};
+
+use self::aftercare::Aftercare;
+pub use self::gate::ControllerGate;
+use self::moves::Moves;
+use self::sessions::Sessions;
+use self::transfer_server::TransferService;
+use crate::diagnosis::Examiner;
+use crate::link::{self, Clients, LinkError};
+use crate::proto::agent_server::{Agent, AgentServer};
+use crate::proto::moves_server::MovesServer;
+use crate::proto::transfer_server::TransferServer;
+use crate::proto::*;
+use crate::wire::id_in;
+
+/// For changes that no call makes: the command line's, and other users of the disk.
+const LOOK_EVERY: Duration = Duration::from_secs(5);
+/// So that a burst of calls is not reported one by one.
+const REPORT_GAP: Duration = Duration::from_millis(200);
+const MOST_VOLUMES_TOGETHER: usize = 256;
+
+pub async fn serve(
+    plugin: Arc<Plugin>,
+    listener: TcpListener,
+    gate: ControllerGate,
+    examiner: Option<Arc<dyn Examiner>>,
+) -> Result<(), LinkError> {
+    let csi = ControllerServer::new(holdfast_csi::Service(Arc::clone(&plugin)));
+    let (reserving, sessions) = (Arc::default(), Arc::clone(&gate.transfers.sessions));
+    let moves = Moves { plugin: Arc::clone(&plugin), transfers: gate.transfers.clone() };
+    let aftercare = Aftercare::start(Arc::clone(&plugin.engine), Arc::clone(&reserving));
+    let agent = AgentServer::new(Service {
+        plugin: Arc::clone(&plugin),
+        reserving,
+        aftercare,
+        examiner,
+        sessions: Arc::clone(&sessions),
+        last_failure: Arc::default(),
+    });
+    let only_the_controller = link::require_controller;
+    let server = link::server()
+        .add_service(InterceptedService::new(
+            csi.max_decoding_message_size(MOST_REQUEST_BYTES),
+            only_the_controller,
+        ))
+        .add_service(InterceptedService::new(
+            agent.max_decoding_message_size(MOST_REQUEST_BYTES),
+            only_the_controller,
+        ))
+        .add_service(MovesServer::with_interceptor(moves, only_the_controller))
+        .add_service(TransferServer::new(TransferService {
+            engine: plugin.engine.clone(),
+            sessions,
+        }))
+        .serve_with_incoming(link::accept(listener, gate.identity.clone(), Clients::Certified));
+    tokio::select! {
+        ended = server => Ok(ended?),
+        never = fencing::keep_guard(plugin, gate) => match never {},
+    }
+}
+
+struct Service {
+    plugin: Arc<Plugin>,
+    /// A reservation of several volumes runs alone, since it may take them back.
+    reserving: Arc<RwLock<()>>,
+    aftercare: Aftercare,
+    examiner: Option<Arc<dyn Examiner>>,
+    sessions: Arc<Sessions>,
+    last_failure: LastFailure,
+}
+
+/// Runs on a thread that carries on if the caller gives up.
+pub async fn blocking<S: Send + Sync + 'static, T: Send + 'static>(
+    shared: &Arc<S>,
+    work: impl FnOnce(&S) -> Result<T, Status> + Send + 'static,
+) -> Result<T, Status> {
+    let shared = Arc::clone(shared);
+    let done = tokio::task::spawn_blocking(move || work(&shared)).await;
+    done.map_err(|error| Status::internal(error.to_string()))?
+}
+
+/// Why the last copy in the background has failed, with its volume's name, until a call is told.
+type LastFailure = Arc<watch::Sender<Option<(String, String)>>>;
+
+fn reserve(
+    plugin: &Arc<Plugin>,
+    failure: &LastFailure,
+    request: &ReserveRequest,
+) -> Result<ReserveResponse, Status> {
+    let is_asked_for =
+        |(name, _): &(String, String)| request.volumes.iter().any(|volume| volume.name == *name);
+    let earlier = failure.borrow().clone().filter(is_asked_for);
+    if let Some((_, why)) = earlier {
+        failure.send_replace(None);
+        return Err(Status::internal(format!("the copy failed, and begins anew: {why}")));
+    }
+    let wanted = request.volumes.iter().map(holdfast_csi::create_request);
+    match plugin
+        .engine
+        .reserve(&wanted.collect::<Result<Vec<_>, _>>()?, plugin.elsewhere.as_deref())
+    {
+        Ok(Reserved { records, to_fill }) if to_fill.is_empty() => Ok(ReserveResponse {
+            volumes: records.iter().map(holdfast_csi::created_volume).collect(),
+        }),
+        Ok(Reserved { to_fill, .. }) => {
+            for filling in to_fill {
+                let (plugin, failure, name) =
+                    (Arc::clone(plugin), Arc::clone(failure), filling.record().name.clone());
+                tokio::task::spawn_blocking(move || {
+                    if let Err(error) = plugin.engine.fill(filling, &|_, _| {}) {
+                        tracing::warn!(name, %error, "a copy failed");
+                        failure.send_replace(Some((name, error.to_string())));
+                    }
+                    plugin.note_change();
+                });
+            }
+            Err(Status::aborted("its data is being copied"))
+        }
+        Err(NotReserved { cause: filling @ Error::Filling { .. }, .. }) => {
+            Err(status_of(Kind::Create, &filling))
+        }
+        Err(NotReserved { index, cause }) => {
+            let name = request.volumes.get(index).map(|volume| volume.name.as_str());
+            tracing::warn!(name, error = %cause, "not reserved");
+            Err(if reports::is_about_this_node(&cause) {
+                Status::resource_exhausted(cause.to_string())
+            } else {
+                status_of(Kind::Create, &cause)
+            })
+        }
+    }
+}
+
+#[tonic::async_trait]
+impl Agent for Service {
+    type WatchStream = Pin<Box<dyn Stream<Item = Result<NodeState, Status>> + Send>>;
+
+    async fn watch(&self, _: Request<Empty>) -> Result<Response<Self::WatchStream>, Status> {
+        let start = (Arc::clone(&self.plugin), self.plugin.changes.subscribe(), None);
+        let states = stream::unfold(start, |(plugin, mut changes, last)| async move {
+            loop {
+                if last.is_some() {
+                    tokio::time::sleep(REPORT_GAP).await;
+                    let _ = tokio::time::timeout(LOOK_EVERY, changes.changed()).await;
+                }
+                let count = *changes.borrow_and_update();
+                let state =
+                    blocking(&plugin, move |plugin| Ok(reports::state(&plugin.engine, count)));
+                let state = state.await.ok()?;
+                if last.as_ref() != Some(&state) {
+                    return Some((Ok(state.clone()), (plugin, changes, Some(state))));
+                }
+            }
+        });
+        Ok(Response::new(Box::pin(states)))
+    }
+
+    async fn measure(&self, request: Request<MeasureRequest>) -> Result<Response<Room>, Status> {
+        let measure = move |plugin: &Plugin| Ok(reports::room(&plugin.engine, request.get_ref()));
+        blocking(&self.plugin, measure).await.map(Response::new)
+    }
+
+    async fn reserve(
+        &self,
+        request: Request<ReserveRequest>,
+    ) -> Result<Response<ReserveResponse>, Status> {
+        let lock = Arc::clone(&self.reserving);
+        let turn: Box<dyn Send> = match request.get_ref().volumes.len() {
+            0 | 1 => Box::new(lock.read_owned().await),
+            ..=MOST_VOLUMES_TOGETHER => Box::new(lock.write_owned().await),
+            _ => {
+                return Err(Status::invalid_argument(format!(
+                    "at most {MOST_VOLUMES_TOGETHER} volumes can be made together; use fewer claims"
+                )));
+            }
+        };
+        let (shared, failure) = (Arc::clone(&self.plugin), Arc::clone(&self.last_failure));
+        let work = move |plugin: &Plugin| {
+            let _turn = turn;
+            let outcome = reserve(&shared, &failure, request.get_ref());
+            plugin.note_change();
+            outcome
+        };
+        blocking(&self.plugin, work).await.map(Response::new)
+    }
+
+    async fn confirm(&self, request: Request<VolumeReference>) -> Result<Response<Empty>, Status> {
+        self.aftercare.confirm(id_in(&request.get_ref().volume_id)?);
+        Ok(Response::new(Empty {}))
+    }
+
+    async fn quarantine_orphan(
+        &self,
+        request: Request<QuarantineRequest>,
+    ) -> Result<Response<Empty>, Status> {
+        let id = id_in(&request.get_ref().volume_id)?;
+        let keep_for = request.get_ref().keep_seconds.map(Duration::from_secs);
+        let work = move |plugin: &Plugin| match plugin.engine.quarantine_orphan(id, keep_for) {
+            Ok(true) => Ok(Response::new(Empty {})),
+            Ok(false) => Err(Status::failed_precondition("a claim has taken the volume")),
+            Err(error) => Err(status_of(Kind::Delete, &error)),
+        };
+        blocking(&self.plugin, work).await
+    }
+
+    async fn assign(&self, request: Request<AssignRequest>) -> Result<Response<Empty>, Status> {
+        let AssignRequest { volume_id, claim_namespace, claim_name } = request.into_inner();
+        let (id, claim) = (id_in(&volume_id)?, (claim_namespace, claim_name));
+        let work = move |plugin: &Plugin| {
+            plugin.engine.assign(id, &claim).map_err(|error| status_of(Kind::Read, &error))
+        };
+        blocking(&self.plugin, work).await.map(|()| Response::new(Empty {}))
+    }
+
+    async fn find(&self, request: Request<FindRequest>) -> Result<Response<FindResponse>, Status> {
+        let work = move |Plugin { engine, .. }: &Plugin| {
+            let name = &request.get_ref().name;
+            let by_id = VolumeId::parse(name).filter(|id| engine.status(*id).is_ok());
+            let id = by_id.map_or_else(|| engine.resolve_name(name, Prefer::Ready), Ok);
+            match id.and_then(|id| engine.status(id)) {
+                Ok(status) => Ok(status.is_live()
+                    || status
+                        .record
+                        .is_some_and(|record| matches!(record.state, State::Filling { .. }))),
+                Err(Error::NotFound(_) | Error::PoolUnavailable { .. }) => Ok(false),
+                // Several in quarantine, or else the call to make it will say what is wrong.
+                Err(Error::Ambiguous { ids, .. }) => {
+                    Ok(ids.iter().any(|id| engine.record(*id).is_ok()))
+                }
+                Err(error) => Err(status_of(Kind::Read, &error)),
+            }
+        };
+        blocking(&self.plugin, work).await.map(|exists| Response::new(FindResponse { exists }))
+    }
+
+    async fn examine(&self, _: Request<Empty>) -> Result<Response<Findings>, Status> {
+        let examiner = self
+            .examiner
+            .as_ref()
+            .ok_or_else(|| Status::unimplemented("this agent has no doctor"))?;
+        Ok(Response::new(Findings { findings: examiner.examine().await? }))
+    }
+
+    async fn inventory(
+        &self,
+        request: Request<InventoryRequest>,
+    ) -> Result<Response<InventoryResponse>, Status> {
+        let sessions = Arc::clone(&self.sessions);
+        let list =
+            move |plugin: &Plugin| reports::inventory(&plugin.engine, &sessions, request.get_ref());
+        blocking(&self.plugin, list).await.map(Response::new)
+    }
+}

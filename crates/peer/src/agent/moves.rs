@@ -1,0 +1,154 @@
+//! The steps of moves and loans that the controller orders, and the copying that they start.
+
+use std::sync::Arc;
+
+use holdfast_csi::{Kind, Plugin, status_of};
+use holdfast_engine::Error;
+use holdfast_model::parameters::Parameters;
+use holdfast_model::{Arrival, Description};
+use tonic::{Code, Request, Response, Status};
+
+use super::sessions::GRANT_LIFETIME;
+use super::transfer_client::TransferClient;
+use super::{blocking, reports};
+use crate::proto::{
+    self, Empty, ExpectRequest, LendRequest, PrepareRequest, SealRequest, SettleRequest, Source,
+    VolumeReference,
+};
+use crate::wire;
+
+pub(super) struct Moves {
+    pub plugin: Arc<Plugin>,
+    pub transfers: TransferClient,
+}
+
+impl Moves {
+    /// Starts the copy unless it runs already. If the last try has failed, this gives its error instead.
+    async fn start_copy(
+        &self,
+        description: Description,
+        arrival: Arrival,
+        source: Source,
+    ) -> Result<(), Status> {
+        let ended = self.transfers.sessions.order(description.id(), |transit| {
+            let ended = transit.copying.take_if(|task| task.is_finished());
+            if ended.is_none() && transit.copying.is_none() {
+                let (client, engine) = (self.transfers.clone(), self.plugin.engine.clone());
+                transit.copying =
+                    Some(tokio::spawn(client.receive(engine, description, arrival, source)));
+            }
+            ended
+        });
+        let Some(ended) = ended else { return Ok(()) };
+        let outcome = ended.await.map_err(|error| Status::internal(error.to_string()))?;
+        outcome.map_err(|status| match status.code() {
+            Code::ResourceExhausted => status,
+            _ => Status::aborted(format!("the copy was interrupted: {}", status.message())),
+        })
+    }
+
+    async fn change<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Plugin) -> Result<T, Error> + Send + 'static,
+    ) -> Result<Result<T, Error>, Status> {
+        blocking(&self.plugin, |plugin| {
+            let outcome = work(plugin);
+            plugin.note_change();
+            Ok(outcome)
+        })
+        .await
+    }
+}
+
+fn failed(error: Error) -> Status {
+    status_of(Kind::Read, &error)
+}
+
+#[tonic::async_trait]
+impl proto::moves_server::Moves for Moves {
+    async fn settle(
+        &self,
+        request: Request<SettleRequest>,
+    ) -> Result<Response<proto::Holding>, Status> {
+        let SettleRequest { volume_id, ownership, timeouts } = request.into_inner();
+        let (id, ownership) = (wire::id_in(&volume_id)?, wire::ownership_in(&ownership)?);
+        let settle = move |plugin: &Plugin| {
+            plugin.engine.settle(id, ownership, &Parameters::parse(timeouts)?.timeouts())
+        };
+        match self.change(settle).await? {
+            // A superseded copy that kubelet keeps mounted for the new workload would never go.
+            Err(error @ Error::InUse(_)) => {
+                Err(Status::resource_exhausted(format!("an old copy is in the way: {error}")))
+            }
+            Err(error @ Error::PoolUnavailable { .. }) => {
+                Err(Status::resource_exhausted(error.to_string()))
+            }
+            settled => wire::holding(settled.map_err(failed)?).map(Response::new),
+        }
+    }
+
+    async fn seal(
+        &self,
+        request: Request<SealRequest>,
+    ) -> Result<Response<proto::Description>, Status> {
+        let SealRequest { volume_id, ownership, reader } = request.into_inner();
+        let (id, ownership) = (wire::id_in(&volume_id)?, wire::ownership_in(&ownership)?);
+        let sealed =
+            self.change(move |plugin| plugin.engine.seal(id, ownership)).await?.map_err(failed)?;
+        self.transfers
+            .sessions
+            .order(id, |transit| transit.readers.insert(reader, ownership.epoch));
+        wire::description(&sealed).map(Response::new)
+    }
+
+    async fn prepare(
+        &self,
+        request: Request<PrepareRequest>,
+    ) -> Result<Response<proto::Arrival>, Status> {
+        let PrepareRequest { description, ownership, is_empty, source } = request.into_inner();
+        let (description, ownership) = (
+            wire::description_in(description.unwrap_or_default())?,
+            wire::ownership_in(&ownership)?,
+        );
+        self.transfers.sessions.order(description.id(), |_| {});
+        let volume = description.clone();
+        let prepared = self
+            .change(move |plugin| plugin.engine.prepare_arrival(&volume, ownership, is_empty))
+            .await?;
+        let (pool, arrival) =
+            prepared.map_err(|error| match reports::is_about_this_node(&error) {
+                true => Status::resource_exhausted(error.to_string()),
+                false => failed(error),
+            })?;
+        if let Some(source) = source.filter(|_| !arrival.is_complete()) {
+            self.start_copy(description, arrival, source).await?;
+        }
+        Ok(Response::new(wire::arrival(pool, arrival)))
+    }
+
+    async fn lend(&self, request: Request<LendRequest>) -> Result<Response<Empty>, Status> {
+        let LendRequest { source_id, reader } = request.into_inner();
+        self.transfers.sessions.grants.insert(
+            (wire::id_in(&source_id)?, reader),
+            (),
+            GRANT_LIFETIME,
+        );
+        Ok(Response::new(Empty {}))
+    }
+
+    async fn expect(&self, request: Request<ExpectRequest>) -> Result<Response<Empty>, Status> {
+        let ExpectRequest { source_id, lender } = request.into_inner();
+        let (id, sources) = (wire::id_in(&source_id)?, &self.transfers.sessions.remote_sources);
+        match lender {
+            Some(holder) => sources.insert(id, holder, GRANT_LIFETIME),
+            None => sources.remove(&id),
+        }
+        Ok(Response::new(Empty {}))
+    }
+
+    async fn forsake(&self, request: Request<VolumeReference>) -> Result<Response<Empty>, Status> {
+        let id = wire::id_in(&request.get_ref().volume_id)?;
+        self.change(move |plugin| plugin.engine.forsake(id)).await?.map_err(failed)?;
+        Ok(Response::new(Empty {}))
+    }
+}

@@ -1,0 +1,56 @@
+//! The authority that the replicas of the controller share through the orchestrator.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio::sync::watch;
+
+use super::{Authority, Identity, LinkError, Peer};
+use crate::{CallResult, Cause};
+
+const LOOK_EVERY: Duration = Duration::from_secs(30);
+const RETRY_AFTER: Duration = Duration::from_secs(1);
+
+/// Where the orchestrator keeps it. [`Cause::TryAgain`] means that another replica was faster.
+#[tonic::async_trait]
+pub trait Safe {
+    /// The certificate and the key, in PEM.
+    async fn read_or_make(&self) -> CallResult<(String, String)>;
+    /// Puts the certificate where those that must trust it find it.
+    async fn publish(&self, certificate: &str) -> CallResult<()>;
+}
+
+/// Keeps `latest` as the safe has it, and this replica's own certificate valid.
+pub async fn keep_authority(
+    safe: &impl Safe,
+    lifetime: Duration,
+    aliases: &[String],
+    identity: &Identity,
+    latest: watch::Sender<Option<Arc<Authority>>>,
+) -> Infallible {
+    let renew_after = lifetime.checked_div(3).unwrap_or_default();
+    let mut signed_at = Instant::now();
+    let mut refresh = async || -> Result<(), LinkError> {
+        let (certificate, key) = safe.read_or_make().await?;
+        let same = |known: &Arc<Authority>| known.certificate_pem() == certificate;
+        if !latest.borrow().as_ref().is_some_and(same) || signed_at.elapsed() >= renew_after {
+            let authority = Authority::open(&certificate, &key, lifetime)?;
+            identity.replace(authority.credentials(Peer::Controller, aliases)?);
+            latest.send_replace(Some(authority.into()));
+            signed_at = Instant::now();
+        }
+        Ok(safe.publish(&certificate).await?)
+    };
+    loop {
+        let pause = match refresh().await {
+            Ok(()) => LOOK_EVERY.min(renew_after),
+            Err(LinkError::Call(status)) if status.cause == Cause::TryAgain => RETRY_AFTER,
+            Err(error) => {
+                tracing::warn!(%error, "cannot keep the peer link's authority");
+                RETRY_AFTER
+            }
+        };
+        tokio::time::sleep(pause).await;
+    }
+}

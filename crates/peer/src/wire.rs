@@ -1,0 +1,147 @@
+//! The engine's types for moves, as the peer link carries them.
+
+use std::ops::Range;
+
+use holdfast_engine::Frame;
+use holdfast_model::state_name::{INCOMING, READY, SEALED};
+use holdfast_model::versioned::FormatError;
+use holdfast_model::{Arrival, Description, Holding, Ownership, VolumeId, stored};
+use tonic::Status;
+use uuid::Uuid;
+
+use crate::proto;
+
+pub fn id_in(text: &str) -> Result<VolumeId, Status> {
+    VolumeId::parse(text).ok_or_else(|| Status::invalid_argument("that is not a volume's id"))
+}
+
+pub fn ownership_in(text: &str) -> Result<Ownership, Status> {
+    text.parse().map_err(|bad| Status::invalid_argument(format!("{bad}")))
+}
+
+pub fn description(description: &Description) -> Result<proto::Description, Status> {
+    let record = stored::encode(&description.record).map_err(unreadable(description.id()))?;
+    Ok(proto::Description {
+        volume_id: description.id().to_string(),
+        pool: description.pool_name.clone(),
+        record,
+    })
+}
+
+pub fn description_in(message: proto::Description) -> Result<Description, Status> {
+    let id = id_in(&message.volume_id)?;
+    let record = stored::decode(id, &message.record).map_err(unreadable(id))?;
+    Ok(Description { pool_name: message.pool, record })
+}
+
+/// A record travels in its stored format, so that an older node refuses what it does not understand.
+fn unreadable(id: VolumeId) -> impl Fn(FormatError) -> Status {
+    move |error| {
+        let cause = format!("the other node's record {error}");
+        Status::failed_precondition(format!(
+            "the record of the volume {id} cannot be used: {cause}"
+        ))
+    }
+}
+
+pub fn arrival(
+    pool: Uuid,
+    Arrival { attempt, copied_bytes, total_bytes }: Arrival,
+) -> proto::Arrival {
+    proto::Arrival { pool_uuid: pool.to_string(), attempt, copied_bytes, total_bytes }
+}
+
+pub fn arrival_in(message: proto::Arrival) -> Result<(Uuid, Arrival), Status> {
+    let proto::Arrival { pool_uuid, attempt, copied_bytes, total_bytes } = message;
+    let pool = pool_uuid.parse().map_err(|_| Status::internal("that is not a pool's UUID"))?;
+    Ok((pool, Arrival { attempt, copied_bytes, total_bytes }))
+}
+
+pub fn holding(holding: Holding) -> Result<proto::Holding, Status> {
+    use proto::holding::Copy;
+    let copy = match holding {
+        Holding::Nothing => None,
+        Holding::Current(volume) => Some(Copy::Current(description(&volume)?)),
+        Holding::Sealed(volume) => Some(Copy::Sealed(description(&volume)?)),
+        Holding::Incoming(pool, progress) => Some(Copy::Incoming(arrival(pool, progress))),
+    };
+    Ok(proto::Holding { copy })
+}
+
+pub fn holding_in(message: proto::Holding) -> Result<Holding, Status> {
+    use proto::holding::Copy;
+    match message.copy {
+        None => Ok(Holding::Nothing),
+        Some(Copy::Current(volume)) => description_in(volume).map(Holding::Current),
+        Some(Copy::Sealed(volume)) => description_in(volume).map(Holding::Sealed),
+        Some(Copy::Incoming(progress)) => {
+            arrival_in(progress).map(|(pool, arrival)| Holding::Incoming(pool, arrival))
+        }
+    }
+}
+
+/// The wire has no message for zeros, which are the gaps between its pieces. An empty piece is a
+/// checkpoint or, at the end of the volume, the commit.
+pub fn piece(frame: Frame) -> Option<proto::Piece> {
+    match frame {
+        Frame::Data { offset, bytes, checksum } => {
+            Some(proto::Piece { offset, data: bytes, checksum })
+        }
+        Frame::Zero(_) => None,
+        Frame::Checkpoint(offset) | Frame::Commit(offset) => {
+            Some(proto::Piece { offset, ..Default::default() })
+        }
+    }
+}
+
+/// Returns the frames that a piece stands for, and moves the start of `rest` past them.
+pub fn frames_in(piece: proto::Piece, rest: &mut Range<u64>) -> impl Iterator<Item = Frame> {
+    let proto::Piece { offset, data: bytes, checksum } = piece;
+    let zeros = (rest.start < offset).then_some(Frame::Zero(rest.start..offset));
+    rest.start = offset.saturating_add(bytes.len() as u64);
+    zeros.into_iter().chain([match bytes.is_empty() {
+        true if offset == rest.end => Frame::Commit(offset),
+        true => Frame::Checkpoint(offset),
+        false => Frame::Data { offset, bytes, checksum },
+    }])
+}
+
+impl proto::VolumeReport {
+    /// Whether it is the volume, or may become that.
+    pub fn is_a_copy(&self) -> bool {
+        [READY, SEALED, INCOMING].contains(&self.state.as_str())
+    }
+
+    /// Whether it has been the volume under a later ownership than that of this epoch.
+    pub fn is_ahead_of(&self, epoch: u64) -> bool {
+        [READY, SEALED].contains(&self.state.as_str()) && self.epoch > epoch
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use holdfast_engine::Frame;
+
+    use super::*;
+
+    #[test]
+    fn frames_cross_the_wire_as_the_first_releases_pieces() {
+        let data = |offset| Frame::Data { offset, bytes: vec![7; 2].into(), checksum: 9 };
+        let zero = Frame::Zero;
+        let sent = [
+            zero(1..3),
+            data(3),
+            data(5),
+            zero(7..8),
+            Frame::Checkpoint(8),
+            zero(8..20),
+            Frame::Commit(20),
+        ];
+        let pieces: Vec<_> = sent.iter().cloned().filter_map(piece).collect();
+        let shapes: Vec<_> = pieces.iter().map(|piece| (piece.offset, piece.data.len())).collect();
+        assert_eq!(shapes, [(3, 2), (5, 2), (8, 0), (20, 0)]);
+        let (mut rest, mut received) = (1..20, Vec::new());
+        pieces.into_iter().for_each(|piece| received.extend(frames_in(piece, &mut rest)));
+        assert_eq!(received, sent);
+    }
+}
