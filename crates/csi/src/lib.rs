@@ -23,7 +23,8 @@ pub use codes::{Kind, status_of};
 pub use controller::{controller_capabilities, create_request, page_size};
 pub use identity::{plugin_capabilities, plugin_info};
 pub use metrics::CallMetrics;
-pub use responses::{content_source, created_volume, page_token};
+pub use requests::page_token;
+pub use responses::{content_source, created_volume};
 pub use server::{MOST_REQUEST_BYTES, ServeError, Service, serve, serve_grpc};
 
 pub mod v1 {

@@ -13,6 +13,13 @@ use crate::v1::volume_capability::AccessType;
 use crate::v1::volume_capability::access_mode::Mode;
 use crate::v1::{CapacityRange, VolumeCapability, VolumeContentSource, volume_content_source};
 
+const TOKEN_PREFIX: &str = "after-";
+
+/// Returns the token that asks for the entries after `last`, on any node.
+pub fn page_token(last: impl std::fmt::Display) -> String {
+    format!("{TOKEN_PREFIX}{last}")
+}
+
 fn missing(field: &str) -> Failure {
     Failure::invalid(format!("{field} is missing; the request must have it"))
 }
@@ -49,7 +56,7 @@ pub(crate) fn source(given: &VolumeContentSource) -> Result<Source> {
 
 /// A token names a place in the order, so it outlives what it names.
 pub(crate) fn page_start(token: &str) -> Result<Option<VolumeId>> {
-    let after = token.strip_prefix(crate::responses::TOKEN_PREFIX).and_then(VolumeId::parse);
+    let after = token.strip_prefix(TOKEN_PREFIX).and_then(VolumeId::parse);
     if after.is_none() && !token.is_empty() {
         let message = "starting_token is not from this plugin; start again without one";
         return Err(Failure::new(Code::Aborted, message));

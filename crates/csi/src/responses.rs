@@ -12,20 +12,9 @@ use crate::topology;
 use crate::v1::volume_content_source::{SnapshotSource, Type, VolumeSource};
 use crate::v1::{Volume, VolumeCondition, VolumeContentSource};
 
-pub(crate) const TOKEN_PREFIX: &str = "after-";
-
-/// Asks for the volumes that come after this one, on any node.
-pub fn page_token(last: impl std::fmt::Display) -> String {
-    format!("{TOKEN_PREFIX}{last}")
-}
-
 pub(crate) fn next_token(listing: &Listing) -> String {
-    listing
-        .volumes
-        .last()
-        .filter(|_| listing.has_more)
-        .map(|last| page_token(last.id))
-        .unwrap_or_default()
+    let last = listing.volumes.last().filter(|_| listing.has_more);
+    last.map(|last| crate::requests::page_token(last.id)).unwrap_or_default()
 }
 
 pub fn content_source(source: Source) -> VolumeContentSource {

@@ -1,12 +1,14 @@
 //! Clients of the API server, and what most calls have in common.
 
 use std::fmt::Debug;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::ConfigMap;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::api::{DeleteParams, ListParams, Patch, PatchParams, Preconditions};
 use kube::client::ClientBuilder;
+use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Api, Client, Config, Resource, ResourceExt};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -40,6 +42,51 @@ pub fn for_calls(config: &Config) -> Result<Client> {
     config.reset_reader_on_write = true;
     let limit = RateLimitLayer::new(MOST_CALLS_A_SECOND, Duration::from_secs(1));
     Ok(ClientBuilder::try_from(config)?.with_layer(&limit).build())
+}
+
+/// Connects as kubectl would, with this kubeconfig and context if they are given.
+pub async fn for_person(file: Option<PathBuf>, context: Option<String>) -> Result<Client> {
+    let options = KubeConfigOptions { context, ..KubeConfigOptions::default() };
+    let no_cluster = |error: kube::config::KubeconfigError| Error::NoCluster(error.to_string());
+    let mut config = match (file, &options.context) {
+        (None, None) => configuration().await?,
+        (None, Some(_)) => Config::from_kubeconfig(&options).await.map_err(no_cluster)?,
+        (Some(file), _) => {
+            let read = Kubeconfig::read_from(file).map_err(no_cluster)?;
+            Config::from_custom_kubeconfig(read, &options).await.map_err(no_cluster)?
+        }
+    };
+    // With retries, it would try for minutes to reach a controller that is not running.
+    config.default_retry = false;
+    config.reset_reader_on_write = true;
+    Ok(config.try_into()?)
+}
+
+/// Returns the API for all objects of a kind.
+pub fn all<K: Object>(client: &Client) -> Api<K> {
+    Api::all(client.clone())
+}
+
+/// Returns the API for the objects of a kind that are in the same namespace as `neighbour`.
+pub fn beside<K: Object<Scope = k8s_openapi::NamespaceResourceScope>>(
+    client: &Client,
+    neighbour: &impl Resource,
+) -> Api<K> {
+    Api::namespaced(client.clone(), &neighbour.namespace().unwrap_or_default())
+}
+
+/// Reads an object that has no namespace, and returns `None` if it does not exist.
+pub async fn find<K: Object>(client: &Client, name: &str) -> Result<Option<K>> {
+    Ok(all(client).get_opt(name).await?)
+}
+
+/// Reads a Node by a list, since the controller's account may list Nodes but not get them.
+pub async fn find_node(
+    client: &Client,
+    name: &str,
+) -> Result<Option<k8s_openapi::api::core::v1::Node>> {
+    let selection = ListParams::default().fields(&format!("metadata.name={name}"));
+    Ok(all(client).list(&selection).await?.items.pop())
 }
 
 pub fn as_controller() -> PatchParams {
@@ -112,6 +159,14 @@ pub async fn list<K: Object, T>(
             return Ok(kept);
         }
     }
+}
+
+/// Lists all objects of a kind, in all namespaces.
+pub async fn list_all<K: Object, T>(
+    client: &Client,
+    keep: impl FnMut(K) -> Option<T>,
+) -> Result<Vec<T>> {
+    list(&all(client), ListParams::default(), keep).await
 }
 
 /// An object of the chart's. What it owns goes when Holdfast is uninstalled.

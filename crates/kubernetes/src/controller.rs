@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use holdfast_control::Directory;
@@ -21,29 +21,11 @@ use crate::facts::Node;
 use crate::failover::VolumeLedger;
 use crate::leader::Candidate;
 use crate::names::CONTROLLER;
+use crate::settings::{Gauges, Settings};
 use crate::watch::Cache;
-use crate::{Admission, Rules, api, link, loops};
+use crate::{Admission, api, link, loops};
 
 const RESIGN_LIMIT: Duration = Duration::from_secs(3);
-
-pub struct Settings {
-    /// Tells this replica from the others.
-    pub name: String,
-    pub certificate_lifetime: Duration,
-    pub orphan_grace_period: Duration,
-    pub admission: Rules,
-    pub protects_nodes: bool,
-    /// The room to offer for a node that an autoscaler might add, in place of an estimate.
-    pub new_node_bytes: Option<u64>,
-    pub labels_namespace: bool,
-}
-
-#[derive(Default)]
-pub struct Gauges {
-    pub is_leader: AtomicBool,
-    /// Volumes that were given to a claim and now have no PV. Only the leader counts them.
-    pub volumes_without_pv: AtomicUsize,
-}
 
 pub struct Controller {
     pub settings: Settings,
@@ -66,10 +48,7 @@ impl Controller {
         let safe = link::SecretSafe(api::for_calls(&config)?);
         let for_admission = [format!("{CONTROLLER}.{}.svc", config.default_namespace)];
         let mut candidate = Candidate::new(api::for_calls(&config)?, self.settings.name.clone());
-        let clients = loops::Clients {
-            calls: api::for_calls(&config)?,
-            watches: Client::try_from(config.clone())?,
-        };
+        let (calls, watches) = (api::for_calls(&config)?, Client::try_from(config.clone())?);
         let (authority, latest) = watch::channel(None);
         let reviewer = link::TokenReviewer(api::for_calls(&config)?);
         let (nodes, (events, writing_events)) =
@@ -103,12 +82,12 @@ impl Controller {
         tokio::select! {
             ended = serving => ended?,
             never = writing_events => match never {},
-            never = nodes.follow(Api::all(clients.watches.clone()), Default::default(), Node::of, |_, _| {}) => match never {},
+            never = nodes.follow(Api::all(watches.clone()), Default::default(), Node::of, |_, _| {}) => match never {},
             never = keep_authority(&safe, lifetime, &for_admission, &self.identity, authority) => match never {},
-            never = agents.follow(clients.watches.clone(), &self.directory) => match never {},
+            never = agents.follow(watches.clone(), &self.directory) => match never {},
             never = async {
                 agents.filled().await;
-                self.lead_when_elected(&mut candidate, &clients, &events).await
+                self.lead_when_elected(&mut candidate, &calls, &watches, &events).await
             } => match never {},
             () = stop => {}
         }
@@ -118,15 +97,27 @@ impl Controller {
     async fn lead_when_elected(
         &self,
         candidate: &mut Candidate,
-        clients: &loops::Clients,
+        calls: &Client,
+        watches: &Client,
         events: &Events,
     ) -> Infallible {
         loop {
             candidate.win().await;
             tracing::info!("leading");
             self.gauges.is_leader.store(true, Ordering::Relaxed);
+            let context = loops::Context {
+                settings: self.settings.clone(),
+                gauges: Arc::clone(&self.gauges),
+                directory: self.directory.clone(),
+                client: calls.clone(),
+                events: events.clone(),
+                caches: Default::default(),
+                queues: Default::default(),
+                absences: Default::default(),
+                busy_claims: Default::default(),
+            };
             tokio::select! {
-                never = Box::pin(loops::run(self, clients, events)) => match never {},
+                never = Box::pin(loops::run(context, watches)) => match never {},
                 () = candidate.hold() => tracing::warn!("no longer leading"),
             }
             self.gauges.is_leader.store(false, Ordering::Relaxed);

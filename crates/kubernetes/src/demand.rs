@@ -19,8 +19,8 @@ use tonic::{Request, Response, Status};
 use crate::api;
 use crate::error::{Error, Result};
 use crate::events::{self, Events};
-use crate::facts::{claims_of, has_ended, named};
-use crate::overview::Overview;
+use crate::facts::named;
+use crate::pods::{claims_of, has_ended, on_node};
 use crate::watch::key_of;
 
 const MOST_READS_AT_ONCE: usize = 16;
@@ -31,19 +31,13 @@ const RECOVERED: &str = "MountRecovered";
 /// Kubelet knows a static Pod by this, and not by its mirror's UID.
 const STATIC_UID: &str = "kubernetes.io/config.mirror";
 
-fn on_node(node: &str) -> ListParams {
-    ListParams::default().fields(&format!("spec.nodeName={node}"))
-}
-
 fn uid_on_node(pod: &Pod) -> String {
     pod.annotations().get(STATIC_UID).cloned().or(pod.uid()).unwrap_or_default()
 }
 
 /// No Pod is on a node that does not exist, so a wrong name must not pass for an empty node.
 async fn find_node(client: &Client, name: &str) -> Result<Node> {
-    let selection = ListParams::default().fields(&format!("metadata.name={name}"));
-    let found = Api::<Node>::all(client.clone()).list(&selection).await?.items.pop();
-    found.ok_or_else(|| Error::NoSuchNode(name.to_owned()))
+    api::find_node(client, name).await?.ok_or_else(|| Error::NoSuchNode(name.to_owned()))
 }
 
 async fn read(client: &Client, node: &str, hashes: &[String]) -> Result<Demand> {
@@ -65,12 +59,7 @@ async fn read(client: &Client, node: &str, hashes: &[String]) -> Result<Demand> 
             Some(csi_volume(volume)?.handle).filter(|handle| hashes.contains(&handle_hash(handle)))
         };
         // Kubelet's own account may not list them, and fewer handles only mean less proof.
-        let volumes = Api::all(client.clone());
-        let listed = tokio::time::timeout(
-            LIMIT.div_f32(2.0),
-            api::list(&volumes, ListParams::default(), sought),
-        )
-        .await;
+        let listed = tokio::time::timeout(LIMIT.div_f32(2.0), api::list_all(client, sought)).await;
         demand.handles = listed.ok().and_then(Result::ok).unwrap_or_default();
     }
     Ok(demand)
@@ -164,20 +153,19 @@ impl DirectCluster {
         fallbacks: &[PathBuf],
         node: String,
     ) -> Result<Self> {
-        let mut connected = Overview::connect(given.clone(), None).await;
+        let mut connected = api::for_person(given.clone(), None).await;
         if given.is_some() {
             connected = Ok(connected?);
         }
         for file in fallbacks {
             if connected.is_err()
-                && let Ok(found) = Overview::connect(Some(file.clone()), None).await
+                && let Ok(found) = api::for_person(Some(file.clone()), None).await
             {
                 connected = Ok(found);
             }
         }
-        let client = connected
-            .map(|found| found.0)
-            .map_err(|_| "no kubeconfig was found; give one with --kubeconfig".to_owned());
+        let client =
+            connected.map_err(|_| "no kubeconfig was found; give one with --kubeconfig".to_owned());
         Ok(Self { client, node })
     }
 

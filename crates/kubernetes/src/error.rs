@@ -65,6 +65,14 @@ impl From<Error> for CallError {
 }
 
 impl Error {
+    pub(crate) fn has_status(&self, code: u16) -> bool {
+        matches!(self, Self::Api(error) if matches!(&**error, kube::Error::Api(status) if status.code == code))
+    }
+
+    /// Returns the cause, if this is an agent's answer.
+    pub(crate) fn cause(&self) -> Option<Cause> {
+        if let Self::Agent(error) = self { Some(error.cause) } else { None }
+    }
     /// Somebody else wrote the object first, which is routine.
     pub(crate) fn is_conflict(&self) -> bool {
         matches!(self, Self::Api(error) if matches!(&**error, kube::Error::Api(status) if status.is_conflict()))

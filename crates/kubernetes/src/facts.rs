@@ -9,9 +9,9 @@ use k8s_openapi::api::storage::v1::{StorageClass, VolumeAttributesClass};
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 
-use crate::names::{FINALIZER, KEEP_NODE, OWN_ANNOTATIONS, PROVISIONED_BY};
+use crate::names::{FINALIZER, KEEP_NODE, KEEPS_CLAIM, OWN_ANNOTATIONS, PROVISIONED_BY};
 use crate::owner_record::{LAST_NODE, Tenure};
-use crate::quantity;
+use crate::{pods, quantity};
 
 #[derive(PartialEq)]
 pub enum Claim {
@@ -37,11 +37,8 @@ impl Claim {
     pub fn of(mut claim: core::PersistentVolumeClaim) -> Option<Self> {
         let Some(volume) = named(&claim.spec.as_ref()?.volume_name).map(str::to_owned) else {
             claim.metadata.managed_fields = None;
-            return claim
-                .metadata
-                .deletion_timestamp
-                .is_none()
-                .then(|| Self::Unbound(claim.into()));
+            let is_being_deleted = claim.metadata.deletion_timestamp.is_some();
+            return (!is_being_deleted).then(|| Self::Unbound(claim.into()));
         };
         let status =
             claim.status.as_ref().filter(|status| status.phase.as_deref() == Some("Bound"))?;
@@ -55,13 +52,9 @@ impl Claim {
         let is_settled = wanted == named(&status.current_volume_attributes_class_name)
             && status.modify_volume_status.is_none();
         let wanted_class = (!is_settled).then(|| wanted.unwrap_or_default().to_owned());
-        let is_kept = claim.finalizers().iter().any(|own| own == crate::sources::KEEPS_CLAIM);
-        (growth.is_some() || wanted_class.is_some() || is_kept).then_some(Self::Changing {
-            volume,
-            growth,
-            wanted_class,
-            is_kept,
-        })
+        let is_kept = claim.finalizers().iter().any(|own| own == KEEPS_CLAIM);
+        let needs_work = growth.is_some() || wanted_class.is_some() || is_kept;
+        needs_work.then_some(Self::Changing { volume, growth, wanted_class, is_kept })
     }
 
     pub fn unbound(&self) -> Option<&core::PersistentVolumeClaim> {
@@ -95,28 +88,20 @@ impl Volume {
     pub fn of(volume: &core::PersistentVolume) -> Option<Self> {
         let spec = volume.spec.as_ref()?;
         let source = spec.csi.as_ref().filter(|source| source.driver == DRIVER_NAME)?;
+        let phase = volume.status.as_ref().and_then(|status| status.phase.clone());
+        let is_ours = volume.annotations().get(PROVISIONED_BY).is_none_or(|by| by == DRIVER_NAME);
+        let policy = spec.persistent_volume_reclaim_policy.as_deref();
         Some(Self {
             tenure: Tenure::of(volume),
             handle: source.volume_handle.clone(),
-            phase: volume
-                .status
-                .as_ref()
-                .and_then(|status| status.phase.clone())
-                .unwrap_or_default(),
+            phase: phase.unwrap_or_default(),
             claim: spec.claim_ref.as_ref().and_then(|claim| {
                 Some(format!("{}/{}", claim.namespace.as_ref()?, claim.name.as_ref()?))
             }),
-            is_rebound: spec
-                .claim_ref
-                .as_ref()
-                .and_then(|claim| claim.uid.as_ref())
-                .is_some_and(|uid| volume.name_any().strip_prefix("pvc-") != Some(uid)),
+            is_rebound: claim_uid(volume)
+                .is_some_and(|uid| volume.name_any() != format!("pvc-{uid}")),
             last_node: volume.annotations().get(LAST_NODE).cloned(),
-            is_ours_to_delete: spec.persistent_volume_reclaim_policy.as_deref() == Some("Delete")
-                && volume
-                    .annotations()
-                    .get(PROVISIONED_BY)
-                    .is_none_or(|maker| maker == DRIVER_NAME),
+            is_ours_to_delete: is_ours && policy == Some("Delete"),
             has_finalizer: volume.finalizers().iter().any(|finalizer| finalizer == FINALIZER),
             is_being_deleted: volume.metadata.deletion_timestamp.is_some(),
         })
@@ -234,9 +219,9 @@ impl Node {
     }
 }
 
-/// Whether it is a DaemonSet's or a static Pod.
-pub fn is_tied_to_its_node(pod: &core::Pod) -> bool {
-    pod.owner_references().iter().any(|owner| ["DaemonSet", "Node"].contains(&owner.kind.as_str()))
+/// Returns the UID of the claim that the PV is bound to, or is reserved for.
+pub fn claim_uid(volume: &core::PersistentVolume) -> Option<String> {
+    volume.spec.as_ref()?.claim_ref.as_ref()?.uid.clone()
 }
 
 /// A Pod that has claims and no node yet.
@@ -250,30 +235,9 @@ impl WaitingPod {
     pub const SELECTOR: &str = "spec.nodeName=";
 
     pub fn of(pod: core::Pod) -> Option<Self> {
-        let mut claims: Vec<_> = claims_of(&pod)
-            .map(|name| format!("{}/{name}", pod.namespace().unwrap_or_default()))
-            .collect();
+        let mut claims = pods::claim_keys(&pod);
         claims.sort();
         claims.dedup();
         (!claims.is_empty() && pod.metadata.deletion_timestamp.is_none()).then_some(Self { claims })
     }
-}
-
-pub fn claims_of(pod: &core::Pod) -> impl Iterator<Item = String> {
-    let volumes = pod.spec.iter().flat_map(|spec| spec.volumes.iter().flatten());
-    volumes.filter_map(|volume| match (&volume.persistent_volume_claim, &volume.ephemeral) {
-        (Some(source), _) => Some(source.claim_name.clone()),
-        (None, Some(_)) => Some(format!("{}-{}", pod.name_any(), volume.name)),
-        (None, None) => None,
-    })
-}
-
-/// Or is yet to start: it has not ended, and is not being deleted.
-pub fn is_running(pod: &core::Pod) -> bool {
-    pod.metadata.deletion_timestamp.is_none() && !has_ended(pod)
-}
-
-pub fn has_ended(pod: &core::Pod) -> bool {
-    let phase = pod.status.as_ref().and_then(|status| status.phase.as_deref());
-    matches!(phase, Some("Succeeded" | "Failed"))
 }

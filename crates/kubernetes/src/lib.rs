@@ -30,14 +30,17 @@ mod names;
 mod order;
 pub mod overview;
 mod owner_record;
+mod pods;
 mod quantity;
+mod settings;
 mod snapshot_api;
 mod sources;
 mod stopwatches;
 mod watch;
 
 pub use admission::{Admission, MissingClaims, Rules};
-pub use controller::{Controller, Gauges, Settings};
+pub use controller::Controller;
 pub use demand::DirectCluster;
 pub use error::Error;
 pub use link::ClusterIntroducer;
+pub use settings::{Gauges, Settings};

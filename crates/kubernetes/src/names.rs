@@ -18,6 +18,10 @@ pub const NAMESPACE_ANNOTATION: &str = "holdfast.csi/namespace";
 pub const SELECTED_NODE: &str = "volume.kubernetes.io/selected-node";
 pub const PROVISIONED_BY: &str = "pv.kubernetes.io/provisioned-by";
 pub const FINALIZER: &str = "external-provisioner.volume.kubernetes.io/finalizer";
+/// These finalizers keep a source while a claim is made from it.
+pub const KEEPS_CLAIM: &str = "provisioner.storage.kubernetes.io/cloning-protection";
+pub const KEEPS_SNAPSHOT: &str =
+    "provisioner.storage.kubernetes.io/volumesnapshot-as-source-protection";
 /// On a claim: its owner knows that its volume lasts only as long as one disk.
 pub const ACCEPTED: &str = "holdfast.csi/accept-local-storage";
 

@@ -3,22 +3,17 @@
 use holdfast_csi::DRIVER_NAME;
 use holdfast_model::text::size;
 use holdfast_model::{Source, VolumeId};
-use k8s_openapi::api::core::v1::{
-    PersistentVolume, PersistentVolumeClaim, PersistentVolumeClaimSpec,
-};
+use k8s_openapi::api::core::v1::{PersistentVolumeClaim, PersistentVolumeClaimSpec};
 use kube::{Api, Client, ResourceExt};
 use uuid::Uuid;
 
 use crate::error::{Error, Result};
-use crate::facts::{Volume, named};
+use crate::facts::{Volume, claim_uid, named};
+use crate::names::{KEEPS_CLAIM, KEEPS_SNAPSHOT};
 use crate::owner_record::Tenure;
-use crate::quantity;
 use crate::snapshot_api::{GROUP, VolumeSnapshot, VolumeSnapshotContent};
+use crate::{api, quantity};
 
-/// The finalizers that keep a source while a claim is made from it.
-pub const KEEPS_CLAIM: &str = "provisioner.storage.kubernetes.io/cloning-protection";
-pub const KEEPS_SNAPSHOT: &str =
-    "provisioner.storage.kubernetes.io/volumesnapshot-as-source-protection";
 const MAY_CHANGE_MODE: &str = "snapshot.storage.kubernetes.io/allow-volume-mode-change";
 
 /// By its name in the claim's namespace.
@@ -99,6 +94,10 @@ fn mode(spec: &PersistentVolumeClaimSpec) -> &str {
     spec.volume_mode.as_deref().unwrap_or("Filesystem")
 }
 
+fn too_small(source_bytes: u64) -> String {
+    format!("has {}; ask for at least that", size::exact(source_bytes))
+}
+
 fn requested(spec: &PersistentVolumeClaimSpec) -> u64 {
     quantity::storage(spec.resources.as_ref().and_then(|resources| resources.requests.as_ref()))
         .unwrap_or(0)
@@ -118,20 +117,14 @@ async fn find_claim(
         .ok_or_else(|| unfit("does not exist, or is being deleted"))?;
     let spec = claim.spec.clone().unwrap_or_default();
     let volume = named(&spec.volume_name).ok_or_else(|| unfit("is not bound yet"))?;
-    let is_its = |volume: &PersistentVolume| {
-        volume.spec.as_ref().and_then(|spec| spec.claim_ref.as_ref()?.uid.clone()) == claim.uid()
-    };
-    let volume = Api::all(client.clone()).get_opt(volume).await?.filter(is_its);
+    let volume = api::find(client, volume).await?.filter(|pv| claim_uid(pv) == claim.uid());
     let tenure = volume.as_ref().and_then(Volume::of).and_then(|volume| volume.tenure);
     let tenure = tenure.ok_or_else(|| unfit("is not bound to a volume of Holdfast's"))?;
     if mode(&spec) != mode(wanted) {
         return Err(unfit(&format!("has the volumeMode {}; ask for the same", mode(&spec))));
     }
     if requested(wanted) < requested(&spec) {
-        return Err(unfit(&format!(
-            "has {}; ask for at least that",
-            size::exact(requested(&spec))
-        )));
+        return Err(unfit(&too_small(requested(&spec))));
     }
     Ok(Found::Claim(claim.into(), tenure))
 }
@@ -150,17 +143,14 @@ async fn find_snapshot(
         .ok_or_else(|| unfit("does not exist, or is being deleted"))?;
     let bound = named(&snapshot.status.bound_volume_snapshot_content_name)
         .filter(|_| snapshot.status.ready_to_use);
-    let content = Api::<VolumeSnapshotContent>::all(client.clone())
-        .get_opt(bound.ok_or_else(|| unfit("is not ready yet"))?)
-        .await?;
-    let content = content.filter(|content| {
-        content.spec.volume_snapshot_ref.uid == snapshot.uid() && content.spec.driver == DRIVER_NAME
-    });
-    let id = content
-        .as_ref()
-        .and_then(|content| VolumeId::parse(content.status.snapshot_handle.as_ref()?));
-    let (content, id) =
-        content.zip(id).ok_or_else(|| unfit("is not bound to a snapshot of Holdfast's"))?;
+    let bound = bound.ok_or_else(|| unfit("is not ready yet"))?;
+    let is_its_own = |VolumeSnapshotContent { spec, .. }: &VolumeSnapshotContent| {
+        spec.volume_snapshot_ref.uid == snapshot.uid() && spec.driver == DRIVER_NAME
+    };
+    let not_ours = || unfit("is not bound to a snapshot of Holdfast's");
+    let content = api::find(client, bound).await?.filter(is_its_own).ok_or_else(not_ours)?;
+    let handle = content.status.snapshot_handle.as_deref();
+    let id = handle.and_then(VolumeId::parse).ok_or_else(not_ours)?;
     let may_change = content.annotations().get(MAY_CHANGE_MODE).is_some_and(|word| word == "true");
     if let Some(own) =
         named(&content.spec.source_volume_mode).filter(|own| *own != mode(wanted) && !may_change)
@@ -168,10 +158,7 @@ async fn find_snapshot(
         return Err(unfit(&format!("is of a volume with the volumeMode {own}; ask for the same")));
     }
     if requested(wanted) < content.status.restore_size {
-        return Err(unfit(&format!(
-            "has {}; ask for at least that",
-            size::exact(content.status.restore_size)
-        )));
+        return Err(unfit(&too_small(content.status.restore_size)));
     }
     Ok(Found::Snapshot(snapshot.into(), id))
 }

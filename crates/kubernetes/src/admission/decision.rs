@@ -94,10 +94,11 @@ pub fn decide(
         .take()
         .map(|selector| selector.node_selector_terms);
     for (_, place) in &places {
-        required = Some(narrow(required, place))
-            .filter(|terms| terms.len() <= MOST_TERMS)
-            .map(Some)
-            .ok_or(Denial::TooIntricate)?;
+        let terms = narrow(required, place);
+        if terms.len() > MOST_TERMS {
+            return Err(Denial::TooIntricate);
+        }
+        required = Some(terms);
     }
     // These give way, since a volume that can move is no reason for a Pod to fit nowhere.
     let mut if_possible = |places: &[Vec<Term>]| {
@@ -115,10 +116,8 @@ pub fn decide(
         // Karpenter makes no node for a Pod that names nodes, or needs a label that it does not
         // know. It does for one that only rules out values of such a label.
         let avoiding = |key, operator, value: Option<&str>| {
-            vec![Term {
-                match_expressions: Some(vec![rule(key, operator, value)]),
-                match_fields: None,
-            }]
+            let match_expressions = Some(vec![rule(key, operator, value)]);
+            vec![Term { match_expressions, match_fields: None }]
         };
         let labels = nodes
             .iter()
@@ -149,11 +148,8 @@ fn refuse_the_impossible(
     nodes: &Nodes,
 ) -> Result<(), Denial> {
     let homes_of = |terms: &[Term]| -> Vec<&str> {
-        nodes
-            .iter()
-            .filter(|(name, node)| matches(terms, name, node))
-            .map(|(name, _)| name.as_str())
-            .collect()
+        let homes = nodes.iter().filter(|(name, node)| matches(terms, name, node));
+        homes.map(|(name, _)| name.as_str()).collect()
     };
     let homes: Vec<_> = places.iter().map(|(claim, terms)| (*claim, homes_of(terms))).collect();
     let describe = |(claim, homes): &(&str, Vec<&str>)| match homes.len() {

@@ -19,7 +19,7 @@ use kube::{Client, ResourceExt};
 use serde_json::{Value, json};
 
 use self::decision::Need;
-pub(crate) use self::stale::ADDED;
+pub(crate) use self::stale::{ADDED, required_rules};
 use crate::error::Result;
 use crate::facts::{Node, named};
 use crate::watch::Cache;
@@ -105,11 +105,7 @@ impl Admission {
     fn nodes_for(&self, selector: Option<&BTreeMap<String, String>>) -> Vec<(String, Arc<Node>)> {
         let mut nodes = self.nodes.select(|_| true);
         for (_, node) in &mut nodes {
-            if selector
-                .into_iter()
-                .flatten()
-                .any(|(key, value)| node.labels.get(key) != Some(value))
-            {
+            if selector.into_iter().flatten().any(|(key, it)| node.labels.get(key) != Some(it)) {
                 Arc::make_mut(node).is_cordoned = true;
             }
         }
@@ -143,17 +139,11 @@ impl Admission {
         for volume in spec.volumes.iter().flatten().take(MOST_CLAIMS) {
             let template =
                 volume.ephemeral.as_ref().and_then(|source| source.volume_claim_template.as_ref());
-            needs.push((
-                volume.name.clone(),
-                self.near_source(namespace, template.map(|template| &template.spec)).await,
-            ));
+            let need = self.near_source(namespace, template.map(|template| &template.spec)).await;
+            needs.push((volume.name.clone(), need));
         }
         self.nodes.filled().await;
-        let given = spec
-            .affinity
-            .as_ref()
-            .and_then(|affinity| affinity.node_affinity.clone())
-            .unwrap_or_default();
+        let given = spec.affinity.clone().and_then(|all| all.node_affinity).unwrap_or_default();
         let (nodes, annotations) =
             (self.nodes_for(spec.node_selector.as_ref()), pod.metadata.annotations);
         let note = annotations.as_ref().and_then(|all| all.get(stale::ADDED));

@@ -5,10 +5,9 @@ use holdfast_csi::DRIVER_NAME;
 use holdfast_csi::owner::FIRST_POOL_KEY;
 use holdfast_csi::topology::pool_key;
 use k8s_openapi::api::core::v1::{
-    PersistentVolume, PersistentVolumeClaim, PersistentVolumeClaimSpec, Pod,
+    PersistentVolume, PersistentVolumeClaim, PersistentVolumeClaimSpec,
 };
 use k8s_openapi::api::storage::v1::StorageClass;
-use kube::api::ListParams;
 use kube::{Api, ResourceExt};
 use uuid::Uuid;
 
@@ -16,8 +15,9 @@ use super::affinity::with_label;
 use super::decision::Need;
 use super::{Admission, MissingClaims};
 use crate::error::Result;
-use crate::facts::{Volume, claims_of, is_running, named};
+use crate::facts::{Volume, named};
 use crate::names::ACCEPTED;
+use crate::pods::{self, is_running};
 use crate::{api, owner_record};
 
 pub(super) fn is_of_a_pod(claim: &PersistentVolumeClaim) -> bool {
@@ -46,7 +46,7 @@ impl Admission {
                 self.near_source(namespace, claim.spec.as_ref()).await
             });
         };
-        let object = Api::<PersistentVolume>::all(self.client.clone()).get_opt(volume).await?;
+        let object = api::find::<PersistentVolume>(&self.client, volume).await?;
         let Some((object, ours)) =
             object.and_then(|object| Volume::of(&object).map(|ours| (object, ours)))
         else {
@@ -54,12 +54,9 @@ impl Admission {
         };
         if let Some(tenure) = ours.tenure.as_ref().filter(|tenure| tenure.is_movable) {
             let owner = tenure.ownership.pool;
-            let is_in_use = self.is_in_use(namespace, name, owner).await?;
-            return Ok(Need::Movable {
-                owner,
-                is_in_use,
-                refused_by: owner_record::refusals(&object).into_keys().collect(),
-            });
+            let is_in_use = self.is_in_use(&claim, owner).await?;
+            let refused_by = owner_record::refusals(&object).into_keys().collect();
+            return Ok(Need::Movable { owner, is_in_use, refused_by });
         }
         let recorded =
             owner_record::attribute(&object, FIRST_POOL_KEY).and_then(|pool| pool.parse().ok());
@@ -111,20 +108,12 @@ impl Admission {
     }
 
     /// By a Pod that is not ending, on the owner's node, unless that is being drained.
-    async fn is_in_use(&self, namespace: &str, claim: &str, owner: Uuid) -> Result<bool> {
+    async fn is_in_use(&self, claim: &PersistentVolumeClaim, owner: Uuid) -> Result<bool> {
         let label = pool_key(owner);
-        let Some((node, _)) =
-            self.nodes.select(|node| node.labels.contains_key(&label) && node.is_open()).pop()
-        else {
-            return Ok(false);
-        };
-        let uses_it = |pod: Pod| {
-            (is_running(&pod) && claims_of(&pod).any(|name| name == claim)).then_some(())
-        };
-        let there = ListParams::default().fields(&format!("spec.nodeName={node}"));
-        Ok(!api::list(&Api::namespaced(self.client.clone(), namespace), there, uses_it)
-            .await?
-            .is_empty())
+        let mut nodes =
+            self.nodes.select(|node| node.labels.contains_key(&label) && node.is_open());
+        let Some((node, _)) = nodes.pop() else { return Ok(false) };
+        Ok(pods::users(&self.client, claim, Some(&node)).await?.iter().any(is_running))
     }
 
     pub(super) async fn lacks_acceptance(&self, claim: &PersistentVolumeClaim) -> Result<bool> {
@@ -138,7 +127,7 @@ impl Admission {
     async fn has_our_class(&self, claim: &PersistentVolumeClaim) -> Result<bool> {
         let class = claim.spec.as_ref().and_then(|spec| named(&spec.storage_class_name));
         let Some(class) = class else { return Ok(false) };
-        let class = Api::<StorageClass>::all(self.client.clone()).get_opt(class).await?;
+        let class = api::find::<StorageClass>(&self.client, class).await?;
         Ok(class.is_some_and(|class| class.provisioner == DRIVER_NAME))
     }
 }

@@ -14,13 +14,16 @@ pub const ADDED: &str = "holdfast.csi/added-affinity";
 /// Velero labels what it restores with this, and may yet put the Pod's volumes in any pool.
 pub const RESTORED: &str = "velero.io/restore-name";
 
-fn rules(affinity: &NodeAffinity) -> impl Iterator<Item = &Rule> {
+pub fn required_rules(affinity: &NodeAffinity) -> impl Iterator<Item = &Rule> {
     let required = affinity.required_during_scheduling_ignored_during_execution.iter();
-    let preferred = affinity.preferred_during_scheduling_ignored_during_execution.iter().flatten();
-    let terms = required
-        .flat_map(|selector| &selector.node_selector_terms)
-        .chain(preferred.map(|term| &term.preference));
+    let terms = required.flat_map(|selector| &selector.node_selector_terms);
     terms.flat_map(|term| term.match_expressions.iter().flatten())
+}
+
+fn rules(affinity: &NodeAffinity) -> impl Iterator<Item = &Rule> {
+    let terms = affinity.preferred_during_scheduling_ignored_during_execution.iter().flatten();
+    let preferred = terms.flat_map(|term| term.preference.match_expressions.iter().flatten());
+    required_rules(affinity).chain(preferred)
 }
 
 pub fn added(before: &NodeAffinity, after: &NodeAffinity) -> Vec<Rule> {

@@ -18,9 +18,9 @@ use uuid::Uuid;
 use super::ClaimName;
 use crate::api;
 use crate::error::{Error, Result};
-use crate::facts::is_running;
 use crate::names::AGENT_PODS;
 use crate::overview::Overview;
+use crate::pods::is_running;
 
 const MOST_ASKED_AT_ONCE: usize = 16;
 const MOST_ANSWER_BYTES: u64 = 256 << 20;

@@ -11,8 +11,7 @@ mod quarantine;
 use std::collections::HashMap;
 
 use k8s_openapi::api::core::v1::PersistentVolume;
-use kube::api::ListParams;
-use kube::{Api, ResourceExt};
+use kube::ResourceExt;
 use serde::Serialize;
 
 use self::agents::{Copy, Survey, spare_name};
@@ -54,7 +53,7 @@ impl Overview {
     async fn handles(&self) -> Result<HashMap<String, String>> {
         let named =
             |object: PersistentVolume| Some((Volume::of(&object)?.handle, object.name_any()));
-        let all = api::list(&Api::all(self.0.clone()), ListParams::default(), named).await?;
+        let all = api::list_all(&self.0, named).await?;
         Ok(all.into_iter().collect())
     }
 

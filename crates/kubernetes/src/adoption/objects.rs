@@ -8,7 +8,7 @@ use holdfast_model::Ownership;
 use holdfast_model::parameters::Parameters;
 use holdfast_model::text::size;
 use k8s_openapi::api::core::v1::{Namespace, PersistentVolume, PersistentVolumeClaim};
-use kube::api::{ListParams, PostParams};
+use kube::api::PostParams;
 use kube::{Api, Client, ResourceExt};
 use serde_json::json;
 
@@ -46,14 +46,13 @@ impl Overview {
                 wanted.to_string()
             ));
         }
-        if Api::<Namespace>::all(client.clone()).get_opt(namespace).await?.is_none() {
+        if api::find::<Namespace>(&client, namespace).await?.is_none() {
             return refuse(format!("the namespace {namespace} does not exist; create it"));
         }
-        if Api::<PersistentVolume>::all(client.clone()).get_opt(volume_name).await?.is_some() {
+        if api::find::<PersistentVolume>(&client, volume_name).await?.is_some() {
             return refuse(format!("the PV {volume_name} exists, with another volume"));
         }
-        let classes =
-            api::list(&Api::all(client.clone()), ListParams::default(), Class::of).await?;
+        let classes = api::list_all(&client, Class::of).await?;
         let class = likeliest(&classes, copy);
         let mode = if copy.kind == "block" { "Block" } else { "Filesystem" };
         let claims = Api::<PersistentVolumeClaim>::namespaced(client.clone(), namespace);

@@ -3,8 +3,7 @@
 use holdfast_model::Ownership;
 use holdfast_model::state_name::{READY, SEALED};
 use k8s_openapi::api::core::v1::PersistentVolume;
-use kube::api::ListParams;
-use kube::{Api, ResourceExt};
+use kube::ResourceExt;
 
 use super::agents::{Copy, Survey};
 use super::{Adoption, ClaimName};
@@ -46,9 +45,7 @@ impl Overview {
             is_wanted.then_some((object, claim, newest, has_twin))
         };
         let mut rows = Vec::new();
-        for (object, claim, copy, has_twin) in
-            api::list(&Api::all(self.0.clone()), ListParams::default(), behind).await?
-        {
+        for (object, claim, copy, has_twin) in api::list_all(&self.0, behind).await? {
             let owner = Ownership { pool: copy.pool_uuid, since: copy.epoch, epoch: copy.epoch };
             let outcome = match survey.silent.first() {
                 _ if has_twin => Err(Error::NotAdopted(super::plan::TWINS.to_owned())),

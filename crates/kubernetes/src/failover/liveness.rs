@@ -73,14 +73,7 @@ pub async fn observe(
     if let Ok(holder) = directory.holder_of_pool(pool).map(|member| member.node)
         && found.iter().all(|node| node.name_any() != holder)
     {
-        found.extend(
-            api::list(
-                &nodes,
-                ListParams::default().fields(&format!("metadata.name={holder}")),
-                Some,
-            )
-            .await?,
-        );
+        found.extend(api::find_node(client, &holder).await?);
     }
     // Such a pool has lost its labels, and is not lost.
     if matches!(directory.holder_of_pool(pool), Err(holdfast_control::Unroutable::Twice { .. })) {

@@ -14,7 +14,7 @@ use holdfast_model::{CreateRequest, Description, Ownership, SizeRange, VolumeId,
 use holdfast_peer::{CallResult, Cause};
 use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim, Pod};
 use k8s_openapi::jiff::Timestamp;
-use kube::api::{DeleteParams, ListParams, ObjectMeta};
+use kube::api::{DeleteParams, ObjectMeta};
 use kube::{Api, Client, ResourceExt};
 use serde_json::json;
 
@@ -22,8 +22,9 @@ use super::liveness;
 use super::tombstones::TombstoneMap;
 use crate::error::Result as ApiResult;
 use crate::events::{self, Events};
-use crate::facts::{Node, Volume, claims_of, is_running, is_tied_to_its_node};
+use crate::facts::{Node, Volume};
 use crate::owner_record::{self, REFUSED_BY, Tenure};
+use crate::pods::{self, can_be_replaced, is_running};
 use crate::watch::Cache;
 use crate::{api, quantity};
 
@@ -83,43 +84,22 @@ impl VolumeEntry {
         PersistentVolumeClaim { metadata, ..PersistentVolumeClaim::default() }
     }
 
-    fn pod_api(&self) -> Api<Pod> {
-        Api::namespaced(self.ledger.client.clone(), &self.claim().namespace().unwrap_or_default())
-    }
-
     async fn users_on(&self, node: &str) -> ApiResult<Vec<Pod>> {
-        let claim = self.claim().name_any();
-        let uses_it = |pod: Pod| {
-            (is_running(&pod) && claims_of(&pod).any(|name| name == claim)).then_some(pod)
-        };
-        api::list(
-            &self.pod_api(),
-            ListParams::default().fields(&format!("spec.nodeName={node}")),
-            uses_it,
-        )
-        .await
+        let users = pods::users(&self.ledger.client, &self.claim(), Some(node)).await?;
+        Ok(users.into_iter().filter(is_running).collect())
     }
 
     /// Deletes the node's Pods that wait for the volume, if something will make them anew and
     /// another node might take them. Admission keeps their successors away from this one.
     async fn send_elsewhere(&self, node: &str) -> ApiResult<()> {
+        let VolumeLedger { client, nodes, .. } = &self.ledger;
         let mut refusals = owner_record::refusals(&self.volume);
         let earlier = refusals.insert(node.to_owned(), Timestamp::now());
         if earlier.is_none() {
-            owner_record::annotate(
-                &self.ledger.client,
-                &self.volume,
-                json!({REFUSED_BY: serde_json::to_string(&refusals)?}),
-            )
-            .await?;
+            let notes = json!({REFUSED_BY: serde_json::to_string(&refusals)?});
+            owner_record::annotate(client, &self.volume, notes).await?;
         }
-        if self
-            .ledger
-            .nodes
-            .select(Node::is_open)
-            .iter()
-            .all(|(other, _)| refusals.contains_key(other))
-        {
+        if nodes.select(Node::is_open).iter().all(|(other, _)| refusals.contains_key(other)) {
             return Ok(());
         }
         for pod in self.users_on(node).await?.iter().filter(|pod| can_be_replaced(pod)) {
@@ -127,23 +107,12 @@ impl VolumeEntry {
             let knew_of_it = earlier
                 .zip(pod.creation_timestamp())
                 .is_some_and(|(refused, made)| made.0.as_second() >= refused.as_second());
-            if !knew_of_it
-                && pod
-                    .status
-                    .as_ref()
-                    .is_some_and(|status| status.phase.as_deref() == Some("Pending"))
-            {
-                api::delete(&self.pod_api(), pod, DeleteParams::default()).await?;
+            if !knew_of_it && pods::is_pending(pod) {
+                api::delete(&api::beside(client, pod), pod, DeleteParams::default()).await?;
             }
         }
         Ok(())
     }
-}
-
-/// A DaemonSet's would come back to the same node.
-pub fn can_be_replaced(pod: &Pod) -> bool {
-    !is_tied_to_its_node(pod)
-        && pod.owner_references().iter().any(|owner| owner.controller == Some(true))
 }
 
 #[tonic::async_trait]
@@ -159,11 +128,8 @@ impl Entry for VolumeEntry {
     fn replacement(&self) -> CallResult<Description> {
         let (spec, claim) = (self.volume.spec.clone().unwrap_or_default(), self.claim());
         let names = crate::order::workload_of(&claim, self.volume.name_any());
-        let pairs = owner_record::parameters(&self.volume)
-            .unwrap_or_default()
-            .to_text()
-            .into_iter()
-            .chain(names);
+        let stored = owner_record::parameters(&self.volume).unwrap_or_default();
+        let pairs = stored.to_text().into_iter().chain(names);
         let request = CreateRequest {
             name: self.volume.name_any(),
             source: None,
@@ -192,14 +158,8 @@ impl Entry for VolumeEntry {
     }
 
     async fn liveness(&self) -> CallResult<Liveness> {
-        Ok(liveness::observe(
-            &self.ledger.client,
-            &self.ledger.directory,
-            &self.ledger.nodes,
-            &self.volume,
-            &self.tenure,
-        )
-        .await?)
+        let VolumeLedger { client, directory, nodes, .. } = &self.ledger;
+        Ok(liveness::observe(client, directory, nodes, &self.volume, &self.tenure).await?)
     }
 
     async fn tell(&self, node: &str, news: News) -> CallResult<()> {

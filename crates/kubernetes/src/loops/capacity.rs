@@ -11,21 +11,21 @@ use holdfast_host::ExpiringMap;
 use holdfast_model::parameters::Parameters;
 use k8s_openapi::api::storage::v1::CSIStorageCapacity;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use kube::Api;
 use kube::api::{DeleteParams, Patch};
-use kube::{Api, ResourceExt};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
 use super::queue::Next;
-use super::{AGENT_MAY_BE_AWAY_FOR, Loops};
+use crate::api;
 use crate::error::Result;
 use crate::facts::Class;
+use crate::loops::context::{AGENT_MAY_BE_AWAY_FOR, Context};
+use crate::loops::offer::{NODE_ANNOTATION, Offer};
 use crate::names::CONTROLLER;
 use crate::stopwatches::Stopwatches;
-use crate::{api, quantity};
 
-const NODE_ANNOTATION: &str = "holdfast.csi/node";
 /// In place of a node's name, for the offers that stand for a node that an autoscaler might add.
 /// No node can have this name.
 pub const NEW_NODE: &str = "(new node)";
@@ -38,7 +38,7 @@ const CEILING_LASTS: Duration = Duration::from_secs(20);
 const WRITE_AT_MOST_EVERY: Duration = Duration::from_millis(250);
 
 #[derive(Default)]
-pub struct State {
+pub struct CapacityPublisher {
     /// By node and class: a size above which the scheduler is to look elsewhere.
     ceilings: ExpiringMap<(String, String), u64>,
     /// By node: its count of changes when its room was last published.
@@ -46,35 +46,6 @@ pub struct State {
     /// By node, since it has failed to measure its room.
     unmeasured: Stopwatches,
     owner: ExpiringMap<(), OwnerReference>,
-}
-
-#[derive(Debug, PartialEq)]
-pub struct Offer {
-    pub node: String,
-    available_bytes: u64,
-    largest_bytes: u64,
-}
-
-impl Offer {
-    pub const SELECTOR: &str = "csi.storage.k8s.io/managed-by=holdfast-controller";
-
-    pub fn of(object: CSIStorageCapacity) -> Option<Self> {
-        let bytes = |size: &Option<_>| {
-            size.as_ref().and_then(|size| quantity::bytes(size).ok()).unwrap_or(0)
-        };
-        Some(Self {
-            node: object.annotations().get(NODE_ANNOTATION).cloned().unwrap_or_default(),
-            available_bytes: bytes(&object.capacity),
-            largest_bytes: bytes(&object.maximum_volume_size),
-        })
-    }
-
-    /// Within a hundredth: a pool that shares its disk drifts all the time.
-    fn is_near(&self, other: &Self) -> bool {
-        let near = |one: u64, other: u64| one.abs_diff(other) <= one.max(other) / 100;
-        near(self.available_bytes, other.available_bytes)
-            && near(self.largest_bytes, other.largest_bytes)
-    }
 }
 
 struct Wanted {
@@ -114,54 +85,54 @@ impl Wanted {
     }
 }
 
-impl Loops<'_> {
+impl CapacityPublisher {
     /// For a while, the scheduler sees no room on this node for a claim of this class and size.
-    pub(super) fn steer_away(&self, node: &str, class: &str, bytes: u64) {
+    pub fn steer_away(&self, cx: &Context, node: &str, class: &str, bytes: u64) {
         let place = (node.to_owned(), class.to_owned());
-        self.capacity.ceilings.insert(place, bytes.saturating_sub(1), CEILING_LASTS);
-        self.capacity.published_at.remove(&node.to_owned());
-        self.queues.capacity.add(node);
+        self.ceilings.insert(place, bytes.saturating_sub(1), CEILING_LASTS);
+        self.published_at.remove(&node.to_owned());
+        cx.queues.capacity.add(node);
     }
 
-    pub(super) async fn publish_capacity(&self, node: &str) -> Result<Next> {
-        let next = self.write_capacity(node).await?;
+    pub async fn publish_capacity(&self, cx: &Context, node: &str) -> Result<Next> {
+        let next = self.write_capacity(cx, node).await?;
         tokio::time::sleep(WRITE_AT_MOST_EVERY).await;
         Ok(next)
     }
 
-    pub(super) async fn write_capacity(&self, node: &str) -> Result<Next> {
+    pub async fn write_capacity(&self, cx: &Context, node: &str) -> Result<Next> {
         let mut present: BTreeMap<_, _> =
-            self.caches.offers.select(|offer| offer.node == node).into_iter().collect();
-        let api = Api::<CSIStorageCapacity>::default_namespaced(self.client.clone());
+            cx.caches.offers.select(|offer| offer.node == node).into_iter().collect();
+        let api = Api::<CSIStorageCapacity>::default_namespaced(cx.client.clone());
         let (mut next, has_offers) = (Next::Done, !present.is_empty());
         let mut write = async |wanted: Wanted, may_drift: bool| {
             let is_good =
                 |now: &Offer| *now == wanted.offer || may_drift && now.is_near(&wanted.offer);
-            let namespaced = format!("{}/{}", self.client.default_namespace(), wanted.name());
+            let namespaced = format!("{}/{}", cx.client.default_namespace(), wanted.name());
             if !present.remove(&namespaced).is_some_and(|now| is_good(&now)) {
-                let object = Patch::Apply(wanted.object(&self.owner().await?));
+                let object = Patch::Apply(wanted.object(&self.owner(cx).await?));
                 api.patch(&wanted.name(), &api::as_controller().force(), &object).await?;
             }
             Result::Ok(())
         };
-        match self.agent(node) {
+        match cx.agent(node) {
             _ if node == NEW_NODE => {
-                for wanted in self.offers_for_a_new_node() {
+                for wanted in offers_for_a_new_node(cx) {
                     write(wanted, false).await?;
                 }
             }
             Err((_, Some(patience))) if has_offers => return Ok(Next::After(patience)),
             Err(_) => {}
             Ok(member) => {
-                let (all, look_again) = match self.offers(&member).await {
+                let (all, look_again) = match self.offers(cx, &member).await {
                     // It is connected, so its disk hangs. No more Pods should be sent there.
-                    Err(_) if self.capacity.unmeasured.read(node) > AGENT_MAY_BE_AWAY_FOR => {
+                    Err(_) if self.unmeasured.read(node) > AGENT_MAY_BE_AWAY_FOR => {
                         (Vec::new(), LOOK_EVERY)
                     }
-                    measured => measured.inspect(|_| self.capacity.unmeasured.reset(node))?,
+                    measured => measured.inspect(|_| self.unmeasured.reset(node))?,
                 };
                 let changes = member.state.changes;
-                let may_drift = self.capacity.published_at.get(&member.node) == Some(changes);
+                let may_drift = self.published_at.get(&member.node) == Some(changes);
                 for wanted in all {
                     write(wanted, may_drift).await?;
                 }
@@ -171,7 +142,7 @@ impl Loops<'_> {
                 } else {
                     LOOK_EVERY.saturating_mul(5)
                 };
-                self.capacity.published_at.insert(member.node, changes, span);
+                self.published_at.insert(member.node, changes, span);
                 next = Next::After(look_again);
             }
         }
@@ -181,80 +152,64 @@ impl Loops<'_> {
         Ok(next)
     }
 
-    /// A new node is taken to be like the one with the largest pool. With no such node in sight, the
-    /// last figure stands, so that a group can grow again from zero.
-    fn offers_for_a_new_node(&self) -> Vec<Wanted> {
-        let members = self.directory.members();
-        let offer_for = |(class, facts): (String, Arc<Class>)| {
-            let pool_name = Parameters::parse(&facts.parameters).ok()?.pool_name();
-            let pools = members.iter().flat_map(|member| &member.state.pools);
-            let alike = pools.filter(|pool| pool.name == pool_name && !pool.uuid.is_empty());
-            let largest =
-                alike.map(|pool| pool.size_bytes.saturating_sub(pool.reserve_bytes)).max();
-            let offer = |bytes| Offer {
-                node: NEW_NODE.to_owned(),
-                available_bytes: bytes,
-                largest_bytes: bytes,
-            };
-            let wanted = Wanted { class, offer: offer(0) };
-            let last = self.caches.offers.get(&format!(
-                "{}/{}",
-                self.client.default_namespace(),
-                wanted.name()
-            ));
-            let bytes = self
-                .controller
-                .settings
-                .new_node_bytes
-                .or(largest)
-                .or(last.map(|last| last.largest_bytes))?;
-            (bytes > 0).then(|| Wanted { offer: offer(bytes), ..wanted })
-        };
-        self.caches
-            .classes
-            .select(|class| class.waits_for_a_pod)
-            .into_iter()
-            .filter_map(offer_for)
-            .collect()
-    }
-
     /// With the time until they change by themselves.
-    async fn offers(&self, member: &Member) -> Result<(Vec<Wanted>, Duration)> {
+    async fn offers(&self, cx: &Context, member: &Member) -> Result<(Vec<Wanted>, Duration)> {
         let (mut all, mut look_again) = (Vec::new(), LOOK_EVERY);
-        let Some(node) = self.caches.nodes.get(&member.node) else { return Ok((all, look_again)) };
+        let Some(node) = cx.caches.nodes.get(&member.node) else { return Ok((all, look_again)) };
         for (name, class) in
-            self.caches.classes.select(|class| class.waits_for_a_pod && class.allows(&node))
+            cx.caches.classes.select(|class| class.waits_for_a_pod && class.allows(&node))
         {
             let room = member.measure(&class.parameters).await?;
             let is_usable = |pool: &Uuid| {
                 node.labels.contains_key(&pool_key(*pool))
-                    && self.directory.holder_of_pool(*pool).is_ok()
+                    && cx.directory.holder_of_pool(*pool).is_ok()
             };
             if !room.pool_uuid.parse().is_ok_and(|pool| is_usable(&pool)) {
                 continue;
             }
             let mut largest_bytes = room.largest_bytes;
             if let Some((ceiling, left)) =
-                self.capacity.ceilings.get_with_time_left(&(member.node.clone(), name.clone()))
+                self.ceilings.get_with_time_left(&(member.node.clone(), name.clone()))
             {
                 (largest_bytes, look_again) = (largest_bytes.min(ceiling), look_again.min(left));
             }
-            let offer = Offer {
-                node: member.node.clone(),
-                available_bytes: room.available_bytes,
-                largest_bytes,
-            };
+            let (node, available_bytes) = (member.node.clone(), room.available_bytes);
+            let offer = Offer { node, available_bytes, largest_bytes };
             all.push(Wanted { class: name, offer });
         }
         Ok((all, look_again))
     }
 
-    async fn owner(&self) -> Result<OwnerReference> {
-        if let Some(owner) = self.capacity.owner.get(&()) {
+    async fn owner(&self, cx: &Context) -> Result<OwnerReference> {
+        if let Some(owner) = self.owner.get(&()) {
             return Ok(owner);
         }
-        let owner = api::installation(self.client).await?;
-        self.capacity.owner.insert((), owner.clone(), LOOK_EVERY);
+        let owner = api::installation(&cx.client).await?;
+        self.owner.insert((), owner.clone(), LOOK_EVERY);
         Ok(owner)
     }
+}
+
+/// A new node is taken to be like the one with the largest pool. With no such node in sight, the
+/// last figure stands, so that a group can grow again from zero.
+fn offers_for_a_new_node(cx: &Context) -> Vec<Wanted> {
+    let members = cx.directory.members();
+    let offer_for = |(class, facts): (String, Arc<Class>)| {
+        let pool_name = Parameters::parse(&facts.parameters).ok()?.pool_name();
+        let pools = members.iter().flat_map(|member| &member.state.pools);
+        let alike = pools.filter(|pool| pool.name == pool_name && !pool.uuid.is_empty());
+        let largest = alike.map(|pool| pool.size_bytes.saturating_sub(pool.reserve_bytes)).max();
+        let offer = |bytes| Offer {
+            node: NEW_NODE.to_owned(),
+            available_bytes: bytes,
+            largest_bytes: bytes,
+        };
+        let wanted = Wanted { class, offer: offer(0) };
+        let key = format!("{}/{}", cx.client.default_namespace(), wanted.name());
+        let last = cx.caches.offers.get(&key).map(|last| last.largest_bytes);
+        let bytes = cx.settings.new_node_bytes.or(largest).or(last)?;
+        (bytes > 0).then(|| Wanted { offer: offer(bytes), ..wanted })
+    };
+    let classes = cx.caches.classes.select(|class| class.waits_for_a_pod);
+    classes.into_iter().filter_map(offer_for).collect()
 }

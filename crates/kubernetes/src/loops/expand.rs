@@ -9,8 +9,9 @@ use kube::ResourceExt;
 use serde_json::{Value, json};
 
 use super::queue::Next;
-use super::{Bound, INFEASIBLE_FOR, Loops, conditions};
 use crate::error::Result;
+use crate::loops::conditions;
+use crate::loops::context::{Bound, Context, INFEASIBLE_FOR};
 use crate::{api, quantity};
 
 const RESIZING: &str = "Resizing";
@@ -20,7 +21,7 @@ const NODE_ERROR: &str = "NodeResizeError";
 const NO_NODE_STEP: &str = "volume.kubernetes.io/node-expansion-not-required";
 
 #[derive(Default)]
-pub struct State {
+pub struct Expander {
     /// By claim UID: a size that is not worth trying again yet.
     infeasible: ExpiringMap<Option<String>, u64>,
     /// Claims whose last attempt is known to have ended.
@@ -60,118 +61,60 @@ fn state(name: Option<&str>) -> Value {
     json!({"storage": name})
 }
 
-impl Loops<'_> {
-    pub(super) async fn expand(&self, key: &str) -> Result<Next> {
-        let Some(Bound { mut claim, volume, handle, tenure }) = self.read_bound(key).await? else {
+impl Expander {
+    pub async fn expand(&self, cx: &Context, key: &str) -> Result<Next> {
+        let Some(Bound { mut claim, volume, handle, tenure }) = cx.read_bound(key).await? else {
             return Ok(Next::Done);
         };
         let status = claim.status.clone().unwrap_or_default();
         let states = status.allocated_resource_statuses.unwrap_or_default();
+        let capacity = volume.spec.as_ref().and_then(|spec| spec.capacity.as_ref());
         let progress = Progress {
             state: states.get("storage").map_or("", String::as_str),
             requested: quantity::requested(&claim)?,
             allocated: quantity::storage(status.allocated_resources.as_ref()),
-            of_volume: volume
-                .spec
-                .as_ref()
-                .and_then(|spec| quantity::storage(spec.capacity.as_ref()))
-                .unwrap_or(0),
+            of_volume: quantity::storage(capacity).unwrap_or(0),
             of_claim: quantity::storage(status.capacity.as_ref()).unwrap_or(u64::MAX),
-            last_attempt_has_failed: self.expansion.has_failed.get(&claim.uid()).is_some(),
+            last_attempt_has_failed: self.has_failed.get(&claim.uid()).is_some(),
         };
         let wants_more = progress.requested > progress.of_claim;
         let Some(target) = progress.target().filter(|_| wants_more) else { return Ok(Next::Done) };
-        let held = self
-            .expansion
-            .infeasible
-            .get_with_time_left(&claim.uid())
-            .filter(|(size, _)| *size == target);
+        let held =
+            self.infeasible.get_with_time_left(&claim.uid()).filter(|(size, _)| *size == target);
         if let Some((_, left)) = held.filter(|_| progress.state.ends_with("Infeasible")) {
             return Ok(Next::After(left));
         }
         if progress.allocated != Some(target) || progress.state.is_empty() {
-            claim = self.announce_growth(&claim, target).await?;
+            claim = announce_growth(cx, &claim, target).await?;
         }
-        self.expansion.has_failed.remove(&claim.uid());
+        self.has_failed.remove(&claim.uid());
         let grown =
-            match async { self.holder(tenure.as_ref()).await?.expand(&handle, target).await }.await
-            {
+            match async { cx.holder(tenure.as_ref()).await?.expand(&handle, target).await }.await {
                 Ok(grown) => grown,
-                Err(status) => return self.record_failed_growth(&claim, target, status).await,
+                Err(status) => return self.record_failed_growth(cx, &claim, target, status).await,
             };
         if progress.state == "NodeResizeInfeasible" {
-            self.expansion.infeasible.insert(claim.uid(), target, INFEASIBLE_FOR);
+            self.infeasible.insert(claim.uid(), target, INFEASIBLE_FOR);
         }
         let size = size::exact(u64::try_from(grown.capacity_bytes).unwrap_or(target));
-        api::patch(&self.volume_api(), &volume, json!({"spec": {"capacity": {"storage": size}}}))
+        api::patch(&cx.volume_api(), &volume, json!({"spec": {"capacity": {"storage": size}}}))
             .await?;
-        self.record_growth(&claim, &size, grown.node_expansion_required).await?;
+        record_growth(cx, &claim, &size, grown.node_expansion_required).await?;
         Ok(Next::Done)
-    }
-
-    async fn announce_growth(
-        &self,
-        claim: &PersistentVolumeClaim,
-        target: u64,
-    ) -> Result<PersistentVolumeClaim> {
-        let message = format!("growing the volume to {}", size::rough(target));
-        let mut conditions =
-            conditions::remove(claim, &[FILESYSTEM_PENDING, CONTROLLER_ERROR, NODE_ERROR]);
-        conditions.push(conditions::set(claim, RESIZING, None, &message));
-        let changes = json!({
-            "metadata": {"annotations": {NO_NODE_STEP: null}},
-            "status": {
-                "allocatedResources": {"storage": size::exact(target)},
-                "allocatedResourceStatuses": state(Some("ControllerResizeInProgress")),
-                "conditions": conditions,
-            },
-        });
-        let announced =
-            api::patch_status(&self.claim_api(claim), claim, api::if_unchanged(claim, changes))
-                .await?;
-        self.events.normal(claim, RESIZING, message);
-        Ok(announced)
-    }
-
-    async fn record_growth(
-        &self,
-        claim: &PersistentVolumeClaim,
-        size: &str,
-        has_node_step: bool,
-    ) -> Result<()> {
-        let (changes, reason, message) = if has_node_step {
-            let message = "the volume has grown; its filesystem grows while a Pod has it mounted";
-            let mut conditions = conditions::remove(claim, &[CONTROLLER_ERROR]);
-            conditions.push(conditions::set(claim, FILESYSTEM_PENDING, None, message));
-            let status = json!({"allocatedResourceStatuses": state(Some("NodeResizePending")), "conditions": conditions});
-            (json!({"status": status}), "FileSystemResizeRequired", message)
-        } else {
-            let changes = json!({
-                "metadata": {"annotations": {NO_NODE_STEP: "true"}},
-                "status": {
-                    "capacity": {"storage": size},
-                    "allocatedResourceStatuses": state(None),
-                    "conditions": conditions::remove(claim, &[RESIZING, FILESYSTEM_PENDING, CONTROLLER_ERROR, NODE_ERROR]),
-                },
-            });
-            (changes, "VolumeResizeSuccessful", "the volume has grown")
-        };
-        api::patch_status(&self.claim_api(claim), claim, api::if_unchanged(claim, changes)).await?;
-        self.events.normal(claim, reason, message);
-        Ok(())
     }
 
     async fn record_failed_growth(
         &self,
+        cx: &Context,
         claim: &PersistentVolumeClaim,
         target: u64,
         status: CallError,
     ) -> Result<Next> {
-        self.events.warning(claim, "VolumeResizeFailed", &status.message);
+        cx.events.warning(claim, "VolumeResizeFailed", &status.message);
         if status.is_uncertain() {
             return Err(status.into());
         }
-        self.expansion.has_failed.insert(claim.uid(), (), INFEASIBLE_FOR);
+        self.has_failed.insert(claim.uid(), (), INFEASIBLE_FOR);
         let condition = conditions::set(claim, CONTROLLER_ERROR, None, &status.message);
         let mut changes = json!({"status": {"conditions": [condition]}});
         let is_infeasible =
@@ -179,11 +122,62 @@ impl Loops<'_> {
         if is_infeasible {
             changes["status"]["allocatedResourceStatuses"] =
                 state(Some("ControllerResizeInfeasible"));
-            self.expansion.infeasible.insert(claim.uid(), target, INFEASIBLE_FOR);
+            self.infeasible.insert(claim.uid(), target, INFEASIBLE_FOR);
         }
-        api::patch_status(&self.claim_api(claim), claim, changes).await?;
+        api::patch_status(&cx.claim_api(claim), claim, changes).await?;
         if is_infeasible { Ok(Next::After(INFEASIBLE_FOR)) } else { Err(status.into()) }
     }
+}
+
+async fn announce_growth(
+    cx: &Context,
+    claim: &PersistentVolumeClaim,
+    target: u64,
+) -> Result<PersistentVolumeClaim> {
+    let message = format!("growing the volume to {}", size::rough(target));
+    let mut conditions =
+        conditions::remove(claim, &[FILESYSTEM_PENDING, CONTROLLER_ERROR, NODE_ERROR]);
+    conditions.push(conditions::set(claim, RESIZING, None, &message));
+    let changes = json!({
+        "metadata": {"annotations": {NO_NODE_STEP: null}},
+        "status": {
+            "allocatedResources": {"storage": size::exact(target)},
+            "allocatedResourceStatuses": state(Some("ControllerResizeInProgress")),
+            "conditions": conditions,
+        },
+    });
+    let announced =
+        api::patch_status(&cx.claim_api(claim), claim, api::if_unchanged(claim, changes)).await?;
+    cx.events.normal(claim, RESIZING, message);
+    Ok(announced)
+}
+
+async fn record_growth(
+    cx: &Context,
+    claim: &PersistentVolumeClaim,
+    size: &str,
+    has_node_step: bool,
+) -> Result<()> {
+    let (changes, reason, message) = if has_node_step {
+        let message = "the volume has grown; its filesystem grows while a Pod has it mounted";
+        let mut conditions = conditions::remove(claim, &[CONTROLLER_ERROR]);
+        conditions.push(conditions::set(claim, FILESYSTEM_PENDING, None, message));
+        let status = json!({"allocatedResourceStatuses": state(Some("NodeResizePending")), "conditions": conditions});
+        (json!({"status": status}), "FileSystemResizeRequired", message)
+    } else {
+        let changes = json!({
+            "metadata": {"annotations": {NO_NODE_STEP: "true"}},
+            "status": {
+                "capacity": {"storage": size},
+                "allocatedResourceStatuses": state(None),
+                "conditions": conditions::remove(claim, &[RESIZING, FILESYSTEM_PENDING, CONTROLLER_ERROR, NODE_ERROR]),
+            },
+        });
+        (changes, "VolumeResizeSuccessful", "the volume has grown")
+    };
+    api::patch_status(&cx.claim_api(claim), claim, api::if_unchanged(claim, changes)).await?;
+    cx.events.normal(claim, reason, message);
+    Ok(())
 }
 
 #[cfg(test)]

@@ -11,101 +11,93 @@ use kube::api::{DeleteParams, ListParams, Patch};
 use kube::{Api, ResourceExt};
 use serde_json::json;
 
-use super::Loops;
 use super::queue::Next;
 use crate::admission::ADDED;
-use crate::api;
 use crate::error::Result;
-use crate::events;
-use crate::failover::can_be_replaced;
+use crate::loops::context::Context;
 use crate::names::NO_AGENT;
+use crate::pods::can_be_replaced;
+use crate::{api, events};
 
 const LOOK_AGAIN_AFTER: Duration = Duration::from_secs(10);
 
-impl Loops<'_> {
-    pub(super) async fn correct_labels(&self, name: &str) -> Result<Next> {
-        let Some(node) = self.caches.nodes.get(name) else { return Ok(Next::Done) };
-        let member = self.directory.member(name).ok();
-        // A pool that cannot be read has no known UUID, and may be the one that a label names.
-        let knows_all = member
-            .as_ref()
-            .is_some_and(|member| member.pools().count() == member.state.pools.len());
-        let held: Vec<_> = member.iter().flat_map(|member| member.pools()).collect();
-        let labelled = node.labels.keys().filter_map(|key| pool_of_key(key));
-        let (mut changes, mut next) = (BTreeMap::new(), Next::Done);
-        for pool in labelled.chain(held.iter().copied()).collect::<BTreeSet<_>>() {
-            let objection = match self.directory.holder_of_pool(pool) {
-                Ok(holder) if holder.node == name => None,
-                Ok(holder) => Some(format!("the pool {pool} is now on {}", holder.node)),
-                Err(Unroutable::NoPool(_)) if !knows_all => continue,
-                Err(Unroutable::NoPool(_)) => Some(format!(
-                    "the node no longer has the pool {pool}; Pods that need its volumes wait until it is back"
-                )),
-                // Nobody can tell which copy is the current one, so no Pod is sent to either.
-                Err(twice) => {
-                    next = Next::After(LOOK_AGAIN_AFTER);
-                    Some(twice.to_string())
-                }
-            };
-            match (objection, node.labels.contains_key(&pool_key(pool))) {
-                (Some(why), true) => {
-                    self.events.warning(&events::node(name), "PoolLabelRemoved", why);
-                    changes.insert(pool_key(pool), None);
-                }
-                // Until kubelet has registered the agent, no Pod should be sent there.
-                (None, false) if node.has_agent() => {
-                    changes.insert(pool_key(pool), Some("true"));
-                }
-                _ => {}
+pub async fn correct_labels(cx: &Context, name: &str) -> Result<Next> {
+    let Some(node) = cx.caches.nodes.get(name) else { return Ok(Next::Done) };
+    let member = cx.directory.member(name).ok();
+    // A pool that cannot be read has no known UUID, and may be the one that a label names.
+    let knows_all =
+        member.as_ref().is_some_and(|member| member.pools().count() == member.state.pools.len());
+    let held: Vec<_> = member.iter().flat_map(|member| member.pools()).collect();
+    let labelled = node.labels.keys().filter_map(|key| pool_of_key(key));
+    let (mut changes, mut next) = (BTreeMap::new(), Next::Done);
+    for pool in labelled.chain(held.iter().copied()).collect::<BTreeSet<_>>() {
+        let objection = match cx.directory.holder_of_pool(pool) {
+            Ok(holder) if holder.node == name => None,
+            Ok(holder) => Some(format!("the pool {pool} is now on {}", holder.node)),
+            Err(Unroutable::NoPool(_)) if !knows_all => continue,
+            Err(Unroutable::NoPool(_)) => Some(format!(
+                "the node no longer has the pool {pool}; Pods that need its volumes wait until it is back"
+            )),
+            // Nobody can tell which copy is the current one, so no Pod is sent to either.
+            Err(twice) => {
+                next = Next::After(LOOK_AGAIN_AFTER);
+                Some(twice.to_string())
             }
-        }
-        // A node that is still starting must not look unfit, or an autoscaler would add another.
-        let lacks_agent = match self.agent(name) {
-            Err((Unroutable::NoAgent(_), patience)) if node.is_ready => {
-                patience.inspect(|_| next = Next::After(LOOK_AGAIN_AFTER));
-                patience.is_none().then_some(true)
-            }
-            Err((Unroutable::NoAgent(_), _)) => None,
-            _ => Some(false),
         };
-        if let Some(lacks_agent) =
-            lacks_agent.filter(|lacks| *lacks != node.labels.contains_key(NO_AGENT))
-        {
-            changes.insert(NO_AGENT.to_owned(), lacks_agent.then_some("true"));
+        match (objection, node.labels.contains_key(&pool_key(pool))) {
+            (Some(why), true) => {
+                cx.events.warning(&events::node(name), "PoolLabelRemoved", why);
+                changes.insert(pool_key(pool), None);
+            }
+            // Until kubelet has registered the agent, no Pod should be sent there.
+            (None, false) if node.has_agent() => {
+                changes.insert(pool_key(pool), Some("true"));
+            }
+            _ => {}
         }
-        if !changes.is_empty() {
-            tracing::info!(node = name, ?changes, "correcting labels");
-            let patch = Patch::Merge(json!({"metadata": {"labels": changes}}));
-            Api::<Node>::all(self.client.clone())
-                .patch_metadata(name, &api::as_controller(), &patch)
-                .await?;
-        }
-        if node.labels.contains_key(NO_AGENT) && !node.has_agent() {
-            self.send_away_from(name).await?;
-        }
-        Ok(next)
     }
+    // A node that is still starting must not look unfit, or an autoscaler would add another.
+    let lacks_agent = match cx.agent(name) {
+        Err((Unroutable::NoAgent(_), patience)) if node.is_ready => {
+            patience.inspect(|_| next = Next::After(LOOK_AGAIN_AFTER));
+            patience.is_none().then_some(true)
+        }
+        Err((Unroutable::NoAgent(_), _)) => None,
+        _ => Some(false),
+    };
+    if let Some(lacks_agent) =
+        lacks_agent.filter(|lacks| *lacks != node.labels.contains_key(NO_AGENT))
+    {
+        changes.insert(NO_AGENT.to_owned(), lacks_agent.then_some("true"));
+    }
+    if !changes.is_empty() {
+        tracing::info!(node = name, ?changes, "correcting labels");
+        let patch = Patch::Merge(json!({"metadata": {"labels": changes}}));
+        api::all::<Node>(&cx.client).patch_metadata(name, &api::as_controller(), &patch).await?;
+    }
+    if node.labels.contains_key(NO_AGENT) && !node.has_agent() {
+        send_away_from(cx, name).await?;
+    }
+    Ok(next)
+}
 
-    /// Deletes the Pods that were placed on a new node before it was known to get no agent.
-    async fn send_away_from(&self, node: &str) -> Result<()> {
-        let avoids_it = |pod: Pod| {
-            let has_rule =
-                pod.annotations().get(ADDED).is_some_and(|rules| rules.contains(NO_AGENT));
-            (has_rule && can_be_replaced(&pod)).then_some(pod)
-        };
-        let waiting =
-            ListParams::default().fields(&format!("spec.nodeName={node},status.phase=Pending"));
-        for pod in api::list(&Api::all(self.client.clone()), waiting, avoids_it).await? {
-            self.events.warning(
-                &pod,
-                "NodeHasNoAgent",
-                format!(
-                    "{node} runs no agent of Holdfast's, so the Pod is deleted, to start elsewhere"
-                ),
-            );
-            let pods = Api::namespaced(self.client.clone(), &pod.namespace().unwrap_or_default());
-            api::delete(&pods, &pod, DeleteParams::default()).await?;
-        }
-        Ok(())
+/// Deletes the Pods that were placed on a new node before it was known to get no agent.
+async fn send_away_from(cx: &Context, node: &str) -> Result<()> {
+    let avoids_it = |pod: Pod| {
+        let has_rule = pod.annotations().get(ADDED).is_some_and(|rules| rules.contains(NO_AGENT));
+        (has_rule && can_be_replaced(&pod)).then_some(pod)
+    };
+    let waiting =
+        ListParams::default().fields(&format!("spec.nodeName={node},status.phase=Pending"));
+    for pod in api::list(&Api::all(cx.client.clone()), waiting, avoids_it).await? {
+        cx.events.warning(
+            &pod,
+            "NodeHasNoAgent",
+            format!(
+                "{node} runs no agent of Holdfast's, so the Pod is deleted, to start elsewhere"
+            ),
+        );
+        api::delete(&api::beside(&cx.client, &pod), &pod, DeleteParams::default()).await?;
     }
+    Ok(())
 }

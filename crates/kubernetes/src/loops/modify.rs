@@ -10,10 +10,11 @@ use kube::ResourceExt;
 use serde_json::{Value, json};
 
 use super::queue::Next;
-use super::{Bound, INFEASIBLE_FOR, Loops, conditions};
 use crate::api;
 use crate::error::Result;
 use crate::facts::{Attributes, named};
+use crate::loops::conditions;
+use crate::loops::context::{Bound, Context, INFEASIBLE_FOR};
 use crate::owner_record::{self, CHANGED_PARAMETERS};
 
 const MODIFYING: &str = "ModifyingVolume";
@@ -21,16 +22,16 @@ const MODIFY_ERROR: &str = "ModifyVolumeError";
 const FAILED: &str = "VolumeModifyFailed";
 
 #[derive(Default)]
-pub struct State {
+pub struct Modifier {
     /// By claim UID: the class that was refused, as it was then.
     infeasible: ExpiringMap<Option<String>, std::sync::Arc<Attributes>>,
     /// Claims whose last attempt is known to have ended.
     has_failed: ExpiringMap<Option<String>, ()>,
 }
 
-impl Loops<'_> {
-    pub(super) async fn modify(&self, key: &str) -> Result<Next> {
-        let Some(bound) = self.read_bound(key).await? else { return Ok(Next::Done) };
+impl Modifier {
+    pub async fn modify(&self, cx: &Context, key: &str) -> Result<Next> {
+        let Some(bound) = cx.read_bound(key).await? else { return Ok(Next::Done) };
         let claim = &bound.claim;
         let status = claim.status.clone().unwrap_or_default();
         let wanted = claim.spec.as_ref().and_then(|spec| named(&spec.volume_attributes_class_name));
@@ -42,23 +43,22 @@ impl Loops<'_> {
         let recorded =
             progress.and_then(|progress| named(&progress.target_volume_attributes_class_name));
         // A change that may still be under way is finished before another begins.
-        let may_be_running = self.modification.has_failed.get(&claim.uid()).is_none();
+        let may_be_running = self.has_failed.get(&claim.uid()).is_none();
         let unfinished = recorded.filter(|name| {
             state == "InProgress"
                 && (may_be_running || wanted.is_none())
-                && self.caches.attributes.get(name).is_some()
+                && cx.caches.attributes.get(name).is_some()
         });
-        let Some(target) = unfinished.or(wanted) else { return self.cancel_change(claim).await };
-        let Some(attributes) = self.caches.attributes.get(target) else {
+        let Some(target) = unfinished.or(wanted) else { return cancel_change(cx, claim).await };
+        let Some(attributes) = cx.caches.attributes.get(target) else {
             if state != "Pending" {
                 let pending = json!({"modifyVolumeStatus": {"status": "Pending"}});
-                self.write_status(claim, pending).await?;
+                write_status(cx, claim, pending).await?;
             }
-            self.events.warning(claim, FAILED, Attributes::missing(target));
+            cx.events.warning(claim, FAILED, Attributes::missing(target));
             return Ok(Next::After(INFEASIBLE_FOR));
         };
         let held = self
-            .modification
             .infeasible
             .get_with_time_left(&claim.uid())
             .filter(|(refused, _)| *refused == attributes);
@@ -67,109 +67,33 @@ impl Loops<'_> {
             return Ok(Next::After(left));
         }
         if state != "InProgress" || recorded != Some(target) {
-            self.announce_change(claim, target).await?;
+            announce_change(cx, claim, target).await?;
         }
-        self.modification.has_failed.remove(&claim.uid());
+        self.has_failed.remove(&claim.uid());
         let applied = async {
             let changes = attributes.0.as_ref().map_err(|why| Cause::Invalid.error(why))?;
-            self.apply(&bound, changes).await
+            apply(cx, &bound, changes).await
         };
         match applied.await {
-            Ok(parameters) => self.record_change(&bound, target, &parameters).await,
+            Ok(parameters) => record_change(cx, &bound, target, &parameters).await,
             Err(status) => {
                 if status.cause == Cause::Invalid {
-                    self.modification.infeasible.insert(claim.uid(), attributes, INFEASIBLE_FOR);
+                    self.infeasible.insert(claim.uid(), attributes, INFEASIBLE_FOR);
                 }
-                self.record_failed_change(claim, status).await
+                self.record_failed_change(cx, claim, status).await
             }
         }
     }
 
-    /// Gives the volume's parameters as they now are.
-    async fn apply(
-        &self,
-        bound: &Bound,
-        changes: &BTreeMap<String, String>,
-    ) -> CallResult<Parameters> {
-        let invalid = |error: ParameterError| Cause::Invalid.error(error);
-        let (before, parsed) = (
-            owner_record::parameters(&bound.volume).unwrap_or_default(),
-            Parameters::parse_changes(changes).map_err(invalid)?,
-        );
-        let after = before.overlaid_with(&parsed);
-        let is_silent = bound.tenure.as_ref().is_some_and(|tenure| tenure.silent_since.is_some());
-        // The timeouts are the controller's to act on, and the owner learns them when it is back.
-        if is_silent && after.difference(&before.overlaid_with(&parsed.timeouts())).is_none() {
-            after.timeouts().check(true).map_err(invalid)?;
-        } else {
-            self.holder(bound.tenure.as_ref()).await?.modify(&bound.handle, changes).await?;
-        }
-        Ok(after)
-    }
-
-    async fn write_status(&self, claim: &PersistentVolumeClaim, status: Value) -> Result<()> {
-        let changes = api::if_unchanged(claim, json!({"status": status}));
-        api::patch_status(&self.claim_api(claim), claim, changes).await.map(drop)
-    }
-
-    async fn cancel_change(&self, claim: &PersistentVolumeClaim) -> Result<Next> {
-        let conditions = conditions::remove(claim, &[MODIFYING]);
-        if !conditions.is_empty() {
-            self.write_status(claim, json!({"conditions": conditions})).await?;
-            self.events.normal(claim, "VolumeModifyCanceled", "the volume stays as it is");
-        }
-        Ok(Next::Done)
-    }
-
-    async fn announce_change(&self, claim: &PersistentVolumeClaim, target: &str) -> Result<()> {
-        let message = format!("applying the VolumeAttributesClass {target}");
-        let status = json!({
-            "modifyVolumeStatus": {"status": "InProgress", "targetVolumeAttributesClassName": target},
-            "conditions": [conditions::set(claim, MODIFYING, None, &message)],
-        });
-        self.write_status(claim, status).await?;
-        self.events.normal(claim, "VolumeModify", message);
-        Ok(())
-    }
-
-    async fn record_change(
-        &self,
-        Bound { claim, volume, .. }: &Bound,
-        target: &str,
-        parameters: &Parameters,
-    ) -> Result<Next> {
-        let changes = json!({
-            "metadata": {"annotations": {CHANGED_PARAMETERS: serde_json::to_string(&parameters.to_text())?}},
-            "spec": {"volumeAttributesClassName": target},
-        });
-        api::patch(&self.volume_api(), volume, changes).await?;
-        // Read again for its conditions, one of which is new.
-        let now = self.claim_api(claim).get(&claim.name_any()).await?;
-        if now.uid() == claim.uid() {
-            let status = json!({
-                "currentVolumeAttributesClassName": target,
-                "modifyVolumeStatus": null,
-                "conditions": conditions::remove(&now, &[MODIFYING, MODIFY_ERROR]),
-            });
-            self.write_status(&now, status).await?;
-            self.events.normal(
-                claim,
-                "VolumeModifySuccessful",
-                format!("the VolumeAttributesClass {target} is applied"),
-            );
-        }
-        // The claim may have named another class meanwhile.
-        Ok(Next::After(std::time::Duration::ZERO))
-    }
-
     async fn record_failed_change(
         &self,
+        cx: &Context,
         claim: &PersistentVolumeClaim,
         status: CallError,
     ) -> Result<Next> {
-        self.events.warning(claim, FAILED, &status.message);
+        cx.events.warning(claim, FAILED, &status.message);
         if !status.is_uncertain() {
-            self.modification.has_failed.insert(claim.uid(), (), INFEASIBLE_FOR);
+            self.has_failed.insert(claim.uid(), (), INFEASIBLE_FOR);
         }
         let reason = format!("{:?}", status.cause.code());
         let condition = conditions::set(claim, MODIFY_ERROR, Some(&reason), &status.message);
@@ -179,7 +103,84 @@ impl Loops<'_> {
         if is_infeasible {
             changes["status"]["modifyVolumeStatus"] = json!({"status": "Infeasible"});
         }
-        api::patch_status(&self.claim_api(claim), claim, changes).await?;
+        api::patch_status(&cx.claim_api(claim), claim, changes).await?;
         if is_infeasible { Ok(Next::After(INFEASIBLE_FOR)) } else { Err(status.into()) }
     }
+}
+
+/// Gives the volume's parameters as they now are.
+async fn apply(
+    cx: &Context,
+    bound: &Bound,
+    changes: &BTreeMap<String, String>,
+) -> CallResult<Parameters> {
+    let invalid = |error: ParameterError| Cause::Invalid.error(error);
+    let (before, parsed) = (
+        owner_record::parameters(&bound.volume).unwrap_or_default(),
+        Parameters::parse_changes(changes).map_err(invalid)?,
+    );
+    let after = before.overlaid_with(&parsed);
+    let is_silent = bound.tenure.as_ref().is_some_and(|tenure| tenure.silent_since.is_some());
+    // The timeouts are the controller's to act on, and the owner learns them when it is back.
+    if is_silent && after.difference(&before.overlaid_with(&parsed.timeouts())).is_none() {
+        after.timeouts().check(true).map_err(invalid)?;
+    } else {
+        cx.holder(bound.tenure.as_ref()).await?.modify(&bound.handle, changes).await?;
+    }
+    Ok(after)
+}
+
+async fn write_status(cx: &Context, claim: &PersistentVolumeClaim, status: Value) -> Result<()> {
+    let changes = api::if_unchanged(claim, json!({"status": status}));
+    api::patch_status(&cx.claim_api(claim), claim, changes).await.map(drop)
+}
+
+async fn cancel_change(cx: &Context, claim: &PersistentVolumeClaim) -> Result<Next> {
+    let conditions = conditions::remove(claim, &[MODIFYING]);
+    if !conditions.is_empty() {
+        write_status(cx, claim, json!({"conditions": conditions})).await?;
+        cx.events.normal(claim, "VolumeModifyCanceled", "the volume stays as it is");
+    }
+    Ok(Next::Done)
+}
+
+async fn announce_change(cx: &Context, claim: &PersistentVolumeClaim, target: &str) -> Result<()> {
+    let message = format!("applying the VolumeAttributesClass {target}");
+    let status = json!({
+        "modifyVolumeStatus": {"status": "InProgress", "targetVolumeAttributesClassName": target},
+        "conditions": [conditions::set(claim, MODIFYING, None, &message)],
+    });
+    write_status(cx, claim, status).await?;
+    cx.events.normal(claim, "VolumeModify", message);
+    Ok(())
+}
+
+async fn record_change(
+    cx: &Context,
+    Bound { claim, volume, .. }: &Bound,
+    target: &str,
+    parameters: &Parameters,
+) -> Result<Next> {
+    let changes = json!({
+        "metadata": {"annotations": {CHANGED_PARAMETERS: serde_json::to_string(&parameters.to_text())?}},
+        "spec": {"volumeAttributesClassName": target},
+    });
+    api::patch(&cx.volume_api(), volume, changes).await?;
+    // Read again for its conditions, one of which is new.
+    let now = cx.claim_api(claim).get(&claim.name_any()).await?;
+    if now.uid() == claim.uid() {
+        let status = json!({
+            "currentVolumeAttributesClassName": target,
+            "modifyVolumeStatus": null,
+            "conditions": conditions::remove(&now, &[MODIFYING, MODIFY_ERROR]),
+        });
+        write_status(cx, &now, status).await?;
+        cx.events.normal(
+            claim,
+            "VolumeModifySuccessful",
+            format!("the VolumeAttributesClass {target} is applied"),
+        );
+    }
+    // The claim may have named another class meanwhile.
+    Ok(Next::After(std::time::Duration::ZERO))
 }

@@ -5,10 +5,11 @@ use holdfast_model::state_name::READY;
 use holdfast_peer::proto::VolumeReport;
 use serde_json::json;
 
-use super::{Loops, reclaim};
 use crate::error::Result;
 use crate::facts::Volume;
 use crate::failover::tombstones::TombstoneMap;
+use crate::loops::context::Context;
+use crate::loops::reclaim;
 use crate::owner_record::{self, LAST_NODE};
 
 /// Where a PV and the copy on its owner's node disagree.
@@ -35,35 +36,33 @@ fn drift<'a>(member: &Member, copy: &VolumeReport, volume: &'a Volume) -> Drift<
     }
 }
 
-impl Loops<'_> {
-    pub(super) async fn reconcile_notes(
-        &self,
-        member: &Member,
-        copy: &VolumeReport,
-        (name, cached): (&str, &Volume),
-        has_debt: bool,
-    ) -> Result<()> {
-        if !has_debt && drift(member, copy, cached) == Drift::default() {
-            return Ok(());
-        }
-        let Some(object) = self.volume_api().get_opt(name).await? else { return Ok(()) };
-        let Some(volume) = Volume::of(&object).filter(|volume| volume.handle == copy.id) else {
-            return Ok(());
-        };
-        // The volume was kept after all, and the debt would send it to quarantine once its PV goes.
-        if has_debt
-            && !volume.is_being_deleted
-            && reclaim::step(&volume) != Some(reclaim::Step::Destroy)
-        {
-            TombstoneMap::new(self.client).clear(&copy.id).await?;
-        }
-        let Drift { claim, is_on_other_node } = drift(member, copy, &volume);
-        if let Some((namespace, claim)) = claim {
-            member.assign(&copy.id, namespace, claim).await?;
-        }
-        if is_on_other_node {
-            owner_record::annotate(self.client, &object, json!({LAST_NODE: member.node})).await?;
-        }
-        Ok(())
+pub async fn reconcile_notes(
+    cx: &Context,
+    member: &Member,
+    copy: &VolumeReport,
+    (name, cached): (&str, &Volume),
+    has_debt: bool,
+) -> Result<()> {
+    if !has_debt && drift(member, copy, cached) == Drift::default() {
+        return Ok(());
     }
+    let Some(object) = cx.volume_api().get_opt(name).await? else { return Ok(()) };
+    let Some(volume) = Volume::of(&object).filter(|volume| volume.handle == copy.id) else {
+        return Ok(());
+    };
+    // The volume was kept after all, and the debt would send it to quarantine once its PV goes.
+    if has_debt
+        && !volume.is_being_deleted
+        && reclaim::step(&volume) != Some(reclaim::Step::Destroy)
+    {
+        TombstoneMap::new(&cx.client).clear(&copy.id).await?;
+    }
+    let Drift { claim, is_on_other_node } = drift(member, copy, &volume);
+    if let Some((namespace, claim)) = claim {
+        member.assign(&copy.id, namespace, claim).await?;
+    }
+    if is_on_other_node {
+        owner_record::annotate(&cx.client, &object, json!({LAST_NODE: member.node})).await?;
+    }
+    Ok(())
 }

@@ -16,12 +16,14 @@ use holdfast_peer::proto::VolumeReport;
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use kube::ResourceExt;
 
-use super::Loops;
 use super::queue::Next;
 use crate::error::Result;
 use crate::events;
 use crate::facts::{Volume, named};
 use crate::failover::tombstones::{TombstoneMap, of_unseen_snapshot};
+use crate::loops::context::Context;
+use crate::loops::copies::settle_copy;
+use crate::loops::notes::reconcile_notes;
 use crate::names::SELECTED_NODE;
 use crate::order::volume_name;
 
@@ -29,25 +31,25 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 const SHORTEST_PAUSE: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
-pub struct State {
+pub struct OrphanSweeper {
     /// By node, the volumes that are kept without a PV.
     kept: RefCell<HashMap<String, HashSet<String>>>,
 }
 
-impl Loops<'_> {
-    pub(super) async fn sweep(&self, node: &str) -> Result<Next> {
-        let Ok(member) = self.directory.member(node) else {
-            self.note_kept(node, Vec::new());
+impl OrphanSweeper {
+    pub async fn sweep(&self, cx: &Context, node: &str) -> Result<Next> {
+        let Ok(member) = cx.directory.member(node) else {
+            self.note_kept(cx, node, Vec::new());
             return Ok(Next::Done);
         };
-        let grace = self.controller.settings.orphan_grace_period;
+        let grace = cx.settings.orphan_grace_period;
         let mut volumes = member.inventory(false).await?;
         volumes.retain(VolumeReport::is_a_copy);
         let ids: HashSet<_> = volumes.iter().map(|volume| &volume.id).collect();
-        let objects = self.caches.volumes.select(|object| ids.contains(&object.handle));
+        let objects = cx.caches.volumes.select(|object| ids.contains(&object.handle));
         let objects: HashMap<_, _> =
             objects.iter().map(|(name, object)| (&object.handle, (name, object))).collect();
-        let store = TombstoneMap::new(self.client);
+        let store = TombstoneMap::new(&cx.client);
         let debts = store.read().await?;
         let (mut kept, mut outcome) = (Vec::new(), Ok(()));
         for volume in &volumes {
@@ -64,7 +66,7 @@ impl Loops<'_> {
                             "the copy of {} goes into quarantine, since the volume was deleted",
                             volume.id
                         );
-                        self.events.normal(&events::node(node), "OrphanQuarantined", message);
+                        cx.events.normal(&events::node(node), "OrphanQuarantined", message);
                         continue;
                     }
                     Err(error) => {
@@ -79,15 +81,15 @@ impl Loops<'_> {
                 }
                 Some((name, object)) => {
                     let settled = match object.tenure.as_ref().filter(|tenure| tenure.is_movable) {
-                        Some(tenure) => self.settle_copy(&member, volume, name, tenure).await,
+                        Some(tenure) => settle_copy(cx, &member, volume, name, tenure).await,
                         None => Ok(()),
                     };
                     let has_debt = debts.contains_key(&volume.id);
                     settled
-                        .and(self.reconcile_notes(&member, volume, (name, object), has_debt).await)
+                        .and(reconcile_notes(cx, &member, volume, (name, object), has_debt).await)
                 }
                 None if is_overdue && volume.provisional => {
-                    self.quarantine_if_unwanted(&member, volume).await
+                    quarantine_if_unwanted(cx, &member, volume).await
                 }
                 None => {
                     kept.extend(is_overdue.then_some(volume));
@@ -96,7 +98,7 @@ impl Loops<'_> {
             };
             outcome = outcome.and(swept);
         }
-        self.note_kept(node, kept);
+        self.note_kept(cx, node, kept);
         let has_tombstone = |id: VolumeId| {
             debts.contains_key(&id.to_string()) || debts.contains_key(&of_unseen_snapshot(id.key()))
         };
@@ -104,42 +106,8 @@ impl Loops<'_> {
         outcome.map(|()| Next::After(grace.clamp(SHORTEST_PAUSE, LONGEST_PAUSE)))
     }
 
-    /// A read that fails ends this with an error: it does not say that anything is gone.
-    async fn quarantine_if_unwanted(&self, member: &Member, volume: &VolumeReport) -> Result<()> {
-        let key = format!("{}/{}", volume.claim_namespace, volume.claim_name);
-        let Some(_turn) = self.take_turn(vec![key.clone()]) else { return Ok(()) };
-        let claim = self.read_claim(&key).await?.filter(|claim| volume_name(claim) == volume.name);
-        let object = self.volume_api().get_opt(&volume.name).await?;
-        if object.as_ref().and_then(Volume::of).is_some_and(|object| object.handle == volume.id) {
-            return Ok(());
-        }
-        // It may wait for the copy of another of its Pod's volumes, and copying it again takes long.
-        let is_awaited = |claim: &PersistentVolumeClaim| {
-            claim.annotations().get(SELECTED_NODE) == Some(&member.node)
-                && claim.spec.as_ref().is_some_and(|spec| named(&spec.volume_name).is_none())
-        };
-        if object.is_none() && claim.as_ref().is_some_and(is_awaited) {
-            return Ok(());
-        }
-        // A claim that still waits may need this very room, for a new volume.
-        let still_waits = object.is_none()
-            && claim
-                .and_then(|claim| claim.spec)
-                .is_some_and(|spec| named(&spec.volume_name).is_none());
-        member
-            .quarantine_orphan(
-                &volume.id,
-                still_waits.then_some(self.controller.settings.orphan_grace_period),
-            )
-            .await?;
-        let message = format!("{} is in quarantine: the claim {key} never took it", volume.id);
-        self.events.normal(&events::node(&member.node), "OrphanQuarantined", message);
-        self.queues.provision.add(&key);
-        Ok(())
-    }
-
-    fn note_kept(&self, node: &str, volumes: Vec<&VolumeReport>) {
-        let mut kept = self.orphans.kept.borrow_mut();
+    fn note_kept(&self, cx: &Context, node: &str, volumes: Vec<&VolumeReport>) {
+        let mut kept = self.kept.borrow_mut();
         let known = kept.remove(node).unwrap_or_default();
         for volume in volumes.iter().filter(|volume| !known.contains(&volume.id)) {
             let VolumeReport { id, claim_namespace, claim_name, .. } = volume;
@@ -147,12 +115,44 @@ impl Loops<'_> {
                 "{id}, made for the claim {claim_namespace}/{claim_name}, has no PV and is kept; \
                  run `kubectl holdfast adopt`, or delete it on the node with `holdfast volume delete`"
             );
-            self.events.warning(&events::node(node), "VolumeWithoutPV", message);
+            cx.events.warning(&events::node(node), "VolumeWithoutPV", message);
         }
         if !volumes.is_empty() {
             kept.insert(node.to_owned(), volumes.iter().map(|volume| volume.id.clone()).collect());
         }
         let count = kept.values().map(HashSet::len).sum();
-        self.controller.gauges.volumes_without_pv.store(count, Ordering::Relaxed);
+        cx.gauges.volumes_without_pv.store(count, Ordering::Relaxed);
     }
+}
+
+/// A read that fails ends this with an error: it does not say that anything is gone.
+async fn quarantine_if_unwanted(
+    cx: &Context,
+    member: &Member,
+    volume: &VolumeReport,
+) -> Result<()> {
+    let key = format!("{}/{}", volume.claim_namespace, volume.claim_name);
+    let Some(_turn) = cx.take_turn(vec![key.clone()]) else { return Ok(()) };
+    let claim = cx.read_claim(&key).await?.filter(|claim| volume_name(claim) == volume.name);
+    let object = cx.volume_api().get_opt(&volume.name).await?;
+    if object.as_ref().and_then(Volume::of).is_some_and(|object| object.handle == volume.id) {
+        return Ok(());
+    }
+    // It may wait for the copy of another of its Pod's volumes, and copying it again takes long.
+    let is_awaited = |claim: &PersistentVolumeClaim| {
+        claim.annotations().get(SELECTED_NODE) == Some(&member.node)
+            && claim.spec.as_ref().is_some_and(|spec| named(&spec.volume_name).is_none())
+    };
+    if object.is_none() && claim.as_ref().is_some_and(is_awaited) {
+        return Ok(());
+    }
+    // A claim that still waits may need this very room, for a new volume.
+    let is_unbound =
+        claim.and_then(|claim| claim.spec).is_some_and(|spec| named(&spec.volume_name).is_none());
+    let keep_for = (object.is_none() && is_unbound).then_some(cx.settings.orphan_grace_period);
+    member.quarantine_orphan(&volume.id, keep_for).await?;
+    let message = format!("{} is in quarantine: the claim {key} never took it", volume.id);
+    cx.events.normal(&events::node(&member.node), "OrphanQuarantined", message);
+    cx.queues.provision.add(&key);
+    Ok(())
 }

@@ -2,16 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use k8s_openapi::api::core::v1 as core;
-use kube::Api;
-use kube::api::ListParams;
 use serde_json::json;
 
-use super::Loops;
 use super::queue::Next;
 use crate::api;
 use crate::error::Result;
 use crate::facts::Node;
+use crate::loops::context::Context;
 use crate::names::{KEEP_NODE, OWN_ANNOTATIONS};
 
 /// The annotations to set or to remove. One that somebody else has set or changed stays theirs.
@@ -36,27 +33,23 @@ fn changes(node: &Node, is_wanted: bool) -> BTreeMap<&'static str, Option<String
     changes
 }
 
-impl Loops<'_> {
-    /// A node whose agent is away, or cannot read a pool, stays as it is.
-    pub(super) async fn protect(&self, name: &str) -> Result<Next> {
-        let holds_data =
-            self.directory.member(name).ok().and_then(|member| member.state.holds_data);
-        let wanted = if self.controller.settings.protects_nodes { holds_data } else { Some(false) };
-        let Some((is_wanted, cached)) = wanted.zip(self.caches.nodes.get(name)) else {
-            return Ok(Next::Done);
-        };
-        if changes(&cached, is_wanted).is_empty() {
-            return Ok(Next::Done);
-        }
-        let (api, selection) =
-            (Api::<core::Node>::all(self.client.clone()), format!("metadata.name={name}"));
-        for object in api.list(&ListParams::default().fields(&selection)).await? {
-            let Some(node) = Node::of(object.clone()) else { continue };
-            let changes = json!({"metadata": {"annotations": changes(&node, is_wanted)}});
-            api::patch(&api, &object, api::if_unchanged(&object, changes)).await?;
-        }
-        Ok(Next::Done)
+/// A node whose agent is away, or cannot read a pool, stays as it is.
+pub async fn protect(cx: &Context, name: &str) -> Result<Next> {
+    let holds_data = cx.directory.member(name).ok().and_then(|member| member.state.holds_data);
+    let wanted = if cx.settings.protects_nodes { holds_data } else { Some(false) };
+    let Some((is_wanted, cached)) = wanted.zip(cx.caches.nodes.get(name)) else {
+        return Ok(Next::Done);
+    };
+    if changes(&cached, is_wanted).is_empty() {
+        return Ok(Next::Done);
     }
+    if let Some(object) = api::find_node(&cx.client, name).await?
+        && let Some(node) = Node::of(object.clone())
+    {
+        let changes = json!({"metadata": {"annotations": changes(&node, is_wanted)}});
+        api::patch(&api::all(&cx.client), &object, api::if_unchanged(&object, changes)).await?;
+    }
+    Ok(Next::Done)
 }
 
 #[cfg(test)]

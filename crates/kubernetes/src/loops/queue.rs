@@ -17,6 +17,8 @@ const FIRST_RETRY: Duration = Duration::from_secs(1);
 const LONGEST_RETRY: Duration = Duration::from_secs(30);
 const AFTER_A_CONFLICT: Duration = Duration::from_millis(100);
 
+pub type Forever<'a> = futures_util::future::LocalBoxFuture<'a, Infallible>;
+
 pub enum Next {
     /// Until the key is added again.
     Done,
@@ -61,7 +63,16 @@ impl Queue {
         by_time.remove(entry);
     }
 
-    pub async fn run(&self, job: &str, work: impl AsyncFn(&str) -> Result<Next>) -> Infallible {
+    /// Calls `work` for each key when it is due. `job` names the reconciler in the log.
+    pub fn run<'a>(
+        &'a self,
+        job: &'a str,
+        work: impl AsyncFn(&str) -> Result<Next> + 'a,
+    ) -> Forever<'a> {
+        Box::pin(self.drain(job, work))
+    }
+
+    async fn drain(&self, job: &str, work: impl AsyncFn(&str) -> Result<Next>) -> Infallible {
         let (mut running, mut tasks) = (HashSet::new(), FuturesUnordered::new());
         let mut delays: HashMap<String, Duration> = HashMap::new();
         let start = async |key: String| (work(&key).await, key);

@@ -9,12 +9,12 @@ use kube::ResourceExt;
 use kube::api::DeleteParams;
 use serde_json::json;
 
-use super::Loops;
 use super::queue::Next;
 use crate::api;
 use crate::error::Result;
 use crate::facts::Volume;
 use crate::failover::tombstones::TombstoneMap;
+use crate::loops::context::Context;
 use crate::names::FINALIZER;
 use crate::owner_record::Tenure;
 
@@ -39,75 +39,71 @@ pub fn step(volume: &Volume) -> Option<Step> {
     }
 }
 
-impl Loops<'_> {
-    pub(super) async fn reclaim(&self, name: &str) -> Result<Next> {
-        let api = self.volume_api();
-        // A cache that has seen this PV's change has also seen every earlier PV of its volume.
-        if self.caches.volumes.get(name).is_none_or(|cached| step(&cached).is_none()) {
-            return Ok(Next::Done);
-        }
-        // Not from the cache: the policy may just have been changed to Retain.
-        let Some(object) = api.get_opt(name).await? else { return Ok(Next::Done) };
-        let Some(volume) = Volume::of(&object) else { return Ok(Next::Done) };
-        let release = json!({"metadata": {"$deleteFromPrimitiveList/finalizers": [FINALIZER]}});
-        let changes = match step(&volume) {
-            None => return Ok(Next::Done),
-            Some(Step::AddFinalizer) => {
-                api::if_unchanged(&object, json!({"metadata": {"finalizers": [FINALIZER]}}))
-            }
-            Some(Step::RemoveFinalizer) => api::if_unchanged(&object, release),
-            Some(Step::Destroy) => {
-                let failed = |status: &CallError| {
-                    self.events.warning(&object, "VolumeFailedDelete", &status.message)
-                };
-                self.destroy(&object, &volume.handle).await.inspect_err(failed)?;
-                api::delete(&api, &object, DeleteParams::default()).await?;
-                if !volume.has_finalizer {
-                    return Ok(Next::Done);
-                }
-                release
-            }
-        };
-        api::patch(&api, &object, changes).await?;
-        Ok(Next::Done)
+pub async fn reclaim(cx: &Context, name: &str) -> Result<Next> {
+    let api = cx.volume_api();
+    // A cache that has seen this PV's change has also seen every earlier PV of its volume.
+    if cx.caches.volumes.get(name).is_none_or(|cached| step(&cached).is_none()) {
+        return Ok(Next::Done);
     }
+    // Not from the cache: the policy may just have been changed to Retain.
+    let Some(object) = api.get_opt(name).await? else { return Ok(Next::Done) };
+    let Some(volume) = Volume::of(&object) else { return Ok(Next::Done) };
+    let release = json!({"metadata": {"$deleteFromPrimitiveList/finalizers": [FINALIZER]}});
+    let changes = match step(&volume) {
+        None => return Ok(Next::Done),
+        Some(Step::AddFinalizer) => {
+            api::if_unchanged(&object, json!({"metadata": {"finalizers": [FINALIZER]}}))
+        }
+        Some(Step::RemoveFinalizer) => api::if_unchanged(&object, release),
+        Some(Step::Destroy) => {
+            let failed = |status: &CallError| {
+                cx.events.warning(&object, "VolumeFailedDelete", &status.message)
+            };
+            destroy(cx, &object, &volume.handle).await.inspect_err(failed)?;
+            api::delete(&api, &object, DeleteParams::default()).await?;
+            if !volume.has_finalizer {
+                return Ok(Next::Done);
+            }
+            release
+        }
+    };
+    api::patch(&api, &object, changes).await?;
+    Ok(Next::Done)
+}
 
-    async fn destroy(&self, object: &PersistentVolume, handle: &str) -> CallResult<()> {
-        let name = object.name_any();
-        // Such a PV never had a volume.
-        let Some(id) = VolumeId::parse(handle) else { return Ok(()) };
-        let is_rival = |other: &Volume| {
-            VolumeId::parse(&other.handle) == Some(id) && step(other) != Some(Step::Destroy)
-        };
-        if let Some((rival, _)) =
-            self.caches.volumes.select(is_rival).iter().find(|(other, _)| *other != name)
-        {
-            return Err(Cause::Refused.error(format!(
-                "the PV {rival} names the same volume, which is therefore kept; \
+async fn destroy(cx: &Context, object: &PersistentVolume, handle: &str) -> CallResult<()> {
+    let name = object.name_any();
+    // Such a PV never had a volume.
+    let Some(id) = VolumeId::parse(handle) else { return Ok(()) };
+    let is_rival = |other: &Volume| {
+        VolumeId::parse(&other.handle) == Some(id) && step(other) != Some(Step::Destroy)
+    };
+    if let Some((rival, _)) =
+        cx.caches.volumes.select(is_rival).iter().find(|(other, _)| *other != name)
+    {
+        return Err(Cause::Refused.error(format!(
+            "the PV {rival} names the same volume, which is therefore kept; \
                  set this PV's reclaim policy to Retain and delete it"
-            )));
-        }
-        let tenure = Tenure::of(object).ok_or_else(|| {
-            Cause::Refused.error("the PV's annotations cannot be read; correct them")
-        })?;
-        if tenure.silent_since.is_some() && self.liveness(object, &tenure).await? == Liveness::Lost
-        {
-            TombstoneMap::new(self.client).delete_volume(handle, None, true).await?;
-            let message = "its node is lost, so deleting its storage is skipped; if that returns, it goes into quarantine";
-            self.events.warning(object, "VolumeAbandoned", message);
-            return Ok(());
-        }
-        let holder = self.directory.holder_of_pool(tenure.ownership.pool)?;
-        // So that `undelete` finds it by its last claim. The delete does not depend on that.
-        let claim =
-            Volume::of(object).filter(|volume| volume.is_rebound).and_then(|volume| volume.claim);
-        if let Some((namespace, claim)) = claim.as_ref().and_then(|key| key.split_once('/')) {
-            let _gone_already = holder.assign(handle, namespace, claim).await;
-        }
-        // A node that was away at a change of owner has a copy too.
-        let (owner, has_moved) = ((&holder, tenure.ownership.pool), tenure.ownership.epoch > 1);
-        TombstoneMap::new(self.client).delete_volume(handle, Some(owner), has_moved).await
+        )));
     }
+    let tenure = Tenure::of(object)
+        .ok_or_else(|| Cause::Refused.error("the PV's annotations cannot be read; correct them"))?;
+    if tenure.silent_since.is_some() && cx.liveness(object, &tenure).await? == Liveness::Lost {
+        TombstoneMap::new(&cx.client).delete_volume(handle, None, true).await?;
+        let message = "its node is lost, so deleting its storage is skipped; if that returns, it goes into quarantine";
+        cx.events.warning(object, "VolumeAbandoned", message);
+        return Ok(());
+    }
+    let holder = cx.directory.holder_of_pool(tenure.ownership.pool)?;
+    // So that `undelete` finds it by its last claim. The delete does not depend on that.
+    let claim =
+        Volume::of(object).filter(|volume| volume.is_rebound).and_then(|volume| volume.claim);
+    if let Some((namespace, claim)) = claim.as_ref().and_then(|key| key.split_once('/')) {
+        let _gone_already = holder.assign(handle, namespace, claim).await;
+    }
+    // A node that was away at a change of owner has a copy too.
+    let (owner, has_moved) = ((&holder, tenure.ownership.pool), tenure.ownership.epoch > 1);
+    TombstoneMap::new(&cx.client).delete_volume(handle, Some(owner), has_moved).await
 }
 
 #[cfg(test)]

@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use holdfast_control::Member;
 use holdfast_control::tombstones::{Tombstone, Tombstones};
-use holdfast_csi::DRIVER_NAME;
 use holdfast_csi::topology::pool_key;
 use holdfast_csi::v1::{CreateSnapshotRequest, GetSnapshotRequest, Snapshot};
 use holdfast_model::VolumeId;
@@ -18,210 +17,165 @@ use kube::{Api, ResourceExt};
 use serde_json::{Value, json};
 use uuid::Uuid;
 
-use super::Loops;
 use super::queue::Next;
 use crate::api;
 use crate::error::{Error, Result};
 use crate::facts::{self, Volume, named};
 use crate::failover::liveness;
 use crate::failover::tombstones::{TombstoneMap, of_unseen_snapshot};
+use crate::loops::context::Context;
+use crate::loops::snapshot_task::{BEING_CREATED, BOUND_PROTECTION, Task};
 use crate::snapshot_api::{VolumeSnapshotClass, VolumeSnapshotContent};
 
-const BEING_CREATED: &str = "snapshot.storage.kubernetes.io/volumesnapshot-being-created";
-const BEING_DELETED: &str = "snapshot.storage.kubernetes.io/volumesnapshot-being-deleted";
-const FINALIZER: &str = "snapshot.storage.kubernetes.io/volumesnapshotcontent-bound-protection";
-const GROUP_MEMBER: &str = "groupsnapshot.storage.k8s.io/volumeGroupSnapshotHandle";
 /// Beside `BEING_CREATED`: the pool that was asked, and so the only one to ask again.
 const ASKED_POOL: &str = "holdfast.csi/asked-pool";
 const WHILE_COPYING: Duration = Duration::from_secs(2);
 
-/// What one of Holdfast's contents needs.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Task {
-    Nothing,
-    Take,
-    Remove,
-}
-
-impl Task {
-    pub fn of(content: &VolumeSnapshotContent) -> Option<Self> {
-        let has = |key| content.annotations().contains_key(key);
-        let is_going = content.metadata.deletion_timestamp.is_some()
-            && (has(BEING_DELETED) || named(&content.spec.volume_snapshot_ref.uid).is_none());
-        (content.spec.driver == DRIVER_NAME && !has(GROUP_MEMBER)).then(|| match () {
-            // The node may be at work on it, and its handle is not known yet.
-            () if has(BEING_CREATED) => Self::Take,
-            () if is_going && content.finalizers().iter().any(|own| own == FINALIZER) => {
-                Self::Remove
-            }
-            () if is_going || content.status.ready_to_use => Self::Nothing,
-            () => Self::Take,
-        })
+pub async fn attend_to_content(cx: &Context, name: &str) -> Result<Next> {
+    let Some(content) = cx.content_api().get_opt(name).await? else { return Ok(Next::Done) };
+    match Task::of(&content) {
+        Some(Task::Take) => take_snapshot(cx, content).await,
+        Some(Task::Remove) => remove_snapshot(cx, &content).await.map(|()| Next::Done),
+        Some(Task::Nothing) | None => Ok(Next::Done),
     }
 }
 
-impl Loops<'_> {
-    pub(super) fn content_api(&self) -> Api<VolumeSnapshotContent> {
-        Api::all(self.client.clone())
+async fn mark(cx: &Context, content: &VolumeSnapshotContent, pool: Option<Uuid>) -> Result<()> {
+    let is_under_way = pool.is_some();
+    if content.annotations().contains_key(BEING_CREATED) == is_under_way {
+        return Ok(());
     }
+    let changes = json!({"metadata": {"annotations": {BEING_CREATED: is_under_way.then_some("yes"), ASKED_POOL: pool}}});
+    // A content that is being deleted must not get a snapshot after all.
+    let changes = if is_under_way { api::if_unchanged(content, changes) } else { changes };
+    api::patch(&cx.content_api(), content, changes).await.map(drop)
+}
 
-    pub(super) async fn attend_to_content(&self, name: &str) -> Result<Next> {
-        let Some(content) = self.content_api().get_opt(name).await? else { return Ok(Next::Done) };
-        match Task::of(&content) {
-            Some(Task::Take) => self.take_snapshot(content).await,
-            Some(Task::Remove) => self.remove_snapshot(&content).await.map(|()| Next::Done),
-            Some(Task::Nothing) | None => Ok(Next::Done),
+async fn set_status(cx: &Context, content: &VolumeSnapshotContent, status: Value) -> Result<()> {
+    api::patch_status(&cx.content_api(), content, json!({"status": status})).await.map(drop)
+}
+
+async fn take_snapshot(cx: &Context, mut content: VolumeSnapshotContent) -> Result<Next> {
+    if content.status.ready_to_use {
+        return mark(cx, &content, None).await.map(|()| Next::Done);
+    }
+    let status = match ask_for_snapshot(cx, &mut content).await {
+        Ok(Snapshot { snapshot_id, creation_time, size_bytes, .. }) => {
+            let nanoseconds = creation_time.map(|time| {
+                time.seconds.saturating_mul(1_000_000_000).saturating_add(time.nanos.into())
+            });
+            let status = json!({
+                "snapshotHandle": snapshot_id, "readyToUse": true, "creationTime": nanoseconds,
+                "restoreSize": size_bytes, "error": null,
+            });
+            set_status(cx, &content, status).await?;
+            return mark(cx, &content, None).await.map(|()| Next::Done);
         }
-    }
-
-    async fn mark(&self, content: &VolumeSnapshotContent, pool: Option<Uuid>) -> Result<()> {
-        let is_under_way = pool.is_some();
-        if content.annotations().contains_key(BEING_CREATED) == is_under_way {
-            return Ok(());
+        Err(Error::Agent(status)) if status.cause == Cause::TryAgain => {
+            return Ok(Next::After(WHILE_COPYING));
         }
-        let changes = json!({"metadata": {"annotations": {BEING_CREATED: is_under_way.then_some("yes"), ASKED_POOL: pool}}});
-        // A content that is being deleted must not get a snapshot after all.
-        let changes = if is_under_way { api::if_unchanged(content, changes) } else { changes };
-        api::patch(&self.content_api(), content, changes).await.map(drop)
+        Err(Error::Agent(status)) => status,
+        Err(error) => return Err(error),
+    };
+    if content.status.error.message != status.message {
+        cx.events.warning(&content, "SnapshotCreationFailed", &status.message);
+        let error = json!({"message": &status.message, "time": format!("{:.0}", Timestamp::now())});
+        set_status(cx, &content, json!({"readyToUse": false, "error": error})).await?;
     }
-
-    async fn set_status(&self, content: &VolumeSnapshotContent, status: Value) -> Result<()> {
-        api::patch_status(&self.content_api(), content, json!({"status": status})).await.map(drop)
+    if status.is_uncertain() && !is_overdue(&content) {
+        return Err(status.into());
     }
+    if status.is_uncertain() && content.spec.deletion_policy == "Delete" {
+        let key = holdfast_model::NameKey::of_snapshot(&snapshot_name(&content));
+        TombstoneMap::new(&cx.client)
+            .record(&of_unseen_snapshot(key), Tombstone::default())
+            .await?;
+    }
+    mark(cx, &content, None).await?;
+    Err(status.into())
+}
 
-    async fn take_snapshot(&self, mut content: VolumeSnapshotContent) -> Result<Next> {
-        if content.status.ready_to_use {
-            return self.mark(&content, None).await.map(|()| Next::Done);
-        }
-        let status = match self.ask_for_snapshot(&mut content).await {
-            Ok(Snapshot { snapshot_id, creation_time, size_bytes, .. }) => {
-                let nanoseconds = creation_time.map(|time| {
-                    time.seconds.saturating_mul(1_000_000_000).saturating_add(time.nanos.into())
-                });
-                let status = json!({
-                    "snapshotHandle": snapshot_id, "readyToUse": true, "creationTime": nanoseconds,
-                    "restoreSize": size_bytes, "error": null,
-                });
-                self.set_status(&content, status).await?;
-                return self.mark(&content, None).await.map(|()| Next::Done);
-            }
-            Err(Error::Agent(status)) if status.cause == Cause::TryAgain => {
-                return Ok(Next::After(WHILE_COPYING));
-            }
-            Err(Error::Agent(status)) => status,
-            Err(error) => return Err(error),
+/// The node that has the volume now, and its pool.
+async fn home_of(cx: &Context, handle: &str) -> Result<(Member, Uuid)> {
+    let missing = || Cause::NotFound.error("no PV has the snapshot's source volume");
+    let mut volumes = cx.caches.volumes.select(|volume| volume.handle == handle);
+    let (name, _) = volumes.pop().ok_or_else(missing)?;
+    let tenure = Volume::of(&cx.volume_api().get(&name).await?).and_then(|volume| volume.tenure);
+    let holder = cx.holder(tenure.as_ref()).await?;
+    Ok((holder, tenure.ok_or_else(missing)?.ownership.pool))
+}
+
+async fn ask_for_snapshot(cx: &Context, content: &mut VolumeSnapshotContent) -> Result<Snapshot> {
+    let spec = content.spec.clone();
+    if let Some(snapshot_id) = spec.source.snapshot_handle {
+        let id = VolumeId::parse(&snapshot_id).ok_or_else(|| {
+            Cause::NotFound.error("snapshotHandle is not the id of a snapshot of Holdfast's")
+        })?;
+        let keeper = cx.directory.holder(id).map_err(CallError::from)?;
+        let request = GetSnapshotRequest { snapshot_id, ..Default::default() };
+        let answer = keeper.answer(keeper.csi().get_snapshot(request)).await?;
+        return Ok(answer.snapshot.unwrap_or_default());
+    }
+    let source_volume_id = spec.source.volume_handle.unwrap_or_default();
+    let (holder, pool) =
+        match content.annotations().get(ASKED_POOL).and_then(|pool| pool.parse().ok()) {
+            Some(pool) => (cx.directory.holder_of_pool(pool).map_err(CallError::from)?, pool),
+            None => home_of(cx, &source_volume_id).await?,
         };
-        if content.status.error.message != status.message {
-            self.events.warning(&content, "SnapshotCreationFailed", &status.message);
-            let error =
-                json!({"message": &status.message, "time": format!("{:.0}", Timestamp::now())});
-            self.set_status(&content, json!({"readyToUse": false, "error": error})).await?;
-        }
-        if status.is_uncertain() && !is_overdue(&content) {
-            return Err(status.into());
-        }
-        if status.is_uncertain() && content.spec.deletion_policy == "Delete" {
-            let key = holdfast_model::NameKey::of_snapshot(&snapshot_name(&content));
-            TombstoneMap::new(self.client)
-                .record(&of_unseen_snapshot(key), Tombstone::default())
-                .await?;
-        }
-        self.mark(&content, None).await?;
-        Err(status.into())
-    }
+    let class = match named(&spec.volume_snapshot_class_name) {
+        Some(name) => api::find::<VolumeSnapshotClass>(&cx.client, name).await?,
+        None => None,
+    };
+    mark(cx, content, Some(pool)).await?;
+    content.annotations_mut().insert(BEING_CREATED.to_owned(), "yes".to_owned());
+    let request = CreateSnapshotRequest {
+        name: snapshot_name(content),
+        source_volume_id,
+        parameters: class.unwrap_or_default().parameters,
+        ..Default::default()
+    };
+    Ok(holder.answer(holder.csi().create_snapshot(request)).await?.snapshot.unwrap_or_default())
+}
 
-    /// The node that has the volume now, and its pool.
-    async fn home_of(&self, handle: &str) -> Result<(Member, Uuid)> {
-        let missing = || Cause::NotFound.error("no PV has the snapshot's source volume");
-        let (name, _) = self
-            .caches
-            .volumes
-            .select(|volume| volume.handle == handle)
-            .pop()
-            .ok_or_else(missing)?;
-        let tenure =
-            Volume::of(&self.volume_api().get(&name).await?).and_then(|volume| volume.tenure);
-        let holder = self.holder(tenure.as_ref()).await?;
-        Ok((holder, tenure.ok_or_else(missing)?.ownership.pool))
+async fn remove_snapshot(cx: &Context, content: &VolumeSnapshotContent) -> Result<()> {
+    // A content that names an existing snapshot may be deleted before it has a status.
+    let handles = [&content.status.snapshot_handle, &content.spec.source.snapshot_handle];
+    let handle = handles.into_iter().flatten().next();
+    let id = handle.and_then(|handle| VolumeId::parse(handle));
+    if let Some(id) = id.filter(|_| content.spec.deletion_policy == "Delete") {
+        let failed = |error: &Error| cx.events.warning(content, "SnapshotDeleteError", error);
+        destroy_snapshot(cx, content, id).await.inspect_err(failed)?;
     }
+    api::set_finalizer(&cx.content_api(), content, BOUND_PROTECTION, false).await
+}
 
-    async fn ask_for_snapshot(&self, content: &mut VolumeSnapshotContent) -> Result<Snapshot> {
-        let spec = content.spec.clone();
-        if let Some(snapshot_id) = spec.source.snapshot_handle {
-            let id = VolumeId::parse(&snapshot_id).ok_or_else(|| {
-                Cause::NotFound.error("snapshotHandle is not the id of a snapshot of Holdfast's")
-            })?;
-            let keeper = self.directory.holder(id).map_err(CallError::from)?;
-            let request = GetSnapshotRequest { snapshot_id, ..Default::default() };
-            return Ok(keeper
-                .answer(keeper.csi().get_snapshot(request))
-                .await?
-                .snapshot
-                .unwrap_or_default());
-        }
-        let source_volume_id = spec.source.volume_handle.unwrap_or_default();
-        let (holder, pool) =
-            match content.annotations().get(ASKED_POOL).and_then(|pool| pool.parse().ok()) {
-                Some(pool) => (self.directory.holder_of_pool(pool).map_err(CallError::from)?, pool),
-                None => self.home_of(&source_volume_id).await?,
-            };
-        let class = match named(&spec.volume_snapshot_class_name) {
-            Some(name) => {
-                Api::<VolumeSnapshotClass>::all(self.client.clone()).get_opt(name).await?
-            }
-            None => None,
-        };
-        self.mark(content, Some(pool)).await?;
-        content.annotations_mut().insert(BEING_CREATED.to_owned(), "yes".to_owned());
-        let request = CreateSnapshotRequest {
-            name: snapshot_name(content),
-            source_volume_id,
-            parameters: class.unwrap_or_default().parameters,
-            ..Default::default()
-        };
-        Ok(holder.answer(holder.csi().create_snapshot(request)).await?.snapshot.unwrap_or_default())
+async fn destroy_snapshot(
+    cx: &Context,
+    content: &VolumeSnapshotContent,
+    id: VolumeId,
+) -> Result<()> {
+    let away = match cx.directory.holder(id) {
+        Ok(keeper) => return Ok(keeper.delete_snapshot(&id.to_string()).await?),
+        Err(away) => CallError::from(away),
+    };
+    let (pool, nodes) = (id.first_pool(), Api::<Node>::all(cx.client.clone()));
+    let home = |node: Node| {
+        let name = node.name_any();
+        facts::Node::of(node).filter(|node| liveness::has_pool(&cx.directory, &name, node, pool))
+    };
+    let homes = api::list(&nodes, ListParams::default().labels(&pool_key(pool)), home).await?;
+    let is_given_up = !homes.is_empty() && homes.iter().all(|node| node.is_out_of_service);
+    if homes.iter().any(facts::Node::is_live) || !(is_given_up || is_overdue(content)) {
+        return Err(away.into());
     }
-
-    async fn remove_snapshot(&self, content: &VolumeSnapshotContent) -> Result<()> {
-        // A content that names an existing snapshot may be deleted before it has a status.
-        let handle = content.status.snapshot_handle.as_ref().or(content
-            .spec
-            .source
-            .snapshot_handle
-            .as_ref());
-        let id = handle.and_then(|handle| VolumeId::parse(handle));
-        if let Some(id) = id.filter(|_| content.spec.deletion_policy == "Delete") {
-            let failed = |error: &Error| self.events.warning(content, "SnapshotDeleteError", error);
-            self.destroy_snapshot(content, id).await.inspect_err(failed)?;
-        }
-        api::set_finalizer(&self.content_api(), content, FINALIZER, false).await
-    }
-
-    async fn destroy_snapshot(&self, content: &VolumeSnapshotContent, id: VolumeId) -> Result<()> {
-        let away = match self.directory.holder(id) {
-            Ok(keeper) => return Ok(keeper.delete_snapshot(&id.to_string()).await?),
-            Err(away) => CallError::from(away),
-        };
-        let (pool, nodes) = (id.first_pool(), Api::<Node>::all(self.client.clone()));
-        let home = |node: Node| {
-            let name = node.name_any();
-            facts::Node::of(node)
-                .filter(|node| liveness::has_pool(self.directory, &name, node, pool))
-        };
-        let homes = api::list(&nodes, ListParams::default().labels(&pool_key(pool)), home).await?;
-        let is_given_up = !homes.is_empty() && homes.iter().all(|node| node.is_out_of_service);
-        if homes.iter().any(facts::Node::is_live) || !(is_given_up || is_overdue(content)) {
-            return Err(away.into());
-        }
-        self.events.warning(
-            content,
-            "SnapshotAbandoned",
-            "its node is lost; if that returns, the snapshot is deleted there",
-        );
-        Ok(TombstoneMap::new(self.client)
-            .record(&id.to_string(), Tombstone { deleted_in: Some(pool) })
-            .await?)
-    }
+    cx.events.warning(
+        content,
+        "SnapshotAbandoned",
+        "its node is lost; if that returns, the snapshot is deleted there",
+    );
+    Ok(TombstoneMap::new(&cx.client)
+        .record(&id.to_string(), Tombstone { deleted_in: Some(pool) })
+        .await?)
 }
 
 fn snapshot_name(content: &VolumeSnapshotContent) -> String {
@@ -231,11 +185,8 @@ fn snapshot_name(content: &VolumeSnapshotContent) -> String {
 
 /// Whether its deletion has waited for as long as a node may be silent by default.
 fn is_overdue(content: &VolumeSnapshotContent) -> bool {
-    let waited = content
-        .metadata
-        .deletion_timestamp
-        .as_ref()
-        .map(|since| Timestamp::now().duration_since(since.0));
+    let deleted_at = content.metadata.deletion_timestamp.as_ref();
+    let waited = deleted_at.map(|since| Timestamp::now().duration_since(since.0));
     waited.and_then(|waited| Duration::try_from(waited).ok())
         > Some(Parameters::default().lost_after())
 }

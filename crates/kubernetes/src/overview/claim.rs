@@ -4,7 +4,7 @@ use holdfast_control::report::{NodeReport, VolumeRow, join};
 use holdfast_csi::DRIVER_NAME;
 use holdfast_model::parameters::Parameters;
 use holdfast_model::text::size::rough;
-use k8s_openapi::api::core::v1::{Event, PersistentVolume, PersistentVolumeClaim, Pod};
+use k8s_openapi::api::core::v1::{Event, PersistentVolumeClaim, Pod};
 use k8s_openapi::api::storage::v1::StorageClass;
 use kube::api::ListParams;
 use kube::{Api, ResourceExt};
@@ -12,9 +12,9 @@ use serde::Serialize;
 
 use super::{Overview, row_of};
 use crate::error::{Error, Result};
-use crate::facts::{Attributes, claims_of, named};
+use crate::facts::{Attributes, named};
 use crate::names::{SELECTED_NODE, is_name};
-use crate::{api, quantity};
+use crate::{api, pods, quantity};
 
 const MOST_PODS_EXPLAINED: usize = 3;
 
@@ -57,12 +57,7 @@ impl Overview {
         };
         let mut volume = None;
         if let Some(name) = named(&spec.volume_name) {
-            match Api::<PersistentVolume>::all(self.0.clone())
-                .get_opt(name)
-                .await?
-                .as_ref()
-                .map(row_of)
-            {
+            match api::find(&self.0, name).await?.as_ref().map(row_of) {
                 Some(Some(row)) => {
                     volume = join(vec![row], &report).into_iter().next();
                     reasons
@@ -99,18 +94,10 @@ impl Overview {
 
     /// What keeps each Pod that waits for a bound claim from starting.
     async fn why_not_mounted(&self, claim: &PersistentVolumeClaim) -> Result<Vec<String>> {
-        let namespace = claim.namespace().unwrap_or_default();
-        let waits = |pod: Pod| {
-            let is_pending =
-                pod.status.as_ref().and_then(|status| status.phase.as_deref()) == Some("Pending");
-            (is_pending && claims_of(&pod).any(|name| name == claim.name_any())).then_some(pod)
-        };
-        let pods =
-            api::list(&Api::namespaced(self.0.clone(), &namespace), ListParams::default(), waits)
-                .await?;
+        let users = pods::users(&self.0, claim, None).await?;
         let mut reasons = Vec::new();
-        for pod in pods.iter().take(MOST_PODS_EXPLAINED) {
-            if pod.spec.as_ref().is_none_or(|spec| named(&spec.node_name).is_none()) {
+        for pod in users.iter().filter(|pod| pods::is_pending(pod)).take(MOST_PODS_EXPLAINED) {
+            if pods::node_of(pod).is_none() {
                 reasons.push(why_unplaced(pod));
                 continue;
             }
@@ -127,20 +114,15 @@ impl Overview {
 
     async fn latest_event(
         &self,
-        subject: &impl ResourceExt,
+        subject: &impl kube::Resource,
         is_wanted: impl Fn(&Event) -> bool,
     ) -> Result<Option<String>> {
         let about_it = format!("involvedObject.uid={}", subject.uid().unwrap_or_default());
-        let events =
-            Api::<Event>::namespaced(self.0.clone(), &subject.namespace().unwrap_or_default());
-        let events = api::list(&events, ListParams::default().fields(&about_it), |event| {
-            Some(event).filter(&is_wanted)
-        })
-        .await?;
-        Ok(events
-            .into_iter()
-            .max_by_key(|event| event.last_timestamp.clone())
-            .and_then(|event| event.message))
+        let (api, selection) =
+            (api::beside(&self.0, subject), ListParams::default().fields(&about_it));
+        let events = api::list(&api, selection, |event| is_wanted(&event).then_some(event)).await?;
+        let latest = events.into_iter().max_by_key(|event| event.last_timestamp.clone());
+        Ok(latest.and_then(|event| event.message))
     }
 
     async fn why_pending(
@@ -155,7 +137,7 @@ impl Overview {
                     .into(),
             ]);
         };
-        let Some(class) = Api::<StorageClass>::all(self.0.clone()).get_opt(name).await? else {
+        let Some(class) = api::find::<StorageClass>(&self.0, name).await? else {
             return Ok(vec![format!(
                 "the StorageClass {name} does not exist; create it, or make the claim anew"
             )]);
@@ -166,7 +148,6 @@ impl Overview {
                 class.provisioner
             )]);
         }
-        let namespace = claim.namespace().unwrap_or_default();
         let is_ours = |event: &Event| {
             event.source.as_ref().and_then(|source| source.component.as_deref())
                 == Some(DRIVER_NAME)
@@ -176,20 +157,10 @@ impl Overview {
         if let Some(node) = claim.annotations().get(SELECTED_NODE) {
             reasons.push(format!("its volume is to be made on {node}"));
         } else if class.volume_binding_mode.as_deref() == Some("WaitForFirstConsumer") {
-            let uses_it = |pod: Pod| {
-                claims_of(&pod).any(|name| name == claim.name_any()).then(|| why_unplaced(&pod))
-            };
-            let pods = api::list(
-                &Api::namespaced(self.0.clone(), &namespace),
-                ListParams::default(),
-                uses_it,
-            )
-            .await?;
-            let unused = || {
-                "no Pod uses it yet; the volume is made on the node that its first Pod gets"
-                    .to_owned()
-            };
-            reasons.push(pods.into_iter().next().unwrap_or_else(unused));
+            let unused =
+                "no Pod uses it yet; the volume is made on the node that its first Pod gets";
+            let users = pods::users(&self.0, claim, None).await?;
+            reasons.push(users.first().map_or(unused.to_owned(), why_unplaced));
         }
         Ok(reasons)
     }
@@ -212,11 +183,8 @@ fn why_no_room(
     class: &StorageClass,
     report: &[NodeReport],
 ) -> Option<String> {
-    let (wanted, parameters) = (
-        quantity::requested(claim).ok()?,
-        Parameters::parse(class.parameters.iter().flatten()).ok()?,
-    );
-    let name = parameters.pool_name();
+    let wanted = quantity::requested(claim).ok()?;
+    let name = Parameters::parse(class.parameters.iter().flatten()).ok()?.pool_name();
     let pools =
         report.iter().flat_map(|node| node.pools.iter().map(move |pool| (&node.name, pool)));
     let (node, pool) =
@@ -232,16 +200,14 @@ fn why_no_room(
 
 fn why_unplaced(pod: &Pod) -> String {
     let name = pod.name_any();
-    if pod.spec.as_ref().is_some_and(|spec| named(&spec.node_name).is_some()) {
+    if pods::node_of(pod).is_some() {
         return format!(
             "the Pod {name} sets nodeName, so the scheduler never chooses a node for the claim; use a nodeSelector"
         );
     }
     let mut conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
-    match conditions
-        .find(|condition| condition.type_ == "PodScheduled")
-        .and_then(|found| found.message.as_ref())
-    {
+    let scheduled = conditions.find(|condition| condition.type_ == "PodScheduled");
+    match scheduled.and_then(|condition| condition.message.as_ref()) {
         Some(message) => format!("the scheduler has no node for the Pod {name}: {message}"),
         None => format!("the scheduler has yet to place the Pod {name}"),
     }

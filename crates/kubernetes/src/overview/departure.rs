@@ -17,8 +17,9 @@ use uuid::Uuid;
 use super::Overview;
 use crate::api;
 use crate::error::{Error, Result};
-use crate::facts::{Volume, claims_of, has_ended, is_running, is_tied_to_its_node, named};
+use crate::facts::{Volume, named};
 use crate::owner_record::{self, ABANDONED};
+use crate::pods::{claims_of, has_ended, is_running, is_tied_to_its_node};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -162,8 +163,7 @@ impl Overview {
                 ..Remaining::unclaimed(&id, prospect)
             })
         };
-        let mut remaining =
-            api::list(&Api::all(self.0.clone()), ListParams::default(), is_here).await?;
+        let mut remaining = api::list_all(&self.0, is_here).await?;
         let mut users: HashMap<String, Vec<_>> = HashMap::new();
         for volume in &mut remaining {
             let Some((namespace, claim)) = volume.claim.split_once('/') else { continue };

@@ -18,18 +18,16 @@ use holdfast_peer::proto::Finding;
 use k8s_openapi::api::core::v1::{Node, PersistentVolume, Service};
 use k8s_openapi::api::storage::v1::CSIDriver;
 use kube::api::ListParams;
-use kube::config::{KubeConfigOptions, Kubeconfig};
-use kube::{Api, Client, Config, Resource, ResourceExt};
+use kube::{Api, Client, Resource, ResourceExt};
 use serde::de::DeserializeOwned;
 
 pub use self::claim::Description;
 pub use self::departure::{Prospect, Remaining, Stranded};
-use crate::api;
 use crate::demand::name_pods;
 use crate::error::{Error, Result};
 use crate::facts::Volume;
 use crate::names::{CONTROLLER, NAMESPACE_ANNOTATION, is_name};
-use crate::quantity;
+use crate::{api, quantity};
 
 /// Longer than the controller waits for an agent.
 const ANSWER_LIMIT: Duration = Duration::from_secs(70);
@@ -41,25 +39,7 @@ pub struct Overview(pub(crate) Client);
 
 impl Overview {
     pub async fn connect(file: Option<PathBuf>, context: Option<String>) -> Result<Self> {
-        let options = KubeConfigOptions { context, ..KubeConfigOptions::default() };
-        let config = match (file, &options.context) {
-            (None, None) => return Self::with(api::configuration().await?),
-            (None, Some(_)) => Config::from_kubeconfig(&options).await,
-            (Some(file), _) => {
-                async {
-                    Config::from_custom_kubeconfig(Kubeconfig::read_from(file)?, &options).await
-                }
-                .await
-            }
-        };
-        Self::with(config.map_err(|error| Error::NoCluster(error.to_string()))?)
-    }
-
-    fn with(mut config: Config) -> Result<Self> {
-        // It would try for minutes to reach a controller that is not running.
-        config.default_retry = false;
-        config.reset_reader_on_write = true;
-        Ok(Self(config.try_into()?))
+        api::for_person(file, context).await.map(Self)
     }
 
     pub async fn pools(&self, node: Option<&str>) -> Result<Vec<PoolRow>> {
@@ -76,8 +56,7 @@ impl Overview {
         namespace: Option<&str>,
         node: Option<&str>,
     ) -> Result<Vec<VolumeRow>> {
-        let api = Api::<PersistentVolume>::all(self.0.clone());
-        let objects = api::list(&api, ListParams::default(), |object| row_of(&object)).await?;
+        let objects = api::list_all(&self.0, |object| row_of(&object)).await?;
         let mut rows = join(objects, &self.report().await?);
         rows.retain(|row| {
             node.is_none() || row.node.as_deref().or(row.last_node.as_deref()) == node
@@ -107,11 +86,10 @@ impl Overview {
                 pod_name: String::new(),
             })
         };
-        match api::list(&Api::all(self.0.clone()), ListParams::default(), unexamined).await {
+        match api::list_all(&self.0, unexamined).await {
             Ok(more) => findings.extend(more),
             // The agents' own findings need no right to list Nodes.
-            Err(Error::Api(error)) if matches!(&*error, kube::Error::Api(status) if status.is_forbidden()) =>
-                {}
+            Err(error) if error.has_status(403) => {}
             Err(error) => return Err(error),
         }
         findings.retain(|found| node.is_none_or(|node| node == found.node));
@@ -142,7 +120,7 @@ impl Overview {
 
     /// The namespace that Holdfast is installed in.
     pub(crate) async fn home(&self) -> Result<String> {
-        let driver = Api::<CSIDriver>::all(self.0.clone()).get_opt(DRIVER_NAME).await?;
+        let driver = api::find::<CSIDriver>(&self.0, DRIVER_NAME).await?;
         let namespace =
             driver.and_then(|driver| driver.annotations().get(NAMESPACE_ANNOTATION).cloned());
         namespace.ok_or_else(|| Error::NotInstalled(format!("the CSIDriver {DRIVER_NAME}")))

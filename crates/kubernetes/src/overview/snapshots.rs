@@ -5,12 +5,10 @@ use std::collections::HashMap;
 use holdfast_control::report::SnapshotRow;
 use holdfast_csi::DRIVER_NAME;
 use k8s_openapi::api::core::v1::PersistentVolume;
-use kube::Api;
-use kube::api::ListParams;
 
 use super::Overview;
 use crate::api;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::facts::Volume;
 use crate::snapshot_api::VolumeSnapshotContent;
 
@@ -26,27 +24,15 @@ impl Overview {
             (content.spec.driver == DRIVER_NAME)
                 .then_some((handle, content.spec.volume_snapshot_ref))
         };
-        let mut objects: HashMap<_, _> = match api::list(
-            &Api::all(self.0.clone()),
-            ListParams::default(),
-            named,
-        )
-        .await
-        {
+        let mut objects: HashMap<_, _> = match api::list_all(&self.0, named).await {
             // A cluster need not have the CRDs.
-            Err(Error::Api(error)) if matches!(&*error, kube::Error::Api(status) if status.code == 404) => {
-                HashMap::new()
-            }
+            Err(error) if error.has_status(404) => HashMap::new(),
             listed => listed?.into_iter().collect(),
         };
         let claim = |object: PersistentVolume| {
             Volume::of(&object).and_then(|volume| Some((volume.handle, volume.claim?)))
         };
-        let claims: HashMap<_, _> =
-            api::list(&Api::all(self.0.clone()), ListParams::default(), claim)
-                .await?
-                .into_iter()
-                .collect();
+        let claims: HashMap<_, _> = api::list_all(&self.0, claim).await?.into_iter().collect();
         let mut rows: Vec<_> =
             self.report_of(node).await?.iter().flat_map(SnapshotRow::all_of).collect();
         for row in &mut rows {

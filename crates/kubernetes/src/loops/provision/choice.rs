@@ -11,16 +11,19 @@ use holdfast_host::ExpiringMap;
 use kube::ResourceExt;
 use serde_json::json;
 
-use super::FAILED;
 use super::group::Group;
 use crate::api;
 use crate::error::Result;
-use crate::loops::Loops;
+use crate::loops::capacity::CapacityPublisher;
+use crate::loops::context::Context;
+use crate::loops::provision::group::{orders_of, pods_waiting_for};
 use crate::loops::queue::Next;
+use crate::loops::sources::source_of;
 use crate::names::SELECTED_NODE;
 use crate::order::Order;
 
-pub(super) const LOOK_AGAIN_AFTER: Duration = Duration::from_secs(10);
+pub const FAILED: &str = "ProvisioningFailed";
+pub const LOOK_AGAIN_AFTER: Duration = Duration::from_secs(10);
 /// One node whose disk hangs must not hold up the choice among the others.
 const MEASURE_LIMIT: Duration = Duration::from_secs(3);
 const REFUSAL_COUNTS_FOR: Duration = Duration::from_secs(30);
@@ -28,7 +31,7 @@ const REFUSAL_COUNTS_FOR: Duration = Duration::from_secs(30);
 const REPORT_LAG: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
-pub struct State {
+pub struct NodeChooser {
     /// By claim UID and node, with the reason.
     refusals: ExpiringMap<(Option<String>, String), String>,
     /// By node, the bytes that were just sent there.
@@ -38,116 +41,57 @@ pub struct State {
 /// The least room that one of the claims has on a node, or why they do not all fit there.
 type Verdict = std::result::Result<u64, Misfit>;
 
-impl Loops<'_> {
-    async fn judge(&self, member: &Member, orders: &[&Order]) -> Verdict {
-        let obstacle = |why: String| Misfit::Obstacle(why);
-        let rooms = tokio::time::timeout(
-            MEASURE_LIMIT,
-            try_join_all(orders.iter().map(|order| member.measure(&order.parameters))),
-        )
-        .await;
-        let rooms = rooms.map_err(|_| obstacle("its agent is slow to answer".to_owned()))?;
-        let rooms = rooms.map_err(|status| obstacle(status.to_string()))?;
-        placement::check(&orders.iter().map(|order| order.bytes).zip(&rooms).collect::<Vec<_>>())?;
-        self.ambiguity(member).map_or(Ok(()), |why| Err(obstacle(why)))?;
-        Ok(rooms.iter().map(|room| room.available_bytes).min().unwrap_or(0))
-    }
-
-    /// A volume in a pool that two nodes have could be looked for on the wrong one.
-    fn ambiguity(&self, member: &Member) -> Option<String> {
-        let twice = |pool| {
-            self.directory
-                .holder_of_pool(pool)
-                .err()
-                .filter(|why| matches!(why, holdfast_control::Unroutable::Twice { .. }))
-        };
-        member.pools().find_map(twice).map(|why| why.to_string())
-    }
-
-    fn is_allowed(&self, node: &str, orders: &[&Order]) -> bool {
-        self.caches
-            .nodes
-            .get(node)
-            .is_some_and(|node| orders.iter().all(|order| order.class.allows(&node)))
-    }
-
-    /// Of every node that has an agent and that the classes allow.
-    async fn survey(&self, orders: &[&Order]) -> Vec<(String, Verdict)> {
-        let nodes =
-            self.directory.nodes().into_iter().filter(|(node, _)| self.is_allowed(node, orders));
-        join_all(nodes.map(async |(node, member)| match member {
-            Ok(member) => (node, self.judge(&member, orders).await),
-            Err(why) => (node, Err(Misfit::Obstacle(why.to_string()))),
-        }))
-        .await
-    }
-
-    /// A reason, which the node itself cannot know, not to reserve the group's volumes there.
-    pub(super) async fn objection(&self, member: &Member, group: &Group<'_>) -> Option<String> {
-        if !self.is_allowed(&member.node, &group.all()) {
-            return Some("it is outside the class's allowedTopologies".to_owned());
-        }
-        if group.expected.is_empty() {
-            return self.ambiguity(member);
-        }
-        self.judge(member, &group.all()).await.err().map(|misfit| misfit.to_string())
-    }
-
+impl NodeChooser {
     /// The choice is written to the claim first, so that a new leader makes the same one.
-    pub(super) async fn choose_node(&self, order: &Order) -> Result<Next> {
-        let (claim, State { refusals, sent }) = (&order.claim, &self.provisioning.choices);
+    pub async fn choose_node(&self, cx: &Context, order: &Order) -> Result<Next> {
+        let (claim, Self { refusals, sent }) = (&order.claim, self);
         // Kubernetes sets it when it has found no existing PV for the claim.
         let keys = [
             "volume.kubernetes.io/storage-provisioner",
             "volume.beta.kubernetes.io/storage-provisioner",
         ];
-        if keys
-            .iter()
-            .find_map(|key| claim.annotations().get(*key))
-            .is_none_or(|driver| driver != DRIVER_NAME)
-        {
+        let provisioner = keys.iter().find_map(|key| claim.annotations().get(*key));
+        if provisioner.is_none_or(|driver| driver != DRIVER_NAME) {
             return Ok(Next::Done);
         }
-        let mut verdicts = self.survey(&[order]).await;
+        let mut verdicts = survey(cx, &[order]).await;
         for (node, verdict) in &mut verdicts {
             if let Some(why) = refusals.get(&(claim.uid(), node.clone())) {
                 *verdict = Err(Misfit::Obstacle(why));
             }
         }
-        let source = self.source_of(order).await.ok().flatten();
+        let source = source_of(cx, order).await.ok().flatten();
         let near = source
-            .and_then(|found| self.directory.holder_of_pool(found.pool()).ok())
+            .and_then(|found| cx.directory.holder_of_pool(found.pool()).ok())
             .map(|member| member.node);
         let sent_to = |node: &String| sent.get(node).unwrap_or(0);
         let fitting =
             verdicts.iter().filter_map(|(node, verdict)| Some((node, *verdict.as_ref().ok()?)));
         let best = fitting.max_by_key(|(node, room)| {
-            let is_open = self
-                .caches
-                .nodes
-                .get(node)
-                .is_some_and(|node| !node.is_tainted && !node.is_cordoned);
+            let facts = cx.caches.nodes.get(node);
+            let is_open = facts.is_some_and(|node| !node.is_tainted && !node.is_cordoned);
             (is_open, near.as_ref() == Some(node), room.saturating_sub(sent_to(node)))
         });
         let Some((node, _)) = best else {
-            self.events.warning(claim, FAILED, fits_nowhere(&[order], &verdicts));
+            cx.events.warning(claim, FAILED, fits_nowhere(&[order], &verdicts));
             return Ok(Next::After(LOOK_AGAIN_AFTER));
         };
         let span = sent.get_with_time_left(node).map_or(REPORT_LAG, |(_, left)| left);
         sent.insert(node.clone(), sent_to(node).saturating_add(order.bytes), span);
-        self.select_node(order, Some(node)).await?;
+        select_node(cx, order, Some(node)).await?;
         Ok(Next::Done)
     }
 
-    async fn select_node(&self, Order { claim, .. }: &Order, node: Option<&str>) -> Result<()> {
-        let changes =
-            api::if_unchanged(claim, json!({"metadata": {"annotations": {SELECTED_NODE: node}}}));
-        api::patch(&self.claim_api(claim), claim, changes).await.map(drop)
-    }
-
-    pub(super) async fn give_back(&self, node: &str, group: &Group<'_>, why: &str) -> Result<()> {
+    pub async fn give_back(
+        &self,
+        cx: &Context,
+        capacity: &CapacityPublisher,
+        node: &str,
+        group: &Group<'_>,
+        why: &str,
+    ) -> Result<()> {
         let all = group.all();
-        let verdicts = self.survey(&all).await;
+        let verdicts = survey(cx, &all).await;
         let fits_elsewhere =
             verdicts.iter().any(|(other, verdict)| other != node && verdict.is_ok());
         // The scheduler compares each claim with the room by itself, and forgets refusals.
@@ -159,13 +103,13 @@ impl Loops<'_> {
                 _ => other == node,
             };
             for (trap, _) in verdicts.iter().filter(is_trap) {
-                self.steer_away(trap, &largest.class.name, largest.bytes);
+                capacity.steer_away(cx, trap, &largest.class.name, largest.bytes);
             }
         }
-        if let Err(error) = self.write_capacity(node).await {
+        if let Err(error) = capacity.write_capacity(cx, node).await {
             tracing::warn!(node, %error, "the scheduler may choose the node again");
         }
-        let message = match fits_elsewhere || verdicts.iter().any(|(_, verdict)| verdict.is_ok()) {
+        let message = match verdicts.iter().any(|(_, verdict)| verdict.is_ok()) {
             true if all.len() == 1 => {
                 format!("{node} cannot take the claim, which will be placed anew: {why}")
             }
@@ -176,23 +120,76 @@ impl Loops<'_> {
         };
         let given_back = group.selected.iter().map(|order| {
             let refusal = (order.claim.uid(), node.to_owned());
-            self.provisioning.choices.refusals.insert(refusal, why.to_owned(), REFUSAL_COUNTS_FOR);
-            self.events.warning(&order.claim, FAILED, &message);
-            self.select_node(order, None)
+            self.refusals.insert(refusal, why.to_owned(), REFUSAL_COUNTS_FOR);
+            cx.events.warning(&order.claim, FAILED, &message);
+            select_node(cx, order, None)
         });
         join_all(given_back).await.into_iter().collect()
     }
+}
 
-    pub(super) async fn explain_lack_of_room(&self, key: &str, order: &Order) -> Next {
-        let Some(pod) = self.pods_waiting_for(key).pop() else { return Next::Done };
-        let orders = self.orders_of(&pod);
-        let orders: Vec<_> = orders.iter().collect();
-        let verdicts = self.survey(&orders).await;
-        if verdicts.iter().all(|(_, verdict)| verdict.is_err()) {
-            self.events.warning(&order.claim, FAILED, fits_nowhere(&orders, &verdicts));
-        }
-        Next::After(LOOK_AGAIN_AFTER.saturating_mul(6))
+async fn judge(cx: &Context, member: &Member, orders: &[&Order]) -> Verdict {
+    let obstacle = |why: String| Misfit::Obstacle(why);
+    let rooms = try_join_all(orders.iter().map(|order| member.measure(&order.parameters)));
+    let rooms = tokio::time::timeout(MEASURE_LIMIT, rooms).await;
+    let rooms = rooms.map_err(|_| obstacle("its agent is slow to answer".to_owned()))?;
+    let rooms = rooms.map_err(|status| obstacle(status.to_string()))?;
+    placement::check(&orders.iter().map(|order| order.bytes).zip(&rooms).collect::<Vec<_>>())?;
+    ambiguity(cx, member).map_or(Ok(()), |why| Err(obstacle(why)))?;
+    Ok(rooms.iter().map(|room| room.available_bytes).min().unwrap_or(0))
+}
+
+/// A volume in a pool that two nodes have could be looked for on the wrong one.
+fn ambiguity(cx: &Context, member: &Member) -> Option<String> {
+    member.pools().find_map(|pool| match cx.directory.holder_of_pool(pool) {
+        Err(twice @ holdfast_control::Unroutable::Twice { .. }) => Some(twice.to_string()),
+        _ => None,
+    })
+}
+
+fn is_allowed(cx: &Context, node: &str, orders: &[&Order]) -> bool {
+    cx.caches
+        .nodes
+        .get(node)
+        .is_some_and(|node| orders.iter().all(|order| order.class.allows(&node)))
+}
+
+/// Of every node that has an agent and that the classes allow.
+async fn survey(cx: &Context, orders: &[&Order]) -> Vec<(String, Verdict)> {
+    let nodes = cx.directory.nodes().into_iter().filter(|(node, _)| is_allowed(cx, node, orders));
+    join_all(nodes.map(async |(node, member)| match member {
+        Ok(member) => (node, judge(cx, &member, orders).await),
+        Err(why) => (node, Err(Misfit::Obstacle(why.to_string()))),
+    }))
+    .await
+}
+
+/// A reason, which the node itself cannot know, not to reserve the group's volumes there.
+pub async fn objection(cx: &Context, member: &Member, group: &Group<'_>) -> Option<String> {
+    if !is_allowed(cx, &member.node, &group.all()) {
+        return Some("it is outside the class's allowedTopologies".to_owned());
     }
+    if group.expected.is_empty() {
+        return ambiguity(cx, member);
+    }
+    judge(cx, member, &group.all()).await.err().map(|misfit| misfit.to_string())
+}
+
+async fn select_node(cx: &Context, Order { claim, .. }: &Order, node: Option<&str>) -> Result<()> {
+    let changes =
+        api::if_unchanged(claim, json!({"metadata": {"annotations": {SELECTED_NODE: node}}}));
+    api::patch(&cx.claim_api(claim), claim, changes).await.map(drop)
+}
+
+pub async fn explain_lack_of_room(cx: &Context, key: &str, order: &Order) -> Next {
+    let Some(pod) = pods_waiting_for(cx, key).pop() else { return Next::Done };
+    let orders = orders_of(cx, &pod);
+    let orders: Vec<_> = orders.iter().collect();
+    let verdicts = survey(cx, &orders).await;
+    if verdicts.iter().all(|(_, verdict)| verdict.is_err()) {
+        cx.events.warning(&order.claim, FAILED, fits_nowhere(&orders, &verdicts));
+    }
+    Next::After(LOOK_AGAIN_AFTER.saturating_mul(6))
 }
 
 fn fits_nowhere(orders: &[&Order], verdicts: &[(String, Verdict)]) -> String {

@@ -1,0 +1,86 @@
+//! The sources of claims: getting them to the chosen node, and keeping them until that is done.
+
+use std::time::Duration;
+
+use holdfast_control::Member;
+use holdfast_csi::v1::CreateVolumeRequest;
+use holdfast_peer::CallError;
+use k8s_openapi::api::core::v1::PersistentVolumeClaim;
+use kube::api::ListParams;
+use kube::{Api, ResourceExt};
+
+use crate::api;
+use crate::error::Result;
+use crate::facts::named;
+use crate::loops::context::Context;
+use crate::loops::queue::Next;
+use crate::names::{KEEPS_CLAIM, KEEPS_SNAPSHOT};
+use crate::order::Order;
+use crate::snapshot_api::VolumeSnapshot;
+use crate::sources::{self, Found, Wanted};
+
+const LOOK_AGAIN_AFTER: Duration = Duration::from_secs(3);
+
+pub async fn source_of(cx: &Context, Order { claim, .. }: &Order) -> Result<Option<Found>> {
+    let Some(spec) = &claim.spec else { return Ok(None) };
+    sources::find(&cx.client, &claim.namespace().unwrap_or_default(), spec).await
+}
+
+/// The order's request, with a source that `member` can now read.
+pub async fn request_for(
+    cx: &Context,
+    order: &Order,
+    member: &Member,
+) -> Result<CreateVolumeRequest> {
+    let Some(found) = source_of(cx, order).await? else { return Ok(order.request.clone()) };
+    let lender = match &found {
+        Found::Claim(claim, tenure) => {
+            api::set_finalizer(&cx.claim_api(claim), &**claim, KEEPS_CLAIM, true).await?;
+            cx.holder(Some(tenure)).await?
+        }
+        Found::Snapshot(snapshot, id) => {
+            let api = api::beside(&cx.client, &**snapshot);
+            api::set_finalizer(&api, &**snapshot, KEEPS_SNAPSHOT, true).await?;
+            cx.directory.holder(*id).map_err(CallError::from)?
+        }
+    };
+    member.expect(found.source().id(), &lender).await?;
+    let volume_content_source = Some(holdfast_csi::content_source(found.source()));
+    Ok(CreateVolumeRequest { volume_content_source, ..order.request.clone() })
+}
+
+/// Takes the finalizer off a source once no claim waits for it.
+pub async fn release_source(cx: &Context, key: &str, wanted: fn(String) -> Wanted) -> Result<Next> {
+    let Some((namespace, name)) = key.split_once('/') else { return Ok(Next::Done) };
+    let wanted = wanted(name.to_owned());
+    let waits = |claim: &PersistentVolumeClaim| {
+        let spec = claim.spec.as_ref().filter(|spec| named(&spec.volume_name).is_none());
+        claim.namespace().as_deref() == Some(namespace)
+            && spec.is_some_and(|spec| Wanted::by(spec) == Ok(Some(wanted.clone())))
+    };
+    let claims = Api::namespaced(cx.client.clone(), namespace);
+    if !cx.caches.claims.select(|claim| claim.unbound().is_some_and(waits)).is_empty()
+        || !api::list(&claims, ListParams::default(), |claim| waits(&claim).then_some(()))
+            .await?
+            .is_empty()
+    {
+        return Ok(Next::After(LOOK_AGAIN_AFTER));
+    }
+    if let Wanted::Snapshot(_) = wanted {
+        let snapshots = Api::<VolumeSnapshot>::namespaced(cx.client.clone(), namespace);
+        let Some(snapshot) = snapshots.get_opt(name).await? else { return Ok(Next::Done) };
+        let Some(content) = named(&snapshot.status.bound_volume_snapshot_content_name) else {
+            return Ok(Next::Done);
+        };
+        // Other drivers use the same finalizer, but none has a use for it once the content is gone.
+        if cx.caches.contents.get(content).is_some()
+            || (snapshot.metadata.deletion_timestamp.is_some()
+                && cx.content_api().get_opt(content).await?.is_none())
+        {
+            api::set_finalizer(&snapshots, &snapshot, KEEPS_SNAPSHOT, false).await?;
+        }
+    } else if let Some(bound) = cx.read_bound(key).await? {
+        api::set_finalizer(&claims, &bound.claim, KEEPS_CLAIM, false).await?;
+    }
+    Ok(Next::Done)
+}

@@ -1,0 +1,26 @@
+//! The controller's settings, and the figures that it gives its metrics.
+
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::time::Duration;
+
+use crate::Rules;
+
+#[derive(Clone)]
+pub struct Settings {
+    /// Tells this replica from the others.
+    pub name: String,
+    pub certificate_lifetime: Duration,
+    pub orphan_grace_period: Duration,
+    pub admission: Rules,
+    pub protects_nodes: bool,
+    /// The room to offer for a node that an autoscaler might add, in place of an estimate.
+    pub new_node_bytes: Option<u64>,
+    pub labels_namespace: bool,
+}
+
+#[derive(Default)]
+pub struct Gauges {
+    pub is_leader: AtomicBool,
+    /// Volumes that were given to a claim and now have no PV. Only the leader counts them.
+    pub volumes_without_pv: AtomicUsize,
+}
