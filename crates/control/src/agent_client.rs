@@ -1,12 +1,13 @@
 //! One connected agent.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Duration;
 
 use holdfast_csi::v1::controller_client::ControllerClient;
 use holdfast_csi::v1::*;
+use holdfast_host::ExpiringMap;
 use holdfast_model as model;
 use holdfast_model::parameters::Parameters;
 use holdfast_model::{Ownership, VolumeId};
@@ -21,8 +22,6 @@ use uuid::Uuid;
 /// For obstacles that come and go while the pools stay as they are.
 const MEASURE_AGAIN_AFTER: Duration = Duration::from_secs(20);
 
-type Rooms = HashMap<BTreeMap<String, String>, (Room, Instant)>;
-
 #[derive(Clone)]
 pub struct Member {
     pub node: String,
@@ -30,7 +29,7 @@ pub struct Member {
     pub state: Arc<NodeState>,
     channel: Channel,
     /// What it has measured in this state, by parameters.
-    rooms: Arc<Mutex<Rooms>>,
+    rooms: Arc<ExpiringMap<BTreeMap<String, String>, Room>>,
 }
 
 impl Member {
@@ -39,10 +38,6 @@ impl Member {
 
     pub(crate) fn new(node: &str, address: SocketAddr, state: NodeState, channel: Channel) -> Self {
         Self { node: node.to_owned(), address, state: state.into(), channel, rooms: Arc::default() }
-    }
-
-    fn rooms(&self) -> MutexGuard<'_, Rooms> {
-        self.rooms.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// The pools that it can read.
@@ -102,19 +97,18 @@ impl Member {
 
     /// Its room for volumes that have these parameters.
     pub async fn measure(&self, parameters: &BTreeMap<String, String>) -> CallResult<Room> {
-        let known = self.rooms().get(parameters).cloned();
-        if let Some((room, _)) = known.filter(|(_, at)| at.elapsed() < MEASURE_AGAIN_AFTER) {
+        if let Some(room) = self.rooms.get(parameters) {
             return Ok(room);
         }
         let request = MeasureRequest { parameters: parameters.clone().into_iter().collect() };
         let room = self.answer(self.agent().measure(request)).await?;
-        self.rooms().insert(parameters.clone(), (room.clone(), Instant::now()));
+        self.rooms.insert(parameters.clone(), room.clone(), MEASURE_AGAIN_AFTER);
         Ok(room)
     }
 
     pub async fn reserve(&self, volumes: Vec<CreateVolumeRequest>) -> CallResult<Vec<Volume>> {
         let answer = self.answer(self.agent().reserve(ReserveRequest { volumes })).await;
-        self.rooms().clear();
+        self.rooms.clear();
         Ok(answer?.volumes)
     }
 

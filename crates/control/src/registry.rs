@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::net::SocketAddr;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use holdfast_model::VolumeId;
@@ -11,6 +11,7 @@ use holdfast_peer::link::{self, Identity, LinkError, Peer};
 use holdfast_peer::proto::Empty;
 use holdfast_peer::proto::agent_client::AgentClient;
 use holdfast_peer::{CallError, Cause};
+use parking_lot::Mutex;
 use tokio::sync::broadcast;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
@@ -72,13 +73,9 @@ impl Directory {
         }
     }
 
-    fn entries(&self) -> MutexGuard<'_, BTreeMap<String, Entry>> {
-        self.entries.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Says where a node's agent listens, or that it has none.
     pub fn locate(&self, node: &str, address: Option<SocketAddr>) {
-        let mut entries = self.entries();
+        let mut entries = self.entries.lock();
         if entries.get(node).map(|entry| entry.address) == address {
             return;
         }
@@ -98,25 +95,29 @@ impl Directory {
     }
 
     pub fn member(&self, node: &str) -> Result<Member, Unroutable> {
-        let found = self.entries().get(node).map(|entry| entry.member(node));
+        let found = self.entries.lock().get(node).map(|entry| entry.member(node));
         found.unwrap_or_else(|| Err(Unroutable::NoAgent(node.to_owned())))
     }
 
     /// Every node that has an agent, connected or not.
     pub fn nodes(&self) -> Vec<(String, Result<Member, Unroutable>)> {
-        self.entries().iter().map(|(node, entry)| (node.clone(), entry.member(node))).collect()
+        self.entries.lock().iter().map(|(node, entry)| (node.clone(), entry.member(node))).collect()
     }
 
     /// The connected agents.
     pub fn members(&self) -> Vec<Member> {
-        self.entries().values().filter_map(|entry| entry.member.as_ref().ok().cloned()).collect()
+        self.entries
+            .lock()
+            .values()
+            .filter_map(|entry| entry.member.as_ref().ok().cloned())
+            .collect()
     }
 
     pub fn holder_of_pool(&self, pool: Uuid) -> Result<Member, Unroutable> {
-        let entries = self.entries();
+        let entries = self.entries.lock();
         let members = entries.values().filter_map(|entry| entry.member.as_ref().ok());
         let mut holders = members.filter(|member| member.has_pool(pool));
-        let mut twins = self.twins.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut twins = self.twins.lock();
         match (holders.next(), holders.next()) {
             (Some(one), Some(other)) => {
                 twins.insert(pool, ([one.node.clone(), other.node.clone()], Instant::now()));
@@ -167,7 +168,7 @@ impl Directory {
     }
 
     fn record(&self, node: &str, address: SocketAddr, member: Result<Member, String>) {
-        let mut entries = self.entries();
+        let mut entries = self.entries.lock();
         let Some(entry) = entries.get_mut(node).filter(|entry| entry.address == address) else {
             return;
         };

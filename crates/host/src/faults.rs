@@ -8,9 +8,9 @@
 use std::fs::{self, OpenOptions};
 use std::io::{self, Write};
 use std::path::PathBuf;
-use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use rustix::process::{Signal, getpid, kill_process};
 
 static LOG: Mutex<()> = Mutex::new(());
@@ -22,7 +22,7 @@ pub(crate) fn reach(action: &str) -> io::Result<()> {
     let Ok(plan) = fs::read_to_string(&plan_path) else { return Ok(()) };
     let Some((fault, at)) = plan.trim().split_once(' ') else { return Ok(()) };
 
-    let turn = LOG.lock().unwrap_or_else(PoisonError::into_inner);
+    let turn = LOG.lock();
     let log = plan_path.with_extension("log");
     let line = format!("{action}\n");
     OpenOptions::new().create(true).append(true).open(&log)?.write_all(line.as_bytes())?;

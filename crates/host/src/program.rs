@@ -6,9 +6,9 @@ use std::io::{self, Read, Seek};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus, Stdio};
-use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
+use parking_lot::{Condvar, Mutex};
 use rustix::fs::MemfdFlags;
 
 use crate::step::{poll, step};
@@ -122,18 +122,16 @@ impl Turn {
         let is_full = |running: &mut Vec<u64>| {
             running.iter().filter(|other| **other == filesystem).count() >= MOST_AT_ONCE
         };
-        let running = RUNNING.lock().unwrap_or_else(PoisonError::into_inner);
-        ONE_ENDED
-            .wait_while(running, is_full)
-            .unwrap_or_else(PoisonError::into_inner)
-            .push(filesystem);
+        let mut running = RUNNING.lock();
+        ONE_ENDED.wait_while(&mut running, is_full);
+        running.push(filesystem);
         Self(filesystem)
     }
 }
 
 impl Drop for Turn {
     fn drop(&mut self) {
-        let mut running = RUNNING.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut running = RUNNING.lock();
         if let Some(at) = running.iter().position(|other| *other == self.0) {
             running.swap_remove(at);
         }

@@ -11,8 +11,10 @@ use std::ffi::CString;
 use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex};
 
 use crate::container;
 use crate::sys::helpers::{self, Helper, Trial};
@@ -50,10 +52,6 @@ pub struct Check {
 
 static CHECKS: Mutex<BTreeMap<PathBuf, Arc<Check>>> = Mutex::new(BTreeMap::new());
 
-fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 fn terminated<'a>(paths: impl IntoIterator<Item = &'a Path>) -> Vec<CString> {
     paths.into_iter().filter_map(|path| CString::new(path.as_os_str().as_bytes()).ok()).collect()
 }
@@ -85,7 +83,7 @@ impl Check {
 
     fn start(subject: &Path, max_age: Duration, trial: impl FnOnce() -> Trial) -> Arc<Self> {
         const FORGET_AFTER: Duration = Duration::from_secs(60);
-        let mut checks = locked(&CHECKS);
+        let mut checks = CHECKS.lock();
         if let Some(check) = checks.get(subject).filter(|check| !check.is_older_than(max_age)) {
             return Arc::clone(check);
         }
@@ -104,11 +102,11 @@ impl Check {
     }
 
     fn is_older_than(&self, age: Duration) -> bool {
-        matches!(*locked(&self.progress), (Phase::Done(_), ended) if ended.elapsed() >= age)
+        matches!(*self.progress.lock(), (Phase::Done(_), ended) if ended.elapsed() >= age)
     }
 
     fn advance(&self, phase: Phase) {
-        *locked(&self.progress) = (phase, Instant::now());
+        *self.progress.lock() = (phase, Instant::now());
         self.advanced.notify_all();
     }
 
@@ -148,7 +146,7 @@ impl Check {
         if !self.follows_an_answer {
             return self.is_hung();
         }
-        matches!(*locked(&self.progress), (Phase::Reading, since) if since.elapsed() >= READ_LIMIT)
+        matches!(*self.progress.lock(), (Phase::Reading, since) if since.elapsed() >= READ_LIMIT)
     }
 
     pub fn verdict(&self) -> Verdict {
@@ -163,11 +161,10 @@ impl Check {
 
     /// The limit counts from the start of the phase, so only the first callers ever wait for it.
     fn wait_past(&self, is_in_phase: impl Fn(Phase) -> bool, limit: Duration) -> Phase {
-        let progress = locked(&self.progress);
+        let mut progress = self.progress.lock();
         let left = limit.saturating_sub(progress.1.elapsed());
-        let waited =
-            self.advanced.wait_timeout_while(progress, left, |(phase, _)| is_in_phase(*phase));
-        waited.unwrap_or_else(PoisonError::into_inner).0.0
+        self.advanced.wait_while_for(&mut progress, |(phase, _)| is_in_phase(*phase), left);
+        progress.0
     }
 }
 

@@ -2,12 +2,13 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::convert::Infallible;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::StreamExt;
 use kube::runtime::watcher::{self, Event};
 use kube::{Api, Resource, ResourceExt};
+use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use crate::api::Object;
@@ -36,16 +37,12 @@ impl<T> Default for Cache<T> {
 }
 
 impl<T: PartialEq> Cache<T> {
-    fn entries(&self) -> MutexGuard<'_, BTreeMap<String, Arc<T>>> {
-        self.entries.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     pub fn get(&self, key: &str) -> Option<Arc<T>> {
-        self.entries().get(key).cloned()
+        self.entries.lock().get(key).cloned()
     }
 
     pub fn select(&self, wanted: impl Fn(&T) -> bool) -> Vec<(String, Arc<T>)> {
-        let entries = self.entries();
+        let entries = self.entries.lock();
         let selected = entries.iter().filter(|(_, facts)| wanted(facts));
         selected.map(|(key, facts)| (key.clone(), Arc::clone(facts))).collect()
     }
@@ -70,7 +67,7 @@ impl<T: PartialEq> Cache<T> {
         let store = |key: String, facts| self.store(key, facts, &changed);
         loop {
             match events.next().await {
-                Some(Ok(Event::Init)) => unlisted = self.entries().keys().cloned().collect(),
+                Some(Ok(Event::Init)) => unlisted = self.entries.lock().keys().cloned().collect(),
                 Some(Ok(Event::InitApply(object) | Event::Apply(object))) => {
                     let key = key_of(&object);
                     unlisted.remove(&key);
@@ -102,8 +99,8 @@ impl<T: PartialEq> Cache<T> {
         }
         let now = facts.map(Arc::new);
         let before = match &now {
-            Some(now) => self.entries().insert(key.clone(), Arc::clone(now)),
-            None => self.entries().remove(&key),
+            Some(now) => self.entries.lock().insert(key.clone(), Arc::clone(now)),
+            None => self.entries.lock().remove(&key),
         };
         if let Some(facts) = now.or(before) {
             changed(&key, &facts);

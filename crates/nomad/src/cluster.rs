@@ -1,10 +1,11 @@
 //! Nomad's API, and the agents that it says there are.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use holdfast_control::Directory;
+use parking_lot::Mutex;
 
 use crate::api::{Node, Nomad};
 use crate::error::Result;
@@ -30,12 +31,8 @@ impl Cluster {
         Self { nomad, directory, ids: Arc::default() }
     }
 
-    fn ids(&self) -> MutexGuard<'_, HashMap<String, String>> {
-        self.ids.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     pub fn id_of(&self, node: &str) -> Option<String> {
-        self.ids().get(node).cloned()
+        self.ids.lock().get(node).cloned()
     }
 
     /// Brings the directory up to date, and gives the nodes by id. A node that is not ready is
@@ -51,7 +48,7 @@ impl Cluster {
                 agents.entry(&node.name).or_default().insert(&node.id, service.address());
             }
         }
-        let mut ids = self.ids();
+        let mut ids = self.ids.lock();
         let mut earlier = std::mem::take(&mut *ids);
         for (name, namesakes) in agents {
             match namesakes.into_iter().collect::<Vec<_>>()[..] {

@@ -3,11 +3,11 @@
 //! A container has only the directories that were bound into it, as they were at its start.
 
 use std::path::Path;
-use std::sync::{Mutex, PoisonError};
 
 use holdfast_host::files;
 use holdfast_host::mount::DetachedMount;
 use holdfast_host::mount_table::MountTable;
+use parking_lot::Mutex;
 use uuid::Uuid;
 
 use crate::{Result, identity, sickness};
@@ -29,7 +29,7 @@ pub(crate) fn take_up(directory: &Path, pool: Uuid) -> Result<()> {
     static TURN: Mutex<()> = Mutex::new(());
     // The pool stays unavailable if the host is out of sight.
     let Ok(Some(of_host)) = open(directory) else { return Ok(()) };
-    let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+    let _turn = TURN.lock();
     let Some(own) = files::canonical(directory)? else { return Ok(()) };
     // On a shared mount the bind would propagate to other namespaces.
     let stays_here = MountTable::read()?.covering(&own).is_some_and(|mount| mount.shared.is_none());

@@ -2,11 +2,10 @@
 //!
 //! That is most often a typo. Such a pool must not pass for lost, or its volumes would be replaced.
 
-use std::collections::HashMap;
 use std::path::Path;
-use std::sync::{Mutex, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use holdfast_host::ExpiringMap;
 use uuid::Uuid;
 
 use crate::lvm::assembly;
@@ -17,7 +16,7 @@ use crate::{Location, PoolError, Pools, Result, file, host_view, identity, sickn
 const LOOK_AGAIN_AFTER: Duration = Duration::from_secs(20);
 
 /// By location, whether the pool held volumes, and when that was seen.
-pub(crate) type Sightings = Mutex<HashMap<String, (bool, Instant)>>;
+pub(crate) type Sightings = ExpiringMap<String, bool>;
 
 impl Pools {
     pub fn unconfigured(&self) -> Result<Vec<Location>> {
@@ -44,15 +43,13 @@ impl Pools {
 
     /// A pool that cannot be looked into may hold some.
     fn holds_volumes(&self, location: &Location, look: impl FnOnce() -> Result<bool>) -> bool {
-        let sightings = || self.sightings.lock().unwrap_or_else(PoisonError::into_inner);
-        let earlier = sightings().get(&location.to_string()).copied();
-        if let Some((holds, _)) = earlier.filter(|(_, at)| at.elapsed() < LOOK_AGAIN_AFTER) {
+        if let Some(holds) = self.sightings.get(&location.to_string()) {
             return holds;
         }
         let complain =
             |error: &_| tracing::warn!(%location, %error, "a former pool cannot be read");
         let holds = look().inspect_err(complain).unwrap_or(true);
-        sightings().insert(location.to_string(), (holds, Instant::now()));
+        self.sightings.insert(location.to_string(), holds, LOOK_AGAIN_AFTER);
         holds
     }
 

@@ -4,7 +4,7 @@ mod create;
 mod gather;
 
 use std::collections::HashMap;
-use std::sync::{Arc, PoisonError};
+use std::sync::Arc;
 
 use futures_util::future::try_join_all;
 use holdfast_csi::MOST_REQUEST_BYTES;
@@ -24,7 +24,7 @@ use crate::{Directory, Member, Unroutable};
 pub struct Router {
     directory: Directory,
     /// By name. Two calls for one name must not choose two nodes, so they take turns.
-    creating: Arc<std::sync::Mutex<HashMap<String, Turn>>>,
+    creating: Arc<parking_lot::Mutex<HashMap<String, Turn>>>,
     makes_provisional: bool,
 }
 
@@ -43,7 +43,7 @@ impl Router {
     }
 
     fn turn_for(&self, name: &str) -> Turn {
-        let mut turns = self.creating.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut turns = self.creating.lock();
         turns.retain(|_, turn| {
             Arc::strong_count(turn) > 1 || turn.try_lock().is_ok_and(|node| node.is_some())
         });
@@ -198,6 +198,6 @@ mod tests {
         *held = Some("n1".into());
         drop(held);
         assert_eq!(router.turn_for("a").try_lock().unwrap().as_deref(), Some("n1"));
-        assert_eq!(router.creating.lock().unwrap().len(), 1);
+        assert_eq!(router.creating.lock().len(), 1);
     }
 }

@@ -12,7 +12,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use holdfast_model::text::excerpt;
 use http::{Method, Request, Response, StatusCode};
-use http_body_util::{BodyExt, Full, Limited};
+use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -80,33 +80,28 @@ impl Nomad {
         }
     }
 
-    fn request(
+    async fn send(
         &self,
         method: &Method,
         path: &str,
-        query: Query,
+        query: Query<'_>,
         body: Option<&Value>,
-    ) -> http::Result<Request<Full<Bytes>>> {
+    ) -> std::result::Result<Response<Incoming>, Failure> {
+        let mut request = Request::builder().method(method).uri(self.url(path, query));
+        if let Some(token) = &self.token {
+            request = request.header("X-Nomad-Token", token);
+        }
+        let body = body.map(Value::to_string).unwrap_or_default();
+        Ok(self.transport.send(request.body(body.into())?).await?)
+    }
+
+    fn url(&self, path: &str, query: Query) -> String {
         let mut pairs = form_urlencoded::Serializer::new(String::new());
         pairs.extend_pairs(query).extend_pairs(self.region.iter().map(|region| ("region", region)));
         if query.iter().all(|(key, _)| *key != "namespace") {
             pairs.append_pair("namespace", &self.namespace);
         }
-        let mut request =
-            Request::builder().method(method).uri(format!("{path}?{}", pairs.finish()));
-        if let Some(token) = &self.token {
-            request = request.header("X-Nomad-Token", token);
-        }
-        request
-            .header("Host", self.transport.host())
-            .body(body.map(Value::to_string).unwrap_or_default().into())
-    }
-
-    async fn send(
-        &self,
-        request: http::Result<Request<Full<Bytes>>>,
-    ) -> std::result::Result<Response<Incoming>, Failure> {
-        Ok(self.transport.connect().await?.send_request(request?).await?)
+        self.transport.url(&format!("{path}?{}", pairs.finish()))
     }
 
     async fn call(
@@ -117,8 +112,7 @@ impl Nomad {
         body: Option<&Value>,
     ) -> Result<Bytes> {
         let exchange = async {
-            let (head, body) =
-                self.send(self.request(&method, path, query, body)).await?.into_parts();
+            let (head, body) = self.send(&method, path, query, body).await?.into_parts();
             Ok((head.status, Limited::new(body, MOST_BYTES).collect().await?.to_bytes()))
         };
         let answer =
@@ -158,8 +152,8 @@ impl Nomad {
     pub async fn follow_events(&self, wake: impl Fn()) -> Error {
         let follow = async {
             let topics = [("topic", "Node"), ("topic", "Service")];
-            let request = self.request(&Method::GET, "/v1/event/stream", &topics, None);
-            let (head, mut body) = timeout(STREAM_SILENCE, self.send(request)).await??.into_parts();
+            let request = self.send(&Method::GET, "/v1/event/stream", &topics, None);
+            let (head, mut body) = timeout(STREAM_SILENCE, request).await??.into_parts();
             while head.status.is_success()
                 && let Some(frame) = timeout(STREAM_SILENCE, body.frame()).await?
             {

@@ -6,24 +6,27 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use futures_util::{FutureExt, TryFutureExt};
 use http_body_util::Full;
-use hyper::client::conn::http1::{self, SendRequest};
-use hyper_util::rt::TokioIo;
+use hyper_rustls::{FixedServerNameResolver, HttpsConnector, HttpsConnectorBuilder};
+use hyper_util::client::legacy::connect::HttpConnector;
+use hyper_util::client::legacy::{Client, ResponseFuture};
+use hyper_util::rt::{TokioExecutor, TokioIo};
 use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::{ClientConfig, RootCertStore};
-use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::{TcpStream, UnixStream};
-use tokio_rustls::TlsConnector;
+use tokio::net::UnixStream;
 
 use super::unverified::AnyCertificate;
 use crate::error::{Error, Result};
 
 pub type Failure = Box<dyn AnyError + Send + Sync>;
 
+#[derive(Clone)]
 pub enum Transport {
     Socket(PathBuf),
-    Tcp { address: String, tls: Option<(Arc<ClientConfig>, ServerName<'static>)> },
+    Http(String),
+    Https(String, HttpsConnector<HttpConnector>),
 }
 
 pub fn setting(name: &str) -> Option<String> {
@@ -43,29 +46,32 @@ impl Transport {
         let expected = || bad("NOMAD_ADDR")("it must be like https://HOST:4646");
         let url: http::Uri = text.parse().map_err(|_| expected())?;
         let host = url.host().ok_or_else(expected)?;
-        let (port, tls) = match url.scheme_str() {
-            Some("http") => (80, None),
-            Some("https") => (443, Some(secured(host.trim_matches(['[', ']']))?)),
-            _ => return Err(expected()),
-        };
-        Ok(Self::Tcp { address: format!("{host}:{}", url.port_u16().unwrap_or(port)), tls })
+        let address = |port| format!("{host}:{}", url.port_u16().unwrap_or(port));
+        match url.scheme_str() {
+            Some("http") => Ok(Self::Http(address(80))),
+            Some("https") => Ok(Self::Https(address(443), secured(host.trim_matches(['[', ']']))?)),
+            _ => Err(expected()),
+        }
     }
 
-    pub fn host(&self) -> &str {
-        if let Self::Tcp { address, .. } = self { address } else { "localhost" }
-    }
-
-    pub async fn connect(&self) -> std::result::Result<SendRequest<Full<Bytes>>, Failure> {
+    pub fn url(&self, path_and_query: &str) -> String {
         match self {
-            Self::Socket(path) => speak_http(UnixStream::connect(path).await?).await,
-            Self::Tcp { address, tls: None } => {
-                speak_http(TcpStream::connect(address).await?).await
+            Self::Socket(_) => format!("http://localhost{path_and_query}"),
+            Self::Http(address) => format!("http://{address}{path_and_query}"),
+            Self::Https(address, _) => format!("https://{address}{path_and_query}"),
+        }
+    }
+
+    /// Each request has a connection of its own, so none can meet one that has gone stale.
+    pub fn send(&self, request: http::Request<Full<Bytes>>) -> ResponseFuture {
+        let client = Client::builder(TokioExecutor::new());
+        match self.clone() {
+            Self::Socket(path) => {
+                let dial = move |_| UnixStream::connect(path.clone()).map_ok(TokioIo::new).boxed();
+                client.build(tower::service_fn(dial)).request(request)
             }
-            Self::Tcp { address, tls: Some((config, name)) } => {
-                let (connector, plain) =
-                    (TlsConnector::from(Arc::clone(config)), TcpStream::connect(address).await?);
-                speak_http(connector.connect(name.clone(), plain).await?).await
-            }
+            Self::Http(_) => client.build_http().request(request),
+            Self::Https(_, connector) => client.build(connector).request(request),
         }
     }
 }
@@ -74,17 +80,9 @@ impl fmt::Display for Transport {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Socket(path) => path.display().fmt(formatter),
-            Self::Tcp { address, .. } => address.fmt(formatter),
+            Self::Http(address) | Self::Https(address, _) => address.fmt(formatter),
         }
     }
-}
-
-async fn speak_http(
-    stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
-) -> std::result::Result<SendRequest<Full<Bytes>>, Failure> {
-    let (sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
-    tokio::spawn(connection);
-    Ok(sender)
 }
 
 fn certificates(name: &'static str) -> Result<Option<Vec<CertificateDer<'static>>>> {
@@ -116,7 +114,7 @@ fn skips_verification() -> Result<bool> {
     }
 }
 
-fn secured(host: &str) -> Result<(Arc<ClientConfig>, ServerName<'static>)> {
+fn secured(host: &str) -> Result<HttpsConnector<HttpConnector>> {
     let provider = holdfast_peer::link::cryptography();
     let builder = ClientConfig::builder_with_provider(Arc::clone(&provider))
         .with_safe_default_protocol_versions()
@@ -139,5 +137,7 @@ fn secured(host: &str) -> Result<(Arc<ClientConfig>, ServerName<'static>)> {
         None => builder.with_no_client_auth(),
     };
     let name = setting("NOMAD_TLS_SERVER_NAME").unwrap_or_else(|| host.to_owned());
-    Ok((config.into(), name.try_into().map_err(bad("NOMAD_TLS_SERVER_NAME"))?))
+    let name = FixedServerNameResolver::new(name.try_into().map_err(bad("NOMAD_TLS_SERVER_NAME"))?);
+    let connector = HttpsConnectorBuilder::new().with_tls_config(config).https_only();
+    Ok(connector.with_server_name_resolver(name).enable_http1().build())
 }

@@ -1,11 +1,12 @@
 //! Asking the controller for a volume, before it is mounted.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use holdfast_csi::owner::Gate;
 use holdfast_model::VolumeId;
+use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
@@ -64,10 +65,6 @@ impl ControllerGate {
         }
     }
 
-    fn pursuits(&self) -> MutexGuard<'_, HashMap<VolumeId, Pursuit>> {
-        self.pursuits.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Asks the controller whether this node still owns the volume.
     pub(super) async fn renew(&self, id: VolumeId, ledger: &str) -> CallResult<Renewal> {
         let call = async { self.controller().await?.renew(self.claimant(id, ledger)).await };
@@ -114,7 +111,7 @@ impl ControllerGate {
     }
 
     fn pursue(&self, id: VolumeId, ledger: &str, why: String) -> watch::Receiver<String> {
-        let mut pursuits = self.pursuits();
+        let mut pursuits = self.pursuits.lock();
         let pursuit = pursuits.entry(id).or_insert_with(|| {
             let (sender, progress) = watch::channel(why);
             self.runtime.spawn(self.clone().ask_on(id, ledger.to_owned(), sender));
@@ -127,7 +124,8 @@ impl ControllerGate {
     async fn ask_on(self, id: VolumeId, ledger: String, progress: watch::Sender<String>) {
         let began = Instant::now();
         while self
-            .pursuits()
+            .pursuits
+            .lock()
             .get(&id)
             .is_some_and(|pursuit| pursuit.wanted_at.elapsed() < ASK_ON_FOR)
         {
@@ -135,7 +133,7 @@ impl ControllerGate {
             let Ok(Err(why)) = self.ask(id, &ledger).await else { break };
             progress.send_replace(why);
         }
-        self.pursuits().remove(&id);
+        self.pursuits.lock().remove(&id);
     }
 }
 

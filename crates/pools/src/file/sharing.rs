@@ -4,13 +4,12 @@
 //! and a claim on as much space as it still shares. Of the files that share a block, all but one
 //! have a mark, so all of them can be overwritten.
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use holdfast_host::bulk::{self, Reader};
-use holdfast_host::{files, image, reflink};
+use holdfast_host::{ExpiringMap, files, image, reflink};
 use holdfast_model::{Provisioning, Shape, VolumeId};
 
 use super::{FilePool, image_directory, image_path};
@@ -48,20 +47,14 @@ pub(super) fn claimed_at_most(pool: &Path) -> Result<u64> {
 /// A file in many pieces is slow to measure. An old figure will do: what it has come to share
 /// since is claimed by the newer file.
 fn shared_bytes(file: &Path) -> Result<u64> {
-    static SLOW_ONES: Mutex<BTreeMap<PathBuf, (u64, Option<Instant>)>> =
-        Mutex::new(BTreeMap::new());
-    let slow_ones = || SLOW_ONES.lock().unwrap_or_else(PoisonError::into_inner);
-    let began = Instant::now();
-    slow_ones().retain(|_, (_, until)| *until > Some(began));
-    if let Some((bytes, _)) = slow_ones().get(file) {
-        return Ok(*bytes);
+    static SLOW_FILES: LazyLock<ExpiringMap<PathBuf, u64>> = LazyLock::new(ExpiringMap::default);
+    if let Some(bytes) = SLOW_FILES.get(file) {
+        return Ok(bytes);
     }
+    let began = Instant::now();
     let bytes = reflink::shared_bytes(file)?;
     if bytes > 0 && began.elapsed() > SLOW {
-        slow_ones().insert(
-            file.to_owned(),
-            (bytes, began.checked_add(began.elapsed().saturating_mul(50))),
-        );
+        SLOW_FILES.insert(file.to_owned(), bytes, began.elapsed().saturating_mul(49));
     }
     Ok(bytes)
 }

@@ -18,12 +18,13 @@ mod thin;
 mod wipe;
 
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use holdfast_host::BlockDevice;
 use holdfast_host::mapper::{self, Mapping};
 use holdfast_model::{Shape, VolumeId};
+use parking_lot::Mutex;
 use uuid::Uuid;
 
 use self::group::Group;
@@ -58,7 +59,7 @@ impl LvmPool {
 
     fn layout(&self) -> Result<Arc<Layout>> {
         let bytes = group::read_stored(&self.root)?.ok_or(PoolError::NotMade)?;
-        let mut parsed = self.parsed.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut parsed = self.parsed.lock();
         if parsed.0 != bytes {
             let layout = group::decode(&bytes)?.ok_or(PoolError::NotMade)?;
             *parsed = (bytes, layout.into());
@@ -98,7 +99,7 @@ impl LvmPool {
     }
 
     fn mapping(&self, id: VolumeId) -> Result<Option<Mapping>> {
-        let group = self.parsed.lock().unwrap_or_else(PoisonError::into_inner).1.name.clone();
+        let group = self.parsed.lock().1.name.clone();
         Ok(Mapping::named(&names::mapping(&group, &names::volume(id)))?)
     }
 
