@@ -66,7 +66,7 @@ async fn examine(config: Config, flags: DoctorFlags) -> Result<Vec<NodeFinding>>
     let exists = |path: &Path| files::kind(path).is_ok_and(|kind| kind.is_some());
     let usual = Some(PathBuf::from(KUBELET_DIRECTORY)).filter(|root| exists(root));
     let root = flags.kubelet_dir.or(config.kubelet_directory.clone()).or(usual);
-    let engine = config.engine(commands::PATIENCE);
+    let engine = config.engine(commands::LOCK_TIMEOUT);
     // An agent in a Pod has its own pools and tools, which `kubectl holdfast doctor` examines.
     let has_agent =
         root.as_deref().is_some_and(|root| exists(&holdfast_kubelet::default_endpoint(root)));

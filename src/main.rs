@@ -57,7 +57,7 @@ fn start(options: &Options, is_server: bool) -> Result<Config> {
 fn run(arguments: Arguments) -> Result<()> {
     let Arguments { options, command } = arguments;
     let start = |is_server| start(&options, is_server);
-    let for_command = || -> Result<Engine> { Ok(start(false)?.engine(commands::PATIENCE)) };
+    let for_command = || -> Result<Engine> { Ok(start(false)?.engine(commands::LOCK_TIMEOUT)) };
     let output = Output(options.output);
     match command {
         Command::Node(node) => agent::run(start(true)?.with_node_flags(node)),

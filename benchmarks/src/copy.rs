@@ -9,12 +9,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use holdfast_control::Directory;
+use holdfast_control::AgentRegistry;
 use holdfast_csi::{CallMetrics, Plugin};
 use holdfast_engine::{Caller, Deletion, Engine, MountRequest, Settings};
 use holdfast_model::parameters::Parameters;
 use holdfast_model::{CreateRequest, DEFAULT_POOL, Ownership, SizeRange, VolumeId, WantedAccess};
-use holdfast_peer::agent::{self, ControllerGate};
+use holdfast_peer::agent::{self, ControllerLink};
 use holdfast_peer::link::{Authority, Identity, Peer};
 use holdfast_peer::proto::Source;
 use holdfast_pools::{Location, Overcommit, PoolSpec, Pools, Reserve};
@@ -41,23 +41,23 @@ async fn start(
     name: &str,
     scratch: &Path,
     authority: &Authority,
-    directory: &Directory,
+    directory: &AgentRegistry,
 ) -> Result<Node> {
     let mut spec = PoolSpec::new(DEFAULT_POOL.into(), Location::Directory(scratch.join(name)));
     (spec.reserve, spec.overcommit) =
         (Reserve::Bytes(0), Overcommit::new(1000).context("no such overcommit")?);
     let settings =
-        Settings { io_cgroup: None, mount_roots: Vec::new(), patience: Duration::from_secs(5) };
+        Settings { io_cgroup: None, mount_roots: Vec::new(), lock_timeout: Duration::from_secs(5) };
     let engine = Arc::new(Engine::new(Pools::new(vec![spec], &scratch.join("state")), settings));
     engine.prepare_pool(DEFAULT_POOL)?;
     let metrics = CallMetrics::register(&mut Default::default());
     let plugin = Plugin {
         before_mount: None,
-        elsewhere: None,
+        remote_sources: None,
         engine: Arc::clone(&engine),
         node_id: name.into(),
         metrics,
-        gate: None,
+        controller_link: None,
         changes: Default::default(),
     };
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await?;
@@ -65,11 +65,11 @@ async fn start(
     tokio::spawn(agent::serve(
         plugin.into(),
         listener,
-        ControllerGate::new(name.into(), identity(authority, Peer::Node(name))?, Duration::ZERO),
+        ControllerLink::new(name.into(), identity(authority, Peer::Node(name))?, Duration::ZERO),
         None,
     ));
     directory.locate(name, Some(address));
-    while directory.member(name).is_err() {
+    while directory.agent(name).is_err() {
         tokio::time::sleep(Duration::from_millis(10)).await;
     }
     Ok(Node { engine, address: address.to_string() })
@@ -112,9 +112,9 @@ fn make_volume(
     Ok(id)
 }
 
-async fn copy(directory: &Directory, id: VolumeId, address: &str) -> Result<()> {
-    let (ownership, target) = (Ownership::first(id), directory.member("to")?);
-    let sealed = directory.member("from")?.seal(id, ownership, "to").await?;
+async fn copy(directory: &AgentRegistry, id: VolumeId, address: &str) -> Result<()> {
+    let (ownership, target) = (Ownership::first(id), directory.agent("to")?);
+    let sealed = directory.agent("from")?.seal(id, ownership, "to").await?;
     let source = || Some(Source { node: "from".into(), address: address.into() });
     while !target.prepare(&sealed, ownership, false, source()).await?.1.is_complete() {
         tokio::time::sleep(Duration::from_millis(10)).await;
@@ -135,7 +135,7 @@ pub fn run(scratch: &Path) -> Result<()> {
     let runtime = Runtime::new()?;
     let (certificate, key) = Authority::generate()?;
     let authority = Authority::open(&certificate, &key, Duration::from_secs(3600))?;
-    let directory = Directory::new(identity(&authority, Peer::Controller)?);
+    let directory = AgentRegistry::new(identity(&authority, Peer::Controller)?);
     let from = runtime.block_on(start("from", scratch, &authority, &directory))?;
     let to = runtime.block_on(start("to", scratch, &authority, &directory))?;
     let (plain, copied) = (scratch.join("plain"), scratch.join("copied"));

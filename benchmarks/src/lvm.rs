@@ -73,7 +73,7 @@ fn engine_in(scratch: &Path) -> Result<Engine> {
         PoolSpec::new(DEFAULT_POOL.into(), Location::Group { name: "pool".into(), disks: None });
     spec.overcommit = Overcommit::new(1000).context("no such overcommit")?;
     let settings =
-        Settings { io_cgroup: None, mount_roots: Vec::new(), patience: Duration::from_secs(5) };
+        Settings { io_cgroup: None, mount_roots: Vec::new(), lock_timeout: Duration::from_secs(5) };
     Ok(Engine::new(Pools::new(vec![spec], &scratch.join("state")), settings))
 }
 
@@ -86,7 +86,9 @@ fn count_commands(engine: &Engine, scratch: &Path) -> Result<()> {
     let id = engine.resolve("v", Prefer::Ready)?;
     let calls: [(&str, &dyn Fn() -> holdfast_engine::Result<()>); 4] = [
         ("list", &|| engine.list(None, usize::MAX, |_| true).map(drop)),
-        ("capacity", &|| engine.room(WantedAccess::Block, &Parameters::default()).map(drop)),
+        ("capacity", &|| {
+            engine.capacity_for(WantedAccess::Block, &Parameters::default()).map(drop)
+        }),
         ("stats", &|| engine.stats(id, &scratch.join("mounted")).map(drop)),
         ("the sweep, to compare", &|| engine.review_pool(DEFAULT_POOL)),
     ];

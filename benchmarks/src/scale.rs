@@ -31,8 +31,8 @@ fn mebibytes(count: u64) -> SizeRange {
 pub fn engine_in(directory: &Path) -> Result<Engine> {
     let mut spec = PoolSpec::new(DEFAULT_POOL.into(), Location::Directory(directory.join("pool")));
     spec.reserve = Reserve::Bytes(0);
-    let patience = Duration::from_secs(60);
-    let settings = Settings { io_cgroup: None, mount_roots: Vec::new(), patience };
+    let lock_timeout = Duration::from_secs(60);
+    let settings = Settings { io_cgroup: None, mount_roots: Vec::new(), lock_timeout };
     let engine = Engine::new(Pools::new(vec![spec], &directory.join("state")), settings);
     engine.prepare_pool(DEFAULT_POOL)?;
     Ok(engine)
@@ -106,7 +106,8 @@ impl Node {
     }
 
     fn surveys(&self, samples: &mut Samples) -> Result<()> {
-        samples.time("capacity", || self.engine.room(FILESYSTEM, &Parameters::default()))?;
+        samples
+            .time("capacity", || self.engine.capacity_for(FILESYSTEM, &Parameters::default()))?;
         samples.time("list, for each volume", || self.engine.list(None, usize::MAX, |_| true))?;
         Ok(())
     }

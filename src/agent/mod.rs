@@ -12,7 +12,7 @@ use holdfast_host::files;
 use holdfast_kubelet::{Registration, Sweeper};
 use holdfast_kubernetes::ClusterIntroducer;
 use holdfast_nomad::TaskIntroducer;
-use holdfast_peer::agent::ControllerGate;
+use holdfast_peer::agent::ControllerLink;
 use holdfast_peer::link::{self, Identity, Introducer};
 use prometheus_client::registry::Registry;
 use tokio::net::TcpListener;
@@ -24,21 +24,21 @@ use crate::doctor::Examination;
 use crate::{Error, Result, serving};
 
 /// How long a call waits for another on its volume before it answers ABORTED.
-const PATIENCE: Duration = Duration::from_secs(5);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(5);
 /// Time for running calls to end. One that takes longer is finished by the next start.
 const GRACE: Duration = Duration::from_secs(10);
-const MOST_CALLS_AT_ONCE: usize = 256;
+const MAX_CALLS_AT_ONCE: usize = 256;
 
 /// How long a stage waits for a volume that is on its way. Kubelet asks again; Nomad would fail
 /// the allocation, and sets no deadline.
-fn move_patience(orchestrator: Orchestrator) -> Duration {
+fn move_timeout(orchestrator: Orchestrator) -> Duration {
     Duration::from_secs(if orchestrator == Orchestrator::Nomad { 3600 } else { 20 })
 }
 
 pub fn run(config: Config) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(2)
-        .max_blocking_threads(MOST_CALLS_AT_ONCE)
+        .max_blocking_threads(MAX_CALLS_AT_ONCE)
         .enable_all()
         .build()
         .map_err(Error::Start)?;
@@ -49,7 +49,7 @@ pub fn run(config: Config) -> Result<()> {
 
 async fn serve(config: Config) -> Result<()> {
     let stop_signal = serving::stop_signal()?;
-    let engine = Arc::new(config.agent_engine(PATIENCE));
+    let engine = Arc::new(config.agent_engine(LOCK_TIMEOUT));
     holdfast_host::raise_descriptor_limit();
     upkeep::start(&engine).await;
 
@@ -60,14 +60,19 @@ async fn serve(config: Config) -> Result<()> {
     let kubelet = config.kubelet_directory.as_ref();
     let registration = kubelet.map(|root| Registration::new(root, &endpoint));
     let identity = Identity::default();
-    let gate =
-        ControllerGate::new(node_id.clone(), identity.clone(), move_patience(config.orchestrator));
+    let controller_link =
+        ControllerLink::new(node_id.clone(), identity.clone(), move_timeout(config.orchestrator));
     let sweeper = kubelet.filter(|_| config.peer_address.is_some()).map(|root| {
-        Sweeper::new(root.clone(), config.mount_recovery.clone(), gate.clone(), &mut registry)
+        Sweeper::new(
+            root.clone(),
+            config.mount_recovery.clone(),
+            controller_link.clone(),
+            &mut registry,
+        )
     });
     let examination = Examination {
         engine: Some(Arc::clone(&engine)),
-        kubelet: kubelet.map(|root| (root.clone(), Arc::new(gate.clone()) as _)),
+        kubelet: kubelet.map(|root| (root.clone(), Arc::new(controller_link.clone()) as _)),
         policy: config.mount_recovery.clone(),
     };
     if let Some(address) = config.http_address {
@@ -85,8 +90,8 @@ async fn serve(config: Config) -> Result<()> {
 
     let (stop, stopped) = oneshot::channel::<()>();
     let plugin = Arc::new(Plugin {
-        gate: peers.is_some().then(|| Arc::new(gate.clone()) as _),
-        elsewhere: peers.is_some().then(|| Arc::new(gate.transfers.clone()) as _),
+        controller_link: peers.is_some().then(|| Arc::new(controller_link.clone()) as _),
+        remote_sources: peers.is_some().then(|| Arc::new(controller_link.transfers.clone()) as _),
         before_mount: match (config.orchestrator, kubelet) {
             // Nomad's Docker driver has the host's daemon bind the path, not the caller.
             (Orchestrator::Nomad, _) => Some(holdfast_engine::require_host_sees),
@@ -107,7 +112,7 @@ async fn serve(config: Config) -> Result<()> {
             Arc::clone(&plugin),
             peers,
             identity,
-            gate,
+            controller_link,
             examination,
         )
     });
@@ -137,7 +142,7 @@ async fn serve_controller(
     plugin: Arc<Plugin>,
     listener: TcpListener,
     identity: Identity,
-    gate: ControllerGate,
+    controller_link: ControllerLink,
     examination: Examination,
 ) -> Result<()> {
     let introducer: Box<dyn Introducer> = match orchestrator {
@@ -145,11 +150,12 @@ async fn serve_controller(
         Orchestrator::Nomad => Box::new(TaskIntroducer::new()?),
     };
     let on_nomad = orchestrator == Orchestrator::Nomad;
-    let leftovers =
-        on_nomad.then(|| holdfast_nomad::clear_leftovers(Arc::clone(&plugin.engine), gate.clone()));
+    let leftovers = on_nomad.then(|| {
+        holdfast_nomad::clear_leftovers(Arc::clone(&plugin.engine), controller_link.clone())
+    });
     tokio::select! {
         never = serving::if_any(leftovers) => match never {},
         never = link::stay_enrolled(&identity, &*introducer) => match never {},
-        ended = holdfast_peer::agent::serve(plugin, listener, gate, Some(Arc::new(examination))) => Ok(ended?),
+        ended = holdfast_peer::agent::serve(plugin, listener, controller_link, Some(Arc::new(examination))) => Ok(ended?),
     }
 }

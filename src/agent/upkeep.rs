@@ -16,7 +16,7 @@ const START_LIMIT: Duration = Duration::from_secs(60);
 const FENCE_EVERY: Duration = Duration::from_secs(1);
 const SWEEP_EVERY: Duration = Duration::from_secs(60);
 /// A full thin pool holds its writers for a minute before it fails them.
-const TEND_EVERY: Duration = Duration::from_secs(1);
+const MAINTAIN_EVERY: Duration = Duration::from_secs(1);
 /// For a command that is killed in mid-snapshot, together with its helper.
 const THAW_EVERY: Duration = Duration::from_secs(5);
 /// Short, so that the agent can stop in between.
@@ -70,8 +70,8 @@ async fn maintain(pool: Pool, swept: oneshot::Sender<()>) {
         .iter()
         .any(|spec| spec.name == *pool.name && spec.needs_maintenance())
     {
-        repeat("extend", TEND_EVERY, Engine::tend_pool);
-        repeat("wipe", TEND_EVERY, |engine, name| engine.wipe_pool(name, WIPE_FOR).map(drop));
+        repeat("extend", MAINTAIN_EVERY, Engine::maintain_pool);
+        repeat("wipe", MAINTAIN_EVERY, |engine, name| engine.wipe_pool(name, WIPE_FOR).map(drop));
     }
 }
 

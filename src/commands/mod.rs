@@ -8,4 +8,4 @@ pub mod volume;
 use std::time::Duration;
 
 /// How long a command waits for another call on the same volume.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const LOCK_TIMEOUT: Duration = Duration::from_secs(60);

@@ -33,7 +33,7 @@ pub fn run(engine: &Engine, command: PoolCommand, output: Output) -> Result<()> 
                     && engine.is_maintained(&pool.spec.name)
             };
             while let Some(pool) = engine.pool_statuses().into_iter().find(is_wiping) {
-                engine.wipe_pool(&pool.spec.name, super::PATIENCE)?;
+                engine.wipe_pool(&pool.spec.name, super::LOCK_TIMEOUT)?;
             }
             output.pools(&engine.pool_statuses())
         }

@@ -134,7 +134,7 @@ fn create(engine: &Engine, flags: CreateFlags) -> Result<(VolumeId, String)> {
     let size = engine.sizes_about(
         &parameters.pool_name(),
         size,
-        access.settle(&parameters),
+        access.resolve(&parameters),
         &parameters,
     )?;
     let request = CreateRequest { name, size, access, parameters, source };

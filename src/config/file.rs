@@ -9,7 +9,7 @@ use toml::{Table, Value};
 
 use super::{Config, values};
 
-pub const MOST_BYTES: u64 = 256 << 10;
+pub const MAX_BYTES: u64 = 256 << 10;
 const TOP_KEYS: [&str; 12] = [
     "nodeId",
     "endpoint",
@@ -39,7 +39,7 @@ pub enum Problem {
     #[error("{0} is given twice; give it once")]
     Twice(String),
     #[error("{at} must be {expected}")]
-    Shape { at: String, expected: &'static str },
+    VolumeLayout { at: String, expected: &'static str },
 }
 
 type Result<T> = std::result::Result<T, Problem>;
@@ -95,7 +95,7 @@ fn pool(name: &str, settings: &Value, base: &Path) -> Result<PoolSpec> {
     let at = format!("pools.{name}");
     let settings = entries(section(&at, settings, expected)?, &format!("{at}."), &POOL_KEYS)?;
     let location = settings.iter().find(|entry| entry.key == "location");
-    let Entry { at, value, .. } = location.ok_or(Problem::Shape { at, expected })?;
+    let Entry { at, value, .. } = location.ok_or(Problem::VolumeLayout { at, expected })?;
     let mut spec =
         PoolSpec::new(name, scalar(at, value, |text| values::location(text, Some(base)))?);
     for Entry { key, at, value } in &settings {
@@ -104,7 +104,7 @@ fn pool(name: &str, settings: &Value, base: &Path) -> Result<PoolSpec> {
             "disks" => match &mut spec.location {
                 Location::Group { disks, .. } => *disks = Some(selector(at, value)?),
                 Location::Directory(_) => {
-                    return Err(Problem::Shape {
+                    return Err(Problem::VolumeLayout {
                         at: at.clone(),
                         expected: "left out, unless the location is lvm:VG",
                     });
@@ -133,13 +133,13 @@ fn selector(at: &str, value: &Value) -> Result<Selector> {
         }
     }
     if selector.min_bytes.zip(selector.max_bytes).is_some_and(|(least, most)| least > most) {
-        return Err(Problem::Shape {
+        return Err(Problem::VolumeLayout {
             at: format!("{at}.minSize"),
             expected: "no more than maxSize",
         });
     }
     if selector == Selector::default() {
-        Err(Problem::Shape { at: at.to_owned(), expected })
+        Err(Problem::VolumeLayout { at: at.to_owned(), expected })
     } else {
         Ok(selector)
     }
@@ -183,7 +183,7 @@ fn entries<'a>(table: &'a Table, prefix: &str, keys: &[&'static str]) -> Result<
 }
 
 fn section<'a>(at: &str, value: &'a Value, expected: &'static str) -> Result<&'a Table> {
-    value.as_table().ok_or_else(|| Problem::Shape { at: at.to_owned(), expected })
+    value.as_table().ok_or_else(|| Problem::VolumeLayout { at: at.to_owned(), expected })
 }
 
 fn switch(at: &str, value: &Value) -> Result<bool> {
@@ -211,7 +211,12 @@ fn scalar<T>(
         Value::Integer(number) => number.to_string(),
         // A fraction of a byte is never meant, but `reserve = 0.1` might be read as one.
         Value::Float(number) if number.fract() == 0.0 => number.to_string(),
-        _ => return Err(Problem::Shape { at, expected: "text in quotes, or a whole number" }),
+        _ => {
+            return Err(Problem::VolumeLayout {
+                at,
+                expected: "text in quotes, or a whole number",
+            });
+        }
     };
     parse(&text).map_err(|bad| Problem::Value { at, bad })
 }
@@ -272,7 +277,7 @@ mod tests {
     #[test]
     fn fuzzed_files_are_refused_or_give_absolute_paths() {
         let lvm = "[pools.a]\nlocation = 'lvm:a'\nreserve = '5%'\novercommit = 2\ndisks = {path = '/dev/sd*', minSize = '1Gi'}";
-        holdfast_chance::fuzz(&[EXAMPLE, lvm], |bytes| {
+        holdfast_test_support::fuzz(&[EXAMPLE, lvm], |bytes| {
             let is_absolute = |config: &Config| {
                 config
                     .pools

@@ -96,7 +96,7 @@ impl Config {
     fn read_file(&mut self, given: Option<&Path>) -> Result<()> {
         let path = given.unwrap_or(DEFAULT_FILE.as_ref());
         let failed = |problem: String| Error::ConfigFile { path: path.to_owned(), problem };
-        match files::read(path, file::MOST_BYTES)? {
+        match files::read(path, file::MAX_BYTES)? {
             Some(bytes) => file::apply(&bytes, path.parent().unwrap_or(path), self)
                 .map_err(|problem| failed(problem.to_string())),
             None if given.is_some() => Err(failed("it does not exist; check the path".to_owned())),
@@ -158,23 +158,23 @@ impl Config {
         self.endpoint.clone().or(for_kubelet).unwrap_or_else(|| "/run/holdfast/csi.sock".into())
     }
 
-    pub fn engine(&self, patience: Duration) -> Engine {
+    pub fn engine(&self, lock_timeout: Duration) -> Engine {
         if self.has_the_files_pools {
-            return self.agent_engine(patience);
+            return self.agent_engine(lock_timeout);
         }
-        self.engine_on(Pools::new(self.pools.clone(), &self.state_directory), patience)
+        self.engine_on(Pools::new(self.pools.clone(), &self.state_directory), lock_timeout)
     }
 
     /// A command's flags may name any pools, but the agent's are all that the node has.
-    pub fn agent_engine(&self, patience: Duration) -> Engine {
+    pub fn agent_engine(&self, lock_timeout: Duration) -> Engine {
         let pools = Pools::new(self.pools.clone(), &self.state_directory);
-        self.engine_on(pools.suspecting_typos(), patience)
+        self.engine_on(pools.suspecting_typos(), lock_timeout)
     }
 
-    fn engine_on(&self, pools: Pools, patience: Duration) -> Engine {
+    fn engine_on(&self, pools: Pools, lock_timeout: Duration) -> Engine {
         let io_cgroup = self.io_cgroup.clone();
         let mount_roots = self.mount_roots.iter().chain(&self.kubelet_directory).cloned().collect();
-        Engine::new(pools, Settings { io_cgroup, mount_roots, patience })
+        Engine::new(pools, Settings { io_cgroup, mount_roots, lock_timeout })
     }
 }
 

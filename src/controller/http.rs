@@ -8,7 +8,7 @@ use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
-use holdfast_control::{Directory, report};
+use holdfast_control::{AgentRegistry, report};
 use holdfast_kubernetes::Gauges;
 use holdfast_peer::link::Identity;
 use prometheus_client::metrics::gauge::ConstGauge;
@@ -19,7 +19,7 @@ use crate::serving;
 
 struct Shared {
     identity: Identity,
-    directory: Directory,
+    agents: AgentRegistry,
     gauges: Option<Arc<Gauges>>,
     /// Anybody may ask for a report, and each costs every agent some work.
     reporting: Mutex<()>,
@@ -27,10 +27,10 @@ struct Shared {
 }
 
 /// Only Kubernetes has `gauges`, and needs the reports.
-pub fn routes(identity: &Identity, directory: &Directory, gauges: Option<&Arc<Gauges>>) -> Router {
+pub fn routes(identity: &Identity, agents: &AgentRegistry, gauges: Option<&Arc<Gauges>>) -> Router {
     let shared = Shared {
         identity: identity.clone(),
-        directory: directory.clone(),
+        agents: agents.clone(),
         gauges: gauges.cloned(),
         reporting: Mutex::default(),
         examining: Mutex::default(),
@@ -50,12 +50,12 @@ async fn health(State(shared): State<Arc<Shared>>) -> Response {
 
 async fn report(State(shared): State<Arc<Shared>>) -> Response {
     let _turn = shared.reporting.lock().await;
-    json(&report::gather(&shared.directory).await)
+    json(&report::gather(&shared.agents).await)
 }
 
 async fn findings(State(shared): State<Arc<Shared>>) -> Response {
     let _turn = shared.examining.lock().await;
-    json(&report::findings(&shared.directory).await)
+    json(&report::findings(&shared.agents).await)
 }
 
 fn json(value: &impl serde::Serialize) -> Response {
@@ -66,11 +66,11 @@ fn json(value: &impl serde::Serialize) -> Response {
 }
 
 async fn scrape(State(shared): State<Arc<Shared>>) -> Response {
-    let (Shared { directory, gauges, .. }, mut registry) =
+    let (Shared { agents, gauges, .. }, mut registry) =
         (&*shared, Registry::with_prefix("holdfast_controller"));
     let always = [
-        ("agents", "Agents that the orchestrator runs", directory.nodes().len()),
-        ("connected_agents", "Agents that this replica can reach", directory.members().len()),
+        ("agents", "Agents that the orchestrator runs", agents.nodes().len()),
+        ("connected_agents", "Agents that this replica can reach", agents.agents().len()),
     ];
     let of_kubernetes = gauges.iter().flat_map(|gauges| {
         [

@@ -5,7 +5,7 @@ mod webhook;
 
 use std::sync::Arc;
 
-use holdfast_control::{Directory, Router};
+use holdfast_control::{AgentRegistry, Router};
 use holdfast_kubernetes::{Controller, Rules, Settings};
 use holdfast_peer::link::Identity;
 
@@ -25,7 +25,7 @@ pub fn run(flags: ControllerFlags) -> Result<()> {
 async fn serve_nomad(flags: ControllerFlags) -> Result<()> {
     let (stop, identity) = (serving::stop_signal()?, Identity::default());
     let controller = holdfast_nomad::Controller {
-        directory: Directory::new(identity.clone()),
+        registry: AgentRegistry::new(identity.clone()),
         identity,
         certificate_lifetime: flags.certificate_lifetime,
         stalled_after: flags.orphan_grace_period,
@@ -36,7 +36,7 @@ async fn serve_nomad(flags: ControllerFlags) -> Result<()> {
     if let Some(address) = flags.http_address {
         serving::start_http(
             address,
-            http::routes(&controller.identity, &controller.directory, None),
+            http::routes(&controller.identity, &controller.registry, None),
         )
         .await?;
     }
@@ -63,7 +63,7 @@ async fn serve_kubernetes(flags: ControllerFlags) -> Result<()> {
             new_node_bytes: flags.new_node_capacity,
             labels_namespace: flags.label_namespace,
         },
-        directory: Directory::new(identity.clone()),
+        registry: AgentRegistry::new(identity.clone()),
         identity,
         gauges: Arc::default(),
     };
@@ -71,7 +71,7 @@ async fn serve_kubernetes(flags: ControllerFlags) -> Result<()> {
     if let Some(address) = flags.http_address {
         serving::start_http(
             address,
-            http::routes(&controller.identity, &controller.directory, Some(&controller.gauges)),
+            http::routes(&controller.identity, &controller.registry, Some(&controller.gauges)),
         )
         .await?;
     }
@@ -82,7 +82,7 @@ async fn serve_kubernetes(flags: ControllerFlags) -> Result<()> {
         }
     };
     let socket = flags.endpoint.as_deref().map(serving::listen_for_csi).transpose()?;
-    let router = Router::new(controller.directory.clone());
+    let router = Router::new(controller.registry.clone());
     let routing = socket.map(|socket| router.clone().serve(router, socket));
     tracing::info!(version = env!("CARGO_PKG_VERSION"), "serving");
     tokio::select! {

@@ -12,13 +12,13 @@ use holdfast_peer::link::{self, Identity};
 use tokio::net::TcpListener;
 
 /// Twice the largest object that the API server takes.
-const MOST_REVIEW_BYTES: usize = 6 << 20;
+const MAX_REVIEW_BYTES: usize = 6 << 20;
 
 pub fn start(listener: TcpListener, identity: Identity, admission: Admission) {
     let review = move |body: Bytes| answer(admission.clone(), body);
     let routes = axum::Router::new()
         .route("/admit", post(review))
-        .layer(DefaultBodyLimit::max(MOST_REVIEW_BYTES));
+        .layer(DefaultBodyLimit::max(MAX_REVIEW_BYTES));
     let arrivals = link::accept(listener, identity, link::Clients::Https)
         .filter_map(|accepted| std::future::ready(accepted.ok()));
     tokio::spawn(connections::serve(arrivals, routes, |_| (), std::future::pending()));

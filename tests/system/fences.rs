@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use holdfast_model::{Ownership, VolumeId};
 
-use crate::moves::{in_files, mount, settle};
+use crate::moves::{in_files, mount, reconcile};
 use crate::support::*;
 
 #[test]
@@ -52,7 +52,7 @@ fn promise_5_a_lease_outlasts_the_agent_and_a_record_that_cannot_be_read() {
         node.run("volume create v --size 16Mi -p failoverMode=availability -p fenceAfter=1m");
         let (id, place) = (VolumeId::parse(&node.id_of("v")).unwrap(), node.path("mounted"));
         let engine = in_files(node, "pool");
-        settle(&engine, id, Ownership::first(id));
+        reconcile(&engine, id, Ownership::first(id));
         mount(node, &engine, id, Some(1)).unwrap();
         let leases = engine.leases(Vec::new());
         assert_eq!(leases[0].fence_after, Duration::from_secs(60));

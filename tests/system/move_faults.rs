@@ -7,7 +7,7 @@ use std::cell::Cell;
 use std::process::{Command, Stdio};
 
 use holdfast_engine::{Engine, Error};
-use holdfast_model::{Holding, Ownership, State, VolumeId};
+use holdfast_model::{Ownership, ReplicaStatus, State, VolumeId};
 
 use crate::moves::{frames, in_files, mount, receive};
 use crate::support::*;
@@ -25,7 +25,7 @@ fn perform(node: &Node, operation: &str, id: VolumeId) -> Result<(), Error> {
     let (first, moved) = (Ownership::first(id), moved(id, &target));
     let prepare = || {
         let sealed = source.seal(id, first)?;
-        Ok::<_, Error>((target.prepare_arrival(&sealed, first, false)?.1, sealed))
+        Ok::<_, Error>((target.prepare_incoming(&sealed, first, false)?.1, sealed))
     };
     let prepared = matches!(operation, "copy").then(prepare).transpose()?;
     let sent = prepared.as_ref().map(|(arrival, sealed)| frames(&source, sealed, *arrival));
@@ -38,11 +38,11 @@ fn perform(node: &Node, operation: &str, id: VolumeId) -> Result<(), Error> {
         ("cut off", ..) => source.cut_off(id),
         ("unmount", ..) => source.unmount(id, None).map(drop),
         ("seal", ..) => source.seal(id, first).map(drop),
-        ("prepare", _, Some(sealed)) => target.prepare_arrival(&sealed, first, false).map(drop),
+        ("prepare", _, Some(sealed)) => target.prepare_incoming(&sealed, first, false).map(drop),
         ("copy", Some(((arrival, _), _)), _) if arrival.is_complete() => Ok(()),
         ("copy", Some(((arrival, sealed), sent)), _) => receive(&target, &sealed, arrival, sent),
-        ("promote", ..) => target.settle(id, moved, &Default::default()).map(drop),
-        ("supersede", ..) => source.settle(id, moved, &Default::default()).map(drop),
+        ("promote", ..) => target.reconcile(id, moved, &Default::default()).map(drop),
+        ("supersede", ..) => source.reconcile(id, moved, &Default::default()).map(drop),
         _ => panic!("there is no operation {operation}"),
     }
 }
@@ -89,7 +89,7 @@ impl Round<'_> {
         let id = run("volume create v --from origin -p failoverMode=availability")["id"].take();
         run("volume delete origin");
         let id = VolumeId::parse(id.as_str().unwrap()).unwrap();
-        crate::moves::settle(&self.engines[0], id, Ownership::first(id));
+        crate::moves::reconcile(&self.engines[0], id, Ownership::first(id));
         mount(self.node, &self.engines[0], id, Some(1)).unwrap();
         id
     }
@@ -131,7 +131,7 @@ fn a_move(round: &Round) {
     round.survive("promote", id);
     assert_eq!(target.record(id).unwrap().state, State::Ready);
     round.survive("supersede", id);
-    assert_eq!(crate::moves::settle(source, id, moved(id, target)), Holding::Nothing);
+    assert_eq!(crate::moves::reconcile(source, id, moved(id, target)), ReplicaStatus::Nothing);
     round.finish(&data, &sum, 2);
 }
 

@@ -7,8 +7,8 @@ use holdfast_engine::{
 };
 use holdfast_model::parameters::Parameters;
 use holdfast_model::{
-    Arrival, CreateRequest, Description, Filesystem, Holding, Ownership, SizeRange, State,
-    VolumeId, WantedAccess,
+    CreateRequest, Description, Filesystem, IncomingReplica, Ownership, ReplicaStatus, SizeRange,
+    State, VolumeId, WantedAccess,
 };
 use holdfast_pools::{Location, PoolSpec, Pools, Reserve};
 
@@ -18,7 +18,7 @@ use crate::support::*;
 pub fn engine(node: &Node, name: &str, location: Location) -> Engine {
     let spec = PoolSpec { reserve: Reserve::Bytes(0), ..PoolSpec::new("default".into(), location) };
     let settings =
-        Settings { io_cgroup: None, mount_roots: Vec::new(), patience: Duration::from_secs(5) };
+        Settings { io_cgroup: None, mount_roots: Vec::new(), lock_timeout: Duration::from_secs(5) };
     let engine =
         Engine::new(Pools::new(vec![spec], &node.path(&format!("{name}-state"))), settings);
     engine.prepare_pool("default").unwrap();
@@ -29,8 +29,8 @@ pub fn in_files(node: &Node, name: &str) -> Engine {
     engine(node, name, Location::Directory(node.path(name)))
 }
 
-pub fn settle(engine: &Engine, id: VolumeId, ownership: Ownership) -> Holding {
-    engine.settle(id, ownership, &Parameters::default()).unwrap()
+pub fn reconcile(engine: &Engine, id: VolumeId, ownership: Ownership) -> ReplicaStatus {
+    engine.reconcile(id, ownership, &Parameters::default()).unwrap()
 }
 
 pub fn mount(
@@ -46,7 +46,7 @@ pub fn mount(
     )
 }
 
-pub fn frames(source: &Engine, sealed: &Description, arrival: Arrival) -> Vec<Frame> {
+pub fn frames(source: &Engine, sealed: &Description, arrival: IncomingReplica) -> Vec<Frame> {
     let stream = source.send_copy(sealed.id(), sealed.epoch(), arrival.copied_bytes).unwrap();
     stream.frames.map(Result::unwrap).collect()
 }
@@ -61,7 +61,7 @@ fn data_bytes(frames: &[Frame]) -> i64 {
 pub fn receive(
     target: &Engine,
     sealed: &Description,
-    arrival: Arrival,
+    arrival: IncomingReplica,
     frames: Vec<Frame>,
 ) -> Result<(), Error> {
     let frames = Box::new(frames.into_iter().map(Ok));
@@ -72,7 +72,7 @@ pub fn receive(
 fn move_volume(source: &Engine, target: &Engine, id: VolumeId, ownership: Ownership) -> Ownership {
     let sealed = source.seal(id, ownership).unwrap();
     assert!(matches!(source.expand(id, SizeRange::default(), None), Err(Error::Moving)));
-    let prepare = || target.prepare_arrival(&sealed, ownership, false).unwrap();
+    let prepare = || target.prepare_incoming(&sealed, ownership, false).unwrap();
     let (pool, arrival) = prepare();
     let whole = frames(source, &sealed, arrival);
     let mut corrupted = whole.clone();
@@ -93,7 +93,7 @@ fn move_volume(source: &Engine, target: &Engine, id: VolumeId, ownership: Owners
     receive(target, &sealed, resumed, frames(source, &sealed, resumed)).unwrap();
 
     let moved = ownership.moved_to(pool);
-    assert!(matches!(settle(target, id, moved), Holding::Current(_)));
+    assert!(matches!(reconcile(target, id, moved), ReplicaStatus::Current(_)));
     moved
 }
 
@@ -110,7 +110,7 @@ fn there_and_back(node: &Node, first: &Engine, second: &Engine) {
     let id = first.create(&request).unwrap().record().id;
     let (device, mut ownership) = (node.path("mounted"), Ownership::first(id));
     let sum = || sh("cksum <\"$1\"", &[&device]);
-    settle(first, id, ownership);
+    reconcile(first, id, ownership);
     assert!(matches!(mount(node, first, id, None), Err(Error::OwnerNotConfirmed)));
 
     for (round, (source, target)) in [(first, second), (second, first)].into_iter().enumerate() {
@@ -126,7 +126,7 @@ fn there_and_back(node: &Node, first: &Engine, second: &Engine) {
         let old = ownership;
         ownership = move_volume(source, target, id, old);
         assert!(matches!(mount(node, source, id, Some(old.epoch)), Err(Error::Moving)));
-        assert_eq!(settle(source, id, ownership), Holding::Nothing);
+        assert_eq!(reconcile(source, id, ownership), ReplicaStatus::Nothing);
         mount(node, target, id, Some(ownership.epoch)).unwrap();
         assert_eq!(sum(), written);
         target.unmount(id, None).unwrap();
@@ -143,10 +143,10 @@ fn there_and_back(node: &Node, first: &Engine, second: &Engine) {
 
     // A move that is called off leaves the source as it was, and nothing at the target.
     let sealed = first.seal(id, ownership).unwrap();
-    second.prepare_arrival(&sealed, ownership, false).unwrap();
-    assert!(matches!(settle(first, id, ownership.renewed()), Holding::Current(_)));
+    second.prepare_incoming(&sealed, ownership, false).unwrap();
+    assert!(matches!(reconcile(first, id, ownership.renewed()), ReplicaStatus::Current(_)));
     assert!(matches!(first.seal(id, ownership), Err(Error::OwnershipChanged)));
-    assert_eq!(settle(second, id, ownership.renewed()), Holding::Nothing);
+    assert_eq!(reconcile(second, id, ownership.renewed()), ReplicaStatus::Nothing);
     assert_eq!((first.record(id).unwrap().state, states(second).len()), (State::Ready, 1));
 }
 
@@ -177,11 +177,11 @@ fn only_what_is_used_leaves_lvm(node: &Node, lvm: &Engine, files: &Engine, files
 
         let ownership = Ownership::first(id);
         let sealed = lvm.seal(id, ownership).unwrap();
-        let (pool, arrival) = files.prepare_arrival(&sealed, ownership, false).unwrap();
+        let (pool, arrival) = files.prepare_incoming(&sealed, ownership, false).unwrap();
         let sent = frames(lvm, &sealed, arrival);
         assert_eq!(data_bytes(&sent) < 40 * MIB, is_clean);
         receive(files, &sealed, arrival, sent).unwrap();
-        settle(files, id, ownership.moved_to(pool));
+        reconcile(files, id, ownership.moved_to(pool));
         mount(node, files, id, Some(2)).unwrap();
         assert_eq!(checksum(&place.join("data")), sum);
         files.unmount(id, None).unwrap();
@@ -203,17 +203,17 @@ fn tracked(engine: &Engine, access: WantedAccess) -> VolumeId {
         parameters: Parameters::parse([("failoverMode", "availability")]).unwrap(),
     };
     let id = engine.create(&request).unwrap().record().id;
-    settle(engine, id, Ownership::first(id));
+    reconcile(engine, id, Ownership::first(id));
     id
 }
 
 /// Moves a volume that is not in use, and returns its new ownership.
 fn hand_over(source: &Engine, target: &Engine, id: VolumeId, ownership: Ownership) -> Ownership {
     let sealed = source.seal(id, ownership).unwrap();
-    let (pool, arrival) = target.prepare_arrival(&sealed, ownership, false).unwrap();
+    let (pool, arrival) = target.prepare_incoming(&sealed, ownership, false).unwrap();
     receive(target, &sealed, arrival, frames(source, &sealed, arrival)).unwrap();
     let moved = ownership.moved_to(pool);
-    drop([target, source].map(|engine| settle(engine, id, moved)));
+    drop([target, source].map(|engine| reconcile(engine, id, moved)));
     moved
 }
 
@@ -262,7 +262,7 @@ fn promise_5_delete_and_undelete_break_no_seal() {
         node.run("volume delete tracked --quarantine");
         assert!(node.run("volume undelete tracked").contains("stays sealed"));
         assert!(matches!(mount(node, &source, id, Some(1)), Err(Error::Moving)));
-        settle(&source, id, Ownership::first(id).renewed());
+        reconcile(&source, id, Ownership::first(id).renewed());
         mount(node, &source, id, Some(2)).unwrap();
         source.unmount(id, None).unwrap();
     });
@@ -279,15 +279,15 @@ fn promise_5_a_copy_is_not_complete_before_its_source_has_checked_the_seal() {
         sh(last_block, &[&node.path("mounted")]);
         source.unmount(id, None).unwrap();
         let sealed = source.seal(id, ownership).unwrap();
-        let (_, arrival) = target.prepare_arrival(&sealed, ownership, false).unwrap();
+        let (_, arrival) = target.prepare_incoming(&sealed, ownership, false).unwrap();
 
         let stream = source.send_copy(id, sealed.epoch(), 0).unwrap();
-        settle(&source, id, ownership.renewed());
+        reconcile(&source, id, ownership.renewed());
         let mut sent: Vec<_> = stream.frames.collect();
         assert!(matches!(sent.pop(), Some(Err(Error::OwnershipChanged))));
         let sent = sent.into_iter().map(Result::unwrap).collect();
         receive(&target, &sealed, arrival, sent).unwrap_err();
-        assert!(!target.prepare_arrival(&sealed, ownership, false).unwrap().1.is_complete());
+        assert!(!target.prepare_incoming(&sealed, ownership, false).unwrap().1.is_complete());
     });
 }
 

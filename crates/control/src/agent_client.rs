@@ -11,7 +11,7 @@ use holdfast_host::ExpiringMap;
 use holdfast_model as model;
 use holdfast_model::parameters::Parameters;
 use holdfast_model::{Ownership, VolumeId};
-use holdfast_peer::proto::agent_client::AgentClient;
+use holdfast_peer::proto::agent_client::AgentClient as AgentStub;
 use holdfast_peer::proto::moves_client::MovesClient;
 use holdfast_peer::proto::*;
 use holdfast_peer::{CallResult, Cause, wire};
@@ -23,7 +23,7 @@ use uuid::Uuid;
 const MEASURE_AGAIN_AFTER: Duration = Duration::from_secs(20);
 
 #[derive(Clone)]
-pub struct Member {
+pub struct AgentClient {
     pub node: String,
     pub(crate) address: SocketAddr,
     pub state: Arc<NodeState>,
@@ -32,7 +32,7 @@ pub struct Member {
     rooms: Arc<ExpiringMap<BTreeMap<String, String>, Room>>,
 }
 
-impl Member {
+impl AgentClient {
     /// For a node that answers pings while its disk hangs. The call itself carries on there.
     pub const CALL_LIMIT: Duration = Duration::from_secs(30);
 
@@ -69,8 +69,8 @@ impl Member {
         ControllerClient::new(self.channel.clone())
     }
 
-    fn agent(&self) -> AgentClient<Channel> {
-        AgentClient::new(self.channel.clone())
+    fn stub(&self) -> AgentStub<Channel> {
+        AgentStub::new(self.channel.clone())
     }
 
     fn moves(&self) -> MovesClient<Channel> {
@@ -101,13 +101,13 @@ impl Member {
             return Ok(room);
         }
         let request = MeasureRequest { parameters: parameters.clone().into_iter().collect() };
-        let room = self.answer(self.agent().measure(request)).await?;
+        let room = self.answer(self.stub().measure(request)).await?;
         self.rooms.insert(parameters.clone(), room.clone(), MEASURE_AGAIN_AFTER);
         Ok(room)
     }
 
     pub async fn reserve(&self, volumes: Vec<CreateVolumeRequest>) -> CallResult<Vec<Volume>> {
-        let answer = self.answer(self.agent().reserve(ReserveRequest { volumes })).await;
+        let answer = self.answer(self.stub().reserve(ReserveRequest { volumes })).await;
         self.rooms.clear();
         Ok(answer?.volumes)
     }
@@ -137,7 +137,7 @@ impl Member {
     }
 
     pub async fn confirm(&self, id: &str) -> CallResult<()> {
-        self.answer(self.agent().confirm(VolumeReference { volume_id: id.into() })).await.map(drop)
+        self.answer(self.stub().confirm(VolumeReference { volume_id: id.into() })).await.map(drop)
     }
 
     /// An agent of an earlier release cannot, and learns of the claim after its upgrade.
@@ -147,7 +147,7 @@ impl Member {
             claim_namespace: namespace.into(),
             claim_name: claim.into(),
         };
-        match self.answer(self.agent().assign(request)).await {
+        match self.answer(self.stub().assign(request)).await {
             Err(status) if status.cause != Cause::Unsupported => Err(status),
             _ => Ok(()),
         }
@@ -158,23 +158,23 @@ impl Member {
             volume_id: id.into(),
             keep_seconds: keep_for.map(|span| span.as_secs()),
         };
-        self.answer(self.agent().quarantine_orphan(request)).await.map(drop)
+        self.answer(self.stub().quarantine_orphan(request)).await.map(drop)
     }
 
     pub(crate) async fn has_volume_named(&self, name: &str) -> CallResult<bool> {
-        Ok(self.answer(self.agent().find(FindRequest { name: name.into() })).await?.exists)
+        Ok(self.answer(self.stub().find(FindRequest { name: name.into() })).await?.exists)
     }
 
-    pub async fn settle(
+    pub async fn reconcile(
         &self,
         id: VolumeId,
         ownership: Ownership,
         timeouts: &Parameters,
-    ) -> CallResult<model::Holding> {
+    ) -> CallResult<model::ReplicaStatus> {
         let timeouts = timeouts.to_text().into_iter().collect();
         let request =
             SettleRequest { volume_id: id.to_string(), ownership: ownership.to_string(), timeouts };
-        Ok(wire::holding_in(self.answer(self.moves().settle(request)).await?)?)
+        Ok(wire::replica_status_in(self.answer(self.moves().settle(request)).await?)?)
     }
 
     pub async fn seal(
@@ -197,22 +197,23 @@ impl Member {
         ownership: Ownership,
         is_empty: bool,
         source: Option<Source>,
-    ) -> CallResult<(Uuid, model::Arrival)> {
+    ) -> CallResult<(Uuid, model::IncomingReplica)> {
         let request = PrepareRequest {
             description: Some(wire::description(volume)?),
             ownership: ownership.to_string(),
             is_empty,
             source,
         };
-        let (pool, arrival) = wire::arrival_in(self.answer(self.moves().prepare(request)).await?)?;
+        let (pool, incoming) =
+            wire::incoming_in(self.answer(self.moves().prepare(request)).await?)?;
         if !self.has_pool(pool) {
             return Err(Cause::NoAnswer
                 .error(format!("{} named a pool that it has not reported", self.node)));
         }
-        Ok((pool, arrival))
+        Ok((pool, incoming))
     }
 
-    pub async fn forsake(&self, id: &str) -> CallResult<()> {
+    pub async fn discard(&self, id: &str) -> CallResult<()> {
         self.answer(self.moves().forsake(VolumeReference { volume_id: id.into() })).await.map(drop)
     }
 
@@ -235,7 +236,7 @@ impl Member {
 
     pub async fn copy_of(&self, id: VolumeId) -> CallResult<VolumeReport> {
         let request = InventoryRequest { only: id.to_string(), ..Default::default() };
-        Ok(self.answer(self.agent().inventory(request)).await?.volumes.pop().unwrap_or_default())
+        Ok(self.answer(self.stub().inventory(request)).await?.volumes.pop().unwrap_or_default())
     }
 
     /// The ownership under which its copy is the current one, for a ledger that has none.
@@ -254,7 +255,7 @@ impl Member {
     }
 
     pub async fn examine(&self) -> CallResult<Vec<Finding>> {
-        Ok(self.answer(self.agent().examine(Empty {})).await?.findings)
+        Ok(self.answer(self.stub().examine(Empty {})).await?.findings)
     }
 
     pub async fn inventory(&self, with_usage: bool) -> CallResult<Vec<VolumeReport>> {
@@ -270,7 +271,7 @@ impl Member {
         loop {
             let after = volumes.last().map(|last| last.id.clone()).unwrap_or_default();
             let request = InventoryRequest { after, ..first.clone() };
-            let page = self.answer(self.agent().inventory(request)).await?;
+            let page = self.answer(self.stub().inventory(request)).await?;
             if page.snapshots != first.snapshots {
                 return Err(
                     Cause::Unsupported.error("the agent cannot list its snapshots; upgrade it")

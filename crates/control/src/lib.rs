@@ -1,6 +1,6 @@
 //! The controller's side of a cluster, for any orchestrator.
 //!
-//! The controller connects to every agent, keeps their latest states in a [`Directory`], and sends
+//! The controller connects to every agent, keeps their latest states in a [`AgentRegistry`], and sends
 //! each call to the node that has the volume's pool. It stores nothing: the pools and the
 //! orchestrator have the truth.
 //!
@@ -23,6 +23,6 @@ pub mod report;
 mod router;
 pub mod tombstones;
 
-pub use agent_client::Member;
-pub use registry::{Directory, Unroutable};
+pub use agent_client::AgentClient;
+pub use registry::{AgentRegistry, Unroutable};
 pub use router::Router;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use uuid::Uuid;
 
-use crate::Directory;
+use crate::AgentRegistry;
 
 /// The orchestrator says whether a node is up. An agent that is down never makes its node lost,
 /// but one that reports other pools shows that the pool is no longer there.
@@ -20,10 +20,10 @@ pub enum Liveness {
 
 /// Whether a node has the pool. `had_it` stands in for its agent's word while that is away, or has
 /// been given the wrong pools.
-pub fn has_pool(directory: &Directory, node: &str, pool: Uuid, had_it: bool) -> bool {
-    directory
-        .member(node)
-        .map_or(had_it, |member| member.has_pool(pool) || (had_it && member.is_misconfigured()))
+pub fn has_pool(registry: &AgentRegistry, node: &str, pool: Uuid, had_it: bool) -> bool {
+    registry
+        .agent(node)
+        .map_or(had_it, |agent| agent.has_pool(pool) || (had_it && agent.is_misconfigured()))
 }
 
 /// Whether so many nodes are silent that the fault is more likely the control plane's or the network's.

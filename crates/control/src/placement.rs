@@ -47,12 +47,12 @@ pub fn check(volumes: &[(u64, &Room)]) -> Result<(), Misfit> {
 
 /// The first few nodes' reasons, as one sentence.
 pub fn summarize(reasons: &[(String, String)]) -> String {
-    const MOST_NAMED: usize = 4;
+    const MAX_NAMED: usize = 4;
     if reasons.is_empty() {
         return "no node that it may use runs Holdfast's agent".to_owned();
     }
-    let named = reasons.iter().take(MOST_NAMED).map(|(node, why)| format!("{node}: {why}"));
-    let others = reasons.len().checked_sub(MOST_NAMED).filter(|others| *others > 0);
+    let named = reasons.iter().take(MAX_NAMED).map(|(node, why)| format!("{node}: {why}"));
+    let others = reasons.len().checked_sub(MAX_NAMED).filter(|others| *others > 0);
     named.chain(others.map(|others| format!("and {others} more"))).collect::<Vec<_>>().join("; ")
 }
 

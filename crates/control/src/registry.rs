@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use holdfast_model::VolumeId;
 use holdfast_peer::link::{self, Identity, LinkError, Peer};
 use holdfast_peer::proto::Empty;
-use holdfast_peer::proto::agent_client::AgentClient;
+use holdfast_peer::proto::agent_client::AgentClient as AgentStub;
 use holdfast_peer::{CallError, Cause};
 use parking_lot::Mutex;
 use tokio::sync::broadcast;
@@ -17,7 +17,7 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 use uuid::Uuid;
 
-use crate::Member;
+use crate::AgentClient;
 
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 /// That one of two agents with the same pool restarts does not make the other the true one.
@@ -50,20 +50,20 @@ type Twins = BTreeMap<Uuid, ([String; 2], Instant)>;
 struct Entry {
     address: SocketAddr,
     /// Or else why not.
-    member: Result<Member, String>,
+    agent: Result<AgentClient, String>,
     /// Dropping it ends the connection.
     _task: JoinSet<Infallible>,
 }
 
 #[derive(Clone)]
-pub struct Directory {
+pub struct AgentRegistry {
     entries: Arc<Mutex<BTreeMap<String, Entry>>>,
     twins: Arc<Mutex<Twins>>,
     changes: broadcast::Sender<String>,
     identity: Identity,
 }
 
-impl Directory {
+impl AgentRegistry {
     pub fn new(identity: Identity) -> Self {
         Self {
             entries: Arc::default(),
@@ -83,8 +83,8 @@ impl Directory {
         if let Some(address) = address {
             let mut task = JoinSet::new();
             task.spawn(self.clone().follow(node.to_owned(), address));
-            let member = Err("not connected yet".to_owned());
-            entries.insert(node.to_owned(), Entry { address, member, _task: task });
+            let agent = Err("not connected yet".to_owned());
+            entries.insert(node.to_owned(), Entry { address, agent, _task: task });
         }
         let _unheard = self.changes.send(node.to_owned());
     }
@@ -94,29 +94,29 @@ impl Directory {
         self.changes.subscribe()
     }
 
-    pub fn member(&self, node: &str) -> Result<Member, Unroutable> {
-        let found = self.entries.lock().get(node).map(|entry| entry.member(node));
+    pub fn agent(&self, node: &str) -> Result<AgentClient, Unroutable> {
+        let found = self.entries.lock().get(node).map(|entry| entry.agent(node));
         found.unwrap_or_else(|| Err(Unroutable::NoAgent(node.to_owned())))
     }
 
     /// Every node that has an agent, connected or not.
-    pub fn nodes(&self) -> Vec<(String, Result<Member, Unroutable>)> {
-        self.entries.lock().iter().map(|(node, entry)| (node.clone(), entry.member(node))).collect()
+    pub fn nodes(&self) -> Vec<(String, Result<AgentClient, Unroutable>)> {
+        self.entries.lock().iter().map(|(node, entry)| (node.clone(), entry.agent(node))).collect()
     }
 
     /// The connected agents.
-    pub fn members(&self) -> Vec<Member> {
+    pub fn agents(&self) -> Vec<AgentClient> {
         self.entries
             .lock()
             .values()
-            .filter_map(|entry| entry.member.as_ref().ok().cloned())
+            .filter_map(|entry| entry.agent.as_ref().ok().cloned())
             .collect()
     }
 
-    pub fn holder_of_pool(&self, pool: Uuid) -> Result<Member, Unroutable> {
+    pub fn holder_of_pool(&self, pool: Uuid) -> Result<AgentClient, Unroutable> {
         let entries = self.entries.lock();
-        let members = entries.values().filter_map(|entry| entry.member.as_ref().ok());
-        let mut holders = members.filter(|member| member.has_pool(pool));
+        let agents = entries.values().filter_map(|entry| entry.agent.as_ref().ok());
+        let mut holders = agents.filter(|agent| agent.has_pool(pool));
         let mut twins = self.twins.lock();
         match (holders.next(), holders.next()) {
             (Some(one), Some(other)) => {
@@ -127,7 +127,7 @@ impl Directory {
                     seen.elapsed() < TWIN_MAY_RETURN_FOR
                         && nodes
                             .iter()
-                            .any(|node| entries.get(node).is_none_or(|entry| entry.member.is_err()))
+                            .any(|node| entries.get(node).is_none_or(|entry| entry.agent.is_err()))
                 };
                 if !twins.get(&pool).is_some_and(is_doubtful) {
                     twins.remove(&pool);
@@ -141,7 +141,7 @@ impl Directory {
     }
 
     /// Only this node's word counts: any other would say that the volume is already gone.
-    pub fn holder(&self, volume: VolumeId) -> Result<Member, Unroutable> {
+    pub fn holder(&self, volume: VolumeId) -> Result<AgentClient, Unroutable> {
         self.holder_of_pool(volume.first_pool())
     }
 
@@ -156,35 +156,35 @@ impl Directory {
 
     async fn listen(&self, node: &str, address: SocketAddr) -> Result<Infallible, LinkError> {
         let channel = link::dial(address, Peer::Node(node), &*self.identity.current()?).await?;
-        let mut client = AgentClient::new(channel.clone());
+        let mut client = AgentStub::new(channel.clone());
         let silent = |_| Cause::NoAnswer.error("it does not answer");
         let states = timeout(FIRST_STATE_LIMIT, client.watch(Empty {})).await.map_err(silent)?;
         let mut states = states.map_err(CallError::from)?.into_inner();
         while let Some(state) = states.message().await.map_err(CallError::from)? {
-            let member = Member::new(node, address, state, channel.clone());
-            self.record(node, address, Ok(member));
+            let agent = AgentClient::new(node, address, state, channel.clone());
+            self.record(node, address, Ok(agent));
         }
         Err(Cause::NoAnswer.error("it has stopped").into())
     }
 
-    fn record(&self, node: &str, address: SocketAddr, member: Result<Member, String>) {
+    fn record(&self, node: &str, address: SocketAddr, agent: Result<AgentClient, String>) {
         let mut entries = self.entries.lock();
         let Some(entry) = entries.get_mut(node).filter(|entry| entry.address == address) else {
             return;
         };
-        match (&entry.member, &member) {
+        match (&entry.agent, &agent) {
             (Err(before), Err(now)) if before == now => return,
             (_, Err(error)) => tracing::warn!(node, error, "an agent cannot be reached"),
             (Err(_), Ok(_)) => tracing::info!(node, "connected to an agent"),
             (Ok(_), Ok(_)) => {}
         }
-        entry.member = member;
+        entry.agent = agent;
         let _unheard = self.changes.send(node.to_owned());
     }
 }
 
 impl Entry {
-    fn member(&self, node: &str) -> Result<Member, Unroutable> {
-        self.member.clone().map_err(|why| Unroutable::Unreachable { node: node.to_owned(), why })
+    fn agent(&self, node: &str) -> Result<AgentClient, Unroutable> {
+        self.agent.clone().map_err(|why| Unroutable::Unreachable { node: node.to_owned(), why })
     }
 }

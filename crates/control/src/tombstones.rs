@@ -10,7 +10,7 @@ use holdfast_peer::CallResult;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::Member;
+use crate::AgentClient;
 
 /// It stands for a volume or a snapshot that was deleted while a node that may have a copy was away.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
@@ -35,7 +35,7 @@ pub trait Tombstones: Sync {
     async fn delete_volume(
         &self,
         id: &str,
-        owner: Option<(&Member, Uuid)>,
+        owner: Option<(&AgentClient, Uuid)>,
         may_have_copies: bool,
     ) -> CallResult<()> {
         if let Some((agent, _)) = owner {
@@ -50,7 +50,7 @@ pub trait Tombstones: Sync {
     /// Quarantines a node's copy of a deleted volume, and returns whether it did.
     async fn discard_copy(
         &self,
-        agent: &Member,
+        agent: &AgentClient,
         id: &str,
         tombstone: Tombstone,
     ) -> CallResult<bool> {
@@ -65,13 +65,13 @@ pub trait Tombstones: Sync {
             node = agent.node,
             "a deleted volume's copy goes into quarantine"
         );
-        agent.forsake(id).await.map(|()| true)
+        agent.discard(id).await.map(|()| true)
     }
 }
 
 /// Deletes each of the node's snapshots that has a tombstone.
 pub async fn delete_snapshots(
-    agent: &Member,
+    agent: &AgentClient,
     has_tombstone: impl Fn(VolumeId) -> bool,
 ) -> CallResult<()> {
     let (mut request, mut outcome) = (ListSnapshotsRequest::default(), Ok(()));

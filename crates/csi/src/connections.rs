@@ -19,7 +19,7 @@ use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, timeout_at};
 use tower::ServiceExt;
 
-const MOST_CONNECTIONS: usize = 256;
+const MAX_CONNECTIONS: usize = 256;
 const IDLE_LIMIT: Duration = Duration::from_secs(60);
 /// Time for a new connection to send its request, and for a used one to deliver its answer.
 const GRACE: Duration = Duration::from_secs(2);
@@ -106,7 +106,7 @@ pub async fn serve<T, D>(
 async fn make_room(open: &mut Vec<Connection>) {
     loop {
         open.retain(|connection| !connection.task.is_finished());
-        if open.len() < MOST_CONNECTIONS {
+        if open.len() < MAX_CONNECTIONS {
             return;
         }
         let idle_since = |connection: &Connection| connection.activity.borrow().idle_since();

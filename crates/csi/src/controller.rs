@@ -15,7 +15,7 @@ use crate::v1::controller_service_capability::{Rpc, Type, rpc};
 use crate::v1::*;
 
 /// Keeps a page well under the 4 MiB that gRPC clients accept.
-const MOST_ENTRIES: usize = 5000;
+const MAX_ENTRIES: usize = 5000;
 
 pub fn controller_capabilities() -> ControllerGetCapabilitiesResponse {
     use rpc::Type::*;
@@ -41,8 +41,8 @@ pub fn controller_capabilities() -> ControllerGetCapabilitiesResponse {
 
 pub fn page_size(max_entries: i32) -> std::result::Result<usize, Status> {
     match usize::try_from(max_entries) {
-        Ok(0) => Ok(MOST_ENTRIES),
-        Ok(most) => Ok(most.min(MOST_ENTRIES)),
+        Ok(0) => Ok(MAX_ENTRIES),
+        Ok(most) => Ok(most.min(MAX_ENTRIES)),
         Err(_) => Err(Status::invalid_argument("max_entries is negative; give 0 or more")),
     }
 }
@@ -57,7 +57,7 @@ fn read_create(request: &CreateVolumeRequest) -> Result<CreateRequest> {
     let wanted = requests::combined(&request.volume_capabilities)?.map_err(Failure::invalid)?;
     let parameters = Parameters::parse(&request.parameters)?
         .overlaid_with(&Parameters::parse_changes(&request.mutable_parameters)?);
-    wanted.check_options(wanted.access.settle(&parameters), &parameters)?;
+    wanted.check_options(wanted.access.resolve(&parameters), &parameters)?;
     let size = requests::size(request.capacity_range)?;
     let source = request.volume_content_source.as_ref().map(requests::source).transpose()?;
     if let Some(objection) = wanted.objection_to(source) {
@@ -90,7 +90,8 @@ impl Plugin {
             let message = format!("the node {node:?} is in no requisite topology; ask one that is");
             return Err(Failure::new(code, message));
         }
-        let created = self.engine.create_from(&wanted, self.elsewhere.as_deref(), &|_, _| {})?;
+        let created =
+            self.engine.create_from(&wanted, self.remote_sources.as_deref(), &|_, _| {})?;
         Ok(CreateVolumeResponse { volume: Some(responses::created_volume(created.record())) })
     }
 
@@ -234,7 +235,7 @@ impl Plugin {
         if !place.is_empty() && !self.topology().is_within(place) {
             return Ok(none);
         }
-        match self.engine.room(access, &parameters) {
+        match self.engine.capacity_for(access, &parameters) {
             Ok(room) => Ok(GetCapacityResponse {
                 available_capacity: signed(room.available_bytes),
                 maximum_volume_size: Some(signed(room.largest_bytes)),

@@ -25,7 +25,7 @@ pub use identity::{plugin_capabilities, plugin_info};
 pub use metrics::CallMetrics;
 pub use requests::page_token;
 pub use responses::{content_source, created_volume};
-pub use server::{MOST_REQUEST_BYTES, ServeError, Service, serve, serve_grpc};
+pub use server::{MAX_REQUEST_BYTES, ServeError, Service, serve, serve_grpc};
 
 pub mod v1 {
     #![allow(clippy::all, clippy::restriction)]
@@ -42,9 +42,9 @@ pub struct Plugin {
     pub node_id: String,
     pub metrics: CallMetrics,
     /// `None` on a node that has no controller.
-    pub gate: Option<Arc<dyn owner::Gate>>,
+    pub controller_link: Option<Arc<dyn owner::OwnershipClient>>,
     /// Likewise.
-    pub elsewhere: Option<Arc<dyn holdfast_engine::Elsewhere>>,
+    pub remote_sources: Option<Arc<dyn holdfast_engine::RemoteSources>>,
     /// Is given the path of each stage and publish, before anything is mounted there, and may
     /// refuse it.
     pub before_mount: Option<fn(&std::path::Path) -> holdfast_engine::Result<()>>,

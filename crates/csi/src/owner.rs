@@ -16,7 +16,7 @@ pub const FIRST_POOL_KEY: &str = "holdfast.csi/first-pool";
 pub const LEDGER_KEY: &str = "holdfast.csi/ledger";
 
 /// The way to the controller.
-pub trait Gate: Send + Sync {
+pub trait OwnershipClient: Send + Sync {
     /// Makes this node the volume's owner, and gives the epoch. It answers ABORTED while that
     /// goes on. It blocks.
     fn admit(&self, id: VolumeId, ledger: &str) -> std::result::Result<u64, Status>;
@@ -44,8 +44,8 @@ impl Plugin {
                 excerpt(other)
             ));
         }
-        match (context.get(LEDGER_KEY), &self.gate) {
-            (Some(ledger), Some(gate)) => Ok((id, Some(gate.admit(id, ledger).map_err(Failure::Request)?))),
+        match (context.get(LEDGER_KEY), &self.controller_link) {
+            (Some(ledger), Some(controller_link)) => Ok((id, Some(controller_link.admit(id, ledger).map_err(Failure::Request)?))),
             (Some(_), None) => refuse("only the controller knows this volume's owner; start the agent with --peer-address".into()),
             (None, _) if self.engine.pool_uuids().contains(&pool) => Ok((id, None)),
             (None, _) => {

@@ -18,7 +18,7 @@ use crate::v1::node_server::{Node, NodeServer};
 use crate::v1::*;
 use crate::{Plugin, connections};
 
-pub const MOST_REQUEST_BYTES: usize = 1 << 20;
+pub const MAX_REQUEST_BYTES: usize = 1 << 20;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ServeError {
@@ -39,12 +39,12 @@ pub async fn serve(
     };
     let routes = Routes::default()
         .add_service(
-            IdentityServer::new(service.clone()).max_decoding_message_size(MOST_REQUEST_BYTES),
+            IdentityServer::new(service.clone()).max_decoding_message_size(MAX_REQUEST_BYTES),
         )
         .add_service(
-            ControllerServer::new(service.clone()).max_decoding_message_size(MOST_REQUEST_BYTES),
+            ControllerServer::new(service.clone()).max_decoding_message_size(MAX_REQUEST_BYTES),
         )
-        .add_service(NodeServer::new(service).max_decoding_message_size(MOST_REQUEST_BYTES))
+        .add_service(NodeServer::new(service).max_decoding_message_size(MAX_REQUEST_BYTES))
         .add_service(reflection().build_v1()?)
         .add_service(reflection().build_v1alpha()?);
     serve_grpc(routes, listener, stop).await;

@@ -8,7 +8,7 @@ use crate::v1::Topology;
 
 pub const NODE_KEY: &str = "holdfast.csi/node";
 const POOL_PREFIX: &str = "holdfast.csi/pool-";
-const MOST_VALUE_BYTES: usize = 63;
+const MAX_VALUE_BYTES: usize = 63;
 
 pub fn pool_key(pool: Uuid) -> String {
     format!("{POOL_PREFIX}{pool}")
@@ -40,7 +40,7 @@ impl Topology {
 /// The node's id if that is a valid topology value, or else a stable stand-in.
 pub fn node_value(node_id: &str) -> String {
     let plain = |letter: char| letter.is_ascii_alphanumeric();
-    if node_id.len() <= MOST_VALUE_BYTES
+    if node_id.len() <= MAX_VALUE_BYTES
         && node_id.starts_with(plain)
         && node_id.ends_with(plain)
         && node_id.chars().all(|letter| plain(letter) || "-_.".contains(letter))

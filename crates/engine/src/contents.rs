@@ -6,7 +6,7 @@ use holdfast_host::{BlockDevice, HostError};
 use holdfast_model::{Access, Change, Contents, Filesystem, Root};
 
 use crate::stack::{Stack, refuse_if_used};
-use crate::store::{Notes, Volume};
+use crate::store::{MountState, Volume};
 use crate::{Error, Result};
 
 /// A filesystem that cannot grow is no reason to keep a workload from its data. The call that
@@ -200,7 +200,7 @@ impl Volume {
             return Err(Error::CannotGrowMounted);
         }
         // It would wait for the thaw, while holding the lock that the thaw needs.
-        if Notes::read(&self.locked)?.is_fenced {
+        if MountState::read(&self.locked)?.is_fenced {
             return Err(Error::Busy);
         }
         if filesystem::is_frozen(mount)? {

@@ -57,9 +57,9 @@ pub use mounts::{
 };
 pub use moves::Lease;
 pub use provision::{NotReserved, Reserved};
-pub use snapshots::{Elsewhere, Feed, Filling, Progress};
+pub use snapshots::{Export, Filling, Progress, RemoteSources};
 pub use stack::LVM_FILTER;
-pub use status::{Listing, MountStatus, PoolStatus, Problem, Room, VolumeStatus};
+pub use status::{ClassCapacity, Listing, MountStatus, PoolStatus, Problem, VolumeStatus};
 pub use store::Prefer;
 pub use transfer::{Frame, FrameStream};
 
@@ -70,7 +70,7 @@ pub struct Settings {
     /// Directories under which mounts must reach the caller for the node to be healthy.
     pub mount_roots: Vec<PathBuf>,
     /// How long a call waits for another on the same volume.
-    pub patience: Duration,
+    pub lock_timeout: Duration,
 }
 
 #[derive(Debug)]

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use holdfast_host::mount_table::MountTable;
 use holdfast_model::{Provisioning, Record, State, VolumeId};
 use holdfast_pools::Pool;
-use holdfast_pools::devices::{self, Footprint};
+use holdfast_pools::devices::{self, DeviceSet};
 
 use crate::store::{Locked, Volume, read_record};
 use crate::{Engine, Error, Result, VolumeStatus};
@@ -107,8 +107,8 @@ fn needs_attention(record: &Record, table: &MountTable) -> Result<bool> {
     {
         return Ok(true);
     }
-    let footprint = Footprint::of(record.id)?;
-    for device in footprint.devices() {
+    let device_set = DeviceSet::of(record.id)?;
+    for device in device_set.devices() {
         // Limits go with their cgroup, which its owner may have made anew.
         if record.parameters.has_io_limits()
             || !table.iter().any(|mount| mount.shows(device))
@@ -135,7 +135,7 @@ impl Volume {
             }
             State::Ready => {
                 self.locked.release_if_abandoned(self.record.access)?;
-                self.settle_growth()?;
+                self.reconcile_growth()?;
                 self.finish_change()?;
                 if self.locked.top_device()?.is_some() {
                     self.activate_as_it_is()?;

@@ -28,13 +28,13 @@ fn try_byte(file: &File, byte: i64, kind: std::ffi::c_int) -> io::Result<Option<
 }
 
 impl Lock {
-    /// `None` if another holder outlasts `patience`.
-    pub fn acquire(path: &Path, byte: i64, patience: Duration) -> Result<Option<Self>> {
+    /// `None` if another holder outlasts `lock_timeout`.
+    pub fn acquire(path: &Path, byte: i64, lock_timeout: Duration) -> Result<Option<Self>> {
         step("lock", path, || {
             // Asking to create a file waits on a frozen filesystem, even if the file exists.
             let existing = unless(&[Errno::NOENT], private_file().open(path))?;
             let file = existing.map_or_else(|| private_file().create(true).open(path), Ok)?;
-            let held = poll(patience, || try_byte(&file, byte, libc::F_WRLCK))?;
+            let held = poll(lock_timeout, || try_byte(&file, byte, libc::F_WRLCK))?;
             Ok(held.map(|()| Self { file, byte, stand_in: None, is_left_to_child: false.into() }))
         })
     }
@@ -46,13 +46,13 @@ impl Lock {
         path: &Path,
         byte: i64,
         stand_in: &Path,
-        patience: Duration,
+        lock_timeout: Duration,
     ) -> Result<Option<Self>> {
         step("lock", path, || {
             let (file, stand_in) =
                 (File::open(path)?, unless(&[Errno::NOENT], File::open(stand_in))?);
             let exclusive = FlockOperation::NonBlockingLockExclusive;
-            let held = poll(patience, || {
+            let held = poll(lock_timeout, || {
                 let whole = stand_in.as_ref().map_or(Ok(()), |file| flock(file, exclusive));
                 Ok(unless(&[Errno::AGAIN], whole)?.and(try_byte(&file, byte, libc::F_RDLCK)?))
             })?;

@@ -301,7 +301,7 @@ mod tests {
     #[test]
     fn fuzzed_tables_are_refused_or_give_routes_that_end() {
         let sample = "1 1 8:1 / / rw shared:1 - ext4 /dev/a rw\n2 1 7:1 /x /a\\040b ro master:1 - xfs /dev/b ro\n3 2 0:5 / /a\\040b rw - tmpfs  rw\n";
-        holdfast_chance::fuzz(&[sample], |bytes| {
+        holdfast_test_support::fuzz(&[sample], |bytes| {
             let Ok(table) = MountTable::parse(bytes) else { return false };
             assert!(
                 table.iter().all(|mount| table.route(&mount.path).len() <= table.iter().count())

@@ -15,9 +15,9 @@ use crate::step::{poll, step};
 use crate::{HostError, Lock, Result, container};
 
 /// `mkfs` and `fsck` can each take hundreds of megabytes.
-const MOST_AT_ONCE: usize = 4;
-const MOST_OUTPUT_BYTES: u64 = 64 << 20;
-const MOST_COMPLAINT_LETTERS: usize = 4096;
+const MAX_AT_ONCE: usize = 4;
+const MAX_OUTPUT_BYTES: u64 = 64 << 20;
+const MAX_COMPLAINT_LETTERS: usize = 4096;
 /// Searched after `PATH`, which some callers do not set and users' shells keep short.
 const SYSTEM_PATH: [&str; 6] =
     ["/usr/local/sbin", "/usr/sbin", "/sbin", "/usr/local/bin", "/usr/bin", "/bin"];
@@ -75,7 +75,7 @@ impl Program<'_> {
         }
         let words: Vec<_> =
             complaints.split_whitespace().chain(printed.split_whitespace()).collect();
-        let output = words.join(" ").chars().take(MOST_COMPLAINT_LETTERS).collect();
+        let output = words.join(" ").chars().take(MAX_COMPLAINT_LETTERS).collect();
         Err(HostError::ProgramFailed { program: self.name, status, output })
     }
 
@@ -103,7 +103,7 @@ impl Program<'_> {
         let text = |mut stream: File| -> io::Result<String> {
             let mut bytes = Vec::new();
             stream.rewind()?;
-            stream.take(MOST_OUTPUT_BYTES).read_to_end(&mut bytes)?;
+            stream.take(MAX_OUTPUT_BYTES).read_to_end(&mut bytes)?;
             Ok(String::from_utf8_lossy(&bytes).into_owned())
         };
         Ok(Some((status, [text(printed)?, text(complaints)?])))
@@ -120,7 +120,7 @@ struct Turn(u64);
 impl Turn {
     fn wait(filesystem: u64) -> Self {
         let is_full = |running: &mut Vec<u64>| {
-            running.iter().filter(|other| **other == filesystem).count() >= MOST_AT_ONCE
+            running.iter().filter(|other| **other == filesystem).count() >= MAX_AT_ONCE
         };
         let mut running = RUNNING.lock();
         ONE_ENDED.wait_while(&mut running, is_full);

@@ -37,16 +37,16 @@ pub(crate) fn unless<T>(
 /// How long to wait out a passing user of a device or mount, such as udev's probe.
 pub(crate) const BRIEFLY: Duration = Duration::from_secs(1);
 
-/// Repeats `attempt` until it gives a value, fails, or `patience` runs out.
+/// Repeats `attempt` until it gives a value, fails, or `lock_timeout` runs out.
 pub(crate) fn poll<T>(
-    patience: Duration,
+    lock_timeout: Duration,
     mut attempt: impl FnMut() -> io::Result<Option<T>>,
 ) -> io::Result<Option<T>> {
     let began = Instant::now();
     loop {
         let outcome = attempt()?;
         let waited = began.elapsed();
-        if outcome.is_some() || waited >= patience {
+        if outcome.is_some() || waited >= lock_timeout {
             return Ok(outcome);
         }
         let pause = waited.div_f32(16.0);

@@ -169,7 +169,7 @@ pub(crate) struct MappedExtent {
 
 /// The next few extents of the filesystem's device.
 pub(crate) fn map_extents(root: &File, after: MappedExtent) -> io::Result<Vec<MappedExtent>> {
-    const MOST: u32 = 256;
+    const MAX: u32 = 256;
     /// `fsmap_head`.
     #[repr(C)]
     #[derive(Default)]
@@ -181,7 +181,7 @@ pub(crate) fn map_extents(root: &File, after: MappedExtent) -> io::Result<Vec<Ma
         bounds: [MappedExtent; 2],
     }
     #[repr(C)]
-    struct Map(Head, [MappedExtent; MOST as usize]);
+    struct Map(Head, [MappedExtent; MAX as usize]);
     let (most, all) = (u64::MAX, u32::MAX);
     let end = MappedExtent {
         device: all,
@@ -192,7 +192,7 @@ pub(crate) fn map_extents(root: &File, after: MappedExtent) -> io::Result<Vec<Ma
         ..MappedExtent::default()
     };
     let mut map = Map(
-        Head { room: MOST, bounds: [after, end], ..Head::default() },
+        Head { room: MAX, bounds: [after, end], ..Head::default() },
         [MappedExtent::default(); _],
     );
     // SAFETY: this request reads the head, and writes it and no more extents than it has room for.

@@ -8,7 +8,7 @@ use serde::Deserialize;
 use sha2::{Digest, Sha256};
 
 const FILE: &str = "vol_data.json";
-const MOST_BYTES: u64 = 64 << 10;
+const MAX_BYTES: u64 = 64 << 10;
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 pub struct Named {
@@ -49,7 +49,7 @@ impl Record {
         let read = || match files::kind(&path)? {
             None => Ok(Err(Flaw::Missing)),
             // Opening a pipe would hang.
-            Some(Kind::EmptyFile | Kind::File) => files::read(&path, MOST_BYTES)
+            Some(Kind::EmptyFile | Kind::File) => files::read(&path, MAX_BYTES)
                 .map(|bytes| bytes.map_or(Err(Flaw::Missing), |bytes| parse(&bytes))),
             Some(_) => Ok(Err(Flaw::Garbage)),
         };
@@ -125,7 +125,7 @@ mod tests {
 
     #[test]
     fn fuzzed_records_are_refused_or_name_a_driver_that_is_safe_in_a_path() {
-        holdfast_chance::fuzz(
+        holdfast_test_support::fuzz(
             &[r#"{"driverName":"holdfast.csi","volumeHandle":"a","specVolID":"pv"}"#],
             |bytes| {
                 parse(bytes)

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use holdfast_host::files;
 use holdfast_host::mount_table::MountTable;
-use holdfast_peer::agent::ControllerGate;
+use holdfast_peer::agent::ControllerLink;
 use holdfast_peer::proto::{Demand, Finding};
 use holdfast_pools::devices;
 use tokio::task::spawn_blocking;
@@ -30,7 +30,7 @@ pub trait Cluster: Send + Sync {
 }
 
 #[tonic::async_trait]
-impl Cluster for ControllerGate {
+impl Cluster for ControllerLink {
     async fn demand(&self, hashes: Vec<String>) -> std::result::Result<Demand, String> {
         self.ask_demand(hashes).await.map_err(|status| status.message)
     }

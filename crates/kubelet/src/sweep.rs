@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use holdfast_csi::DRIVER_NAME;
-use holdfast_peer::agent::ControllerGate;
+use holdfast_peer::agent::ControllerLink;
 use holdfast_peer::proto::Finding;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
@@ -70,7 +70,7 @@ type Counts = Family<[(&'static str, String); 2], Counter>;
 pub struct Sweeper {
     root: PathBuf,
     policy: Policy,
-    gate: ControllerGate,
+    controller_link: ControllerLink,
     ages: Ages,
     /// So that what stays as it is makes one event.
     told: HashSet<String>,
@@ -84,12 +84,21 @@ impl Sweeper {
     pub fn new(
         root: PathBuf,
         policy: Policy,
-        gate: ControllerGate,
+        controller_link: ControllerLink,
         registry: &mut Registry,
     ) -> Self {
         let (ages, told, still_true, findings, recoveries, orphans) = Default::default();
-        let sweeper =
-            Self { root, policy, gate, ages, told, still_true, findings, recoveries, orphans };
+        let sweeper = Self {
+            root,
+            policy,
+            controller_link,
+            ages,
+            told,
+            still_true,
+            findings,
+            recoveries,
+            orphans,
+        };
         registry.register(
             "mount_findings",
             "Orphaned mounts and unreadable records",
@@ -110,7 +119,7 @@ impl Sweeper {
 
     pub async fn run(mut self) -> Infallible {
         let pause = self.policy.grace_period.div_f32(2.0).clamp(PAUSES.start, PAUSES.end);
-        self.gate.enrolled().await;
+        self.controller_link.enrolled().await;
         loop {
             if let Err(error) = self.sweep().await
                 && self.is_news(error.to_string())
@@ -130,7 +139,7 @@ impl Sweeper {
 
     async fn sweep(&mut self) -> Result<()> {
         let began = Instant::now();
-        let mut survey = Survey::take(&self.root, &self.gate).await?;
+        let mut survey = Survey::take(&self.root, &self.controller_link).await?;
         let grace_period = self.policy.grace_period;
         for finding in survey.unreadable_records() {
             if self.ages.see(finding.subject.clone(), began) >= Some(grace_period) {
@@ -164,7 +173,7 @@ impl Sweeper {
                 && is_allowed
                 && orphan.obstacle.is_none()
                 && !is_idle
-                && survey.confirms(&orphan, &self.gate).await?
+                && survey.confirms(&orphan, &self.controller_link).await?
             {
                 self.recover(&survey, &orphan, keep_records).await;
             }
@@ -179,7 +188,7 @@ impl Sweeper {
             self.findings
                 .get_or_create(&[("kind", kind.clone()), ("source", source.to_owned())])
                 .inc();
-            self.gate
+            self.controller_link
                 .tell(reason, format!("{subject}: {evidence} (identity: {source}); {remedy}"))
                 .await;
         }
@@ -200,14 +209,14 @@ impl Sweeper {
         let subject = format!("{name} of {driver} (identity: {source})");
         match outcome {
             Ok(()) => {
-                self.gate
+                self.controller_link
                     .tell("MountRecovered", format!("cleaned up what kubelet left of {subject}"))
                     .await
             }
             Err(error) => {
                 let message = format!("cannot clean up {subject}: {error}");
                 if self.is_news(message.clone()) {
-                    self.gate.tell("MountRecoveryFailed", message).await;
+                    self.controller_link.tell("MountRecoveryFailed", message).await;
                 }
             }
         }

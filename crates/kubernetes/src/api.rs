@@ -17,7 +17,7 @@ use tower::limit::RateLimitLayer;
 use crate::error::{Error, Result};
 use crate::names::{CONTROLLER, TRUST_CONFIG_MAP};
 
-const MOST_CALLS_A_SECOND: u64 = 200;
+const MAX_CALLS_A_SECOND: u64 = 200;
 const CALL_LIMIT: Duration = Duration::from_secs(20);
 
 pub trait Object:
@@ -40,7 +40,7 @@ pub fn for_calls(config: &Config) -> Result<Client> {
     (config.connect_timeout, config.read_timeout) = (Some(CALL_LIMIT), Some(CALL_LIMIT));
     // Otherwise the time that a connection has been idle counts against the next call on it.
     config.reset_reader_on_write = true;
-    let limit = RateLimitLayer::new(MOST_CALLS_A_SECOND, Duration::from_secs(1));
+    let limit = RateLimitLayer::new(MAX_CALLS_A_SECOND, Duration::from_secs(1));
     Ok(ClientBuilder::try_from(config)?.with_layer(&limit).build())
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use holdfast_control::Directory;
+use holdfast_control::AgentRegistry;
 use holdfast_control::migration::serve_agents;
 use holdfast_peer::link::{Identity, keep_authority};
 use holdfast_peer::proto::workloads_server::WorkloadsServer;
@@ -18,7 +18,7 @@ use crate::demand::NodeService;
 use crate::error::Result;
 use crate::events::Events;
 use crate::facts::Node;
-use crate::failover::VolumeLedger;
+use crate::failover::PvOwnerStore;
 use crate::leader::Candidate;
 use crate::names::CONTROLLER;
 use crate::settings::{Gauges, Settings};
@@ -30,7 +30,7 @@ const RESIGN_LIMIT: Duration = Duration::from_secs(3);
 pub struct Controller {
     pub settings: Settings,
     pub identity: Identity,
-    pub directory: Directory,
+    pub registry: AgentRegistry,
     pub gauges: Arc<Gauges>,
 }
 
@@ -45,7 +45,7 @@ impl Controller {
     ) -> Result<()> {
         let config = api::configuration().await?;
         // Neither a flood of enrollments nor a burst of claims may cost the leader its Lease.
-        let safe = link::SecretSafe(api::for_calls(&config)?);
+        let store = link::SecretAuthorityStore(api::for_calls(&config)?);
         let for_admission = [format!("{CONTROLLER}.{}.svc", config.default_namespace)];
         let mut candidate = Candidate::new(api::for_calls(&config)?, self.settings.name.clone());
         let (calls, watches) = (api::for_calls(&config)?, Client::try_from(config.clone())?);
@@ -53,9 +53,9 @@ impl Controller {
         let reviewer = link::TokenReviewer(api::for_calls(&config)?);
         let (nodes, (events, writing_events)) =
             (Arc::new(Cache::default()), Events::new(api::for_calls(&config)?));
-        let ledger = VolumeLedger {
+        let ledger = PvOwnerStore {
             client: api::for_calls(&config)?,
-            directory: self.directory.clone(),
+            registry: self.registry.clone(),
             events: events.clone(),
             nodes: Arc::clone(&nodes),
             reported: Arc::default(),
@@ -71,7 +71,7 @@ impl Controller {
             latest,
             reviewer,
             ledger,
-            self.directory.clone(),
+            self.registry.clone(),
             Routes::new(WorkloadsServer::new(NodeService {
                 client: api::for_calls(&config)?,
                 events: events.clone(),
@@ -83,8 +83,8 @@ impl Controller {
             ended = serving => ended?,
             never = writing_events => match never {},
             never = nodes.follow(Api::all(watches.clone()), Default::default(), Node::of, |_, _| {}) => match never {},
-            never = keep_authority(&safe, lifetime, &for_admission, &self.identity, authority) => match never {},
-            never = agents.follow(watches.clone(), &self.directory) => match never {},
+            never = keep_authority(&store, lifetime, &for_admission, &self.identity, authority) => match never {},
+            never = agents.follow(watches.clone(), &self.registry) => match never {},
             never = async {
                 agents.filled().await;
                 self.lead_when_elected(&mut candidate, &calls, &watches, &events).await
@@ -108,7 +108,7 @@ impl Controller {
             let context = loops::Context {
                 settings: self.settings.clone(),
                 gauges: Arc::clone(&self.gauges),
-                directory: self.directory.clone(),
+                registry: self.registry.clone(),
                 client: calls.clone(),
                 events: events.clone(),
                 caches: Default::default(),

@@ -23,7 +23,7 @@ use crate::facts::named;
 use crate::pods::{claims_of, has_ended, on_node};
 use crate::watch::key_of;
 
-const MOST_READS_AT_ONCE: usize = 16;
+const MAX_READS_AT_ONCE: usize = 16;
 const LIMIT: Duration = Duration::from_secs(10);
 const WARNINGS: [&str; 3] = ["OrphanedMount", "UnreadableMountRecord", "MountRecoveryFailed"];
 const MIGRATED_TO: &str = "pv.kubernetes.io/migrated-to";
@@ -51,7 +51,7 @@ async fn read(client: &Client, node: &str, hashes: &[String]) -> Result<Demand> 
     };
     api::list(&Api::all(client.clone()), on_node(node), note).await?;
     let reads = stream::iter(claims).map(|(namespace, name)| volume_of(client, namespace, name));
-    let volumes: Vec<_> = reads.buffer_unordered(MOST_READS_AT_ONCE).try_collect().await?;
+    let volumes: Vec<_> = reads.buffer_unordered(MAX_READS_AT_ONCE).try_collect().await?;
     let mut demand =
         Demand { pods, volumes: volumes.into_iter().flatten().collect(), handles: Vec::new() };
     if !hashes.is_empty() {

@@ -16,9 +16,9 @@ use tokio::sync::mpsc;
 use crate::api::{self, Object};
 use crate::error::Result;
 
-const MOST_WAITING: usize = 2048;
-const MOST_MESSAGE_LETTERS: usize = 1000;
-const REPEAT_AT_MOST_EVERY: Duration = Duration::from_secs(60);
+const MAX_WAITING: usize = 2048;
+const MAX_MESSAGE_LETTERS: usize = 1000;
+const REPEAT_AT_MAX_EVERY: Duration = Duration::from_secs(60);
 /// Less than the hour for which the API server keeps an event.
 const COUNT_REPEATS_FOR: Duration = Duration::from_secs(20 * 60);
 
@@ -35,7 +35,7 @@ pub struct Events(mpsc::Sender<Note>);
 impl Events {
     /// With what writes them.
     pub fn new(client: Client) -> (Self, impl Future<Output = Infallible>) {
-        let (sender, notes) = mpsc::channel(MOST_WAITING);
+        let (sender, notes) = mpsc::channel(MAX_WAITING);
         (Self(sender), write_all(client, notes))
     }
 
@@ -54,7 +54,7 @@ impl Events {
         reason: &'static str,
         message: &str,
     ) {
-        let message = message.chars().take(MOST_MESSAGE_LETTERS).collect();
+        let message = message.chars().take(MAX_MESSAGE_LETTERS).collect();
         if self.0.try_send(Note { subject, kind, reason, message }).is_err() {
             tracing::debug!(reason, "too many events are waiting; one is dropped");
         }
@@ -92,7 +92,7 @@ async fn write_all(client: Client, mut notes: mpsc::Receiver<Note>) -> Infallibl
         let earlier = written
             .get_with_time_left(&topic)
             .filter(|(earlier, _)| earlier.message == note.message);
-        let is_recent = |left| COUNT_REPEATS_FOR.saturating_sub(left) < REPEAT_AT_MOST_EVERY;
+        let is_recent = |left| COUNT_REPEATS_FOR.saturating_sub(left) < REPEAT_AT_MAX_EVERY;
         if note.kind == "Warning" && earlier.as_ref().is_some_and(|(_, left)| is_recent(*left)) {
             continue;
         }

@@ -10,7 +10,7 @@ use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 
 use crate::names::{FINALIZER, KEEP_NODE, KEEPS_CLAIM, OWN_ANNOTATIONS, PROVISIONED_BY};
-use crate::owner_record::{LAST_NODE, Tenure};
+use crate::owner_record::{LAST_NODE, OwnerRecord};
 use crate::{pods, quantity};
 
 #[derive(PartialEq)]
@@ -49,9 +49,9 @@ impl Claim {
         let growth =
             (requested > capacity).then(|| Growth { requested, capacity, state: state.cloned() });
         let wanted = named(&claim.spec.as_ref()?.volume_attributes_class_name);
-        let is_settled = wanted == named(&status.current_volume_attributes_class_name)
+        let is_reconciled = wanted == named(&status.current_volume_attributes_class_name)
             && status.modify_volume_status.is_none();
-        let wanted_class = (!is_settled).then(|| wanted.unwrap_or_default().to_owned());
+        let wanted_class = (!is_reconciled).then(|| wanted.unwrap_or_default().to_owned());
         let is_kept = claim.finalizers().iter().any(|own| own == KEEPS_CLAIM);
         let needs_work = growth.is_some() || wanted_class.is_some() || is_kept;
         needs_work.then_some(Self::Changing { volume, growth, wanted_class, is_kept })
@@ -71,7 +71,7 @@ pub fn named(name: &Option<String>) -> Option<&str> {
 #[derive(Debug, PartialEq)]
 pub struct Volume {
     pub handle: String,
-    pub tenure: Option<Tenure>,
+    pub record: Option<OwnerRecord>,
     pub phase: String,
     /// As a key of the cache.
     pub claim: Option<String>,
@@ -92,7 +92,7 @@ impl Volume {
         let is_ours = volume.annotations().get(PROVISIONED_BY).is_none_or(|by| by == DRIVER_NAME);
         let policy = spec.persistent_volume_reclaim_policy.as_deref();
         Some(Self {
-            tenure: Tenure::of(volume),
+            record: OwnerRecord::of(volume),
             handle: source.volume_handle.clone(),
             phase: phase.unwrap_or_default(),
             claim: spec.claim_ref.as_ref().and_then(|claim| {

@@ -10,7 +10,7 @@
 //! | `demand` | each controller, and `doctor` | which volumes a node's Pods need |
 //! | `loops` | the leader | claims, PVs, snapshots, capacity, node labels and lost nodes |
 //! | `watch`, `facts` | each controller | the caches, and what they keep of each object |
-//! | `order`, `sources` | the leader | from a claim and its source to a request and a PV |
+//! | `provision_request`, `sources` | the leader | from a claim and its source to a request and a PV |
 //! | `overview` | `kubectl holdfast` | the agents' report, joined with claims |
 //! | `adoption` | `kubectl holdfast` | claims and PVs for volumes that have lost them |
 
@@ -27,10 +27,10 @@ mod leader;
 mod link;
 mod loops;
 mod names;
-mod order;
 pub mod overview;
 mod owner_record;
 mod pods;
+mod provision_request;
 mod quantity;
 mod settings;
 mod snapshot_api;

@@ -8,7 +8,7 @@ pub const AGENT_PODS: &str = "app.kubernetes.io/name=holdfast,app.kubernetes.io/
 pub const PEER_PORT: &str = "peer";
 pub const AUTHORITY_SECRET: &str = "holdfast-peer-authority";
 pub const TRUST_CONFIG_MAP: &str = "holdfast-peer-trust";
-pub const DEBTS_CONFIG_MAP: &str = "holdfast-abandoned";
+pub const TOMBSTONES_CONFIG_MAP: &str = "holdfast-abandoned";
 pub const WEBHOOKS: &str = "holdfast";
 pub const TRUST_KEY: &str = "ca.crt";
 pub const TOKEN_FILE: &str = "/var/run/secrets/holdfast/token";

@@ -29,7 +29,7 @@ pub const REFUSED_BY: &str = "holdfast.csi/refused-by";
 const REFUSAL_COUNTS_SECONDS: i64 = 600;
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Tenure {
+pub struct OwnerRecord {
     pub id: VolumeId,
     pub ownership: Ownership,
     /// It follows its Pod.
@@ -39,7 +39,7 @@ pub struct Tenure {
     pub is_abandoned: bool,
 }
 
-impl Tenure {
+impl OwnerRecord {
     /// `None` if its handle, owner or parameters cannot be read, so that nothing is done on a guess.
     pub fn of(volume: &PersistentVolume) -> Option<Self> {
         let id = VolumeId::parse(&volume.spec.as_ref()?.csi.as_ref()?.volume_handle)?;
@@ -110,12 +110,12 @@ mod tests {
     #[test]
     fn a_moved_volumes_pv_opens_whole() {
         let text = include_str!("../golden/persistent-volume-1-moved.json");
-        let tenure = Tenure::of(&serde_json::from_str(text).unwrap()).unwrap();
-        assert_eq!((tenure.ownership.since, tenure.ownership.epoch), (2, 3));
-        assert!(tenure.is_movable && tenure.is_abandoned && tenure.silent_since.is_some());
-        assert_eq!(tenure.timeouts.lost_after().as_secs(), 90);
+        let record = OwnerRecord::of(&serde_json::from_str(text).unwrap()).unwrap();
+        assert_eq!((record.ownership.since, record.ownership.epoch), (2, 3));
+        assert!(record.is_movable && record.is_abandoned && record.silent_since.is_some());
+        assert_eq!(record.timeouts.lost_after().as_secs(), 90);
         assert_eq!(
-            Tenure::of(&serde_json::from_str(&text.replace("since=2", "since=two")).unwrap()),
+            OwnerRecord::of(&serde_json::from_str(&text.replace("since=2", "since=two")).unwrap()),
             None
         );
     }

@@ -46,7 +46,7 @@ mod tests {
 
     #[test]
     fn fuzzed_quantities_are_refused_or_read_back_the_same() {
-        holdfast_chance::fuzz_text(&["10Gi", "1288490188800m", "1e9"], |text| {
+        holdfast_test_support::fuzz_text(&["10Gi", "1288490188800m", "1e9"], |text| {
             let read = |text: String| bytes(&Quantity(text));
             read(text.into())
                 .inspect(|count| assert_eq!(read(size::exact(*count)).unwrap(), *count))

@@ -10,7 +10,7 @@ use uuid::Uuid;
 use crate::error::{Error, Result};
 use crate::facts::{Volume, claim_uid, named};
 use crate::names::{KEEPS_CLAIM, KEEPS_SNAPSHOT};
-use crate::owner_record::Tenure;
+use crate::owner_record::OwnerRecord;
 use crate::snapshot_api::{GROUP, VolumeSnapshot, VolumeSnapshotContent};
 use crate::{api, quantity};
 
@@ -50,21 +50,21 @@ impl Wanted {
 }
 
 pub enum Found {
-    Claim(Box<PersistentVolumeClaim>, Tenure),
+    Claim(Box<PersistentVolumeClaim>, OwnerRecord),
     Snapshot(Box<VolumeSnapshot>, VolumeId),
 }
 
 impl Found {
     pub fn source(&self) -> Source {
         match self {
-            Self::Claim(_, tenure) => Source::Volume(tenure.id),
+            Self::Claim(_, record) => Source::Volume(record.id),
             Self::Snapshot(_, id) => Source::Snapshot(*id),
         }
     }
 
     pub fn pool(&self) -> Uuid {
         match self {
-            Self::Claim(_, tenure) => tenure.ownership.pool,
+            Self::Claim(_, record) => record.ownership.pool,
             Self::Snapshot(_, id) => id.first_pool(),
         }
     }
@@ -118,15 +118,15 @@ async fn find_claim(
     let spec = claim.spec.clone().unwrap_or_default();
     let volume = named(&spec.volume_name).ok_or_else(|| unfit("is not bound yet"))?;
     let volume = api::find(client, volume).await?.filter(|pv| claim_uid(pv) == claim.uid());
-    let tenure = volume.as_ref().and_then(Volume::of).and_then(|volume| volume.tenure);
-    let tenure = tenure.ok_or_else(|| unfit("is not bound to a volume of Holdfast's"))?;
+    let record = volume.as_ref().and_then(Volume::of).and_then(|volume| volume.record);
+    let record = record.ok_or_else(|| unfit("is not bound to a volume of Holdfast's"))?;
     if mode(&spec) != mode(wanted) {
         return Err(unfit(&format!("has the volumeMode {}; ask for the same", mode(&spec))));
     }
     if requested(wanted) < requested(&spec) {
         return Err(unfit(&too_small(requested(&spec))));
     }
-    Ok(Found::Claim(claim.into(), tenure))
+    Ok(Found::Claim(claim.into(), record))
 }
 
 async fn find_snapshot(

@@ -98,7 +98,7 @@ impl fmt::Display for WantedAccess {
 
 impl WantedAccess {
     /// What a new volume with these parameters would be.
-    pub fn settle(self, parameters: &Parameters) -> Access {
+    pub fn resolve(self, parameters: &Parameters) -> Access {
         match self {
             Self::Block => Access::Block,
             Self::Filesystem(named) => {

@@ -115,7 +115,7 @@ mod tests {
 
     #[test]
     fn fuzzed_ids_are_refused_or_safe_in_a_path() {
-        holdfast_chance::fuzz_text(
+        holdfast_test_support::fuzz_text(
             &["3a6eb0790f39ac87-0badcafe-5f0c1b9e7d2a4c58b3e61a7f9d04c2e8"],
             |text| {
                 let is_plain = text.len() == 58

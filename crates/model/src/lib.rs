@@ -1,7 +1,7 @@
 //! What Holdfast knows about a volume, and the rules by which that may change.
 //!
 //! This crate does no I/O, so its tests need no root. Every change of a [`Record`] goes through
-//! [`Record::apply`], which refuses an illegal transition. [`Ownership::standing`] decides which
+//! [`Record::apply`], which refuses an illegal transition. [`Ownership::replica_role`] decides which
 //! copy of a volume is the current one.
 
 mod access;
@@ -20,11 +20,11 @@ pub mod versioned;
 
 pub use access::{Access, Filesystem, WantedAccess, WrongAccess};
 pub use id::{NameKey, VolumeId};
-pub use ownership::{Arrival, Ownership, Standing, may_mount};
+pub use ownership::{IncomingReplica, Ownership, ReplicaRole, may_mount};
 pub use record::{Contents, Quarantine, Record, Source, State};
-pub use replica::{Description, Holding};
+pub use replica::{Description, ReplicaStatus};
 pub use request::{CreateRequest, SizeRange};
-pub use settings::{IoLimits, Provisioning, Root, Shape};
+pub use settings::{IoLimits, Provisioning, Root, VolumeLayout};
 pub use transition::{Change, IllegalTransition, Inherited};
 
 /// The pool that a volume goes to if it names none.

@@ -23,7 +23,7 @@ pub struct Ownership {
 
 /// A copy on its way in. It has the epoch at which it would become the owner.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Arrival {
+pub struct IncomingReplica {
     /// Tells it from one that was begun anew under the same id.
     pub attempt: u32,
     /// So much of the start is on disk and verified.
@@ -32,7 +32,7 @@ pub struct Arrival {
     pub total_bytes: u64,
 }
 
-impl Arrival {
+impl IncomingReplica {
     /// From then on it is never changed or replaced, since a swap may be on its way.
     pub fn is_complete(self) -> bool {
         self.copied_bytes >= self.total_bytes
@@ -49,13 +49,13 @@ impl Arrival {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Standing {
+pub enum ReplicaRole {
     /// It is the volume, and takes on the ownership's epoch. That ends a seal.
     Current,
     /// It is the volume, and may be being copied.
     Sealed,
     /// It becomes the volume if the next swap names its pool.
-    Awaited(Arrival),
+    Awaited(IncomingReplica),
     /// It is not the volume, and never will be again.
     Superseded,
     /// As `Superseded`, and it holds nothing that was ever the whole volume.
@@ -82,16 +82,20 @@ impl Ownership {
     }
 
     /// Of the copy in `pool` that has this epoch and state.
-    pub fn standing(self, pool: Uuid, epoch: u64, state: &State) -> Standing {
+    pub fn replica_role(self, pool: Uuid, epoch: u64, state: &State) -> ReplicaRole {
         let is_current = pool == self.pool && epoch >= self.since;
         match *state {
-            State::Incoming(arrival) if epoch == self.renewed().epoch => Standing::Awaited(arrival),
-            _ if epoch > self.epoch => Standing::Unknown,
-            State::Incoming(arrival) if !arrival.is_complete() => Standing::Worthless,
-            State::Incoming(arrival) if arrival.is_empty() && !is_current => Standing::Worthless,
-            _ if !is_current => Standing::Superseded,
-            State::Sealed if epoch == self.epoch => Standing::Sealed,
-            _ => Standing::Current,
+            State::Incoming(incoming) if epoch == self.renewed().epoch => {
+                ReplicaRole::Awaited(incoming)
+            }
+            _ if epoch > self.epoch => ReplicaRole::Unknown,
+            State::Incoming(incoming) if !incoming.is_complete() => ReplicaRole::Worthless,
+            State::Incoming(incoming) if incoming.is_empty() && !is_current => {
+                ReplicaRole::Worthless
+            }
+            _ if !is_current => ReplicaRole::Superseded,
+            State::Sealed if epoch == self.epoch => ReplicaRole::Sealed,
+            _ => ReplicaRole::Current,
         }
     }
 
@@ -139,14 +143,14 @@ mod tests {
         let here: Ownership = text.parse().unwrap();
         assert_eq!(here.to_string(), text);
         let back = here.moved_to(Uuid::nil()).moved_to(here.pool);
-        assert_eq!(here.standing(here.pool, 1, &State::Sealed), Standing::Current);
-        assert_eq!(back.standing(here.pool, 2, &State::Ready), Standing::Superseded);
-        assert_eq!(here.standing(here.pool, back.epoch, &State::Ready), Standing::Unknown);
+        assert_eq!(here.replica_role(here.pool, 1, &State::Sealed), ReplicaRole::Current);
+        assert_eq!(back.replica_role(here.pool, 2, &State::Ready), ReplicaRole::Superseded);
+        assert_eq!(here.replica_role(here.pool, back.epoch, &State::Ready), ReplicaRole::Unknown);
     }
 
     #[test]
     fn fuzzed_owners_are_refused_or_read_back_the_same() {
-        holdfast_chance::fuzz_text(
+        holdfast_test_support::fuzz_text(
             &["pool=5f0c1b9e-7d2a-4c58-b3e6-1a7f9d04c2e8,since=1,epoch=2"],
             |text| {
                 let read = text.parse::<Ownership>();

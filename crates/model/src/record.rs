@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
 use crate::parameters::Parameters;
-use crate::{Access, Arrival, NameKey, VolumeId};
+use crate::{Access, IncomingReplica, NameKey, VolumeId};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Record {
@@ -47,7 +47,7 @@ pub enum State {
     Ready,
     /// The source of a move. Nothing changes it.
     Sealed,
-    Incoming(Arrival),
+    Incoming(IncomingReplica),
     /// On its way to another id: into quarantine or, under a new name, out of it.
     Superseded {
         kept_as: VolumeId,

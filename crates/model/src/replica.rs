@@ -2,15 +2,15 @@
 
 use uuid::Uuid;
 
-use crate::{Arrival, CreateRequest, Record, VolumeId};
+use crate::{CreateRequest, IncomingReplica, Record, VolumeId};
 
 /// What a node has of a volume, once it has been settled.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Holding<D = Description> {
+pub enum ReplicaStatus<D = Description> {
     Nothing,
     Current(D),
     Sealed(D),
-    Incoming(Uuid, Arrival),
+    Incoming(Uuid, IncomingReplica),
 }
 
 /// All that another node needs in order to make the volume.

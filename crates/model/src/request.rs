@@ -40,7 +40,7 @@ impl CreateRequest {
             state: State::Creating,
             size_bytes,
             sector_bytes,
-            access: self.access.settle(&self.parameters),
+            access: self.access.resolve(&self.parameters),
             contents: Contents::Blank { format_begun: false },
             parameters: self.parameters.for_record(),
             created_with: self.parameters.for_record(),
@@ -71,7 +71,7 @@ impl CreateRequest {
         let access = if self.source.is_some() {
             self.named_access()
         } else {
-            self.access.settle(&self.parameters).into()
+            self.access.resolve(&self.parameters).into()
         };
         if pool_name != self.parameters.pool_name() {
             Some("pool".to_owned())

@@ -11,14 +11,14 @@ pub enum Provisioning {
 
 /// How a volume lies on its pool's disks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Shape {
+pub struct VolumeLayout {
     pub provisioning: Provisioning,
     /// By default, as many as there is room for.
     pub stripes: Option<u32>,
     pub stripe_bytes: Option<u64>,
 }
 
-impl Shape {
+impl VolumeLayout {
     pub fn names_stripes(self) -> bool {
         self.stripes.is_some() || self.stripe_bytes.is_some()
     }

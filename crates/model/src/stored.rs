@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::{Access, Contents, Quarantine, Record, State};
 use crate::parameters::{Parameters, parse_filesystem};
 use crate::versioned::{self, FormatError, Versioned};
-use crate::{Arrival, Source, VolumeId};
+use crate::{IncomingReplica, Source, VolumeId};
 
 type Text = BTreeMap<String, String>;
 
@@ -97,7 +97,7 @@ pub fn encode(record: &Record) -> Result<Vec<u8>, FormatError> {
                 reason: reason.clone(),
             },
             State::Sealed => StoredState::Sealed,
-            &State::Incoming(Arrival { attempt, copied_bytes, total_bytes }) => {
+            &State::Incoming(IncomingReplica { attempt, copied_bytes, total_bytes }) => {
                 StoredState::Incoming { attempt, copied_bytes, total_bytes }
             }
             &State::Superseded { kept_as } => StoredState::Superseded { kept_as },
@@ -166,7 +166,7 @@ pub fn decode(id: VolumeId, bytes: &[u8]) -> Result<Record, FormatError> {
             }),
             StoredState::Sealed => State::Sealed,
             StoredState::Incoming { attempt, copied_bytes, total_bytes } => {
-                State::Incoming(Arrival { attempt, copied_bytes, total_bytes })
+                State::Incoming(IncomingReplica { attempt, copied_bytes, total_bytes })
             }
             StoredState::Superseded { kept_as } => State::Superseded { kept_as },
             StoredState::Deleting => State::Deleting,
@@ -252,7 +252,7 @@ mod tests {
     #[test]
     fn fuzzed_records_are_refused_or_read_back_the_same() {
         let id = VolumeId::parse(ID).unwrap();
-        holdfast_chance::fuzz(&[&OTHERS[..], &[READY]].concat(), |bytes| {
+        holdfast_test_support::fuzz(&[&OTHERS[..], &[READY]].concat(), |bytes| {
             let Ok(stored) = decode(id, bytes).map(|record| encode(&record).unwrap()) else {
                 return false;
             };

@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use std::time::SystemTime;
 
 use crate::parameters::Parameters;
-use crate::{Access, Arrival, Contents, Quarantine, Record, State, VolumeId};
+use crate::{Access, Contents, IncomingReplica, Quarantine, Record, State, VolumeId};
 
 /// What a restored or cloned volume takes from its source.
 #[derive(Clone, Copy, Debug)]
@@ -24,7 +24,7 @@ pub struct Inherited {
 #[derive(Clone, Debug)]
 pub enum Change {
     /// The pool has allocated this many bytes. If the volume is the target of a move, it is incoming.
-    Allocated(u64, Option<Arrival>),
+    Allocated(u64, Option<IncomingReplica>),
     /// The copy from a source begins. A snapshot's record is its source's already.
     BeginFill(Option<Inherited>),
     /// This many bytes of a copy are synced and verified.
@@ -73,9 +73,9 @@ impl Record {
         }
         let mut next = self.clone();
         match change {
-            Change::Allocated(size_bytes, arrival) => {
+            Change::Allocated(size_bytes, incoming) => {
                 next.size_bytes = size_bytes;
-                next.state = arrival.map_or(State::Ready, State::Incoming);
+                next.state = incoming.map_or(State::Ready, State::Incoming);
             }
             Change::BeginFill(inherited) => {
                 if let Some(Inherited { access, contents, size_bytes, sector_bytes }) = inherited {
@@ -84,7 +84,7 @@ impl Record {
                 next.state = State::Filling { copied_bytes: 0 };
             }
             Change::Copied(copied_bytes) => match &mut next.state {
-                State::Incoming(arrival) => arrival.copied_bytes = copied_bytes,
+                State::Incoming(incoming) => incoming.copied_bytes = copied_bytes,
                 state => *state = State::Filling { copied_bytes },
             },
             Change::Filled(size_bytes, taken_at) => {
@@ -151,12 +151,12 @@ impl Record {
             (Change::Confirm | Change::Assign(_) | Change::Seal, Ready) => true,
             (Change::BeginModify(_) | Change::SetTimeouts(_), Ready) => true,
 
-            (Change::SourceSealed(..), Incoming(arrival)) => !arrival.is_complete(),
-            (Change::Copied(bytes), Incoming(arrival)) => {
-                (arrival.copied_bytes..=arrival.total_bytes).contains(bytes)
+            (Change::SourceSealed(..), Incoming(incoming)) => !incoming.is_complete(),
+            (Change::Copied(bytes), Incoming(incoming)) => {
+                (incoming.copied_bytes..=incoming.total_bytes).contains(bytes)
             }
             // Half of a copy is never kept, and never becomes the volume.
-            (_, Incoming(arrival)) if !arrival.is_complete() => false,
+            (_, Incoming(incoming)) if !incoming.is_complete() => false,
             (Change::Promote(epoch), Ready | Incoming(_)) => *epoch >= self.epoch,
             (Change::Promote(epoch), Sealed) => *epoch > self.epoch,
             (Change::Supersede(..), Ready | Sealed | Incoming(_) | Quarantined(_)) => true,
@@ -170,7 +170,7 @@ impl Record {
 mod tests {
     use std::collections::HashSet;
 
-    use holdfast_chance::Rng;
+    use holdfast_test_support::Rng;
     use uuid::Uuid;
 
     use super::*;
@@ -199,7 +199,8 @@ mod tests {
     fn any_change(chance: &mut Rng, record: &Record) -> Change {
         let (number, time) =
             (chance.u64(..5), humantime::parse_rfc3339("2026-01-02T03:04:05Z").unwrap());
-        let arrival = Arrival { attempt: 1, copied_bytes: 0, total_bytes: chance.u64(..3) };
+        let incoming =
+            IncomingReplica { attempt: 1, copied_bytes: 0, total_bytes: chance.u64(..3) };
         let parameters = Parameters::parse([("lostAfter", "9s")]).unwrap();
         let (access, sector_bytes) = (record.access, 4096);
         let contents = match access {
@@ -208,7 +209,7 @@ mod tests {
         };
         let inherited = Inherited { access, contents, size_bytes: 3, sector_bytes };
         let changes = [
-            Change::Allocated(number, chance.bool().then_some(arrival)),
+            Change::Allocated(number, chance.bool().then_some(incoming)),
             Change::BeginFill(Some(inherited)),
             Change::Copied(number),
             Change::Filled(number, time),
@@ -237,8 +238,8 @@ mod tests {
 
     /// Calls `check` for each step of many random lives, and makes sure that every change was among them.
     fn for_each_step(mut check: impl FnMut(&Record, &Record)) {
-        let (mut chance, mut kinds) = (holdfast_chance::chance(1), HashSet::new());
-        for _ in 0..holdfast_chance::size(300, 30_000) {
+        let (mut chance, mut kinds) = (holdfast_test_support::chance(1), HashSet::new());
+        for _ in 0..holdfast_test_support::size(300, 30_000) {
             let mut record = new_record(&mut chance);
             for _ in 0..100 {
                 let change = any_change(&mut chance, &record);
@@ -261,7 +262,7 @@ mod tests {
     #[test]
     fn promise_5_half_of_a_copy_is_only_continued_or_deleted() {
         for_each_step(|before, after| {
-            if matches!(before.state, State::Incoming(arrival) if !arrival.is_complete()) {
+            if matches!(before.state, State::Incoming(incoming) if !incoming.is_complete()) {
                 assert!(matches!(after.state, State::Incoming(_) | State::Deleting), "{after:?}");
             }
         });

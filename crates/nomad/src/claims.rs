@@ -8,7 +8,7 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use holdfast_control::liveness::Liveness;
-use holdfast_control::migration::Entry;
+use holdfast_control::migration::OwnerEntry;
 use holdfast_model::VolumeId;
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
@@ -49,11 +49,11 @@ impl Watcher {
         let attend = async {
             let mut pause = SHORTEST_PAUSE;
             loop {
-                let is_settled = self
+                let is_reconciled = self
                     .look()
                     .await
                     .inspect_err(|error| tracing::warn!(%error, "cannot look at the nodes"));
-                pause = if is_settled.unwrap_or(false) {
+                pause = if is_reconciled.unwrap_or(false) {
                     POLL_EVERY
                 } else {
                     pause.mul_f32(1.5).min(POLL_EVERY)

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use holdfast_control::Directory;
+use holdfast_control::AgentRegistry;
 use parking_lot::Mutex;
 
 use crate::api::{Node, Nomad};
@@ -16,7 +16,7 @@ pub const AGENTS: &str = "holdfast-node";
 #[derive(Clone)]
 pub struct Cluster {
     pub nomad: Nomad,
-    pub directory: Directory,
+    pub registry: AgentRegistry,
     /// Nomad's ids of the nodes in the directory, by name.
     ids: Arc<Mutex<HashMap<String, String>>>,
 }
@@ -27,8 +27,8 @@ pub fn now() -> u64 {
 }
 
 impl Cluster {
-    pub fn new(nomad: Nomad, directory: Directory) -> Self {
-        Self { nomad, directory, ids: Arc::default() }
+    pub fn new(nomad: Nomad, registry: AgentRegistry) -> Self {
+        Self { nomad, registry, ids: Arc::default() }
     }
 
     pub fn id_of(&self, node: &str) -> Option<String> {
@@ -55,7 +55,7 @@ impl Cluster {
                 [(id, address)] => {
                     earlier.remove(name);
                     ids.insert(name.clone(), id.clone());
-                    self.directory.locate(name, address);
+                    self.registry.locate(name, address);
                 }
                 _ => tracing::error!(
                     node = name,
@@ -63,15 +63,15 @@ impl Cluster {
                 ),
             }
         }
-        earlier.keys().for_each(|gone| self.directory.locate(gone, None));
+        earlier.keys().for_each(|gone| self.registry.locate(gone, None));
         Ok(nodes)
     }
 
     /// Waits a moment for the agents that have just been discovered.
     pub async fn await_connections(&self) {
-        let mut changes = self.directory.changes();
+        let mut changes = self.registry.changes();
         let all = async {
-            while self.directory.nodes().iter().any(|(_, member)| member.is_err()) {
+            while self.registry.nodes().iter().any(|(_, agent)| agent.is_err()) {
                 let _any = changes.recv().await;
             }
         };

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use holdfast_control::migration::serve_agents;
-use holdfast_control::{Directory, Router};
+use holdfast_control::{AgentRegistry, Router};
 use holdfast_peer::link::{Identity, keep_authority};
 use holdfast_peer::proto::workloads_server::WorkloadsServer;
 use tokio::net::{TcpListener, UnixListener};
@@ -21,7 +21,7 @@ use crate::sweep::Sweeper;
 
 pub struct Controller {
     pub identity: Identity,
-    pub directory: Directory,
+    pub registry: AgentRegistry,
     pub certificate_lifetime: Duration,
     /// After which a move that nobody waits for is called off.
     pub stalled_after: Duration,
@@ -31,7 +31,7 @@ pub struct Controller {
 impl Controller {
     pub async fn run(self, agents: TcpListener, csi: UnixListener) -> Result<()> {
         let nomad = Nomad::for_task()?;
-        let cluster = Cluster::new(nomad.clone(), self.directory.clone());
+        let cluster = Cluster::new(nomad.clone(), self.registry.clone());
         let (authority, latest) = watch::channel(None);
         let checker = IdentityChecker(nomad.clone());
         let serving = serve_agents(
@@ -40,10 +40,10 @@ impl Controller {
             latest,
             checker,
             cluster.clone(),
-            self.directory.clone(),
+            self.registry.clone(),
             Routes::new(WorkloadsServer::new(cluster.clone())),
         );
-        let router = Router::new(self.directory.clone()).making_provisional();
+        let router = Router::new(self.registry.clone()).making_provisional();
         let service = Service { cluster: cluster.clone(), router: router.clone() };
         let routing = async {
             // Nomad sends calls as soon as it is answered. The watcher reports a failure.

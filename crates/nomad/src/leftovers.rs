@@ -13,11 +13,11 @@ use holdfast_csi::{Kind, status_of};
 use holdfast_engine::{Caller, Engine, VolumeStatus, staged_device};
 use holdfast_host::processes;
 use holdfast_model::VolumeId;
-use holdfast_peer::agent::{self, ControllerGate};
+use holdfast_peer::agent::{self, ControllerLink};
 use holdfast_peer::link::require_node;
 use holdfast_peer::proto::workloads_server::Workloads;
 use holdfast_peer::proto::{Demand, DemandRequest, Empty, NodeNews};
-use holdfast_pools::devices::Footprint;
+use holdfast_pools::devices::DeviceSet;
 use tonic::{Request, Response, Status};
 
 use crate::cluster::Cluster;
@@ -77,8 +77,8 @@ fn find_idle(engine: &Engine) -> holdfast_engine::Result<Vec<Idle>> {
         .map(Idle::of)
         .filter(|volume| !volume.stages.is_empty() || !volume.publishes.is_empty())
     {
-        let footprint = Footprint::of(volume.id)?;
-        if !of_tasks.iter().any(|mount| footprint.is_in(mount)) {
+        let device_set = DeviceSet::of(volume.id)?;
+        if !of_tasks.iter().any(|mount| device_set.is_in(mount)) {
             idle.push(volume);
         }
     }
@@ -105,10 +105,10 @@ async fn blocking<T: Send + 'static>(
         .await
 }
 
-async fn sweep(engine: &Arc<Engine>, gate: &ControllerGate) -> Result<(), Status> {
+async fn sweep(engine: &Arc<Engine>, controller_link: &ControllerLink) -> Result<(), Status> {
     let mut outcome = Ok(());
     for volume in blocking(engine, find_idle).await? {
-        let claimants = gate.ask_demand(vec![volume.id.to_string()]).await?.pods;
+        let claimants = controller_link.ask_demand(vec![volume.id.to_string()]).await?.pods;
         outcome = outcome
             .and(blocking(engine, move |engine| take_down(engine, &volume, &claimants)).await);
     }
@@ -116,11 +116,11 @@ async fn sweep(engine: &Arc<Engine>, gate: &ControllerGate) -> Result<(), Status
 }
 
 /// The agent's loop. It looks most often just after its start.
-pub async fn clear_leftovers(engine: Arc<Engine>, gate: ControllerGate) -> Infallible {
-    gate.enrolled().await;
+pub async fn clear_leftovers(engine: Arc<Engine>, controller_link: ControllerLink) -> Infallible {
+    controller_link.enrolled().await;
     let mut pause = PAUSES.start;
     loop {
-        if let Err(status) = sweep(&engine, &gate).await {
+        if let Err(status) = sweep(&engine, &controller_link).await {
             tracing::warn!(
                 error = status.message(),
                 "mounts that Nomad may have left stay for now"

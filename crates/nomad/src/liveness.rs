@@ -60,15 +60,15 @@ impl Cluster {
         let name = format!("{HOMES}/{pool}");
         let stored = self.nomad.read::<Home>(&name).await?;
         let (noted, version) = stored.map(|stored| (stored.document, stored.version)).unzip();
-        let holder = match self.directory.holder_of_pool(pool) {
+        let holder = match self.registry.holder_of_pool(pool) {
             Err(Unroutable::Twice { .. }) => return Ok(None),
-            holder => holder.ok().and_then(|member| self.id_of(&member.node)),
+            holder => holder.ok().and_then(|agent| self.id_of(&agent.node)),
         };
         let is_held = holder.is_some();
         let node_id = holder.or_else(|| Some(noted.as_ref()?.node_id.clone()));
         let node_id = node_id.ok_or_else(|| CallError::from(Unroutable::NoPool(pool)))?;
         let node = self.nomad.node(&node_id).await?;
-        let has_pool = |node: &Node| liveness::has_pool(&self.directory, &node.name, pool, true);
+        let has_pool = |node: &Node| liveness::has_pool(&self.registry, &node.name, pool, true);
         let lacks_pool = !is_held && !node.as_ref().is_none_or(has_pool);
         let earlier = noted.as_ref().and_then(|home| home.silent_since);
         let home =

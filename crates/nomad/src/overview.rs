@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, HashSet};
 use std::time::{Duration, SystemTime};
 
-use holdfast_control::Directory;
-use holdfast_control::migration::Entry;
+use holdfast_control::AgentRegistry;
+use holdfast_control::migration::OwnerEntry;
 use holdfast_control::report::{self, NodeFinding, PoolRow, VolumeRow};
 use holdfast_model::VolumeId;
 use holdfast_peer::link::{Authority, Identity, Peer};
@@ -14,7 +14,7 @@ use crate::api::{Group, Job, Nomad, Volume};
 use crate::cluster::Cluster;
 use crate::error::{Error, Result};
 use crate::link::read_authority;
-use crate::owner_store::TENURES;
+use crate::owner_store::OWNER_RECORDS;
 
 const CERTIFICATE_LIFETIME: Duration = Duration::from_secs(600);
 
@@ -29,24 +29,24 @@ impl Overview {
             Authority::open(&certificate, &key, CERTIFICATE_LIFETIME)?
                 .credentials(Peer::Controller, &[])?,
         );
-        let cluster = Cluster::new(nomad, Directory::new(identity));
+        let cluster = Cluster::new(nomad, AgentRegistry::new(identity));
         cluster.discover().await?;
         cluster.await_connections().await;
         Ok(Self(cluster))
     }
 
     pub async fn pools(&self) -> Vec<PoolRow> {
-        report::gather(&self.0.directory).await.iter().flat_map(PoolRow::all_of).collect()
+        report::gather(&self.0.registry).await.iter().flat_map(PoolRow::all_of).collect()
     }
 
     pub async fn volumes(&self) -> Result<Vec<VolumeRow>> {
-        let (tenures, mut rows) = (self.0.nomad.versions(TENURES).await?, Vec::new());
+        let (records, mut rows) = (self.0.nomad.versions(OWNER_RECORDS).await?, Vec::new());
         for volume in self.0.nomad.volumes().await? {
             let Some(id) = VolumeId::parse(&volume.handle) else { continue };
             let entry =
-                if tenures.contains_key(&volume.handle) { self.0.entry(id).await? } else { None };
+                if records.contains_key(&volume.handle) { self.0.entry(id).await? } else { None };
             let emptied_at = entry.as_ref().and_then(|entry| {
-                SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(entry.tenure.emptied_at?))
+                SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(entry.record.emptied_at?))
             });
             rows.push(VolumeRow {
                 owner: Some(entry.map_or(id.first_pool(), |entry| entry.ownership().pool)),
@@ -63,7 +63,7 @@ impl Overview {
                 ..VolumeRow::default()
             });
         }
-        Ok(report::join(rows, &report::gather(&self.0.directory).await))
+        Ok(report::join(rows, &report::gather(&self.0.registry).await))
     }
 
     /// `name` is a volume's id in Nomad, or `NAMESPACE/ID`. Gives the latter.
@@ -82,9 +82,9 @@ impl Overview {
     }
 
     pub async fn findings(&self) -> Result<Vec<NodeFinding>> {
-        let (nomad, mut findings) = (&self.0.nomad, report::findings(&self.0.directory).await);
-        let (tenures, mut movable) = (nomad.versions(TENURES).await?, nomad.volumes().await?);
-        movable.retain(|volume| tenures.contains_key(&volume.handle));
+        let (nomad, mut findings) = (&self.0.nomad, report::findings(&self.0.registry).await);
+        let (records, mut movable) = (nomad.versions(OWNER_RECORDS).await?, nomad.volumes().await?);
+        movable.retain(|volume| records.contains_key(&volume.handle));
         let namespaces: HashSet<_> = movable.iter().map(|volume| &volume.namespace).collect();
         // Nomad allows the setting only in these.
         let may_lack_it =

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use holdfast_control::Member;
+use holdfast_control::AgentClient;
 use holdfast_control::liveness::Liveness;
-use holdfast_control::migration::{Entry, Ledger, Lookup, News};
+use holdfast_control::migration::{Lookup, MigrationEvent, OwnerEntry, OwnerStore};
 use holdfast_control::tombstones::{Tombstone, Tombstones};
 use holdfast_model::parameters::Parameters;
 use holdfast_model::versioned::{FormatError, Versioned};
@@ -17,13 +17,13 @@ use crate::api::{Stored, Version};
 use crate::cluster::{Cluster, now};
 use crate::error::{Error, Result};
 
-pub const TENURES: &str = "volumes";
-pub const DEBTS: &str = "deleted";
+pub const OWNER_RECORDS: &str = "volumes";
+pub const TOMBSTONES: &str = "deleted";
 
 /// An availability volume's owner, and what to make in its place if that is lost.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
-pub struct Tenure {
+pub struct OwnerRecord {
     pub name: String,
     pub owner: String,
     pub size_bytes: u64,
@@ -33,12 +33,12 @@ pub struct Tenure {
     pub emptied_at: Option<u64>,
 }
 
-impl Versioned for Tenure {}
+impl Versioned for OwnerRecord {}
 
 pub struct VolumeEntry {
     cluster: Cluster,
     pub id: VolumeId,
-    pub tenure: Tenure,
+    pub record: OwnerRecord,
     pub parameters: Parameters,
     pub version: Version,
     ownership: Ownership,
@@ -48,8 +48,9 @@ pub struct VolumeEntry {
 impl Cluster {
     /// `None` for a volume that never moves.
     pub async fn entry(&self, id: VolumeId) -> Result<Option<VolumeEntry>> {
-        let name = format!("{TENURES}/{id}");
-        let Some(Stored { document: tenure, version }) = self.nomad.read::<Tenure>(&name).await?
+        let name = format!("{OWNER_RECORDS}/{id}");
+        let Some(Stored { document: record, version }) =
+            self.nomad.read::<OwnerRecord>(&name).await?
         else {
             return Ok(None);
         };
@@ -57,30 +58,30 @@ impl Cluster {
         Ok(Some(VolumeEntry {
             cluster: self.clone(),
             id,
-            ownership: tenure.owner.parse().map_err(|bad| damaged(format!("{bad}")))?,
-            parameters: Parameters::parse(&tenure.parameters)
+            ownership: record.owner.parse().map_err(|bad| damaged(format!("{bad}")))?,
+            parameters: Parameters::parse(&record.parameters)
                 .map_err(|bad| damaged(bad.to_string()))?,
-            tenure,
+            record,
             version,
             is_emptied: false.into(),
         }))
     }
 
     async fn tombstone(&self, id: &str) -> Result<Option<Tombstone>> {
-        Ok(self.nomad.read(&format!("{DEBTS}/{id}")).await?.map(|stored| stored.document))
+        Ok(self.nomad.read(&format!("{TOMBSTONES}/{id}")).await?.map(|stored| stored.document))
     }
 
     /// Quarantines the node's copy if the volume was deleted without it, and returns whether it was.
-    pub async fn discard_if_deleted(&self, member: &Member, id: &str) -> Result<bool> {
+    pub async fn discard_if_deleted(&self, agent: &AgentClient, id: &str) -> Result<bool> {
         let Some(tombstone) = self.tombstone(id).await? else { return Ok(false) };
-        Ok(self.discard_copy(member, id, tombstone).await?)
+        Ok(self.discard_copy(agent, id, tombstone).await?)
     }
 }
 
 #[tonic::async_trait]
 impl Tombstones for Cluster {
     async fn record(&self, id: &str, tombstone: Tombstone) -> CallResult<()> {
-        Ok(self.nomad.write_once(&format!("{DEBTS}/{id}"), &tombstone).await?)
+        Ok(self.nomad.write_once(&format!("{TOMBSTONES}/{id}"), &tombstone).await?)
     }
 
     async fn is_referenced(&self, id: &str) -> CallResult<bool> {
@@ -91,20 +92,20 @@ impl Tombstones for Cluster {
 
 impl VolumeEntry {
     /// Fails if the entry has changed since it was read.
-    pub async fn change(&self, change: impl FnOnce(&mut Tenure)) -> Result<()> {
-        let mut next = self.tenure.clone();
+    pub async fn change(&self, change: impl FnOnce(&mut OwnerRecord)) -> Result<()> {
+        let mut next = self.record.clone();
         change(&mut next);
-        self.cluster.nomad.write(&format!("{TENURES}/{}", self.id), &next, self.version).await
+        self.cluster.nomad.write(&format!("{OWNER_RECORDS}/{}", self.id), &next, self.version).await
     }
 
     pub async fn remove(&self) -> Result<()> {
-        self.cluster.nomad.remove(&format!("{TENURES}/{}", self.id), self.version).await
+        self.cluster.nomad.remove(&format!("{OWNER_RECORDS}/{}", self.id), self.version).await
     }
 }
 
 #[tonic::async_trait]
-impl Ledger for Cluster {
-    type Entry = VolumeEntry;
+impl OwnerStore for Cluster {
+    type OwnerEntry = VolumeEntry;
 
     async fn read(&self, _: &str, id: VolumeId) -> CallResult<Lookup<VolumeEntry>> {
         Ok(match self.entry(id).await? {
@@ -113,14 +114,14 @@ impl Ledger for Cluster {
                 Lookup::Deleted("the volume has been deleted; create a new one".to_owned())
             }
             None => Lookup::Missing(format!(
-                "the variable holdfast/{TENURES}/{id}, which records the volume's owner, is gone; restore it"
+                "the variable holdfast/{OWNER_RECORDS}/{id}, which records the volume's owner, is gone; restore it"
             )),
         })
     }
 }
 
 #[tonic::async_trait]
-impl Entry for VolumeEntry {
+impl OwnerEntry for VolumeEntry {
     fn ownership(&self) -> Ownership {
         self.ownership
     }
@@ -131,9 +132,9 @@ impl Entry for VolumeEntry {
 
     fn replacement(&self) -> CallResult<Description> {
         let request = CreateRequest {
-            name: self.tenure.name.clone(),
-            size: SizeRange { required: Some(self.tenure.size_bytes), limit: None },
-            access: if self.tenure.block {
+            name: self.record.name.clone(),
+            size: SizeRange { required: Some(self.record.size_bytes), limit: None },
+            access: if self.record.block {
                 WantedAccess::Block
             } else {
                 WantedAccess::Filesystem(None)
@@ -148,9 +149,9 @@ impl Entry for VolumeEntry {
         // So that the new owner's node is known, whenever it goes.
         self.cluster.silence(next.pool).await?;
         let emptied_at =
-            self.is_emptied.load(Ordering::Relaxed).then(now).or(self.tenure.emptied_at);
+            self.is_emptied.load(Ordering::Relaxed).then(now).or(self.record.emptied_at);
         Ok(self
-            .change(|tenure| (tenure.owner, tenure.emptied_at) = (next.to_string(), emptied_at))
+            .change(|record| (record.owner, record.emptied_at) = (next.to_string(), emptied_at))
             .await?)
     }
 
@@ -169,18 +170,20 @@ impl Entry for VolumeEntry {
         Ok(self.cluster.liveness(self.ownership.pool, self.parameters.lost_after()).await?)
     }
 
-    async fn tell(&self, node: &str, news: News) -> CallResult<()> {
-        let name = &self.tenure.name;
-        match news {
-            News::Copying { from, arrival } => {
-                tracing::debug!(name, from, node, copied_bytes = arrival.copied_bytes, "copying")
+    async fn emit(&self, node: &str, event: MigrationEvent) -> CallResult<()> {
+        let name = &self.record.name;
+        match event {
+            MigrationEvent::Copying { from, incoming } => {
+                tracing::debug!(name, from, node, copied_bytes = incoming.copied_bytes, "copying")
             }
-            News::Moved => tracing::info!(name, node, "the volume has moved, with its data"),
-            News::Emptied => {
+            MigrationEvent::Moved => {
+                tracing::info!(name, node, "the volume has moved, with its data")
+            }
+            MigrationEvent::Emptied => {
                 tracing::warn!(name, node, "the volume's node is lost, so it restarts empty");
                 self.is_emptied.store(true, Ordering::Relaxed);
             }
-            News::Refused(why) => tracing::warn!(
+            MigrationEvent::Refused(why) => tracing::warn!(
                 name,
                 node,
                 why,
@@ -200,11 +203,11 @@ mod tests {
 
     #[test]
     fn format_1_opens_whole() {
-        let (tenure, debt) = (
+        let (record, debt) = (
             include_bytes!("../golden/format-1/volume.json"),
             include_bytes!("../golden/format-1/deleted.json"),
         );
-        assert_eq!(encode(&decode::<Tenure>(tenure).unwrap()).unwrap(), tenure);
+        assert_eq!(encode(&decode::<OwnerRecord>(record).unwrap()).unwrap(), record);
         assert_eq!(encode(&decode::<Tombstone>(debt).unwrap()).unwrap(), debt);
     }
 }

@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
-use holdfast_control::migration::Entry;
+use holdfast_control::migration::OwnerEntry;
 use holdfast_control::tombstones::{Tombstone, Tombstones};
-use holdfast_control::{Member, Router};
+use holdfast_control::{AgentClient, Router};
 use holdfast_csi::owner::LEDGER_KEY;
 use holdfast_csi::v1::controller_server::Controller;
 use holdfast_csi::v1::*;
@@ -18,7 +18,7 @@ use tonic::{Code, Request, Response};
 
 use crate::claims::PROMPT;
 use crate::cluster::Cluster;
-use crate::owner_store::{TENURES, Tenure, VolumeEntry};
+use crate::owner_store::{OWNER_RECORDS, OwnerRecord, VolumeEntry};
 
 /// Nomad gives a call two minutes, and does not repeat it.
 const WAIT_FOR_A_COPY: Duration = Duration::from_secs(80);
@@ -45,8 +45,8 @@ async fn patiently<T, F: Future<Output = CallResult<T>>>(call: impl Fn() -> F) -
             Err(busy) if busy.cause == Cause::TryAgain => {}
             // The first call lasts as long as the copy.
             Err(_)
-                if asked.elapsed() >= Member::CALL_LIMIT
-                    && asked.duration_since(began) < Member::CALL_LIMIT => {}
+                if asked.elapsed() >= AgentClient::CALL_LIMIT
+                    && asked.duration_since(began) < AgentClient::CALL_LIMIT => {}
             outcome => return outcome,
         }
         tokio::time::sleep(Duration::from_secs(1)).await;
@@ -65,13 +65,13 @@ impl Cluster {
     }
 
     /// Another node may still have an old copy.
-    fn owner_of(&self, entry: &VolumeEntry) -> CallResult<Member> {
-        Ok(self.directory.holder_of_pool(entry.ownership().pool)?)
+    fn owner_of(&self, entry: &VolumeEntry) -> CallResult<AgentClient> {
+        Ok(self.registry.holder_of_pool(entry.ownership().pool)?)
     }
 
     async fn track(
         &self,
-        holder: &Member,
+        holder: &AgentClient,
         id: VolumeId,
         request: &CreateVolumeRequest,
         volume: &mut Volume,
@@ -80,10 +80,10 @@ impl Cluster {
         if !wanted.parameters.is_availability() {
             return Ok(());
         }
-        let filesystem = wanted.access.settle(&wanted.parameters).filesystem();
+        let filesystem = wanted.access.resolve(&wanted.parameters).filesystem();
         let mut parameters = wanted.parameters.to_text();
         parameters.extend(filesystem.map(|kind| ("fsType".to_owned(), kind.name().to_owned())));
-        let tenure = Tenure {
+        let record = OwnerRecord {
             name: wanted.name.clone(),
             owner: holder.ownership_of(id).await?.to_string(),
             size_bytes: volume.capacity_bytes.unsigned_abs(),
@@ -91,7 +91,7 @@ impl Cluster {
             parameters,
             emptied_at: None,
         };
-        self.nomad.write_once(&format!("{TENURES}/{id}"), &tenure).await?;
+        self.nomad.write_once(&format!("{OWNER_RECORDS}/{id}"), &record).await?;
         volume.volume_context.insert(LEDGER_KEY.to_owned(), wanted.name);
         volume.accessible_topology =
             request.accessibility_requirements.clone().unwrap_or_default().requisite;
@@ -114,13 +114,13 @@ impl Cluster {
             _ => {}
         }
         let entry = self.entry(id).await?;
-        let ownership = entry.as_ref().map_or(Ownership::first(id), Entry::ownership);
+        let ownership = entry.as_ref().map_or(Ownership::first(id), OwnerEntry::ownership);
         let is_away = self.silence(ownership.pool).await?.is_some();
         let owner = if is_away {
             tracing::warn!(volume = %id, "its node is away, so deleting its storage is skipped; if that returns, it goes into quarantine");
             None
         } else {
-            Some(self.directory.holder_of_pool(ownership.pool)?)
+            Some(self.registry.holder_of_pool(ownership.pool)?)
         };
         self.delete_volume(
             &id.to_string(),
@@ -136,20 +136,20 @@ impl Cluster {
 
     pub async fn modify(&self, id: VolumeId, changes: &BTreeMap<String, String>) -> CallResult<()> {
         let Some(entry) = self.entry(id).await? else {
-            return self.directory.holder(id)?.modify(&id.to_string(), changes).await;
+            return self.registry.holder(id)?.modify(&id.to_string(), changes).await;
         };
         let invalid =
             |error: holdfast_model::parameters::ParameterError| Cause::Invalid.error(error);
         let parsed = Parameters::parse_changes(changes).map_err(invalid)?;
         let merged = entry.parameters.overlaid_with(&parsed);
-        merged.check(!entry.tenure.block).map_err(invalid)?;
+        merged.check(!entry.record.block).map_err(invalid)?;
         match self.owner_of(&entry) {
             Ok(owner) => owner.modify(&id.to_string(), changes).await?,
             // The owner learns of these when it is back.
             Err(_) if !changes.is_empty() && parsed == parsed.timeouts() => {}
             Err(away) => return Err(away),
         }
-        Ok(entry.change(|tenure| tenure.parameters = merged.to_text()).await?)
+        Ok(entry.change(|record| record.parameters = merged.to_text()).await?)
     }
 }
 
@@ -230,7 +230,7 @@ controller! {
         };
         let owner = self.cluster.owner_of(&entry)?;
         let grown = owner.answer(owner.csi().controller_expand_volume(request.into_inner())).await?;
-        entry.change(|tenure| tenure.size_bytes = grown.capacity_bytes.unsigned_abs()).await?;
+        entry.change(|record| record.size_bytes = grown.capacity_bytes.unsigned_abs()).await?;
         Ok(Response::new(grown))
     }
 
@@ -258,7 +258,7 @@ impl Service {
         let holders = match self.cluster.entry(id).await? {
             Some(entry) => vec![self.cluster.owner_of(&entry)?],
             // It may have moved before its variable was lost.
-            None => self.cluster.directory.members(),
+            None => self.cluster.registry.agents(),
         };
         let mut copies =
             join_all(holders.iter().map(|holder| holder.copy_of(id))).await.into_iter().flatten();
@@ -277,7 +277,7 @@ impl Service {
         parameters::warnings(&request.parameters)
             .iter()
             .for_each(|warning| tracing::warn!("{warning}"));
-        let lender = match holdfast_csi::create_request(&request)?.source {
+        let source_agent = match holdfast_csi::create_request(&request)?.source {
             Some(Source::Volume(id)) => self
                 .cluster
                 .entry(id)
@@ -287,7 +287,7 @@ impl Service {
             _ => None,
         };
         let (holder, mut volume) =
-            patiently(|| self.router.create(request.clone(), lender.clone())).await?;
+            patiently(|| self.router.create(request.clone(), source_agent.clone())).await?;
         let id = VolumeId::parse(&volume.volume_id)
             .ok_or_else(|| Cause::Other(Code::Internal).error("the node named no volume"))?;
         if self.cluster.discard_if_deleted(&holder, &volume.volume_id).await? {

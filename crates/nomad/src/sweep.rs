@@ -5,8 +5,8 @@ use std::collections::{HashMap, HashSet};
 use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
-use holdfast_control::Member;
-use holdfast_control::migration::{self, Entry};
+use holdfast_control::AgentClient;
+use holdfast_control::migration::{self, OwnerEntry};
 use holdfast_control::tombstones::{self, Tombstones};
 use holdfast_model::VolumeId;
 use holdfast_peer::proto::VolumeReport;
@@ -16,7 +16,7 @@ use crate::api::Version;
 use crate::cluster::Cluster;
 use crate::error::Result;
 use crate::liveness::HOMES;
-use crate::owner_store::{DEBTS, TENURES, VolumeEntry};
+use crate::owner_store::{OWNER_RECORDS, TOMBSTONES, VolumeEntry};
 
 const SWEEP_EVERY: Duration = Duration::from_secs(60);
 const RETRY_AFTER: Duration = Duration::from_secs(3);
@@ -37,7 +37,7 @@ impl Sweeper {
     }
 
     fn pools(&self) -> HashSet<Uuid> {
-        self.cluster.directory.members().iter().flat_map(Member::pools).collect()
+        self.cluster.registry.agents().iter().flat_map(AgentClient::pools).collect()
     }
 
     /// At once when a pool comes or goes.
@@ -59,10 +59,11 @@ impl Sweeper {
     async fn sweep(&mut self) -> Result<()> {
         let nomad = self.cluster.nomad.clone();
         // Debts first: a volume's is written before its entry goes.
-        let (debts, tenures) = (nomad.versions(DEBTS).await?, nomad.versions(TENURES).await?);
-        self.entries.retain(|id, entry| tenures.get(id) == Some(&entry.version));
-        let members = self.cluster.directory.members();
-        let here: HashSet<Uuid> = members.iter().flat_map(Member::pools).collect();
+        let (tombstones, records) =
+            (nomad.versions(TOMBSTONES).await?, nomad.versions(OWNER_RECORDS).await?);
+        self.entries.retain(|id, entry| records.get(id) == Some(&entry.version));
+        let agents = self.cluster.registry.agents();
+        let here: HashSet<Uuid> = agents.iter().flat_map(AgentClient::pools).collect();
         let mut pools = here.clone();
         pools.extend(
             nomad.versions(HOMES).await?.keys().filter_map(|pool| pool.parse::<Uuid>().ok()),
@@ -71,16 +72,16 @@ impl Sweeper {
         for pool in &pools {
             outcome = outcome.and(self.cluster.silence(*pool).await.map(drop));
         }
-        for member in &members {
-            outcome = outcome.and(self.sweep_node(member, &tenures, &debts).await);
+        for agent in &agents {
+            outcome = outcome.and(self.sweep_node(agent, &records, &tombstones).await);
         }
         outcome?;
         // Every pool has been seen, so nothing is owed any more.
         for (id, version) in
-            debts.iter().filter(|(id, _)| pools == here && !tenures.contains_key(*id))
+            tombstones.iter().filter(|(id, _)| pools == here && !records.contains_key(*id))
         {
             if !self.cluster.is_referenced(id).await? {
-                nomad.remove(&format!("{DEBTS}/{id}"), *version).await?;
+                nomad.remove(&format!("{TOMBSTONES}/{id}"), *version).await?;
             }
         }
         Ok(())
@@ -88,39 +89,39 @@ impl Sweeper {
 
     async fn sweep_node(
         &mut self,
-        member: &Member,
-        tenures: &Versions,
-        debts: &Versions,
+        agent: &AgentClient,
+        records: &Versions,
+        tombstones: &Versions,
     ) -> Result<()> {
         let mut outcome = Ok(());
-        if !debts.is_empty() {
-            let has_tombstone = |id: VolumeId| debts.contains_key(&id.to_string());
-            outcome = tombstones::delete_snapshots(member, has_tombstone).await.map_err(Into::into);
+        if !tombstones.is_empty() {
+            let has_tombstone = |id: VolumeId| tombstones.contains_key(&id.to_string());
+            outcome = tombstones::delete_snapshots(agent, has_tombstone).await.map_err(Into::into);
         }
-        for copy in member.inventory(false).await?.iter().filter(|copy| copy.is_a_copy()) {
-            if tenures.contains_key(&copy.id) {
-                outcome = outcome.and(self.settle(member, copy).await);
-            } else if debts.contains_key(&copy.id) {
+        for copy in agent.inventory(false).await?.iter().filter(|copy| copy.is_a_copy()) {
+            if records.contains_key(&copy.id) {
+                outcome = outcome.and(self.reconcile(agent, copy).await);
+            } else if tombstones.contains_key(&copy.id) {
                 outcome =
-                    outcome.and(self.cluster.discard_if_deleted(member, &copy.id).await.map(drop));
+                    outcome.and(self.cluster.discard_if_deleted(agent, &copy.id).await.map(drop));
             }
         }
         outcome
     }
 
-    async fn settle(&mut self, member: &Member, copy: &VolumeReport) -> Result<()> {
-        let is_settled = |entry: &VolumeEntry| {
-            migration::is_settled(member, copy, entry.ownership(), &entry.timeouts())
+    async fn reconcile(&mut self, agent: &AgentClient, copy: &VolumeReport) -> Result<()> {
+        let is_reconciled = |entry: &VolumeEntry| {
+            migration::is_reconciled(agent, copy, entry.ownership(), &entry.timeouts())
         };
         let Some(id) = VolumeId::parse(&copy.id)
-            .filter(|_| !self.entries.get(&copy.id).is_some_and(is_settled))
+            .filter(|_| !self.entries.get(&copy.id).is_some_and(is_reconciled))
         else {
             return Ok(());
         };
         let Some(entry) = self.cluster.entry(id).await? else { return Ok(()) };
-        if !is_settled(&entry) {
-            let standing = (id, entry.ownership(), &entry.timeouts());
-            migration::settle_copy(member, copy, standing, self.stalled_after, |next| {
+        if !is_reconciled(&entry) {
+            let replica_role = (id, entry.ownership(), &entry.timeouts());
+            migration::reconcile_copy(agent, copy, replica_role, self.stalled_after, |next| {
                 entry.swap(next)
             })
             .await?;

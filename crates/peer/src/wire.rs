@@ -5,7 +5,7 @@ use std::ops::Range;
 use holdfast_engine::Frame;
 use holdfast_model::state_name::{INCOMING, READY, SEALED};
 use holdfast_model::versioned::FormatError;
-use holdfast_model::{Arrival, Description, Holding, Ownership, VolumeId, stored};
+use holdfast_model::{Description, IncomingReplica, Ownership, ReplicaStatus, VolumeId, stored};
 use tonic::Status;
 use uuid::Uuid;
 
@@ -44,38 +44,38 @@ fn unreadable(id: VolumeId) -> impl Fn(FormatError) -> Status {
     }
 }
 
-pub fn arrival(
+pub fn incoming(
     pool: Uuid,
-    Arrival { attempt, copied_bytes, total_bytes }: Arrival,
+    IncomingReplica { attempt, copied_bytes, total_bytes }: IncomingReplica,
 ) -> proto::Arrival {
     proto::Arrival { pool_uuid: pool.to_string(), attempt, copied_bytes, total_bytes }
 }
 
-pub fn arrival_in(message: proto::Arrival) -> Result<(Uuid, Arrival), Status> {
+pub fn incoming_in(message: proto::Arrival) -> Result<(Uuid, IncomingReplica), Status> {
     let proto::Arrival { pool_uuid, attempt, copied_bytes, total_bytes } = message;
     let pool = pool_uuid.parse().map_err(|_| Status::internal("that is not a pool's UUID"))?;
-    Ok((pool, Arrival { attempt, copied_bytes, total_bytes }))
+    Ok((pool, IncomingReplica { attempt, copied_bytes, total_bytes }))
 }
 
-pub fn holding(holding: Holding) -> Result<proto::Holding, Status> {
+pub fn replica_status(replica_status: ReplicaStatus) -> Result<proto::Holding, Status> {
     use proto::holding::Copy;
-    let copy = match holding {
-        Holding::Nothing => None,
-        Holding::Current(volume) => Some(Copy::Current(description(&volume)?)),
-        Holding::Sealed(volume) => Some(Copy::Sealed(description(&volume)?)),
-        Holding::Incoming(pool, progress) => Some(Copy::Incoming(arrival(pool, progress))),
+    let copy = match replica_status {
+        ReplicaStatus::Nothing => None,
+        ReplicaStatus::Current(volume) => Some(Copy::Current(description(&volume)?)),
+        ReplicaStatus::Sealed(volume) => Some(Copy::Sealed(description(&volume)?)),
+        ReplicaStatus::Incoming(pool, progress) => Some(Copy::Incoming(incoming(pool, progress))),
     };
     Ok(proto::Holding { copy })
 }
 
-pub fn holding_in(message: proto::Holding) -> Result<Holding, Status> {
+pub fn replica_status_in(message: proto::Holding) -> Result<ReplicaStatus, Status> {
     use proto::holding::Copy;
     match message.copy {
-        None => Ok(Holding::Nothing),
-        Some(Copy::Current(volume)) => description_in(volume).map(Holding::Current),
-        Some(Copy::Sealed(volume)) => description_in(volume).map(Holding::Sealed),
+        None => Ok(ReplicaStatus::Nothing),
+        Some(Copy::Current(volume)) => description_in(volume).map(ReplicaStatus::Current),
+        Some(Copy::Sealed(volume)) => description_in(volume).map(ReplicaStatus::Sealed),
         Some(Copy::Incoming(progress)) => {
-            arrival_in(progress).map(|(pool, arrival)| Holding::Incoming(pool, arrival))
+            incoming_in(progress).map(|(pool, incoming)| ReplicaStatus::Incoming(pool, incoming))
         }
     }
 }

@@ -40,14 +40,14 @@ pub fn tagged() -> Result<Vec<(BlockDevice, VolumeId)>> {
 
 /// The devices that carry a volume's tag.
 #[derive(Debug)]
-pub struct Footprint {
+pub struct DeviceSet {
     id: VolumeId,
     /// Read-only views come first, since they rest on the others.
     devices: Vec<LoopDevice>,
     logical: Vec<(Mapping, BlockDevice)>,
 }
 
-impl Footprint {
+impl DeviceSet {
     pub fn of(id: VolumeId) -> Result<Self> {
         let mut devices = view_slots(id).attached()?;
         devices.extend(volume_slots(id).attached()?);

@@ -10,12 +10,12 @@ use holdfast_model::VolumeId;
 
 use crate::Result;
 
-const MOST_BYTES: u64 = 1 << 20;
+const MAX_BYTES: u64 = 1 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum NodeFile {
     /// The notes on a volume's mounts, while its pool has no room for them or is read-only.
-    MountNotes,
+    MountState,
     /// Why the volume's filesystem could not be mounted the last time.
     MountFailure,
     /// When the controller last confirmed that this node owns the volume.
@@ -25,7 +25,7 @@ pub enum NodeFile {
 impl NodeFile {
     fn suffix(self) -> &'static str {
         match self {
-            Self::MountNotes => ".mounts",
+            Self::MountState => ".mounts",
             Self::MountFailure => ".failure",
             Self::Lease => ".lease",
         }
@@ -56,7 +56,7 @@ impl NodeFiles {
     }
 
     pub fn read(&self, id: VolumeId, file: NodeFile) -> Result<Option<Vec<u8>>> {
-        Ok(files::read(&self.path(id, file), MOST_BYTES)?)
+        Ok(files::read(&self.path(id, file), MAX_BYTES)?)
     }
 
     pub fn write(&self, id: VolumeId, file: NodeFile, bytes: &[u8]) -> Result<()> {

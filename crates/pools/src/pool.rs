@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use holdfast_host::BlockDevice;
 use holdfast_host::filesystem::Target;
-use holdfast_model::{NameKey, Provisioning, Shape, VolumeId};
+use holdfast_model::{NameKey, Provisioning, VolumeId, VolumeLayout};
 use uuid::Uuid;
 
 use crate::{PoolSpec, Records, Result};
@@ -70,7 +70,7 @@ pub trait Space {
     fn capacity(&self) -> Result<Capacity>;
 
     /// The room for volumes of this shape, and the largest of them.
-    fn room(&self, shape: Shape) -> Result<(u64, u64)>;
+    fn capacity_for(&self, layout: VolumeLayout) -> Result<(u64, u64)>;
 
     /// Whether so little is left that thin volumes are at risk.
     fn is_running_out(&self) -> Result<bool>;
@@ -80,7 +80,7 @@ pub trait Space {
 
     /// What such a volume's size is a multiple of: in any case, and if it may be rounded up
     /// freely. Fails for a shape that this kind of pool never has.
-    fn size_steps(&self, shape: Shape) -> Result<(u64, u64)>;
+    fn size_steps(&self, layout: VolumeLayout) -> Result<(u64, u64)>;
 
     /// The sector size for a new volume. It must keep that size for life. `of_source` is that of
     /// the volume that it is a copy of.
@@ -113,11 +113,17 @@ pub trait Allocator {
         id: VolumeId,
         size_bytes: u64,
         limit_bytes: u64,
-        shape: Shape,
+        layout: VolumeLayout,
     ) -> Result<u64>;
 
     /// As [`Self::allocate`]. Never shrinks, and never makes storage that is missing.
-    fn grow(&self, id: VolumeId, size_bytes: u64, limit_bytes: u64, shape: Shape) -> Result<u64>;
+    fn grow(
+        &self,
+        id: VolumeId,
+        size_bytes: u64,
+        limit_bytes: u64,
+        layout: VolumeLayout,
+    ) -> Result<u64>;
 
     /// Gives up what a growth that failed has left past `size_bytes`, if that is empty.
     fn undo_growth(&self, id: VolumeId, size_bytes: u64) -> Result<()>;
@@ -174,7 +180,7 @@ pub trait Attacher {
 /// Capturing a volume as it is at one instant.
 pub trait Snapshotter {
     /// Whether a volume of this shape, or else a snapshot, can share the blocks of `source`.
-    fn can_share(&self, source: VolumeId, shape: Option<Shape>) -> Result<bool>;
+    fn can_share(&self, source: VolumeId, layout: Option<VolumeLayout>) -> Result<bool>;
 
     /// Prepares that storage. `volume` has the size and shape of a volume; without it, the storage
     /// is a snapshot's.
@@ -182,7 +188,7 @@ pub trait Snapshotter {
         &self,
         source: VolumeId,
         new: VolumeId,
-        volume: Option<(u64, Shape)>,
+        volume: Option<(u64, VolumeLayout)>,
     ) -> Result<Capture<'_>>;
 
     /// Makes storage for a snapshot that will be filled by a copy.
@@ -193,12 +199,12 @@ pub trait Snapshotter {
         Ok(())
     }
     /// Whether the pool has [`Self::cut`].
-    fn can_cut(&self) -> bool {
+    fn has_temporary_snapshots(&self) -> bool {
         false
     }
     /// Shows a volume as it is now while it changes on, until `reader` is freed. Meanwhile the
     /// volume stays active, and cannot be grown or given up.
-    fn cut(&self, _source: VolumeId, _reader: VolumeId) -> Result<BlockDevice> {
+    fn take_temporary_snapshot(&self, _source: VolumeId, _reader: VolumeId) -> Result<BlockDevice> {
         Err(crate::Unsuitable::NoCuts.into())
     }
 }
@@ -206,7 +212,7 @@ pub trait Snapshotter {
 /// The work that a pool needs apart from any call. A pool that needs none takes the defaults.
 pub trait Maintainer {
     /// Does what must not wait, such as extending a thin pool. It is cheap when nothing is due.
-    fn tend(&self) -> Result<()> {
+    fn maintain(&self) -> Result<()> {
         Ok(())
     }
 

@@ -13,7 +13,7 @@ use holdfast_model::{NameKey, VolumeId};
 use crate::sickness::FRESH;
 use crate::{NodeFile, NodeFiles, PoolError, Result, Sickness, devices, spare};
 
-const MOST_DOCUMENT_BYTES: u64 = 1 << 20;
+const MAX_DOCUMENT_BYTES: u64 = 1 << 20;
 
 pub(crate) const RECORDS_DIRECTORY: &str = "records";
 const FROZEN_DIRECTORY: &str = "frozen";
@@ -32,22 +32,22 @@ impl PoolLock {
         self.acquire_within(directory, Duration::from_secs(60))?.ok_or(PoolError::Busy)
     }
 
-    pub fn acquire_within(self, directory: &Path, patience: Duration) -> Result<Option<Lock>> {
-        Ok(Lock::acquire(&directory.join(LOCK_FILE), self as i64, patience)?)
+    pub fn acquire_within(self, directory: &Path, lock_timeout: Duration) -> Result<Option<Lock>> {
+        Ok(Lock::acquire(&directory.join(LOCK_FILE), self as i64, lock_timeout)?)
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Document {
     Record,
-    MountNotes,
+    MountState,
 }
 
 impl Document {
     fn suffix(self) -> &'static str {
         match self {
             Self::Record => ".json",
-            Self::MountNotes => ".mounts",
+            Self::MountState => ".mounts",
         }
     }
 }
@@ -97,19 +97,19 @@ impl Records {
 
     /// Locks every volume, present or future, whose name has this key. Fails in a pool that is
     /// frozen or hung, since the holder would then wait in the kernel, and keep the lock meanwhile.
-    pub fn lock(&self, key: NameKey, patience: Duration) -> Result<Option<Lock>> {
+    pub fn lock(&self, key: NameKey, lock_timeout: Duration) -> Result<Option<Lock>> {
         match Sickness::by_check(&self.root, FRESH).filter(Sickness::blocks_writes) {
             Some(sickness) => Err(sickness.into()),
-            None => self.lock_to_read(key, patience),
+            None => self.lock_to_read(key, lock_timeout),
         }
     }
 
     /// The same lock, also in a frozen pool. Its holder asks for [`Self::sickness`] before a write.
-    pub fn lock_to_read(&self, key: NameKey, patience: Duration) -> Result<Option<Lock>> {
+    pub fn lock_to_read(&self, key: NameKey, lock_timeout: Duration) -> Result<Option<Lock>> {
         let (path, byte) = (self.root.join(LOCK_FILE), key.lock_byte());
-        match Lock::acquire(&path, byte, patience) {
+        match Lock::acquire(&path, byte, lock_timeout) {
             Err(error) if error.is_read_only() => {
-                Ok(Lock::acquire_read_only(&path, byte, &self.directory(key), patience)?)
+                Ok(Lock::acquire_read_only(&path, byte, &self.directory(key), lock_timeout)?)
             }
             outcome => Ok(outcome?),
         }
@@ -128,12 +128,12 @@ impl Records {
     }
 
     pub fn read(&self, id: VolumeId, document: Document) -> Result<Option<Vec<u8>>> {
-        if document == Document::MountNotes
-            && let Some(newer) = self.node_files.read(id, NodeFile::MountNotes)?
+        if document == Document::MountState
+            && let Some(newer) = self.node_files.read(id, NodeFile::MountState)?
         {
             return Ok(Some(newer));
         }
-        Ok(files::read(&self.path(id, document), MOST_DOCUMENT_BYTES)?)
+        Ok(files::read(&self.path(id, document), MAX_DOCUMENT_BYTES)?)
     }
 
     /// Leaves a trace of a new volume without waiting for the disk. From here on it may have an
@@ -144,7 +144,7 @@ impl Records {
     }
 
     /// Makes the place for an announced volume's documents last.
-    pub fn make_room(&self, key: NameKey) -> Result<()> {
+    pub fn make_key_directory(&self, key: NameKey) -> Result<()> {
         Ok(files::make_durable_directory(&self.directory(key))?)
     }
 
@@ -157,7 +157,7 @@ impl Records {
         let write = |may_take_inode| self.replace(&path, bytes, Lasting::Crash, may_take_inode);
         match write(false) {
             Err(PoolError::Host(error)) if error.is_out_of_space() || error.is_read_only() => {
-                if self.node_files.write(id, NodeFile::MountNotes, bytes).is_ok() {
+                if self.node_files.write(id, NodeFile::MountState, bytes).is_ok() {
                     return Ok(());
                 }
                 match write(true) {
@@ -168,7 +168,7 @@ impl Records {
             }
             outcome => outcome?,
         }
-        self.node_files.remove(id, NodeFile::MountNotes)
+        self.node_files.remove(id, NodeFile::MountState)
     }
 
     fn replace(
@@ -197,17 +197,17 @@ impl Records {
         }
     }
 
-    pub fn remove_mount_notes(&self, id: VolumeId) -> Result<()> {
-        match files::remove_file(&self.path(id, Document::MountNotes)) {
+    pub fn remove_mount_state(&self, id: VolumeId) -> Result<()> {
+        match files::remove_file(&self.path(id, Document::MountState)) {
             // A note without its mount counts for nothing.
             Err(error) if error.is_read_only() => {}
             outcome => outcome?,
         }
-        self.node_files.remove(id, NodeFile::MountNotes)
+        self.node_files.remove(id, NodeFile::MountState)
     }
 
     pub fn remove(&self, id: VolumeId) -> Result<()> {
-        self.remove_mount_notes(id)?;
+        self.remove_mount_state(id)?;
         self.node_files.remove(id, NodeFile::MountFailure)?;
         files::remove_file(&self.path(id, Document::Record))?;
         self.flush(id.key())?;
@@ -261,5 +261,5 @@ impl Records {
 fn owner_of_partial(name: &str) -> Option<VolumeId> {
     let name = name.strip_suffix(files::PARTIAL_SUFFIX)?;
     let id = |document: &Document| VolumeId::parse(name.strip_suffix(document.suffix())?);
-    [Document::Record, Document::MountNotes].iter().find_map(id)
+    [Document::Record, Document::MountState].iter().find_map(id)
 }

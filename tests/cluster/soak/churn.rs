@@ -17,7 +17,7 @@ const TELL: &str = "while :; do say $(sha256sum file || echo nothing); sleep 1; 
 
 /// Gives the number of rounds.
 pub fn run(lab: &Lab, reports: &Reports, is_over: &AtomicBool) -> usize {
-    let mut chance = holdfast_chance::chance(2);
+    let mut chance = holdfast_test_support::chance(2);
     let poll = |words: &str, is_done: fn(&str) -> bool| {
         within(PATIENCE, || {
             std::thread::sleep(Duration::from_millis(600));

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use holdfast_chance::Rng;
+use holdfast_test_support::Rng;
 use serde_json::Value;
 
 use super::writers::{LOST_AFTER_SECONDS, Writers};

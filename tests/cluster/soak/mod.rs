@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
-use holdfast_chance::{chance, size};
+use holdfast_test_support::{chance, size};
 
 use self::faults::Fault;
 use self::reports::Reports;

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use holdfast_chance::Rng;
+use holdfast_test_support::Rng;
 use serde_json::json;
 
 use super::PATIENCE;

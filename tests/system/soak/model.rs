@@ -25,7 +25,7 @@ pub struct Model {
 }
 
 impl Model {
-    pub fn any_call(&self, chance: &mut holdfast_chance::Rng) -> Call {
+    pub fn any_call(&self, chance: &mut holdfast_test_support::Rng) -> Call {
         match chance.u8(..16) {
             0..3 => Call::Stage,
             3..7 => Call::Publish,

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 
-use holdfast_chance::{chance, size};
+use holdfast_test_support::{chance, size};
 
 use super::write_log;
 use crate::support::sandbox::on_disks;

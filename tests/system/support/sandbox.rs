@@ -5,9 +5,9 @@ use std::env;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 
-use holdfast_chance::SOAK;
 use holdfast_host::image;
 use holdfast_host::loop_device::LoopDevice;
+use holdfast_test_support::SOAK;
 use tempfile::TempDir;
 
 use super::{Node, sh};
@@ -125,7 +125,7 @@ pub fn on_disk_images(
         let mut machine = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/lab/vm-run"));
         machine.args(disks.iter().flat_map(|index| ["--disk".to_owned(), format!("disk{index}")]));
         machine
-            .args(["--timeout", &holdfast_chance::size(1200, 7200).to_string(), "--"])
+            .args(["--timeout", &holdfast_test_support::size(1200, 7200).to_string(), "--"])
             .current_dir(root.path())
             .env(BOOT, boot.to_string());
         machine.env(

@@ -6,11 +6,11 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use holdfast_model::parameters::Parameters;
 use holdfast_model::state_name::READY;
-use holdfast_model::{Holding, Ownership, VolumeId};
+use holdfast_model::{Ownership, ReplicaStatus, VolumeId};
 use holdfast_peer::proto::VolumeReport;
 use holdfast_peer::{CallResult, Cause};
 
-use crate::{Directory, Member};
+use crate::{AgentClient, AgentRegistry};
 
 /// A stage that wants the volume asks every few seconds.
 const SHORTEST_STALL: Duration = Duration::from_secs(30);
@@ -27,15 +27,15 @@ pub fn out_of_date(node: &str) -> String {
 /// Fails if the ownership is behind a copy, as it is after a restore from a backup. A new epoch would
 /// then supersede the newest data. A node that does not answer in time is passed over.
 pub async fn refuse_if_out_of_date(
-    directory: &Directory,
+    registry: &AgentRegistry,
     id: VolumeId,
     ownership: Ownership,
 ) -> CallResult<()> {
-    let ask = async |member: Member| {
-        let copy = tokio::time::timeout(ASK_LIMIT, member.copy_of(id)).await.ok()?.ok()?;
-        copy.is_ahead_of(ownership.epoch).then_some(member.node)
+    let ask = async |agent: AgentClient| {
+        let copy = tokio::time::timeout(ASK_LIMIT, agent.copy_of(id)).await.ok()?.ok()?;
+        copy.is_ahead_of(ownership.epoch).then_some(agent.node)
     };
-    let ahead = join_all(directory.members().into_iter().map(ask)).await;
+    let ahead = join_all(registry.agents().into_iter().map(ask)).await;
     ahead
         .into_iter()
         .flatten()
@@ -43,31 +43,33 @@ pub async fn refuse_if_out_of_date(
         .map_or(Ok(()), |node| Err(Cause::TryAgain.error(out_of_date(&node))))
 }
 
-pub fn is_settled(
-    member: &Member,
+pub fn is_reconciled(
+    agent: &AgentClient,
     copy: &VolumeReport,
     ownership: Ownership,
     timeouts: &Parameters,
 ) -> bool {
-    member.has_pool(ownership.pool)
+    agent.has_pool(ownership.pool)
         && timeouts.to_text().iter().all(|(key, value)| copy.timeouts.get(key) == Some(value))
         && (copy.state.as_str(), copy.epoch) == (READY, ownership.epoch)
 }
 
 /// The ownership must be freshly read, and `swap` must fail if it has changed since.
-pub async fn settle_copy<F: Future<Output = CallResult<()>>>(
-    member: &Member,
+pub async fn reconcile_copy<F: Future<Output = CallResult<()>>>(
+    agent: &AgentClient,
     copy: &VolumeReport,
     (id, ownership, timeouts): (VolumeId, Ownership, &Parameters),
     stalled_after: Duration,
     swap: impl FnOnce(Ownership) -> F,
 ) -> CallResult<()> {
-    let holding = member.settle(id, ownership, timeouts).await?;
+    let replica_status = agent.reconcile(id, ownership, timeouts).await?;
     let is_stalled = copy.idle_seconds > stalled_after.max(SHORTEST_STALL).as_secs();
-    if is_stalled && matches!(holding, Holding::Sealed(_) | Holding::Incoming(..)) {
+    if is_stalled
+        && matches!(replica_status, ReplicaStatus::Sealed(_) | ReplicaStatus::Incoming(..))
+    {
         tracing::info!(volume = %id, "calling off a move that no workload waits for");
         swap(ownership.renewed()).await?;
-        member.settle(id, ownership.renewed(), timeouts).await?;
+        agent.reconcile(id, ownership.renewed(), timeouts).await?;
     }
     Ok(())
 }

@@ -14,20 +14,20 @@ mod simulation;
 use std::time::Duration;
 
 use holdfast_model::text::{duration, size};
-use holdfast_model::{Arrival, Holding, Ownership};
+use holdfast_model::{IncomingReplica, Ownership, ReplicaStatus};
 use holdfast_peer::{CallError, CallResult, Cause};
 use uuid::Uuid;
 
-pub use self::copies::{is_settled, out_of_date, refuse_if_out_of_date, settle_copy};
-pub use self::service::{Entry, Ledger, Lookup, serve_agents};
+pub use self::copies::{is_reconciled, out_of_date, reconcile_copy, refuse_if_out_of_date};
+pub use self::service::{Lookup, OwnerEntry, OwnerStore, serve_agents};
 use crate::liveness::Liveness;
 
 /// What a volume's user is told.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum News {
+pub enum MigrationEvent {
     Copying {
         from: String,
-        arrival: Arrival,
+        incoming: IncomingReplica,
     },
     Moved,
     /// It is told before it happens, so that no crash can leave it untold.
@@ -55,7 +55,7 @@ pub(crate) enum Origin<D> {
 }
 
 /// The cluster, for one volume and one reading of its ownership.
-pub(crate) trait World {
+pub(crate) trait Cluster {
     type Description;
 
     fn ownership(&self) -> Ownership;
@@ -64,47 +64,49 @@ pub(crate) trait World {
     /// Fails unless a workload on this node uses the volume.
     async fn authorize(&self, node: &str) -> CallResult<()>;
     async fn liveness(&self) -> CallResult<Liveness>;
-    async fn tell(&self, node: &str, news: News) -> CallResult<()>;
+    async fn emit(&self, node: &str, event: MigrationEvent) -> CallResult<()>;
 
     /// The node that has the owner's pool.
     fn owner(&self) -> CallResult<String>;
-    async fn settle(
+    async fn reconcile(
         &self,
         node: &str,
         ownership: Ownership,
-    ) -> CallResult<Holding<Self::Description>>;
+    ) -> CallResult<ReplicaStatus<Self::Description>>;
     async fn seal(&self, node: &str, reader: &str) -> CallResult<Self::Description>;
     async fn prepare(
         &self,
         node: &str,
         origin: Origin<Self::Description>,
-    ) -> CallResult<(Uuid, Arrival)>;
+    ) -> CallResult<(Uuid, IncomingReplica)>;
 }
 
-pub(crate) async fn step(world: &impl World, node: &str) -> CallResult<Outcome> {
-    let outcome = try_step(world, node).await;
+pub(crate) async fn step(cluster: &impl Cluster, node: &str) -> CallResult<Outcome> {
+    let outcome = try_step(cluster, node).await;
     if let Some(refusal) =
         outcome.as_ref().err().filter(|status| status.cause == Cause::NodeUnsuitable)
     {
-        world.tell(node, News::Refused(refusal.to_string())).await?;
+        cluster.emit(node, MigrationEvent::Refused(refusal.to_string())).await?;
     }
     outcome
 }
 
-async fn try_step(world: &impl World, node: &str) -> CallResult<Outcome> {
-    let ownership = world.ownership();
-    let call_off = async || world.swap(ownership.renewed()).await.map(|()| Outcome::Changed);
-    let arrived = match world.settle(node, ownership).await? {
-        Holding::Current(_) => return Ok(Outcome::Granted(ownership.epoch)),
-        Holding::Sealed(_) => return call_off().await,
-        Holding::Incoming(pool, arrival) => arrival.is_complete().then_some((pool, arrival)),
-        Holding::Nothing => None,
+async fn try_step(cluster: &impl Cluster, node: &str) -> CallResult<Outcome> {
+    let ownership = cluster.ownership();
+    let call_off = async || cluster.swap(ownership.renewed()).await.map(|()| Outcome::Changed);
+    let arrived = match cluster.reconcile(node, ownership).await? {
+        ReplicaStatus::Current(_) => return Ok(Outcome::Granted(ownership.epoch)),
+        ReplicaStatus::Sealed(_) => return call_off().await,
+        ReplicaStatus::Incoming(pool, incoming) => {
+            incoming.is_complete().then_some((pool, incoming))
+        }
+        ReplicaStatus::Nothing => None,
     };
-    world.authorize(node).await?;
-    if let Some((pool, _)) = arrived.filter(|(_, arrival)| !arrival.is_empty()) {
-        return finish_move(world, node, pool).await;
+    cluster.authorize(node).await?;
+    if let Some((pool, _)) = arrived.filter(|(_, incoming)| !incoming.is_empty()) {
+        return finish_move(cluster, node, pool).await;
     }
-    match world.liveness().await? {
+    match cluster.liveness().await? {
         Liveness::Silent(left) => Ok(Outcome::Waiting(format!(
             "the node that has the volume is silent; unless it returns within {}, the volume restarts empty here",
             duration::exact(Duration::from_secs(left.as_secs().saturating_add(1)))
@@ -112,26 +114,26 @@ async fn try_step(world: &impl World, node: &str) -> CallResult<Outcome> {
         Liveness::Undecided => Ok(Outcome::Waiting(
             "the node that has the volume is silent, but so are or were most nodes, so it is not given up on yet".to_owned(),
         )),
-        Liveness::Lost => match world.prepare(node, Origin::Nothing).await? {
-            (pool, arrival) if arrival.is_empty() => {
-                world.tell(node, News::Emptied).await?;
-                world.swap(ownership.moved_to(pool)).await.map(|()| Outcome::Changed)
+        Liveness::Lost => match cluster.prepare(node, Origin::Nothing).await? {
+            (pool, incoming) if incoming.is_empty() => {
+                cluster.emit(node, MigrationEvent::Emptied).await?;
+                cluster.swap(ownership.moved_to(pool)).await.map(|()| Outcome::Changed)
             }
-            (pool, _) => finish_move(world, node, pool).await,
+            (pool, _) => finish_move(cluster, node, pool).await,
         },
         // The owner is back. Only a new epoch can be rid of the empty volume that was to replace it.
         Liveness::Live if arrived.is_some() => call_off().await,
-        Liveness::Live => copy(world, node).await,
+        Liveness::Live => copy(cluster, node).await,
     }
 }
 
-async fn copy(world: &impl World, node: &str) -> CallResult<Outcome> {
-    let owner = world.owner()?;
+async fn copy(cluster: &impl Cluster, node: &str) -> CallResult<Outcome> {
+    let owner = cluster.owner()?;
     let at_the_owner =
         |status: CallError| Cause::TryAgain.error(format!("on {owner}: {}", status.message));
-    match world.settle(&owner, world.ownership()).await.map_err(at_the_owner)? {
-        Holding::Current(description) | Holding::Sealed(description) => {
-            world.prepare(node, Origin::Reserve(description)).await?;
+    match cluster.reconcile(&owner, cluster.ownership()).await.map_err(at_the_owner)? {
+        ReplicaStatus::Current(description) | ReplicaStatus::Sealed(description) => {
+            cluster.prepare(node, Origin::Reserve(description)).await?;
         }
         _ => {
             return Err(Cause::NotFound.error(format!(
@@ -139,23 +141,23 @@ async fn copy(world: &impl World, node: &str) -> CallResult<Outcome> {
             )));
         }
     }
-    let sealed = world.seal(&owner, node).await?;
-    let (_, arrival) = world.prepare(node, Origin::Copy(sealed, owner.clone())).await?;
-    if arrival.is_complete() {
+    let sealed = cluster.seal(&owner, node).await?;
+    let (_, incoming) = cluster.prepare(node, Origin::Copy(sealed, owner.clone())).await?;
+    if incoming.is_complete() {
         return Ok(Outcome::Changed);
     }
-    let (copied, total) = (size::rough(arrival.copied_bytes), size::rough(arrival.total_bytes));
-    world.tell(node, News::Copying { from: owner.clone(), arrival }).await?;
+    let (copied, total) = (size::rough(incoming.copied_bytes), size::rough(incoming.total_bytes));
+    cluster.emit(node, MigrationEvent::Copying { from: owner.clone(), incoming }).await?;
     Ok(Outcome::Waiting(format!("the volume is being copied from {owner}: {copied} of {total}")))
 }
 
-async fn finish_move(world: &impl World, node: &str, pool: Uuid) -> CallResult<Outcome> {
-    let moved = world.ownership().moved_to(pool);
-    world.swap(moved).await?;
-    world.tell(node, News::Moved).await?;
+async fn finish_move(cluster: &impl Cluster, node: &str, pool: Uuid) -> CallResult<Outcome> {
+    let moved = cluster.ownership().moved_to(pool);
+    cluster.swap(moved).await?;
+    cluster.emit(node, MigrationEvent::Moved).await?;
     // A source that is not told now is told by the next sweep, and is sealed until then.
-    if let (Ok(Liveness::Live), Ok(source)) = (world.liveness().await, world.owner())
-        && let Err(status) = world.settle(&source, moved).await
+    if let (Ok(Liveness::Live), Ok(source)) = (cluster.liveness().await, cluster.owner())
+        && let Err(status) = cluster.reconcile(&source, moved).await
     {
         tracing::warn!(
             node = source,

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use holdfast_model::parameters::Parameters;
-use holdfast_model::{Arrival, Description, Holding, Ownership, VolumeId};
+use holdfast_model::{Description, IncomingReplica, Ownership, ReplicaStatus, VolumeId};
 use holdfast_peer::link::{self, Attestor, Authority, Clients, Identity, LinkError};
 use holdfast_peer::proto::owners_server::OwnersServer;
 use holdfast_peer::proto::{self, Admission, Claimant, Renewal, Source};
@@ -15,13 +15,13 @@ use tonic::service::Routes;
 use tonic::{Request, Response};
 use uuid::Uuid;
 
-use super::{News, Origin, Outcome, World, refuse_if_out_of_date, step};
-use crate::Directory;
+use super::{Cluster, MigrationEvent, Origin, Outcome, refuse_if_out_of_date, step};
+use crate::AgentRegistry;
 use crate::liveness::Liveness;
 
 /// Calling a move off, finishing one and granting the result take one each.
-const MOST_STEPS: usize = 4;
-const MOST_REQUEST_BYTES: usize = 32 << 10;
+const MAX_STEPS: usize = 4;
+const MAX_REQUEST_BYTES: usize = 32 << 10;
 const CALL_LIMIT: Duration = Duration::from_secs(60);
 
 /// The messages say what a user should do.
@@ -35,16 +35,16 @@ pub enum Lookup<E> {
 
 /// Where an orchestrator keeps who owns which volume.
 #[tonic::async_trait]
-pub trait Ledger: Send + Sync + 'static {
-    type Entry: Entry;
+pub trait OwnerStore: Send + Sync + 'static {
+    type OwnerEntry: OwnerEntry;
 
     /// As it is now, never from a cache.
-    async fn read(&self, name: &str, id: VolumeId) -> CallResult<Lookup<Self::Entry>>;
+    async fn read(&self, name: &str, id: VolumeId) -> CallResult<Lookup<Self::OwnerEntry>>;
 }
 
 /// One volume in the ledger, as it was read.
 #[tonic::async_trait]
-pub trait Entry: Send + Sync {
+pub trait OwnerEntry: Send + Sync {
     fn ownership(&self) -> Ownership;
     fn timeouts(&self) -> Parameters;
     /// What to make in place of the volume if it is lost.
@@ -56,22 +56,22 @@ pub trait Entry: Send + Sync {
     async fn authorize(&self, node: &str) -> CallResult<()>;
     /// After `Live`, the owner's silence counts from no earlier than this call.
     async fn liveness(&self) -> CallResult<Liveness>;
-    async fn tell(&self, node: &str, news: News) -> CallResult<()>;
+    async fn emit(&self, node: &str, event: MigrationEvent) -> CallResult<()>;
 }
 
-struct Cluster<'a, E> {
+struct LiveCluster<'a, E> {
     id: VolumeId,
     entry: E,
-    directory: &'a Directory,
+    registry: &'a AgentRegistry,
 }
 
-impl<E: Entry> Cluster<'_, E> {
+impl<E: OwnerEntry> LiveCluster<'_, E> {
     async fn refuse_if_out_of_date(&self) -> CallResult<()> {
-        refuse_if_out_of_date(self.directory, self.id, self.entry.ownership()).await
+        refuse_if_out_of_date(self.registry, self.id, self.entry.ownership()).await
     }
 }
 
-impl<E: Entry> World for Cluster<'_, E> {
+impl<E: OwnerEntry> Cluster for LiveCluster<'_, E> {
     type Description = Description;
 
     fn ownership(&self) -> Ownership {
@@ -93,23 +93,23 @@ impl<E: Entry> World for Cluster<'_, E> {
         self.entry.liveness().await
     }
 
-    async fn tell(&self, node: &str, news: News) -> CallResult<()> {
-        if news == News::Emptied {
+    async fn emit(&self, node: &str, event: MigrationEvent) -> CallResult<()> {
+        if event == MigrationEvent::Emptied {
             tracing::warn!(volume = %self.id, node, "the owner is lost, so sealing and copying its volume are skipped");
         }
-        self.entry.tell(node, news).await
+        self.entry.emit(node, event).await
     }
 
     fn owner(&self) -> CallResult<String> {
-        Ok(self.directory.holder_of_pool(self.ownership().pool)?.node)
+        Ok(self.registry.holder_of_pool(self.ownership().pool)?.node)
     }
 
-    async fn settle(&self, node: &str, ownership: Ownership) -> CallResult<Holding> {
-        self.directory.member(node)?.settle(self.id, ownership, &self.entry.timeouts()).await
+    async fn reconcile(&self, node: &str, ownership: Ownership) -> CallResult<ReplicaStatus> {
+        self.registry.agent(node)?.reconcile(self.id, ownership, &self.entry.timeouts()).await
     }
 
     async fn seal(&self, node: &str, reader: &str) -> CallResult<Description> {
-        let sealed = self.directory.member(node)?.seal(self.id, self.ownership(), reader).await;
+        let sealed = self.registry.agent(node)?.seal(self.id, self.ownership(), reader).await;
         sealed.map_err(|status| {
             Cause::TryAgain
                 .error(format!("{node} cannot let go of the volume yet: {}", status.message))
@@ -120,7 +120,7 @@ impl<E: Entry> World for Cluster<'_, E> {
         &self,
         node: &str,
         origin: Origin<Description>,
-    ) -> CallResult<(Uuid, Arrival)> {
+    ) -> CallResult<(Uuid, IncomingReplica)> {
         let (description, is_empty, source) = match origin {
             Origin::Nothing => {
                 self.refuse_if_out_of_date().await?;
@@ -128,11 +128,11 @@ impl<E: Entry> World for Cluster<'_, E> {
             }
             Origin::Reserve(description) => (description, false, None),
             Origin::Copy(description, node) => {
-                let address = self.directory.member(&node)?.address.to_string();
+                let address = self.registry.agent(&node)?.address.to_string();
                 (description, false, Some(Source { node, address }))
             }
         };
-        self.directory.member(node)?.prepare(&description, self.ownership(), is_empty, source).await
+        self.registry.agent(node)?.prepare(&description, self.ownership(), is_empty, source).await
     }
 }
 
@@ -142,31 +142,34 @@ pub async fn serve_agents(
     identity: Identity,
     authority: watch::Receiver<Option<Arc<Authority>>>,
     attestor: impl Attestor,
-    ledger: impl Ledger,
-    directory: Directory,
+    ledger: impl OwnerStore,
+    registry: AgentRegistry,
     others: Routes,
 ) -> Result<(), LinkError> {
-    let owners = OwnersServer::new(Owners { ledger, directory });
+    let owners = OwnersServer::new(Owners { ledger, registry });
     let server = link::server()
         .timeout(CALL_LIMIT)
         .add_routes(others)
         .add_service(link::enrollment_service(authority, attestor))
-        .add_service(owners.max_decoding_message_size(MOST_REQUEST_BYTES));
+        .add_service(owners.max_decoding_message_size(MAX_REQUEST_BYTES));
     Ok(server.serve_with_incoming(link::accept(listener, identity, Clients::Anybody)).await?)
 }
 
 struct Owners<L> {
     ledger: L,
-    directory: Directory,
+    registry: AgentRegistry,
 }
 
-impl<L: Ledger> Owners<L> {
-    async fn read(&self, request: &Request<Claimant>) -> CallResult<Cluster<'_, L::Entry>> {
+impl<L: OwnerStore> Owners<L> {
+    async fn read(
+        &self,
+        request: &Request<Claimant>,
+    ) -> CallResult<LiveCluster<'_, L::OwnerEntry>> {
         let Claimant { node, volume_id, ledger } = request.get_ref();
         link::require_node(request, node)?;
         let id = wire::id_in(volume_id)?;
         match self.ledger.read(ledger, id).await? {
-            Lookup::Found(entry) => Ok(Cluster { id, entry, directory: &self.directory }),
+            Lookup::Found(entry) => Ok(LiveCluster { id, entry, registry: &self.registry }),
             Lookup::Deleted(why) => Err(Cause::NotFound.error(why)),
             Lookup::Missing(why) => Err(Cause::Refused.error(why)),
         }
@@ -174,15 +177,15 @@ impl<L: Ledger> Owners<L> {
 }
 
 #[tonic::async_trait]
-impl<L: Ledger> proto::owners_server::Owners for Owners<L> {
+impl<L: OwnerStore> proto::owners_server::Owners for Owners<L> {
     async fn acquire(&self, request: Request<Claimant>) -> tonic::Result<Response<Admission>> {
         let mut waiting_for = "the volume's owner keeps changing".to_owned();
-        for _ in 0..MOST_STEPS {
-            let world = self.read(&request).await?;
-            let outcome = step(&world, &request.get_ref().node).await;
+        for _ in 0..MAX_STEPS {
+            let cluster = self.read(&request).await?;
+            let outcome = step(&cluster, &request.get_ref().node).await;
             // The recorded owner lacks the volume.
             if outcome.as_ref().is_err_and(|status| status.cause == Cause::NotFound) {
-                world.refuse_if_out_of_date().await?;
+                cluster.refuse_if_out_of_date().await?;
             }
             match outcome? {
                 Outcome::Granted(epoch) => {
@@ -202,15 +205,15 @@ impl<L: Ledger> proto::owners_server::Owners for Owners<L> {
     }
 
     async fn renew(&self, request: Request<Claimant>) -> tonic::Result<Response<Renewal>> {
-        let (Claimant { node, .. }, world) = (request.get_ref(), self.read(&request).await?);
+        let (Claimant { node, .. }, cluster) = (request.get_ref(), self.read(&request).await?);
         // To the agent, only NOT_FOUND means that the volume is deleted. No other failure may look so.
         let unknown = |error: CallError| Cause::NoAnswer.error(error);
-        let member = self.directory.member(node).map_err(CallError::from)?;
-        let is_owner = member.has_pool(world.ownership().pool);
-        if !is_owner && member.pools().count() < member.state.pools.len() {
+        let agent = self.registry.agent(node).map_err(CallError::from)?;
+        let is_owner = agent.has_pool(cluster.ownership().pool);
+        if !is_owner && agent.pools().count() < agent.state.pools.len() {
             return Err(Cause::NoAnswer.error("one of the node's pools cannot be read").into());
         }
-        if is_owner && world.liveness().await.map_err(unknown)? != Liveness::Live {
+        if is_owner && cluster.liveness().await.map_err(unknown)? != Liveness::Live {
             return Err(Cause::NoAnswer
                 .error("the orchestrator does not see the node as ready")
                 .into());

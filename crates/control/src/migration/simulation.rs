@@ -7,7 +7,7 @@ use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll, Waker};
 
-use holdfast_model::{Standing, State, may_mount};
+use holdfast_model::{ReplicaRole, State, may_mount};
 use holdfast_peer::{CallResult, Cause};
 
 use super::*;
@@ -71,24 +71,26 @@ impl Sim {
     /// Promise 3: only a copy that never was the whole volume is destroyed.
     fn destroy(&mut self, node: usize) {
         let copy = self.copies[node].take().unwrap();
-        let is_worthless = matches!(copy.state, State::Incoming(arrival) if !arrival.is_complete() || arrival.is_empty());
+        let is_worthless = matches!(copy.state, State::Incoming(incoming) if !incoming.is_complete() || incoming.is_empty());
         assert!(is_worthless && !copy.is_mounted, "seed {}: destroyed {copy:?}", self.seed);
     }
 
-    fn settle(&mut self, node: usize, ownership: Ownership) -> CallResult<Holding<u64>> {
-        let Some(copy) = &mut self.copies[node] else { return Ok(Holding::Nothing) };
-        match ownership.standing(pool(node), copy.epoch, &copy.state) {
-            Standing::Current => {
+    fn reconcile(&mut self, node: usize, ownership: Ownership) -> CallResult<ReplicaStatus<u64>> {
+        let Some(copy) = &mut self.copies[node] else { return Ok(ReplicaStatus::Nothing) };
+        match ownership.replica_role(pool(node), copy.epoch, &copy.state) {
+            ReplicaRole::Current => {
                 (copy.state, copy.epoch) = (State::Ready, ownership.epoch);
-                return Ok(Holding::Current(copy.epoch));
+                return Ok(ReplicaStatus::Current(copy.epoch));
             }
-            Standing::Sealed => return Ok(Holding::Sealed(copy.epoch)),
-            Standing::Awaited(arrival) => return Ok(Holding::Incoming(pool(node), arrival)),
-            Standing::Superseded if !copy.is_mounted => self.copies[node] = None,
-            Standing::Worthless => self.destroy(node),
-            Standing::Unknown | Standing::Superseded => return outdated(),
+            ReplicaRole::Sealed => return Ok(ReplicaStatus::Sealed(copy.epoch)),
+            ReplicaRole::Awaited(incoming) => {
+                return Ok(ReplicaStatus::Incoming(pool(node), incoming));
+            }
+            ReplicaRole::Superseded if !copy.is_mounted => self.copies[node] = None,
+            ReplicaRole::Worthless => self.destroy(node),
+            ReplicaRole::Unknown | ReplicaRole::Superseded => return outdated(),
         }
-        Ok(Holding::Nothing)
+        Ok(ReplicaStatus::Nothing)
     }
 
     fn seal(&mut self, node: usize, ownership: Ownership) -> CallResult<u64> {
@@ -108,22 +110,25 @@ impl Sim {
         node: usize,
         ownership: Ownership,
         is_empty: bool,
-    ) -> CallResult<Arrival> {
+    ) -> CallResult<IncomingReplica> {
         let total_bytes = if is_empty { 0 } else { 2 };
-        match self.settle(node, ownership)? {
-            Holding::Nothing => {}
-            Holding::Incoming(_, arrival) if arrival.serves_for(total_bytes) => return Ok(arrival),
-            Holding::Incoming(..) => self.destroy(node),
-            Holding::Current(_) | Holding::Sealed(_) => return outdated(),
+        match self.reconcile(node, ownership)? {
+            ReplicaStatus::Nothing => {}
+            ReplicaStatus::Incoming(_, incoming) if incoming.serves_for(total_bytes) => {
+                return Ok(incoming);
+            }
+            ReplicaStatus::Incoming(..) => self.destroy(node),
+            ReplicaStatus::Current(_) | ReplicaStatus::Sealed(_) => return outdated(),
         }
-        let arrival = Arrival { attempt: self.below(1 << 30) as u32, copied_bytes: 0, total_bytes };
-        let (epoch, state) = (ownership.renewed().epoch, State::Incoming(arrival));
+        let incoming =
+            IncomingReplica { attempt: self.below(1 << 30) as u32, copied_bytes: 0, total_bytes };
+        let (epoch, state) = (ownership.renewed().epoch, State::Incoming(incoming));
         self.copies[node] = Some(Replica { epoch, state, data: Vec::new(), is_mounted: false });
-        Ok(arrival)
+        Ok(incoming)
     }
 
     /// One half of the bytes.
-    fn copy(&mut self, from: usize, to: usize, epoch: u64, arrival: Arrival) {
+    fn copy(&mut self, from: usize, to: usize, epoch: u64, incoming: IncomingReplica) {
         let Some(source) = self.copies[from]
             .clone()
             .filter(|copy| copy.state == State::Sealed && copy.epoch == epoch)
@@ -132,19 +137,21 @@ impl Sim {
         };
         assert!(!source.is_mounted, "seed {}: a copy that is being written is a source", self.seed);
         let is_due = |copy: &&mut Replica| {
-            copy.state == State::Incoming(arrival)
+            copy.state == State::Incoming(incoming)
                 && copy.epoch == epoch + 1
-                && !arrival.is_complete()
+                && !incoming.is_complete()
         };
         if let Some(copy) = self.copies[to].as_mut().filter(is_due) {
             let half = source.data.len() / 2;
-            copy.data.extend(if arrival.copied_bytes == 0 {
+            copy.data.extend(if incoming.copied_bytes == 0 {
                 &source.data[..half]
             } else {
                 &source.data[half..]
             });
-            copy.state =
-                State::Incoming(Arrival { copied_bytes: arrival.copied_bytes + 1, ..arrival });
+            copy.state = State::Incoming(IncomingReplica {
+                copied_bytes: incoming.copied_bytes + 1,
+                ..incoming
+            });
         }
     }
 
@@ -157,7 +164,7 @@ impl Sim {
         let new = self.copies[self.owner()].as_ref().unwrap();
         if next.since == from.since {
             self.counts.called_off += 1;
-        } else if matches!(new.state, State::Incoming(arrival) if arrival.is_empty()) {
+        } else if matches!(new.state, State::Incoming(incoming) if incoming.is_empty()) {
             assert!(
                 self.warned_at.contains(&from),
                 "seed {}: emptied without a warning",
@@ -183,8 +190,8 @@ impl Sim {
         else {
             return false;
         };
-        let is_current =
-            self.ownership.standing(pool(node), copy.epoch, &copy.state) == Standing::Current;
+        let is_current = self.ownership.replica_role(pool(node), copy.epoch, &copy.state)
+            == ReplicaRole::Current;
         let was_given_up =
             self.warned_at.iter().any(|at| at.pool == pool(node) && at.epoch >= epoch);
         assert!(
@@ -199,12 +206,12 @@ impl Sim {
     }
 
     fn check_that_the_owner_has_the_volume(&self) {
-        let standing = self.copies[self.owner()]
+        let replica_role = self.copies[self.owner()]
             .as_ref()
-            .map(|copy| self.ownership.standing(self.ownership.pool, copy.epoch, &copy.state));
+            .map(|copy| self.ownership.replica_role(self.ownership.pool, copy.epoch, &copy.state));
         assert!(
-            matches!(standing, Some(Standing::Current | Standing::Sealed)),
-            "seed {}: {standing:?}",
+            matches!(replica_role, Some(ReplicaRole::Current | ReplicaRole::Sealed)),
+            "seed {}: {replica_role:?}",
             self.seed
         );
     }
@@ -254,7 +261,7 @@ impl Reading {
     }
 }
 
-impl World for Reading {
+impl Cluster for Reading {
     /// The source's epoch.
     type Description = u64;
 
@@ -276,10 +283,10 @@ impl World for Reading {
         self.call(None, move |sim| Ok(sim.liveness[owner])).await
     }
 
-    async fn tell(&self, _: &str, news: News) -> CallResult<()> {
+    async fn emit(&self, _: &str, event: MigrationEvent) -> CallResult<()> {
         let at = self.ownership;
         self.call(None, move |sim| {
-            sim.warned_at.extend((news == News::Emptied).then_some(at));
+            sim.warned_at.extend((event == MigrationEvent::Emptied).then_some(at));
             Ok(())
         })
         .await
@@ -289,9 +296,9 @@ impl World for Reading {
         Ok(self.ownership.pool.as_u128().to_string())
     }
 
-    async fn settle(&self, node: &str, ownership: Ownership) -> CallResult<Holding<u64>> {
+    async fn reconcile(&self, node: &str, ownership: Ownership) -> CallResult<ReplicaStatus<u64>> {
         let node = node.parse().unwrap();
-        self.call(Some(node), move |sim| sim.settle(node, ownership)).await
+        self.call(Some(node), move |sim| sim.reconcile(node, ownership)).await
     }
 
     async fn seal(&self, node: &str, _: &str) -> CallResult<u64> {
@@ -299,16 +306,20 @@ impl World for Reading {
         self.call(Some(node), move |sim| sim.seal(node, ownership)).await
     }
 
-    async fn prepare(&self, node: &str, origin: Origin<u64>) -> CallResult<(Uuid, Arrival)> {
+    async fn prepare(
+        &self,
+        node: &str,
+        origin: Origin<u64>,
+    ) -> CallResult<(Uuid, IncomingReplica)> {
         let (node, ownership) = (node.parse().unwrap(), self.ownership);
         self.call(Some(node), move |sim| {
-            let arrival = sim.prepare(node, ownership, matches!(origin, Origin::Nothing))?;
+            let incoming = sim.prepare(node, ownership, matches!(origin, Origin::Nothing))?;
             if let Origin::Copy(epoch, source) = origin {
                 sim.late.push(Box::new(move |sim| {
-                    sim.copy(source.parse().unwrap(), node, epoch, arrival)
+                    sim.copy(source.parse().unwrap(), node, epoch, incoming)
                 }));
             }
-            Ok((pool(node), arrival))
+            Ok((pool(node), incoming))
         })
         .await
     }
@@ -328,8 +339,10 @@ async fn stage(sim: Rc<RefCell<Sim>>, node: usize) {
 /// The leader's sweep, which also calls off moves that seem stalled.
 async fn sweep(sim: Rc<RefCell<Sim>>, node: usize, calls_off: bool) {
     let reading = Reading::now(&sim);
-    let holding = reading.settle(NODES[node], reading.ownership).await;
-    if calls_off && matches!(holding, Ok(Holding::Sealed(_) | Holding::Incoming(..))) {
+    let replica_status = reading.reconcile(NODES[node], reading.ownership).await;
+    if calls_off
+        && matches!(replica_status, Ok(ReplicaStatus::Sealed(_) | ReplicaStatus::Incoming(..)))
+    {
         let _lost = reading.swap(reading.ownership.renewed()).await;
     }
 }

@@ -9,12 +9,12 @@ use serde::{Deserialize, Serialize};
 
 pub use self::rows::{PoolRow, SnapshotRow, VolumeRow, join};
 pub use self::space::SpaceRow;
-use crate::{Directory, Member, Unroutable};
+use crate::{AgentClient, AgentRegistry, Unroutable};
 use holdfast_peer::proto::{Finding, Pool, VolumeReport};
 
 pub const REPORT_PATH: &str = "/v1/report";
 pub const FINDINGS_PATH: &str = "/v1/findings";
-const MOST_ASKED_AT_ONCE: usize = 64;
+const MAX_ASKED_AT_ONCE: usize = 64;
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -29,9 +29,9 @@ pub struct NodeReport {
 }
 
 /// It leaves out the names that users chose, since the caller need not prove who it is.
-pub async fn gather(directory: &Directory) -> Vec<NodeReport> {
-    let nodes = stream::iter(directory.nodes());
-    nodes.map(|(name, member)| of_node(name, member)).buffered(MOST_ASKED_AT_ONCE).collect().await
+pub async fn gather(registry: &AgentRegistry) -> Vec<NodeReport> {
+    let nodes = stream::iter(registry.nodes());
+    nodes.map(|(name, agent)| of_node(name, agent)).buffered(MAX_ASKED_AT_ONCE).collect().await
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -46,9 +46,9 @@ pub struct NodeFinding {
     pub pod_name: String,
 }
 
-pub async fn findings(directory: &Directory) -> Vec<NodeFinding> {
-    let examine = async |(node, member): (String, Result<Member, Unroutable>)| {
-        let findings = async { member?.examine().await }.await.unwrap_or_else(|status| {
+pub async fn findings(registry: &AgentRegistry) -> Vec<NodeFinding> {
+    let examine = async |(node, agent): (String, Result<AgentClient, Unroutable>)| {
+        let findings = async { agent?.examine().await }.await.unwrap_or_else(|status| {
             vec![Finding::new(
                 "not-examined",
                 &node,
@@ -62,9 +62,9 @@ pub async fn findings(directory: &Directory) -> Vec<NodeFinding> {
             ..NodeFinding::default()
         }))
     };
-    stream::iter(directory.nodes())
+    stream::iter(registry.nodes())
         .map(examine)
-        .buffered(MOST_ASKED_AT_ONCE)
+        .buffered(MAX_ASKED_AT_ONCE)
         .flatten()
         .collect()
         .await
@@ -75,14 +75,14 @@ fn without_names(volume: VolumeReport) -> VolumeReport {
     VolumeReport { name, claim_namespace, claim_name, ..volume }
 }
 
-async fn of_node(name: String, member: Result<Member, Unroutable>) -> NodeReport {
+async fn of_node(name: String, agent: Result<AgentClient, Unroutable>) -> NodeReport {
     let mut report = NodeReport { name, ..NodeReport::default() };
     let volumes = async {
-        let member = member?;
-        report.pools.clone_from(&member.state.pools);
-        let snapshots = member.snapshots().await.ok();
+        let agent = agent?;
+        report.pools.clone_from(&agent.state.pools);
+        let snapshots = agent.snapshots().await.ok();
         report.snapshots = snapshots.map(|all| all.into_iter().map(without_names).collect());
-        member.inventory(true).await
+        agent.inventory(true).await
     };
     match volumes.await {
         Ok(volumes) => report.volumes = volumes.into_iter().map(without_names).collect(),

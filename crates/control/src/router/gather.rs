@@ -4,16 +4,16 @@ use futures_util::future::try_join_all;
 use holdfast_csi::v1::*;
 use holdfast_peer::{CallResult, Cause};
 
-use crate::{Directory, Member};
+use crate::{AgentClient, AgentRegistry};
 
 /// Fails while any agent is out of reach: a list without its entries would say that they are gone.
-fn everyone(directory: &Directory) -> CallResult<Vec<Member>> {
-    let members =
-        directory.nodes().into_iter().map(|(_, member)| member).collect::<Result<Vec<_>, _>>()?;
-    if members.is_empty() {
+fn everyone(registry: &AgentRegistry) -> CallResult<Vec<AgentClient>> {
+    let agents =
+        registry.nodes().into_iter().map(|(_, agent)| agent).collect::<Result<Vec<_>, _>>()?;
+    if agents.is_empty() {
         return Err(Cause::NoAnswer.error("no agent can be reached"));
     }
-    Ok(members)
+    Ok(agents)
 }
 
 /// One page with its token, out of each node's.
@@ -33,12 +33,12 @@ fn merge<E>(
 }
 
 pub(super) async fn list(
-    directory: &Directory,
+    registry: &AgentRegistry,
     request: &ListVolumesRequest,
 ) -> CallResult<ListVolumesResponse> {
-    let pages = everyone(directory)?.into_iter().map(|member| async move {
-        member
-            .answer(member.csi().list_volumes(request.clone()))
+    let pages = everyone(registry)?.into_iter().map(|agent| async move {
+        agent
+            .answer(agent.csi().list_volumes(request.clone()))
             .await
             .map(|page| (page.entries, page.next_token))
     });
@@ -48,12 +48,12 @@ pub(super) async fn list(
 }
 
 pub(super) async fn snapshots(
-    directory: &Directory,
+    registry: &AgentRegistry,
     request: &ListSnapshotsRequest,
 ) -> CallResult<ListSnapshotsResponse> {
-    let pages = everyone(directory)?.into_iter().map(|member| async move {
-        member
-            .answer(member.csi().list_snapshots(request.clone()))
+    let pages = everyone(registry)?.into_iter().map(|agent| async move {
+        agent
+            .answer(agent.csi().list_snapshots(request.clone()))
             .await
             .map(|page| (page.entries, page.next_token))
     });
@@ -64,15 +64,15 @@ pub(super) async fn snapshots(
 }
 
 pub(super) async fn capacity(
-    directory: &Directory,
+    registry: &AgentRegistry,
     request: &GetCapacityRequest,
 ) -> CallResult<GetCapacityResponse> {
     let place = request.accessible_topology.as_slice();
-    let mut members = directory.members();
-    members.retain(|member| place.is_empty() || member.topology().is_within(place));
-    let answers = members.iter().map(|member| async move {
-        member.answer(member.csi().get_capacity(request.clone())).await
-    });
+    let mut agents = registry.agents();
+    agents.retain(|agent| place.is_empty() || agent.topology().is_within(place));
+    let answers = agents
+        .iter()
+        .map(|agent| async move { agent.answer(agent.csi().get_capacity(request.clone())).await });
     let answers = try_join_all(answers).await?;
     Ok(GetCapacityResponse {
         available_capacity: answers

@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use futures_util::future::try_join_all;
-use holdfast_csi::MOST_REQUEST_BYTES;
+use holdfast_csi::MAX_REQUEST_BYTES;
 use holdfast_csi::v1::controller_server::{Controller, ControllerServer};
 use holdfast_csi::v1::identity_server::{Identity, IdentityServer};
 use holdfast_csi::v1::*;
@@ -18,11 +18,11 @@ use tokio::net::UnixListener;
 use tokio::sync::Mutex;
 use tonic::{Request, Response};
 
-use crate::{Directory, Member, Unroutable};
+use crate::{AgentClient, AgentRegistry, Unroutable};
 
 #[derive(Clone)]
 pub struct Router {
-    directory: Directory,
+    registry: AgentRegistry,
     /// By name. Two calls for one name must not choose two nodes, so they take turns.
     creating: Arc<parking_lot::Mutex<HashMap<String, Turn>>>,
     makes_provisional: bool,
@@ -32,8 +32,8 @@ pub struct Router {
 type Turn = Arc<Mutex<Option<String>>>;
 
 impl Router {
-    pub fn new(directory: Directory) -> Self {
-        Self { directory, creating: Arc::default(), makes_provisional: false }
+    pub fn new(registry: AgentRegistry) -> Self {
+        Self { registry, creating: Arc::default(), makes_provisional: false }
     }
 
     /// New volumes are then provisional until their first mount.
@@ -57,36 +57,36 @@ impl Router {
         listener: UnixListener,
     ) -> Result<(), LinkError> {
         let routes = tonic::service::Routes::new(IdentityServer::new(self)).add_service(
-            ControllerServer::new(controller).max_decoding_message_size(MOST_REQUEST_BYTES),
+            ControllerServer::new(controller).max_decoding_message_size(MAX_REQUEST_BYTES),
         );
         holdfast_csi::serve_grpc(routes, listener, std::future::pending()).await;
         Ok(())
     }
 
     /// A snapshot never leaves its pool.
-    async fn keeper(&self, snapshot_id: &str) -> CallResult<Member> {
+    async fn snapshot_holder(&self, snapshot_id: &str) -> CallResult<AgentClient> {
         match VolumeId::parse(snapshot_id) {
-            Some(id) => Ok(self.directory.holder(id)?),
+            Some(id) => Ok(self.registry.holder(id)?),
             None => self.holder(snapshot_id).await,
         }
     }
 
-    async fn holder(&self, volume_id: &str) -> CallResult<Member> {
-        let mut members = self.directory.members();
+    async fn holder(&self, volume_id: &str) -> CallResult<AgentClient> {
+        let mut agents = self.registry.agents();
         let Some(id) = VolumeId::parse(volume_id) else {
             // No node has it, and all give the same answer to that.
-            return members.pop().ok_or_else(|| Cause::NoAnswer.error("no agent can be reached"));
+            return agents.pop().ok_or_else(|| Cause::NoAnswer.error("no agent can be reached"));
         };
-        let first = self.directory.holder(id);
+        let first = self.registry.holder(id);
         match &first {
-            Ok(member) if member.has_volume_named(volume_id).await? => return Ok(member.clone()),
+            Ok(agent) if agent.has_volume_named(volume_id).await? => return Ok(agent.clone()),
             Err(Unroutable::Twice { .. }) => return Ok(first?),
             _ => {}
         }
         // An availability volume may have moved.
         let found =
-            try_join_all(members.iter().map(|member| member.has_volume_named(volume_id))).await?;
-        match members.into_iter().zip(found).find(|(_, has_it)| *has_it) {
+            try_join_all(agents.iter().map(|agent| agent.has_volume_named(volume_id))).await?;
+        match agents.into_iter().zip(found).find(|(_, has_it)| *has_it) {
             Some((holder, _)) => Ok(holder),
             None => Ok(first?),
         }
@@ -143,15 +143,15 @@ controller! {
         controller_modify_volume(ControllerModifyVolumeRequest)
             -> ControllerModifyVolumeResponse, holder(volume_id);
         create_snapshot(CreateSnapshotRequest) -> CreateSnapshotResponse, holder(source_volume_id);
-        delete_snapshot(DeleteSnapshotRequest) -> DeleteSnapshotResponse, keeper(snapshot_id);
-        get_snapshot(GetSnapshotRequest) -> GetSnapshotResponse, keeper(snapshot_id);
+        delete_snapshot(DeleteSnapshotRequest) -> DeleteSnapshotResponse, snapshot_holder(snapshot_id);
+        get_snapshot(GetSnapshotRequest) -> GetSnapshotResponse, snapshot_holder(snapshot_id);
     }
 
     async fn list_snapshots(
         &self,
         request: Request<ListSnapshotsRequest>,
     ) -> tonic::Result<Response<ListSnapshotsResponse>> {
-        respond(gather::snapshots(&self.directory, request.get_ref()).await)
+        respond(gather::snapshots(&self.registry, request.get_ref()).await)
     }
 
     async fn controller_get_capabilities(
@@ -173,14 +173,14 @@ controller! {
         &self,
         request: Request<ListVolumesRequest>,
     ) -> tonic::Result<Response<ListVolumesResponse>> {
-        respond(gather::list(&self.directory, request.get_ref()).await)
+        respond(gather::list(&self.registry, request.get_ref()).await)
     }
 
     async fn get_capacity(
         &self,
         request: Request<GetCapacityRequest>,
     ) -> tonic::Result<Response<GetCapacityResponse>> {
-        respond(gather::capacity(&self.directory, request.get_ref()).await)
+        respond(gather::capacity(&self.registry, request.get_ref()).await)
     }
 }
 
@@ -190,7 +190,7 @@ mod tests {
 
     #[test]
     fn only_creates_of_one_name_take_turns_and_an_uncertain_node_is_remembered() {
-        let router = Router::new(Directory::new(Default::default()));
+        let router = Router::new(AgentRegistry::new(Default::default()));
         let mut held = router.turn_for("a").try_lock_owned().unwrap();
         assert!(
             router.turn_for("a").try_lock().is_err() && router.turn_for("b").try_lock().is_ok()

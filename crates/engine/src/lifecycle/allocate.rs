@@ -1,6 +1,6 @@
 //! Giving a new volume its storage.
 
-use holdfast_model::{Arrival, Change, Record, SizeRange};
+use holdfast_model::{Change, IncomingReplica, Record, SizeRange};
 
 use crate::Result;
 use crate::store::Volume;
@@ -19,17 +19,21 @@ impl Created {
 }
 
 impl Volume {
-    pub(crate) fn allocate(&mut self, size: SizeRange, arrival: Option<Arrival>) -> Result<()> {
+    pub(crate) fn allocate(
+        &mut self,
+        size: SizeRange,
+        incoming: Option<IncomingReplica>,
+    ) -> Result<()> {
         let Record { id, size_bytes, .. } = *self.record;
-        self.pool().records().make_room(id.key())?;
+        self.pool().records().make_key_directory(id.key())?;
         self.write(&self.record)?;
         let size_bytes = self.pool().allocate(
             id,
             size_bytes,
             size.limit_bytes(),
-            self.record.parameters.shape(),
+            self.record.parameters.layout(),
         )?;
-        self.commit(Change::Allocated(size_bytes, arrival))?;
+        self.commit(Change::Allocated(size_bytes, incoming))?;
         tracing::info!(volume = %id, name = self.record.name, size_bytes, "created");
         Ok(())
     }
@@ -37,9 +41,9 @@ impl Volume {
     pub(crate) fn finish_create(
         &mut self,
         size: SizeRange,
-        arrival: Option<Arrival>,
+        incoming: Option<IncomingReplica>,
     ) -> Result<()> {
-        let made = self.allocate(size, arrival).map(|()| self.rest());
+        let made = self.allocate(size, incoming).map(|()| self.rest());
         self.undo_create_after(made)
     }
 

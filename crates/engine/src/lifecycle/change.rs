@@ -4,7 +4,7 @@ use holdfast_model::parameters::{ParameterError, Parameters};
 use holdfast_model::{Change, Provisioning, Record, SizeRange, VolumeId, WantedAccess};
 
 use crate::status::sizing::choose_in;
-use crate::store::{Notes, Volume};
+use crate::store::{MountState, Volume};
 use crate::{Engine, Error, Result};
 
 impl Engine {
@@ -16,17 +16,17 @@ impl Engine {
         size: SizeRange,
         access: Option<WantedAccess>,
     ) -> Result<Record> {
-        self.with_room(|| {
+        self.with_reclaim(|| {
             let mut volume = self.hold_to_change(id)?;
             access.map(|wanted| volume.record.access.require(wanted)).transpose()?;
-            volume.settle_growth()?;
+            volume.reconcile_growth()?;
             let size_bytes = volume.record.size_bytes;
             if size.limit.is_some_and(|limit| limit < size_bytes) {
                 return Err(Error::CannotShrink { size_bytes });
             }
             if !size.contains(size_bytes) {
                 let Record { access, parameters, .. } = &*volume.record;
-                let target = choose_in(size, volume.pool(), *access, parameters.shape())?;
+                let target = choose_in(size, volume.pool(), *access, parameters.layout())?;
                 volume.commit(Change::BeginGrowth(target))?;
                 volume.finish_growth(size.limit_bytes())?;
             }
@@ -38,7 +38,7 @@ impl Engine {
     /// [`Error::Unfinished`] means that the change is recorded. After any other error the caller
     /// must not count on it.
     pub fn modify(&self, id: VolumeId, changes: &Parameters) -> Result<Record> {
-        self.with_room(|| {
+        self.with_reclaim(|| {
             let mut volume = self.hold_to_change(id)?;
             let target = volume.record.intended_parameters().overlaid_with(changes);
             volume.check_change(&target)?;
@@ -65,7 +65,7 @@ impl Volume {
             id,
             target,
             limit_bytes.max(target),
-            self.record.parameters.shape(),
+            self.record.parameters.layout(),
         ) {
             Ok(grown) => grown,
             Err(error) => {
@@ -80,7 +80,7 @@ impl Volume {
     }
 
     /// Leaves no growth half done, so that a device can be given the storage's size.
-    pub(crate) fn settle_growth(&mut self) -> Result<()> {
+    pub(crate) fn reconcile_growth(&mut self) -> Result<()> {
         if self.record.growing_to_bytes.is_some() && self.pool().records().is_read_only()? {
             // A rescue does without the growth.
             return Ok(());
@@ -124,7 +124,7 @@ impl Volume {
         {
             return Err(ParameterError::ThickToThin.into());
         }
-        self.settings.cgroup_for(target, Notes::read(&self.locked)?.io_cgroup.as_ref())?;
+        self.settings.cgroup_for(target, MountState::read(&self.locked)?.io_cgroup.as_ref())?;
         if self.must_thicken(target)? {
             self.pool().check_room_to_thicken(self.id())?;
         }
@@ -134,7 +134,7 @@ impl Volume {
     pub(crate) fn finish_change(&mut self) -> Result<()> {
         let Some(target) = self.record.changing_to.clone() else { return Ok(()) };
         if self.must_thicken(&target)? {
-            self.settle_growth()?;
+            self.reconcile_growth()?;
             self.pool().thicken(self.id())?;
         }
         if let Some(stack) = self.locked.stack()? {

@@ -45,7 +45,7 @@ impl Engine {
             (State::Superseded { .. }, _) => {
                 return volume.supersede().map(|()| Deleted::AlreadyGone);
             }
-            (State::Incoming(arrival), _) if !arrival.is_complete() => {
+            (State::Incoming(incoming), _) if !incoming.is_complete() => {
                 return volume.destroy().map(|()| Deleted::Destroyed);
             }
             (_, Deletion::Purge) => (Duration::ZERO, ""),
@@ -85,7 +85,7 @@ impl Volume {
     pub(crate) fn prove_unused(&self) -> Result<()> {
         self.locked.release_if_idle(self.record.access)?;
         self.pool().refuse_foreign_devices(self.id())?;
-        Ok(self.pool().records().remove_mount_notes(self.id())?)
+        Ok(self.pool().records().remove_mount_state(self.id())?)
     }
 
     pub(crate) fn quarantine(&mut self, keep_for: Duration, reason: &str) -> Result<SystemTime> {

@@ -7,11 +7,11 @@ use crate::{Engine, Error, Result};
 impl Engine {
     /// Tries again, if there was no room, after ending the quarantines that are over and
     /// wiping for a while. With no agent running, nothing else does either.
-    pub(crate) fn with_room<T>(&self, attempt: impl Fn() -> Result<T>) -> Result<T> {
+    pub(crate) fn with_reclaim<T>(&self, attempt: impl Fn() -> Result<T>) -> Result<T> {
         match attempt() {
             Err(error)
                 if (matches!(error, Error::NoSpace { .. }) || error.is_full_filesystem())
-                    && self.make_room() =>
+                    && self.reclaim_space() =>
             {
                 attempt()
             }
@@ -19,11 +19,11 @@ impl Engine {
         }
     }
 
-    fn make_room(&self) -> bool {
+    fn reclaim_space(&self) -> bool {
         let has_ended_some = self.end_quarantines();
         let wipe = |spec: &&PoolSpec| {
             spec.needs_maintenance()
-                && self.wipe_pool(&spec.name, self.settings.patience).unwrap_or(false)
+                && self.wipe_pool(&spec.name, self.settings.lock_timeout).unwrap_or(false)
         };
         self.pool_specs().iter().filter(wipe).count() > 0 || has_ended_some
     }

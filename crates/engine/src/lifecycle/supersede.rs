@@ -35,7 +35,7 @@ impl Volume {
             } else {
                 State::Ready
             };
-            pool.records().make_room(kept_as.key())?;
+            pool.records().make_key_directory(kept_as.key())?;
             self.write(&self.record.copy_as(kept_as, state))?;
         }
         pool.rename(id, kept_as)?;

@@ -9,13 +9,13 @@ use std::path::Path;
 use holdfast_host::mount::{self, Unmounted};
 use holdfast_host::mount_table::MountTable;
 use holdfast_host::processes;
-use holdfast_pools::devices::Footprint;
+use holdfast_pools::devices::DeviceSet;
 
 use crate::Result;
 
 /// Unmounts the copies that nothing has open, and returns whether there were any. The stage itself
 /// must be unmounted already.
-pub(super) fn unmount_copies_of_stage(footprint: &Footprint, staging: &Path) -> Result<bool> {
+pub(super) fn unmount_copies_of_stage(device_set: &DeviceSet, staging: &Path) -> Result<bool> {
     let table = MountTable::read()?;
     let mount_point = table.covering(staging).and_then(|beneath| {
         Some((beneath.device, beneath.root.join(staging.strip_prefix(&beneath.path).ok()?)))
@@ -23,7 +23,7 @@ pub(super) fn unmount_copies_of_stage(footprint: &Footprint, staging: &Path) -> 
     let mut has_unmounted = false;
     for namespace in processes::namespaces()?.iter().filter(|namespace| !namespace.is_ours) {
         let Some(process) = namespace.member() else { continue };
-        for copy in namespace.table.iter().filter(|mount| footprint.is_in(mount)) {
+        for copy in namespace.table.iter().filter(|mount| device_set.is_in(mount)) {
             if mount_point.is_none() || namespace.table.mount_point_of(copy) != mount_point {
                 continue;
             }

@@ -6,7 +6,7 @@ use holdfast_model::text::excerpt;
 use holdfast_model::{Access, Provisioning};
 
 /// The CSI specification's limit.
-const MOST_BYTES: usize = 4096;
+const MAX_BYTES: usize = 4096;
 
 /// Each flag, the option that sets it and the one that clears it.
 const FLAGS: [(Flag, &str, &str); 6] = [
@@ -29,7 +29,7 @@ const ATIMES: [(Atime, &str); 4] = [
 /// Messages name an option's key and never its value, which may be a secret.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum OptionError {
-    #[error("the mount options take more than {MOST_BYTES} bytes; shorten them")]
+    #[error("the mount options take more than {MAX_BYTES} bytes; shorten them")]
     TooLarge,
     #[error("a mount option has an unclosed quote or a control character; correct it")]
     Malformed,
@@ -90,7 +90,7 @@ fn split(text: &str) -> Result<Vec<&str>, OptionError> {
 impl Options {
     /// Of two options that disagree, the later wins, as with `mount`.
     pub fn parse(texts: &[String], read_only: bool) -> Result<Self, OptionError> {
-        if texts.iter().map(String::len).sum::<usize>() > MOST_BYTES {
+        if texts.iter().map(String::len).sum::<usize>() > MAX_BYTES {
             return Err(OptionError::TooLarge);
         }
         let mut options = Self::default();
@@ -225,7 +225,7 @@ mod tests {
     #[test]
     fn fuzzed_options_are_refused_or_mean_the_same_when_given_twice() {
         let samples = ["noatime,nodev,commit=30", "ro,context=\"a:b:c:s0:c1,c2\",sync"];
-        holdfast_chance::fuzz_text(&samples, |text| {
+        holdfast_test_support::fuzz_text(&samples, |text| {
             let twice = || parse(&[text, text]).unwrap().words();
             parse(&[text])
                 .inspect(|options| assert!(text.len() > 1000 || twice() == options.words()))

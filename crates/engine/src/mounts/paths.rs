@@ -6,12 +6,12 @@ use holdfast_host::BlockDevice;
 use holdfast_host::files::{self, Kind};
 use holdfast_host::mount_table::{Mount, MountTable};
 use holdfast_model::Access;
-use holdfast_pools::devices::Footprint;
+use holdfast_pools::devices::DeviceSet;
 
 use super::staged_device;
 use crate::{Error, Result};
 
-const MOST_BYTES: usize = 4000;
+const MAX_BYTES: usize = 4000;
 
 pub(super) fn bad(path: &Path, problem: &'static str) -> Error {
     Error::BadPath { path: holdfast_model::text::excerpt(&path.to_string_lossy()).into(), problem }
@@ -21,7 +21,7 @@ pub(super) fn bad(path: &Path, problem: &'static str) -> Error {
 /// is mounted there may never answer.
 pub(super) fn resolve(path: &Path) -> Result<PathBuf> {
     let text = path.as_os_str().as_encoded_bytes();
-    if !path.is_absolute() || text.len() > MOST_BYTES || text.contains(&0) {
+    if !path.is_absolute() || text.len() > MAX_BYTES || text.contains(&0) {
         return Err(bad(path, "give an absolute path of at most 4000 bytes"));
     }
     for ancestor in path.ancestors().skip(1) {
@@ -80,7 +80,7 @@ pub(super) fn remove(path: &Path) -> Result<()> {
 /// The volume's mount at a target or staging path, and the device that it shows.
 pub(crate) fn find_at<'a>(
     table: &'a MountTable,
-    footprint: &'a Footprint,
+    device_set: &'a DeviceSet,
     path: &Path,
 ) -> Result<(&'a Mount, &'a BlockDevice)> {
     let missing =
@@ -91,7 +91,7 @@ pub(crate) fn find_at<'a>(
     };
     let top = |path: &PathBuf| {
         let mount = table.layers(path).pop()?;
-        Some((mount, footprint.device_in(mount)?))
+        Some((mount, device_set.device_in(mount)?))
     };
     [path.clone(), staged_device(&path)].iter().find_map(top).ok_or_else(missing)
 }

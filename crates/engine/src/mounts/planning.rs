@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use holdfast_host::mount_table::{Mount, MountTable};
 
 use super::options::Options;
-use crate::store::{Note, Role};
+use crate::store::{MountEntry, Role};
 use crate::{Error, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,9 +27,9 @@ pub(super) fn whole_volume_at<'a>(
 /// What is at a path where `wanted` is to go. A second layer is never the answer.
 pub(super) fn examine(
     table: &MountTable,
-    wanted: &Note,
+    wanted: &MountEntry,
     options: &Options,
-    noted: Option<&Note>,
+    noted: Option<&MountEntry>,
     is_ours: impl Fn(&Mount) -> bool,
 ) -> Result<Found> {
     if table.layers(&wanted.path).is_empty() {

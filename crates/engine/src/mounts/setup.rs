@@ -10,27 +10,27 @@ use holdfast_host::mount_table::MountTable;
 use holdfast_host::{BlockDevice, files};
 use holdfast_model::{Access, Record, VolumeId, WantedAccess, may_mount};
 use holdfast_pools::Sickness;
-use holdfast_pools::devices::Footprint;
+use holdfast_pools::devices::DeviceSet;
 
 use super::options::{Options, key_of};
 use super::planning::{self, Found};
 use super::{MountRequest, Sharing, paths, propagation, staged_device};
 use crate::contents::tolerate_no_growth;
 use crate::stack::{Holders, Stack, filesystems};
-use crate::store::{Note, Notes, Role, Volume, mount_failure, refuse_if_sick};
+use crate::store::{MountEntry, MountState, Role, Volume, mount_failure, refuse_if_sick};
 use crate::{Engine, Error, Result};
 
 /// A request that has passed every check that needs no volume.
 pub(crate) struct MountPlan {
-    note: Note,
+    entry: MountEntry,
     options: Options,
 }
 
 /// What is mounted, and on which terms, before a step.
-struct Scene {
+struct MountView {
     table: MountTable,
-    footprint: Footprint,
-    notes: Notes,
+    device_set: DeviceSet,
+    state: MountState,
 }
 
 impl MountPlan {
@@ -45,7 +45,7 @@ impl MountPlan {
         if path.to_str().is_none() {
             return Err(paths::bad(&path, "it is not UTF-8; choose another path"));
         }
-        Ok(Self { note: Note { path, role, options: options.words() }, options })
+        Ok(Self { entry: MountEntry { path, role, options: options.words() }, options })
     }
 
     fn stage(engine: &Engine, request: &MountRequest, access: WantedAccess) -> Result<Self> {
@@ -61,7 +61,7 @@ impl MountPlan {
     }
 
     fn path(&self) -> &Path {
-        &self.note.path
+        &self.entry.path
     }
 }
 
@@ -144,9 +144,9 @@ impl Engine {
     ) -> Result<Record> {
         let mut volume = self.hold_to_change(id)?;
         access.map(|wanted| volume.record.access.require(wanted)).transpose()?;
-        let Scene { table, footprint, .. } = volume.scene()?;
-        let (mounted, _) = paths::find_at(&table, &footprint, path)?;
-        volume.settle_growth()?;
+        let MountView { table, device_set, .. } = volume.view()?;
+        let (mounted, _) = paths::find_at(&table, &device_set, path)?;
+        volume.reconcile_growth()?;
         if !size.contains(volume.record.size_bytes) {
             return Err(Error::NotExpanded { size_bytes: volume.record.size_bytes });
         }
@@ -176,31 +176,31 @@ impl Volume {
         }
     }
 
-    fn scene(&self) -> Result<Scene> {
-        Ok(Scene {
+    fn view(&self) -> Result<MountView> {
+        Ok(MountView {
             table: MountTable::read()?,
-            footprint: Footprint::of(self.id())?,
-            notes: Notes::read(&self.locked)?,
+            device_set: DeviceSet::of(self.id())?,
+            state: MountState::read(&self.locked)?,
         })
     }
 
     /// Decides whether `plan` is done, can be done, or must be refused.
-    fn examine(&self, scene: &Scene, plan: &MountPlan) -> Result<Found> {
-        let Scene { table, footprint, notes } = scene;
-        let is_ours = |mount: &_| footprint.is_in(mount);
+    fn examine(&self, view: &MountView, plan: &MountPlan) -> Result<Found> {
+        let MountView { table, device_set, state } = view;
+        let is_ours = |mount: &_| device_set.is_in(mount);
         let found =
-            planning::examine(table, &plan.note, &plan.options, notes.at(plan.path()), is_ours)?;
+            planning::examine(table, &plan.entry, &plan.options, state.at(plan.path()), is_ours)?;
         if found == Found::AlreadyMounted {
             return Ok(found);
         }
         // As it was created, or making a volume thick would strand a workload that has `discard`.
         plan.options.check(self.record.access, self.record.created_with.provisioning())?;
         if !plan.options.is_read_only() {
-            self.require_writable(scene)?;
+            self.require_writable(view)?;
         }
-        for other in notes.mounts.iter().filter(|other| other.path != plan.path()) {
-            if planning::excludes(&other.role, &plan.note.role)
-                && is_mounted_anywhere(table, footprint, &other.path)?
+        for other in state.mounts.iter().filter(|other| other.path != plan.path()) {
+            if planning::excludes(&other.role, &plan.entry.role)
+                && is_mounted_anywhere(table, device_set, &other.path)?
             {
                 return Err(Error::Exclusive(other.path.clone()));
             }
@@ -208,19 +208,19 @@ impl Volume {
         Ok(found)
     }
 
-    fn require_writable(&self, Scene { table, footprint, notes }: &Scene) -> Result<()> {
+    fn require_writable(&self, MountView { table, device_set, state }: &MountView) -> Result<()> {
         refuse_if_sick(self.pool(), Sickness::refuses_writes)?;
-        if footprint.is_empty() {
+        if device_set.is_empty() {
             return Ok(());
         }
         // It was attached for a rescue, while the pool was read-only.
         if let Some(device) = self.locked.top_device()?
-            && !notes.is_fenced
+            && !state.is_fenced
             && device.is_read_only()?
         {
             return Err(Error::DeviceReadOnly);
         }
-        if table.iter().any(|mount| footprint.is_in(mount) && mount.filesystem_has_stopped()) {
+        if table.iter().any(|mount| device_set.is_in(mount) && mount.filesystem_has_stopped()) {
             return Err(Error::FilesystemStopped);
         }
         Ok(())
@@ -240,9 +240,9 @@ impl Volume {
         plan: &MountPlan,
         activate: impl FnOnce(&mut Self) -> Result<Stack>,
     ) -> Result<()> {
-        let mut scene = self.scene()?;
-        let found = self.examine(&scene, plan)?;
-        self.settle_growth()?;
+        let mut view = self.view()?;
+        let found = self.examine(&view, plan)?;
+        self.reconcile_growth()?;
         if found == Found::AlreadyMounted {
             let device = self.activate_as_it_is()?.top;
             return tolerate_no_growth(self.grow_at(plan.path(), &device));
@@ -250,30 +250,30 @@ impl Volume {
 
         let hides_files =
             || Ok::<_, Error>(files::list(plan.path())?.is_some_and(|n| !n.is_empty()));
-        if plan.note.role == (Role::Direct { made_path: false })
+        if plan.entry.role == (Role::Direct { made_path: false })
             && self.record.access != Access::Block
             && hides_files()?
         {
             return Err(paths::bad(plan.path(), "it would hide files; choose an empty directory"));
         }
         self.settings
-            .cgroup_for(self.record.intended_parameters(), scene.notes.io_cgroup.as_ref())?;
-        if scene.footprint.is_empty() {
+            .cgroup_for(self.record.intended_parameters(), view.state.io_cgroup.as_ref())?;
+        if view.device_set.is_empty() {
             // Whatever these describe ended with the device.
-            scene.notes = Notes::default();
+            view.state = MountState::default();
         }
-        if !scene.footprint.is_empty()
-            && !scene.notes.is_fenced
+        if !view.device_set.is_empty()
+            && !view.state.is_fenced
             && let Some(device) = self.locked.top_device()?
         {
             filesystems::thaw_if_orphaned(&device)?;
         }
         if self.locked.is_claimed()? {
-            require_filesystem_options(&scene.notes, plan)?;
+            require_filesystem_options(&view.state, plan)?;
         } else {
-            scene.notes.filesystem_options = plan.options.filesystem_words();
+            view.state.filesystem_options = plan.options.filesystem_words();
         }
-        self.attach(scene.notes, plan, |volume| {
+        self.attach(view.state, plan, |volume| {
             let mount = activate(volume).and_then(|stack| match volume.record.access {
                 Access::Block => volume.bind_device(&stack, plan),
                 Access::Filesystem(filesystem) => {
@@ -296,34 +296,34 @@ impl Volume {
     }
 
     fn publish(&mut self, stage: &MountPlan, target: &MountPlan) -> Result<()> {
-        let scene = self.scene()?;
-        if self.examine(&scene, target)? == Found::AlreadyMounted {
+        let view = self.view()?;
+        if self.examine(&view, target)? == Found::AlreadyMounted {
             return Ok(());
         }
-        if !scene.table.layers(stage.path()).is_empty() {
-            return self.bind_stage(scene, stage, target);
+        if !view.table.layers(stage.path()).is_empty() {
+            return self.bind_stage(view, stage, target);
         }
         tracing::warn!(volume = %self.id(), path = stage.path().to_str(), "not staged, so staging again");
         self.mount_device(stage, Self::activate)?;
-        let published = self.scene().and_then(|scene| self.bind_stage(scene, stage, target));
+        let published = self.view().and_then(|view| self.bind_stage(view, stage, target));
         if published.is_err() {
             self.undo_stage(stage.path());
         }
         published
     }
 
-    fn bind_stage(&mut self, scene: Scene, stage: &MountPlan, target: &MountPlan) -> Result<()> {
+    fn bind_stage(&mut self, view: MountView, stage: &MountPlan, target: &MountPlan) -> Result<()> {
         let not_proven = || Error::StageNotProven(stage.path().to_owned());
-        let is_ours = |mount: &_| scene.footprint.is_in(mount);
-        let staged = planning::whole_volume_at(&scene.table, stage.path(), is_ours)
-            .ok_or_else(not_proven)?;
+        let is_ours = |mount: &_| view.device_set.is_in(mount);
+        let staged =
+            planning::whole_volume_at(&view.table, stage.path(), is_ours).ok_or_else(not_proven)?;
         if staged.has_flag("ro") && !target.options.is_read_only() {
             return Err(Error::StagedReadOnly(stage.path().to_owned()));
         }
-        require_filesystem_options(&scene.notes, target)?;
+        require_filesystem_options(&view.state, target)?;
         self.locked.top_device()?.ok_or_else(not_proven)?;
-        self.settle_growth()?;
-        self.attach(scene.notes, target, |volume| {
+        self.reconcile_growth()?;
+        self.attach(view.state, target, |volume| {
             let stack = volume.activate_as_it_is()?;
             match volume.record.access {
                 Access::Block => volume.bind_device(&stack, target),
@@ -336,15 +336,15 @@ impl Volume {
     /// so this one cleans up.
     fn attach(
         &mut self,
-        mut notes: Notes,
+        mut state: MountState,
         plan: &MountPlan,
         build: impl FnOnce(&mut Self) -> Result<DetachedMount>,
     ) -> Result<()> {
         let access = self.record.access;
         let must_make_path = paths::is_missing(plan.path(), access)?;
         self.confirm()?;
-        notes.add(plan.note.clone());
-        let attached = notes.write(&self.locked).and_then(|()| {
+        state.add(plan.entry.clone());
+        let attached = state.write(&self.locked).and_then(|()| {
             let mount = build(self)?;
             mount.set(&plan.options.attributes)?;
             if must_make_path {
@@ -370,9 +370,9 @@ impl Volume {
     }
 }
 
-fn require_filesystem_options(notes: &Notes, plan: &MountPlan) -> Result<()> {
+fn require_filesystem_options(state: &MountState, plan: &MountPlan) -> Result<()> {
     let wanted = plan.options.filesystem_words();
-    match wanted.iter().find(|word| !notes.filesystem_options.contains(word)) {
+    match wanted.iter().find(|word| !state.filesystem_options.contains(word)) {
         Some(word) => Err(Error::OptionsFixed(key_of(word).to_owned())),
         None => Ok(()),
     }
@@ -382,15 +382,15 @@ fn require_filesystem_options(notes: &Notes, plan: &MountPlan) -> Result<()> {
 /// and a command may each have their own.
 pub(super) fn is_mounted_anywhere(
     table: &MountTable,
-    footprint: &Footprint,
+    device_set: &DeviceSet,
     path: &Path,
 ) -> Result<bool> {
-    if footprint.is_empty() {
+    if device_set.is_empty() {
         return Ok(false);
     }
-    if table.iter().any(|mount| mount.path == path && footprint.is_in(mount)) {
+    if table.iter().any(|mount| mount.path == path && device_set.is_in(mount)) {
         return Ok(true);
     }
-    let devices: Vec<_> = footprint.devices().cloned().collect();
+    let devices: Vec<_> = device_set.devices().cloned().collect();
     Ok(Holders::mounts_of(&devices)?.has_mount_at(path))
 }

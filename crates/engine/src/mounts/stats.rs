@@ -4,7 +4,7 @@ use std::path::Path;
 
 use holdfast_host::files::{self, Usage};
 use holdfast_model::VolumeId;
-use holdfast_pools::devices::Footprint;
+use holdfast_pools::devices::DeviceSet;
 
 use super::paths;
 use crate::status::{LazyTable, Problem};
@@ -30,8 +30,8 @@ impl Engine {
             }
             Err(error) => return Err(error),
         };
-        let footprint = Footprint::of(id)?;
-        let (mount, device) = paths::find_at(table.get()?, &footprint, path)?;
+        let device_set = DeviceSet::of(id)?;
+        let (mount, device) = paths::find_at(table.get()?, &device_set, path)?;
         let usage = (mount.device == device.number).then(|| files::usage(&mount.path));
         let usage = match usage.transpose() {
             // The condition is worth more than the figures.

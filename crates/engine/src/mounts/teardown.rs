@@ -11,12 +11,12 @@ use holdfast_host::mount::{self, Unmounted};
 use holdfast_host::mount_table::{Mount, MountTable};
 use holdfast_host::processes::View;
 use holdfast_model::{Access, VolumeId};
-use holdfast_pools::devices::Footprint;
+use holdfast_pools::devices::DeviceSet;
 
 use super::setup::is_mounted_anywhere;
 use super::{Caller, copies, paths, planning, staged_device};
 use crate::stack::{Holders, Stack, release_unknown};
-use crate::store::{Locked, Note, Notes, Role, Volume, locate, read_record};
+use crate::store::{Locked, MountEntry, MountState, Role, Volume, locate, read_record};
 use crate::{Engine, Error, Result};
 
 /// One volume's mounts, on their way out.
@@ -25,8 +25,8 @@ struct Teardown<'a> {
     volume: Option<&'a Locked>,
     /// Why not, if that is for want of a working pool.
     pool_failure: Option<Error>,
-    footprint: Footprint,
-    notes: Notes,
+    device_set: DeviceSet,
+    state: MountState,
     /// As it was at the start. Mounts only go from here on.
     table: MountTable,
     caller: Caller,
@@ -77,12 +77,12 @@ impl Engine {
 
 impl<'a> Teardown<'a> {
     fn begin(id: VolumeId, volume: Option<&'a Locked>, caller: Caller) -> Result<Self> {
-        let notes = volume.and_then(Notes::read_for_teardown).unwrap_or_default();
+        let state = volume.and_then(MountState::read_for_teardown).unwrap_or_default();
         Ok(Self {
             volume,
             pool_failure: None,
-            footprint: Footprint::of(id)?,
-            notes,
+            device_set: DeviceSet::of(id)?,
+            state,
             table: MountTable::read()?,
             caller,
         })
@@ -90,7 +90,7 @@ impl<'a> Teardown<'a> {
 
     fn unpublish(&mut self, target: &Path) -> Result<()> {
         self.clear(target, true)?;
-        if self.volume.is_some() && !self.notes.is_fenced {
+        if self.volume.is_some() && !self.state.is_fenced {
             self.thaw_idle_stage();
         }
         self.drop_idle_views();
@@ -106,11 +106,11 @@ impl<'a> Teardown<'a> {
         let mut was_mounted = self.clear(staging, false)?;
         // What else is mounted on the staging directory is not for us to look into.
         let is_plain_directory = self.table.layers(staging).is_empty();
-        if is_plain_directory || self.notes.at(&device_file).is_some() {
+        if is_plain_directory || self.state.at(&device_file).is_some() {
             was_mounted |= self.clear(&device_file, true)?;
         }
         match self.release_if_last(was_mounted) {
-            Err(Error::InUse(_)) if copies::unmount_copies_of_stage(&self.footprint, staging)? => {
+            Err(Error::InUse(_)) if copies::unmount_copies_of_stage(&self.device_set, staging)? => {
                 self.release_if_last(true)
             }
             released => released,
@@ -118,19 +118,20 @@ impl<'a> Teardown<'a> {
     }
 
     fn refuse_if_stalled(&mut self) -> Result<()> {
-        let is_active = !self.footprint.is_empty();
+        let is_active = !self.device_set.is_empty();
         self.pool_failure.take_if(|error| is_active && error.is_stalled_pool()).map_or(Ok(()), Err)
     }
 
     /// Thaws a staged filesystem that no workload has any more. Whoever froze it, such as a backup
     /// hook, can no longer thaw it. One that has lost its last mount is thawed at its release.
     fn thaw_idle_stage(&self) {
-        let is_ours = |mount: &&Mount| self.footprint.is_in(mount) && mount.device_file().is_none();
+        let is_ours =
+            |mount: &&Mount| self.device_set.is_in(mount) && mount.device_file().is_none();
         let (stages, others): (Vec<_>, Vec<_>) =
-            self.notes.mounts.iter().partition(|note| note.role == Role::Stage);
-        let top = |note: &Note| self.table.layers(&note.path).pop().filter(is_ours);
+            self.state.mounts.iter().partition(|entry| entry.role == Role::Stage);
+        let top = |entry: &MountEntry| self.table.layers(&entry.path).pop().filter(is_ours);
         let Some(stage) = stages.into_iter().find_map(top) else { return };
-        if others.into_iter().any(|note| self.table.layers(&note.path).iter().any(is_ours)) {
+        if others.into_iter().any(|entry| self.table.layers(&entry.path).iter().any(is_ours)) {
             return;
         }
         match filesystem::thaw(stage) {
@@ -146,10 +147,10 @@ impl<'a> Teardown<'a> {
 
     fn unmount(&mut self, path: Option<PathBuf>) -> Result<Vec<PathBuf>> {
         self.refuse_if_stalled()?;
-        let direct = self.notes.mounts.iter().filter(|n| matches!(n.role, Role::Direct { .. }));
+        let direct = self.state.mounts.iter().filter(|n| matches!(n.role, Role::Direct { .. }));
         let paths = match path {
             Some(path) => vec![path],
-            None => direct.map(|note| note.path.clone()).collect(),
+            None => direct.map(|entry| entry.path.clone()).collect(),
         };
         let mut unmounted = Vec::new();
         for path in paths {
@@ -159,7 +160,7 @@ impl<'a> Teardown<'a> {
             if !is_here && self.is_live(&path)? {
                 return Err(self.in_use()?);
             }
-            let made_path = match self.notes.at(&path).map(|note| &note.role) {
+            let made_path = match self.state.at(&path).map(|entry| &entry.role) {
                 Some(Role::Direct { made_path }) => *made_path,
                 Some(Role::Stage) => path.parent().is_some_and(|up| staged_device(up) == path),
                 Some(Role::Publish { .. }) | None => false,
@@ -175,26 +176,26 @@ impl<'a> Teardown<'a> {
 
     /// A fence would outlast the last mount.
     fn lift_fence(&mut self) -> Result<()> {
-        if let Some(volume) = self.volume.filter(|_| self.notes.is_fenced) {
+        if let Some(volume) = self.volume.filter(|_| self.state.is_fenced) {
             volume.halt(Halt::Thaw)?;
-            self.notes.is_fenced = false;
+            self.state.is_fenced = false;
         }
         Ok(())
     }
 
     fn is_live(&self, path: &Path) -> Result<bool> {
-        is_mounted_anywhere(&self.table, &self.footprint, path)
+        is_mounted_anywhere(&self.table, &self.device_set, path)
     }
 
     fn in_use(&self) -> Result<Error> {
-        Ok(Error::InUse(Holders::of(&self.footprint.devices().cloned().collect::<Vec<_>>())?))
+        Ok(Error::InUse(Holders::of(&self.device_set.devices().cloned().collect::<Vec<_>>())?))
     }
 
     fn refuse_if_published_from(&self, path: &Path) -> Result<()> {
-        for note in &self.notes.mounts {
-            let is_from_it = matches!(&note.role, Role::Publish { stage, .. } if stage == path);
-            if is_from_it && self.is_live(&note.path)? {
-                return Err(Error::StillPublished(note.path.clone()));
+        for entry in &self.state.mounts {
+            let is_from_it = matches!(&entry.role, Role::Publish { stage, .. } if stage == path);
+            if is_from_it && self.is_live(&entry.path)? {
+                return Err(Error::StillPublished(entry.path.clone()));
             }
         }
         Ok(())
@@ -202,7 +203,7 @@ impl<'a> Teardown<'a> {
 
     fn lowest_layer<'t>(&self, table: &'t MountTable, path: &Path) -> Result<Option<&'t Mount>> {
         for layer in table.layers(path) {
-            if self.footprint.is_in(layer) || self.footprint.was_in(layer)? {
+            if self.device_set.is_in(layer) || self.device_set.was_in(layer)? {
                 return Ok(Some(layer));
             }
         }
@@ -233,8 +234,8 @@ impl<'a> Teardown<'a> {
             paths::remove(path)?;
         }
         if let Some(volume) = self.volume
-            && self.notes.remove(path)
-            && let Err(error) = self.notes.write(volume)
+            && self.state.remove(path)
+            && let Err(error) = self.state.write(volume)
         {
             // A note without its mount counts for nothing.
             tracing::warn!(%error, "a note on an ended mount was kept");
@@ -277,20 +278,20 @@ impl<'a> Teardown<'a> {
             // With nothing to tie them to this node, the devices may be another agent's.
             if was_mounted
                 || self.pool_failure.is_some()
-                || self.footprint.has_lost_its_storage()?
+                || self.device_set.has_lost_its_storage()?
             {
-                release_unknown(&self.footprint)?;
+                release_unknown(&self.device_set)?;
             }
             return Ok(());
         };
-        for note in &self.notes.mounts {
-            if self.is_live(&note.path)? {
+        for entry in &self.state.mounts {
+            if self.is_live(&entry.path)? {
                 return Ok(());
             }
         }
         let record = read_record(&*volume.pool, volume.id).ok().flatten();
         volume.release(record.map(|record| record.access))?;
-        Ok(volume.pool.records().remove_mount_notes(volume.id)?)
+        Ok(volume.pool.records().remove_mount_state(volume.id)?)
     }
 
     /// A view that is still open, or that this misses, goes with the volume's device.

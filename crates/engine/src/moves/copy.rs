@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use holdfast_model::{Arrival, Change, Description, Record, State, VolumeId};
+use holdfast_model::{Change, Description, IncomingReplica, Record, State, VolumeId};
 use holdfast_pools::Pool;
 
 use crate::store::{Volume, read_record};
@@ -43,24 +43,24 @@ impl Engine {
             pool: volume.locked.pool.clone(),
             id,
             epoch,
-            lock_timeout: self.settings.patience,
+            lock_timeout: self.settings.lock_timeout,
         };
         seal.require_on(Some(&volume.record))?;
         Ok(volume.open_source()?.send(offset..volume.record.size_bytes, seal))
     }
 
-    /// Writes the stream, which begins at `arrival.copied_bytes`. It counts as copied only
+    /// Writes the stream, which begins at `incoming.copied_bytes`. It counts as copied only
     /// when it has been synced and read back. One call at a time may do this for a volume.
     pub fn receive_copy(
         &self,
         source: &Description,
-        mut arrival: Arrival,
+        mut incoming: IncomingReplica,
         stream: FrameStream,
     ) -> Result<()> {
         let id = source.id();
-        let mut volume = self.hold_arrival(id, arrival)?;
+        let mut volume = self.hold_incoming(id, incoming)?;
         let is_next_epoch = volume.record.epoch.checked_sub(1) == Some(source.record.epoch);
-        let is_same_size = arrival.total_bytes == source.record.size_bytes;
+        let is_same_size = incoming.total_bytes == source.record.size_bytes;
         if !is_next_epoch || !is_same_size || source.record.state != State::Sealed {
             return Err(Error::OwnershipChanged);
         }
@@ -71,17 +71,17 @@ impl Engine {
         ))?;
         let sink = volume.open_sink()?;
         drop(volume);
-        let range = arrival.copied_bytes..arrival.total_bytes;
+        let range = incoming.copied_bytes..incoming.total_bytes;
         transfer::receive(stream, &sink, range, IDLE_TIMEOUT, |copied_bytes| {
-            self.hold_arrival(id, arrival)?.commit(Change::Copied(copied_bytes))?;
-            arrival.copied_bytes = copied_bytes;
+            self.hold_incoming(id, incoming)?.commit(Change::Copied(copied_bytes))?;
+            incoming.copied_bytes = copied_bytes;
             Ok(())
         })
     }
 
-    fn hold_arrival(&self, id: VolumeId, arrival: Arrival) -> Result<Volume> {
+    fn hold_incoming(&self, id: VolumeId, incoming: IncomingReplica) -> Result<Volume> {
         let volume = self.hold(id)?;
-        if volume.record.state != State::Incoming(arrival) || arrival.is_complete() {
+        if volume.record.state != State::Incoming(incoming) || incoming.is_complete() {
             return Err(Error::OwnershipChanged);
         }
         Ok(volume)

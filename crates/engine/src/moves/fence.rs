@@ -4,10 +4,10 @@ use holdfast_host::BlockDevice;
 use holdfast_host::filesystem::Halt;
 use holdfast_host::mount_table::MountTable;
 use holdfast_model::VolumeId;
-use holdfast_pools::devices::Footprint;
+use holdfast_pools::devices::DeviceSet;
 
 use crate::stack::halt_device;
-use crate::store::{Locked, Notes};
+use crate::store::{Locked, MountState};
 use crate::{Engine, Error, Result};
 
 impl Engine {
@@ -47,10 +47,10 @@ impl Engine {
             Err(error) if error.is_stalled_pool() && how == Halt::Thaw => Err(error),
             Err(error) => {
                 tracing::info!(volume = %id, %error, "setting or lifting a fence without the pool");
-                let (table, footprint) = (MountTable::read()?, Footprint::of(id)?);
+                let (table, device_set) = (MountTable::read()?, DeviceSet::of(id)?);
                 let is_mounted =
                     |device: &&BlockDevice| table.iter().any(|mount| mount.shows(device));
-                let mut devices = footprint.devices().filter(is_mounted);
+                let mut devices = device_set.devices().filter(is_mounted);
                 devices.try_for_each(|device| halt_device(device, None, how))
             }
         }
@@ -59,11 +59,11 @@ impl Engine {
 
 impl Locked {
     fn note_fence(&self, is_fenced: bool) -> Result<()> {
-        let notes = Notes::read(self)?;
-        if notes.is_fenced == is_fenced {
+        let state = MountState::read(self)?;
+        if state.is_fenced == is_fenced {
             return Ok(());
         }
         tracing::warn!(volume = %self.id, is_fenced, "the fence has changed");
-        Notes { is_fenced, ..notes }.write(self)
+        MountState { is_fenced, ..state }.write(self)
     }
 }

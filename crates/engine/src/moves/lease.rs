@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use holdfast_model::versioned::{self, Versioned};
 use holdfast_model::{State, VolumeId};
-use holdfast_pools::devices::Footprint;
+use holdfast_pools::devices::DeviceSet;
 use holdfast_pools::{NodeFile, OpenPools, PoolError};
 use serde::{Deserialize, Serialize};
 
@@ -61,7 +61,7 @@ impl Engine {
                 None => leases.remove(&id),
             };
         }
-        leases.retain(|id, _| !Footprint::of(*id).is_ok_and(|devices| devices.is_empty()));
+        leases.retain(|id, _| !DeviceSet::of(*id).is_ok_and(|devices| devices.is_empty()));
         leases.into_values().collect()
     }
 

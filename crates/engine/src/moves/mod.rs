@@ -3,10 +3,10 @@
 //! The caller brings the [`Ownership`](holdfast_model::Ownership) from the orchestrator. Every step bears
 //! repeating, and none relies on that ownership being the latest.
 
-mod arrival;
 mod copy;
 mod fence;
+mod incoming;
 mod lease;
-mod settle;
+mod reconcile;
 
 pub use self::lease::Lease;

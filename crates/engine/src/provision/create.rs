@@ -6,7 +6,7 @@ use holdfast_model::{Access, CreateRequest, Filesystem, NameKey, Record, State, 
 use crate::mounts::MountPlan;
 use crate::status::sizing::choose_in;
 use crate::store::{NameLock, Volume, named, refuse_if_sick};
-use crate::{Created, Elsewhere, Engine, Error, Filling, MountRequest, Progress, Result};
+use crate::{Created, Engine, Error, Filling, MountRequest, Progress, RemoteSources, Result};
 
 #[allow(clippy::large_enum_variant, reason = "it is only ever returned")]
 pub(super) enum Begun {
@@ -23,10 +23,10 @@ impl Engine {
     pub fn create_from(
         &self,
         request: &CreateRequest,
-        elsewhere: Option<&dyn Elsewhere>,
+        remote_sources: Option<&dyn RemoteSources>,
         progress: Progress,
     ) -> Result<Created> {
-        match self.create_as(request, false, elsewhere)? {
+        match self.create_as(request, false, remote_sources)? {
             Begun::Done(created) => Ok(created),
             Begun::Filling(filling) => self.fill(filling, progress).map(Created::New),
         }
@@ -36,9 +36,9 @@ impl Engine {
         &self,
         request: &CreateRequest,
         provisional: bool,
-        elsewhere: Option<&dyn Elsewhere>,
+        remote_sources: Option<&dyn RemoteSources>,
     ) -> Result<Begun> {
-        self.with_room(|| {
+        self.with_reclaim(|| {
             let (mut volume, _name_lock) = self.begin_create(request, provisional)?;
             if volume.record.state == State::Ready {
                 if !provisional {
@@ -46,15 +46,16 @@ impl Engine {
                 }
                 return Ok(Begun::Done(Created::Already(volume.into_record())));
             }
-            let feed = match request.source {
+            let export = match request.source {
                 Some(source) => {
-                    let allocated = self.allocate_from(&mut volume, request, source, elsewhere);
+                    let allocated =
+                        self.allocate_from(&mut volume, request, source, remote_sources);
                     volume.undo_create_after(allocated)?
                 }
                 None => volume.finish_create(request.size, None).map(|()| None)?,
             };
-            Ok(match feed {
-                Some(feed) => Begun::Filling(volume.wait_for(feed)),
+            Ok(match export {
+                Some(export) => Begun::Filling(volume.wait_for(export)),
                 None => Begun::Done(Created::New(volume.into_record())),
             })
         })
@@ -63,13 +64,13 @@ impl Engine {
     /// As [`Self::create`] and then [`Self::mount`], but faster. If the mount fails, a new
     /// volume is removed again. One that has a source stays.
     pub fn create_mounted(&self, request: &CreateRequest, mount: &MountRequest) -> Result<Created> {
-        let access = request.access.settle(&request.parameters);
+        let access = request.access.resolve(&request.parameters);
         let plan = MountPlan::direct(self, mount, access)?;
         if request.source.is_some() {
             let created = self.create(request)?;
             return self.mount(created.record().id, mount).map(|()| created);
         }
-        let (mut volume, is_new) = self.with_room(|| {
+        let (mut volume, is_new) = self.with_reclaim(|| {
             let (mut volume, _name_lock) = self.begin_create(request, false)?;
             let is_new = volume.record.state == State::Creating;
             if is_new {
@@ -108,11 +109,11 @@ impl Engine {
         provisional: bool,
     ) -> Result<(Volume, NameLock)> {
         text::check_volume_name(&request.name)?;
-        let access = request.access.settle(&request.parameters);
+        let access = request.access.resolve(&request.parameters);
         self.check_new_volume(access, &request.parameters)?;
         let open = self.pools.open();
         let pool = self.pool_named(&open, &request.parameters.pool_name())?;
-        let size_bytes = choose_in(request.size, &*pool, access, request.parameters.shape())?;
+        let size_bytes = choose_in(request.size, &*pool, access, request.parameters.layout())?;
 
         let key = NameKey::of(&request.name);
         if request.source.is_some() {

@@ -6,7 +6,7 @@ use holdfast_model::{CreateRequest, Record, Root, State, VolumeId};
 
 use super::create::Begun;
 use crate::store::Volume;
-use crate::{Created, Elsewhere, Engine, Error, Filling, Result};
+use crate::{Created, Engine, Error, Filling, RemoteSources, Result};
 
 #[derive(Debug)]
 pub struct NotReserved {
@@ -29,7 +29,7 @@ impl Engine {
     pub fn reserve(
         &self,
         requests: &[CreateRequest],
-        elsewhere: Option<&dyn Elsewhere>,
+        remote_sources: Option<&dyn RemoteSources>,
     ) -> std::result::Result<Reserved, NotReserved> {
         let mut made = Vec::new();
         for (index, request) in requests.iter().enumerate() {
@@ -38,7 +38,7 @@ impl Engine {
             if made.iter().any(has_its_source) {
                 break;
             }
-            match self.create_as(request, true, elsewhere) {
+            match self.create_as(request, true, remote_sources) {
                 Ok(begun) => made.push(begun),
                 Err(cause) => {
                     made.into_iter().for_each(|begun| self.take_back(begun));
@@ -84,7 +84,7 @@ impl Engine {
     }
 
     /// Does now what the first mount would have to wait for.
-    pub fn format_ahead(&self, id: VolumeId) -> Result<()> {
+    pub fn preformat(&self, id: VolumeId) -> Result<()> {
         let mut volume = self.hold_ready(id)?;
         // A root with an owner stays blank until it is mounted, and would be formatted twice.
         if volume.record.parameters.root() == Root::AS_MADE {

@@ -12,7 +12,7 @@ impl Engine {
     /// In the source's pool, once for each name. It has all that was written before the call.
     pub fn snapshot(&self, source: VolumeId, name: &str, progress: Progress) -> Result<Created> {
         text::check_volume_name(name)?;
-        self.with_room(|| {
+        self.with_reclaim(|| {
             let open = self.pools.open();
             self.refuse_if_filling(&open, NameKey::of_snapshot(name))?;
             let mut name_lock = self.lock_name(&open, NameKey::of_snapshot(name))?;
@@ -40,13 +40,13 @@ impl Engine {
                     let size_bytes = snapshot.record.size_bytes;
                     return snapshot.become_ready(size_bytes, SystemTime::now()).map(|()| None);
                 }
-                let feed = self.feed_from(origin, snapshot.record.size_bytes)?;
+                let export = self.export_from(origin, snapshot.record.size_bytes)?;
                 snapshot.pool().allocate_snapshot(source, snapshot.id())?;
-                Ok(Some(feed))
+                Ok(Some(export))
             };
             let taken = { take }();
             match snapshot.undo_create_after(taken)? {
-                Some(feed) => self.fill(snapshot.wait_for(feed), progress).map(Created::New),
+                Some(export) => self.fill(snapshot.wait_for(export), progress).map(Created::New),
                 None => Ok(Created::New(snapshot.into_record())),
             }
         })

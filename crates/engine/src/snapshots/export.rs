@@ -13,16 +13,16 @@ use crate::transfer::{DeviceSource, SourceGuard};
 use crate::{Engine, Error, FrameStream, Result};
 
 /// A source as it was at one instant.
-pub struct Feed {
+pub struct Export {
     pub description: Description,
     pub taken_at: SystemTime,
     pub stream: FrameStream,
 }
 
 /// The way to sources on other nodes.
-pub trait Elsewhere: Send + Sync {
+pub trait RemoteSources: Send + Sync {
     /// `None` unless the controller has said that the source is on another node. It blocks.
-    fn open(&self, source: Source) -> Result<Option<Feed>>;
+    fn open(&self, source: Source) -> Result<Option<Export>>;
 }
 
 /// What keeps the source from changing while it is read.
@@ -61,17 +61,17 @@ impl Engine {
             Source::Volume(id) => self.hold_ready(id)?,
         };
         volume.storage()?;
-        volume.settle_growth()?;
+        volume.reconcile_growth()?;
         volume.make_not_blank()?;
         Ok(volume)
     }
 
-    pub fn feed(&self, source: Source) -> Result<Feed> {
-        self.feed_from(self.hold_source(source)?, 0)
+    pub fn export(&self, source: Source) -> Result<Export> {
+        self.export_from(self.hold_source(source)?, 0)
     }
 
     /// `copy_bytes` is what the copy is going to take in the source's own pool.
-    pub(super) fn feed_from(&self, source: Volume, copy_bytes: u64) -> Result<Feed> {
+    pub(super) fn export_from(&self, source: Volume, copy_bytes: u64) -> Result<Export> {
         let (description, size_bytes) = (source.description(), source.record.size_bytes);
         let can_share = source.pool().can_share(source.id(), None)?;
         let mut taken_at = SystemTime::now();
@@ -79,14 +79,14 @@ impl Engine {
             let pool = source.locked.pool.clone();
             let opened = source.open_source();
             let id = source.into_record().id;
-            (opened, Guard::Snapshot(pool, id, self.settings.patience))
+            (opened, Guard::Snapshot(pool, id, self.settings.lock_timeout))
         } else if !can_share && source.is_idle()? {
             (source.open_source(), Guard::Idle(source))
-        } else if !can_share && !source.pool().can_cut() {
+        } else if !can_share && !source.pool().has_temporary_snapshots() {
             return Err(Error::CannotCopyInUse(description.pool_name));
         } else {
             if !can_share {
-                source.require_room_for_a_cut(copy_bytes)?;
+                source.require_temporary_snapshot_space(copy_bytes)?;
             }
             let mut passing =
                 self.new_snapshot(&source, &format!("passing-{}", Uuid::new_v4().simple()))?;
@@ -96,20 +96,20 @@ impl Engine {
                 }
                 Quiesce::prepare(&[&source])?;
                 DeviceSource::open(
-                    &source.pool().cut(source.id(), passing.id())?.path(),
+                    &source.pool().take_temporary_snapshot(source.id(), passing.id())?.path(),
                     Vec::new(),
                 )
             });
             taken_at = SystemTime::now();
             (opened, Guard::Temporary(passing))
         };
-        Ok(Feed { description, taken_at, stream: opened?.send(0..size_bytes, guard) })
+        Ok(Export { description, taken_at, stream: opened?.send(0..size_bytes, guard) })
     }
 }
 
 impl Volume {
     /// A cut stalls the writers, and leaves its space to be wiped, so none is made in vain.
-    fn require_room_for_a_cut(&self, copy_bytes: u64) -> Result<()> {
+    fn require_temporary_snapshot_space(&self, copy_bytes: u64) -> Result<()> {
         let (provisioning, pool) = (Provisioning::Thick, self.pool().spec().name.clone());
         let needed_bytes = self.record.size_bytes.saturating_add(copy_bytes);
         let available_bytes = self.pool().capacity()?.available(provisioning);

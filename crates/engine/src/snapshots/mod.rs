@@ -14,5 +14,5 @@ mod catalog;
 mod export;
 mod fill;
 
-pub use self::export::{Elsewhere, Feed};
+pub use self::export::{Export, RemoteSources};
 pub use self::fill::{Filling, Progress};

@@ -8,7 +8,7 @@ use holdfast_host::{BlockDevice, disk};
 
 use crate::Result;
 
-const MOST_SHOWN: usize = 6;
+const MAX_SHOWN: usize = 6;
 
 /// The line for the `devices` section of a host's `lvm.conf` that hides volumes from its LVM.
 pub const LVM_FILTER: &str = r#"global_filter = ["r|^/dev/loop|"]"#;
@@ -124,9 +124,9 @@ impl fmt::Display for Holders {
                  remove`, and see `holdfast doctor` for how to keep the host from activating it)"
             ),
         };
-        let shown: Vec<_> = self.0.iter().take(MOST_SHOWN).map(describe).collect();
+        let shown: Vec<_> = self.0.iter().take(MAX_SHOWN).map(describe).collect();
         formatter.write_str(&shown.join("; "))?;
-        match self.0.len().saturating_sub(MOST_SHOWN) {
+        match self.0.len().saturating_sub(MAX_SHOWN) {
             0 => Ok(()),
             more => write!(formatter, "; and {more} more"),
         }

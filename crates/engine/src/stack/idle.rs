@@ -3,19 +3,19 @@
 use holdfast_host::files;
 use holdfast_host::mount_table::MountTable;
 use holdfast_model::Access;
-use holdfast_pools::devices::Footprint;
+use holdfast_pools::devices::DeviceSet;
 
 use super::Holders;
-use crate::store::{Locked, Notes};
+use crate::store::{Locked, MountState};
 use crate::{Error, Result};
 
 impl Locked {
     /// Removes the volume's devices, or says why it may still be in use.
     pub(crate) fn release_if_idle(&self, access: Access) -> Result<()> {
-        let footprint = Footprint::of(self.id)?;
-        if !footprint.is_empty() {
+        let device_set = DeviceSet::of(self.id)?;
+        if !device_set.is_empty() {
             let table = MountTable::read()?;
-            let ours = table.iter().filter(|mount| footprint.is_in(mount));
+            let ours = table.iter().filter(|mount| device_set.is_in(mount));
             let holders = Holders::mounted_here(ours.map(|mount| mount.path.clone()));
             if !holders.is_empty() {
                 return Err(Error::InUse(holders));
@@ -35,11 +35,11 @@ impl Locked {
     /// between one open and the next. So a noted mount counts unless its mount point is seen
     /// to be gone.
     fn refuse_if_bound_out_of_sight(&self) -> Result<()> {
-        for note in Notes::read(self)?.mounts {
+        for entry in MountState::read(self)?.mounts {
             let sees_the_place =
-                note.path.parent().map(files::kind).transpose()?.flatten().is_some();
-            if !sees_the_place || files::kind(&note.path)?.is_some() {
-                return Err(Error::MaybeMounted { id: self.id, path: note.path });
+                entry.path.parent().map(files::kind).transpose()?.flatten().is_some();
+            if !sees_the_place || files::kind(&entry.path)?.is_some() {
+                return Err(Error::MaybeMounted { id: self.id, path: entry.path });
             }
         }
         Ok(())

@@ -12,7 +12,7 @@ use holdfast_model::VolumeId;
 use holdfast_pools::Pool;
 
 use super::filesystems;
-use crate::store::{Locked, Notes, Volume};
+use crate::store::{Locked, MountState, Volume};
 use crate::{Engine, Error, Result};
 
 /// The longest that a snapshot keeps a filesystem frozen.
@@ -26,7 +26,7 @@ impl<'a> Quiesce<'a> {
     pub fn prepare(volumes: &[&'a Volume]) -> Result<Self> {
         let mut mounted = Vec::new();
         for Volume { locked, record, .. } in volumes {
-            if Notes::read(locked)?.is_fenced {
+            if MountState::read(locked)?.is_fenced {
                 return Err(Error::Busy);
             }
             locked.thaw_if_marked()?;
@@ -61,7 +61,7 @@ impl Locked {
             return Ok(());
         }
         if let Some(device) = self.top_device()?
-            && !Notes::read(self)?.is_fenced
+            && !MountState::read(self)?.is_fenced
         {
             match filesystems::mounted_here(&device)? {
                 Some(mount) => filesystem::halt(&mount, Halt::Thaw)?,

@@ -3,11 +3,11 @@
 use holdfast_host::{BlockDevice, HostError};
 use holdfast_model::{Access, IoLimits};
 use holdfast_pools::PoolError;
-use holdfast_pools::devices::Footprint;
+use holdfast_pools::devices::DeviceSet;
 
 use super::filesystems;
 use super::holders::Holders;
-use crate::store::{Locked, Notes, Volume};
+use crate::store::{Locked, MountState, Volume};
 use crate::{Error, Result};
 
 impl Volume {
@@ -25,7 +25,7 @@ impl Volume {
 impl Locked {
     /// A filesystem that the fence has frozen stays so.
     fn thaw_orphans(&self, device: &BlockDevice) -> Result<bool> {
-        let is_fenced = Notes::read_for_teardown(self).is_some_and(|notes| notes.is_fenced);
+        let is_fenced = MountState::read_for_teardown(self).is_some_and(|state| state.is_fenced);
         Ok(!is_fenced && filesystems::thaw_if_orphaned(device)?)
     }
 
@@ -41,7 +41,9 @@ impl Locked {
                 }
                 outcome => outcome?,
             }
-            if let Some(cgroup) = Notes::read_for_teardown(self).and_then(|notes| notes.io_cgroup) {
+            if let Some(cgroup) =
+                MountState::read_for_teardown(self).and_then(|state| state.io_cgroup)
+            {
                 stack.set_limits(&cgroup, IoLimits::default())?;
             }
         }
@@ -50,8 +52,8 @@ impl Locked {
 }
 
 /// As [`Locked::release`], for a volume that no pool answers for.
-pub(crate) fn release_unknown(footprint: &Footprint) -> Result<()> {
-    let layers: Vec<_> = footprint.devices().cloned().collect();
+pub(crate) fn release_unknown(device_set: &DeviceSet) -> Result<()> {
+    let layers: Vec<_> = device_set.devices().cloned().collect();
     for device in &layers {
         // No note tells whether a fence or somebody else has left its filesystem frozen.
         if device.is_claimed()? && Holders::mounts_of(std::slice::from_ref(device))?.is_empty() {
@@ -67,7 +69,7 @@ pub(crate) fn release_unknown(footprint: &Footprint) -> Result<()> {
         }
     }
     refuse_if_used(&layers, None)?;
-    name_holders(footprint.detach(), &layers)
+    name_holders(device_set.detach(), &layers)
 }
 
 pub(crate) fn refuse_if_used(layers: &[BlockDevice], access: Option<Access>) -> Result<()> {

@@ -7,7 +7,7 @@ use holdfast_model::IoLimits;
 use holdfast_model::parameters::Parameters;
 
 use super::Stack;
-use crate::store::{Notes, Volume};
+use crate::store::{MountState, Volume};
 use crate::{Error, Result, Settings};
 
 impl Settings {
@@ -31,17 +31,17 @@ impl Settings {
 
 impl Volume {
     pub fn tune(&self, stack: &Stack, parameters: &Parameters) -> Result<()> {
-        let mut notes = Notes::read(&self.locked)?;
-        let cgroup = self.settings.cgroup_for(parameters, notes.io_cgroup.as_ref())?;
-        if let Some(earlier) = &notes.io_cgroup
+        let mut state = MountState::read(&self.locked)?;
+        let cgroup = self.settings.cgroup_for(parameters, state.io_cgroup.as_ref())?;
+        if let Some(earlier) = &state.io_cgroup
             && cgroup.as_ref() != Some(earlier)
         {
             stack.set_limits(earlier, IoLimits::default())?;
         }
         if let Some(cgroup) = cgroup {
-            if notes.io_cgroup.as_ref() != Some(&cgroup) {
-                notes.io_cgroup = Some(cgroup.clone());
-                notes.write(&self.locked)?;
+            if state.io_cgroup.as_ref() != Some(&cgroup) {
+                state.io_cgroup = Some(cgroup.clone());
+                state.write(&self.locked)?;
             }
             stack.set_limits(&cgroup, parameters.io_limits())?;
         }

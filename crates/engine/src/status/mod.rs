@@ -11,14 +11,14 @@ use std::sync::Arc;
 use holdfast_host::mount_table::MountTable;
 use holdfast_model::parameters::{Key, Parameters, workload};
 use holdfast_model::{NameKey, Record, State, VolumeId, WantedAccess};
-use holdfast_pools::devices::Footprint;
+use holdfast_pools::devices::DeviceSet;
 use holdfast_pools::{OpenPools, Pool};
 use uuid::Uuid;
 
 pub use self::health::Problem;
-pub use self::pools::{PoolStatus, Room};
+pub use self::pools::{ClassCapacity, PoolStatus};
 use crate::stack::Stack;
-use crate::store::{Notes, mount_failure, read_record, require_ready, unavailable};
+use crate::store::{MountState, mount_failure, read_record, require_ready, unavailable};
 use crate::{Engine, Error, Result};
 
 #[derive(Clone, Debug)]
@@ -243,13 +243,13 @@ fn observe(pool: &dyn Pool, status: &mut VolumeStatus, table: &mut LazyTable) ->
     }
     let Some(Stack { top: device, .. }) = Stack::find(pool, status.id)? else { return Ok(()) };
     status.device = Some(device.path());
-    if Notes::read_in(pool, status.id)?.is_fenced {
+    if MountState::read_in(pool, status.id)?.is_fenced {
         status.problems.push(Problem::Fenced);
     }
-    let (table, footprint) = (table.get()?, Footprint::of(status.id)?);
+    let (table, device_set) = (table.get()?, DeviceSet::of(status.id)?);
     status.mounts = table
         .iter()
-        .filter(|mount| footprint.is_in(mount))
+        .filter(|mount| device_set.is_in(mount))
         .map(|mount| MountStatus { path: mount.path.clone(), read_only: mount.has_flag("ro") })
         .collect();
     if let Some(mount) = table.iter().find(|mount| mount.device == device.number) {

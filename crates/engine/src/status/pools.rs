@@ -29,7 +29,7 @@ impl PoolStatus {
 
 /// The room for volumes of one kind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Room {
+pub struct ClassCapacity {
     pub available_bytes: u64,
     /// Zero if not even the smallest fits.
     pub largest_bytes: u64,
@@ -98,14 +98,14 @@ impl Engine {
         }
     }
 
-    /// Whether [`Self::tend_pool`] and [`Self::wipe_pool`] can work on the pool now.
+    /// Whether [`Self::maintain_pool`] and [`Self::wipe_pool`] can work on the pool now.
     pub fn is_maintained(&self, name: &str) -> bool {
         self.pool_to_maintain(name).is_ok_and(|pool| pool.is_some())
     }
 
     /// Extends a thin pool ahead of its writers. It is cheap when nothing is due.
-    pub fn tend_pool(&self, name: &str) -> Result<()> {
-        self.pool_to_maintain(name)?.map_or(Ok(()), |pool| Ok(pool.tend()?))
+    pub fn maintain_pool(&self, name: &str) -> Result<()> {
+        self.pool_to_maintain(name)?.map_or(Ok(()), |pool| Ok(pool.maintain()?))
     }
 
     /// Zeroes the space of deleted volumes for about `span`, and tells whether some is now free.
@@ -160,7 +160,7 @@ impl Engine {
     }
 
     /// How much less room its pool has because of this volume or snapshot.
-    pub fn room_taken_by(&self, status: &VolumeStatus) -> u64 {
+    pub fn space_taken_by(&self, status: &VolumeStatus) -> u64 {
         let written = status.allocated_bytes.unwrap_or(0);
         let (Some(record), Ok(spec)) = (&status.record, self.spec_named(&status.pool_name)) else {
             return written;
@@ -190,17 +190,21 @@ impl Engine {
     }
 
     /// Fails as creating such a volume would, for any reason but its size.
-    pub fn room(&self, access: WantedAccess, parameters: &Parameters) -> Result<Room> {
-        let access = access.settle(parameters);
+    pub fn capacity_for(
+        &self,
+        access: WantedAccess,
+        parameters: &Parameters,
+    ) -> Result<ClassCapacity> {
+        let access = access.resolve(parameters);
         self.check_new_volume(access, parameters)?;
         let pool = self.pool_named(&self.pools.open(), &parameters.pool_name())?;
-        pool.size_steps(parameters.shape())?;
+        pool.size_steps(parameters.layout())?;
         refuse_if_sick(&*pool, |_| true)?;
-        let (available, largest) = pool.room(parameters.shape())?;
+        let (available, largest) = pool.capacity_for(parameters.layout())?;
         let available_bytes = sizing::round_down(available);
         let smallest_bytes = sizing::smallest(access);
         let largest = sizing::round_down(largest).min(sizing::largest(pool.size_limit()?));
         let largest_bytes = if largest < smallest_bytes { 0 } else { largest };
-        Ok(Room { available_bytes, largest_bytes, smallest_bytes })
+        Ok(ClassCapacity { available_bytes, largest_bytes, smallest_bytes })
     }
 }

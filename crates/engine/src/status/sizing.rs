@@ -1,14 +1,14 @@
 //! From the sizes that a caller would take to the one that a volume gets. Rounded once, here.
 
 use holdfast_model::parameters::Parameters;
-use holdfast_model::{Access, Shape, SizeRange};
+use holdfast_model::{Access, SizeRange, VolumeLayout};
 use holdfast_pools::Pool;
 
 use crate::{Engine, Error, Result};
 
 const STEP: u64 = 1 << 20;
 const DEFAULT_BYTES: u64 = 1 << 30;
-const MOST_BYTES: u64 = 1 << 50;
+const MAX_BYTES: u64 = 1 << 50;
 
 pub(crate) fn smallest(access: Access) -> u64 {
     access.filesystem().map_or(STEP, |filesystem| filesystem.smallest_bytes())
@@ -23,7 +23,7 @@ fn round_up(bytes: u64, access: Access) -> u64 {
 }
 
 pub(crate) fn largest(pool_limit: u64) -> u64 {
-    round_down(pool_limit.min(MOST_BYTES))
+    round_down(pool_limit.min(MAX_BYTES))
 }
 
 impl Engine {
@@ -36,7 +36,7 @@ impl Engine {
         parameters: &Parameters,
     ) -> Result<SizeRange> {
         let pool = self.pool_named(&self.pools.open(), pool)?;
-        let (_, widest_step) = pool.size_steps(parameters.shape())?;
+        let (_, widest_step) = pool.size_steps(parameters.layout())?;
         let limit = round_up(bytes, access).saturating_add(widest_step.saturating_sub(1));
         Ok(SizeRange { required: Some(bytes), limit: Some(limit) })
     }
@@ -47,9 +47,9 @@ pub(crate) fn choose_in(
     range: SizeRange,
     pool: &dyn Pool,
     access: Access,
-    shape: Shape,
+    layout: VolumeLayout,
 ) -> Result<u64> {
-    let (step, _) = pool.size_steps(shape)?;
+    let (step, _) = pool.size_steps(layout)?;
     let size_bytes = choose(range, access, pool.size_limit()?)?
         .checked_next_multiple_of(step)
         .unwrap_or(u64::MAX);

@@ -180,7 +180,7 @@ impl Engine {
     }
 
     pub(crate) fn lock_key(&self, pool: &dyn Pool, key: NameKey) -> Result<Lock> {
-        match pool.records().lock(key, self.settings.patience) {
+        match pool.records().lock(key, self.settings.lock_timeout) {
             Err(PoolError::Sick(sickness)) => Err(sick(pool, sickness)),
             lock => still_wanted(lock?),
         }
@@ -189,7 +189,7 @@ impl Engine {
     /// A sick pool does not delay it, and fails only a call that takes its part.
     pub(crate) fn lock_name(&self, open: &OpenPools, key: NameKey) -> Result<NameLock> {
         let lock = |pool: &Arc<dyn Pool>| {
-            let lock = pool.records().lock_to_read(key, self.settings.patience)?;
+            let lock = pool.records().lock_to_read(key, self.settings.lock_timeout)?;
             Ok((Arc::clone(pool), still_wanted(lock)?))
         };
         open.available.iter().map(lock).collect::<Result<_>>().map(NameLock)

@@ -14,7 +14,7 @@ pub use self::catalog::Prefer;
 pub(crate) use self::catalog::{
     NameLock, ids_under, locate, named, read_record, refuse_if_sick, unavailable,
 };
-pub(crate) use self::mount_state::{Note, Notes, Role};
+pub(crate) use self::mount_state::{MountEntry, MountState, Role};
 use crate::{Error, Result, Settings};
 
 /// The sole right to change a volume. It is enough for teardown, which needs no record.

@@ -14,8 +14,8 @@ use crate::Result;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
-pub(crate) struct Notes {
-    pub mounts: Vec<Note>,
+pub(crate) struct MountState {
+    pub mounts: Vec<MountEntry>,
     /// Given when the filesystem was mounted first. The kernel ignores those of later mounts.
     pub filesystem_options: Vec<String>,
     /// Where limits have been set for the device.
@@ -24,11 +24,11 @@ pub(crate) struct Notes {
     pub is_fenced: bool,
 }
 
-impl Versioned for Notes {}
+impl Versioned for MountState {}
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct Note {
+pub(crate) struct MountEntry {
     pub path: PathBuf,
     pub role: Role,
     pub options: Vec<String>,
@@ -42,7 +42,7 @@ pub(crate) enum Role {
     Direct { made_path: bool },
 }
 
-impl Notes {
+impl MountState {
     pub fn read(volume: &Locked) -> Result<Self> {
         Self::read_in(&*volume.pool, volume.id)
     }
@@ -50,12 +50,12 @@ impl Notes {
     /// Needs no lock, and may therefore miss what is just being written.
     pub fn read_in(pool: &dyn Pool, id: VolumeId) -> Result<Self> {
         let records = pool.records();
-        match records.read(id, Document::MountNotes)?.map(|bytes| versioned::decode(&bytes)) {
-            Some(Ok(notes)) => Ok(notes),
+        match records.read(id, Document::MountState)?.map(|bytes| versioned::decode(&bytes)) {
+            Some(Ok(state)) => Ok(state),
             // A power cut damages them, and ends the mounts too.
             None | Some(Err(FormatError::Damaged(_))) => Ok(Self::default()),
             Some(Err(newer)) => {
-                Err(PoolError::unreadable(newer, &records.path(id, Document::MountNotes)).into())
+                Err(PoolError::unreadable(newer, &records.path(id, Document::MountState)).into())
             }
         }
     }
@@ -69,23 +69,23 @@ impl Notes {
     pub fn write(&self, volume: &Locked) -> Result<()> {
         let records = volume.pool.records();
         let bytes = versioned::encode(self).map_err(|error| {
-            PoolError::unreadable(error, &records.path(volume.id, Document::MountNotes))
+            PoolError::unreadable(error, &records.path(volume.id, Document::MountState))
         })?;
-        Ok(records.write(volume.id, Document::MountNotes, &bytes)?)
+        Ok(records.write(volume.id, Document::MountState, &bytes)?)
     }
 
-    pub(crate) fn at(&self, path: &Path) -> Option<&Note> {
-        self.mounts.iter().find(|note| note.path == path)
+    pub(crate) fn at(&self, path: &Path) -> Option<&MountEntry> {
+        self.mounts.iter().find(|entry| entry.path == path)
     }
 
     /// Tells whether there was a note.
     pub(crate) fn remove(&mut self, path: &Path) -> bool {
-        self.mounts.extract_if(.., |note| note.path == path).count() > 0
+        self.mounts.extract_if(.., |entry| entry.path == path).count() > 0
     }
 
-    pub(crate) fn add(&mut self, note: Note) {
-        self.remove(&note.path);
-        self.mounts.push(note);
+    pub(crate) fn add(&mut self, entry: MountEntry) {
+        self.remove(&entry.path);
+        self.mounts.push(entry);
     }
 }
 
@@ -96,9 +96,9 @@ mod tests {
     #[test]
     fn format_1_opens_whole() {
         let sample = include_bytes!("../../golden/format-1/mounts.json");
-        let notes: Notes = versioned::decode(sample).unwrap();
+        let state: MountState = versioned::decode(sample).unwrap();
         let publish = Role::Publish { stage: "/stage".into(), exclusive: true };
-        assert_eq!(notes.at(Path::new("/pod")).unwrap().role, publish);
-        assert_eq!(versioned::encode(&notes).unwrap(), sample);
+        assert_eq!(state.at(Path::new("/pod")).unwrap().role, publish);
+        assert_eq!(versioned::encode(&state).unwrap(), sample);
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use holdfast_chance::Rng;
+use holdfast_test_support::Rng;
 use parking_lot::Mutex;
 
 use super::device::first_used;
@@ -143,8 +143,8 @@ fn stream(frames: impl IntoIterator<Item = Frame, IntoIter: Send + 'static>) -> 
 }
 
 fn for_random_sources(mut check: impl FnMut(&Source, &mut Rng)) {
-    let mut chance = holdfast_chance::chance(2);
-    (0..holdfast_chance::size(30, 2000))
+    let mut chance = holdfast_test_support::chance(2);
+    (0..holdfast_test_support::size(30, 2000))
         .for_each(|_| check(&Source::random(&mut chance), &mut chance));
 }
 

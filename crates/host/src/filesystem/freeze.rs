@@ -42,18 +42,18 @@ struct Freeze<'a> {
     root: &'a File,
     helper: Helper,
     /// The helper has said that it leaves nothing frozen.
-    is_settled: bool,
+    is_reconciled: bool,
 }
 
 impl<'a> Freeze<'a> {
     /// Returns `None` if the filesystem is frozen already.
     fn begin(root: &'a File, lock: &Lock, limit: Duration) -> io::Result<Option<Self>> {
         let helper = helpers::start_freezer(root, &lock.for_child()?, limit)?;
-        let mut freeze = Self { root, helper, is_settled: false };
+        let mut freeze = Self { root, helper, is_reconciled: false };
         container::move_out(freeze.helper.pid());
         freeze.helper.channel.write_all(&[0])?;
         let frozen = freeze.next_outcome()?;
-        freeze.is_settled = frozen.is_err();
+        freeze.is_reconciled = frozen.is_err();
         Ok(unless(&[Errno::BUSY], frozen)?.map(|()| freeze))
     }
 
@@ -62,7 +62,7 @@ impl<'a> Freeze<'a> {
         self.helper.channel.shutdown(Shutdown::Write)?;
         // The kernel answers EINVAL if somebody else has thawed the filesystem meanwhile.
         let has_lasted = unless(&[Errno::TIMEDOUT, Errno::INVAL], self.next_outcome()?)?.is_some();
-        self.is_settled = true;
+        self.is_reconciled = true;
         Ok(has_lasted)
     }
 
@@ -79,7 +79,7 @@ impl Drop for Freeze<'_> {
     fn drop(&mut self) {
         let _already_shut = self.helper.channel.shutdown(Shutdown::Write);
         self.helper.reap();
-        if !self.is_settled
+        if !self.is_reconciled
             && let Err(error) = thaw_root(self.root)
         {
             tracing::error!(%error, "a filesystem may still be frozen");

@@ -10,13 +10,13 @@ use std::time::Duration;
 use rustix::fs::CWD;
 use rustix::mount::OpenTreeFlags;
 
-const MOST_NUDGES: usize = 4;
+const MAX_NUDGES: usize = 4;
 const BETWEEN_NUDGES: Duration = Duration::from_millis(2);
 
 pub(super) fn hurried<T>(waiting_call: impl FnOnce() -> T) -> T {
     let (done, is_done) = mpsc::channel::<()>();
     let nudge = move || {
-        for _ in 0..MOST_NUDGES {
+        for _ in 0..MAX_NUDGES {
             if is_done.recv_timeout(BETWEEN_NUDGES) != Err(RecvTimeoutError::Timeout) {
                 return;
             }

@@ -13,8 +13,8 @@ use crate::facts::Node;
 use crate::names::{ACCEPTED, NO_AGENT};
 
 const OWNER_WEIGHT: i32 = 100;
-const MOST_TERMS: usize = 512;
-const MOST_NODES_NAMED: usize = 3;
+const MAX_TERMS: usize = 512;
+const MAX_NODES_NAMED: usize = 3;
 
 pub type Nodes = [(String, Arc<Node>)];
 
@@ -50,7 +50,7 @@ pub enum Denial {
     #[error("nodeName is {node}, but {places}; remove nodeName")]
     WrongNode { node: String, places: String },
     #[error(
-        "the Pod's node affinity would have more than {MOST_TERMS} terms; simplify it, or its PVs'"
+        "the Pod's node affinity would have more than {MAX_TERMS} terms; simplify it, or its PVs'"
     )]
     TooIntricate,
 }
@@ -95,7 +95,7 @@ pub fn decide(
         .map(|selector| selector.node_selector_terms);
     for (_, place) in &places {
         let terms = narrow(required, place);
-        if terms.len() > MOST_TERMS {
+        if terms.len() > MAX_TERMS {
             return Err(Denial::TooIntricate);
         }
         required = Some(terms);
@@ -156,7 +156,7 @@ fn refuse_the_impossible(
         0 => format!("the claim {claim} is on no node that is there now"),
         _ => format!(
             "the claim {claim} is on {}",
-            homes.iter().take(MOST_NODES_NAMED).copied().collect::<Vec<_>>().join(" or ")
+            homes.iter().take(MAX_NODES_NAMED).copied().collect::<Vec<_>>().join(" or ")
         ),
     };
     let known = || homes.iter().filter(|(_, homes)| !homes.is_empty());

@@ -24,7 +24,7 @@ use crate::error::Result;
 use crate::facts::{Node, named};
 use crate::watch::Cache;
 
-const MOST_CLAIMS: usize = 256;
+const MAX_CLAIMS: usize = 256;
 
 /// What becomes of a Pod with a claim that does not exist yet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -125,7 +125,7 @@ impl Admission {
             }
         });
         let claims: Vec<_> = claims.collect();
-        if claims.len() > MOST_CLAIMS {
+        if claims.len() > MAX_CLAIMS {
             return Ok(Verdict::Allow);
         }
         let mut needs = try_join_all(claims.into_iter().map(|(name, is_ephemeral)| async move {
@@ -136,7 +136,7 @@ impl Admission {
         if needs.iter().any(is_missing) && !self.denies_missing(namespace, &needs).await? {
             needs.retain(|need| !is_missing(need));
         }
-        for volume in spec.volumes.iter().flatten().take(MOST_CLAIMS) {
+        for volume in spec.volumes.iter().flatten().take(MAX_CLAIMS) {
             let template =
                 volume.ephemeral.as_ref().and_then(|source| source.volume_claim_template.as_ref());
             let need = self.near_source(namespace, template.map(|template| &template.spec)).await;

@@ -52,8 +52,8 @@ impl Admission {
         else {
             return Ok(Need::Nothing);
         };
-        if let Some(tenure) = ours.tenure.as_ref().filter(|tenure| tenure.is_movable) {
-            let owner = tenure.ownership.pool;
+        if let Some(record) = ours.record.as_ref().filter(|record| record.is_movable) {
+            let owner = record.ownership.pool;
             let is_in_use = self.is_in_use(&claim, owner).await?;
             let refused_by = owner_record::refusals(&object).into_keys().collect();
             return Ok(Need::Movable { owner, is_in_use, refused_by });
@@ -65,7 +65,7 @@ impl Admission {
         let place = recorded
             .map(of_pool)
             .or_else(topology)
-            .or(ours.tenure.map(|tenure| of_pool(tenure.ownership.pool)));
+            .or(ours.record.map(|record| of_pool(record.ownership.pool)));
         Ok(place.map_or(Need::Nothing, Need::Durable))
     }
 

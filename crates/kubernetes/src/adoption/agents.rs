@@ -22,8 +22,8 @@ use crate::names::AGENT_PODS;
 use crate::overview::Overview;
 use crate::pods::is_running;
 
-const MOST_ASKED_AT_ONCE: usize = 16;
-const MOST_ANSWER_BYTES: u64 = 256 << 20;
+const MAX_ASKED_AT_ONCE: usize = 16;
+const MAX_ANSWER_BYTES: u64 = 256 << 20;
 const CALL_LIMIT: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Debug, Default)]
@@ -81,7 +81,7 @@ impl Survey {
         let agents: BTreeMap<_, _> =
             pods.into_iter().map(|(node, _, agent)| (node, agent)).collect();
         let list = async |agent: Agent| (agent.run(cluster, &["volume", "list"]).await, agent);
-        let mut answers = stream::iter(agents.into_values()).map(list).buffered(MOST_ASKED_AT_ONCE);
+        let mut answers = stream::iter(agents.into_values()).map(list).buffered(MAX_ASKED_AT_ONCE);
         let mut survey = Self::default();
         while let Some((answer, agent)) = answers.next().await {
             let mut complain = |why| survey.silent.push((agent.node.clone(), why));
@@ -189,7 +189,7 @@ impl Agent {
 async fn read(output: Option<impl AsyncRead + Unpin>) -> Vec<u8> {
     let mut bytes = Vec::new();
     if let Some(output) = output {
-        let _cut_short = output.take(MOST_ANSWER_BYTES).read_to_end(&mut bytes).await;
+        let _cut_short = output.take(MAX_ANSWER_BYTES).read_to_end(&mut bytes).await;
     }
     bytes
 }

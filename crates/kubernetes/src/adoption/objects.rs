@@ -18,9 +18,9 @@ use crate::api;
 use crate::error::{Error, Result};
 use crate::facts::{Class, named};
 use crate::names::{ACCEPTED, is_name};
-use crate::order::Order;
 use crate::overview::Overview;
 use crate::owner_record::OWNER;
+use crate::provision_request::ProvisionRequest;
 
 /// Nothing is known to stand in the way of storing them.
 pub(super) struct Objects {
@@ -142,7 +142,7 @@ impl Objects {
             ..Class::default()
         };
 
-        let order = Order::new(&claim, Arc::new(class), |_| None)
+        let request = ProvisionRequest::new(&claim, Arc::new(class), |_| None)
             .map_err(|unfit| Error::NotAdopted(unfit.into_message()))?;
         let mode = if copy.is_availability() { "availability" } else { "durability" };
         let context = [(MODE_KEY, mode.into()), (FIRST_POOL_KEY, copy.id.first_pool().to_string())];
@@ -153,7 +153,7 @@ impl Objects {
             accessible_topology: vec![topology::of_pool(copy.pool_uuid)],
             content_source: None,
         };
-        let mut object = order.persistent_volume(&self.volume_name, &volume)?;
+        let mut object = request.persistent_volume(&self.volume_name, &volume)?;
         let owner = Ownership { pool: copy.pool_uuid, since: copy.epoch, epoch: copy.epoch };
         object
             .annotations_mut()

@@ -22,17 +22,17 @@ impl Overview {
         is_dry_run: bool,
     ) -> Result<Vec<Adoption>> {
         let behind = |object: PersistentVolume| {
-            let Volume { handle, tenure, claim, .. } = Volume::of(&object)?;
-            let tenure =
-                tenure.filter(|tenure| tenure.is_movable && only.is_none_or(|id| id == handle))?;
+            let Volume { handle, record, claim, .. } = Volume::of(&object)?;
+            let record =
+                record.filter(|record| record.is_movable && only.is_none_or(|id| id == handle))?;
             let claim = claim.as_ref().and_then(|key| key.split_once('/'));
             let claim = claim.map(|(namespace, name)| ClaimName {
                 namespace: namespace.into(),
                 name: name.into(),
             });
             let is_ahead = |copy: &&Copy| {
-                copy.id == tenure.id
-                    && copy.epoch > tenure.ownership.epoch
+                copy.id == record.id
+                    && copy.epoch > record.ownership.epoch
                     && [READY, SEALED].contains(&&*copy.state)
             };
             let ahead: Vec<_> = survey.copies.iter().filter(is_ahead).collect();

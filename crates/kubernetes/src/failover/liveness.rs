@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use holdfast_control::Directory;
+use holdfast_control::AgentRegistry;
 use holdfast_control::liveness::{self, Liveness};
 use holdfast_csi::topology::pool_key;
 use k8s_openapi::api::core::v1::{self as core, PersistentVolume};
@@ -15,12 +15,12 @@ use uuid::Uuid;
 use crate::api;
 use crate::error::Result;
 use crate::facts::Node;
-use crate::owner_record::{self, ABANDONED, SILENT_SINCE, Tenure};
+use crate::owner_record::{self, ABANDONED, OwnerRecord, SILENT_SINCE};
 use crate::watch::Cache;
 
 /// Whether this node has the pool. Its label stands in for its agent's word.
-pub fn has_pool(directory: &Directory, name: &str, node: &Node, pool: Uuid) -> bool {
-    liveness::has_pool(directory, name, pool, node.labels.contains_key(&pool_key(pool)))
+pub fn has_pool(registry: &AgentRegistry, name: &str, node: &Node, pool: Uuid) -> bool {
+    liveness::has_pool(registry, name, pool, node.labels.contains_key(&pool_key(pool)))
 }
 
 /// Whether most nodes with agents have been silent within `span`. The fault is then more likely the
@@ -35,27 +35,27 @@ fn is_outage(nodes: &[&Node], span: Duration, now: Timestamp) -> bool {
 }
 
 /// An operator has said so.
-fn is_given_up(homes: &[Node], tenure: &Tenure) -> bool {
-    tenure.is_abandoned || (!homes.is_empty() && homes.iter().all(|node| node.is_out_of_service))
+fn is_given_up(homes: &[Node], record: &OwnerRecord) -> bool {
+    record.is_abandoned || (!homes.is_empty() && homes.iter().all(|node| node.is_out_of_service))
 }
 
 /// Returns since when the owner has been silent, if it is. `homes` are the nodes that have its pool.
-fn silent_since(homes: &[Node], tenure: &Tenure, now: Timestamp) -> Option<Timestamp> {
+fn silent_since(homes: &[Node], record: &OwnerRecord, now: Timestamp) -> Option<Timestamp> {
     // A time that the node's own clock has given is not trusted.
     let unheard = homes.iter().map(|node| node.unheard_since).collect::<Option<Vec<_>>>();
-    let since = unheard.and_then(|times| times.into_iter().max()).or(tenure.silent_since);
+    let since = unheard.and_then(|times| times.into_iter().max()).or(record.silent_since);
     (!homes.iter().any(Node::is_live)).then(|| since.unwrap_or(now))
 }
 
 async fn judge(
     homes: &[Node],
-    tenure: &Tenure,
+    record: &OwnerRecord,
     now: Timestamp,
     is_outage: impl Future<Output = Result<bool>>,
 ) -> Result<Liveness> {
-    let silence = silent_since(homes, tenure, now)
+    let silence = silent_since(homes, record, now)
         .map(|since| now.duration_since(since).try_into().unwrap_or_default());
-    liveness::judge(silence, is_given_up(homes, tenure), tenure.timeouts.lost_after(), is_outage)
+    liveness::judge(silence, is_given_up(homes, record), record.timeouts.lost_after(), is_outage)
         .await
 }
 
@@ -63,30 +63,30 @@ async fn judge(
 /// the owner has been silent, because a Node that is deleted takes its conditions along.
 pub async fn observe(
     client: &Client,
-    directory: &Directory,
+    registry: &AgentRegistry,
     all_nodes: &Cache<Node>,
     volume: &PersistentVolume,
-    tenure: &Tenure,
+    record: &OwnerRecord,
 ) -> Result<Liveness> {
-    let (nodes, pool) = (Api::<core::Node>::all(client.clone()), tenure.ownership.pool);
+    let (nodes, pool) = (Api::<core::Node>::all(client.clone()), record.ownership.pool);
     let mut found = api::list(&nodes, ListParams::default().labels(&pool_key(pool)), Some).await?;
-    if let Ok(holder) = directory.holder_of_pool(pool).map(|member| member.node)
+    if let Ok(holder) = registry.holder_of_pool(pool).map(|agent| agent.node)
         && found.iter().all(|node| node.name_any() != holder)
     {
         found.extend(api::find_node(client, &holder).await?);
     }
     // Such a pool has lost its labels, and is not lost.
-    if matches!(directory.holder_of_pool(pool), Err(holdfast_control::Unroutable::Twice { .. })) {
+    if matches!(registry.holder_of_pool(pool), Err(holdfast_control::Unroutable::Twice { .. })) {
         return Ok(Liveness::Live);
     }
     let home = |node: core::Node| {
         let name = node.name_any();
-        Node::of(node).filter(|node| has_pool(directory, &name, node, pool))
+        Node::of(node).filter(|node| has_pool(registry, &name, node, pool))
     };
     let homes: Vec<_> = found.into_iter().filter_map(home).collect();
     let now = Timestamp::now();
-    let since = silent_since(&homes, tenure, now);
-    if since != tenure.silent_since || (since.is_none() && tenure.is_abandoned) {
+    let since = silent_since(&homes, record, now);
+    if since != record.silent_since || (since.is_none() && record.is_abandoned) {
         let mut notes = json!({SILENT_SINCE: since});
         if since.is_none() {
             notes[ABANDONED] = json!(null);
@@ -97,9 +97,9 @@ pub async fn observe(
         all_nodes.filled().await;
         let all = all_nodes.select(|_| true);
         let all: Vec<_> = all.iter().map(|(_, node)| &**node).collect();
-        Ok(is_outage(&all, tenure.timeouts.lost_after(), Timestamp::now()))
+        Ok(is_outage(&all, record.timeouts.lost_after(), Timestamp::now()))
     };
-    judge(&homes, tenure, now, outage).await
+    judge(&homes, record, now, outage).await
 }
 
 #[cfg(test)]
@@ -144,7 +144,7 @@ mod tests {
         let at = |second| Timestamp::from_second(second).unwrap();
         let id =
             VolumeId::parse("3a6eb0790f39ac87-0badcafe-5f0c1b9e7d2a4c58b3e61a7f9d04c2e8").unwrap();
-        let fresh = Tenure {
+        let fresh = OwnerRecord {
             id,
             ownership: Ownership::first(id),
             is_movable: true,
@@ -153,13 +153,13 @@ mod tests {
             is_abandoned: false,
         };
         let (noted, abandoned) = (
-            Tenure { silent_since: Some(at(0)), ..fresh.clone() },
-            Tenure { is_abandoned: true, ..fresh.clone() },
+            OwnerRecord { silent_since: Some(at(0)), ..fresh.clone() },
+            OwnerRecord { is_abandoned: true, ..fresh.clone() },
         );
         let ready = Node { is_ready: true, ..Node::default() };
         let unheard = |second| Node { unheard_since: Some(at(second)), ..Node::default() };
         let silent = |left| Liveness::Silent(Duration::from_secs(left));
-        for (homes, tenure, expected) in [
+        for (homes, record, expected) in [
             (vec![ready.clone()], &noted, Liveness::Live),
             (vec![ready.clone()], &abandoned, Liveness::Live),
             (vec![Node { is_out_of_service: true, ..ready }], &fresh, Liveness::Lost),
@@ -172,10 +172,10 @@ mod tests {
             (vec![], &abandoned, Liveness::Lost),
         ] {
             let verdict =
-                futures_util::FutureExt::now_or_never(judge(&homes, tenure, at(1000), async {
+                futures_util::FutureExt::now_or_never(judge(&homes, record, at(1000), async {
                     Ok(false)
                 }));
-            assert_eq!(verdict.unwrap().unwrap(), expected, "{homes:?} {tenure:?}");
+            assert_eq!(verdict.unwrap().unwrap(), expected, "{homes:?} {record:?}");
         }
     }
 }

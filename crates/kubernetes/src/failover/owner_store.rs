@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use holdfast_control::Directory;
+use holdfast_control::AgentRegistry;
 use holdfast_control::liveness::Liveness;
-use holdfast_control::migration::{Entry, Ledger, Lookup, News};
+use holdfast_control::migration::{Lookup, MigrationEvent, OwnerEntry, OwnerStore};
 use holdfast_csi::owner::LEDGER_KEY;
 use holdfast_host::ExpiringMap;
 use holdfast_model::parameters::Parameters;
@@ -23,7 +23,7 @@ use super::tombstones::TombstoneMap;
 use crate::error::Result as ApiResult;
 use crate::events::{self, Events};
 use crate::facts::{Node, Volume};
-use crate::owner_record::{self, REFUSED_BY, Tenure};
+use crate::owner_record::{self, OwnerRecord, REFUSED_BY};
 use crate::pods::{self, can_be_replaced, is_running};
 use crate::watch::Cache;
 use crate::{api, quantity};
@@ -31,23 +31,23 @@ use crate::{api, quantity};
 const REPORT_PROGRESS_EVERY: Duration = Duration::from_secs(15);
 
 #[derive(Clone)]
-pub struct VolumeLedger {
+pub struct PvOwnerStore {
     pub client: Client,
-    pub directory: Directory,
+    pub registry: AgentRegistry,
     pub events: Events,
     pub nodes: Arc<Cache<Node>>,
     pub reported: Arc<ExpiringMap<VolumeId, ()>>,
 }
 
 pub struct VolumeEntry {
-    ledger: VolumeLedger,
+    ledger: PvOwnerStore,
     volume: PersistentVolume,
-    tenure: Tenure,
+    record: OwnerRecord,
 }
 
 #[tonic::async_trait]
-impl Ledger for VolumeLedger {
-    type Entry = VolumeEntry;
+impl OwnerStore for PvOwnerStore {
+    type OwnerEntry = VolumeEntry;
 
     async fn read(&self, name: &str, id: VolumeId) -> CallResult<Lookup<VolumeEntry>> {
         let volumes = Api::<PersistentVolume>::all(self.client.clone());
@@ -61,9 +61,9 @@ impl Ledger for VolumeLedger {
         };
         let is_its_own =
             owner_record::attribute(&volume, LEDGER_KEY).is_some_and(|own| own == name);
-        Ok(match Volume::of(&volume).and_then(|ours| ours.tenure) {
-            Some(tenure) if is_its_own && tenure.id == id => {
-                Lookup::Found(VolumeEntry { ledger: self.clone(), volume, tenure })
+        Ok(match Volume::of(&volume).and_then(|ours| ours.record) {
+            Some(record) if is_its_own && record.id == id => {
+                Lookup::Found(VolumeEntry { ledger: self.clone(), volume, record })
             }
             _ => Lookup::Missing(why),
         })
@@ -92,7 +92,7 @@ impl VolumeEntry {
     /// Deletes the node's Pods that wait for the volume, if something will make them anew and
     /// another node might take them. Admission keeps their successors away from this one.
     async fn send_elsewhere(&self, node: &str) -> ApiResult<()> {
-        let VolumeLedger { client, nodes, .. } = &self.ledger;
+        let PvOwnerStore { client, nodes, .. } = &self.ledger;
         let mut refusals = owner_record::refusals(&self.volume);
         let earlier = refusals.insert(node.to_owned(), Timestamp::now());
         if earlier.is_none() {
@@ -116,18 +116,18 @@ impl VolumeEntry {
 }
 
 #[tonic::async_trait]
-impl Entry for VolumeEntry {
+impl OwnerEntry for VolumeEntry {
     fn ownership(&self) -> Ownership {
-        self.tenure.ownership
+        self.record.ownership
     }
 
     fn timeouts(&self) -> Parameters {
-        self.tenure.timeouts.clone()
+        self.record.timeouts.clone()
     }
 
     fn replacement(&self) -> CallResult<Description> {
         let (spec, claim) = (self.volume.spec.clone().unwrap_or_default(), self.claim());
-        let names = crate::order::workload_of(&claim, self.volume.name_any());
+        let names = crate::provision_request::workload_of(&claim, self.volume.name_any());
         let stored = owner_record::parameters(&self.volume).unwrap_or_default();
         let pairs = stored.to_text().into_iter().chain(names);
         let request = CreateRequest {
@@ -141,11 +141,11 @@ impl Entry for VolumeEntry {
             },
             parameters: Parameters::parse(pairs).map_err(|error| Cause::Refused.error(error))?,
         };
-        Ok(Description::of_empty(self.tenure.id, &request))
+        Ok(Description::of_empty(self.record.id, &request))
     }
 
     async fn swap(&self, next: Ownership) -> CallResult<()> {
-        let node = self.ledger.directory.holder_of_pool(next.pool).ok().map(|holder| holder.node);
+        let node = self.ledger.registry.holder_of_pool(next.pool).ok().map(|holder| holder.node);
         Ok(owner_record::swap(&self.ledger.client, &self.volume, next, node.as_deref()).await?)
     }
 
@@ -158,37 +158,37 @@ impl Entry for VolumeEntry {
     }
 
     async fn liveness(&self) -> CallResult<Liveness> {
-        let VolumeLedger { client, directory, nodes, .. } = &self.ledger;
-        Ok(liveness::observe(client, directory, nodes, &self.volume, &self.tenure).await?)
+        let PvOwnerStore { client, registry, nodes, .. } = &self.ledger;
+        Ok(liveness::observe(client, registry, nodes, &self.volume, &self.record).await?)
     }
 
-    async fn tell(&self, node: &str, news: News) -> CallResult<()> {
+    async fn emit(&self, node: &str, event: MigrationEvent) -> CallResult<()> {
         let (events, claim) = (&self.ledger.events, self.claim());
-        match news {
-            News::Copying { from, arrival }
-                if self.ledger.reported.get(&self.tenure.id).is_none() =>
+        match event {
+            MigrationEvent::Copying { from, incoming }
+                if self.ledger.reported.get(&self.record.id).is_none() =>
             {
-                self.ledger.reported.insert(self.tenure.id, (), REPORT_PROGRESS_EVERY);
-                let (copied, total) = (rough(arrival.copied_bytes), rough(arrival.total_bytes));
+                self.ledger.reported.insert(self.record.id, (), REPORT_PROGRESS_EVERY);
+                let (copied, total) = (rough(incoming.copied_bytes), rough(incoming.total_bytes));
                 events.normal(
                     &claim,
                     "VolumeMoving",
                     format!("copying from {from} to {node}: {copied} of {total}"),
                 );
             }
-            News::Copying { .. } => {}
-            News::Moved => events.normal(
+            MigrationEvent::Copying { .. } => {}
+            MigrationEvent::Moved => events.normal(
                 &claim,
                 "VolumeMoved",
                 format!("the volume is now on {node}, with its data"),
             ),
-            News::Emptied => {
+            MigrationEvent::Emptied => {
                 let message = format!(
                     "the volume's node is lost, so it restarts empty on {node}; if that node returns, its copy goes into quarantine"
                 );
                 events::warn_now(&self.ledger.client, &claim, "VolumeEmptied", message).await?;
             }
-            News::Refused(why) => {
+            MigrationEvent::Refused(why) => {
                 events.warning(
                     &claim,
                     "VolumeMoveRefused",

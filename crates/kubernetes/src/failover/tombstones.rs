@@ -15,10 +15,10 @@ use tokio::sync::OnceCell;
 use crate::api;
 use crate::error::{Error, Result};
 use crate::facts::Volume;
-use crate::names::DEBTS_CONFIG_MAP;
+use crate::names::TOMBSTONES_CONFIG_MAP;
 
 /// So many fit in a ConfigMap. A copy whose tombstone has gone is kept, and reported.
-const MOST_ENTRIES: usize = 8000;
+const MAX_ENTRIES: usize = 8000;
 
 /// Returns what stands for the id of a snapshot whose node never told it.
 pub fn of_unseen_snapshot(key: NameKey) -> String {
@@ -45,11 +45,19 @@ impl TombstoneMap {
                 },
             )
         };
-        Ok(self.api.get(DEBTS_CONFIG_MAP).await?.data.into_iter().flatten().map(parse).collect())
+        Ok(self
+            .api
+            .get(TOMBSTONES_CONFIG_MAP)
+            .await?
+            .data
+            .into_iter()
+            .flatten()
+            .map(parse)
+            .collect())
     }
 
     pub async fn clear(&self, id: &str) -> Result<()> {
-        let stored = self.api.get(DEBTS_CONFIG_MAP).await?;
+        let stored = self.api.get(TOMBSTONES_CONFIG_MAP).await?;
         api::patch(&self.api, &stored, json!({"data": {id: null}})).await.map(drop)
     }
 }
@@ -57,10 +65,10 @@ impl TombstoneMap {
 #[tonic::async_trait]
 impl Tombstones for TombstoneMap {
     async fn record(&self, id: &str, tombstone: Tombstone) -> CallResult<()> {
-        let stored = self.api.get(DEBTS_CONFIG_MAP).await.map_err(Error::from)?;
+        let stored = self.api.get(TOMBSTONES_CONFIG_MAP).await.map_err(Error::from)?;
         let mut newest_first: Vec<_> = stored.data.iter().flatten().collect();
         newest_first.sort_by_key(|(_, time)| std::cmp::Reverse(*time));
-        let oldest = newest_first.iter().skip(MOST_ENTRIES);
+        let oldest = newest_first.iter().skip(MAX_ENTRIES);
         let mut data: BTreeMap<_, _> = oldest.map(|(old, _)| (old.as_str(), Value::Null)).collect();
         let pool = tombstone.deleted_in.map(|pool| format!(" {pool}")).unwrap_or_default();
         data.insert(id, format!("{:.0}{pool}", Timestamp::now()).into());

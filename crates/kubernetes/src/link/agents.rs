@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 use std::net::SocketAddr;
 
-use holdfast_control::Directory;
+use holdfast_control::AgentRegistry;
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::jiff::Timestamp;
 use kube::runtime::watcher;
@@ -43,12 +43,12 @@ impl AgentPods {
         self.0.filled().await;
     }
 
-    pub async fn follow(&self, client: Client, directory: &Directory) -> Infallible {
+    pub async fn follow(&self, client: Client, registry: &AgentRegistry) -> Infallible {
         let locate = |_: &str, changed: &AgentPod| {
             let pods = self.0.select(|pod| pod.node == changed.node);
             let newest =
                 pods.iter().map(|(_, pod)| pod).max_by_key(|pod| (!pod.is_ending, pod.created));
-            directory.locate(&changed.node, newest.map(|pod| pod.address));
+            registry.locate(&changed.node, newest.map(|pod| pod.address));
         };
         let selection = watcher::Config::default().labels(AGENT_PODS);
         self.0.follow(Api::default_namespaced(client), selection, AgentPod::of, locate).await

@@ -1,6 +1,6 @@
 //! The certificate authority that the replicas share through a Secret.
 
-use holdfast_peer::link::{Authority, Safe};
+use holdfast_peer::link::{Authority, AuthorityStore};
 use holdfast_peer::{CallError, CallResult, Cause};
 use k8s_openapi::ByteString;
 use k8s_openapi::api::admissionregistration::v1::MutatingWebhookConfiguration;
@@ -15,10 +15,10 @@ use crate::names::{AUTHORITY_SECRET, TRUST_CONFIG_MAP, TRUST_KEY, WEBHOOKS};
 const CERTIFICATE: &str = "tls.crt";
 const KEY: &str = "tls.key";
 
-pub struct SecretSafe(pub Client);
+pub struct SecretAuthorityStore(pub Client);
 
 #[tonic::async_trait]
-impl Safe for SecretSafe {
+impl AuthorityStore for SecretAuthorityStore {
     async fn read_or_make(&self) -> CallResult<(String, String)> {
         read_or_make(&self.0).await.map_err(status_of)
     }

@@ -6,6 +6,6 @@ mod introducer;
 mod reviewer;
 
 pub(crate) use agents::AgentPods;
-pub(crate) use authority::SecretSafe;
+pub(crate) use authority::SecretAuthorityStore;
 pub use introducer::ClusterIntroducer;
 pub(crate) use reviewer::TokenReviewer;

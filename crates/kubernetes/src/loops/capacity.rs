@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use holdfast_control::Member;
+use holdfast_control::AgentClient;
 use holdfast_csi::DRIVER_NAME;
 use holdfast_csi::topology::{NODE_KEY, node_value, pool_key};
 use holdfast_host::ExpiringMap;
@@ -35,7 +35,7 @@ const LOOK_EVERY: Duration = Duration::from_secs(60);
 /// Longer than the scheduler's longest pause between attempts.
 const CEILING_LASTS: Duration = Duration::from_secs(20);
 /// So that a burst of claims does not share the API server with a burst of these.
-const WRITE_AT_MOST_EVERY: Duration = Duration::from_millis(250);
+const WRITE_AT_MAX_EVERY: Duration = Duration::from_millis(250);
 
 #[derive(Default)]
 pub struct CapacityPublisher {
@@ -96,7 +96,7 @@ impl CapacityPublisher {
 
     pub async fn publish_capacity(&self, cx: &Context, node: &str) -> Result<Next> {
         let next = self.write_capacity(cx, node).await?;
-        tokio::time::sleep(WRITE_AT_MOST_EVERY).await;
+        tokio::time::sleep(WRITE_AT_MAX_EVERY).await;
         Ok(next)
     }
 
@@ -121,18 +121,18 @@ impl CapacityPublisher {
                     write(wanted, false).await?;
                 }
             }
-            Err((_, Some(patience))) if has_offers => return Ok(Next::After(patience)),
+            Err((_, Some(grace))) if has_offers => return Ok(Next::After(grace)),
             Err(_) => {}
-            Ok(member) => {
-                let (all, look_again) = match self.offers(cx, &member).await {
+            Ok(agent) => {
+                let (all, look_again) = match self.offers(cx, &agent).await {
                     // It is connected, so its disk hangs. No more Pods should be sent there.
                     Err(_) if self.unmeasured.read(node) > AGENT_MAY_BE_AWAY_FOR => {
                         (Vec::new(), LOOK_EVERY)
                     }
                     measured => measured.inspect(|_| self.unmeasured.reset(node))?,
                 };
-                let changes = member.state.changes;
-                let may_drift = self.published_at.get(&member.node) == Some(changes);
+                let changes = agent.state.changes;
+                let may_drift = self.published_at.get(&agent.node) == Some(changes);
                 for wanted in all {
                     write(wanted, may_drift).await?;
                 }
@@ -142,7 +142,7 @@ impl CapacityPublisher {
                 } else {
                     LOOK_EVERY.saturating_mul(5)
                 };
-                self.published_at.insert(member.node, changes, span);
+                self.published_at.insert(agent.node, changes, span);
                 next = Next::After(look_again);
             }
         }
@@ -153,27 +153,27 @@ impl CapacityPublisher {
     }
 
     /// With the time until they change by themselves.
-    async fn offers(&self, cx: &Context, member: &Member) -> Result<(Vec<Wanted>, Duration)> {
+    async fn offers(&self, cx: &Context, agent: &AgentClient) -> Result<(Vec<Wanted>, Duration)> {
         let (mut all, mut look_again) = (Vec::new(), LOOK_EVERY);
-        let Some(node) = cx.caches.nodes.get(&member.node) else { return Ok((all, look_again)) };
+        let Some(node) = cx.caches.nodes.get(&agent.node) else { return Ok((all, look_again)) };
         for (name, class) in
             cx.caches.classes.select(|class| class.waits_for_a_pod && class.allows(&node))
         {
-            let room = member.measure(&class.parameters).await?;
+            let room = agent.measure(&class.parameters).await?;
             let is_usable = |pool: &Uuid| {
                 node.labels.contains_key(&pool_key(*pool))
-                    && cx.directory.holder_of_pool(*pool).is_ok()
+                    && cx.registry.holder_of_pool(*pool).is_ok()
             };
             if !room.pool_uuid.parse().is_ok_and(|pool| is_usable(&pool)) {
                 continue;
             }
             let mut largest_bytes = room.largest_bytes;
             if let Some((ceiling, left)) =
-                self.ceilings.get_with_time_left(&(member.node.clone(), name.clone()))
+                self.ceilings.get_with_time_left(&(agent.node.clone(), name.clone()))
             {
                 (largest_bytes, look_again) = (largest_bytes.min(ceiling), look_again.min(left));
             }
-            let (node, available_bytes) = (member.node.clone(), room.available_bytes);
+            let (node, available_bytes) = (agent.node.clone(), room.available_bytes);
             let offer = Offer { node, available_bytes, largest_bytes };
             all.push(Wanted { class: name, offer });
         }
@@ -193,10 +193,10 @@ impl CapacityPublisher {
 /// A new node is taken to be like the one with the largest pool. With no such node in sight, the
 /// last figure stands, so that a group can grow again from zero.
 fn offers_for_a_new_node(cx: &Context) -> Vec<Wanted> {
-    let members = cx.directory.members();
+    let agents = cx.registry.agents();
     let offer_for = |(class, facts): (String, Arc<Class>)| {
         let pool_name = Parameters::parse(&facts.parameters).ok()?.pool_name();
-        let pools = members.iter().flat_map(|member| &member.state.pools);
+        let pools = agents.iter().flat_map(|agent| &agent.state.pools);
         let alike = pools.filter(|pool| pool.name == pool_name && !pool.uuid.is_empty());
         let largest = alike.map(|pool| pool.size_bytes.saturating_sub(pool.reserve_bytes)).max();
         let offer = |bytes| Offer {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use holdfast_control::liveness::Liveness;
-use holdfast_control::{Directory, Member, Unroutable};
+use holdfast_control::{AgentClient, AgentRegistry, Unroutable};
 use holdfast_host::ExpiringMap;
 use holdfast_peer::{CallResult, Cause};
 use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
@@ -20,8 +20,8 @@ use crate::failover::liveness;
 use crate::loops::offer::Offer;
 use crate::loops::queue::Queue;
 use crate::loops::snapshot_task::Task;
-use crate::order::{Order, Unfit, volume_name};
-use crate::owner_record::Tenure;
+use crate::owner_record::OwnerRecord;
+use crate::provision_request::{ProvisionRequest, Unfit, volume_name};
 use crate::settings::{Gauges, Settings};
 use crate::snapshot_api::VolumeSnapshotContent;
 use crate::stopwatches::Stopwatches;
@@ -73,7 +73,7 @@ pub struct Queues {
 pub struct Context {
     pub settings: Settings,
     pub gauges: Arc<Gauges>,
-    pub directory: Directory,
+    pub registry: AgentRegistry,
     pub client: Client,
     pub events: Events,
     pub caches: Caches,
@@ -89,7 +89,7 @@ pub struct Bound {
     pub claim: PersistentVolumeClaim,
     pub volume: PersistentVolume,
     pub handle: String,
-    pub tenure: Option<Tenure>,
+    pub record: Option<OwnerRecord>,
 }
 
 /// While it lasts, no other work reserves or quarantines the volumes of these claims.
@@ -116,7 +116,10 @@ impl Context {
     }
 
     /// Returns what the claim asks of Holdfast, if it asks for anything and has no PV yet.
-    pub fn order(&self, key: &str) -> Option<std::result::Result<Order, Unfit>> {
+    pub fn provision_request(
+        &self,
+        key: &str,
+    ) -> Option<std::result::Result<ProvisionRequest, Unfit>> {
         let Caches { claims, classes, volumes, attributes, just_stored, .. } = &self.caches;
         let cached = claims.get(key)?;
         let claim = cached.unbound()?;
@@ -124,11 +127,15 @@ impl Context {
         let class = classes.get(legacy.or(claim.spec.as_ref()?.storage_class_name.as_ref())?)?;
         let name = volume_name(claim);
         let has_pv = volumes.get(&name).is_some() || just_stored.get(&name).is_some();
-        (!has_pv).then(|| Order::new(claim, class, |name| attributes.get(name)))
+        (!has_pv).then(|| ProvisionRequest::new(claim, class, |name| attributes.get(name)))
     }
 
-    pub async fn liveness(&self, object: &PersistentVolume, tenure: &Tenure) -> Result<Liveness> {
-        liveness::observe(&self.client, &self.directory, &self.caches.nodes, object, tenure).await
+    pub async fn liveness(
+        &self,
+        object: &PersistentVolume,
+        record: &OwnerRecord,
+    ) -> Result<Liveness> {
+        liveness::observe(&self.client, &self.registry, &self.caches.nodes, object, record).await
     }
 
     pub fn content_api(&self) -> Api<VolumeSnapshotContent> {
@@ -156,28 +163,32 @@ impl Context {
         let Some(volume) = self.volume_api().get_opt(name).await? else { return Ok(None) };
         let is_bound = |ours: &Volume| ours.phase == "Bound" && claim_uid(&volume) == claim.uid();
         let ours = Volume::of(&volume).filter(is_bound);
-        Ok(ours.map(|Volume { handle, tenure, .. }| Bound { claim, volume, handle, tenure }))
+        Ok(ours.map(|Volume { handle, record, .. }| Bound { claim, volume, handle, record }))
     }
 
     /// The agent that has the volume's current copy, ready for a change.
-    pub async fn holder(&self, tenure: Option<&Tenure>) -> CallResult<Member> {
+    pub async fn holder(&self, record: Option<&OwnerRecord>) -> CallResult<AgentClient> {
         let unreadable = || {
             Cause::NotFound.error(
                 "the PV's volumeHandle or annotations are not as Holdfast writes them; correct them",
             )
         };
-        let Tenure { id, ownership, timeouts, is_movable, .. } = tenure.ok_or_else(unreadable)?;
-        let holder = self.directory.holder_of_pool(ownership.pool)?;
+        let OwnerRecord { id, ownership, timeouts, is_movable, .. } =
+            record.ok_or_else(unreadable)?;
+        let holder = self.registry.holder_of_pool(ownership.pool)?;
         if *is_movable {
-            holder.settle(*id, *ownership, timeouts).await?;
+            holder.reconcile(*id, *ownership, timeouts).await?;
         }
         Ok(holder)
     }
 
     /// A node's agent. Or else why there is none, and how much longer that is no cause to act.
-    pub fn agent(&self, node: &str) -> std::result::Result<Member, (Unroutable, Option<Duration>)> {
-        let patience = || AGENT_MAY_BE_AWAY_FOR.checked_sub(self.absences.read(node));
-        let found = self.directory.member(node).map_err(|why| (why, patience()));
+    pub fn agent(
+        &self,
+        node: &str,
+    ) -> std::result::Result<AgentClient, (Unroutable, Option<Duration>)> {
+        let grace = || AGENT_MAY_BE_AWAY_FOR.checked_sub(self.absences.read(node));
+        let found = self.registry.agent(node).map_err(|why| (why, grace()));
         found.inspect(|_| self.absences.reset(node))
     }
 }

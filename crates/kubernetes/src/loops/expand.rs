@@ -63,7 +63,7 @@ fn state(name: Option<&str>) -> Value {
 
 impl Expander {
     pub async fn expand(&self, cx: &Context, key: &str) -> Result<Next> {
-        let Some(Bound { mut claim, volume, handle, tenure }) = cx.read_bound(key).await? else {
+        let Some(Bound { mut claim, volume, handle, record }) = cx.read_bound(key).await? else {
             return Ok(Next::Done);
         };
         let status = claim.status.clone().unwrap_or_default();
@@ -89,7 +89,7 @@ impl Expander {
         }
         self.has_failed.remove(&claim.uid());
         let grown =
-            match async { cx.holder(tenure.as_ref()).await?.expand(&handle, target).await }.await {
+            match async { cx.holder(record.as_ref()).await?.expand(&handle, target).await }.await {
                 Ok(grown) => grown,
                 Err(status) => return self.record_failed_growth(cx, &claim, target, status).await,
             };

@@ -23,15 +23,15 @@ const LOOK_AGAIN_AFTER: Duration = Duration::from_secs(10);
 
 pub async fn correct_labels(cx: &Context, name: &str) -> Result<Next> {
     let Some(node) = cx.caches.nodes.get(name) else { return Ok(Next::Done) };
-    let member = cx.directory.member(name).ok();
+    let agent = cx.registry.agent(name).ok();
     // A pool that cannot be read has no known UUID, and may be the one that a label names.
     let knows_all =
-        member.as_ref().is_some_and(|member| member.pools().count() == member.state.pools.len());
-    let held: Vec<_> = member.iter().flat_map(|member| member.pools()).collect();
+        agent.as_ref().is_some_and(|agent| agent.pools().count() == agent.state.pools.len());
+    let held: Vec<_> = agent.iter().flat_map(|agent| agent.pools()).collect();
     let labelled = node.labels.keys().filter_map(|key| pool_of_key(key));
     let (mut changes, mut next) = (BTreeMap::new(), Next::Done);
     for pool in labelled.chain(held.iter().copied()).collect::<BTreeSet<_>>() {
-        let objection = match cx.directory.holder_of_pool(pool) {
+        let objection = match cx.registry.holder_of_pool(pool) {
             Ok(holder) if holder.node == name => None,
             Ok(holder) => Some(format!("the pool {pool} is now on {}", holder.node)),
             Err(Unroutable::NoPool(_)) if !knows_all => continue,
@@ -58,9 +58,9 @@ pub async fn correct_labels(cx: &Context, name: &str) -> Result<Next> {
     }
     // A node that is still starting must not look unfit, or an autoscaler would add another.
     let lacks_agent = match cx.agent(name) {
-        Err((Unroutable::NoAgent(_), patience)) if node.is_ready => {
-            patience.inspect(|_| next = Next::After(LOOK_AGAIN_AFTER));
-            patience.is_none().then_some(true)
+        Err((Unroutable::NoAgent(_), grace)) if node.is_ready => {
+            grace.inspect(|_| next = Next::After(LOOK_AGAIN_AFTER));
+            grace.is_none().then_some(true)
         }
         Err((Unroutable::NoAgent(_), _)) => None,
         _ => Some(false),

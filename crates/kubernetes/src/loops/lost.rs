@@ -27,17 +27,17 @@ pub fn find_silent_owners(cx: &Context) -> Next {
     let mut live = HashSet::new();
     for (name, node) in cx.caches.nodes.select(Node::is_live) {
         let labelled = node.labels.keys().filter_map(|key| pool_of_key(key));
-        live.extend(labelled.filter(|pool| liveness::has_pool(&cx.directory, &name, &node, *pool)));
+        live.extend(labelled.filter(|pool| liveness::has_pool(&cx.registry, &name, &node, *pool)));
     }
     let needs_a_look = |volume: &Volume| {
-        volume.tenure.as_ref().is_some_and(|tenure| {
-            !live.contains(&tenure.ownership.pool)
-                || tenure.silent_since.is_some()
-                || tenure.is_abandoned
+        volume.record.as_ref().is_some_and(|record| {
+            !live.contains(&record.ownership.pool)
+                || record.silent_since.is_some()
+                || record.is_abandoned
         })
     };
     for (name, volume) in cx.caches.volumes.select(needs_a_look) {
-        let pool = volume.tenure.as_ref().map(|tenure| tenure.ownership.pool);
+        let pool = volume.record.as_ref().map(|record| record.ownership.pool);
         // Each has a timer of its own while it is silent.
         if pool.is_some_and(|pool| live.contains(&pool))
             || cx.caches.silent.get(&name).is_none_or(|seen| seen != volume)
@@ -51,10 +51,10 @@ pub fn find_silent_owners(cx: &Context) -> Next {
 
 pub async fn attend_to_silent_owner(cx: &Context, name: &str) -> Result<Next> {
     let Some(object) = cx.volume_api().get_opt(name).await? else { return Ok(Next::Done) };
-    let Some(Volume { tenure: Some(tenure), phase, claim, .. }) = Volume::of(&object) else {
+    let Some(Volume { record: Some(record), phase, claim, .. }) = Volume::of(&object) else {
         return Ok(Next::Done);
     };
-    let liveness = cx.liveness(&object, &tenure).await?;
+    let liveness = cx.liveness(&object, &record).await?;
     let claim = match claim.filter(|_| phase == "Bound" && liveness != Liveness::Live) {
         Some(key) => cx.read_claim(&key).await?,
         None => None,
@@ -73,15 +73,15 @@ pub async fn attend_to_silent_owner(cx: &Context, name: &str) -> Result<Next> {
                     up on; check the control plane and the network. If the node is really off, taint it with \
                     node.kubernetes.io/out-of-service";
             claim.inspect(|claim| cx.events.warning(claim, "VolumeNodeSilent", message));
-            return Ok(Next::After(tenure.timeouts.lost_after().min(LOOK_EVERY)));
+            return Ok(Next::After(record.timeouts.lost_after().min(LOOK_EVERY)));
         }
         (Liveness::Lost, None) => cx.queues.reclaim.add(name),
-        (Liveness::Lost, Some(claim)) if tenure.is_movable => {
-            free_pods(cx, claim, &pool_key(tenure.ownership.pool)).await?
+        (Liveness::Lost, Some(claim)) if record.is_movable => {
+            free_pods(cx, claim, &pool_key(record.ownership.pool)).await?
         }
-        (Liveness::Lost, Some(claim)) if tenure.is_abandoned => give_up_claim(cx, claim).await?,
+        (Liveness::Lost, Some(claim)) if record.is_abandoned => give_up_claim(cx, claim).await?,
         (Liveness::Lost, Some(claim)) => {
-            let (pool, name) = (tenure.ownership.pool, claim.name_any());
+            let (pool, name) = (record.ownership.pool, claim.name_any());
             let first = pool_failure(cx, pool).unwrap_or_else(|| {
                     format!("the node that has the pool {pool} is lost; bring it back, or attach its disks to another")
                 });
@@ -99,8 +99,8 @@ pub async fn attend_to_silent_owner(cx: &Context, name: &str) -> Result<Next> {
 fn pool_failure(cx: &Context, pool: Uuid) -> Option<String> {
     let (node, _) =
         cx.caches.nodes.select(|node| node.labels.contains_key(&pool_key(pool))).pop()?;
-    let member = cx.directory.member(&node).ok()?;
-    member.pool_failures().next().map(|why| format!("on {node}, {why}"))
+    let agent = cx.registry.agent(&node).ok()?;
+    agent.pool_failures().next().map(|why| format!("on {node}, {why}"))
 }
 
 /// A lost node cannot confirm that a Pod has ended, and nothing would replace it until then.
@@ -154,10 +154,10 @@ async fn has_only_lost_movable_volumes(cx: &Context, pod: &Pod) -> Result<bool> 
     };
     for (name, _) in cx.caches.volumes.select(is_its) {
         let object = cx.volume_api().get(&name).await?;
-        let tenure =
-            Volume::of(&object).and_then(|volume| volume.tenure).filter(|tenure| tenure.is_movable);
-        let Some(tenure) = tenure else { return Ok(false) };
-        if let Liveness::Silent(_) | Liveness::Undecided = cx.liveness(&object, &tenure).await? {
+        let record =
+            Volume::of(&object).and_then(|volume| volume.record).filter(|record| record.is_movable);
+        let Some(record) = record else { return Ok(false) };
+        if let Liveness::Silent(_) | Liveness::Undecided = cx.liveness(&object, &record).await? {
             return Ok(false);
         }
     }

@@ -120,12 +120,12 @@ async fn apply(
         Parameters::parse_changes(changes).map_err(invalid)?,
     );
     let after = before.overlaid_with(&parsed);
-    let is_silent = bound.tenure.as_ref().is_some_and(|tenure| tenure.silent_since.is_some());
+    let is_silent = bound.record.as_ref().is_some_and(|record| record.silent_since.is_some());
     // The timeouts are the controller's to act on, and the owner learns them when it is back.
     if is_silent && after.difference(&before.overlaid_with(&parsed.timeouts())).is_none() {
         after.timeouts().check(true).map_err(invalid)?;
     } else {
-        cx.holder(bound.tenure.as_ref()).await?.modify(&bound.handle, changes).await?;
+        cx.holder(bound.record.as_ref()).await?.modify(&bound.handle, changes).await?;
     }
     Ok(after)
 }

@@ -1,6 +1,6 @@
 //! What a volume's record and its PV say of each other, and of a delete that never happened.
 
-use holdfast_control::Member;
+use holdfast_control::AgentClient;
 use holdfast_model::state_name::READY;
 use holdfast_peer::proto::VolumeReport;
 use serde_json::json;
@@ -20,9 +20,9 @@ struct Drift<'a> {
     is_on_other_node: bool,
 }
 
-fn drift<'a>(member: &Member, copy: &VolumeReport, volume: &'a Volume) -> Drift<'a> {
-    let owner = volume.tenure.as_ref().map(|tenure| tenure.ownership.pool);
-    if copy.state != READY || member.pools().all(|pool| Some(pool) != owner) {
+fn drift<'a>(agent: &AgentClient, copy: &VolumeReport, volume: &'a Volume) -> Drift<'a> {
+    let owner = volume.record.as_ref().map(|record| record.ownership.pool);
+    if copy.state != READY || agent.pools().all(|pool| Some(pool) != owner) {
         return Drift::default();
     }
     let claim = volume
@@ -32,18 +32,18 @@ fn drift<'a>(member: &Member, copy: &VolumeReport, volume: &'a Volume) -> Drift<
         .and_then(|key| key.split_once('/'));
     Drift {
         claim: claim.filter(|claim| *claim != (&copy.claim_namespace, &copy.claim_name)),
-        is_on_other_node: volume.last_node.as_ref() != Some(&member.node),
+        is_on_other_node: volume.last_node.as_ref() != Some(&agent.node),
     }
 }
 
 pub async fn reconcile_notes(
     cx: &Context,
-    member: &Member,
+    agent: &AgentClient,
     copy: &VolumeReport,
     (name, cached): (&str, &Volume),
-    has_debt: bool,
+    has_tombstone: bool,
 ) -> Result<()> {
-    if !has_debt && drift(member, copy, cached) == Drift::default() {
+    if !has_tombstone && drift(agent, copy, cached) == Drift::default() {
         return Ok(());
     }
     let Some(object) = cx.volume_api().get_opt(name).await? else { return Ok(()) };
@@ -51,18 +51,18 @@ pub async fn reconcile_notes(
         return Ok(());
     };
     // The volume was kept after all, and the debt would send it to quarantine once its PV goes.
-    if has_debt
+    if has_tombstone
         && !volume.is_being_deleted
         && reclaim::step(&volume) != Some(reclaim::Step::Destroy)
     {
         TombstoneMap::new(&cx.client).clear(&copy.id).await?;
     }
-    let Drift { claim, is_on_other_node } = drift(member, copy, &volume);
+    let Drift { claim, is_on_other_node } = drift(agent, copy, &volume);
     if let Some((namespace, claim)) = claim {
-        member.assign(&copy.id, namespace, claim).await?;
+        agent.assign(&copy.id, namespace, claim).await?;
     }
     if is_on_other_node {
-        owner_record::annotate(&cx.client, &object, json!({LAST_NODE: member.node})).await?;
+        owner_record::annotate(&cx.client, &object, json!({LAST_NODE: agent.node})).await?;
     }
     Ok(())
 }

@@ -8,7 +8,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use holdfast_control::Member;
+use holdfast_control::AgentClient;
 use holdfast_control::tombstones::{self, Tombstone, Tombstones};
 use holdfast_model::VolumeId;
 use holdfast_model::state_name::INCOMING;
@@ -22,10 +22,10 @@ use crate::events;
 use crate::facts::{Volume, named};
 use crate::failover::tombstones::{TombstoneMap, of_unseen_snapshot};
 use crate::loops::context::Context;
-use crate::loops::copies::settle_copy;
+use crate::loops::copies::reconcile_copy;
 use crate::loops::notes::reconcile_notes;
 use crate::names::SELECTED_NODE;
-use crate::order::volume_name;
+use crate::provision_request::volume_name;
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 const SHORTEST_PAUSE: Duration = Duration::from_secs(2);
@@ -38,28 +38,29 @@ pub struct OrphanSweeper {
 
 impl OrphanSweeper {
     pub async fn sweep(&self, cx: &Context, node: &str) -> Result<Next> {
-        let Ok(member) = cx.directory.member(node) else {
+        let Ok(agent) = cx.registry.agent(node) else {
             self.note_kept(cx, node, Vec::new());
             return Ok(Next::Done);
         };
         let grace = cx.settings.orphan_grace_period;
-        let mut volumes = member.inventory(false).await?;
+        let mut volumes = agent.inventory(false).await?;
         volumes.retain(VolumeReport::is_a_copy);
         let ids: HashSet<_> = volumes.iter().map(|volume| &volume.id).collect();
         let objects = cx.caches.volumes.select(|object| ids.contains(&object.handle));
         let objects: HashMap<_, _> =
             objects.iter().map(|(name, object)| (&object.handle, (name, object))).collect();
         let store = TombstoneMap::new(&cx.client);
-        let debts = store.read().await?;
+        let tombstones = store.read().await?;
         let (mut kept, mut outcome) = (Vec::new(), Ok(()));
         for volume in &volumes {
             // Volumes that were made by hand are their maker's business.
             let is_overdue = volume.age_seconds > grace.as_secs() && !volume.claim_name.is_empty();
             // Nothing will ever finish a move whose PV has gone.
             let is_stalled = volume.state == INCOMING && volume.idle_seconds > grace.as_secs();
-            let tombstone = is_stalled.then(Tombstone::default).or(debts.get(&volume.id).copied());
+            let tombstone =
+                is_stalled.then(Tombstone::default).or(tombstones.get(&volume.id).copied());
             if let Some(tombstone) = tombstone.filter(|_| !objects.contains_key(&volume.id)) {
-                match store.discard_copy(&member, &volume.id, tombstone).await {
+                match store.discard_copy(&agent, &volume.id, tombstone).await {
                     Ok(false) => {}
                     Ok(true) => {
                         let message = format!(
@@ -77,19 +78,20 @@ impl OrphanSweeper {
             }
             let swept = match objects.get(&volume.id) {
                 Some(_) if volume.provisional => {
-                    member.confirm(&volume.id).await.map_err(Into::into)
+                    agent.confirm(&volume.id).await.map_err(Into::into)
                 }
                 Some((name, object)) => {
-                    let settled = match object.tenure.as_ref().filter(|tenure| tenure.is_movable) {
-                        Some(tenure) => settle_copy(cx, &member, volume, name, tenure).await,
+                    let settled = match object.record.as_ref().filter(|record| record.is_movable) {
+                        Some(record) => reconcile_copy(cx, &agent, volume, name, record).await,
                         None => Ok(()),
                     };
-                    let has_debt = debts.contains_key(&volume.id);
-                    settled
-                        .and(reconcile_notes(cx, &member, volume, (name, object), has_debt).await)
+                    let has_tombstone = tombstones.contains_key(&volume.id);
+                    settled.and(
+                        reconcile_notes(cx, &agent, volume, (name, object), has_tombstone).await,
+                    )
                 }
                 None if is_overdue && volume.provisional => {
-                    quarantine_if_unwanted(cx, &member, volume).await
+                    quarantine_if_unwanted(cx, &agent, volume).await
                 }
                 None => {
                     kept.extend(is_overdue.then_some(volume));
@@ -100,9 +102,10 @@ impl OrphanSweeper {
         }
         self.note_kept(cx, node, kept);
         let has_tombstone = |id: VolumeId| {
-            debts.contains_key(&id.to_string()) || debts.contains_key(&of_unseen_snapshot(id.key()))
+            tombstones.contains_key(&id.to_string())
+                || tombstones.contains_key(&of_unseen_snapshot(id.key()))
         };
-        tombstones::delete_snapshots(&member, has_tombstone).await?;
+        tombstones::delete_snapshots(&agent, has_tombstone).await?;
         outcome.map(|()| Next::After(grace.clamp(SHORTEST_PAUSE, LONGEST_PAUSE)))
     }
 
@@ -128,7 +131,7 @@ impl OrphanSweeper {
 /// A read that fails ends this with an error: it does not say that anything is gone.
 async fn quarantine_if_unwanted(
     cx: &Context,
-    member: &Member,
+    agent: &AgentClient,
     volume: &VolumeReport,
 ) -> Result<()> {
     let key = format!("{}/{}", volume.claim_namespace, volume.claim_name);
@@ -140,7 +143,7 @@ async fn quarantine_if_unwanted(
     }
     // It may wait for the copy of another of its Pod's volumes, and copying it again takes long.
     let is_awaited = |claim: &PersistentVolumeClaim| {
-        claim.annotations().get(SELECTED_NODE) == Some(&member.node)
+        claim.annotations().get(SELECTED_NODE) == Some(&agent.node)
             && claim.spec.as_ref().is_some_and(|spec| named(&spec.volume_name).is_none())
     };
     if object.is_none() && claim.as_ref().is_some_and(is_awaited) {
@@ -150,9 +153,9 @@ async fn quarantine_if_unwanted(
     let is_unbound =
         claim.and_then(|claim| claim.spec).is_some_and(|spec| named(&spec.volume_name).is_none());
     let keep_for = (object.is_none() && is_unbound).then_some(cx.settings.orphan_grace_period);
-    member.quarantine_orphan(&volume.id, keep_for).await?;
+    agent.quarantine_orphan(&volume.id, keep_for).await?;
     let message = format!("{} is in quarantine: the claim {key} never took it", volume.id);
-    cx.events.normal(&events::node(&member.node), "OrphanQuarantined", message);
+    cx.events.normal(&events::node(&agent.node), "OrphanQuarantined", message);
     cx.queues.provision.add(&key);
     Ok(())
 }

@@ -35,7 +35,7 @@ fn changes(node: &Node, is_wanted: bool) -> BTreeMap<&'static str, Option<String
 
 /// A node whose agent is away, or cannot read a pool, stays as it is.
 pub async fn protect(cx: &Context, name: &str) -> Result<Next> {
-    let holds_data = cx.directory.member(name).ok().and_then(|member| member.state.holds_data);
+    let holds_data = cx.registry.agent(name).ok().and_then(|agent| agent.state.holds_data);
     let wanted = if cx.settings.protects_nodes { holds_data } else { Some(false) };
     let Some((is_wanted, cached)) = wanted.zip(cx.caches.nodes.get(name)) else {
         return Ok(Next::Done);

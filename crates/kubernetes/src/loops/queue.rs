@@ -12,7 +12,7 @@ use tokio::time::Instant;
 
 use crate::error::Result;
 
-const MOST_AT_ONCE: usize = 32;
+const MAX_AT_ONCE: usize = 32;
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 const LONGEST_RETRY: Duration = Duration::from_secs(30);
 const AFTER_A_CONFLICT: Duration = Duration::from_millis(100);
@@ -77,7 +77,7 @@ impl Queue {
         let mut delays: HashMap<String, Duration> = HashMap::new();
         let start = async |key: String| (work(&key).await, key);
         loop {
-            let first = self.first_outside(&running).filter(|_| running.len() < MOST_AT_ONCE);
+            let first = self.first_outside(&running).filter(|_| running.len() < MAX_AT_ONCE);
             if let Some(entry) = first.as_ref().filter(|(time, _)| *time <= Instant::now()) {
                 self.take(entry);
                 running.insert(entry.1.clone());

@@ -16,7 +16,7 @@ use crate::facts::Volume;
 use crate::failover::tombstones::TombstoneMap;
 use crate::loops::context::Context;
 use crate::names::FINALIZER;
-use crate::owner_record::Tenure;
+use crate::owner_record::OwnerRecord;
 
 #[derive(Debug, PartialEq)]
 pub enum Step {
@@ -86,15 +86,15 @@ async fn destroy(cx: &Context, object: &PersistentVolume, handle: &str) -> CallR
                  set this PV's reclaim policy to Retain and delete it"
         )));
     }
-    let tenure = Tenure::of(object)
+    let record = OwnerRecord::of(object)
         .ok_or_else(|| Cause::Refused.error("the PV's annotations cannot be read; correct them"))?;
-    if tenure.silent_since.is_some() && cx.liveness(object, &tenure).await? == Liveness::Lost {
+    if record.silent_since.is_some() && cx.liveness(object, &record).await? == Liveness::Lost {
         TombstoneMap::new(&cx.client).delete_volume(handle, None, true).await?;
         let message = "its node is lost, so deleting its storage is skipped; if that returns, it goes into quarantine";
         cx.events.warning(object, "VolumeAbandoned", message);
         return Ok(());
     }
-    let holder = cx.directory.holder_of_pool(tenure.ownership.pool)?;
+    let holder = cx.registry.holder_of_pool(record.ownership.pool)?;
     // So that `undelete` finds it by its last claim. The delete does not depend on that.
     let claim =
         Volume::of(object).filter(|volume| volume.is_rebound).and_then(|volume| volume.claim);
@@ -102,7 +102,7 @@ async fn destroy(cx: &Context, object: &PersistentVolume, handle: &str) -> CallR
         let _gone_already = holder.assign(handle, namespace, claim).await;
     }
     // A node that was away at a change of owner has a copy too.
-    let (owner, has_moved) = ((&holder, tenure.ownership.pool), tenure.ownership.epoch > 1);
+    let (owner, has_moved) = ((&holder, record.ownership.pool), record.ownership.epoch > 1);
     TombstoneMap::new(&cx.client).delete_volume(handle, Some(owner), has_moved).await
 }
 
@@ -122,7 +122,7 @@ mod tests {
                     claim: None,
                     is_rebound: false,
                     last_node: None,
-                    tenure: None,
+                    record: None,
                     phase: phase.into(),
                     is_ours_to_delete,
                     has_finalizer,

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use holdfast_control::Member;
+use holdfast_control::AgentClient;
 use holdfast_control::tombstones::{Tombstone, Tombstones};
 use holdfast_csi::topology::pool_key;
 use holdfast_csi::v1::{CreateSnapshotRequest, GetSnapshotRequest, Snapshot};
@@ -96,13 +96,13 @@ async fn take_snapshot(cx: &Context, mut content: VolumeSnapshotContent) -> Resu
 }
 
 /// The node that has the volume now, and its pool.
-async fn home_of(cx: &Context, handle: &str) -> Result<(Member, Uuid)> {
+async fn home_of(cx: &Context, handle: &str) -> Result<(AgentClient, Uuid)> {
     let missing = || Cause::NotFound.error("no PV has the snapshot's source volume");
     let mut volumes = cx.caches.volumes.select(|volume| volume.handle == handle);
     let (name, _) = volumes.pop().ok_or_else(missing)?;
-    let tenure = Volume::of(&cx.volume_api().get(&name).await?).and_then(|volume| volume.tenure);
-    let holder = cx.holder(tenure.as_ref()).await?;
-    Ok((holder, tenure.ok_or_else(missing)?.ownership.pool))
+    let record = Volume::of(&cx.volume_api().get(&name).await?).and_then(|volume| volume.record);
+    let holder = cx.holder(record.as_ref()).await?;
+    Ok((holder, record.ok_or_else(missing)?.ownership.pool))
 }
 
 async fn ask_for_snapshot(cx: &Context, content: &mut VolumeSnapshotContent) -> Result<Snapshot> {
@@ -111,15 +111,15 @@ async fn ask_for_snapshot(cx: &Context, content: &mut VolumeSnapshotContent) -> 
         let id = VolumeId::parse(&snapshot_id).ok_or_else(|| {
             Cause::NotFound.error("snapshotHandle is not the id of a snapshot of Holdfast's")
         })?;
-        let keeper = cx.directory.holder(id).map_err(CallError::from)?;
+        let holder = cx.registry.holder(id).map_err(CallError::from)?;
         let request = GetSnapshotRequest { snapshot_id, ..Default::default() };
-        let answer = keeper.answer(keeper.csi().get_snapshot(request)).await?;
+        let answer = holder.answer(holder.csi().get_snapshot(request)).await?;
         return Ok(answer.snapshot.unwrap_or_default());
     }
     let source_volume_id = spec.source.volume_handle.unwrap_or_default();
     let (holder, pool) =
         match content.annotations().get(ASKED_POOL).and_then(|pool| pool.parse().ok()) {
-            Some(pool) => (cx.directory.holder_of_pool(pool).map_err(CallError::from)?, pool),
+            Some(pool) => (cx.registry.holder_of_pool(pool).map_err(CallError::from)?, pool),
             None => home_of(cx, &source_volume_id).await?,
         };
     let class = match named(&spec.volume_snapshot_class_name) {
@@ -154,14 +154,14 @@ async fn destroy_snapshot(
     content: &VolumeSnapshotContent,
     id: VolumeId,
 ) -> Result<()> {
-    let away = match cx.directory.holder(id) {
-        Ok(keeper) => return Ok(keeper.delete_snapshot(&id.to_string()).await?),
+    let away = match cx.registry.holder(id) {
+        Ok(holder) => return Ok(holder.delete_snapshot(&id.to_string()).await?),
         Err(away) => CallError::from(away),
     };
     let (pool, nodes) = (id.first_pool(), Api::<Node>::all(cx.client.clone()));
     let home = |node: Node| {
         let name = node.name_any();
-        facts::Node::of(node).filter(|node| liveness::has_pool(&cx.directory, &name, node, pool))
+        facts::Node::of(node).filter(|node| liveness::has_pool(&cx.registry, &name, node, pool))
     };
     let homes = api::list(&nodes, ListParams::default().labels(&pool_key(pool)), home).await?;
     let is_given_up = !homes.is_empty() && homes.iter().all(|node| node.is_out_of_service);

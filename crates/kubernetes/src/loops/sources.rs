@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use holdfast_control::Member;
+use holdfast_control::AgentClient;
 use holdfast_csi::v1::CreateVolumeRequest;
 use holdfast_peer::CallError;
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
@@ -15,38 +15,41 @@ use crate::facts::named;
 use crate::loops::context::Context;
 use crate::loops::queue::Next;
 use crate::names::{KEEPS_CLAIM, KEEPS_SNAPSHOT};
-use crate::order::Order;
+use crate::provision_request::ProvisionRequest;
 use crate::snapshot_api::VolumeSnapshot;
 use crate::sources::{self, Found, Wanted};
 
 const LOOK_AGAIN_AFTER: Duration = Duration::from_secs(3);
 
-pub async fn source_of(cx: &Context, Order { claim, .. }: &Order) -> Result<Option<Found>> {
+pub async fn source_of(
+    cx: &Context,
+    ProvisionRequest { claim, .. }: &ProvisionRequest,
+) -> Result<Option<Found>> {
     let Some(spec) = &claim.spec else { return Ok(None) };
     sources::find(&cx.client, &claim.namespace().unwrap_or_default(), spec).await
 }
 
-/// The order's request, with a source that `member` can now read.
+/// The order's request, with a source that `agent` can now read.
 pub async fn request_for(
     cx: &Context,
-    order: &Order,
-    member: &Member,
+    request: &ProvisionRequest,
+    agent: &AgentClient,
 ) -> Result<CreateVolumeRequest> {
-    let Some(found) = source_of(cx, order).await? else { return Ok(order.request.clone()) };
-    let lender = match &found {
-        Found::Claim(claim, tenure) => {
+    let Some(found) = source_of(cx, request).await? else { return Ok(request.csi.clone()) };
+    let source_agent = match &found {
+        Found::Claim(claim, record) => {
             api::set_finalizer(&cx.claim_api(claim), &**claim, KEEPS_CLAIM, true).await?;
-            cx.holder(Some(tenure)).await?
+            cx.holder(Some(record)).await?
         }
         Found::Snapshot(snapshot, id) => {
             let api = api::beside(&cx.client, &**snapshot);
             api::set_finalizer(&api, &**snapshot, KEEPS_SNAPSHOT, true).await?;
-            cx.directory.holder(*id).map_err(CallError::from)?
+            cx.registry.holder(*id).map_err(CallError::from)?
         }
     };
-    member.expect(found.source().id(), &lender).await?;
+    agent.expect(found.source().id(), &source_agent).await?;
     let volume_content_source = Some(holdfast_csi::content_source(found.source()));
-    Ok(CreateVolumeRequest { volume_content_source, ..order.request.clone() })
+    Ok(CreateVolumeRequest { volume_content_source, ..request.csi.clone() })
 }
 
 /// Takes the finalizer off a source once no claim waits for it.

@@ -32,8 +32,8 @@ pub fn triggers<'a>(cx: &'a Context, client: &Client) -> Vec<Forever<'a>> {
             cx.queues.reclaim.add(name);
         }
         if volume.is_rebound
-            && let Some(tenure) = &volume.tenure
-            && let Ok(holder) = cx.directory.holder_of_pool(tenure.ownership.pool)
+            && let Some(record) = &volume.record
+            && let Ok(holder) = cx.registry.holder_of_pool(record.ownership.pool)
         {
             cx.queues.orphans.add_after(&holder.node, SWEEP_AFTER);
         }
@@ -48,7 +48,7 @@ pub fn triggers<'a>(cx: &'a Context, client: &Client) -> Vec<Forever<'a>> {
     let on_class = |_: &str, _: &Class| {
         wake_claims(cx, |claim| claim.unbound().is_some());
         cx.queues.capacity.add(NEW_NODE);
-        cx.directory.nodes().iter().for_each(|(node, _)| cx.queues.capacity.add(node));
+        cx.registry.nodes().iter().for_each(|(node, _)| cx.queues.capacity.add(node));
     };
     let on_attributes = |_: &str, _: &Attributes| wake_claims(cx, |_| true);
     let on_node = |name: &str, _: &Node| {
@@ -120,25 +120,25 @@ fn wake_claims(cx: &Context, wanted: impl Fn(&Claim) -> bool) {
 
 async fn follow_agents(cx: &Context) -> Infallible {
     let mut known_pools = HashMap::new();
-    let mut changes = cx.directory.changes();
-    let everyone = || cx.directory.nodes().into_iter().map(|(node, _)| node).collect();
+    let mut changes = cx.registry.changes();
+    let everyone = || cx.registry.nodes().into_iter().map(|(node, _)| node).collect();
     let mut changed: Vec<String> = everyone();
     loop {
         for node in changed {
             cx.queues.capacity.add(&node);
             cx.queues.protection.add(&node);
-            let Ok(member) = cx.directory.member(&node) else {
+            let Ok(agent) = cx.registry.agent(&node) else {
                 cx.queues.labels.add(&node);
                 known_pools.remove(&node);
                 continue;
             };
-            let pools: Vec<_> = member.state.pools.iter().map(|pool| pool.uuid.clone()).collect();
+            let pools: Vec<_> = agent.state.pools.iter().map(|pool| pool.uuid.clone()).collect();
             if known_pools.insert(node.clone(), pools.clone()) != Some(pools) {
                 wake_owners(cx);
                 cx.queues.capacity.add(NEW_NODE);
                 cx.queues.orphans.add(&node);
                 cx.queues.labels.add(&node);
-                for label in member.pools().map(pool_key) {
+                for label in agent.pools().map(pool_key) {
                     let labelled = cx.caches.nodes.select(|node| node.labels.contains_key(&label));
                     labelled.iter().for_each(|(name, _)| cx.queues.labels.add(name));
                 }

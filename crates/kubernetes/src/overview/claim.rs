@@ -16,7 +16,7 @@ use crate::facts::{Attributes, named};
 use crate::names::{SELECTED_NODE, is_name};
 use crate::{api, pods, quantity};
 
-const MOST_PODS_EXPLAINED: usize = 3;
+const MAX_PODS_EXPLAINED: usize = 3;
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -96,7 +96,7 @@ impl Overview {
     async fn why_not_mounted(&self, claim: &PersistentVolumeClaim) -> Result<Vec<String>> {
         let users = pods::users(&self.0, claim, None).await?;
         let mut reasons = Vec::new();
-        for pod in users.iter().filter(|pod| pods::is_pending(pod)).take(MOST_PODS_EXPLAINED) {
+        for pod in users.iter().filter(|pod| pods::is_pending(pod)).take(MAX_PODS_EXPLAINED) {
             if pods::node_of(pod).is_none() {
                 reasons.push(why_unplaced(pod));
                 continue;

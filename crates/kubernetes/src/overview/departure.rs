@@ -146,16 +146,16 @@ impl Overview {
             here.problem.is_some() || here.pools.iter().any(|pool| pool.uuid.is_empty());
         let mut elsewhere = HashSet::new();
         let is_here = |object: PersistentVolume| {
-            let Volume { tenure, claim, phase, handle: id, .. } = Volume::of(&object)?;
-            let tenure = tenure.filter(|_| phase == "Bound")?;
-            if !pools.contains(&tenure.ownership.pool) {
+            let Volume { record, claim, phase, handle: id, .. } = Volume::of(&object)?;
+            let record = record.filter(|_| phase == "Bound")?;
+            if !pools.contains(&record.ownership.pool) {
                 elsewhere.insert(id);
                 return None;
             }
             let size_bytes = crate::quantity::storage(object.spec?.capacity.as_ref()).unwrap_or(0);
             let copies = report.iter().flat_map(|node| &node.volumes).filter(|copy| copy.id == id);
             let copied_bytes = copies.map(|copy| copy.copied_bytes).max().unwrap_or(0);
-            let prospect = if tenure.is_movable { Prospect::Unwanted } else { Prospect::Stays };
+            let prospect = if record.is_movable { Prospect::Unwanted } else { Prospect::Stays };
             Some(Remaining {
                 claim: claim?,
                 size_bytes,
@@ -212,15 +212,15 @@ impl Overview {
             .and_then(|spec| named(&spec.volume_name))
             .ok_or_else(|| refuse("it has no volume"))?;
         let volume = Api::<PersistentVolume>::all(self.0.clone()).get(name).await?;
-        let tenure = Volume::of(&volume)
-            .and_then(|ours| ours.tenure)
+        let record = Volume::of(&volume)
+            .and_then(|ours| ours.record)
             .ok_or_else(|| refuse("its volume is not Holdfast's"))?;
-        if tenure.silent_since.is_none() {
+        if record.silent_since.is_none() {
             return Err(refuse(
                 "its node is not silent; to be rid of the volume, delete the claim",
             ));
         }
-        Ok(Stranded { volume, is_movable: tenure.is_movable })
+        Ok(Stranded { volume, is_movable: record.is_movable })
     }
 
     /// Fails if the PV has changed since it was found stranded, as when its node is back.

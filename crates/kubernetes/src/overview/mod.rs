@@ -148,17 +148,17 @@ impl Overview {
 
 /// As it stays if no agent reports the volume.
 fn row_of(object: &PersistentVolume) -> Option<VolumeRow> {
-    let (Volume { handle, phase, tenure, last_node, .. }, spec) =
+    let (Volume { handle, phase, record, last_node, .. }, spec) =
         (Volume::of(object)?, object.spec.as_ref()?);
     let claim = spec.claim_ref.clone().unwrap_or_default();
     Some(VolumeRow {
         id: handle,
         last_node,
-        epoch: tenure
+        epoch: record
             .as_ref()
-            .filter(|tenure| tenure.is_movable)
-            .map(|tenure| tenure.ownership.epoch),
-        owner: tenure.map(|tenure| tenure.ownership.pool),
+            .filter(|record| record.is_movable)
+            .map(|record| record.ownership.epoch),
+        owner: record.map(|record| record.ownership.pool),
         namespace: claim.namespace,
         claim: claim.name,
         persistent_volume: Some(object.name_any()),

@@ -164,10 +164,10 @@ fn stripe_size(text: &str) -> Result<Value, BadValue> {
 
 fn read_ahead(text: &str) -> Result<Value, BadValue> {
     const PAGE: u64 = 4096;
-    const MOST: u64 = 1 << 30;
+    const MAX: u64 = 1 << 30;
     let bytes = size::parse(text)?;
-    if bytes > MOST || !bytes.is_multiple_of(PAGE) {
-        let likely = size::exact(bytes.min(MOST).next_multiple_of(PAGE));
+    if bytes > MAX || !bytes.is_multiple_of(PAGE) {
+        let likely = size::exact(bytes.min(MAX).next_multiple_of(PAGE));
         return Err(BadValue::new(text, "a multiple of 4Ki up to 1Gi").suggesting(Some(likely)));
     }
     Ok(Value::Bytes(bytes))

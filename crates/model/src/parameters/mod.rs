@@ -11,14 +11,14 @@ pub use self::keys::Key;
 use self::keys::{KEYS, Value};
 pub use self::warnings::warnings;
 use crate::text::{BadValue, duration};
-use crate::{Filesystem, IoLimits, Provisioning, Root, Shape};
+use crate::{Filesystem, IoLimits, Provisioning, Root, VolumeLayout};
 
 /// The CSI specification's limit on a map.
-const MOST_BYTES: usize = 4096;
+const MAX_BYTES: usize = 4096;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ParameterError {
-    #[error("the parameters take more than {MOST_BYTES} bytes; shorten them")]
+    #[error("the parameters take more than {MAX_BYTES} bytes; shorten them")]
     TooLarge,
     #[error(transparent)]
     UnknownKey(BadValue),
@@ -55,7 +55,7 @@ impl Parameters {
         pairs: impl IntoIterator<Item = (impl AsRef<str>, impl AsRef<str>)>,
     ) -> Result<Self, ParameterError> {
         let mut parsed = Self::default();
-        let mut room = MOST_BYTES;
+        let mut room = MAX_BYTES;
         for (name, text) in pairs {
             let (name, text) = (name.as_ref(), text.as_ref());
             let taken = name.len().saturating_add(text.len());
@@ -205,9 +205,9 @@ impl Parameters {
         }
     }
 
-    pub fn shape(&self) -> Shape {
+    pub fn layout(&self) -> VolumeLayout {
         let stripes = self.number(Key::Stripes).and_then(|count| count.try_into().ok());
-        Shape {
+        VolumeLayout {
             provisioning: self.provisioning(),
             stripes,
             stripe_bytes: self.number(Key::StripeSize),
@@ -349,7 +349,7 @@ mod tests {
             "readIops=100;writeBandwidth=10Mi;readAhead=128Ki;undeleteWindow=1d",
             "failoverMode=availability;lostAfter=5m;fenceAfter=30s;csi.storage.k8s.io/fstype=ext4",
         ];
-        holdfast_chance::fuzz_text(&samples, |text| {
+        holdfast_test_support::fuzz_text(&samples, |text| {
             let Ok(read) =
                 Parameters::parse(text.split(';').filter_map(|pair| pair.split_once('=')))
             else {

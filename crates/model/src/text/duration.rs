@@ -55,7 +55,7 @@ mod tests {
 
     #[test]
     fn fuzzed_durations_are_refused_or_read_back_the_same() {
-        holdfast_chance::fuzz_text(&["90s", "1h30m", "7d", "0"], |text| {
+        holdfast_test_support::fuzz_text(&["90s", "1h30m", "7d", "0"], |text| {
             parse(text).inspect(|span| assert_eq!(parse(&exact(*span)).unwrap(), *span)).is_ok()
         });
     }

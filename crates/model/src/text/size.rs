@@ -159,7 +159,7 @@ mod tests {
 
     #[test]
     fn fuzzed_sizes_are_refused_or_read_back_the_same() {
-        holdfast_chance::fuzz_text(&["10Gi", "1.5G", "1e9", "10 GB", "512"], |text| {
+        holdfast_test_support::fuzz_text(&["10Gi", "1.5G", "1e9", "10 GB", "512"], |text| {
             parse(text).inspect(|bytes| assert_eq!(parse(&exact(*bytes)).unwrap(), *bytes)).is_ok()
         });
     }

@@ -26,7 +26,7 @@ use crate::error::{Error, Result};
 const CALL_LIMIT: Duration = Duration::from_secs(15);
 /// Nomad sends a heartbeat every 10 seconds.
 const STREAM_SILENCE: Duration = Duration::from_secs(30);
-const MOST_BYTES: usize = 256 << 20;
+const MAX_BYTES: usize = 256 << 20;
 
 type Query<'a> = &'a [(&'a str, &'a str)];
 
@@ -113,7 +113,7 @@ impl Nomad {
     ) -> Result<Bytes> {
         let exchange = async {
             let (head, body) = self.send(&method, path, query, body).await?.into_parts();
-            Ok((head.status, Limited::new(body, MOST_BYTES).collect().await?.to_bytes()))
+            Ok((head.status, Limited::new(body, MAX_BYTES).collect().await?.to_bytes()))
         };
         let answer =
             timeout(CALL_LIMIT, exchange).await.unwrap_or_else(|late| Err(Failure::from(late)));

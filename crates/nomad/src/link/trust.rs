@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures_util::future::select_ok;
 use holdfast_model::versioned::Versioned;
 use holdfast_peer::CallResult;
-use holdfast_peer::link::{Authority, Introducer, Introduction, Safe};
+use holdfast_peer::link::{Authority, AuthorityStore, Introducer, Introduction};
 use serde::{Deserialize, Serialize};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
@@ -44,7 +44,7 @@ pub async fn read_authority(nomad: &Nomad) -> Result<(String, String)> {
 }
 
 #[tonic::async_trait]
-impl Safe for Nomad {
+impl AuthorityStore for Nomad {
     async fn read_or_make(&self) -> CallResult<(String, String)> {
         if self.read::<KeyPair>(AUTHORITY).await?.is_none() {
             let (certificate, key) = Authority::generate().map_err(Error::from)?;

@@ -17,7 +17,7 @@ use tokio::time::{Instant, sleep, timeout};
 use tonic::Status;
 
 use super::blocking;
-use super::gate::{ControllerGate, Renewal};
+use super::controller_link::{ControllerLink, Renewal};
 
 /// Time for the mount that follows an admission, and for a burst of changes.
 const LOOK_AFTER: Duration = Duration::from_secs(1);
@@ -33,7 +33,7 @@ struct Running {
 }
 
 /// Keeps a guard on each mounted volume that has `fenceAfter`.
-pub(super) async fn keep_guard(plugin: Arc<Plugin>, gate: ControllerGate) -> Infallible {
+pub(super) async fn keep_guard(plugin: Arc<Plugin>, controller_link: ControllerLink) -> Infallible {
     let mut guards: HashMap<VolumeId, Running> = HashMap::new();
     let mut changes = plugin.changes.subscribe();
     let mut looked_at = Instant::now();
@@ -49,7 +49,7 @@ pub(super) async fn keep_guard(plugin: Arc<Plugin>, gate: ControllerGate) -> Inf
                 if earlier.is_none_or(|earlier| earlier.lease != lease) {
                     let guard = Guard {
                         plugin: Arc::clone(&plugin),
-                        gate: gate.clone(),
+                        controller_link: controller_link.clone(),
                         acting: earlier
                             .map(|earlier| Arc::clone(&earlier.acting))
                             .unwrap_or_default(),
@@ -67,7 +67,7 @@ pub(super) async fn keep_guard(plugin: Arc<Plugin>, gate: ControllerGate) -> Inf
         }
         tokio::select! {
             _ = changes.changed() => {}
-            () = gate.admitted.notified() => {}
+            () = controller_link.admitted.notified() => {}
             () = sleep(LOOK_EVERY) => {}
         }
         looked_at = Instant::now();
@@ -90,7 +90,7 @@ async fn act(plugin: &Arc<Plugin>, acting: &Arc<Mutex<()>>, id: VolumeId, action
 #[derive(Clone)]
 struct Guard {
     plugin: Arc<Plugin>,
-    gate: ControllerGate,
+    controller_link: ControllerLink,
     lease: Lease,
     acting: Arc<Mutex<()>>,
     storing: Arc<Semaphore>,
@@ -140,7 +140,7 @@ impl Guard {
         }
         loop {
             let asked_at = Instant::now();
-            match timeout(until_due(confirmed_at), self.gate.renew(id, name)).await {
+            match timeout(until_due(confirmed_at), self.controller_link.renew(id, name)).await {
                 Ok(Ok(Renewal::Owner)) => {
                     confirmed_at = asked_at;
                     self.store(confirmed_at);

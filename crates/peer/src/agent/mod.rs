@@ -1,9 +1,9 @@
 //! What a node serves on the peer link.
 
-mod aftercare;
+mod controller_link;
 mod fencing;
-mod gate;
 mod moves;
+mod preformat;
 mod reports;
 mod sessions;
 mod transfer_client;
@@ -16,7 +16,7 @@ use std::time::Duration;
 
 use futures_util::{Stream, stream};
 use holdfast_csi::v1::controller_server::ControllerServer;
-use holdfast_csi::{Kind, MOST_REQUEST_BYTES, Plugin, status_of};
+use holdfast_csi::{Kind, MAX_REQUEST_BYTES, Plugin, status_of};
 use holdfast_engine::{Error, NotReserved, Prefer, Reserved};
 use holdfast_model::{State, VolumeId};
 use tokio::net::TcpListener;
@@ -24,9 +24,9 @@ use tokio::sync::{RwLock, watch};
 use tonic::service::interceptor::InterceptedService;
 use tonic::{Request, Response, Status};
 
-use self::aftercare::Aftercare;
-pub use self::gate::ControllerGate;
+pub use self::controller_link::ControllerLink;
 use self::moves::Moves;
+use self::preformat::PreformatQueue;
 use self::sessions::Sessions;
 use self::transfer_server::TransferService;
 use crate::diagnosis::Examiner;
@@ -41,22 +41,22 @@ use crate::wire::id_in;
 const LOOK_EVERY: Duration = Duration::from_secs(5);
 /// So that a burst of calls is not reported one by one.
 const REPORT_GAP: Duration = Duration::from_millis(200);
-const MOST_VOLUMES_TOGETHER: usize = 256;
+const MAX_VOLUMES_TOGETHER: usize = 256;
 
 pub async fn serve(
     plugin: Arc<Plugin>,
     listener: TcpListener,
-    gate: ControllerGate,
+    controller_link: ControllerLink,
     examiner: Option<Arc<dyn Examiner>>,
 ) -> Result<(), LinkError> {
     let csi = ControllerServer::new(holdfast_csi::Service(Arc::clone(&plugin)));
-    let (reserving, sessions) = (Arc::default(), Arc::clone(&gate.transfers.sessions));
-    let moves = Moves { plugin: Arc::clone(&plugin), transfers: gate.transfers.clone() };
-    let aftercare = Aftercare::start(Arc::clone(&plugin.engine), Arc::clone(&reserving));
+    let (reserving, sessions) = (Arc::default(), Arc::clone(&controller_link.transfers.sessions));
+    let moves = Moves { plugin: Arc::clone(&plugin), transfers: controller_link.transfers.clone() };
+    let preformat = PreformatQueue::start(Arc::clone(&plugin.engine), Arc::clone(&reserving));
     let agent = AgentServer::new(Service {
         plugin: Arc::clone(&plugin),
         reserving,
-        aftercare,
+        preformat,
         examiner,
         sessions: Arc::clone(&sessions),
         last_failure: Arc::default(),
@@ -64,11 +64,11 @@ pub async fn serve(
     let only_the_controller = link::require_controller;
     let server = link::server()
         .add_service(InterceptedService::new(
-            csi.max_decoding_message_size(MOST_REQUEST_BYTES),
+            csi.max_decoding_message_size(MAX_REQUEST_BYTES),
             only_the_controller,
         ))
         .add_service(InterceptedService::new(
-            agent.max_decoding_message_size(MOST_REQUEST_BYTES),
+            agent.max_decoding_message_size(MAX_REQUEST_BYTES),
             only_the_controller,
         ))
         .add_service(MovesServer::with_interceptor(moves, only_the_controller))
@@ -76,10 +76,14 @@ pub async fn serve(
             engine: plugin.engine.clone(),
             sessions,
         }))
-        .serve_with_incoming(link::accept(listener, gate.identity.clone(), Clients::Certified));
+        .serve_with_incoming(link::accept(
+            listener,
+            controller_link.identity.clone(),
+            Clients::Certified,
+        ));
     tokio::select! {
         ended = server => Ok(ended?),
-        never = fencing::keep_guard(plugin, gate) => match never {},
+        never = fencing::keep_guard(plugin, controller_link) => match never {},
     }
 }
 
@@ -87,7 +91,7 @@ struct Service {
     plugin: Arc<Plugin>,
     /// A reservation of several volumes runs alone, since it may take them back.
     reserving: Arc<RwLock<()>>,
-    aftercare: Aftercare,
+    preformat: PreformatQueue,
     examiner: Option<Arc<dyn Examiner>>,
     sessions: Arc<Sessions>,
     last_failure: LastFailure,
@@ -121,7 +125,7 @@ fn reserve(
     let wanted = request.volumes.iter().map(holdfast_csi::create_request);
     match plugin
         .engine
-        .reserve(&wanted.collect::<Result<Vec<_>, _>>()?, plugin.elsewhere.as_deref())
+        .reserve(&wanted.collect::<Result<Vec<_>, _>>()?, plugin.remote_sources.as_deref())
     {
         Ok(Reserved { records, to_fill }) if to_fill.is_empty() => Ok(ReserveResponse {
             volumes: records.iter().map(holdfast_csi::created_volume).collect(),
@@ -191,10 +195,10 @@ impl Agent for Service {
         let lock = Arc::clone(&self.reserving);
         let turn: Box<dyn Send> = match request.get_ref().volumes.len() {
             0 | 1 => Box::new(lock.read_owned().await),
-            ..=MOST_VOLUMES_TOGETHER => Box::new(lock.write_owned().await),
+            ..=MAX_VOLUMES_TOGETHER => Box::new(lock.write_owned().await),
             _ => {
                 return Err(Status::invalid_argument(format!(
-                    "at most {MOST_VOLUMES_TOGETHER} volumes can be made together; use fewer claims"
+                    "at most {MAX_VOLUMES_TOGETHER} volumes can be made together; use fewer claims"
                 )));
             }
         };
@@ -209,7 +213,7 @@ impl Agent for Service {
     }
 
     async fn confirm(&self, request: Request<VolumeReference>) -> Result<Response<Empty>, Status> {
-        self.aftercare.confirm(id_in(&request.get_ref().volume_id)?);
+        self.preformat.confirm(id_in(&request.get_ref().volume_id)?);
         Ok(Response::new(Empty {}))
     }
 

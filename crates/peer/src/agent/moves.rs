@@ -5,7 +5,7 @@ use std::sync::Arc;
 use holdfast_csi::{Kind, Plugin, status_of};
 use holdfast_engine::Error;
 use holdfast_model::parameters::Parameters;
-use holdfast_model::{Arrival, Description};
+use holdfast_model::{Description, IncomingReplica};
 use tonic::{Code, Request, Response, Status};
 
 use super::sessions::GRANT_LIFETIME;
@@ -27,7 +27,7 @@ impl Moves {
     async fn start_copy(
         &self,
         description: Description,
-        arrival: Arrival,
+        incoming: IncomingReplica,
         source: Source,
     ) -> Result<(), Status> {
         let ended = self.transfers.sessions.order(description.id(), |transit| {
@@ -35,7 +35,7 @@ impl Moves {
             if ended.is_none() && transit.copying.is_none() {
                 let (client, engine) = (self.transfers.clone(), self.plugin.engine.clone());
                 transit.copying =
-                    Some(tokio::spawn(client.receive(engine, description, arrival, source)));
+                    Some(tokio::spawn(client.receive(engine, description, incoming, source)));
             }
             ended
         });
@@ -72,10 +72,10 @@ impl proto::moves_server::Moves for Moves {
     ) -> Result<Response<proto::Holding>, Status> {
         let SettleRequest { volume_id, ownership, timeouts } = request.into_inner();
         let (id, ownership) = (wire::id_in(&volume_id)?, wire::ownership_in(&ownership)?);
-        let settle = move |plugin: &Plugin| {
-            plugin.engine.settle(id, ownership, &Parameters::parse(timeouts)?.timeouts())
+        let reconcile = move |plugin: &Plugin| {
+            plugin.engine.reconcile(id, ownership, &Parameters::parse(timeouts)?.timeouts())
         };
-        match self.change(settle).await? {
+        match self.change(reconcile).await? {
             // A superseded copy that kubelet keeps mounted for the new workload would never go.
             Err(error @ Error::InUse(_)) => {
                 Err(Status::resource_exhausted(format!("an old copy is in the way: {error}")))
@@ -83,7 +83,7 @@ impl proto::moves_server::Moves for Moves {
             Err(error @ Error::PoolUnavailable { .. }) => {
                 Err(Status::resource_exhausted(error.to_string()))
             }
-            settled => wire::holding(settled.map_err(failed)?).map(Response::new),
+            settled => wire::replica_status(settled.map_err(failed)?).map(Response::new),
         }
     }
 
@@ -113,17 +113,17 @@ impl proto::moves_server::Moves for Moves {
         self.transfers.sessions.order(description.id(), |_| {});
         let volume = description.clone();
         let prepared = self
-            .change(move |plugin| plugin.engine.prepare_arrival(&volume, ownership, is_empty))
+            .change(move |plugin| plugin.engine.prepare_incoming(&volume, ownership, is_empty))
             .await?;
-        let (pool, arrival) =
+        let (pool, incoming) =
             prepared.map_err(|error| match reports::is_about_this_node(&error) {
                 true => Status::resource_exhausted(error.to_string()),
                 false => failed(error),
             })?;
-        if let Some(source) = source.filter(|_| !arrival.is_complete()) {
-            self.start_copy(description, arrival, source).await?;
+        if let Some(source) = source.filter(|_| !incoming.is_complete()) {
+            self.start_copy(description, incoming, source).await?;
         }
-        Ok(Response::new(wire::arrival(pool, arrival)))
+        Ok(Response::new(wire::incoming(pool, incoming)))
     }
 
     async fn lend(&self, request: Request<LendRequest>) -> Result<Response<Empty>, Status> {
@@ -148,7 +148,7 @@ impl proto::moves_server::Moves for Moves {
 
     async fn forsake(&self, request: Request<VolumeReference>) -> Result<Response<Empty>, Status> {
         let id = wire::id_in(&request.get_ref().volume_id)?;
-        self.change(move |plugin| plugin.engine.forsake(id)).await?.map_err(failed)?;
+        self.change(move |plugin| plugin.engine.discard(id)).await?.map_err(failed)?;
         Ok(Response::new(Empty {}))
     }
 }

@@ -65,7 +65,7 @@ pub(super) fn state(engine: &Engine, changes: u64) -> NodeState {
 pub(super) fn room(engine: &Engine, request: &MeasureRequest) -> Room {
     let measure = || -> Result<Room, Error> {
         let parameters = Parameters::parse(&request.parameters)?;
-        let room = engine.room(WantedAccess::Filesystem(None), &parameters)?;
+        let room = engine.capacity_for(WantedAccess::Filesystem(None), &parameters)?;
         Ok(Room {
             pool_uuid: engine.pool_uuid(&parameters.pool_name())?.to_string(),
             available_bytes: room.available_bytes,
@@ -98,7 +98,7 @@ pub(super) fn inventory(
     };
     let volumes = listing.volumes.iter().map(|status| VolumeReport {
         idle_seconds: sessions.idle_for(status.id).as_secs(),
-        taken_bytes: engine.room_taken_by(status),
+        taken_bytes: engine.space_taken_by(status),
         ..volume(status, used_bytes(status))
     });
     Ok(InventoryResponse {
@@ -141,8 +141,8 @@ fn volume(status: &VolumeStatus, used_bytes: Option<u64>) -> VolumeReport {
         failover_mode: record.parameters.text(Key::FailoverMode).unwrap_or_default(),
         epoch: record.epoch,
         timeouts: record.parameters.timeouts().to_text().into_iter().collect(),
-        copied_bytes: if let State::Incoming(arrival) = record.state {
-            arrival.copied_bytes
+        copied_bytes: if let State::Incoming(incoming) = record.state {
+            incoming.copied_bytes
         } else {
             0
         },

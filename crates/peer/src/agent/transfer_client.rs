@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use holdfast_engine::{Elsewhere, Engine, Error, Feed, FrameStream};
-use holdfast_model::{Arrival, Description, Source};
+use holdfast_engine::{Engine, Error, Export, FrameStream, RemoteSources};
+use holdfast_model::{Description, IncomingReplica, Source};
 use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 use tonic::transport::Channel;
@@ -82,18 +82,19 @@ impl TransferClient {
         self,
         engine: Arc<Engine>,
         description: Description,
-        arrival: Arrival,
+        incoming: IncomingReplica,
         source: proto::Source,
     ) -> Result<()> {
-        let (id, epoch, offset) = (description.id(), description.epoch(), arrival.copied_bytes);
+        let (id, epoch, offset) = (description.id(), description.epoch(), incoming.copied_bytes);
         let request =
             ReadRequest { node: self.node.clone(), volume_id: id.to_string(), epoch, offset };
         let pieces = self.call(&source, async |mut client| client.read(request).await).await?;
         tracing::info!(volume = %id, from = source.node, offset, "copying");
-        let stream = self.frames(source, pieces.into_inner(), Some, offset..arrival.total_bytes);
+        let stream = self.frames(source, pieces.into_inner(), Some, offset..incoming.total_bytes);
         let cancellation = stream.cancellation.clone();
-        let mut writing =
-            tokio::task::spawn_blocking(move || engine.receive_copy(&description, arrival, stream));
+        let mut writing = tokio::task::spawn_blocking(move || {
+            engine.receive_copy(&description, incoming, stream)
+        });
         let written = tokio::select! {
             written = &mut writing => written,
             () = self.sessions.until_unwanted(id) => {
@@ -111,8 +112,8 @@ impl TransferClient {
     }
 }
 
-impl Elsewhere for TransferClient {
-    fn open(&self, source: Source) -> holdfast_engine::Result<Option<Feed>> {
+impl RemoteSources for TransferClient {
+    fn open(&self, source: Source) -> holdfast_engine::Result<Option<Export>> {
         let Some(holder) = self.sessions.remote_sources.get(&source.id()) else { return Ok(None) };
         let (node, source_id) = (self.node.clone(), source.id().to_string());
         let request =
@@ -130,6 +131,6 @@ impl Elsewhere for TransferClient {
             |message| message.piece,
             0..description.record.size_bytes,
         );
-        Ok(Some(Feed { description, taken_at: SystemTime::now(), stream }))
+        Ok(Some(Export { description, taken_at: SystemTime::now(), stream }))
     }
 }

@@ -86,9 +86,9 @@ impl proto::transfer_server::Transfer for TransferService {
         let is_granted = self.sessions.grants.get(&(id, node.clone())).is_some();
         let wrap = |piece| Loaned { description: None, piece: Some(piece) };
         self.serve(is_granted, Kind::Create, wrap, move |engine| {
-            let feed = engine.feed(source).map_err(|error| status_of(Kind::Create, &error))?;
-            let description = Some(wire::description(&feed.description)?);
-            Ok((Some(Loaned { description, piece: None }), feed.stream))
+            let export = engine.export(source).map_err(|error| status_of(Kind::Create, &error))?;
+            let description = Some(wire::description(&export.description)?);
+            Ok((Some(Loaned { description, piece: None }), export.stream))
         })
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::gate::{ControllerGate, bounded};
+use super::controller_link::{ControllerLink, bounded};
 use crate::CallResult;
 use crate::proto::workloads_client::WorkloadsClient;
 use crate::proto::{Demand, DemandRequest, NodeNews};
@@ -10,7 +10,7 @@ use crate::proto::{Demand, DemandRequest, NodeNews};
 const DEMAND_LIMIT: Duration = Duration::from_secs(10);
 const TELL_LIMIT: Duration = Duration::from_secs(2);
 
-impl ControllerGate {
+impl ControllerLink {
     pub async fn ask_demand(&self, hashes: Vec<String>) -> CallResult<Demand> {
         let request = DemandRequest { node: self.node.clone(), hashes };
         let call = async { WorkloadsClient::new(self.connect().await?).read(request).await };

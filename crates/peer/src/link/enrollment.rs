@@ -17,10 +17,10 @@ use crate::proto::enrollment_client::EnrollmentClient;
 use crate::proto::enrollment_server::{Enrollment, EnrollmentServer};
 use crate::proto::{EnrollRequest, EnrollResponse};
 
-const MOST_TOKEN_BYTES: u64 = 16 << 10;
-const MOST_REQUEST_BYTES: usize = 32 << 10;
+const MAX_TOKEN_BYTES: u64 = 16 << 10;
+const MAX_REQUEST_BYTES: usize = 32 << 10;
 /// Anybody may ask, and each request costs the orchestrator a call.
-const MOST_AT_ONCE: usize = 4;
+const MAX_AT_ONCE: usize = 4;
 const ATTEMPT_LIMIT: Duration = Duration::from_secs(20);
 const RETRY_AFTER: Duration = Duration::from_secs(2);
 
@@ -45,7 +45,7 @@ pub struct Introduction {
 
 impl Introduction {
     pub fn read_token(file: &std::path::Path) -> holdfast_host::Result<Option<String>> {
-        let token = holdfast_host::files::read(file, MOST_TOKEN_BYTES)?;
+        let token = holdfast_host::files::read(file, MAX_TOKEN_BYTES)?;
         Ok(token.map(|token| String::from_utf8_lossy(&token).trim().to_owned()))
     }
 }
@@ -60,8 +60,8 @@ pub fn enrollment_service(
     authority: watch::Receiver<Option<Arc<Authority>>>,
     attestor: impl Attestor,
 ) -> EnrollmentServer<impl Enrollment> {
-    let registrar = Registrar { authority, attestor, turns: Semaphore::new(MOST_AT_ONCE) };
-    EnrollmentServer::new(registrar).max_decoding_message_size(MOST_REQUEST_BYTES)
+    let registrar = Registrar { authority, attestor, turns: Semaphore::new(MAX_AT_ONCE) };
+    EnrollmentServer::new(registrar).max_decoding_message_size(MAX_REQUEST_BYTES)
 }
 
 #[tonic::async_trait]

@@ -5,16 +5,16 @@
 //! no other key leaves its process.
 
 mod authority;
+mod authority_store;
 mod credentials;
 mod enrollment;
-mod keeper;
 mod transport;
 
 use crate::CallError;
 pub use authority::Authority;
+pub use authority_store::{AuthorityStore, keep_authority};
 pub use credentials::{Credentials, Identity, Peer, cryptography};
 pub use enrollment::{Attestor, Introducer, Introduction, enrollment_service, stay_enrolled};
-pub use keeper::{Safe, keep_authority};
 pub(crate) use transport::require_controller;
 pub use transport::{Clients, accept, dial, require_node, server};
 

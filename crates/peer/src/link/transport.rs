@@ -21,7 +21,7 @@ const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
 /// HTTP/2's defaults would hold a copy far below the network's speed.
 const WINDOW_BYTES: u32 = 8 << 20;
 const FRAME_BYTES: u32 = 256 << 10;
-const MOST_HANDSHAKES: usize = 256;
+const MAX_HANDSHAKES: usize = 256;
 /// Together, how long a peer that has lost its power goes unnoticed.
 const PING_EVERY: Duration = Duration::from_secs(5);
 const PING_LIMIT: Duration = Duration::from_secs(10);
@@ -99,7 +99,7 @@ pub fn accept(
             secured.ok()?.inspect_err(refusal).ok().map(Ok)
         }
     };
-    arrivals.map(greet).buffer_unordered(MOST_HANDSHAKES).filter_map(std::future::ready)
+    arrivals.map(greet).buffer_unordered(MAX_HANDSHAKES).filter_map(std::future::ready)
 }
 
 async fn handshake(

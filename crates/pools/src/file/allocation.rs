@@ -5,7 +5,7 @@ use std::path::Path;
 
 use holdfast_host::loop_device::LoopDevice;
 use holdfast_host::{files, image};
-use holdfast_model::{NameKey, Provisioning, Shape, VolumeId};
+use holdfast_model::{NameKey, Provisioning, VolumeId, VolumeLayout};
 
 use super::{FilePool, VolumeFile, image_directory, image_ids, image_path};
 use crate::{Allocator, Attacher, PoolError, Space, Storage};
@@ -88,7 +88,7 @@ impl Allocator for FilePool {
         id: VolumeId,
         size_bytes: u64,
         _: u64,
-        Shape { provisioning, .. }: Shape,
+        VolumeLayout { provisioning, .. }: VolumeLayout,
     ) -> Result<u64> {
         let path = image_path(&self.directory, id, provisioning);
         let admission = self.space()?.admit(size_bytes, provisioning)?;
@@ -99,7 +99,7 @@ impl Allocator for FilePool {
         Ok(size_bytes)
     }
 
-    fn grow(&self, id: VolumeId, size_bytes: u64, _: u64, _: Shape) -> Result<u64> {
+    fn grow(&self, id: VolumeId, size_bytes: u64, _: u64, _: VolumeLayout) -> Result<u64> {
         let file = self.require(id)?;
         let size_bytes = size_bytes.max(file.image.length);
         let more = size_bytes.saturating_sub(match file.provisioning {

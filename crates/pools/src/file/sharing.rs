@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use holdfast_host::bulk::{self, Reader};
 use holdfast_host::{ExpiringMap, files, image, reflink};
-use holdfast_model::{Provisioning, Shape, VolumeId};
+use holdfast_model::{Provisioning, VolumeId, VolumeLayout};
 
 use super::{FilePool, image_directory, image_path};
 use crate::{Attacher, Capture, PoolError, Result, Snapshotter, Space, Storage};
@@ -88,7 +88,7 @@ impl FilePool {
 }
 
 impl Snapshotter for FilePool {
-    fn can_share(&self, _: VolumeId, _: Option<Shape>) -> Result<bool> {
+    fn can_share(&self, _: VolumeId, _: Option<VolumeLayout>) -> Result<bool> {
         Ok(holdfast_host::reflink::is_supported_in(&self.directory)?)
     }
 
@@ -96,13 +96,13 @@ impl Snapshotter for FilePool {
         &self,
         source: VolumeId,
         new: VolumeId,
-        volume: Option<(u64, Shape)>,
+        volume: Option<(u64, VolumeLayout)>,
     ) -> Result<Capture<'_>> {
         let is_active = self.device(source)?.is_some();
         let (source, space) = (self.require(source)?, self.space()?);
         let shared = reflink::shareable_bytes(&source.path)?;
         let (size_bytes, provisioning) =
-            volume.map_or((0, SNAPSHOTS), |(bytes, shape)| (bytes, shape.provisioning));
+            volume.map_or((0, SNAPSHOTS), |(bytes, layout)| (bytes, layout.provisioning));
         let admission = space.admit(size_bytes, provisioning)?;
         let backed = if provisioning == Provisioning::Thin {
             self.spec.overcommit.backing(size_bytes.saturating_sub(shared))

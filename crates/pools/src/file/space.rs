@@ -9,7 +9,7 @@ use std::path::Path;
 
 use holdfast_host::files::{self, Lasting, Usage};
 use holdfast_host::{Lock, image};
-use holdfast_model::{Provisioning, Shape, VolumeId};
+use holdfast_model::{Provisioning, VolumeId, VolumeLayout};
 
 use super::{FilePool, THIN_DIRECTORY, image_ids, image_path, sharing};
 use crate::identity::{self, IDENTITY_FILE};
@@ -162,8 +162,8 @@ impl Space for FilePool {
         self.space()?.capacity()
     }
 
-    fn room(&self, shape: Shape) -> Result<(u64, u64)> {
-        let bytes = self.capacity()?.available(shape.provisioning).saturating_sub(RECORD_BYTES);
+    fn capacity_for(&self, layout: VolumeLayout) -> Result<(u64, u64)> {
+        let bytes = self.capacity()?.available(layout.provisioning).saturating_sub(RECORD_BYTES);
         Ok((bytes, bytes))
     }
 
@@ -177,8 +177,8 @@ impl Space for FilePool {
         Ok(image::length_limit(&self.directory)?.unwrap_or(u64::MAX))
     }
 
-    fn size_steps(&self, shape: Shape) -> Result<(u64, u64)> {
-        if shape.names_stripes() { Err(Unsuitable::OnlyForLvm.into()) } else { Ok((1, 1)) }
+    fn size_steps(&self, layout: VolumeLayout) -> Result<(u64, u64)> {
+        if layout.names_stripes() { Err(Unsuitable::OnlyForLvm.into()) } else { Ok((1, 1)) }
     }
 
     fn sector_bytes(&self, has_filesystem: bool, of_source: Option<u32>) -> Result<u32> {

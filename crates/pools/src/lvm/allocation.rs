@@ -4,9 +4,9 @@ use crate::Result;
 use std::path::PathBuf;
 
 use holdfast_host::files;
-use holdfast_model::{NameKey, Provisioning, Shape, VolumeId};
+use holdfast_model::{NameKey, Provisioning, VolumeId, VolumeLayout};
 
-use super::layout::Logical;
+use super::metadata::Logical;
 use super::space::Budget;
 use super::{LvmPool, backlog, group, names, snapshots};
 use crate::{Allocator, Storage, Unsuitable};
@@ -35,22 +35,25 @@ impl LvmPool {
         id: VolumeId,
         size_bytes: u64,
         limit_bytes: u64,
-        shape: Shape,
+        layout: VolumeLayout,
     ) -> Result<()> {
         self.while_unfinished(id, || {
             self.attempt(|group| {
-                let placement =
-                    Budget::of(&self.spec, &group.layout)?.place(size_bytes, limit_bytes, shape)?;
-                group.create(&names::volume(id), &placement, shape.stripe_bytes)
+                let placement = Budget::of(&self.spec, &group.metadata)?.place(
+                    size_bytes,
+                    limit_bytes,
+                    layout,
+                )?;
+                group.create(&names::volume(id), &placement, layout.stripe_bytes)
             })?;
             self.erase(id)
         })
     }
 
-    fn allocate_thin(&self, id: VolumeId, size_bytes: u64, shape: Shape) -> Result<()> {
+    fn allocate_thin(&self, id: VolumeId, size_bytes: u64, layout: VolumeLayout) -> Result<()> {
         self.while_unfinished(id, || {
             self.attempt(|group| {
-                self.back_thin(group, size_bytes, shape)?;
+                self.back_thin(group, size_bytes, layout)?;
                 group.create_thin(&names::volume(id), size_bytes)
             })
         })
@@ -59,7 +62,7 @@ impl LvmPool {
 
 impl Allocator for LvmPool {
     fn storage(&self, id: VolumeId) -> Result<Option<Storage>> {
-        let Some(Logical { size_bytes, is_thin, .. }) = self.find(&*self.layout()?, id)? else {
+        let Some(Logical { size_bytes, is_thin, .. }) = self.find(&*self.metadata()?, id)? else {
             return Ok(None);
         };
         if !is_thin {
@@ -76,18 +79,18 @@ impl Allocator for LvmPool {
     }
 
     fn stored_ids(&self, key: Option<NameKey>) -> Result<Vec<VolumeId>> {
-        let layout = self.layout()?;
-        let ids = layout.volumes.keys().filter_map(|name| names::id_of(name));
+        let metadata = self.metadata()?;
+        let ids = metadata.volumes.keys().filter_map(|name| names::id_of(name));
         Ok(ids.filter(|id| key.is_none_or(|key| id.key() == key)).collect())
     }
 
     fn describe_storage(&self, id: VolumeId) -> Result<String> {
-        let path = format!("{}/{}", self.layout()?.name, names::volume(id));
+        let path = format!("{}/{}", self.metadata()?.name, names::volume(id));
         Ok(format!("/dev/{path}, which `lvchange -ay -K {path}` activates"))
     }
 
     fn holds_data(&self, id: VolumeId) -> Result<bool> {
-        if self.find(&*self.layout()?, id)?.is_none()
+        if self.find(&*self.metadata()?, id)?.is_none()
             || files::kind(&self.unfinished_mark(id))?.is_some()
         {
             return Ok(false);
@@ -100,34 +103,41 @@ impl Allocator for LvmPool {
         id: VolumeId,
         size_bytes: u64,
         limit_bytes: u64,
-        shape: Shape,
+        layout: VolumeLayout,
     ) -> Result<u64> {
-        match shape.provisioning {
-            Provisioning::Thick => self.allocate_thick(id, size_bytes, limit_bytes, shape)?,
-            Provisioning::Thin => self.allocate_thin(id, size_bytes, shape)?,
+        match layout.provisioning {
+            Provisioning::Thick => self.allocate_thick(id, size_bytes, limit_bytes, layout)?,
+            Provisioning::Thin => self.allocate_thin(id, size_bytes, layout)?,
         }
-        Ok(self.require(&*self.layout()?, id)?.size_bytes)
+        Ok(self.require(&*self.metadata()?, id)?.size_bytes)
     }
 
-    fn grow(&self, id: VolumeId, size_bytes: u64, limit_bytes: u64, shape: Shape) -> Result<u64> {
+    fn grow(
+        &self,
+        id: VolumeId,
+        size_bytes: u64,
+        limit_bytes: u64,
+        layout: VolumeLayout,
+    ) -> Result<u64> {
         self.attempt(|group| {
             let (volume, path) =
-                (self.require(&group.layout, id)?, group.path_of(&names::volume(id)));
-            snapshots::refuse_if_cut(&group.layout, id)?;
+                (self.require(&group.metadata, id)?, group.path_of(&names::volume(id)));
+            snapshots::refuse_if_cut(&group.metadata, id)?;
             let more = size_bytes.saturating_sub(volume.size_bytes);
             // Sizes are given whole, so that a layout that is out of date cannot make it grow twice.
             if more > 0 && volume.is_thin {
-                self.back_thin(group, more, shape)?;
+                self.back_thin(group, more, layout)?;
                 group.change("lvextend", &["--size", &format!("{size_bytes}b"), &path])?;
             } else if more > 0 {
                 let most = limit_bytes.saturating_sub(volume.size_bytes);
-                let placement = Budget::of(&self.spec, &group.layout)?.place(more, most, shape)?;
+                let placement =
+                    Budget::of(&self.spec, &group.metadata)?.place(more, most, layout)?;
                 let extents = group
-                    .layout
+                    .metadata
                     .extents(volume.size_bytes)
                     .saturating_add(placement.extents)
                     .to_string();
-                let stripe_size = shape
+                let stripe_size = layout
                     .stripe_bytes
                     .filter(|_| placement.stripes > 1)
                     .map(|bytes| format!("--stripesize={bytes}b"));
@@ -137,7 +147,7 @@ impl Allocator for LvmPool {
                     .collect();
                 group.place("lvextend", &words, &placement)?;
             }
-            Ok(self.require(&group.layout, id)?.size_bytes)
+            Ok(self.require(&group.metadata, id)?.size_bytes)
         })
     }
 
@@ -147,7 +157,7 @@ impl Allocator for LvmPool {
     }
 
     fn check_room_to_thicken(&self, id: VolumeId) -> Result<()> {
-        if self.require(&*self.layout()?, id)?.is_thin {
+        if self.require(&*self.metadata()?, id)?.is_thin {
             Err(Unsuitable::ThinToThick.into())
         } else {
             Ok(())
@@ -161,11 +171,11 @@ impl Allocator for LvmPool {
     fn free(&self, id: VolumeId, is_blank: bool) -> Result<()> {
         let (mut group, name) = (self.group()?, names::volume(id));
         // Its record goes next, so only LVM's own word that there is no storage will do.
-        if !group.layout.volumes.contains_key(&name) {
+        if !group.metadata.volumes.contains_key(&name) {
             group.refresh()?;
         }
         snapshots::end_cut(&mut group, id)?;
-        let freed = match group.layout.volumes.get(&name) {
+        let freed = match group.metadata.volumes.get(&name) {
             None => Ok(()),
             Some(volume) if volume.is_thin => backlog::remove_thin(&mut group, &name),
             Some(_) if is_blank => group.remove(&name),
@@ -173,7 +183,7 @@ impl Allocator for LvmPool {
                 group.change("lvrename", &[&group.path_of(&name), &names::to_wipe(id)])
             }),
         };
-        if group.layout.volumes.contains_key(&name) || group::was_interrupted(&self.root)? {
+        if group.metadata.volumes.contains_key(&name) || group::was_interrupted(&self.root)? {
             freed?;
         }
         if let Err(error) = backlog::clear(&mut group) {
@@ -185,7 +195,7 @@ impl Allocator for LvmPool {
     fn rename(&self, id: VolumeId, new: VolumeId) -> Result<()> {
         let (mut group, name) = (self.group()?, names::volume(id));
         group.refresh()?;
-        if group.layout.volumes.contains_key(&name) {
+        if group.metadata.volumes.contains_key(&name) {
             group.deactivate(&name)?;
             group.change("lvrename", &[&group.path_of(&name), &names::volume(new)])?;
         }

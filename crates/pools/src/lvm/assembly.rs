@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::group::{self, Group};
-use super::layout::Layout;
+use super::metadata::GroupMetadata;
 use super::names::{self, NEW_RECORDS, RECORDS, THIN_POOL};
 use super::plan::{self, Verdict};
 use super::report::{self, Survey};
@@ -86,11 +86,11 @@ impl Assembly<'_> {
     }
 
     /// The pool's UUID and its layout, if it has been assembled in this mount namespace.
-    pub(super) fn current(&self) -> Result<Option<(Uuid, Layout)>> {
+    pub(super) fn current(&self) -> Result<Option<(Uuid, GroupMetadata)>> {
         let Some(uuid) = identity::read(&self.root())? else { return Ok(None) };
-        let layout =
+        let metadata =
             group::read_stored(&self.root())?.map(|bytes| group::decode(&bytes)).transpose()?;
-        Ok(layout.flatten().map(|layout| (uuid, layout)))
+        Ok(metadata.flatten().map(|metadata| (uuid, metadata)))
     }
 
     /// Why the last attempt failed. Finding out anew would mean running LVM.
@@ -141,19 +141,19 @@ impl Assembly<'_> {
             return Err(sickness.into());
         }
         let known = self.current().ok().flatten();
-        known.map_or(Ok(()), |(_, layout)| {
-            disks::require_answers(&layout, holdfast_host::stall::Check::is_hung)
+        known.map_or(Ok(()), |(_, metadata)| {
+            disks::require_answers(&metadata, holdfast_host::stall::Check::is_hung)
         })
     }
 
     /// Only the kernel knows how full it is. Thick volumes do without it.
     fn activate_thin_pool(&self) -> Result<()> {
-        if let Some((_, layout)) = self.current()?
-            && layout.volumes.contains_key(THIN_POOL)
-            && super::thin::usage(&layout)?.is_none()
+        if let Some((_, metadata)) = self.current()?
+            && metadata.volumes.contains_key(THIN_POOL)
+            && super::thin::usage(&metadata)?.is_none()
         {
             mapper::load("thin-pool")?;
-            Group::hold(&self.root(), &layout)?.activate(THIN_POOL)?;
+            Group::hold(&self.root(), &metadata)?.activate(THIN_POOL)?;
         }
         Ok(())
     }
@@ -161,7 +161,7 @@ impl Assembly<'_> {
     fn assemble(&self, lock: &Lock, may_write: bool) -> Result<()> {
         self.unmount_if_failed()?;
         let known = match self.current()? {
-            Some((_, layout)) => layout,
+            Some((_, metadata)) => metadata,
             None => {
                 mapper::load("striped")?;
                 let found = self.find_or_build(lock, may_write)?;
@@ -171,22 +171,22 @@ impl Assembly<'_> {
         let mut group = Group::hold(&self.root(), &known)?;
         group.refresh()?;
         group.resume_suspended()?;
-        if may_write && group.layout.has_unfinished_thin_pool {
+        if may_write && group.metadata.has_unfinished_thin_pool {
             group.remove(THIN_POOL)?;
         }
         // Examining disks takes long, and a thin pool may need extending meanwhile.
-        let Group { layout, lock: turn, .. } = group;
+        let Group { metadata, lock: turn, .. } = group;
         drop(turn);
-        if may_write && layout.missing_disk()?.is_none() {
-            let new = self.label_new_disks(std::slice::from_ref(&layout), lock)?;
+        if may_write && metadata.missing_disk()?.is_none() {
+            let new = self.label_new_disks(std::slice::from_ref(&metadata), lock)?;
             if !new.is_empty() {
-                Group::hold(&self.root(), &layout)?.add_disks(&new)?;
+                Group::hold(&self.root(), &metadata)?.add_disks(&new)?;
                 tracing::info!(pool = self.spec.name, disks = new.len(), "disks have joined");
             }
         }
         let mut remembered = self.recall()?;
-        if !remembered.groups.contains(&layout.uuid) {
-            remembered.groups.push(layout.uuid);
+        if !remembered.groups.contains(&metadata.uuid) {
+            remembered.groups.push(metadata.uuid);
         }
         self.remember(&remembered)
     }
@@ -203,7 +203,7 @@ impl Assembly<'_> {
         }
     }
 
-    fn find(&self, lock: &Lock) -> Result<Option<Layout>> {
+    fn find(&self, lock: &Lock) -> Result<Option<GroupMetadata>> {
         let survey = report::survey(&disks::labelled()?, lock)?;
         survey.refuse_if_foreign(self.group)?;
         let mut groups = survey.groups;
@@ -223,7 +223,7 @@ impl Assembly<'_> {
         Ok(groups.pop())
     }
 
-    fn find_or_build(&self, lock: &Lock, may_write: bool) -> Result<Layout> {
+    fn find_or_build(&self, lock: &Lock, may_write: bool) -> Result<GroupMetadata> {
         let missing = || PoolError::NoSuchGroup(self.group.to_owned());
         if let Some(found) = self.find(lock)? {
             return Ok(found);
@@ -247,7 +247,7 @@ impl Assembly<'_> {
     }
 
     /// Gives the disks that are now labelled for this pool, also by an attempt that was cut short.
-    fn label_new_disks(&self, groups: &[Layout], lock: &Lock) -> Result<Vec<BlockDevice>> {
+    fn label_new_disks(&self, groups: &[GroupMetadata], lock: &Lock) -> Result<Vec<BlockDevice>> {
         if self.spec.location.selector().is_none() {
             return Ok(Vec::new());
         }
@@ -307,28 +307,31 @@ impl Assembly<'_> {
         Ok(())
     }
 
-    fn mount_records(&self, layout: Layout, may_write: bool) -> Result<Layout> {
+    fn mount_records(&self, metadata: GroupMetadata, may_write: bool) -> Result<GroupMetadata> {
         let (root, lock) = (self.root(), PoolLock::Space.acquire(self.groups_directory)?);
-        let mut group = Group::without_records(layout, lock);
-        let is_unused =
-            group.layout.volumes.keys().all(|name| [RECORDS, NEW_RECORDS].contains(&name.as_str()));
+        let mut group = Group::without_records(metadata, lock);
+        let is_unused = group
+            .metadata
+            .volumes
+            .keys()
+            .all(|name| [RECORDS, NEW_RECORDS].contains(&name.as_str()));
         let may_begin = || match (is_unused, may_write) {
             (false, _) => Err(PoolError::RecordsLost(self.group.to_owned())),
             (true, false) => Err(PoolError::NotMade),
             (true, true) => Ok(()),
         };
-        if !group.layout.volumes.contains_key(RECORDS) {
+        if !group.metadata.volumes.contains_key(RECORDS) {
             may_begin()?;
             self.make_records(&mut group)?;
         }
         let place = group
-            .layout
+            .metadata
             .volumes
             .get(RECORDS)
             .map(|records| records.disks.clone())
             .unwrap_or_default();
-        if let Some(disk) = group.layout.missing_among(place)? {
-            return Err(PoolError::disk_missing(&group.layout, disk));
+        if let Some(disk) = group.metadata.missing_among(place)? {
+            return Err(PoolError::disk_missing(&group.metadata, disk));
         }
         let device = group.activate(RECORDS)?;
         let number = Some(device.number.raw());
@@ -347,22 +350,25 @@ impl Assembly<'_> {
             identity::create(&root, &[RECORDS_DIRECTORY, PENDING_DIRECTORY])?;
         }
         spare::keep(&root);
-        let layout = group.layout.clone();
-        let mut held = Group::hold(&root, &layout)?;
+        let metadata = group.metadata.clone();
+        let mut held = Group::hold(&root, &metadata)?;
         // What is stored may name the disks as another machine did.
-        if held.layout != layout {
-            held.layout = layout;
+        if held.metadata != metadata {
+            held.metadata = metadata;
             held.refresh()?;
         }
-        Ok(held.layout)
+        Ok(held.metadata)
     }
 
     fn make_records(&self, group: &mut Group) -> Result<()> {
-        if group.layout.volumes.contains_key(NEW_RECORDS) {
+        if group.metadata.volumes.contains_key(NEW_RECORDS) {
             group.remove(NEW_RECORDS)?;
         }
-        let placement =
-            placing::exactly(&group.layout.free_extents(), group.layout.extents(RECORDS_BYTES), 1);
+        let placement = placing::exactly(
+            &group.metadata.free_extents(),
+            group.metadata.extents(RECORDS_BYTES),
+            1,
+        );
         group.create(
             NEW_RECORDS,
             &placement.ok_or_else(|| PoolError::NoRoomForRecords(self.group.to_owned()))?,

@@ -38,7 +38,7 @@ impl Attacher for LvmPool {
             if let Some(device) = mapping.device()? {
                 devices::views_of(id, &device)?.iter().try_for_each(LoopDevice::detach)?;
             }
-            if !snapshots::is_cut(&*self.layout()?, id) {
+            if !snapshots::is_cut(&*self.metadata()?, id) {
                 devices::remove_mapping(&mapping)?;
             }
         }
@@ -47,6 +47,6 @@ impl Attacher for LvmPool {
 
     /// Whatever else shows a logical volume holds its one device, which then cannot be removed.
     fn refuse_foreign_devices(&self, id: VolumeId) -> Result<()> {
-        snapshots::refuse_if_cut(&*self.layout()?, id)
+        snapshots::refuse_if_cut(&*self.metadata()?, id)
     }
 }

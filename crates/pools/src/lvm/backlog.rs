@@ -4,22 +4,22 @@
 //! transaction number. A power cut or a kill can come between any two of these.
 
 use super::group::Group;
-use super::layout::Layout;
+use super::metadata::GroupMetadata;
 use super::names::NUDGE;
 use super::thin;
 use crate::Result;
 
-fn exists(layout: &Layout) -> Result<bool> {
-    let finished = thin::usage(layout)?.and_then(|usage| usage.transaction);
-    Ok(finished.is_some_and(|finished| finished.checked_add(1) == Some(layout.thin_transaction)))
+fn exists(metadata: &GroupMetadata) -> Result<bool> {
+    let finished = thin::usage(metadata)?.and_then(|usage| usage.transaction);
+    Ok(finished.is_some_and(|finished| finished.checked_add(1) == Some(metadata.thin_transaction)))
 }
 
 pub(super) fn remove_thin(group: &mut Group, name: &str) -> Result<()> {
     let mut removed = group.remove(name);
-    let is_snapshot = group.layout.volumes.get(name).is_some_and(|volume| volume.has_origin);
+    let is_snapshot = group.metadata.volumes.get(name).is_some_and(|volume| volume.has_origin);
     // LVM would first make the snapshot again, which the kernel refuses for ever if it has it.
     // The second `--force` notes a delete in place of that.
-    if removed.is_err() && is_snapshot && exists(&group.layout)? {
+    if removed.is_err() && is_snapshot && exists(&group.metadata)? {
         group.deactivate(name)?;
         removed = group.change("lvremove", &["--force", "--force", &group.path_of(name)]);
     }
@@ -29,11 +29,11 @@ pub(super) fn remove_thin(group: &mut Group, name: &str) -> Result<()> {
 /// A noted delete holds its blocks until LVM next makes or removes a thin volume, and no command
 /// does that part alone. The layout must be fresh from LVM.
 pub(super) fn clear(group: &mut Group) -> Result<()> {
-    if !group.layout.volumes.contains_key(NUDGE) {
-        if !exists(&group.layout)? {
+    if !group.metadata.volumes.contains_key(NUDGE) {
+        if !exists(&group.metadata)? {
             return Ok(());
         }
-        group.create_thin(NUDGE, group.layout.extent_bytes)?;
+        group.create_thin(NUDGE, group.metadata.extent_bytes)?;
     }
     group.remove(NUDGE)
 }

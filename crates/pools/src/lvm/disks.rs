@@ -9,7 +9,7 @@ use holdfast_host::loop_device::LoopDevice;
 use holdfast_host::stall::Check;
 use holdfast_host::{BlockDevice, HostError};
 
-use super::layout::Layout;
+use super::metadata::GroupMetadata;
 use crate::sickness::RECENT;
 use crate::{Result, Sickness, devices};
 
@@ -197,8 +197,8 @@ fn hung(disks: impl Iterator<Item = PathBuf>, is_hung: fn(&Check) -> bool) -> Ve
 }
 
 /// Fails if one of the group's disks hangs, since every LVM command reads all of them.
-pub(super) fn require_answers(layout: &Layout, is_hung: fn(&Check) -> bool) -> Result<()> {
-    let names = layout.disks.iter().filter_map(|disk| disk.device.as_ref());
+pub(super) fn require_answers(metadata: &GroupMetadata, is_hung: fn(&Check) -> bool) -> Result<()> {
+    let names = metadata.disks.iter().filter_map(|disk| disk.device.as_ref());
     let hung = hung(names.map(|name| Path::new("/dev").join(name)), is_hung).pop();
     hung.map_or(Ok(()), |disk| Err(Sickness::Hung(disk).into()))
 }

@@ -10,7 +10,7 @@ use holdfast_host::mapper::Mapping;
 use holdfast_host::{BlockDevice, Lock, disk, lvm};
 use holdfast_model::versioned;
 
-use super::layout::{Layout, Logical};
+use super::metadata::{GroupMetadata, Logical};
 use super::placing::Placement;
 use super::{disks, names, repair, report};
 use crate::records::PoolLock;
@@ -18,20 +18,20 @@ use crate::{PoolError, Result, devices};
 
 const LAYOUT_FILE: &str = "layout.json";
 const MARKER_FILE: &str = "changing";
-const MOST_LAYOUT_BYTES: u64 = 16 << 20;
+const MAX_LAYOUT_BYTES: u64 = 16 << 20;
 
 /// Neither the host's LVM nor a boot activates it.
 pub(super) const ON_DEMAND: [&str; 5] =
     ["--setactivationskip", "y", "--ignoreactivationskip", "--addtag", "holdfast"];
 
 pub(super) fn read_stored(root: &Path) -> Result<Option<Vec<u8>>> {
-    Ok(files::read(&root.join(LAYOUT_FILE), MOST_LAYOUT_BYTES)?)
+    Ok(files::read(&root.join(LAYOUT_FILE), MAX_LAYOUT_BYTES)?)
 }
 
 /// `None` for one that is damaged, of another release or of an earlier boot.
-pub(super) fn decode(bytes: &[u8]) -> Result<Option<Layout>> {
+pub(super) fn decode(bytes: &[u8]) -> Result<Option<GroupMetadata>> {
     let boot_id = holdfast_host::boot_id()?;
-    Ok(versioned::decode(bytes).ok().filter(|layout: &Layout| layout.boot_id == boot_id))
+    Ok(versioned::decode(bytes).ok().filter(|metadata: &GroupMetadata| metadata.boot_id == boot_id))
 }
 
 pub(super) fn was_interrupted(root: &Path) -> Result<bool> {
@@ -40,7 +40,7 @@ pub(super) fn was_interrupted(root: &Path) -> Result<bool> {
 
 /// The sole right to run LVM on a group.
 pub(super) struct Group {
-    pub layout: Layout,
+    pub metadata: GroupMetadata,
     /// Where its records are mounted. `None` until they are.
     root: Option<PathBuf>,
     pub lock: Lock,
@@ -49,17 +49,17 @@ pub(super) struct Group {
 }
 
 impl Group {
-    pub fn without_records(layout: Layout, lock: Lock) -> Self {
-        Self { layout, root: None, lock, is_fresh: true }
+    pub fn without_records(metadata: GroupMetadata, lock: Lock) -> Self {
+        Self { metadata, root: None, lock, is_fresh: true }
     }
 
     /// `known` says which group it is, if the stored layout cannot.
-    pub fn hold(root: &Path, known: &Layout) -> Result<Self> {
+    pub fn hold(root: &Path, known: &GroupMetadata) -> Result<Self> {
         let lock = PoolLock::Space.acquire(root)?;
         let stored = read_stored(root)?.map(|bytes| decode(&bytes)).transpose()?.flatten();
         let is_doubtful = stored.is_none() || was_interrupted(root)?;
-        let layout = stored.unwrap_or_else(|| known.clone());
-        let mut group = Self { layout, root: Some(root.to_owned()), lock, is_fresh: false };
+        let metadata = stored.unwrap_or_else(|| known.clone());
+        let mut group = Self { metadata, root: Some(root.to_owned()), lock, is_fresh: false };
         if is_doubtful {
             group.refresh()?;
             group.resume_suspended()?;
@@ -70,8 +70,8 @@ impl Group {
     /// LVM suspends a device while it grows it, and may have been killed just then.
     pub fn resume_suspended(&self) -> Result<()> {
         for mapping in Mapping::select(|_| true)? {
-            let parts =
-                names::split_mapping(&mapping.name).filter(|(group, _)| *group == self.layout.name);
+            let parts = names::split_mapping(&mapping.name)
+                .filter(|(group, _)| *group == self.metadata.name);
             let Some((_, name)) = parts else { continue };
             let name = name.trim_end_matches("_tdata").trim_end_matches("_tmeta");
             if names::is_ours(name) && mapping.is_suspended()? {
@@ -83,7 +83,7 @@ impl Group {
 
     pub fn devices(&self) -> Result<Vec<BlockDevice>> {
         let mut present = Vec::new();
-        for disk in &self.layout.disks {
+        for disk in &self.metadata.disks {
             if let Some(name) =
                 disk.device.as_ref().filter(|_| disk.is_missing().is_ok_and(|missing| !missing))
             {
@@ -91,7 +91,7 @@ impl Group {
             }
         }
         if present.is_empty() {
-            Err(PoolError::NoSuchGroup(self.layout.name.clone()))
+            Err(PoolError::NoSuchGroup(self.metadata.name.clone()))
         } else {
             Ok(present)
         }
@@ -102,34 +102,36 @@ impl Group {
         if self.is_fresh {
             return Ok(());
         }
-        let find = |devices: &[BlockDevice]| -> Result<Option<Layout>> {
+        let find = |devices: &[BlockDevice]| -> Result<Option<GroupMetadata>> {
             let survey = report::survey(devices, &self.lock)?;
-            survey.refuse_if_foreign(&self.layout.name)?;
-            Ok(survey.groups.into_iter().find(|group| group.uuid == self.layout.uuid))
+            survey.refuse_if_foreign(&self.metadata.name)?;
+            Ok(survey.groups.into_iter().find(|group| group.uuid == self.metadata.uuid))
         };
-        let is_whole = |layout: &Layout| layout.disks.iter().all(|disk| disk.device.is_some());
+        let is_whole =
+            |metadata: &GroupMetadata| metadata.disks.iter().all(|disk| disk.device.is_some());
         let at_home =
             self.devices().and_then(|devices| find(&devices)).ok().flatten().filter(is_whole);
         // A disk may have joined, or come back under another name.
-        let found = at_home.map_or_else(|| find(&disks::labelled()?), |layout| Ok(Some(layout)))?;
-        let Some(layout) = found.filter(|layout| layout.name == self.layout.name) else {
+        let found =
+            at_home.map_or_else(|| find(&disks::labelled()?), |metadata| Ok(Some(metadata)))?;
+        let Some(metadata) = found.filter(|metadata| metadata.name == self.metadata.name) else {
             // So that it offers no room, and its volumes show the fault.
-            let mut gone = self.layout.clone();
+            let mut gone = self.metadata.clone();
             gone.disks.iter_mut().for_each(|disk| disk.device = None);
             self.adopt(gone)?;
-            return Err(PoolError::NoSuchGroup(self.layout.name.clone()));
+            return Err(PoolError::NoSuchGroup(self.metadata.name.clone()));
         };
-        self.adopt(layout)?;
+        self.adopt(metadata)?;
         self.is_fresh = true;
         Ok(())
     }
 
-    pub fn adopt(&mut self, layout: Layout) -> Result<()> {
-        self.layout = layout;
+    pub fn adopt(&mut self, metadata: GroupMetadata) -> Result<()> {
+        self.metadata = metadata;
         let Some(root) = &self.root else { return Ok(()) };
         let path = root.join(LAYOUT_FILE);
-        let bytes =
-            versioned::encode(&self.layout).map_err(|error| PoolError::unreadable(error, &path))?;
+        let bytes = versioned::encode(&self.metadata)
+            .map_err(|error| PoolError::unreadable(error, &path))?;
         if read_stored(root)?.as_ref() != Some(&bytes) {
             files::replace(&path, &bytes, Lasting::Crash)?;
         }
@@ -137,13 +139,13 @@ impl Group {
     }
 
     pub fn require_whole(&self) -> Result<()> {
-        self.layout
+        self.metadata
             .missing_disk()?
-            .map_or(Ok(()), |disk| Err(PoolError::disk_missing(&self.layout, disk)))
+            .map_or(Ok(()), |disk| Err(PoolError::disk_missing(&self.metadata, disk)))
     }
 
     pub fn path_of(&self, name: &str) -> String {
-        format!("{}/{name}", self.layout.name)
+        format!("{}/{name}", self.metadata.name)
     }
 
     /// Leaves the marker standing.
@@ -172,7 +174,7 @@ impl Group {
     pub fn add_disks(&mut self, new: &[BlockDevice]) -> Result<()> {
         let paths: Vec<_> =
             new.iter().map(|disk| disk.path().to_string_lossy().into_owned()).collect();
-        let name = self.layout.name.clone();
+        let name = self.metadata.name.clone();
         let words: Vec<_> = [&name].into_iter().chain(&paths).map(String::as_str).collect();
         let changed = self.begin_change("vgextend", &words, &[&self.devices()?, new].concat());
         changed.and(self.refresh())
@@ -184,7 +186,7 @@ impl Group {
         let disks = placement
             .disks
             .iter()
-            .filter_map(|index| self.layout.disks.get(*index)?.device.as_ref());
+            .filter_map(|index| self.metadata.disks.get(*index)?.device.as_ref());
         let paths: Vec<_> = disks.map(|name| format!("/dev/{name}")).collect();
         let place = ["--stripes", &stripes].into_iter().chain(paths.iter().map(String::as_str));
         let words: Vec<_> = words.iter().copied().chain(place).collect();
@@ -200,7 +202,7 @@ impl Group {
         placement: &Placement,
         stripe_bytes: Option<u64>,
     ) -> Result<()> {
-        let (group, extents) = (self.layout.name.clone(), placement.extents.to_string());
+        let (group, extents) = (self.metadata.name.clone(), placement.extents.to_string());
         let stripe_size = stripe_bytes
             .filter(|_| placement.stripes > 1)
             .map(|bytes| format!("--stripesize={bytes}b"));
@@ -218,21 +220,29 @@ impl Group {
         if placement.disks.len() != placement.stripes as usize {
             return self.refresh();
         }
-        let (mut layout, share) = (
-            self.layout.clone(),
+        let (mut metadata, share) = (
+            self.metadata.clone(),
             placement.extents.checked_div(placement.stripes.into()).unwrap_or(0),
         );
-        for (_, disk) in
-            layout.disks.iter_mut().enumerate().filter(|(index, _)| placement.disks.contains(index))
+        for (_, disk) in metadata
+            .disks
+            .iter_mut()
+            .enumerate()
+            .filter(|(index, _)| placement.disks.contains(index))
         {
             disk.free_extents = disk.free_extents.saturating_sub(share);
         }
         let Placement { disks, extents, .. } = placement.clone();
-        layout.volumes.insert(
+        metadata.volumes.insert(
             name.to_owned(),
-            Logical { size_bytes: layout.bytes(extents), is_thin: false, has_origin: false, disks },
+            Logical {
+                size_bytes: metadata.bytes(extents),
+                is_thin: false,
+                has_origin: false,
+                disks,
+            },
         );
-        self.adopt(layout)
+        self.adopt(metadata)
     }
 
     pub fn create_thin(&mut self, name: &str, size_bytes: u64) -> Result<()> {
@@ -245,14 +255,17 @@ impl Group {
         if let Err(error) = self.begin_change("lvcreate", &words, &self.devices()?) {
             return self.refresh().and(Err(error));
         }
-        let mut layout = self.layout.clone();
-        let disks =
-            layout.volumes.get(names::THIN_POOL).map(|pool| pool.disks.clone()).unwrap_or_default();
-        layout.volumes.insert(
+        let mut metadata = self.metadata.clone();
+        let disks = metadata
+            .volumes
+            .get(names::THIN_POOL)
+            .map(|pool| pool.disks.clone())
+            .unwrap_or_default();
+        metadata.volumes.insert(
             name.to_owned(),
             Logical { size_bytes, is_thin: true, has_origin: false, disks },
         );
-        self.adopt(layout)
+        self.adopt(metadata)
     }
 
     /// It must not be in use.
@@ -262,7 +275,7 @@ impl Group {
     }
 
     pub fn mapping(&self, name: &str) -> Result<Option<Mapping>> {
-        Ok(Mapping::named(&names::mapping(&self.layout.name, name))?)
+        Ok(Mapping::named(&names::mapping(&self.metadata.name, name))?)
     }
 
     pub fn deactivate(&self, name: &str) -> Result<()> {
@@ -285,7 +298,7 @@ impl Group {
         if device.as_ref().map(BlockDevice::size).transpose()?.is_none_or(|size| size == 0) {
             self.deactivate(name)?;
             if name == names::THIN_POOL
-                || self.layout.volumes.get(name).is_some_and(|volume| volume.is_thin)
+                || self.metadata.volumes.get(name).is_some_and(|volume| volume.is_thin)
             {
                 repair::clear_interrupted_activation(self)?;
             }

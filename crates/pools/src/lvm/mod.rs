@@ -6,7 +6,7 @@ mod attachment;
 mod backlog;
 pub(crate) mod disks;
 mod group;
-mod layout;
+mod metadata;
 pub(crate) mod names;
 mod placing;
 pub(crate) mod plan;
@@ -23,12 +23,12 @@ use std::time::Duration;
 
 use holdfast_host::BlockDevice;
 use holdfast_host::mapper::{self, Mapping};
-use holdfast_model::{Shape, VolumeId};
+use holdfast_model::{VolumeId, VolumeLayout};
 use parking_lot::Mutex;
 use uuid::Uuid;
 
 use self::group::Group;
-use self::layout::{Layout, Logical, Physical};
+use self::metadata::{GroupMetadata, Logical, Physical};
 use self::space::Budget;
 use crate::{Attacher, Maintainer, Pool, PoolError, PoolSpec, Records, Result};
 
@@ -40,44 +40,44 @@ pub(crate) struct LvmPool {
     root: PathBuf,
     records: Records,
     /// The stored layout's bytes and what they say, to spare parsing them for each volume.
-    parsed: Mutex<(Vec<u8>, Arc<Layout>)>,
+    parsed: Mutex<(Vec<u8>, Arc<GroupMetadata>)>,
 }
 
 impl PoolError {
-    fn disk_missing(layout: &Layout, disk: &Physical) -> Self {
-        Self::DiskMissing { group: layout.name.clone(), disk: disk.uuid.clone() }
+    fn disk_missing(metadata: &GroupMetadata, disk: &Physical) -> Self {
+        Self::DiskMissing { group: metadata.name.clone(), disk: disk.uuid.clone() }
     }
 }
 
 impl LvmPool {
     pub fn open(assembly: &assembly::Assembly, records: Records) -> Result<Self> {
-        let (uuid, layout) = assembly.current()?.ok_or_else(|| assembly.last_failure())?;
-        disks::require_answers(&layout, holdfast_host::stall::Check::is_known_to_hang)?;
+        let (uuid, metadata) = assembly.current()?.ok_or_else(|| assembly.last_failure())?;
+        disks::require_answers(&metadata, holdfast_host::stall::Check::is_known_to_hang)?;
         let (spec, root) = (assembly.spec.clone(), assembly.root());
-        Ok(Self { spec, uuid, records, root, parsed: Mutex::new((Vec::new(), layout.into())) })
+        Ok(Self { spec, uuid, records, root, parsed: Mutex::new((Vec::new(), metadata.into())) })
     }
 
-    fn layout(&self) -> Result<Arc<Layout>> {
+    fn metadata(&self) -> Result<Arc<GroupMetadata>> {
         let bytes = group::read_stored(&self.root)?.ok_or(PoolError::NotMade)?;
         let mut parsed = self.parsed.lock();
         if parsed.0 != bytes {
-            let layout = group::decode(&bytes)?.ok_or(PoolError::NotMade)?;
-            *parsed = (bytes, layout.into());
+            let metadata = group::decode(&bytes)?.ok_or(PoolError::NotMade)?;
+            *parsed = (bytes, metadata.into());
         }
         Ok(Arc::clone(&parsed.1))
     }
 
     fn group(&self) -> Result<Group> {
-        Group::hold(&self.root, &*self.layout()?)
+        Group::hold(&self.root, &*self.metadata()?)
     }
 
     /// Others may use the group too, so a refusal stands only once LVM itself has been asked.
     fn attempt<T>(&self, change: impl Fn(&mut Group) -> Result<T>) -> Result<T> {
         let mut group = self.group()?;
-        let believed = group.layout.clone();
+        let believed = group.metadata.clone();
         change(&mut group).or_else(|error| {
             group.refresh()?;
-            if group.layout == believed { Err(error) } else { change(&mut group) }
+            if group.metadata == believed { Err(error) } else { change(&mut group) }
         })
     }
 
@@ -85,16 +85,16 @@ impl LvmPool {
         self.root.join(PENDING_DIRECTORY).join(file)
     }
 
-    fn find(&self, layout: &Layout, id: VolumeId) -> Result<Option<Logical>> {
-        let Some(volume) = layout.volumes.get(&names::volume(id)) else { return Ok(None) };
-        match layout.missing_among(volume.disks.iter().copied())? {
-            Some(disk) => Err(PoolError::disk_missing(layout, disk)),
+    fn find(&self, metadata: &GroupMetadata, id: VolumeId) -> Result<Option<Logical>> {
+        let Some(volume) = metadata.volumes.get(&names::volume(id)) else { return Ok(None) };
+        match metadata.missing_among(volume.disks.iter().copied())? {
+            Some(disk) => Err(PoolError::disk_missing(metadata, disk)),
             None => Ok(Some(volume.clone())),
         }
     }
 
-    fn require(&self, layout: &Layout, id: VolumeId) -> Result<Logical> {
-        self.find(layout, id)?
+    fn require(&self, metadata: &GroupMetadata, id: VolumeId) -> Result<Logical> {
+        self.find(metadata, id)?
             .ok_or_else(|| PoolError::StorageMissing { pool: self.spec.name.clone() })
     }
 
@@ -104,7 +104,7 @@ impl LvmPool {
     }
 
     fn bring_up(&self, id: VolumeId) -> Result<(BlockDevice, Logical)> {
-        let volume = self.require(&*self.layout()?, id)?;
+        let volume = self.require(&*self.metadata()?, id)?;
         if let Some(device) = self.device(id)?
             && device.size()? >= volume.size_bytes
         {
@@ -116,7 +116,7 @@ impl LvmPool {
         }
         let device = group
             .activate(&name)
-            .map_err(|error| self.require(&group.layout, id).err().unwrap_or(error))?;
+            .map_err(|error| self.require(&group.metadata, id).err().unwrap_or(error))?;
         if device.size()? < volume.size_bytes {
             group.reload(&name)?;
         }
@@ -124,9 +124,9 @@ impl LvmPool {
     }
 
     /// Admits so many more bytes of thin volumes, and gives the thin pool their share.
-    fn back_thin(&self, group: &mut Group, bytes: u64, shape: Shape) -> Result<()> {
-        let space = Budget::of(&self.spec, &group.layout)?;
-        space.admit(bytes, shape)?;
+    fn back_thin(&self, group: &mut Group, bytes: u64, layout: VolumeLayout) -> Result<()> {
+        let space = Budget::of(&self.spec, &group.metadata)?;
+        space.admit(bytes, layout)?;
         let claim = space.thin.claim(bytes);
         thin::extend(group, claim)
     }
@@ -147,14 +147,14 @@ impl Pool for LvmPool {
 }
 
 impl Maintainer for LvmPool {
-    fn tend(&self) -> Result<()> {
-        let is_due = |layout: &Layout| -> Result<bool> {
-            Ok(Budget::of(&self.spec, layout)?.thin.needs_extending(layout))
+    fn maintain(&self) -> Result<()> {
+        let is_due = |metadata: &GroupMetadata| -> Result<bool> {
+            Ok(Budget::of(&self.spec, metadata)?.thin.needs_extending(metadata))
         };
-        if group::was_interrupted(&self.root)? || is_due(&*self.layout()?)? {
+        if group::was_interrupted(&self.root)? || is_due(&*self.metadata()?)? {
             let mut group = self.group()?;
-            if is_due(&group.layout)? {
-                let thin = Budget::of(&self.spec, &group.layout)?.thin;
+            if is_due(&group.metadata)? {
+                let thin = Budget::of(&self.spec, &group.metadata)?.thin;
                 thin.extend_early(&mut group)?;
                 tracing::info!(pool = self.spec.name, "extended the thin pool");
             }

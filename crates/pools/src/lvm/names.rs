@@ -97,11 +97,14 @@ mod tests {
 
     #[test]
     fn fuzzed_mappings_are_refused_or_read_back_the_same() {
-        holdfast_chance::fuzz_text(&["my--group-hf--wipe--1", "pool-holdfast--thin"], |text| {
-            let again = |(group, name): &(String, String)| mapping(group, name);
-            split_mapping(text)
-                .inspect(|parts| assert_eq!(split_mapping(&again(parts)).as_ref(), Some(parts)))
-                .is_some()
-        });
+        holdfast_test_support::fuzz_text(
+            &["my--group-hf--wipe--1", "pool-holdfast--thin"],
+            |text| {
+                let again = |(group, name): &(String, String)| mapping(group, name);
+                split_mapping(text)
+                    .inspect(|parts| assert_eq!(split_mapping(&again(parts)).as_ref(), Some(parts)))
+                    .is_some()
+            },
+        );
     }
 }

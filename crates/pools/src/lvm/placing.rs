@@ -73,14 +73,14 @@ mod tests {
 
     #[test]
     fn a_volume_is_as_wide_as_room_and_its_limit_allow() {
-        let shape = |free: &[u64], extents, most| {
+        let layout = |free: &[u64], extents, most| {
             widest(free, extents, most).map(|at| (at.stripes, at.extents, at.disks))
         };
-        assert_eq!(shape(&[9, 9, 9], 10, 99), Some((3, 12, vec![0, 1, 2])));
-        assert_eq!(shape(&[9, 9, 9], 10, 10), Some((2, 10, vec![0, 1])));
-        assert_eq!(shape(&[1, 9, 9], 10, 99), Some((2, 10, vec![1, 2])));
-        assert_eq!(shape(&[1, 2, 9], 10, 99), Some((1, 10, vec![2, 1])));
-        assert_eq!(shape(&[1, 2, 6], 10, 99), None);
+        assert_eq!(layout(&[9, 9, 9], 10, 99), Some((3, 12, vec![0, 1, 2])));
+        assert_eq!(layout(&[9, 9, 9], 10, 10), Some((2, 10, vec![0, 1])));
+        assert_eq!(layout(&[1, 9, 9], 10, 99), Some((2, 10, vec![1, 2])));
+        assert_eq!(layout(&[1, 2, 9], 10, 99), Some((1, 10, vec![2, 1])));
+        assert_eq!(layout(&[1, 2, 6], 10, 99), None);
         assert_eq!(
             (largest(&[4, 4, 4], 2), usable(&[4, 4, 4], 2), usable(&[1, 2, 9], 2)),
             (8, 12, 6)

@@ -3,7 +3,7 @@
 use holdfast_host::disk::Disk;
 
 use super::disks::{Machine, Objection, occupation};
-use super::layout::Layout;
+use super::metadata::GroupMetadata;
 use crate::{Location, PoolSpec, Result};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -17,7 +17,7 @@ pub enum Verdict {
 
 /// Of every whole disk, and of every member. A disk that several selectors match goes to the
 /// first. `groups` are those that exist.
-pub(super) fn judge(specs: &[PoolSpec], groups: &[Layout]) -> Result<Vec<(Disk, Verdict)>> {
+pub(super) fn judge(specs: &[PoolSpec], groups: &[GroupMetadata]) -> Result<Vec<(Disk, Verdict)>> {
     let machine = Machine::look()?;
     let mut pools = Vec::new();
     for spec in specs {
@@ -28,7 +28,7 @@ pub(super) fn judge(specs: &[PoolSpec], groups: &[Layout]) -> Result<Vec<(Disk, 
     }
     let mut verdicts = Vec::new();
     for disk in &machine.disks {
-        let has_it = |group: &Layout| {
+        let has_it = |group: &GroupMetadata| {
             group.disks.iter().any(|member| member.device.as_ref() == Some(&disk.name))
         };
         if let Some((pool, ..)) = pools.iter().find(|(_, _, group, _)| group.is_some_and(has_it)) {

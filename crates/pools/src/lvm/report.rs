@@ -6,7 +6,7 @@ use std::path::Path;
 use holdfast_host::{BlockDevice, Lock, disk, lvm};
 use serde::Deserialize;
 
-use super::layout::{Layout, Logical, Physical};
+use super::metadata::{GroupMetadata, Logical, Physical};
 use super::names::{self, THIN_POOL};
 use crate::{PoolError, Result};
 
@@ -38,7 +38,7 @@ struct Section {
 
 #[derive(Default)]
 pub(crate) struct Survey {
-    pub groups: Vec<Layout>,
+    pub groups: Vec<GroupMetadata>,
     /// Labelled by LVM, and never put in a group.
     pub unused: Vec<Physical>,
     /// The system IDs of the groups that have one, by name. Holdfast's LVM may not use those.
@@ -89,7 +89,7 @@ fn parse(text: &str) -> Result<Survey> {
                 let [name, id] = ["vg_name", "vg_systemid"].map(|column| text_of(group, column));
                 survey.foreign.insert(name.to_owned(), id.to_owned());
             }
-            Some(group) => survey.groups.push(layout(group, section)?),
+            Some(group) => survey.groups.push(metadata(group, section)?),
             None => {
                 let unused = section.pv.iter().filter(|row| text_of(row, "pv_in_use") == "0");
                 survey.unused = unused.map(physical).collect::<Result<_>>()?;
@@ -125,7 +125,7 @@ fn physical(row: &Row) -> Result<Physical> {
     })
 }
 
-fn layout(group: &Row, section: &Section) -> Result<Layout> {
+fn metadata(group: &Row, section: &Section) -> Result<GroupMetadata> {
     let disks: Vec<_> = section.pv.iter().map(physical).collect::<Result<_>>()?;
     let mut places: HashMap<_, BTreeSet<_>> = HashMap::new();
     for row in &section.pvseg {
@@ -166,7 +166,7 @@ fn layout(group: &Row, section: &Section) -> Result<Layout> {
             (name.to_owned(), volume)
         });
     let sectors = disks.iter().filter_map(|disk| disk.device.as_deref()).map(disk::sector_bytes);
-    Ok(Layout {
+    Ok(GroupMetadata {
         name: text_of(group, "vg_name").to_owned(),
         uuid: text_of(group, "vg_uuid").to_owned(),
         boot_id: holdfast_host::boot_id()?,
@@ -195,8 +195,8 @@ mod tests {
         "pv": [{"pv_uuid": "p", "pv_name": "[unknown]", "pv_missing": "1", "pv_pe_count": "255"}],
         "lv": [{"lv_uuid": "l", "lv_name": "holdfast-records", "lv_size": "268435456"}],
         "seg": [{"lv_uuid": "l", "segtype": "thin"}], "pvseg": [{"pv_uuid": "p", "lv_uuid": "l"}]}]}"#;
-        holdfast_chance::fuzz_text(&[sample], |text| {
-            let is_whole = |group: &Layout| {
+        holdfast_test_support::fuzz_text(&[sample], |text| {
+            let is_whole = |group: &GroupMetadata| {
                 group
                     .volumes
                     .values()

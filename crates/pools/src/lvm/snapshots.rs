@@ -4,10 +4,10 @@
 //! writes, so it is only a *cut*: a still view that lasts while it is copied.
 
 use holdfast_host::{BlockDevice, mapper};
-use holdfast_model::{Provisioning, Shape, VolumeId};
+use holdfast_model::{Provisioning, VolumeId, VolumeLayout};
 
 use super::group::{Group, ON_DEMAND};
-use super::layout::Layout;
+use super::metadata::GroupMetadata;
 use super::space::Budget;
 use super::{LvmPool, names};
 use crate::{Allocator, Capture, PoolError, Result, Snapshotter};
@@ -15,18 +15,18 @@ use crate::{Allocator, Capture, PoolError, Result, Snapshotter};
 /// Large enough that the table of chunks is a small part of the space.
 const CHUNK: &str = "--chunksize=64k";
 
-pub(super) fn is_cut(layout: &Layout, id: VolumeId) -> bool {
-    layout.volumes.keys().any(|name| names::is_cut_of(name, id))
+pub(super) fn is_cut(metadata: &GroupMetadata, id: VolumeId) -> bool {
+    metadata.volumes.keys().any(|name| names::is_cut_of(name, id))
 }
 
-pub(super) fn refuse_if_cut(layout: &Layout, id: VolumeId) -> Result<()> {
-    if is_cut(layout, id) { Err(PoolError::BeingCopied) } else { Ok(()) }
+pub(super) fn refuse_if_cut(metadata: &GroupMetadata, id: VolumeId) -> Result<()> {
+    if is_cut(metadata, id) { Err(PoolError::BeingCopied) } else { Ok(()) }
 }
 
 /// Its space holds what the origin held, so it is wiped like a deleted volume's.
 pub(super) fn end_cut(group: &mut Group, reader: VolumeId) -> Result<()> {
     let Some((name, cut)) =
-        group.layout.volumes.iter().find(|(name, _)| names::is_cut_for(name, reader))
+        group.metadata.volumes.iter().find(|(name, _)| names::is_cut_for(name, reader))
     else {
         return Ok(());
     };
@@ -39,26 +39,27 @@ pub(super) fn end_cut(group: &mut Group, reader: VolumeId) -> Result<()> {
 }
 
 impl Snapshotter for LvmPool {
-    fn can_share(&self, source: VolumeId, shape: Option<Shape>) -> Result<bool> {
-        let is_thin =
-            |shape: Shape| shape.provisioning == Provisioning::Thin && !shape.names_stripes();
-        Ok(self.require(&*self.layout()?, source)?.is_thin && shape.is_none_or(is_thin))
+    fn can_share(&self, source: VolumeId, layout: Option<VolumeLayout>) -> Result<bool> {
+        let is_thin = |layout: VolumeLayout| {
+            layout.provisioning == Provisioning::Thin && !layout.names_stripes()
+        };
+        Ok(self.require(&*self.metadata()?, source)?.is_thin && layout.is_none_or(is_thin))
     }
 
     fn prepare_capture(
         &self,
         source: VolumeId,
         new: VolumeId,
-        volume: Option<(u64, Shape)>,
+        volume: Option<(u64, VolumeLayout)>,
     ) -> Result<Capture<'_>> {
-        let (size_bytes, shape) = volume.unwrap_or_default();
+        let (size_bytes, layout) = volume.unwrap_or_default();
         let take = move || {
             self.attempt(|group| {
-                let least = self.require(&group.layout, source)?.size_bytes;
+                let least = self.require(&group.metadata, source)?.size_bytes;
                 self.back_thin(
                     group,
                     size_bytes.max(least),
-                    Shape { provisioning: Provisioning::Thin, ..Shape::default() },
+                    VolumeLayout { provisioning: Provisioning::Thin, ..VolumeLayout::default() },
                 )?;
                 let (origin, name) = (group.path_of(&names::volume(source)), names::volume(new));
                 group.change(
@@ -70,30 +71,30 @@ impl Snapshotter for LvmPool {
         Ok(Capture {
             needs_freeze: false,
             take: Box::new(take),
-            finish: Box::new(move || self.grow(new, size_bytes, size_bytes, shape)),
+            finish: Box::new(move || self.grow(new, size_bytes, size_bytes, layout)),
         })
     }
 
     fn allocate_snapshot(&self, source: VolumeId, new: VolumeId) -> Result<()> {
-        let size_bytes = self.require(&*self.layout()?, source)?.size_bytes;
-        self.allocate_thick(new, size_bytes, size_bytes, Shape::default())
+        let size_bytes = self.require(&*self.metadata()?, source)?.size_bytes;
+        self.allocate_thick(new, size_bytes, size_bytes, VolumeLayout::default())
     }
 
-    fn can_cut(&self) -> bool {
+    fn has_temporary_snapshots(&self) -> bool {
         true
     }
 
-    fn cut(&self, source: VolumeId, reader: VolumeId) -> Result<BlockDevice> {
+    fn take_temporary_snapshot(&self, source: VolumeId, reader: VolumeId) -> Result<BlockDevice> {
         mapper::load("snapshot")?;
         let name = names::cut(source, reader);
         self.attempt(|group| {
-            refuse_if_cut(&group.layout, source)?;
+            refuse_if_cut(&group.metadata, source)?;
             // Room for every chunk and its entry in the table, so it cannot overflow.
-            let size_bytes = self.require(&group.layout, source)?.size_bytes;
+            let size_bytes = self.require(&group.metadata, source)?.size_bytes;
             let bytes = size_bytes.saturating_add(size_bytes >> 10).saturating_add(1 << 20);
-            let linear = Shape { stripes: Some(1), ..Shape::default() };
+            let linear = VolumeLayout { stripes: Some(1), ..VolumeLayout::default() };
             let placement =
-                Budget::of(&self.spec, &group.layout)?.place(bytes, u64::MAX, linear)?;
+                Budget::of(&self.spec, &group.metadata)?.place(bytes, u64::MAX, linear)?;
             let (origin, extents) =
                 (group.path_of(&names::volume(source)), placement.extents.to_string());
             let words = ["--snapshot", &origin, "--name", &name, "--extents", &extents, CHUNK];

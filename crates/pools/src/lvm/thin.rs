@@ -6,7 +6,7 @@
 use holdfast_host::mapper::{self, Mapping};
 
 use super::group::{Group, ON_DEMAND};
-use super::layout::Layout;
+use super::metadata::GroupMetadata;
 use super::names::{self, THIN_POOL};
 use super::placing;
 use crate::{Overcommit, Result};
@@ -15,8 +15,8 @@ const SMALLEST_CHUNK_BYTES: u64 = 64 << 10;
 const METADATA_BYTES_A_CHUNK: u64 = 64;
 const LEAST_METADATA_BYTES: u64 = 16 << 20;
 /// Half of what the kernel can use, to leave room for disks that join.
-const MOST_FIRST_METADATA_BYTES: u64 = 8 << 30;
-const MOST_METADATA_BYTES: u64 = 15 << 30;
+const MAX_FIRST_METADATA_BYTES: u64 = 8 << 30;
+const MAX_METADATA_BYTES: u64 = 15 << 30;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Usage {
@@ -54,8 +54,8 @@ impl Usage {
 }
 
 /// `None` unless it is active.
-pub(super) fn usage(layout: &Layout) -> Result<Option<Usage>> {
-    let plain = names::mapping(&layout.name, THIN_POOL);
+pub(super) fn usage(metadata: &GroupMetadata) -> Result<Option<Usage>> {
+    let plain = names::mapping(&metadata.name, THIN_POOL);
     let layered = format!("{plain}-tpool");
     let found = Mapping::select(|name| name == plain || name == layered)?;
     let Some(pool) = found.iter().max_by_key(|mapping| mapping.name.len()) else { return Ok(None) };
@@ -74,11 +74,11 @@ pub(super) struct ThinPool {
 }
 
 impl ThinPool {
-    pub fn of(layout: &Layout, overcommit: Overcommit) -> Result<Self> {
-        let size_bytes = layout.size_of(|name, _| name == THIN_POOL);
+    pub fn of(metadata: &GroupMetadata, overcommit: Overcommit) -> Result<Self> {
+        let size_bytes = metadata.size_of(|name, _| name == THIN_POOL);
         let inactive = Usage { has_stopped: true, ..Usage::default() };
         let usage =
-            if size_bytes == 0 { Usage::default() } else { usage(layout)?.unwrap_or(inactive) };
+            if size_bytes == 0 { Usage::default() } else { usage(metadata)?.unwrap_or(inactive) };
         let used = u128::from(size_bytes)
             .saturating_mul(usage.data.0.into())
             .checked_div(usage.data.1.into());
@@ -86,7 +86,7 @@ impl ThinPool {
         Ok(Self {
             size_bytes,
             used_bytes,
-            promised_bytes: layout.size_of(|_, volume| volume.is_thin),
+            promised_bytes: metadata.size_of(|_, volume| volume.is_thin),
             usage,
             overcommit,
         })
@@ -116,21 +116,21 @@ impl ThinPool {
         (is_over(70, self.usage.data) && wanted > self.size_bytes).then_some(wanted)
     }
 
-    fn needs_metadata(&self, layout: &Layout) -> bool {
-        is_over(70, self.usage.metadata) && layout.thin_metadata_bytes < MOST_METADATA_BYTES
+    fn needs_metadata(&self, metadata: &GroupMetadata) -> bool {
+        is_over(70, self.usage.metadata) && metadata.thin_metadata_bytes < MAX_METADATA_BYTES
     }
 
-    pub fn needs_extending(&self, layout: &Layout) -> bool {
-        (layout.spendable_bytes() > 0 && self.early_size().is_some())
-            || (layout.free_bytes() > 0 && self.needs_metadata(layout))
+    pub fn needs_extending(&self, metadata: &GroupMetadata) -> bool {
+        (metadata.spendable_bytes() > 0 && self.early_size().is_some())
+            || (metadata.free_bytes() > 0 && self.needs_metadata(metadata))
     }
 
     /// Takes what the group has, its reserve too: that is what the reserve is for.
     pub fn extend_early(&self, group: &mut Group) -> Result<()> {
-        if self.needs_metadata(&group.layout) {
-            let now = group.layout.thin_metadata_bytes;
+        if self.needs_metadata(&group.metadata) {
+            let now = group.metadata.thin_metadata_bytes;
             let more =
-                now.min(MOST_METADATA_BYTES.saturating_sub(now)).min(group.layout.free_bytes());
+                now.min(MAX_METADATA_BYTES.saturating_sub(now)).min(group.metadata.free_bytes());
             group.change(
                 "lvextend",
                 &["--poolmetadatasize", &format!("+{more}b"), &group.path_of(THIN_POOL)],
@@ -139,7 +139,7 @@ impl ThinPool {
         match self.early_size() {
             Some(wanted) => extend(
                 group,
-                wanted.min(self.size_bytes.saturating_add(group.layout.spendable_bytes())),
+                wanted.min(self.size_bytes.saturating_add(group.metadata.spendable_bytes())),
             ),
             None => Ok(()),
         }
@@ -147,32 +147,32 @@ impl ThinPool {
 }
 
 /// The chunk and the metadata that would serve if the whole group became thin.
-fn geometry(layout: &Layout) -> (u64, u64) {
-    let most_chunks = MOST_FIRST_METADATA_BYTES / METADATA_BYTES_A_CHUNK;
+fn geometry(metadata: &GroupMetadata) -> (u64, u64) {
+    let most_chunks = MAX_FIRST_METADATA_BYTES / METADATA_BYTES_A_CHUNK;
     let chunk_bytes =
-        layout.total_bytes().div_ceil(most_chunks).next_power_of_two().max(SMALLEST_CHUNK_BYTES);
-    let metadata =
-        layout.total_bytes().div_ceil(chunk_bytes).saturating_mul(METADATA_BYTES_A_CHUNK);
-    (chunk_bytes, layout.bytes(layout.extents(metadata.max(LEAST_METADATA_BYTES))))
+        metadata.total_bytes().div_ceil(most_chunks).next_power_of_two().max(SMALLEST_CHUNK_BYTES);
+    let needed =
+        metadata.total_bytes().div_ceil(chunk_bytes).saturating_mul(METADATA_BYTES_A_CHUNK);
+    (chunk_bytes, metadata.bytes(metadata.extents(needed.max(LEAST_METADATA_BYTES))))
 }
 
 /// What the first thin volume costs beside its own space.
-pub(super) fn founding_cost(layout: &Layout) -> u64 {
-    if layout.volumes.contains_key(THIN_POOL) { 0 } else { geometry(layout).1 }
+pub(super) fn founding_cost(metadata: &GroupMetadata) -> u64 {
+    if metadata.volumes.contains_key(THIN_POOL) { 0 } else { geometry(metadata).1 }
 }
 
 /// Makes the thin pool, or extends it, to at least this size. The group has the room.
 pub(super) fn extend(group: &mut Group, size_bytes: u64) -> Result<()> {
-    let layout = group.layout.clone();
+    let metadata = group.metadata.clone();
     let more =
-        layout.extents(size_bytes.saturating_sub(layout.size_of(|name, _| name == THIN_POOL)));
+        metadata.extents(size_bytes.saturating_sub(metadata.size_of(|name, _| name == THIN_POOL)));
     if more == 0 {
         return Ok(());
     }
     // The metadata may land on any disk, so each must be able to spare it.
-    let metadata_extents = layout.extents(founding_cost(&layout));
+    let metadata_extents = metadata.extents(founding_cost(&metadata));
     let free: Vec<_> =
-        layout.free_extents().iter().map(|free| free.saturating_sub(metadata_extents)).collect();
+        metadata.free_extents().iter().map(|free| free.saturating_sub(metadata_extents)).collect();
     let everywhere =
         placing::Placement { disks: (0..free.len()).collect(), stripes: 1, extents: more };
     let placement = placing::widest(&free, more, u64::MAX)
@@ -187,14 +187,14 @@ pub(super) fn extend(group: &mut Group, size_bytes: u64) -> Result<()> {
         );
     }
     mapper::load("thin-pool")?;
-    let (chunk_bytes, metadata_bytes) = geometry(&layout);
+    let (chunk_bytes, metadata_bytes) = geometry(&metadata);
     let sizes = [
         format!("--extents={}", placement.extents),
         format!("--chunksize={chunk_bytes}b"),
         format!("--poolmetadatasize={metadata_bytes}b"),
     ];
     let mut words = vec![
-        layout.name.as_str(),
+        metadata.name.as_str(),
         "--type=thin-pool",
         "--name",
         THIN_POOL,

@@ -27,7 +27,7 @@ impl LvmPool {
         let began = Instant::now();
         let waiting = || -> Result<Vec<String>> {
             Ok(self
-                .layout()?
+                .metadata()?
                 .volumes
                 .keys()
                 .filter(|name| names::is_to_wipe(name))

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use futures_util::future::{join_all, try_join_all};
-use holdfast_control::Member;
+use holdfast_control::AgentClient;
 use holdfast_control::placement::{self, Misfit};
 use holdfast_csi::DRIVER_NAME;
 use holdfast_host::ExpiringMap;
@@ -16,11 +16,11 @@ use crate::api;
 use crate::error::Result;
 use crate::loops::capacity::CapacityPublisher;
 use crate::loops::context::Context;
-use crate::loops::provision::group::{orders_of, pods_waiting_for};
+use crate::loops::provision::group::{pods_waiting_for, requests_of};
 use crate::loops::queue::Next;
 use crate::loops::sources::source_of;
 use crate::names::SELECTED_NODE;
-use crate::order::Order;
+use crate::provision_request::ProvisionRequest;
 
 pub const FAILED: &str = "ProvisioningFailed";
 pub const LOOK_AGAIN_AFTER: Duration = Duration::from_secs(10);
@@ -43,8 +43,8 @@ type Verdict = std::result::Result<u64, Misfit>;
 
 impl NodeChooser {
     /// The choice is written to the claim first, so that a new leader makes the same one.
-    pub async fn choose_node(&self, cx: &Context, order: &Order) -> Result<Next> {
-        let (claim, Self { refusals, sent }) = (&order.claim, self);
+    pub async fn choose_node(&self, cx: &Context, request: &ProvisionRequest) -> Result<Next> {
+        let (claim, Self { refusals, sent }) = (&request.claim, self);
         // Kubernetes sets it when it has found no existing PV for the claim.
         let keys = [
             "volume.kubernetes.io/storage-provisioner",
@@ -54,16 +54,16 @@ impl NodeChooser {
         if provisioner.is_none_or(|driver| driver != DRIVER_NAME) {
             return Ok(Next::Done);
         }
-        let mut verdicts = survey(cx, &[order]).await;
+        let mut verdicts = survey(cx, &[request]).await;
         for (node, verdict) in &mut verdicts {
             if let Some(why) = refusals.get(&(claim.uid(), node.clone())) {
                 *verdict = Err(Misfit::Obstacle(why));
             }
         }
-        let source = source_of(cx, order).await.ok().flatten();
+        let source = source_of(cx, request).await.ok().flatten();
         let near = source
-            .and_then(|found| cx.directory.holder_of_pool(found.pool()).ok())
-            .map(|member| member.node);
+            .and_then(|found| cx.registry.holder_of_pool(found.pool()).ok())
+            .map(|agent| agent.node);
         let sent_to = |node: &String| sent.get(node).unwrap_or(0);
         let fitting =
             verdicts.iter().filter_map(|(node, verdict)| Some((node, *verdict.as_ref().ok()?)));
@@ -73,12 +73,12 @@ impl NodeChooser {
             (is_open, near.as_ref() == Some(node), room.saturating_sub(sent_to(node)))
         });
         let Some((node, _)) = best else {
-            cx.events.warning(claim, FAILED, fits_nowhere(&[order], &verdicts));
+            cx.events.warning(claim, FAILED, fits_nowhere(&[request], &verdicts));
             return Ok(Next::After(LOOK_AGAIN_AFTER));
         };
         let span = sent.get_with_time_left(node).map_or(REPORT_LAG, |(_, left)| left);
-        sent.insert(node.clone(), sent_to(node).saturating_add(order.bytes), span);
-        select_node(cx, order, Some(node)).await?;
+        sent.insert(node.clone(), sent_to(node).saturating_add(request.bytes), span);
+        select_node(cx, request, Some(node)).await?;
         Ok(Next::Done)
     }
 
@@ -95,7 +95,8 @@ impl NodeChooser {
         let fits_elsewhere =
             verdicts.iter().any(|(other, verdict)| other != node && verdict.is_ok());
         // The scheduler compares each claim with the room by itself, and forgets refusals.
-        if let Some(largest) = all.iter().max_by_key(|order| order.bytes).filter(|_| fits_elsewhere)
+        if let Some(largest) =
+            all.iter().max_by_key(|request| request.bytes).filter(|_| fits_elsewhere)
         {
             let is_trap = |(other, verdict): &&(String, Verdict)| match verdict {
                 Err(Misfit::TooLarge { .. }) if all.len() == 1 => false,
@@ -118,86 +119,92 @@ impl NodeChooser {
             ),
             false => fits_nowhere(&all, &verdicts),
         };
-        let given_back = group.selected.iter().map(|order| {
-            let refusal = (order.claim.uid(), node.to_owned());
+        let given_back = group.selected.iter().map(|request| {
+            let refusal = (request.claim.uid(), node.to_owned());
             self.refusals.insert(refusal, why.to_owned(), REFUSAL_COUNTS_FOR);
-            cx.events.warning(&order.claim, FAILED, &message);
-            select_node(cx, order, None)
+            cx.events.warning(&request.claim, FAILED, &message);
+            select_node(cx, request, None)
         });
         join_all(given_back).await.into_iter().collect()
     }
 }
 
-async fn judge(cx: &Context, member: &Member, orders: &[&Order]) -> Verdict {
+async fn judge(cx: &Context, agent: &AgentClient, requests: &[&ProvisionRequest]) -> Verdict {
     let obstacle = |why: String| Misfit::Obstacle(why);
-    let rooms = try_join_all(orders.iter().map(|order| member.measure(&order.parameters)));
+    let rooms = try_join_all(requests.iter().map(|request| agent.measure(&request.parameters)));
     let rooms = tokio::time::timeout(MEASURE_LIMIT, rooms).await;
     let rooms = rooms.map_err(|_| obstacle("its agent is slow to answer".to_owned()))?;
     let rooms = rooms.map_err(|status| obstacle(status.to_string()))?;
-    placement::check(&orders.iter().map(|order| order.bytes).zip(&rooms).collect::<Vec<_>>())?;
-    ambiguity(cx, member).map_or(Ok(()), |why| Err(obstacle(why)))?;
+    placement::check(
+        &requests.iter().map(|request| request.bytes).zip(&rooms).collect::<Vec<_>>(),
+    )?;
+    ambiguity(cx, agent).map_or(Ok(()), |why| Err(obstacle(why)))?;
     Ok(rooms.iter().map(|room| room.available_bytes).min().unwrap_or(0))
 }
 
 /// A volume in a pool that two nodes have could be looked for on the wrong one.
-fn ambiguity(cx: &Context, member: &Member) -> Option<String> {
-    member.pools().find_map(|pool| match cx.directory.holder_of_pool(pool) {
+fn ambiguity(cx: &Context, agent: &AgentClient) -> Option<String> {
+    agent.pools().find_map(|pool| match cx.registry.holder_of_pool(pool) {
         Err(twice @ holdfast_control::Unroutable::Twice { .. }) => Some(twice.to_string()),
         _ => None,
     })
 }
 
-fn is_allowed(cx: &Context, node: &str, orders: &[&Order]) -> bool {
+fn is_allowed(cx: &Context, node: &str, requests: &[&ProvisionRequest]) -> bool {
     cx.caches
         .nodes
         .get(node)
-        .is_some_and(|node| orders.iter().all(|order| order.class.allows(&node)))
+        .is_some_and(|node| requests.iter().all(|request| request.class.allows(&node)))
 }
 
 /// Of every node that has an agent and that the classes allow.
-async fn survey(cx: &Context, orders: &[&Order]) -> Vec<(String, Verdict)> {
-    let nodes = cx.directory.nodes().into_iter().filter(|(node, _)| is_allowed(cx, node, orders));
-    join_all(nodes.map(async |(node, member)| match member {
-        Ok(member) => (node, judge(cx, &member, orders).await),
+async fn survey(cx: &Context, requests: &[&ProvisionRequest]) -> Vec<(String, Verdict)> {
+    let nodes = cx.registry.nodes().into_iter().filter(|(node, _)| is_allowed(cx, node, requests));
+    join_all(nodes.map(async |(node, agent)| match agent {
+        Ok(agent) => (node, judge(cx, &agent, requests).await),
         Err(why) => (node, Err(Misfit::Obstacle(why.to_string()))),
     }))
     .await
 }
 
 /// A reason, which the node itself cannot know, not to reserve the group's volumes there.
-pub async fn objection(cx: &Context, member: &Member, group: &Group<'_>) -> Option<String> {
-    if !is_allowed(cx, &member.node, &group.all()) {
+pub async fn objection(cx: &Context, agent: &AgentClient, group: &Group<'_>) -> Option<String> {
+    if !is_allowed(cx, &agent.node, &group.all()) {
         return Some("it is outside the class's allowedTopologies".to_owned());
     }
     if group.expected.is_empty() {
-        return ambiguity(cx, member);
+        return ambiguity(cx, agent);
     }
-    judge(cx, member, &group.all()).await.err().map(|misfit| misfit.to_string())
+    judge(cx, agent, &group.all()).await.err().map(|misfit| misfit.to_string())
 }
 
-async fn select_node(cx: &Context, Order { claim, .. }: &Order, node: Option<&str>) -> Result<()> {
+async fn select_node(
+    cx: &Context,
+    ProvisionRequest { claim, .. }: &ProvisionRequest,
+    node: Option<&str>,
+) -> Result<()> {
     let changes =
         api::if_unchanged(claim, json!({"metadata": {"annotations": {SELECTED_NODE: node}}}));
     api::patch(&cx.claim_api(claim), claim, changes).await.map(drop)
 }
 
-pub async fn explain_lack_of_room(cx: &Context, key: &str, order: &Order) -> Next {
+pub async fn explain_lack_of_room(cx: &Context, key: &str, request: &ProvisionRequest) -> Next {
     let Some(pod) = pods_waiting_for(cx, key).pop() else { return Next::Done };
-    let orders = orders_of(cx, &pod);
-    let orders: Vec<_> = orders.iter().collect();
-    let verdicts = survey(cx, &orders).await;
+    let requests = requests_of(cx, &pod);
+    let requests: Vec<_> = requests.iter().collect();
+    let verdicts = survey(cx, &requests).await;
     if verdicts.iter().all(|(_, verdict)| verdict.is_err()) {
-        cx.events.warning(&order.claim, FAILED, fits_nowhere(&orders, &verdicts));
+        cx.events.warning(&request.claim, FAILED, fits_nowhere(&requests, &verdicts));
     }
     Next::After(LOOK_AGAIN_AFTER.saturating_mul(6))
 }
 
-fn fits_nowhere(orders: &[&Order], verdicts: &[(String, Verdict)]) -> String {
+fn fits_nowhere(requests: &[&ProvisionRequest], verdicts: &[(String, Verdict)]) -> String {
     let reason = |(node, verdict): &(String, Verdict)| {
         Some((node.clone(), verdict.as_ref().err()?.to_string()))
     };
     let reasons = placement::summarize(&verdicts.iter().filter_map(reason).collect::<Vec<_>>());
-    let subject = match orders.len() {
+    let subject = match requests.len() {
         1 => "the claim fits".to_owned(),
         count => format!("the Pod's {count} claims fit together"),
     };

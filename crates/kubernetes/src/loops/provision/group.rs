@@ -10,7 +10,7 @@ use crate::api;
 use crate::error::Result;
 use crate::facts::WaitingPod;
 use crate::loops::context::{Context, Turn};
-use crate::order::Order;
+use crate::provision_request::ProvisionRequest;
 use crate::stopwatches::Stopwatches;
 use crate::watch::key_of;
 
@@ -26,14 +26,14 @@ pub struct Grouper {
 
 pub struct Group<'a> {
     /// Those for which the node is selected.
-    pub selected: Vec<Order>,
+    pub selected: Vec<ProvisionRequest>,
     /// Those that will need the same node.
-    pub expected: Vec<Order>,
+    pub expected: Vec<ProvisionRequest>,
     _turn: Turn<'a>,
 }
 
 impl Group<'_> {
-    pub fn all(&self) -> Vec<&Order> {
+    pub fn all(&self) -> Vec<&ProvisionRequest> {
         self.selected.iter().chain(&self.expected).collect()
     }
 }
@@ -44,22 +44,22 @@ impl Grouper {
         &self,
         cx: &'a Context,
         key: &str,
-        order: &Order,
+        request: &ProvisionRequest,
     ) -> Result<std::result::Result<Group<'a>, Duration>> {
         let mut pods = pods_waiting_for(cx, key);
-        if !order.class.waits_for_a_pod {
+        if !request.class.waits_for_a_pod {
             pods.clear();
         } else if pods.is_empty() {
-            pods = read_pods_waiting_for(cx, key, order).await?;
+            pods = read_pods_waiting_for(cx, key, request).await?;
         }
         if pods.is_empty() {
             pods.push(Arc::new(WaitingPod { claims: vec![key.to_owned()] }));
         }
-        let node = order.selected_node();
+        let node = request.selected_node();
         let split = |pod: &Arc<WaitingPod>| -> (Vec<_>, Vec<_>) {
-            let orders = pod.claims.iter().filter_map(|key| cx.order(key)?.ok());
-            orders
-                .filter(|other| other.class.waits_for_a_pod == order.class.waits_for_a_pod)
+            let requests = pod.claims.iter().filter_map(|key| cx.provision_request(key)?.ok());
+            requests
+                .filter(|other| other.class.waits_for_a_pod == request.class.waits_for_a_pod)
                 .filter(|other| other.selected_node().is_none_or(|selected| Some(selected) == node))
                 .partition(|other| other.selected_node().is_some())
         };
@@ -67,13 +67,13 @@ impl Grouper {
         let (selected, expected) =
             pods.iter().map(split).min_by_key(|(_, expected)| expected.len()).unwrap_or_default();
         let waits = &self.waits;
-        let keys: Vec<_> = selected.iter().map(|order| key_of(&order.claim)).collect();
+        let keys: Vec<_> = selected.iter().map(|request| key_of(&request.claim)).collect();
         let has_this_claim = keys.iter().any(|selected| selected == key);
         let Some(turn) = cx.take_turn(keys).filter(|_| has_this_claim) else {
             return Ok(Err(WHILE_BUSY));
         };
         if !expected.is_empty() {
-            let version = format!("{key}@{}", order.claim.resource_version().unwrap_or_default());
+            let version = format!("{key}@{}", request.claim.resource_version().unwrap_or_default());
             if let Some(left) = WAIT_FOR_THE_REST.checked_sub(waits.read(&version)) {
                 return Ok(Err(left));
             }
@@ -88,18 +88,18 @@ pub fn pods_waiting_for(cx: &Context, claim: &str) -> Vec<Arc<WaitingPod>> {
 }
 
 /// Those of a Pod's claims that wait for the scheduler's choice of a node.
-pub fn orders_of(cx: &Context, pod: &WaitingPod) -> Vec<Order> {
-    let orders = pod.claims.iter().filter_map(|key| cx.order(key)?.ok());
-    orders.filter(|order| order.class.waits_for_a_pod).collect()
+pub fn requests_of(cx: &Context, pod: &WaitingPod) -> Vec<ProvisionRequest> {
+    let requests = pod.claims.iter().filter_map(|key| cx.provision_request(key)?.ok());
+    requests.filter(|request| request.class.waits_for_a_pod).collect()
 }
 
 /// The watch of Pods may lag behind that of claims.
 async fn read_pods_waiting_for(
     cx: &Context,
     key: &str,
-    order: &Order,
+    request: &ProvisionRequest,
 ) -> Result<Vec<Arc<WaitingPod>>> {
-    let pods = api::beside(&cx.client, &order.claim);
+    let pods = api::beside(&cx.client, &request.claim);
     let uses_claim = |pod: &WaitingPod| pod.claims.iter().any(|claim| claim == key);
     let waiting = ListParams::default().fields(WaitingPod::SELECTOR);
     api::list(&pods, waiting, |pod| WaitingPod::of(pod).filter(uses_claim).map(Arc::new)).await

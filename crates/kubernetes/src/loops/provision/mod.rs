@@ -9,7 +9,7 @@ mod group;
 use std::time::Duration;
 
 use futures_util::future::{join_all, try_join_all};
-use holdfast_control::Member;
+use holdfast_control::AgentClient;
 use holdfast_csi::v1::Volume;
 use holdfast_host::ExpiringMap;
 use holdfast_model::VolumeId;
@@ -25,8 +25,8 @@ use crate::loops::context::{Context, INFEASIBLE_FOR};
 use crate::loops::provision::choice::{FAILED, explain_lack_of_room, objection};
 use crate::loops::provision::group::pods_waiting_for;
 use crate::loops::sources::request_for;
-use crate::order::{Order, Unfit, volume_name};
 use crate::owner_record::LAST_NODE;
+use crate::provision_request::{ProvisionRequest, Unfit, volume_name};
 use crate::sources::Wanted;
 
 const AGENT_RETRY: Duration = Duration::from_secs(1);
@@ -49,50 +49,50 @@ impl Provisioner {
         capacity: &CapacityPublisher,
         key: &str,
     ) -> Result<Next> {
-        let Some(Ok(order)) = cx.order(key) else { return Ok(Next::Done) };
-        let Some(node) = order.selected_node() else {
-            return if order.class.waits_for_a_pod {
+        let Some(Ok(request)) = cx.provision_request(key) else { return Ok(Next::Done) };
+        let Some(node) = request.selected_node() else {
+            return if request.class.waits_for_a_pod {
                 Ok(Next::Done)
             } else {
-                self.chooser.choose_node(cx, &order).await
+                self.chooser.choose_node(cx, &request).await
             };
         };
-        let group = match self.grouper.gather(cx, key, &order).await? {
+        let group = match self.grouper.gather(cx, key, &request).await? {
             Ok(group) => group,
             Err(wait) => return Ok(Next::After(wait)),
         };
         let refusal = match cx.agent(node) {
             _ if cx.caches.nodes.get(node).is_none() => "there is no such node".to_owned(),
             Err((why, Some(_))) => {
-                cx.events.warning(&order.claim, FAILED, why);
+                cx.events.warning(&request.claim, FAILED, why);
                 return Ok(Next::After(AGENT_RETRY));
             }
             Err((why, None)) => why.to_string(),
-            Ok(member) => match reserve(cx, &member, &group).await {
+            Ok(agent) => match reserve(cx, &agent, &group).await {
                 Ok(()) => return Ok(Next::Done),
                 Err(error) if error.cause() == Some(Cause::NodeUnsuitable) => error.to_string(),
                 Err(error) if error.cause() == Some(Cause::TryAgain) => {
                     if self.reported.get(key).is_none() {
                         self.reported.insert(key.to_owned(), (), REPORT_PROGRESS_EVERY);
                         let message = format!("on {node}: {error}");
-                        cx.events.normal(&order.claim, "Provisioning", message);
+                        cx.events.normal(&request.claim, "Provisioning", message);
                     }
                     return Ok(Next::After(AGENT_RETRY));
                 }
                 Err(error) => {
-                    cx.events.warning(&order.claim, FAILED, &error);
+                    cx.events.warning(&request.claim, FAILED, &error);
                     let is_hopeless = error.cause() == Some(Cause::Invalid);
                     return if is_hopeless { Ok(Next::After(INFEASIBLE_FOR)) } else { Err(error) };
                 }
             },
         };
         // A populator chooses the node of its claim once, and no scheduler would choose again.
-        if order.class.waits_for_a_pod && pods_waiting_for(cx, key).is_empty() {
+        if request.class.waits_for_a_pod && pods_waiting_for(cx, key).is_empty() {
             let message = format!(
                 "{node} cannot take the claim, and no Pod waits that could be placed elsewhere, so \
                  this is tried again; make room, or delete the claim: {refusal}"
             );
-            cx.events.warning(&order.claim, FAILED, message);
+            cx.events.warning(&request.claim, FAILED, message);
             return Ok(Next::After(choice::LOOK_AGAIN_AFTER));
         }
         self.chooser.give_back(cx, capacity, node, &group, &refusal).await?;
@@ -100,31 +100,31 @@ impl Provisioner {
     }
 }
 
-async fn reserve(cx: &Context, member: &Member, group: &group::Group<'_>) -> Result<()> {
-    if let Some(why) = objection(cx, member, group).await {
+async fn reserve(cx: &Context, agent: &AgentClient, group: &group::Group<'_>) -> Result<()> {
+    if let Some(why) = objection(cx, agent, group).await {
         return Err(Cause::NodeUnsuitable.error(why).into());
     }
     // A clone of another of the Pod's claims waits until that has its volume.
-    let waits = |order: &&Order| {
-        let source = order.claim.spec.as_ref().and_then(|spec| Wanted::by(spec).ok()?);
+    let waits = |request: &&ProvisionRequest| {
+        let source = request.claim.spec.as_ref().and_then(|spec| Wanted::by(spec).ok()?);
         group.selected.iter().any(|other| source == Some(Wanted::Claim(other.claim.name_any())))
     };
-    let (later, orders): (Vec<_>, Vec<_>) = group.selected.iter().partition(waits);
-    let requests = try_join_all(orders.iter().map(|order| request_for(cx, order, member))).await?;
-    let volumes = member.reserve(requests).await?;
+    let (later, requests): (Vec<_>, Vec<_>) = group.selected.iter().partition(waits);
+    let calls =
+        try_join_all(requests.iter().map(|request| request_for(cx, request, agent))).await?;
+    let volumes = agent.reserve(calls).await?;
     // A PV for another node's volume would let this claim mount it, and delete it.
     let is_its_own = |volume: &Volume| {
-        VolumeId::parse(&volume.volume_id).is_some_and(|id| {
-            cx.directory.holder(id).is_ok_and(|holder| holder.node == member.node)
-        })
+        VolumeId::parse(&volume.volume_id)
+            .is_some_and(|id| cx.registry.holder(id).is_ok_and(|holder| holder.node == agent.node))
     };
-    if volumes.len() != orders.len() || !volumes.iter().all(is_its_own) {
+    if volumes.len() != requests.len() || !volumes.iter().all(is_its_own) {
         return Err(Cause::NoAnswer
-            .error(format!("{} named a volume outside its pools", member.node))
+            .error(format!("{} named a volume outside its pools", agent.node))
             .into());
     }
     let stored =
-        orders.iter().zip(&volumes).map(|(order, volume)| store(cx, member, order, volume));
+        requests.iter().zip(&volumes).map(|(request, volume)| store(cx, agent, request, volume));
     join_all(stored).await.into_iter().collect::<Result<()>>()?;
     if later.is_empty() {
         Ok(())
@@ -134,10 +134,15 @@ async fn reserve(cx: &Context, member: &Member, group: &group::Group<'_>) -> Res
 }
 
 /// Also if the claim has gone meanwhile: Kubernetes then releases the PV, which reclaims it.
-async fn store(cx: &Context, member: &Member, order: &Order, volume: &Volume) -> Result<()> {
-    let (api, name) = (cx.volume_api(), volume_name(&order.claim));
-    let mut object = order.persistent_volume(&name, volume)?;
-    object.annotations_mut().insert(LAST_NODE.to_owned(), member.node.clone());
+async fn store(
+    cx: &Context,
+    agent: &AgentClient,
+    request: &ProvisionRequest,
+    volume: &Volume,
+) -> Result<()> {
+    let (api, name) = (cx.volume_api(), volume_name(&request.claim));
+    let mut object = request.persistent_volume(&name, volume)?;
+    object.annotations_mut().insert(LAST_NODE.to_owned(), agent.node.clone());
     let stored = match api.create(&PostParams::default(), &object).await {
         Err(kube::Error::Api(status)) if status.is_already_exists() => api.get(&name).await?,
         created => created?,
@@ -146,25 +151,26 @@ async fn store(cx: &Context, member: &Member, order: &Order, volume: &Volume) ->
     // If an earlier leader's PV names a volume on another node, this one is an orphan.
     if facts::Volume::of(&stored).is_some_and(|stored| stored.handle == volume.volume_id) {
         cx.events.normal(
-            &order.claim,
+            &request.claim,
             "ProvisioningSucceeded",
-            format!("made {name} on {}", member.node),
+            format!("made {name} on {}", agent.node),
         );
-        for warning in order.warnings() {
-            cx.events.warning(&order.claim, "DoubtfulParameter", warning);
+        for warning in request.warnings() {
+            cx.events.warning(&request.claim, "DoubtfulParameter", warning);
         }
-        member.confirm(&volume.volume_id).await?;
+        agent.confirm(&volume.volume_id).await?;
     }
     Ok(())
 }
 
 /// Says on a claim why it gets no volume, where the scheduler says little or nothing.
 pub async fn explain_wait(cx: &Context, key: &str) -> Result<Next> {
-    let (Some(cached), Some(order)) = (cx.caches.claims.get(key), cx.order(key)) else {
+    let (Some(cached), Some(request)) = (cx.caches.claims.get(key), cx.provision_request(key))
+    else {
         return Ok(Next::Done);
     };
     let Some(claim) = cached.unbound() else { return Ok(Next::Done) };
-    match order {
+    match request {
         Err(Unfit::Populated(message)) => {
             cx.events.normal(claim, "Provisioning", message);
             Ok(Next::Done)
@@ -173,8 +179,8 @@ pub async fn explain_wait(cx: &Context, key: &str) -> Result<Next> {
             cx.events.warning(claim, FAILED, why);
             Ok(Next::After(INFEASIBLE_FOR))
         }
-        Ok(order) if order.class.waits_for_a_pod && order.selected_node().is_none() => {
-            Ok(explain_lack_of_room(cx, key, &order).await)
+        Ok(request) if request.class.waits_for_a_pod && request.selected_node().is_none() => {
+            Ok(explain_lack_of_room(cx, key, &request).await)
         }
         Ok(_) => Ok(Next::Done),
     }

@@ -55,18 +55,18 @@ impl Unfit {
     }
 }
 
-pub struct Order {
+pub struct ProvisionRequest {
     pub claim: PersistentVolumeClaim,
     pub class: Arc<Class>,
     pub bytes: u64,
     /// The class's, with those of the VolumeAttributesClass over them.
     pub parameters: BTreeMap<String, String>,
-    pub request: CreateVolumeRequest,
+    pub csi: CreateVolumeRequest,
     access: Access,
     is_movable: bool,
 }
 
-impl Order {
+impl ProvisionRequest {
     pub fn new(
         claim: &PersistentVolumeClaim,
         class: Arc<Class>,
@@ -100,13 +100,13 @@ impl Order {
         let read = holdfast_csi::create_request(&request)
             .map_err(|status| Unfit::Invalid(status.message().to_owned()))?;
         let (access, parameters) =
-            (read.access.settle(&read.parameters), read.parameters.to_text());
+            (read.access.resolve(&read.parameters), read.parameters.to_text());
         Ok(Self {
             claim: claim.clone(),
             class,
             bytes,
             parameters,
-            request,
+            csi: request,
             access,
             is_movable: read.parameters.is_availability(),
         })
@@ -114,7 +114,7 @@ impl Order {
 
     /// What is accepted in the parameters, but is probably a slip.
     pub fn warnings(&self) -> Vec<String> {
-        parameters::warnings(self.request.parameters.iter().chain(&self.request.mutable_parameters))
+        parameters::warnings(self.csi.parameters.iter().chain(&self.csi.mutable_parameters))
     }
 
     pub fn selected_node(&self) -> Option<&str> {
@@ -179,7 +179,7 @@ mod tests {
 
     use super::*;
 
-    pub fn order(extra: Value) -> Result<Order, Unfit> {
+    pub fn request(extra: Value) -> Result<ProvisionRequest, Unfit> {
         let mut spec = json!({"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}});
         spec.as_object_mut().unwrap().extend(extra.as_object().unwrap().clone());
         let metadata = json!({"name": "data", "namespace": "shop", "uid": "0a6b1c52-3c1e-4d0e-9d55-0e6a7c1f2b3d"});
@@ -191,7 +191,7 @@ mod tests {
             mount_options: vec!["noatime".into()],
             ..Class::default()
         };
-        Order::new(&claim, class.into(), |_| None)
+        ProvisionRequest::new(&claim, class.into(), |_| None)
     }
 
     #[test]
@@ -209,7 +209,7 @@ mod tests {
             (json!({"volumeAttributesClassName": "gold"}), "gold does not exist"),
             (json!({"resources": {"requests": {"storage": "500m"}}}), "500M"),
         ] {
-            let refusal = format!("{:?}", order(extra).err());
+            let refusal = format!("{:?}", request(extra).err());
             assert!(refusal.contains(hint), "{refusal}");
         }
     }

@@ -1,28 +1,28 @@
 //! Bringing a copy into line with the ownership, and sealing it as the source of a move.
 
 use holdfast_model::parameters::Parameters;
-use holdfast_model::{Change, Description, Holding, Ownership, Standing, State, VolumeId};
+use holdfast_model::{Change, Description, Ownership, ReplicaRole, ReplicaStatus, State, VolumeId};
 
 use crate::store::Volume;
 use crate::{Engine, Error, Result};
 
 impl Engine {
     /// `timeouts` are `lostAfter` and `fenceAfter`, which may have changed while the node was away.
-    pub fn settle(
+    pub fn reconcile(
         &self,
         id: VolumeId,
         ownership: Ownership,
         timeouts: &Parameters,
-    ) -> Result<Holding> {
-        let Some(mut volume) = self.hold_if_here(id)? else { return Ok(Holding::Nothing) };
-        let holding = volume.settle(ownership)?;
+    ) -> Result<ReplicaStatus> {
+        let Some(mut volume) = self.hold_if_here(id)? else { return Ok(ReplicaStatus::Nothing) };
+        let replica_status = volume.reconcile(ownership)?;
         let parameters = volume.record.parameters.overlaid_with(timeouts);
-        if matches!(holding, Holding::Current(_))
+        if matches!(replica_status, ReplicaStatus::Current(_))
             && parameters.difference(&volume.record.parameters).is_some()
         {
             volume.commit(Change::SetTimeouts(timeouts.clone()))?;
         }
-        Ok(holding)
+        Ok(replica_status)
     }
 
     /// From now until the next epoch, nothing changes the volume. It must not be in use.
@@ -33,7 +33,7 @@ impl Engine {
         }
         if volume.record.state != State::Sealed {
             volume.prove_unused()?;
-            volume.settle_growth()?;
+            volume.reconcile_growth()?;
             volume.finish_change()?;
             volume.storage()?;
             volume.commit(Change::Seal)?;
@@ -43,12 +43,12 @@ impl Engine {
     }
 
     /// Gives up a copy that the orchestrator no longer has any use for.
-    pub fn forsake(&self, id: VolumeId) -> Result<()> {
+    pub fn discard(&self, id: VolumeId) -> Result<()> {
         let Some(mut volume) = self.hold_if_here(id)? else { return Ok(()) };
         match volume.record.state {
             State::Quarantined(_) => Ok(()),
             _ if volume.record.state.is_unfinished() => Ok(()),
-            State::Incoming(arrival) if arrival.is_empty() || !arrival.is_complete() => {
+            State::Incoming(incoming) if incoming.is_empty() || !incoming.is_complete() => {
                 volume.destroy()
             }
             _ => volume.supersede(),
@@ -64,27 +64,29 @@ impl Engine {
 }
 
 impl Volume {
-    pub(super) fn settle(&mut self, ownership: Ownership) -> Result<Holding> {
+    pub(super) fn reconcile(&mut self, ownership: Ownership) -> Result<ReplicaStatus> {
         let pool = self.pool().uuid();
         let gone = match (
-            ownership.standing(pool, self.record.epoch, &self.record.state),
+            ownership.replica_role(pool, self.record.epoch, &self.record.state),
             &self.record.state,
         ) {
             (_, State::Creating | State::Filling { .. } | State::Deleting) => self.finish_removal(),
-            (Standing::Superseded, _) | (_, State::Superseded { .. }) => self.supersede(),
-            (Standing::Worthless, _) => self.destroy(),
-            (Standing::Unknown, _) => Err(Error::OwnerOutOfDate),
-            (Standing::Awaited(arrival), _) => return Ok(Holding::Incoming(pool, arrival)),
-            (Standing::Sealed, _) => return Ok(Holding::Sealed(self.description())),
-            (Standing::Current, State::Quarantined(_)) => Err(Error::Quarantined(self.id())),
-            (Standing::Current, _) => {
+            (ReplicaRole::Superseded, _) | (_, State::Superseded { .. }) => self.supersede(),
+            (ReplicaRole::Worthless, _) => self.destroy(),
+            (ReplicaRole::Unknown, _) => Err(Error::OwnerOutOfDate),
+            (ReplicaRole::Awaited(incoming), _) => {
+                return Ok(ReplicaStatus::Incoming(pool, incoming));
+            }
+            (ReplicaRole::Sealed, _) => return Ok(ReplicaStatus::Sealed(self.description())),
+            (ReplicaRole::Current, State::Quarantined(_)) => Err(Error::Quarantined(self.id())),
+            (ReplicaRole::Current, _) => {
                 if self.record.apply(Change::Promote(ownership.epoch))? != *self.record {
                     self.commit(Change::Promote(ownership.epoch))?;
                     tracing::info!(volume = %self.id(), epoch = ownership.epoch, "is the owner");
                 }
-                return Ok(Holding::Current(self.description()));
+                return Ok(ReplicaStatus::Current(self.description()));
             }
         };
-        gone.map(|()| Holding::Nothing)
+        gone.map(|()| ReplicaStatus::Nothing)
     }
 }

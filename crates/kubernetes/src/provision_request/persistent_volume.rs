@@ -9,12 +9,12 @@ use k8s_openapi::api::core::v1::PersistentVolume;
 use kube::Resource;
 use serde_json::json;
 
-use super::Order;
+use super::ProvisionRequest;
 use crate::facts::named;
 use crate::names::{FINALIZER, PROVISIONED_BY};
 use crate::owner_record::PARAMETERS;
 
-impl Order {
+impl ProvisionRequest {
     pub fn persistent_volume(
         &self,
         name: &str,
@@ -67,7 +67,7 @@ mod tests {
     use kube::ResourceExt;
 
     use super::*;
-    use crate::order::tests::order;
+    use crate::provision_request::tests::request;
 
     #[test]
     fn a_pv_is_written_as_in_the_golden_sample() {
@@ -90,7 +90,7 @@ mod tests {
             content_source: None,
         };
         assert_eq!(
-            order(json!({})).unwrap().persistent_volume(&golden.name_any(), &volume).unwrap(),
+            request(json!({})).unwrap().persistent_volume(&golden.name_any(), &volume).unwrap(),
             golden
         );
         assert!(crate::facts::Volume::of(&golden).unwrap().is_ours_to_delete);

@@ -9,20 +9,20 @@ use holdfast_engine::Engine;
 use holdfast_model::VolumeId;
 use tokio::sync::{RwLock, mpsc};
 
-const MOST_WAITING: usize = 1024;
+const MAX_WAITING: usize = 1024;
 const LOOK_EVERY: Duration = Duration::from_millis(20);
-const MOST_LOOKS: usize = 25;
+const MAX_LOOKS: usize = 25;
 
-pub(super) struct Aftercare(mpsc::Sender<VolumeId>);
+pub(super) struct PreformatQueue(mpsc::Sender<VolumeId>);
 
-impl Aftercare {
+impl PreformatQueue {
     pub fn start(engine: Arc<Engine>, reserving: Arc<RwLock<()>>) -> Self {
-        let (sender, mut waiting) = mpsc::channel(MOST_WAITING);
+        let (sender, mut waiting) = mpsc::channel(MAX_WAITING);
         tokio::spawn(async move {
             while let Some(id) = waiting.recv().await {
                 give_way(&reserving).await;
                 let engine = Arc::clone(&engine);
-                let work = move || engine.confirm(id).and_then(|()| engine.format_ahead(id));
+                let work = move || engine.confirm(id).and_then(|()| engine.preformat(id));
                 if let Ok(Err(error)) = tokio::task::spawn_blocking(work).await {
                     tracing::info!(volume = %id, %error, "not formatted ahead of its first mount");
                 }
@@ -38,7 +38,7 @@ impl Aftercare {
 
 /// Claims that have no volume yet need the disk more.
 async fn give_way(reserving: &RwLock<()>) {
-    for _ in 0..MOST_LOOKS {
+    for _ in 0..MAX_LOOKS {
         if reserving.try_write().is_ok() {
             return;
         }

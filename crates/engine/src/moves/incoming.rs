@@ -1,7 +1,8 @@
 //! Reserving the space for a volume that is to come to this node.
 
 use holdfast_model::{
-    Access, Arrival, Contents, Description, Holding, Ownership, Record, SizeRange, State,
+    Access, Contents, Description, IncomingReplica, Ownership, Record, ReplicaStatus, SizeRange,
+    State,
 };
 use uuid::Uuid;
 
@@ -11,55 +12,59 @@ use crate::{Engine, Error, Result};
 
 impl Engine {
     /// With `is_empty`, nothing will be copied into it. A complete copy that is here already stays.
-    pub fn prepare_arrival(
+    pub fn prepare_incoming(
         &self,
         description: &Description,
         ownership: Ownership,
         is_empty: bool,
-    ) -> Result<(Uuid, Arrival)> {
+    ) -> Result<(Uuid, IncomingReplica)> {
         let Description { pool_name, record: source } = description;
         let total_bytes = if is_empty { 0 } else { source.size_bytes };
         self.check_new_volume(source.access, &source.parameters)?;
-        self.with_room(|| {
+        self.with_reclaim(|| {
             let open = self.pools.open();
             let pool = self.pool_named(&open, pool_name)?;
             let mut name_lock = self.lock_name(&open, source.id.key())?;
             if let Some(holder) = locate(&open, source.id)? {
                 let mut earlier = self.load(name_lock.take(&*holder, source.id)?)?;
-                match earlier.settle(ownership)? {
-                    Holding::Nothing => {}
-                    Holding::Incoming(pool, arrival) if arrival.serves_for(total_bytes) => {
-                        return Ok((pool, arrival));
+                match earlier.reconcile(ownership)? {
+                    ReplicaStatus::Nothing => {}
+                    ReplicaStatus::Incoming(pool, incoming) if incoming.serves_for(total_bytes) => {
+                        return Ok((pool, incoming));
                     }
-                    Holding::Incoming(..) => earlier.destroy()?,
-                    Holding::Current(_) | Holding::Sealed(_) => {
+                    ReplicaStatus::Incoming(..) => earlier.destroy()?,
+                    ReplicaStatus::Current(_) | ReplicaStatus::Sealed(_) => {
                         return Err(Error::OwnershipChanged);
                     }
                 }
                 name_lock.give_back(earlier.locked);
             }
             let locked = name_lock.take(&*pool, source.id)?;
-            let arrival =
-                Arrival { attempt: Uuid::new_v4().as_fields().0, copied_bytes: 0, total_bytes };
-            self.make_arrival(locked, source, ownership, arrival).map(|()| (pool.uuid(), arrival))
+            let incoming = IncomingReplica {
+                attempt: Uuid::new_v4().as_fields().0,
+                copied_bytes: 0,
+                total_bytes,
+            };
+            self.make_incoming(locked, source, ownership, incoming)
+                .map(|()| (pool.uuid(), incoming))
         })
     }
 
-    fn make_arrival(
+    fn make_incoming(
         &self,
         locked: Locked,
         source: &Record,
         ownership: Ownership,
-        arrival: Arrival,
+        incoming: IncomingReplica,
     ) -> Result<()> {
         let pool = locked.pool.clone();
         refuse_if_sick(&*pool, |_| true)?;
         let size = SizeRange { required: Some(source.size_bytes), limit: None };
-        let of_source = (!arrival.is_empty()).then_some(source.sector_bytes);
+        let of_source = (!incoming.is_empty()).then_some(source.sector_bytes);
         let sector_bytes = pool.sector_bytes(source.access != Access::Block, of_source)?;
         let record = Record {
             state: State::Creating,
-            size_bytes: choose_in(size, &*pool, source.access, source.parameters.shape())?,
+            size_bytes: choose_in(size, &*pool, source.access, source.parameters.layout())?,
             sector_bytes,
             contents: Contents::Blank { format_begun: false },
             epoch: ownership.renewed().epoch,
@@ -71,6 +76,6 @@ impl Engine {
         };
         pool.records().tidy(source.id.key())?;
         pool.records().announce(source.id)?;
-        Volume::new(locked, record, &self.settings).finish_create(size, Some(arrival))
+        Volume::new(locked, record, &self.settings).finish_create(size, Some(incoming))
     }
 }

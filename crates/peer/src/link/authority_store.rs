@@ -14,7 +14,7 @@ const RETRY_AFTER: Duration = Duration::from_secs(1);
 
 /// Where the orchestrator keeps it. [`Cause::TryAgain`] means that another replica was faster.
 #[tonic::async_trait]
-pub trait Safe {
+pub trait AuthorityStore {
     /// The certificate and the key, in PEM.
     async fn read_or_make(&self) -> CallResult<(String, String)>;
     /// Puts the certificate where those that must trust it find it.
@@ -23,7 +23,7 @@ pub trait Safe {
 
 /// Keeps `latest` as the safe has it, and this replica's own certificate valid.
 pub async fn keep_authority(
-    safe: &impl Safe,
+    store: &impl AuthorityStore,
     lifetime: Duration,
     aliases: &[String],
     identity: &Identity,
@@ -32,7 +32,7 @@ pub async fn keep_authority(
     let renew_after = lifetime.checked_div(3).unwrap_or_default();
     let mut signed_at = Instant::now();
     let mut refresh = async || -> Result<(), LinkError> {
-        let (certificate, key) = safe.read_or_make().await?;
+        let (certificate, key) = store.read_or_make().await?;
         let same = |known: &Arc<Authority>| known.certificate_pem() == certificate;
         if !latest.borrow().as_ref().is_some_and(same) || signed_at.elapsed() >= renew_after {
             let authority = Authority::open(&certificate, &key, lifetime)?;
@@ -40,7 +40,7 @@ pub async fn keep_authority(
             latest.send_replace(Some(authority.into()));
             signed_at = Instant::now();
         }
-        Ok(safe.publish(&certificate).await?)
+        Ok(store.publish(&certificate).await?)
     };
     loop {
         let pause = match refresh().await {

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use holdfast_csi::owner::Gate;
+use holdfast_csi::owner::OwnershipClient;
 use holdfast_model::VolumeId;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
@@ -25,7 +25,7 @@ const CALL_LIMIT: Duration = Duration::from_secs(90);
 const PAUSES: std::ops::Range<Duration> = Duration::from_millis(50)..Duration::from_secs(2);
 
 /// The asking that goes on for a volume between one call and the next.
-struct Pursuit {
+struct RetryTask {
     wanted_at: Instant,
     /// What it waits for. It closes when there is an answer.
     progress: watch::Receiver<String>,
@@ -39,28 +39,28 @@ pub(super) enum Renewal {
 }
 
 #[derive(Clone)]
-pub struct ControllerGate {
+pub struct ControllerLink {
     pub(super) node: String,
     /// How long a call waits before it answers ABORTED.
-    patience: Duration,
+    move_timeout: Duration,
     pub(super) identity: Identity,
     pub transfers: TransferClient,
     runtime: Handle,
-    pursuits: Arc<Mutex<HashMap<VolumeId, Pursuit>>>,
+    retries: Arc<Mutex<HashMap<VolumeId, RetryTask>>>,
     /// A volume may have been mounted that needs fencing.
     pub(super) admitted: Arc<Notify>,
 }
 
-impl ControllerGate {
+impl ControllerLink {
     /// Call it within the runtime.
-    pub fn new(node: String, identity: Identity, patience: Duration) -> Self {
+    pub fn new(node: String, identity: Identity, move_timeout: Duration) -> Self {
         Self {
             transfers: TransferClient::new(node.clone(), identity.clone()),
             node,
-            patience,
+            move_timeout,
             identity,
             runtime: Handle::current(),
-            pursuits: Arc::default(),
+            retries: Arc::default(),
             admitted: Arc::default(),
         }
     }
@@ -110,30 +110,30 @@ impl ControllerGate {
         }
     }
 
-    fn pursue(&self, id: VolumeId, ledger: &str, why: String) -> watch::Receiver<String> {
-        let mut pursuits = self.pursuits.lock();
-        let pursuit = pursuits.entry(id).or_insert_with(|| {
+    fn keep_asking(&self, id: VolumeId, ledger: &str, why: String) -> watch::Receiver<String> {
+        let mut retries = self.retries.lock();
+        let retry = retries.entry(id).or_insert_with(|| {
             let (sender, progress) = watch::channel(why);
             self.runtime.spawn(self.clone().ask_on(id, ledger.to_owned(), sender));
-            Pursuit { wanted_at: Instant::now(), progress }
+            RetryTask { wanted_at: Instant::now(), progress }
         });
-        pursuit.wanted_at = Instant::now();
-        pursuit.progress.clone()
+        retry.wanted_at = Instant::now();
+        retry.progress.clone()
     }
 
     async fn ask_on(self, id: VolumeId, ledger: String, progress: watch::Sender<String>) {
         let began = Instant::now();
         while self
-            .pursuits
+            .retries
             .lock()
             .get(&id)
-            .is_some_and(|pursuit| pursuit.wanted_at.elapsed() < ASK_ON_FOR)
+            .is_some_and(|retry| retry.wanted_at.elapsed() < ASK_ON_FOR)
         {
             sleep(began.elapsed().div_f32(16.0).clamp(PAUSES.start, PAUSES.end)).await;
             let Ok(Err(why)) = self.ask(id, &ledger).await else { break };
             progress.send_replace(why);
         }
-        self.pursuits.lock().remove(&id);
+        self.retries.lock().remove(&id);
     }
 }
 
@@ -145,7 +145,7 @@ pub(super) async fn bounded<T>(
     Ok(timeout(limit, call).await.map_err(silent)??.into_inner())
 }
 
-impl Gate for ControllerGate {
+impl OwnershipClient for ControllerLink {
     /// The epoch is always from an answer to this very call: an older one may be out of date.
     fn admit(&self, id: VolumeId, ledger: &str) -> Result<u64, Status> {
         let mut latest = watch::channel("the controller does not answer".to_owned()).1;
@@ -153,12 +153,12 @@ impl Gate for ControllerGate {
             loop {
                 match self.ask(id, ledger).await? {
                     Ok(epoch) => return Ok(epoch),
-                    Err(why) => latest = self.pursue(id, ledger, why),
+                    Err(why) => latest = self.keep_asking(id, ledger, why),
                 }
                 while latest.changed().await.is_ok() {}
             }
         };
-        let admitted = self.runtime.block_on(async { timeout(self.patience, asking).await });
+        let admitted = self.runtime.block_on(async { timeout(self.move_timeout, asking).await });
         self.admitted.notify_one();
         admitted.unwrap_or_else(|_| Err(Status::aborted(latest.borrow().clone())))
     }

@@ -10,7 +10,7 @@ use crate::Result;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(crate) struct Layout {
+pub(crate) struct GroupMetadata {
     pub name: String,
     pub uuid: String,
     /// The kernel's names for disks hold for one boot.
@@ -28,7 +28,7 @@ pub(crate) struct Layout {
     pub has_unfinished_thin_pool: bool,
 }
 
-impl Versioned for Layout {}
+impl Versioned for GroupMetadata {}
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -58,7 +58,7 @@ impl Physical {
     }
 }
 
-impl Layout {
+impl GroupMetadata {
     pub fn bytes(&self, extents: u64) -> u64 {
         extents.saturating_mul(self.extent_bytes)
     }
