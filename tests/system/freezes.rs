@@ -157,9 +157,10 @@ fn promise_8_a_freeze_ends_with_the_command_that_began_it_though_no_agent_runs()
     isolated(|node| {
         let mount = mounted_volume(node);
         for (signal, size) in [(Signal::KILL, 320), (Signal::INT, 340), (Signal::TERM, 360)] {
-            let mut taking = pause_in_mid_freeze(node, &[], &mount);
+            // A shell's background job ignores SIGINT, and so would all that it starts.
+            let mut taking = pause_in_mid_freeze(node, &["--default-signal"], &mount);
             kill_process(Pid::from_child(&taking.0), signal).unwrap();
-            taking.0.wait().unwrap();
+            wait_until("the command has ended", || taking.0.try_wait().unwrap().is_some());
             node.disarm();
             wait_until("it is thawed", || !is_frozen(&mount));
             node.run(&format!("volume expand v --size {size}Mi"));
