@@ -1,35 +1,37 @@
 image:
   repository: localhost/holdfast
   tag: dev
-  # Such as sha256:..., which then decides in place of the tag.
+  # A digest, such as sha256:..., takes precedence over the tag.
   digest: ""
   pullPolicy: IfNotPresent
-  # Names of Secrets.
+  # List the names of the Secrets that are needed to pull the image.
   pullSecrets: []
 
-# Kubelet's root directory on the nodes. If it is a symbolic link, give its target.
+# This is kubelet's root directory on the nodes. If it is a symbolic link, give its target.
 kubeletDir: /var/lib/kubelet
-# Where each node remembers its pools.
+# In this directory, each node records which pools it has.
 stateDir: /var/lib/holdfast-node
-# The cgroup v2 directory above the Pods, on which I/O limits are set. With kubelet's cgroupfs
-# driver it is /sys/fs/cgroup/kubepods.
+# I/O limits are set on this cgroup v2 directory, which must contain all Pods. If kubelet uses the
+# cgroupfs driver, set it to /sys/fs/cgroup/kubepods.
 ioCgroup: /sys/fs/cgroup/kubepods.slice
 logLevel: info
-# Whether the controller allows privileged Pods in its namespace, if that has no Pod Security level
-# yet. With auto it does so only in a namespace whose name begins with holdfast.
+# With true, the controller labels its namespace to allow privileged Pods, unless the namespace already
+# has a Pod Security level. With auto, it does so only if the namespace's name begins with holdfast,
+# and never on OpenShift.
 labelNamespace: auto
-# A ResourceQuota for the system-* priorities, without which GKE admits no such Pod.
+# This creates a ResourceQuota for the system-* priority classes. GKE admits no such Pod without one.
 resourceQuota: true
 
-# The pools of every node, with the keys of the config file. Set one to null to go without it.
+# Every node gets these pools. They take the keys of the config file (see docs/command-line.md).
+# Set a pool to null to leave it out.
 pools:
   default:
     location: file:/var/lib/holdfast
-    # More than the 15% at which kubelet starts to evict Pods, if this is also its disk.
+    # Volumes leave this much free. If kubelet uses the same disk, it evicts Pods below 15%.
     reserve: 20%
 
-# Nodes that have further pools. A node belongs to the first group that selects it. A group's
-# pool replaces one of the same name above, and null leaves that out.
+# A group gives some nodes further pools. A node belongs to the first group that selects it. A group's
+# pool replaces the pool of the same name above, and null leaves that pool out.
 nodeGroups: []
 #  - name: nvme
 #    nodeSelector: {disk: nvme}
@@ -39,58 +41,62 @@ nodeGroups: []
 #        disks: {path: /dev/nvme*n1, minSize: 500Gi}
 
 node:
-  # Agents run only on these nodes, whatever their group.
+  # Agents run only on the nodes that match this selector, whatever their group.
   nodeSelector: {}
   affinity: {}
   tolerations:
     - operator: Exists
   podLabels: {}
   podAnnotations: {}
-  # The DaemonSet's. By default a tenth of the agents are replaced at a time.
+  # This is the DaemonSet's update strategy. By default, a tenth of the agents are replaced at a time.
   updateStrategy: {}
   ports: {http: 9809, peer: 9810}
   priorityClassName: system-node-critical
-  # No memory limit: checking a large filesystem takes far more than the agent itself.
+  # There is no memory limit, because checking a large filesystem needs far more than the agent does.
   resources:
     requests: {cpu: 10m, memory: 32Mi}
 
 controller:
   replicas: 2
+  # Certificates of the peer link are valid for this long, and are renewed after a third of it.
   certificateLifetime: 24h
+  # A volume that was reserved but never got a PV is quarantined after this long.
   orphanGracePeriod: 10m
   nodeSelector: {}
   affinity: {}
   tolerations:
     - {key: node-role.kubernetes.io/control-plane, operator: Exists, effect: NoSchedule}
-  # A constraint without a labelSelector selects the controller's Pods. With this one, a replica waits
-  # for a drained node rather than join the other replica for good.
+  # A constraint without a labelSelector selects the controller's Pods. With the default, a
+  # replica waits for its drained node, so that both replicas do not end up on one node for good.
   topologySpreadConstraints:
     - {maxSkew: 1, topologyKey: kubernetes.io/hostname, whenUnsatisfiable: DoNotSchedule}
-  # A PodDisruptionBudget that lets one replica be evicted at a time.
+  # This creates a PodDisruptionBudget that lets one replica be evicted at a time.
   disruptionBudget: true
   podLabels: {}
   podAnnotations: {}
-  # The Deployment's strategy. By default one replica is replaced at a time.
+  # This is the Deployment's strategy. By default, one replica is replaced at a time.
   updateStrategy: {}
-  # The API server must reach http, for `kubectl holdfast`, and admission.
+  # The API server must be able to reach the admission port, and the http port for `kubectl holdfast`.
   ports: {http: 9809, peer: 9810, admission: 9443}
-  # For an API server that cannot reach Pods' addresses.
+  # Set this to true if the API server cannot reach the addresses of Pods.
   hostNetwork: false
   priorityClassName: system-cluster-critical
   resources:
     requests: {cpu: 20m, memory: 64Mi}
 
+# This class provides durability volumes, which stay on their node.
 storageClass:
   create: true
   name: holdfast
   isDefault: false
-  # Kubernetes lets neither of these change later; add another class for that.
+  # Kubernetes does not let reclaimPolicy or parameters change later. Add another class instead.
   reclaimPolicy: Delete
   parameters: {}
   mountOptions: []
   annotations: {}
 
-# For caches, and replicas that can rebuild: their volumes follow their Pods.
+# This class provides availability volumes, which follow their Pods and restart empty if their node
+# is lost. Use it for caches, and for replicas that can rebuild their data.
 availabilityClass:
   create: true
   name: holdfast-availability
@@ -101,49 +107,53 @@ availabilityClass:
   mountOptions: []
   annotations: {}
 
-# Further classes, with the keys of those above, and also volumeBindingMode and allowedTopologies.
+# Each further class takes the same keys as those above, and also volumeBindingMode and allowedTopologies.
 extraStorageClasses: []
 #  - name: holdfast-fast
 #    parameters: {pool: fast, fsType: xfs}
 #    mountOptions: [noatime]
 
-# Cleaning up the mounts that kubelet has forgotten.
+# The agents clean up mounts that kubelet has forgotten (see docs/doctor.md).
 mountRecovery:
-  # If not, they are only reported.
+  # With false, the agents only report such mounts.
   enabled: true
-  # How long no Pod on the node must have wanted the volume.
+  # A mount is cleaned up only after no Pod on the node has needed its volume for this long.
   gracePeriod: 2m
-  # Other CSI drivers whose volumes to clean up, through their own sockets.
+  # The agents also clean up the volumes of these CSI drivers, through the drivers' own sockets.
   drivers: []
 
-# The webhook that places Pods with their volumes. Data is safe without it.
+# The admission webhook steers Pods to the nodes that have their volumes. Data is safe without it.
 admission:
   enabled: true
-  # Whether to deny a Pod whose claim does not exist yet. With auto, only a Pod that also has a claim
-  # of Holdfast's is denied. With true, any is, which breaks tools that make the Pod first.
+  # This applies to a Pod whose claim does not exist yet. With auto, the Pod is denied only if it also
+  # has a Holdfast claim. With true, it is always denied, which breaks tools that create the Pod first.
+  # With false, it is never denied.
   denyMissingClaims: auto
-  # New claims, but for ephemeral ones, then need holdfast.csi/accept-local-storage: "true".
+  # With true, a new claim in one of Holdfast's classes needs the annotation
+  # holdfast.csi/accept-local-storage: "true". Ephemeral volumes are exempt.
   requireAcceptance: false
 
 autoscaling:
-  # Keep Karpenter and cluster-autoscaler from removing a node that holds data.
+  # This keeps Karpenter and cluster-autoscaler from scaling down a node that holds data.
   protectNodes: true
-  # The room that cluster-autoscaler may expect on a new node. By default it is that of the largest
-  # pool when empty, so set it if a group can scale from zero. With 0, none is published.
+  # Cluster-autoscaler expects this capacity on a new node. The default is the capacity of the largest
+  # pool when empty, so set a value if a group can scale from zero. With 0, no capacity is advertised.
   newNodeCapacity: ""
 
-# Lets only Holdfast's own Pods reach the peer ports.
+# The NetworkPolicy lets only Holdfast's own Pods reach the peer ports. With controller.hostNetwork,
+# it leaves those ports open, because the controller then has no Pod address to select.
 networkPolicy:
   enabled: false
-  # NetworkPolicy peers that may reach these ports; anyone, if empty. Both must include the API server.
+  # These list the NetworkPolicy peers that may reach the http and admission ports. An empty list
+  # allows anyone. Any other list must include the API server.
   httpFrom: []
   admissionFrom: []
 
 monitoring:
-  # These two need the Prometheus operator's CRDs.
+  # podMonitor and alerts need the Prometheus operator's CRDs.
   podMonitor: false
   alerts: false
-  # A ConfigMap for Grafana's dashboard sidecar.
+  # This creates a ConfigMap for Grafana's dashboard sidecar.
   dashboard: false
-  # On all three, for the selectors of your Prometheus and Grafana.
+  # These labels go on all three objects, so that your Prometheus and Grafana can select them.
   labels: {}
