@@ -1,4 +1,4 @@
-//! Block devices of any kind.
+//! This module opens, measures and changes block devices of any kind.
 
 use std::fmt;
 use std::fs::{self, File, OpenOptions};
@@ -11,7 +11,7 @@ use rustix::io::Errno;
 use rustix::mount::{self, FsMountFlags, FsOpenFlags, MountAttrFlags};
 
 use crate::Result;
-use crate::step::{BRIEFLY, poll, step, unless};
+use crate::step::{BUSY_TIMEOUT, poll, step, unless};
 use crate::sys::{self, Request};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -43,13 +43,13 @@ impl fmt::Display for DeviceNumber {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct BlockDevice {
-    /// The kernel's name, such as `loop9`.
+    /// The name is the kernel's, such as `loop9`.
     pub name: String,
     pub number: DeviceNumber,
 }
 
 impl BlockDevice {
-    /// Finds a device, and makes its file: in a container none appears by itself.
+    /// Finds a device and creates its device file, because none appears by itself in a container.
     pub(crate) fn named(name: &str) -> io::Result<Self> {
         let number = fs::read_to_string(sysfs(name).join("dev"))?;
         let number = DeviceNumber::parse(&number).ok_or(Errno::INVAL)?;
@@ -79,12 +79,13 @@ impl BlockDevice {
         step("read", &self.path(), || File::open(self.path())?.read_exact_at(buffer, 0))
     }
 
-    /// The device cannot be removed while the result lasts.
+    /// Opens the device, which cannot be removed until the returned file is closed.
     pub fn keep_open(&self) -> Result<File> {
         step("open", &self.path(), || File::open(self.path()))
     }
 
-    /// Whether any of the first `length` bytes on the disk itself is not zero.
+    /// Returns whether any of the first `length` bytes is not zero. It reads the disk, not the
+    /// cache.
     pub fn starts_with_data(&self, length: usize) -> Result<bool> {
         step("look for data in", &self.path(), || {
             let (file, mut start) = (File::open(self.path())?, vec![0; length]);
@@ -94,7 +95,8 @@ impl BlockDevice {
         })
     }
 
-    /// Makes a range read as zeros, durably: by the device's own command, or else by writing them.
+    /// Durably zeroes a range, with the device's own command if it has one, or else by writing
+    /// zeros.
     pub fn zero(&self, offset: u64, length: u64) -> Result<()> {
         step("zero", &self.path(), || {
             let file = OpenOptions::new().write(true).open(self.path())?;
@@ -103,7 +105,7 @@ impl BlockDevice {
         })
     }
 
-    /// Gives all of a thin device's blocks back.
+    /// Discards all blocks of a thin device.
     pub fn discard(&self) -> Result<()> {
         let size = self.size()?;
         step("discard", &self.path(), || {
@@ -112,19 +114,20 @@ impl BlockDevice {
         })
     }
 
-    /// Whether a filesystem, in any namespace, or a stacked device has claimed it.
+    /// Returns whether a filesystem in any namespace, or a stacked device, has it open exclusively.
     pub fn is_claimed(&self) -> Result<bool> {
-        step("open", &self.path(), || Ok(self.claim_and_let_go()?.is_none()))
+        step("open", &self.path(), || Ok(self.probe_claim()?.is_none()))
     }
 
-    /// As [`Self::is_claimed`], but gives a filesystem that was just unmounted time to let go.
+    /// Works like [`Self::is_claimed`], but waits briefly for an unmounted filesystem to close it.
     pub fn stays_claimed(&self) -> Result<bool> {
-        step("open", &self.path(), || Ok(poll(BRIEFLY, || self.claim_and_let_go())?.is_none()))
+        step("open", &self.path(), || Ok(poll(BUSY_TIMEOUT, || self.probe_claim())?.is_none()))
     }
 
-    /// A program that another thread is just starting would inherit the claim until its
-    /// `exec`, and make the mount that follows fail.
-    fn claim_and_let_go(&self) -> io::Result<Option<()>> {
+    /// Opens the device exclusively and closes it again. It uses a private descriptor table,
+    /// because a child that another thread is starting would inherit the claim until its `exec`,
+    /// and make the following mount fail.
+    fn probe_claim(&self) -> io::Result<Option<()>> {
         sys::with_own_descriptors(&self.path(), |path| Ok(claim(path)?.map(drop)))
     }
 
@@ -137,7 +140,8 @@ impl BlockDevice {
         Ok(step("read", &path, || fs::read_to_string(&path))?.trim() == "1")
     }
 
-    /// Also for those who have it open, but not for a filesystem that is mounted from it.
+    /// Sets the read-only flag. It binds processes that already have the device open, but not a
+    /// filesystem that is mounted from it.
     pub fn set_read_only(&self, is_read_only: bool) -> Result<()> {
         step("protect", &self.path(), || {
             sys::set_read_only(&File::open(self.path())?, is_read_only)
@@ -169,7 +173,7 @@ pub(crate) fn sysfs(name: &str) -> PathBuf {
 }
 
 /// Opens a file under `/sys` for writing. Container runtimes leave `/sys` read-only even for
-/// privileged containers, so if need be this goes through a sysfs that nobody else sees.
+/// privileged containers, so this falls back to a private mount of sysfs.
 pub(crate) fn open_setting(path: &Path) -> io::Result<File> {
     if let Some(file) = unless(&[Errno::ROFS], OpenOptions::new().write(true).open(path))? {
         return Ok(file);

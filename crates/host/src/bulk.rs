@@ -1,4 +1,5 @@
-//! Reading and writing all of a volume's file or device, past the page cache where that matters.
+//! This module reads and writes a volume's whole file or device, and keeps it out of the page
+//! cache.
 
 use std::fs::{File, OpenOptions};
 use std::ops::Range;
@@ -9,9 +10,10 @@ use rustix::fs::{Advice, FlockOperation, SeekFrom};
 use rustix::io::Errno;
 
 use crate::Result;
-use crate::step::{BRIEFLY, poll, step, unless};
+use crate::lock::try_flock;
+use crate::step::{BUSY_TIMEOUT, poll, step, unless};
 
-/// Offsets and lengths of reads are multiples of it.
+/// The offset and the length of each read must be multiples of this.
 const ALIGNMENT: usize = 4096;
 
 pub struct Reader {
@@ -24,16 +26,13 @@ impl Reader {
         let file = step("open", path, || {
             let direct = OpenOptions::new().read(true).custom_flags(libc::O_DIRECT).open(path);
             let file = unless(&[Errno::INVAL], direct)?.map_or_else(|| File::open(path), Ok)?;
-            unless(
-                &[Errno::AGAIN],
-                rustix::fs::flock(&file, FlockOperation::NonBlockingLockShared),
-            )?;
+            try_flock(&file, FlockOperation::NonBlockingLockShared)?;
             Ok(file)
         })?;
         Ok(Self { file, path: path.to_owned() })
     }
 
-    /// The first part of `range` that is not known to be zeros. Of a device, nothing is known.
+    /// Returns the first part of `range` that is not a hole. A device shows no holes.
     pub fn next_data(&self, range: Range<u64>) -> Result<Option<Range<u64>>> {
         let block = ALIGNMENT as u64;
         step("look for data in", &self.path, || {
@@ -54,7 +53,7 @@ impl Reader {
         })
     }
 
-    /// Gives a buffer, and the part of it that was filled from the disk.
+    /// Returns a buffer, and the part of it that was filled from the disk.
     pub fn read(&self, offset: u64, length: usize) -> Result<(Vec<u8>, Range<usize>)> {
         step("read", &self.path, || {
             let mut buffer = vec![0; length.saturating_add(ALIGNMENT)];
@@ -66,17 +65,12 @@ impl Reader {
     }
 }
 
-/// Whether a [`Reader`] has the file open, in any process.
+/// Returns whether a [`Reader`] in any process has the file open.
 pub fn is_being_read(path: &Path) -> Result<bool> {
     step("look for readers of", path, || {
         let file = File::open(path)?;
-        let lock = || {
-            unless(
-                &[Errno::AGAIN],
-                rustix::fs::flock(&file, FlockOperation::NonBlockingLockExclusive),
-            )
-        };
-        Ok(poll(BRIEFLY, lock)?.is_none())
+        let lock = || try_flock(&file, FlockOperation::NonBlockingLockExclusive);
+        Ok(poll(BUSY_TIMEOUT, lock)?.is_none())
     })
 }
 
@@ -94,23 +88,19 @@ impl Writer {
     pub fn write(&self, offset: u64, bytes: &[u8]) -> Result<()> {
         step("write", &self.path, || {
             self.file.write_all_at(bytes, offset)?;
-            // This starts the disk on it at once.
-            Ok(rustix::fs::fadvise(
-                &self.file,
-                offset,
-                (bytes.len() as u64).try_into().ok(),
-                Advice::DontNeed,
-            )?)
+            let length = (bytes.len() as u64).try_into().ok();
+            // This advice starts the writeback at once.
+            Ok(rustix::fs::fadvise(&self.file, offset, length, Advice::DontNeed)?)
         })
     }
 
-    /// Only for a device.
+    /// Zeroes a range. The path must be a device.
     pub fn zero(&self, range: Range<u64>) -> Result<()> {
         let length = range.end.saturating_sub(range.start);
         step("zero", &self.path, || crate::block::zero_range(&self.file, range.start, length))
     }
 
-    /// Leaves nothing of what was written in the cache.
+    /// Syncs the written data, and drops it from the page cache.
     pub fn sync(&self) -> Result<()> {
         step("sync", &self.path, || {
             self.file.sync_all()?;

@@ -1,4 +1,4 @@
-//! I/O limits, through cgroup v2's `io.max`.
+//! This module sets I/O limits through cgroup v2's `io.max`.
 
 use std::fs::OpenOptions;
 use std::io::{self, Write};
@@ -13,7 +13,7 @@ use crate::{DeviceNumber, Result};
 
 const CGROUP2_MAGIC: u32 = 0x6367_7270;
 
-/// Why a cgroup cannot carry limits.
+/// This is the reason that a cgroup cannot carry I/O limits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Unfit {
     #[error("does not exist; name a cgroup that contains the workloads")]

@@ -1,4 +1,4 @@
-//! Letting a child process outlive this process's container.
+//! This module lets a child process outlive this process's container.
 //!
 //! A container runtime, Nomad and systemd all stop a service by killing every process in its
 //! cgroup. A child that must finish is therefore moved to the cgroups of PID 1. That needs the
@@ -8,10 +8,13 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
+use rustix::thread::LinkNameSpaceType;
+
 use crate::mount_table::{Mount, MountTable};
 use crate::sys;
 
-/// A failure is only logged, since the child does its work wherever it is.
+/// Moves a process to the cgroups of PID 1. A failure is only logged, since the process does its
+/// work in any cgroup.
 pub(crate) fn move_out(pid: u32) {
     if let Err(error) = join_init(pid) {
         tracing::warn!(pid, %error, "a helper process stays in this container's cgroup");
@@ -22,8 +25,8 @@ fn join_init(pid: u32) -> io::Result<()> {
     if fs::read("/proc/1/cgroup")? == fs::read("/proc/self/cgroup")? {
         return Ok(());
     }
-    // The kernel spells cgroup paths, and allows moves, relative to the caller's cgroup namespace.
-    sys::in_cgroup_namespace(&File::open("/proc/1/ns/cgroup")?, || {
+    // The kernel shows cgroup paths, and allows moves, relative to the caller's cgroup namespace.
+    sys::in_namespace(&File::open("/proc/1/ns/cgroup")?, LinkNameSpaceType::ControlGroup, || {
         let table = MountTable::read_from("/proc/1/mountinfo".as_ref())?;
         let cgroups = fs::read_to_string("/proc/1/cgroup")?;
         let directories = cgroups.lines().filter_map(|line| directory_of(line, &table));

@@ -1,7 +1,7 @@
-//! What the kernel and `blkid` say of the machine's block devices.
+//! This module asks the kernel and `blkid` about the machine's block devices.
 
 use std::fs::{self, File};
-use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -16,8 +16,8 @@ use crate::{BlockDevice, DeviceNumber, Result, files};
 pub(crate) const BLKID: Program = Program {
     name: "blkid",
     package: "util-linux",
-    time_limit: Duration::from_secs(60),
-    // 2 says that it found nothing, and 8 that it found several things.
+    timeout: Duration::from_secs(60),
+    // Status 2 means that it found no signature, and 8 that it found several.
     good_statuses: &[0, 2, 8],
     environment: &[],
     outlives_container: false,
@@ -25,41 +25,39 @@ pub(crate) const BLKID: Program = Program {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Disk {
-    /// The kernel's name, such as `nvme0n1`.
+    /// The name is the kernel's, such as `nvme0n1`.
     pub name: String,
     pub size_bytes: u64,
     pub sector_bytes: u32,
     pub model: String,
     pub is_rotational: bool,
     pub is_partition: bool,
-    /// The kernel shows some hardware behind it.
+    /// The kernel shows hardware behind the disk.
     pub is_physical: bool,
-    /// It is reached over a network, so it may be another driver's volume.
+    /// The disk is reached over a network, so it may be another driver's volume.
     pub is_remote: bool,
     pub is_removable: bool,
     pub is_read_only: bool,
     pub is_logical_volume: bool,
     pub partitions: Vec<String>,
-    /// The devices that rest on it.
+    /// These devices are stacked on the disk.
     pub holders: Vec<String>,
-    /// The devices that it rests on: a partition's disk, or what a mapping shows.
+    /// The disk is stacked on these devices: a partition's whole disk, or a mapping's targets.
     pub beneath: Vec<String>,
 }
 
 impl Disk {
-    /// Every block device that has a size and can be opened, partitions too. None is opened.
+    /// Returns every block device and partition that has a size and is not hidden. It opens none.
     pub fn all() -> Result<Vec<Self>> {
-        let names = files::list(&sysfs(""))?.unwrap_or_default();
-        let mut all: Vec<_> = names
-            .iter()
-            .map(|name| Self::named(name))
-            .filter_map(Result::transpose)
-            .collect::<Result<_>>()?;
+        let mut all = Vec::new();
+        for name in files::list(&sysfs(""))?.unwrap_or_default() {
+            all.extend(Self::named(&name)?);
+        }
         all.sort_by(|one, other| one.name.cmp(&other.name));
         Ok(all)
     }
 
-    /// Whether the kernel still has a device of this name.
+    /// Returns whether the kernel still has a device of this name.
     pub fn is_present(name: &str) -> Result<bool> {
         Ok(attribute(&sysfs(name), "size")?.parse().is_ok_and(|sectors: u64| sectors > 0))
     }
@@ -67,9 +65,7 @@ impl Disk {
     fn named(name: &str) -> Result<Option<Self>> {
         let directory = sysfs(name);
         let read = |file: &str| attribute(&directory, file);
-        let list = |part: &str| {
-            Ok::<_, crate::HostError>(files::list(&directory.join(part))?.unwrap_or_default())
-        };
+        let list = |part: &str| files::list(&directory.join(part)).map(Option::unwrap_or_default);
         let size_bytes = read("size")?.parse().unwrap_or(0_u64).saturating_mul(512);
         if size_bytes == 0 || read("hidden")? == "1" {
             return Ok(None);
@@ -110,8 +106,8 @@ impl Disk {
     }
 }
 
-/// Whether all paths to an NVMe namespace are local. With native multipath its `device` is the
-/// subsystem, and only the controllers in that know their transport.
+/// Returns whether all paths to an NVMe namespace are local. With native multipath, its `device` is
+/// the subsystem, and only the subsystem's controllers know their transport.
 fn is_on_pcie(directory: &Path, is_partition: bool) -> Result<bool> {
     let subsystem = directory.join(if is_partition { "../device" } else { "device" });
     let mut transports = Vec::new();
@@ -123,8 +119,8 @@ fn is_on_pcie(directory: &Path, is_partition: bool) -> Result<bool> {
     Ok(!transports.is_empty() && transports.iter().all(|transport| transport == "pcie"))
 }
 
-/// The partitions, mappings and loop devices that rest on `base`, however indirectly. Each comes
-/// after the device that it rests on.
+/// Returns the partitions, mappings and loop devices that are stacked on `base`, directly or not.
+/// Each comes after the device below it.
 pub fn resting_on(base: &BlockDevice) -> Result<Vec<BlockDevice>> {
     let (loop_devices, mut found) = (LoopDevice::all()?, Vec::new());
     let mut to_visit = vec![base.clone()];
@@ -142,24 +138,20 @@ pub fn resting_on(base: &BlockDevice) -> Result<Vec<BlockDevice>> {
     Ok(found)
 }
 
-/// Device-mapper's name for the device, if it is a logical volume.
+/// Returns device-mapper's name for the device, if it is a logical volume.
 pub fn logical_volume_name(device: &BlockDevice) -> Result<Option<String>> {
     let read = |file| attribute(&sysfs(&device.name), file);
     read("dm/uuid")?.starts_with("LVM-").then(|| read("dm/name")).transpose()
 }
 
-/// Finds a device by the kernel's name, and makes its file if need be.
+/// Finds a device by the kernel's name, and creates its device file if that is missing.
 pub fn device(name: &str) -> Result<BlockDevice> {
     step("find the device", name.as_ref(), || BlockDevice::named(name))
 }
 
-/// The kernel's name for the block device that a file or a link leads to.
+/// Returns the kernel's name for the block device that a file or a link leads to.
 pub fn name_behind(path: &Path) -> Result<Option<String>> {
-    let found = step("look at", path, || unless(&[Errno::NOENT], fs::metadata(path)))?;
-    let Some(file) = found.filter(|file| file.file_type().is_block_device()) else {
-        return Ok(None);
-    };
-    name_of(DeviceNumber::from_raw(file.rdev()))
+    files::block_device_at(path)?.map_or(Ok(None), name_of)
 }
 
 pub fn name_of(number: DeviceNumber) -> Result<Option<String>> {
@@ -174,28 +166,29 @@ pub fn sector_bytes(name: &str) -> Result<u32> {
     Ok(Disk::named(name)?.map_or(512, |disk| disk.sector_bytes))
 }
 
-/// Whether LVM has labelled it, which it does in one of the first four sectors.
+/// Returns whether the device has an LVM label, which lies in one of the first four sectors.
 pub fn has_lvm_label(device: &BlockDevice) -> Result<bool> {
     let mut start = [0; 2048];
     device.read_start(&mut start)?;
     Ok(start.chunks(512).any(|sector| sector.starts_with(b"LABELONE")))
 }
 
-/// The kind of filesystem, partition table or other format that it carries.
+/// Returns the kind of filesystem, partition table or other format that is on the device.
 pub fn signature(device: &BlockDevice) -> Result<Option<String>> {
-    // To `blkid`, a disk that cannot be read is a blank one.
+    // `blkid` reports an unreadable disk as blank, so this checks that the disk can be read.
     let read_both_ends = || {
         let size = device.size()?;
         step("read", &device.path(), || {
-            let (file, mut end) = (File::open(device.path())?, vec![0; 1 << 20]);
-            [0, size.saturating_sub(1 << 20)]
-                .into_iter()
-                .try_for_each(|at| file.read_exact_at(&mut end, at))
+            let (file, mut buffer) = (File::open(device.path())?, vec![0; 1 << 20]);
+            file.read_exact_at(&mut buffer, 0)?;
+            file.read_exact_at(&mut buffer, size.saturating_sub(1 << 20))
         })
     };
     read_both_ends()?;
-    let (status, found) = BLKID
-        .ask(&["-p".as_ref(), "-o".as_ref(), "export".as_ref(), device.path().as_os_str()], None)?;
+    let (status, found) = BLKID.output(
+        &["-p".as_ref(), "-o".as_ref(), "export".as_ref(), device.path().as_os_str()],
+        None,
+    )?;
     if status == 2 {
         return read_both_ends().map(|()| None);
     }
@@ -204,7 +197,7 @@ pub fn signature(device: &BlockDevice) -> Result<Option<String>> {
     Ok(Some(kind.unwrap_or("several formats").to_owned()))
 }
 
-/// Empty if there is no such file.
+/// Reads a sysfs attribute, and returns an empty string if there is no such file.
 fn attribute(directory: &Path, file: &str) -> Result<String> {
     let path = directory.join(file);
     let gone = [Errno::NOENT, Errno::NODEV, Errno::NXIO];

@@ -35,7 +35,7 @@ pub enum HostError {
     NoLoopSlot { numbers: Vec<u32> },
 }
 
-/// What an operator can do about an error that the kernel gave only as a number.
+/// Returns what an operator can do about an error that the kernel gave only as a number.
 fn remedy(error: &io::Error) -> &'static str {
     let Some(errno) = Errno::from_io_error(error) else { return "" };
     match errno {
@@ -66,25 +66,25 @@ impl HostError {
         }
     }
 
-    /// Whether the kernel or a program declined the request, as opposed to failing at it.
+    /// Returns whether the kernel or a program declined the request, as opposed to failing at it.
     pub fn is_refusal(&self) -> bool {
         let declined = [Errno::INVAL, Errno::PERM, Errno::FBIG, Errno::NOSPC, Errno::OPNOTSUPP];
         matches!(self, Self::ProgramFailed { .. })
             || self.errno().is_some_and(|errno| declined.contains(&errno))
     }
 
-    /// Whether a mount failed for what the kernel found on the device.
+    /// Returns whether a mount failed because of what the kernel found on the device.
     pub fn is_damaged_filesystem(&self) -> bool {
         matches!(self, Self::Call { action: "mount", .. })
             && matches!(self.errno(), Some(Errno::UCLEAN | Errno::BADMSG | Errno::INVAL))
     }
 
-    /// Whether a program ended by a signal, as it does when it runs out of memory.
+    /// Returns whether a program was ended by a signal, as happens when it runs out of memory.
     pub fn is_killed_program(&self) -> bool {
         matches!(self, Self::ProgramFailed { status, .. } if status.code().is_none())
     }
 
-    /// The kernel's or the program's own words, without the remedy.
+    /// Returns the kernel's or the program's own message, without the remedy.
     pub fn cause(&self) -> String {
         if let Self::Call { source, .. } = self { source.to_string() } else { self.to_string() }
     }

@@ -1,4 +1,4 @@
-//! A map whose entries expire.
+//! This module has a map whose entries expire.
 
 use std::borrow::Borrow;
 use std::collections::HashMap;
@@ -19,7 +19,7 @@ impl<K, V> Default for ExpiringMap<K, V> {
 impl<K: Eq + Hash, V: Clone> ExpiringMap<K, V> {
     pub fn insert(&self, key: K, value: V, lifetime: Duration) {
         let mut entries = self.0.lock();
-        // Expired entries go whenever the map would have to grow.
+        // Expired entries are removed whenever the map would have to grow.
         if entries.len() == entries.capacity() {
             entries.retain(|_, (_, since, lifetime)| since.elapsed() < *lifetime);
         }

@@ -1,5 +1,5 @@
-//! Small files and directories. "Not there" is an answer only when the kernel says
-//! so: every other failure is an error.
+//! This module handles small files and directories. A file counts as missing only when the kernel
+//! says so. Every other failure is an error.
 
 use std::fs::{self, DirBuilder, File, OpenOptions};
 use std::io::{self, Read, Write};
@@ -13,14 +13,14 @@ use rustix::io::Errno;
 use crate::step::{step, unless};
 use crate::{DeviceNumber, Result};
 
-/// What [`replace`] adds to a file's name while it writes it.
+/// [`replace`] adds this suffix to a file's name while it writes the file.
 pub const PARTIAL_SUFFIX: &str = ".partial";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Lasting {
-    /// On disk before the call returns.
+pub enum Persistence {
+    /// The file is on disk before the call returns.
     PowerCut,
-    /// May be stale or garbage after a power cut.
+    /// The file survives a crash of the process, but may be stale or garbage after a power cut.
     Crash,
 }
 
@@ -37,7 +37,7 @@ pub enum Kind {
 pub struct Usage {
     pub total_bytes: u64,
     pub used_bytes: u64,
-    /// Leaves out what the filesystem keeps for root.
+    /// This excludes the space that the filesystem reserves for root.
     pub available_bytes: u64,
     pub total_inodes: u64,
     pub available_inodes: u64,
@@ -63,13 +63,13 @@ pub fn partial(path: &Path) -> PathBuf {
     partial.into()
 }
 
-/// Replaces a file in one step. The caller holds a lock that covers it.
-pub fn replace(path: &Path, bytes: &[u8], lasting: Lasting) -> Result<()> {
+/// Replaces a file atomically. The caller must hold a lock that covers the file.
+pub fn replace(path: &Path, bytes: &[u8], persistence: Persistence) -> Result<()> {
     let partial = partial(path);
     let replaced = step("write", &partial, || {
         let mut file = private_file().create(true).truncate(true).open(&partial)?;
         file.write_all(bytes)?;
-        if lasting == Lasting::PowerCut { file.sync_all() } else { Ok(()) }
+        if persistence == Persistence::PowerCut { file.sync_all() } else { Ok(()) }
     })
     .and_then(|()| step("replace", path, || fs::rename(&partial, path)));
     if replaced.is_err() {
@@ -77,8 +77,8 @@ pub fn replace(path: &Path, bytes: &[u8], lasting: Lasting) -> Result<()> {
         let _ = fs::remove_file(&partial);
     }
     replaced?;
-    match (lasting, path.parent()) {
-        (Lasting::PowerCut, Some(parent)) => sync(parent),
+    match (persistence, path.parent()) {
+        (Persistence::PowerCut, Some(parent)) => sync(parent),
         _ => Ok(()),
     }
 }
@@ -94,7 +94,7 @@ pub fn sync(path: &Path) -> Result<()> {
     step("sync", path, || File::open(path)?.sync_all())
 }
 
-/// Renames, and never over something else.
+/// Renames a file, and fails if `to` exists.
 pub fn rename(from: &Path, to: &Path) -> Result<()> {
     step("rename", from, || {
         Ok(rustix::fs::renameat_with(CWD, from, CWD, to, RenameFlags::NOREPLACE)?)
@@ -122,13 +122,13 @@ pub fn make_empty_file(path: &Path) -> Result<()> {
     step("make the file", path, || private_file().create_new(true).open(path).map(drop))
 }
 
-/// Makes a file whose existence is all that matters. An earlier attempt may have made it already.
-pub fn make_mark(path: &Path) -> Result<()> {
+/// Creates a file whose existence is all that matters. The file may exist already.
+pub fn make_marker(path: &Path) -> Result<()> {
     step("make the file", path, || private_file().create(true).open(path).map(drop))
 }
 
-/// As [`remove_file`], for a file that is seldom there. Removing even a missing file fails on a
-/// read-only filesystem, and waits on a frozen one.
+/// Works like [`remove_file`], but looks first. Removing even a missing file fails on a read-only
+/// filesystem, and blocks on a frozen one.
 pub fn remove_if_present(path: &Path) -> Result<()> {
     step("remove", path, || match unless(&[Errno::NOENT], fs::symlink_metadata(path))? {
         Some(_) => unless(&[Errno::NOENT], fs::remove_file(path)).map(drop),
@@ -140,7 +140,7 @@ pub fn remove_file(path: &Path) -> Result<()> {
     step("remove", path, || unless(&[Errno::NOENT], fs::remove_file(path)).map(drop))
 }
 
-/// Removes a directory if it is empty, and tells whether it is gone.
+/// Removes a directory if it is empty, and returns whether it is gone.
 pub fn remove_empty_directory(path: &Path) -> Result<bool> {
     step("remove the directory", path, || {
         let removed = unless(&[Errno::NOENT], fs::remove_dir(path));
@@ -148,7 +148,7 @@ pub fn remove_empty_directory(path: &Path) -> Result<bool> {
     })
 }
 
-/// The names in a directory. Those that are not UTF-8 come back with replacement characters.
+/// Returns the names in a directory. Bytes that are not UTF-8 become replacement characters.
 pub fn list(path: &Path) -> Result<Option<Vec<String>>> {
     step("list", path, || {
         let Some(entries) = unless(&[Errno::NOENT], fs::read_dir(path))? else { return Ok(None) };
@@ -158,7 +158,12 @@ pub fn list(path: &Path) -> Result<Option<Vec<String>>> {
     })
 }
 
-/// What lies at a path, without following a link.
+/// Returns the names in a directory that `parse` accepts, or none if the directory is missing.
+pub fn list_parsed<T>(path: &Path, parse: impl Fn(&str) -> Option<T>) -> Result<Vec<T>> {
+    Ok(list(path)?.iter().flatten().filter_map(|name| parse(name)).collect())
+}
+
+/// Returns the kind of file at a path, without following a link.
 pub fn kind(path: &Path) -> Result<Option<Kind>> {
     let found = step("look at", path, || {
         unless(&[Errno::NOENT, Errno::NOTDIR], fs::symlink_metadata(path))
@@ -179,19 +184,19 @@ pub fn modified(path: &Path) -> Result<Option<SystemTime>> {
     })
 }
 
-/// The device whose file this is.
+/// Returns the device's number, if the path leads to a block device.
 pub fn block_device_at(path: &Path) -> Result<Option<DeviceNumber>> {
     let found = step("look at", path, || unless(&[Errno::NOENT], fs::metadata(path)))?;
     let device = found.filter(|metadata| metadata.file_type().is_block_device());
     Ok(device.map(|metadata| DeviceNumber::from_raw(metadata.rdev())))
 }
 
-/// The path with its links resolved, as the mount table would spell it.
+/// Returns the path with its links resolved, as the mount table would show it.
 pub fn canonical(path: &Path) -> Result<Option<PathBuf>> {
     step("resolve", path, || unless(&[Errno::NOENT, Errno::NOTDIR], fs::canonicalize(path)))
 }
 
-/// A number that two paths share when they are on one filesystem.
+/// Returns the device number of the filesystem that the path is on.
 pub fn filesystem_of(path: &Path) -> Result<Option<u64>> {
     let found = step("look at", path, || unless(&[Errno::NOENT], fs::metadata(path)))?;
     Ok(found.map(|metadata| metadata.dev()))
@@ -210,10 +215,11 @@ pub fn usage(path: &Path) -> Result<Usage> {
     })
 }
 
-/// Not even root can then add to it. It does nothing where the filesystem or the process cannot.
+/// Sets or clears the flag that stops even root from adding to a directory. It does nothing if the
+/// filesystem lacks the flag, or the process may not change it.
 pub fn set_immutable(directory: &Path, is_immutable: bool) -> Result<()> {
     step("set the attributes of", directory, || {
-        let directory = fs::File::open(directory)?;
+        let directory = File::open(directory)?;
         let change = || {
             let mut flags = rustix::fs::ioctl_getflags(&directory)?;
             flags.set(rustix::fs::IFlags::IMMUTABLE, is_immutable);

@@ -1,4 +1,4 @@
-//! The large files that hold volumes.
+//! This module handles the image files that hold volumes.
 
 use std::fs::{self, File};
 use std::io;
@@ -16,7 +16,7 @@ pub(crate) const BTRFS_MAGIC: u32 = 0x9123_683e;
 pub(crate) const XFS_MAGIC: u32 = 0x5846_5342;
 const EXT4_MAGIC: u32 = 0xef53;
 
-/// Tells one file from all others, whatever it is called and in whichever namespace.
+/// This identifies a file under any name, and in any namespace.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct FileIdentity {
     pub filesystem: u64,
@@ -67,7 +67,8 @@ pub fn reserve_parts(path: &Path, length: u64, parts: &[std::ops::Range<u64>]) -
     })
 }
 
-/// XFS wants room for the whole range, even where it is allocated, so ask for less at a time.
+/// Allocates a range, and halves it if space is short. XFS needs free space for the whole range,
+/// even for the parts that are allocated already.
 fn allocate(file: &File, offset: u64, length: u64) -> io::Result<()> {
     match rustix::fs::fallocate(file, FallocateFlags::empty(), offset, length) {
         Err(Errno::NOSPC) if length > 1 << 20 => {
@@ -103,11 +104,11 @@ fn change(
     })
 }
 
-/// Whether any byte at or after `offset` is not zero.
+/// Returns whether any byte at or after `offset` is not zero.
 pub fn holds_data(path: &Path, mut offset: u64) -> Result<bool> {
     step("look for data in", path, || {
         let file = File::open(path)?;
-        // Cached pages count as data, so reading ahead would lead the search on for ever.
+        // Cached pages count as data, so read-ahead would keep the search going for ever.
         rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::Random)?;
         let mut chunk = vec![0; 64 << 10];
         while let Some(start) =
@@ -126,23 +127,20 @@ pub fn holds_data(path: &Path, mut offset: u64) -> Result<bool> {
     })
 }
 
-/// True only if the kernel vouches that no process or loop device has the file open.
+/// Returns true only if the kernel confirms that no process or loop device has the file open.
 pub fn is_surely_closed(path: &Path) -> Result<bool> {
     step("look for users of", path, || Ok(sys::is_only_opener(&File::open(path)?)))
 }
 
-/// The smallest sector with which a loop device can do direct I/O on files beside this one.
+/// Returns the smallest sector size that allows a loop device direct I/O on files beside this one.
 pub fn sector_bytes(sample_file: &Path) -> Result<u32> {
     step("find the sector size under", sample_file, || {
-        Ok(if direct_io_alignment(sample_file)?.is_some_and(|bytes| bytes <= 512) {
-            512
-        } else {
-            4096
-        })
+        let alignment = direct_io_alignment(sample_file)?;
+        Ok(if alignment.is_some_and(|bytes| bytes <= 512) { 512 } else { 4096 })
     })
 }
 
-/// Whether a loop device with sectors of this size can do direct I/O on the file.
+/// Returns whether a loop device with sectors of this size can do direct I/O on the file.
 pub fn allows_direct_io(file: &Path, sector_bytes: u32) -> Result<bool> {
     step("find the sector size under", file, || suits_direct_io(file, sector_bytes))
 }
@@ -154,7 +152,7 @@ pub(crate) fn suits_direct_io(file: &Path, sector_bytes: u32) -> io::Result<bool
 fn direct_io_alignment(file: &Path) -> io::Result<Option<u32>> {
     let stat = rustix::fs::statx(CWD, file, AtFlags::empty(), StatxFlags::DIOALIGN)?;
     let disk = DeviceNumber { major: stat.stx_dev_major, minor: stat.stx_dev_minor };
-    // Kernels before 6.1 do not tell, but the disk, or a partition's disk, does.
+    // Kernels before 6.1 do not report the alignment, so the disk's sector size stands in for it.
     let of_disk = || {
         ["queue", "../queue"].iter().find_map(|queue| {
             let path = format!("/sys/dev/block/{disk}/{queue}/logical_block_size");
@@ -164,12 +162,12 @@ fn direct_io_alignment(file: &Path) -> io::Result<Option<u32>> {
     Ok(Some(stat.stx_dio_offset_align).filter(|bytes| *bytes > 0).or_else(of_disk))
 }
 
-/// Whether a file there takes direct I/O only in whole blocks once it has shared any, as on XFS.
+/// Returns whether a file there needs block-aligned direct I/O once it has a reflink, as on XFS.
 pub fn sharing_coarsens_direct_io(directory: &Path) -> Result<bool> {
     Ok(step("measure the filesystem at", directory, || magic(directory))? == Some(XFS_MAGIC))
 }
 
-/// The limit on a file's length in this directory, where it is low enough to matter.
+/// Returns the limit on a file's length in this directory, if it is low enough to matter.
 pub fn length_limit(directory: &Path) -> Result<Option<u64>> {
     let found = step("measure the filesystem at", directory, || magic(directory))?;
     Ok((found == Some(EXT4_MAGIC)).then_some((1 << 44) - 4096))

@@ -1,7 +1,17 @@
-//! The lowest layer: system calls and programs, with no idea of what a volume is.
+//! This crate makes Holdfast's system calls and runs its programs. It knows nothing of volumes.
 //!
-//! Every call passes through one gate, which gives each failure its context and is where
-//! tests inject faults. Nothing here decides whether an action is safe.
+//! Calls pass through `step`, which adds context to each failure and lets tests inject faults.
+//! Nothing here decides whether an action is safe.
+//!
+//! | Modules | Job |
+//! | --- | --- |
+//! | `block`, `disk`, `loop_device`, `mapper`, `lvm` | They manage block devices. |
+//! | `filesystem`, `mount`, `mount_table` | They format, grow, freeze and mount filesystems. |
+//! | `files`, `image`, `reflink`, `bulk` | They handle small files, and the data of volumes. |
+//! | `program`, `container`, `processes`, `cgroup` | They run, move, inspect and limit processes. |
+//! | `stall`, `requirements` | They detect hung storage, and what the node lacks. |
+//! | `lock`, `socket`, `expiring` | They provide file locks, Unix sockets and an expiring map. |
+//! | `step`, `error`, `faults`, `sys` | They wrap the calls. Only `sys` has `unsafe`. |
 
 mod block;
 pub mod bulk;
@@ -34,6 +44,7 @@ pub use block::{BlockDevice, DeviceNumber};
 pub use error::{HostError, Result};
 pub use expiring::ExpiringMap;
 pub use lock::Lock;
+pub use sys::uptime;
 
 pub fn is_root() -> bool {
     rustix::process::geteuid().is_root()
@@ -57,12 +68,7 @@ pub fn raise_descriptor_limit() {
     }
 }
 
-/// The time since the kernel started. It is the same in every process, and never jumps.
-pub fn uptime() -> std::time::Duration {
-    sys::uptime()
-}
-
-/// Differs after each start of the kernel.
+/// Returns an id that differs after each boot.
 pub fn boot_id() -> Result<String> {
     let id = files::read("/proc/sys/kernel/random/boot_id".as_ref(), 64)?;
     Ok(String::from_utf8_lossy(&id.unwrap_or_default()).trim().to_owned())

@@ -1,4 +1,4 @@
-//! Locks that exclude threads and processes alike, and end with their holder.
+//! These locks exclude threads and processes alike, and are released when their holder dies.
 
 use std::fs::File;
 use std::io;
@@ -14,12 +14,12 @@ use crate::files::private_file;
 use crate::step::{poll, step, unless};
 use crate::{Result, sys};
 
-/// One byte of a lock file. A file serves any number of locks and takes no space.
+/// A lock covers one byte of a lock file, so one empty file serves any number of locks.
 #[derive(Debug)]
 pub struct Lock {
     file: File,
     byte: i64,
-    stand_in: Option<File>,
+    fallback: Option<File>,
     is_left_to_child: AtomicBool,
 }
 
@@ -27,36 +27,42 @@ fn try_byte(file: &File, byte: i64, kind: std::ffi::c_int) -> io::Result<Option<
     unless(&[Errno::AGAIN, Errno::ACCESS], sys::lock_byte(file, byte, kind))
 }
 
+/// Returns `None` if somebody else holds a conflicting lock on the file.
+pub(crate) fn try_flock(file: &File, operation: FlockOperation) -> io::Result<Option<()>> {
+    unless(&[Errno::AGAIN], flock(file, operation))
+}
+
 impl Lock {
-    /// `None` if another holder outlasts `lock_timeout`.
-    pub fn acquire(path: &Path, byte: i64, lock_timeout: Duration) -> Result<Option<Self>> {
+    /// Takes the lock, or returns `None` if another holder keeps it for longer than `timeout`.
+    pub fn acquire(path: &Path, byte: i64, timeout: Duration) -> Result<Option<Self>> {
         step("lock", path, || {
             // Asking to create a file waits on a frozen filesystem, even if the file exists.
             let existing = unless(&[Errno::NOENT], private_file().open(path))?;
             let file = existing.map_or_else(|| private_file().create(true).open(path), Ok)?;
-            let held = poll(lock_timeout, || try_byte(&file, byte, libc::F_WRLCK))?;
-            Ok(held.map(|()| Self { file, byte, stand_in: None, is_left_to_child: false.into() }))
+            let held = poll(timeout, || try_byte(&file, byte, libc::F_WRLCK))?;
+            Ok(held.map(|()| Self { file, byte, fallback: None, is_left_to_child: false.into() }))
         })
     }
 
-    /// As [`Self::acquire`], on a read-only filesystem. There the byte can only be shared, which
-    /// keeps out those who see the filesystem writable. A lock on the whole of `stand_in`, if that
-    /// exists, keeps out the rest.
+    /// Works like [`Self::acquire`], but on a read-only filesystem. There the byte's lock can only
+    /// be shared, which excludes processes that see the filesystem as writable. An exclusive lock
+    /// on `fallback`, if that path exists, excludes the others.
     pub fn acquire_read_only(
         path: &Path,
         byte: i64,
-        stand_in: &Path,
-        lock_timeout: Duration,
+        fallback: &Path,
+        timeout: Duration,
     ) -> Result<Option<Self>> {
         step("lock", path, || {
-            let (file, stand_in) =
-                (File::open(path)?, unless(&[Errno::NOENT], File::open(stand_in))?);
+            let file = File::open(path)?;
+            let fallback = unless(&[Errno::NOENT], File::open(fallback))?;
             let exclusive = FlockOperation::NonBlockingLockExclusive;
-            let held = poll(lock_timeout, || {
-                let whole = stand_in.as_ref().map_or(Ok(()), |file| flock(file, exclusive));
-                Ok(unless(&[Errno::AGAIN], whole)?.and(try_byte(&file, byte, libc::F_RDLCK)?))
+            let held = poll(timeout, || {
+                let whole =
+                    fallback.as_ref().map_or(Ok(Some(())), |file| try_flock(file, exclusive))?;
+                Ok(whole.and(try_byte(&file, byte, libc::F_RDLCK)?))
             })?;
-            Ok(held.map(|()| Self { file, byte, stand_in, is_left_to_child: false.into() }))
+            Ok(held.map(|()| Self { file, byte, fallback, is_left_to_child: false.into() }))
         })
     }
 
@@ -66,12 +72,12 @@ impl Lock {
         self.is_left_to_child.store(true, Ordering::Relaxed);
     }
 
-    /// The device number of the filesystem that the lock's file is on.
+    /// Returns the device number of the filesystem that the lock file is on.
     pub(crate) fn filesystem(&self) -> u64 {
         self.file.metadata().map_or(0, |file| file.dev())
     }
 
-    /// A descriptor that keeps the lock held if this process dies.
+    /// Returns a descriptor with which a child keeps the lock held if this process dies.
     pub(crate) fn for_child(&self) -> io::Result<File> {
         self.file.try_clone()
     }
@@ -82,9 +88,9 @@ impl Drop for Lock {
         if *self.is_left_to_child.get_mut() {
             return;
         }
-        // Closing would do too, but late if another thread is just starting a program.
+        // Closing would also unlock, but late if another thread is just starting a program.
         let _ = sys::lock_byte(&self.file, self.byte, libc::F_UNLCK);
-        let _ = self.stand_in.as_ref().map(|file| flock(file, FlockOperation::Unlock));
+        let _ = self.fallback.as_ref().map(|file| flock(file, FlockOperation::Unlock));
     }
 }
 

@@ -1,4 +1,4 @@
-//! The one place where LVM runs.
+//! This module is the only place that runs LVM.
 
 use std::ffi::OsStr;
 use std::time::Duration;
@@ -6,12 +6,13 @@ use std::time::Duration;
 use crate::program::Program;
 use crate::{BlockDevice, HostError, Lock, Result};
 
-/// For commands that change something. They suspend devices for an instant, and must not be killed
-/// then. Activating a thin pool runs `thin_check`, which can take many minutes.
+/// These settings are for commands that change something. Such a command suspends devices for an
+/// instant, and must not be killed then. Activating a thin pool runs `thin_check`, which can take
+/// many minutes.
 pub(crate) const LVM: Program = Program {
     name: "lvm",
     package: "lvm2",
-    time_limit: Duration::from_hours(24),
+    timeout: Duration::from_hours(24),
     outlives_container: true,
     good_statuses: &[0],
     environment: &[
@@ -24,9 +25,10 @@ pub(crate) const LVM: Program = Program {
 };
 
 const REPORTING: Program =
-    Program { time_limit: Duration::from_secs(120), outlives_container: false, ..LVM };
+    Program { timeout: Duration::from_secs(120), outlives_container: false, ..LVM };
 
-/// Debian builds LVM without the option that clears a thin pool's mark after a good check.
+/// `thin_check_options` is set because Debian builds LVM without the option that clears a thin
+/// pool's `needs_check` flag after a good check.
 const SETTINGS: &str = "\
     devices { obtain_device_list_from_udev=0 external_device_info_source=\"none\" hints=\"none\" } \
     activation { udev_sync=0 udev_rules=0 monitoring=0 activation_mode=\"complete\" } \
@@ -34,23 +36,21 @@ const SETTINGS: &str = "\
         thin_check_options=[\"-q\",\"--clear-needs-check-flag\"] } \
     backup { backup=0 archive=0 }";
 
-/// Runs one command, which sees no device but `disks`, and gives its standard output. A question
-/// that it asks is answered with no.
-pub fn run(
-    command: &str,
-    arguments: &[&str],
-    disks: &[BlockDevice],
-    lock: &Lock,
-) -> Result<String> {
-    let paths: Vec<_> =
-        disks.iter().map(|disk| disk.path().to_string_lossy().into_owned()).collect();
-    let paths = paths.join(",");
+/// Runs one command, which sees no device but `disks`, and returns its standard output. Any prompt
+/// is answered with no.
+pub fn run(command: &str, args: &[&str], disks: &[BlockDevice], lock: &Lock) -> Result<String> {
+    let paths = paths_of(disks).join(",");
     let words = [command, "--config", SETTINGS, "--devices", &paths];
-    let words: Vec<&OsStr> = words.iter().chain(arguments).map(AsRef::as_ref).collect();
+    let words: Vec<&OsStr> = words.iter().chain(args).map(AsRef::as_ref).collect();
     let program = if command == "fullreport" { REPORTING } else { LVM };
-    let mut outcome = program.ask(&words, Some(lock));
+    let mut outcome = program.output(&words, Some(lock));
     if let Err(HostError::ProgramFailed { output, .. }) = &mut outcome {
         *output = output.replace("WARNING: Metadata changes will NOT be backed up ", "");
     }
     Ok(outcome?.1)
+}
+
+/// Returns the paths of these disks, as arguments for a command.
+pub fn paths_of(disks: &[BlockDevice]) -> Vec<String> {
+    disks.iter().map(|disk| disk.path().to_string_lossy().into_owned()).collect()
 }

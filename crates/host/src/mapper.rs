@@ -1,4 +1,4 @@
-//! Device-mapper devices, asked of the kernel itself: that needs neither LVM nor the disks.
+//! This module asks the kernel directly about device-mapper, which needs neither LVM nor the disks.
 
 use std::fs::{self, File};
 use std::io;
@@ -8,15 +8,15 @@ use std::path::Path;
 use rustix::fs::{CWD, FileType, Mode};
 use rustix::io::Errno;
 
-use crate::step::{BRIEFLY, poll, step, unless};
+use crate::step::{BUSY_TIMEOUT, poll, step, unless};
 use crate::sys::{self, MapperCommand, MapperHeader};
 use crate::{BlockDevice, DeviceNumber, HostError, Result};
 
 const CONTROL: &str = "/dev/mapper/control";
 const BUFFER_IS_FULL: u32 = 1 << 8;
-/// Or else asking a thin pool for its status makes it write its metadata.
+/// Without this flag, asking a thin pool for its status makes it write its metadata.
 const NO_FLUSH: u32 = 1 << 11;
-/// Of `dm_target_spec`, which the status follows.
+/// This is the size of `dm_target_spec`, which comes before the status text.
 const TARGET_BYTES: usize = 40;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -25,18 +25,18 @@ pub struct Mapping {
     pub number: DeviceNumber,
 }
 
-/// Has the kernel load device-mapper and this kind of mapping. LVM would run `modprobe`, which a
-/// container lacks.
+/// Makes the kernel load device-mapper and this target. LVM would run `modprobe`, which a container
+/// lacks.
 pub fn load(target: &str) -> Result<()> {
     step("load device-mapper (the kernel module dm_mod) through", CONTROL.as_ref(), || {
-        // Whatever is missing, LVM will name it.
+        // LVM will report a target that is missing.
         let _ = call(&control()?, MapperCommand::TargetVersion, target);
         Ok(())
     })
 }
 
 impl Mapping {
-    /// Those whose names `wanted` picks.
+    /// Returns the mappings whose names satisfy `wanted`.
     pub fn select(wanted: impl Fn(&str) -> bool) -> Result<Vec<Self>> {
         if !Path::new("/sys/class/misc/device-mapper").exists() {
             return Ok(Vec::new());
@@ -54,7 +54,7 @@ impl Mapping {
         Ok(Self::select(|other| other == name)?.pop())
     }
 
-    /// `None` if it has just gone.
+    /// Returns the mapping's device, or `None` if it has just been removed.
     pub fn device(&self) -> Result<Option<BlockDevice>> {
         let name = format!("dm-{}", self.number.minor);
         step("find the device of", self.name.as_ref(), || {
@@ -62,7 +62,7 @@ impl Mapping {
         })
     }
 
-    /// Whether its I/O is on hold, as it is while LVM changes it.
+    /// Returns whether the mapping's I/O is suspended, as it is while LVM changes it.
     pub fn is_suspended(&self) -> Result<bool> {
         let path = format!("/sys/dev/block/{}/dm/suspended", self.number);
         let text =
@@ -70,23 +70,23 @@ impl Mapping {
         Ok(text.is_some_and(|text| text.trim() == "1"))
     }
 
-    /// What its first target says of itself.
+    /// Returns the status line of the mapping's first target.
     pub fn status(&self) -> Result<Option<String>> {
         step("read the status of", self.name.as_ref(), || {
-            let answer =
+            let reply =
                 unless(&[Errno::NXIO], call(&control()?, MapperCommand::Status, &self.name))?;
-            Ok(answer.and_then(|answer| Some(text(answer.get(TARGET_BYTES..)?))))
+            Ok(reply.and_then(|reply| Some(text(reply.get(TARGET_BYTES..)?))))
         })
     }
 
-    /// Leaves it as it was if anybody has it open.
+    /// Removes the mapping, or leaves it as it was if anybody has it open.
     pub fn remove(&self) -> Result<()> {
         let file = Path::new("/dev/mapper").join(&self.name);
         let removed = step("remove", &file, || {
             let control = control()?;
             let remove =
                 || unless(&[Errno::NXIO], call(&control, MapperCommand::Remove, &self.name));
-            let removed = poll(BRIEFLY, || unless(&[Errno::BUSY], remove()))?.is_some();
+            let removed = poll(BUSY_TIMEOUT, || unless(&[Errno::BUSY], remove()))?.is_some();
             // Without udev the file stays, and would lead to whichever device gets its number next.
             if removed
                 && fs::symlink_metadata(&file).is_ok_and(|found| found.rdev() == self.number.raw())
@@ -106,19 +106,17 @@ fn control() -> io::Result<File> {
     }
     fs::create_dir_all("/dev/mapper")?;
     let (mode, number) = (Mode::RUSR | Mode::WUSR, rustix::fs::makedev(10, 236));
-    unless(
-        &[Errno::EXIST],
-        rustix::fs::mknodat(CWD, CONTROL, FileType::CharacterDevice, mode, number),
-    )?;
+    let made = rustix::fs::mknodat(CWD, CONTROL, FileType::CharacterDevice, mode, number);
+    unless(&[Errno::EXIST], made)?;
     File::open(CONTROL)
 }
 
 fn call(control: &File, command: MapperCommand, name: &str) -> io::Result<Vec<u8>> {
-    for room in [16 << 10, 256 << 10, 4 << 20, 64 << 20] {
-        let (flags, answer) =
-            sys::ask_mapper(control, command, MapperHeader::new(name, NO_FLUSH)?, room)?;
+    for capacity in [16 << 10, 256 << 10, 4 << 20, 64 << 20] {
+        let (flags, reply) =
+            sys::mapper_ioctl(control, command, MapperHeader::new(name, NO_FLUSH)?, capacity)?;
         if flags & BUFFER_IS_FULL == 0 {
-            return Ok(answer);
+            return Ok(reply);
         }
     }
     Err(Errno::OVERFLOW.into())

@@ -1,4 +1,4 @@
-//! Making and removing mounts.
+//! This module makes and removes mounts.
 //!
 //! A mount is built detached, where nobody sees it and a crash takes it away, and is
 //! attached only when it is complete. Flags set after attaching would miss the copies
@@ -16,11 +16,12 @@ use rustix::io::Errno;
 use rustix::mount::{
     FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags,
 };
+use rustix::thread::LinkNameSpaceType;
 
-use crate::step::{BRIEFLY, poll, step, unless};
+use crate::step::{BUSY_TIMEOUT, poll, step, unless};
 use crate::{BlockDevice, DeviceNumber, HostError, Result, sys};
 
-/// A setting of one mount that is either on or off.
+/// A flag is a setting of one mount that is either on or off.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Flag {
     ReadOnly,
@@ -38,14 +39,14 @@ pub enum Atime {
     Strict,
 }
 
-/// Changes to one mount. What is not named stays as the mount's source has it.
+/// These are changes to one mount. A setting that is not named stays as the mount's source has it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Attributes {
     pub flags: std::collections::BTreeMap<Flag, bool>,
     pub atime: Option<Atime>,
 }
 
-/// An option for the filesystem as a whole.
+/// This option applies to the filesystem as a whole.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct FilesystemOption {
     pub key: String,
@@ -82,7 +83,7 @@ impl DetachedMount {
         let refused = |option: String, errno: Errno| HostError::MountOptionRefused {
             option,
             filesystem: filesystem.name(),
-            reason: complaint(&context).unwrap_or_else(|| errno.to_string()),
+            reason: kernel_message(&context).unwrap_or_else(|| errno.to_string()),
         };
         for FilesystemOption { key, value } in options {
             match value {
@@ -91,7 +92,7 @@ impl DetachedMount {
             }
             .map_err(|errno| refused(key.clone(), errno))?;
         }
-        // Some options are judged only together, or only against the disk.
+        // The kernel validates some options only together, or only against the disk.
         let (needed, suspects): (Vec<_>, Vec<_>) =
             options.iter().cloned().partition(|option| matches!(&*option.key, "ro" | "norecovery"));
         let suspect = if suspects.is_empty() { &[][..] } else { &[Errno::INVAL] };
@@ -110,13 +111,13 @@ impl DetachedMount {
         Err(refused(keys.join(","), Errno::INVAL))
     }
 
-    /// A bind of `source`, without the mounts beneath it.
+    /// Binds `source`, without the mounts beneath it.
     pub fn bind(source: &Path) -> Result<Self> {
         let handle = step("bind", source, || clone_mount(source))?;
         Ok(Self { handle, source: source.to_owned() })
     }
 
-    /// As [`Self::bind`], in the mount namespace of another process.
+    /// Works like [`Self::bind`], but in the mount namespace of another process.
     pub fn bind_for(pid: u32, source: &Path) -> Result<Self> {
         let handle = step("bind", source, || in_namespace_of(pid, || clone_mount(source)))?;
         Ok(Self { handle, source: source.to_owned() })
@@ -126,12 +127,12 @@ impl DetachedMount {
         &self.source
     }
 
-    /// A path by which another process can reach this mount.
+    /// Returns a path by which another process can reach this mount.
     pub fn link(&self) -> PathBuf {
         format!("/proc/{}/fd/{}", std::process::id(), self.handle.as_raw_fd()).into()
     }
 
-    /// The device whose filesystem, or whose file, this mount really shows.
+    /// Returns the device whose filesystem, or whose device file, this mount really shows.
     pub fn device(&self) -> Result<DeviceNumber> {
         let stat = step("look at", &self.source, || Ok(rustix::fs::fstat(&self.handle)?))?;
         let is_device = FileType::from_raw_mode(stat.st_mode) == FileType::BlockDevice;
@@ -149,8 +150,8 @@ impl DetachedMount {
         })
     }
 
-    /// Also leaves the source's peer group, so that what a workload mounts inside its
-    /// volume reaches neither the stage nor other workloads.
+    /// Sets the attributes, and makes the mount private. What a workload mounts inside its volume
+    /// then reaches neither the staging path nor other workloads.
     pub fn set(&self, attributes: &Attributes) -> Result<()> {
         let (mut set, mut clear) = (0, 0);
         for (flag, on) in &attributes.flags {
@@ -201,11 +202,11 @@ fn in_namespace_of<T: Send>(
     pid: u32,
     work: impl FnOnce() -> io::Result<T> + Send,
 ) -> io::Result<T> {
-    sys::in_mount_namespace(&File::open(format!("/proc/{pid}/ns/mnt"))?, work)
+    sys::in_namespace(&File::open(format!("/proc/{pid}/ns/mnt"))?, LinkNameSpaceType::Mount, work)
 }
 
-/// What the kernel logged about a failed mount, without the severity mark.
-fn complaint(context: &OwnedFd) -> Option<String> {
+/// Returns what the kernel logged about a failed mount, without the severity prefix.
+fn kernel_message(context: &OwnedFd) -> Option<String> {
     let mut buffer = [0; 512];
     let count = rustix::io::read(context, &mut buffer).ok()?;
     Some(String::from_utf8_lossy(buffer.get(2..count)?).trim().to_owned())
@@ -218,30 +219,28 @@ pub enum Unmounted {
     Busy,
 }
 
-/// Removes the top mount at `path`. Never lazily: that would hide a user, not end it.
+/// Removes the top mount at `path`. It never unmounts lazily, since that would only hide a user.
 pub fn unmount(path: &Path) -> Result<Unmounted> {
-    step("unmount", path, || unmount_patiently(path))
+    step("unmount", path, || unmount_with_retries(path))
 }
 
-/// As [`unmount`], in the mount namespace of another process.
+/// Works like [`unmount`], but in the mount namespace of another process.
 pub fn unmount_for(pid: u32, path: &Path) -> Result<Unmounted> {
-    step("unmount", path, || in_namespace_of(pid, || unmount_patiently(path)))
+    step("unmount", path, || in_namespace_of(pid, || unmount_with_retries(path)))
 }
 
-/// As [`unmount_for`], but only if the path leads to this device's filesystem there. It need not,
-/// since a process's mount table spells paths from its own root, and omits what covers a mount.
+/// Works like [`unmount_for`], but only if the path leads to this device's filesystem there. It may
+/// not, since a process's mount table gives paths from its own root, and omits what covers a mount.
 pub fn unmount_copy_for(pid: u32, path: &Path, device: DeviceNumber) -> Result<Unmounted> {
     step("unmount", path, || {
         in_namespace_of(pid, || {
             let is_the_copy = rustix::fs::lstat(path)?.st_dev == device.raw();
-            if is_the_copy { unmount_patiently(path) } else { Ok(Unmounted::Busy) }
+            if is_the_copy { unmount_with_retries(path) } else { Ok(Unmounted::Busy) }
         })
     })
 }
 
-fn unmount_patiently(path: &Path) -> io::Result<Unmounted> {
-    let done = poll(BRIEFLY, || {
-        unless(&[Errno::BUSY], rustix::mount::unmount(path, UnmountFlags::NOFOLLOW))
-    })?;
-    Ok(if done.is_some() { Unmounted::Yes } else { Unmounted::Busy })
+fn unmount_with_retries(path: &Path) -> io::Result<Unmounted> {
+    let attempt = || unless(&[Errno::BUSY], rustix::mount::unmount(path, UnmountFlags::NOFOLLOW));
+    Ok(if poll(BUSY_TIMEOUT, attempt)?.is_some() { Unmounted::Yes } else { Unmounted::Busy })
 }

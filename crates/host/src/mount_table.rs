@@ -1,4 +1,4 @@
-//! The kernel's list of mounts, as `/proc/PID/mountinfo` gives it.
+//! This module parses and queries the kernel's mount table, `/proc/PID/mountinfo`.
 
 use std::collections::HashMap;
 use std::ffi::OsString;
@@ -14,17 +14,17 @@ pub struct Mount {
     pub id: u64,
     pub parent: u64,
     pub device: DeviceNumber,
-    /// The part of the filesystem that this mount shows.
+    /// The mount shows this part of its filesystem.
     pub root: PathBuf,
     pub path: PathBuf,
-    /// The options of this mount alone.
+    /// These options apply to this mount alone.
     pub flags: String,
-    /// The peer group that this mount sends to and receives from.
+    /// The mount propagates to and from this peer group.
     pub shared: Option<u64>,
-    /// The peer groups that this mount only receives from.
+    /// The mount only receives propagation from these peer groups.
     pub masters: Vec<u64>,
     pub filesystem: String,
-    /// The options that all mounts of the filesystem have in common.
+    /// These options apply to all mounts of the filesystem.
     pub filesystem_options: String,
 }
 
@@ -33,25 +33,25 @@ impl Mount {
         self.flags.split(',').any(|found| found == flag)
     }
 
-    /// Whether the filesystem itself, and not just this mount, takes no more writes. Holdfast
+    /// Returns whether the filesystem itself, and not just this mount, refuses writes. Holdfast
     /// makes only mounts read-only, so for a volume this means that the kernel stopped it.
     pub fn filesystem_has_stopped(&self) -> bool {
         let stopped = |option| matches!(option, "ro" | "emergency_ro" | "shutdown");
         self.device_file().is_none() && self.filesystem_options.split(',').any(stopped)
     }
 
-    /// Whether this filesystem is of a kind that holds device files and always answers.
+    /// Returns whether the filesystem is of a kind that holds device files and never hangs.
     pub(crate) fn may_hold_devices(&self) -> bool {
         matches!(self.filesystem.as_str(), "devtmpfs" | "tmpfs")
     }
 
-    /// The name in `/dev`, if this may be a bind of a device file.
+    /// Returns the name in `/dev`, if this may be a bind of a device file.
     pub fn device_file(&self) -> Option<&str> {
         let name = self.root.to_str()?.strip_prefix('/')?;
         (self.may_hold_devices() && !name.is_empty()).then_some(name)
     }
 
-    /// Whether this is the device's filesystem, or a bind of its file.
+    /// Returns whether this mount shows the device's filesystem, or is a bind of its device file.
     pub fn shows(&self, device: &BlockDevice) -> bool {
         self.device == device.number || self.device_file() == Some(&device.name)
     }
@@ -112,7 +112,7 @@ pub struct MountTable {
 }
 
 impl MountTable {
-    /// This process's table.
+    /// Reads this process's mount table.
     pub fn read() -> Result<Self> {
         let path = Path::new("/proc/self/mountinfo");
         step("read", path, || Self::read_from(path))
@@ -122,7 +122,8 @@ impl MountTable {
         Self::parse(&std::fs::read(path)?)
     }
 
-    /// Refuses a table with a line that makes no sense: that line might be the one that matters.
+    /// Parses a table, and fails on any malformed line, since that line might be the one that
+    /// matters.
     pub fn parse(text: &[u8]) -> io::Result<Self> {
         let lines = text.split(|byte| *byte == b'\n').filter(|line| !line.is_empty());
         let mounts = lines.map(|line| {
@@ -147,7 +148,7 @@ impl MountTable {
         self.iter().find(|mount| mount.id == id)
     }
 
-    /// The mounts that a walk to `path` goes through, outermost first. Mounts that others
+    /// Returns the mounts that a lookup of `path` goes through, outermost first. Mounts that others
     /// hide are not among them.
     pub fn route(&self, path: &Path) -> Vec<&Mount> {
         let prefixes: HashMap<u64, &Mount> = self
@@ -169,18 +170,18 @@ impl MountTable {
         route
     }
 
-    /// The mount that `path` lies in.
+    /// Returns the mount that `path` lies in.
     pub fn covering(&self, path: &Path) -> Option<&Mount> {
         self.route(path).pop()
     }
 
-    /// The mounts stacked at exactly `path`, lowest first.
+    /// Returns the mounts that are stacked at exactly `path`, lowest first.
     pub fn layers(&self, path: &Path) -> Vec<&Mount> {
         self.route(path).into_iter().filter(|mount| mount.path == path).collect()
     }
 
-    /// Where a mount is attached: the filesystem beneath it, and the directory within that. A mount
-    /// and its copies in other namespaces have this in common, whatever their paths are.
+    /// Returns the filesystem that a mount is attached to, and the directory within it. A mount and
+    /// its copies in other namespaces have these in common, whatever their paths are.
     pub fn mount_point_of(&self, mount: &Mount) -> Option<(DeviceNumber, PathBuf)> {
         let parent = self.by_id(mount.parent)?;
         Some((parent.device, parent.root.join(mount.path.strip_prefix(&parent.path).ok()?)))
@@ -192,8 +193,8 @@ impl MountTable {
     }
 }
 
-/// For many questions to one table, each in a time that does not grow with it. It does not tell
-/// a hidden mount from one in view.
+/// An index answers each query in a time that does not grow with the table. It does not tell hidden
+/// mounts from visible ones.
 pub struct Index<'a> {
     by_id: HashMap<u64, &'a Mount>,
     by_path: HashMap<&'a Path, Vec<&'a Mount>>,
@@ -208,7 +209,7 @@ impl<'a> Index<'a> {
         self.by_id(mount.parent).filter(|parent| parent.id != mount.id)
     }
 
-    /// In the order in which they were mounted.
+    /// Returns the mounts at `path`, in the order in which they were mounted.
     pub fn at(&self, path: &Path) -> impl DoubleEndedIterator<Item = &'a Mount> + use<'a, '_> {
         self.by_path.get(path).into_iter().flatten().copied()
     }
@@ -217,7 +218,7 @@ impl<'a> Index<'a> {
         self.at(path).next()
     }
 
-    /// The latest of the deepest mounts over `path`.
+    /// Returns the latest of the deepest mounts that contain `path`.
     pub fn covering(&self, path: &Path) -> Option<&'a Mount> {
         path.ancestors().find_map(|above| self.at(above).next_back())
     }

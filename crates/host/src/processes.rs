@@ -1,6 +1,6 @@
-//! What other processes see and hold, as far as `/proc` shows them.
+//! This module reads from `/proc` which mounts other processes see, and which files they have open.
 //!
-//! Processes come and go, so one that cannot be read is passed over.
+//! Processes come and go, so one that cannot be read is skipped.
 
 use std::collections::HashMap;
 use std::fs;
@@ -16,7 +16,7 @@ pub struct Process {
     pub command: String,
 }
 
-/// A mount namespace, with the processes in it.
+/// This is a mount namespace, with the processes in it.
 #[derive(Debug)]
 pub struct Namespace {
     pub is_ours: bool,
@@ -24,7 +24,7 @@ pub struct Namespace {
     pub pids: Vec<u32>,
 }
 
-/// Another process's mounts, compared with ours.
+/// A view compares another process's mounts with ours.
 #[derive(Debug)]
 pub enum View {
     Same,
@@ -55,11 +55,10 @@ pub fn view_of(pid: u32) -> View {
 }
 
 pub fn all() -> Result<Vec<u32>> {
-    let names = crate::files::list(Path::new("/proc"))?.unwrap_or_default();
-    Ok(names.iter().filter_map(|name| name.parse().ok()).collect())
+    crate::files::list_parsed(Path::new("/proc"), |name| name.parse().ok())
 }
 
-/// The UID of the Kubernetes Pod that the process belongs to.
+/// Returns the UID of the Kubernetes Pod that the process belongs to.
 pub fn pod_of(pid: u32) -> Option<String> {
     pod_in(&String::from_utf8_lossy(&fs::read(directory(pid).join("cgroup")).ok()?))
 }
@@ -75,7 +74,7 @@ fn pod_in(cgroups: &str) -> Option<String> {
     })
 }
 
-/// The Pod's `NAMESPACE/NAME`, from the directory that kubelet keeps its logs in.
+/// Returns the Pod's `NAMESPACE/NAME`, from the directory that kubelet keeps its logs in.
 pub fn pod_name(uid: &str) -> Option<String> {
     fs::read_dir("/proc/1/root/var/log/pods").ok()?.flatten().find_map(|entry| {
         let name = entry.file_name();
@@ -84,7 +83,7 @@ pub fn pod_name(uid: &str) -> Option<String> {
     })
 }
 
-/// Every mount namespace that has a process which we can see, ours first.
+/// Returns every mount namespace that has a visible process, ours first.
 pub fn namespaces() -> Result<Vec<Namespace>> {
     let mut members: HashMap<PathBuf, Vec<u32>> = HashMap::new();
     for pid in all()? {
@@ -103,12 +102,12 @@ pub fn namespaces() -> Result<Vec<Namespace>> {
 }
 
 impl Namespace {
-    /// A process by which a person can find this namespace.
+    /// Returns a process by which an operator can find this namespace.
     pub fn member(&self) -> Option<Process> {
         self.pids.first().copied().map(describe)
     }
 
-    /// The processes that have the device, or anything on its filesystem, open.
+    /// Returns the processes that have the device, or anything on its filesystem, open.
     pub fn users_of(&self, device: &BlockDevice) -> Vec<Process> {
         let is_it = |opened: &Opened| {
             opened.mount.device == device.number || opened.raw_device == Some(device.number)
@@ -119,7 +118,8 @@ impl Namespace {
         pids.into_iter().map(describe).collect()
     }
 
-    /// What its processes have open or stand in, by process. `mounts` is the index of its table.
+    /// Returns the open files, working directories, roots and executables of the namespace's
+    /// processes, grouped by process. `mounts` is the index of its table.
     pub fn opened<'a>(&self, mounts: &Index<'a>) -> impl Iterator<Item = Opened<'a>> {
         self.pids.iter().flat_map(|pid| opened_by(*pid, mounts))
     }
@@ -128,33 +128,30 @@ impl Namespace {
 pub struct Opened<'a> {
     pub pid: u32,
     pub mount: &'a Mount,
-    /// If the file is a block device's.
+    /// This is set if the file is a block device.
     pub raw_device: Option<DeviceNumber>,
 }
 
-/// Goes by names and mount ids, since asking a dead network filesystem would hang.
+/// Uses only paths and mount ids, since a `stat` on a dead network filesystem would hang.
 fn opened_by<'a>(pid: u32, mounts: &Index<'a>) -> Vec<Opened<'a>> {
     let process = directory(pid);
-    let stood_in = ["cwd", "root", "exe"].iter().filter_map(|link| {
+    let linked = ["cwd", "root", "exe"].iter().filter_map(|link| {
         let mount = mounts.covering(&fs::read_link(process.join(link)).ok()?)?;
         Some(Opened { pid, mount, raw_device: None })
     });
     let descriptors = fs::read_dir(process.join("fd")).into_iter().flatten().flatten();
     let files = descriptors.filter_map(|descriptor| {
-        // Most are sockets and pipes.
+        // Most descriptors are sockets and pipes.
         fs::read_link(descriptor.path()).ok().filter(|target| target.is_absolute())?;
         let info = fs::read_to_string(process.join("fdinfo").join(descriptor.file_name())).ok()?;
         let id = info.lines().find_map(|line| line.strip_prefix("mnt_id:"))?;
         let mount = mounts.by_id(id.trim().parse().ok()?)?;
         let file = mount.may_hold_devices().then(|| fs::metadata(descriptor.path()).ok()).flatten();
         let device = file.filter(|file| file.file_type().is_block_device());
-        Some(Opened {
-            pid,
-            mount,
-            raw_device: device.map(|file| DeviceNumber::from_raw(file.rdev())),
-        })
+        let raw_device = device.map(|file| DeviceNumber::from_raw(file.rdev()));
+        Some(Opened { pid, mount, raw_device })
     });
-    stood_in.chain(files).collect()
+    linked.chain(files).collect()
 }
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! Running other programs.
+//! This module runs other programs.
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -15,20 +15,20 @@ use crate::step::{poll, step};
 use crate::{HostError, Lock, Result, container};
 
 /// `mkfs` and `fsck` can each take hundreds of megabytes.
-const MAX_AT_ONCE: usize = 4;
+const MAX_CONCURRENT: usize = 4;
 const MAX_OUTPUT_BYTES: u64 = 64 << 20;
-const MAX_COMPLAINT_LETTERS: usize = 4096;
-/// Searched after `PATH`, which some callers do not set and users' shells keep short.
+const MAX_ERROR_CHARS: usize = 4096;
+/// These are searched after `PATH`, which some callers do not set and users' shells keep short.
 const SYSTEM_PATH: [&str; 6] =
     ["/usr/local/sbin", "/usr/sbin", "/sbin", "/usr/local/bin", "/usr/bin", "/bin"];
 
 pub(crate) struct Program<'a> {
     pub name: &'static str,
     pub package: &'static str,
-    pub time_limit: Duration,
+    pub timeout: Duration,
     pub good_statuses: &'static [i32],
     pub environment: &'a [(&'a str, &'a str)],
-    /// Whether it runs outside this container's cgroup, so that it finishes if that is killed.
+    /// The program runs outside this container's cgroup, so it finishes if the container is killed.
     pub outlives_container: bool,
 }
 
@@ -45,20 +45,18 @@ impl Program<'_> {
 
     /// Runs the program on `subject`. It shares `lock`, so if this process is killed the
     /// program can finish, and nobody touches the volume until it has.
-    pub(crate) fn run(
-        &self,
-        arguments: &[impl AsRef<OsStr>],
-        subject: &Path,
-        lock: &Lock,
-    ) -> Result<()> {
-        let words: Vec<_> =
-            arguments.iter().map(AsRef::as_ref).chain([subject.as_os_str()]).collect();
-        let _turn = Turn::wait(lock.filesystem());
-        self.ask(&words, Some(lock)).map(drop)
+    pub(crate) fn run(&self, arguments: &[&str], subject: &Path, lock: &Lock) -> Result<()> {
+        let words: Vec<_> = arguments.iter().map(OsStr::new).chain([subject.as_os_str()]).collect();
+        let _permit = Permit::wait(lock.filesystem());
+        self.output(&words, Some(lock)).map(drop)
     }
 
-    /// For a program that takes little memory. Gives its exit status and its standard output.
-    pub(crate) fn ask(&self, arguments: &[&OsStr], lock: Option<&Lock>) -> Result<(i32, String)> {
+    /// Runs a program that needs little memory, and returns its exit status and standard output.
+    pub(crate) fn output(
+        &self,
+        arguments: &[&OsStr],
+        lock: Option<&Lock>,
+    ) -> Result<(i32, String)> {
         let file = self.locate()?;
         let ended = step("run", &file, || {
             let mut command = Command::new(&file);
@@ -66,35 +64,34 @@ impl Program<'_> {
             command.args(arguments).stdin(input.map_or_else(Stdio::null, Stdio::from));
             self.wait_for(command)
         })?;
-        let Some((status, [printed, complaints])) = ended else {
+        let Some((status, [stdout, stderr])) = ended else {
             lock.inspect(|lock| lock.leave_to_child());
-            return Err(HostError::ProgramTimedOut { program: self.name, limit: self.time_limit });
+            return Err(HostError::ProgramTimedOut { program: self.name, limit: self.timeout });
         };
         if let Some(code) = status.code().filter(|code| self.good_statuses.contains(code)) {
-            return Ok((code, printed));
+            return Ok((code, stdout));
         }
-        let words: Vec<_> =
-            complaints.split_whitespace().chain(printed.split_whitespace()).collect();
-        let output = words.join(" ").chars().take(MAX_COMPLAINT_LETTERS).collect();
+        let words: Vec<_> = stderr.split_whitespace().chain(stdout.split_whitespace()).collect();
+        let output = words.join(" ").chars().take(MAX_ERROR_CHARS).collect();
         Err(HostError::ProgramFailed { program: self.name, status, output })
     }
 
     fn wait_for(&self, mut command: Command) -> io::Result<Option<(ExitStatus, [String; 2])>> {
-        // Not pipes, which would kill the program in mid-write if this process died.
+        // The output goes to files, since a pipe would kill the program if this process died.
         let stream = || rustix::fs::memfd_create("output", MemfdFlags::CLOEXEC).map(File::from);
-        let (printed, complaints) = (stream()?, stream()?);
+        let (stdout, stderr) = (stream()?, stream()?);
         let mut child = command
             .env_clear()
             .envs(self.environment.iter().copied())
-            // Out of the reach of a terminal's Ctrl-C.
+            // A process group of its own keeps a terminal's Ctrl-C from reaching it.
             .process_group(0)
-            .stdout(printed.try_clone()?)
-            .stderr(complaints.try_clone()?)
+            .stdout(stdout.try_clone()?)
+            .stderr(stderr.try_clone()?)
             .spawn()?;
         if self.outlives_container {
             container::move_out(child.id());
         }
-        let Some(status) = poll(self.time_limit, || child.try_wait())? else {
+        let Some(status) = poll(self.timeout, || child.try_wait())? else {
             child.kill()?;
             // A program that waits for a hung disk dies only when the disk answers.
             std::thread::Builder::new().spawn(move || child.wait())?;
@@ -106,36 +103,36 @@ impl Program<'_> {
             stream.take(MAX_OUTPUT_BYTES).read_to_end(&mut bytes)?;
             Ok(String::from_utf8_lossy(&bytes).into_owned())
         };
-        Ok(Some((status, [text(printed)?, text(complaints)?])))
+        Ok(Some((status, [text(stdout)?, text(stderr)?])))
     }
 }
 
-/// The turns that are taken, each as the filesystem of its program's lock. A pool that hangs can
-/// therefore take only its own.
+/// Each permit in use is listed by the filesystem of its program's lock. A pool that hangs can
+/// therefore use up only the permits of its own filesystem.
 static RUNNING: Mutex<Vec<u64>> = Mutex::new(Vec::new());
-static ONE_ENDED: Condvar = Condvar::new();
+static PERMIT_FREED: Condvar = Condvar::new();
 
-struct Turn(u64);
+struct Permit(u64);
 
-impl Turn {
+impl Permit {
     fn wait(filesystem: u64) -> Self {
         let is_full = |running: &mut Vec<u64>| {
-            running.iter().filter(|other| **other == filesystem).count() >= MAX_AT_ONCE
+            running.iter().filter(|other| **other == filesystem).count() >= MAX_CONCURRENT
         };
         let mut running = RUNNING.lock();
-        ONE_ENDED.wait_while(&mut running, is_full);
+        PERMIT_FREED.wait_while(&mut running, is_full);
         running.push(filesystem);
         Self(filesystem)
     }
 }
 
-impl Drop for Turn {
+impl Drop for Permit {
     fn drop(&mut self) {
         let mut running = RUNNING.lock();
         if let Some(at) = running.iter().position(|other| *other == self.0) {
             running.swap_remove(at);
         }
-        ONE_ENDED.notify_all();
+        PERMIT_FREED.notify_all();
     }
 }
 
@@ -143,13 +140,13 @@ impl Drop for Turn {
 mod tests {
     use super::*;
 
-    fn run_shell(script: &str, time_limit: Duration) -> Result<()> {
+    fn run_shell(script: &str, timeout: Duration) -> Result<()> {
         let directory = tempfile::tempdir().unwrap();
         let lock = Lock::acquire(&directory.path().join("lock"), 0, Duration::ZERO);
         let shell = Program {
             name: "sh",
             package: "dash",
-            time_limit,
+            timeout,
             good_statuses: &[0],
             environment: &[],
             outlives_container: false,

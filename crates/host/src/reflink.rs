@@ -1,4 +1,4 @@
-//! Files that share their blocks until one of them is written.
+//! This module handles reflinks, which are files that share blocks until one of them is written.
 
 use std::fs::File;
 use std::io;
@@ -18,29 +18,22 @@ const IS_SHARED: u32 = 0x2000;
 
 pub fn is_supported_in(directory: &Path) -> Result<bool> {
     step("try a reflink in", directory, || {
-        let nameless = || {
-            rustix::fs::open(
-                directory,
-                OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC,
-                Mode::RUSR,
-            )
-        };
+        let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
+        let nameless = || rustix::fs::open(directory, flags, Mode::RUSR);
         let attempt = || rustix::fs::ioctl_ficlone(nameless()?, nameless()?);
-        let tried = unless(
-            &[Errno::OPNOTSUPP, Errno::ISDIR, Errno::INVAL, Errno::NOTTY, Errno::XDEV, Errno::ROFS],
-            attempt(),
-        )?;
-        Ok(tried.is_some())
+        let unsupported =
+            [Errno::OPNOTSUPP, Errno::ISDIR, Errno::INVAL, Errno::NOTTY, Errno::XDEV, Errno::ROFS];
+        Ok(unless(&unsupported, attempt())?.is_some())
     })
 }
 
 /// Does most of the work of [`share`] beforehand, for a source that is being written.
 ///
-/// A reflink blocks the source's I/O for a time that grows with its extents. XFS passes quickly
-/// over those that the two files share already, so this shares them a few at a time, and the
-/// writer gets its turn in between. The copy is of no one instant until [`share`] has followed.
+/// A reflink blocks the source's I/O for a time that grows with its extents. XFS quickly skips
+/// those that the two files share already, so this shares a few at a time, and lets the writer run
+/// in between. The copy is not consistent until [`share`] has followed.
 pub fn share_ahead(source: &Path, copy: &Path) -> Result<()> {
-    /// The second pass takes up what was written during the slow first one.
+    /// The second pass covers what was written during the slow first one.
     const PASSES: usize = 2;
     step("prepare to reflink", source, || {
         if magic(source)? != Some(XFS_MAGIC) {
@@ -63,18 +56,17 @@ pub fn share_ahead(source: &Path, copy: &Path) -> Result<()> {
     })
 }
 
-/// Makes `copy`, which is no longer than `source`, show what that holds at this instant. It does
-/// not sync.
+/// Makes `copy` a reflink of `source` as it is now, without a sync. `copy` must not be the longer.
 pub fn share(source: &Path, copy: &Path) -> Result<()> {
     step("reflink", source, || {
         Ok(rustix::fs::ioctl_ficlone(private_file().open(copy)?, File::open(source)?)?)
     })
 }
 
-/// How much a reflink of the file would share.
+/// Returns how many bytes a reflink of the file would share.
 pub fn shareable_bytes(path: &Path) -> Result<u64> {
     step("map the extents of", path, || {
-        // XFS leaves out what is only reserved.
+        // XFS does not share extents that are allocated but unwritten.
         let left_out = if magic(path)? == Some(BTRFS_MAGIC) { 0 } else { IS_UNWRITTEN };
         sum_extents(&File::open(path)?, |flags| flags & left_out == 0)
     })
@@ -87,17 +79,16 @@ pub fn shared_bytes(path: &Path) -> Result<u64> {
     })
 }
 
-/// All of the file, where its filesystem does not tell.
+/// Sums the extents whose flags count, or returns the file's length if they cannot be mapped.
 fn sum_extents(file: &File, counts: impl Fn(u32) -> bool) -> io::Result<u64> {
     let (mut sum, mut offset) = (0u64, 0);
     loop {
         let Some(extents) = unless(&[Errno::OPNOTSUPP], sys::file_extents(file, offset))? else {
             return Ok(file.metadata()?.len());
         };
-        sum = extents
-            .iter()
-            .filter(|extent| counts(extent.flags))
-            .fold(sum, |sum, extent| sum.saturating_add(extent.length));
+        for extent in extents.iter().filter(|extent| counts(extent.flags)) {
+            sum = sum.saturating_add(extent.length);
+        }
         match extents.last() {
             Some(last) if last.flags & IS_LAST == 0 => {
                 offset = last.offset.saturating_add(last.length)

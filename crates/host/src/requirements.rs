@@ -1,4 +1,4 @@
-//! The programs and the features of the kernel that volumes need.
+//! This module checks for the programs and the kernel features that volumes need.
 
 use std::path::Path;
 
@@ -6,7 +6,7 @@ use crate::filesystem::{ext4, xfs};
 use crate::{HostError, Result, cgroup, files, lvm};
 
 const OLDEST_KERNEL: (u32, u32) = (5, 14);
-/// Before it, a loop device passes discards on even when `discard_max_bytes` is 0.
+/// Before this version, a loop device passes discards on even when `discard_max_bytes` is 0.
 const FIRST_TO_STOP_DISCARDS: (u32, u32) = (5, 19);
 
 pub fn missing_programs(with_lvm: bool) -> Vec<(&'static str, HostError)> {
@@ -15,7 +15,7 @@ pub fn missing_programs(with_lvm: bool) -> Vec<(&'static str, HostError)> {
     all.filter_map(|program| Some((program.name, program.locate().err()?))).collect()
 }
 
-/// Each with its cause and its fix.
+/// Returns the name of each missing feature, with a message that gives the cause and the fix.
 pub fn missing_features(
     io_cgroup: Option<&Path>,
     has_file_pools: bool,
@@ -23,20 +23,16 @@ pub fn missing_features(
     let release = rustix::system::uname().release().to_string_lossy().into_owned();
     let mut missing = missing_in_release(&release, has_file_pools);
     if files::kind("/dev/loop-control".as_ref())?.is_none() {
-        missing.push((
-            "loop",
-            "/dev/loop-control does not exist; load the kernel module `loop`".to_owned(),
-        ));
+        let problem = "/dev/loop-control does not exist; load the kernel module `loop`";
+        missing.push(("loop", problem.to_owned()));
     }
     if let Some(path) = io_cgroup
         && let Some(unfit) = cgroup::unfitness(path)?
     {
-        missing.push((
-            "io.max",
-            format!(
-                "I/O limits are refused, since the cgroup {path:?} {unfit}, or set no ioCgroup"
-            ),
-        ));
+        let problem = format!(
+            "I/O limits are refused, since the cgroup {path:?} {unfit}, or set no ioCgroup"
+        );
+        missing.push(("io.max", problem));
     }
     Ok(missing)
 }
@@ -46,20 +42,17 @@ fn missing_in_release(release: &str, has_file_pools: bool) -> Vec<(&'static str,
     let Some(version) = numbers.next().zip(numbers.next()) else { return Vec::new() };
     let mut missing = Vec::new();
     if version < OLDEST_KERNEL {
-        missing.push((
-            "mount_setattr",
-            format!("Linux {release} cannot set the flags of a detached mount; use 5.14 or later"),
-        ));
+        let problem =
+            format!("Linux {release} cannot set the flags of a detached mount; use 5.14 or later");
+        missing.push(("mount_setattr", problem));
     }
     if version < FIRST_TO_STOP_DISCARDS && has_file_pools {
-        missing.push((
-            "discard_max_bytes",
-            format!(
-                "on Linux {release}, a trim takes the reserved space from a thick volume in a file \
-                 pool, until the agent reserves it again; use 5.19 or later or an LVM pool, or \
-                 run no fstrim on volumes"
-            ),
-        ));
+        let problem = format!(
+            "on Linux {release}, a trim takes the reserved space from a thick volume in a file \
+             pool, until the agent reserves it again; use 5.19 or later or an LVM pool, or \
+             run no fstrim on volumes"
+        );
+        missing.push(("discard_max_bytes", problem));
     }
     missing
 }

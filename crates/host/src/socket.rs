@@ -1,4 +1,4 @@
-//! Unix sockets that only their owner can reach.
+//! This module makes Unix sockets that only their owner can reach.
 
 use std::fs;
 use std::io;
@@ -13,12 +13,12 @@ use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use crate::Result;
 use crate::step::{step, unless};
 
-/// Whether a socket could not be made because the kernel lacks its address family.
+/// Returns whether a socket could not be made because the kernel lacks its address family.
 pub fn lacks_family(error: &io::Error) -> bool {
     Errno::from_io_error(error) == Some(Errno::AFNOSUPPORT)
 }
 
-/// Listens at `path`, in place of a dead socket but of nothing else. Does not block.
+/// Returns a non-blocking listener at `path`. It replaces a dead socket there, but nothing else.
 pub fn listen_privately(path: &Path) -> Result<UnixListener> {
     step("listen at", path, || {
         let address = SocketAddrUnix::new(path)

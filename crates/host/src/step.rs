@@ -1,4 +1,4 @@
-//! The one gate that calls into the kernel pass through.
+//! This module has the function that host calls pass through, and helpers for errors and retries.
 
 use std::io;
 use std::path::Path;
@@ -16,7 +16,7 @@ pub(crate) fn step<T>(
 ) -> Result<T> {
     let failed = |source| HostError::Call { action, subject: subject.to_owned(), source };
     #[cfg(feature = "fault-injection")]
-    crate::faults::reach(action).map_err(failed)?;
+    crate::faults::inject(action).map_err(failed)?;
     call().map_err(failed)
 }
 
@@ -34,19 +34,19 @@ pub(crate) fn unless<T>(
     }
 }
 
-/// How long to wait out a passing user of a device or mount, such as udev's probe.
-pub(crate) const BRIEFLY: Duration = Duration::from_secs(1);
+/// A device or a mount is given this long to lose a passing user, such as udev's probe.
+pub(crate) const BUSY_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// Repeats `attempt` until it gives a value, fails, or `lock_timeout` runs out.
+/// Repeats `attempt` until it returns a value, fails, or `timeout` runs out.
 pub(crate) fn poll<T>(
-    lock_timeout: Duration,
+    timeout: Duration,
     mut attempt: impl FnMut() -> io::Result<Option<T>>,
 ) -> io::Result<Option<T>> {
     let began = Instant::now();
     loop {
         let outcome = attempt()?;
         let waited = began.elapsed();
-        if outcome.is_some() || waited >= lock_timeout {
+        if outcome.is_some() || waited >= timeout {
             return Ok(outcome);
         }
         let pause = waited.div_f32(16.0);

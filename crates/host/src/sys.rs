@@ -1,4 +1,4 @@
-//! The calls that rustix has no safe form of. All of Holdfast's `unsafe` is here.
+//! This module wraps the calls that rustix has no safe form of. All of Holdfast's `unsafe` is here.
 #![allow(unsafe_code)]
 
 pub(crate) mod helpers;
@@ -23,7 +23,7 @@ fn checked(status: impl Into<c_long>) -> io::Result<()> {
     if status.into() < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }
 
-/// Requests whose argument is a plain number.
+/// The argument of each of these ioctls is a plain number.
 #[derive(Clone, Copy)]
 pub(crate) enum Request {
     AddLoop(u32),
@@ -51,7 +51,7 @@ pub(crate) fn request(file: &File, request: Request) -> io::Result<()> {
 
 /// # Safety
 /// The request must read or write no more than one `T`, and leave it valid.
-unsafe fn exchange<T>(file: &File, code: u32, value: &mut T) -> io::Result<()> {
+unsafe fn ioctl_with<T>(file: &File, code: u32, value: &mut T) -> io::Result<()> {
     // SAFETY: the pointer is good for one `T`; the caller vouches for the rest.
     checked(unsafe { libc::ioctl(file.as_raw_fd(), code as _, std::ptr::from_mut(value)) })
 }
@@ -63,42 +63,42 @@ pub(crate) fn empty_loop_config() -> loop_config {
 
 pub(crate) fn configure_loop(device: &File, mut config: loop_config) -> io::Result<()> {
     // SAFETY: this request reads one `loop_config`.
-    unsafe { exchange(device, LOOP_CONFIGURE, &mut config) }
+    unsafe { ioctl_with(device, LOOP_CONFIGURE, &mut config) }
 }
 
 pub(crate) fn loop_status(device: &File) -> io::Result<loop_info64> {
     let mut status = empty_loop_config().info;
     // SAFETY: this request writes one `loop_info64`.
-    unsafe { exchange(device, LOOP_GET_STATUS64, &mut status) }?;
+    unsafe { ioctl_with(device, LOOP_GET_STATUS64, &mut status) }?;
     Ok(status)
 }
 
 pub(crate) fn set_loop_status(device: &File, mut status: loop_info64) -> io::Result<()> {
     // SAFETY: this request reads one `loop_info64`.
-    unsafe { exchange(device, LOOP_SET_STATUS64, &mut status) }
+    unsafe { ioctl_with(device, LOOP_SET_STATUS64, &mut status) }
 }
 
 pub(crate) fn grow_ext4(root: &File, mut blocks: u64) -> io::Result<()> {
     // SAFETY: this request reads one `u64`.
-    unsafe { exchange(root, EXT4_IOC_RESIZE_FS, &mut blocks) }
+    unsafe { ioctl_with(root, EXT4_IOC_RESIZE_FS, &mut blocks) }
 }
 
 pub(crate) fn set_read_only(device: &File, is_read_only: bool) -> io::Result<()> {
     // SAFETY: this request reads one `int`.
-    unsafe { exchange(device, BLKROSET, &mut c_int::from(is_read_only)) }
+    unsafe { ioctl_with(device, BLKROSET, &mut c_int::from(is_read_only)) }
 }
 
-/// ext4 and XFS have the same request. They write nothing more, not even their logs.
+/// Stops all writes of an ext4 or XFS filesystem, even to its log. Both take the same request.
 pub(crate) fn shut_down_filesystem(root: &File) -> io::Result<()> {
     const WITHOUT_LOG_FLUSH: u32 = 2;
     // SAFETY: this request reads one `u32`.
-    unsafe { exchange(root, opcode::read::<u32>(b'X', 125), &mut { WITHOUT_LOG_FLUSH }) }
+    unsafe { ioctl_with(root, opcode::read::<u32>(b'X', 125), &mut { WITHOUT_LOG_FLUSH }) }
 }
 
 /// `range` is an offset and a length.
 pub(crate) fn discard(device: &File, mut range: [u64; 2]) -> io::Result<()> {
     // SAFETY: this request reads two `u64`.
-    unsafe { exchange(device, BLKDISCARD, &mut range) }
+    unsafe { ioctl_with(device, BLKDISCARD, &mut range) }
 }
 
 #[derive(Clone, Copy)]
@@ -109,7 +109,7 @@ pub(crate) enum MapperCommand {
     TargetVersion = 17,
 }
 
-/// `dm_ioctl`.
+/// This is the kernel's `dm_ioctl`.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub(crate) struct MapperHeader {
@@ -127,26 +127,26 @@ impl MapperHeader {
     pub fn new(name: &str, flags: u32) -> io::Result<Self> {
         // SAFETY: the structure holds only integers.
         let mut header = Self { version: [4, 0, 0], flags, ..unsafe { std::mem::zeroed() } };
-        let room = header.name.split_last_mut().and_then(|(_, room)| room.get_mut(..name.len()));
-        room.ok_or(rustix::io::Errno::NAMETOOLONG)?.copy_from_slice(name.as_bytes());
+        let field = header.name.split_last_mut().and_then(|(_, rest)| rest.get_mut(..name.len()));
+        field.ok_or(rustix::io::Errno::NAMETOOLONG)?.copy_from_slice(name.as_bytes());
         Ok(header)
     }
 }
 
-/// Gives the answer's flags and its data, for which there are `room` bytes less the header's.
-pub(crate) fn ask_mapper(
+/// Returns the reply's flags and its data. The header and the data share `capacity` bytes.
+pub(crate) fn mapper_ioctl(
     control: &File,
     command: MapperCommand,
     header: MapperHeader,
-    room: u32,
+    capacity: u32,
 ) -> io::Result<(u32, Vec<u8>)> {
-    let mut buffer = vec![0_u8; (room as usize).max(size_of::<MapperHeader>())];
+    let mut buffer = vec![0_u8; (capacity as usize).max(size_of::<MapperHeader>())];
     let start = buffer.as_mut_ptr().cast::<MapperHeader>();
     let code = opcode::read_write::<MapperHeader>(0xfd, command as u8);
     // SAFETY: the buffer holds a header, which is all integers, and the kernel writes no more
     // than the `data_size` bytes that it has.
     let answer = unsafe {
-        start.write_unaligned(MapperHeader { data_size: room, ..header });
+        start.write_unaligned(MapperHeader { data_size: capacity, ..header });
         checked(libc::ioctl(control.as_raw_fd(), code as _, start))?;
         start.read_unaligned()
     };
@@ -154,7 +154,7 @@ pub(crate) fn ask_mapper(
     Ok((answer.flags, data.unwrap_or_default().to_vec()))
 }
 
-/// `fsmap`.
+/// This is the kernel's `fsmap`.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub(crate) struct MappedExtent {
@@ -167,40 +167,31 @@ pub(crate) struct MappedExtent {
     unused: [u64; 3],
 }
 
-/// The next few extents of the filesystem's device.
+/// Returns the next few extents of the filesystem's device.
 pub(crate) fn map_extents(root: &File, after: MappedExtent) -> io::Result<Vec<MappedExtent>> {
     const MAX: u32 = 256;
-    /// `fsmap_head`.
+    /// This is the kernel's `fsmap_head`.
     #[repr(C)]
     #[derive(Default)]
     struct Head {
         unused_flags: [u32; 2],
-        room: u32,
+        capacity: u32,
         count: u32,
         unused: [u64; 6],
         bounds: [MappedExtent; 2],
     }
     #[repr(C)]
     struct Map(Head, [MappedExtent; MAX as usize]);
-    let (most, all) = (u64::MAX, u32::MAX);
-    let end = MappedExtent {
-        device: all,
-        flags: all,
-        start: most,
-        owner: most,
-        offset: most,
-        ..MappedExtent::default()
-    };
-    let mut map = Map(
-        Head { room: MAX, bounds: [after, end], ..Head::default() },
-        [MappedExtent::default(); _],
-    );
-    // SAFETY: this request reads the head, and writes it and no more extents than it has room for.
-    unsafe { exchange(root, opcode::read_write::<Head>(b'X', 59), &mut map) }?;
+    let mut end = MappedExtent { device: u32::MAX, flags: u32::MAX, ..MappedExtent::default() };
+    (end.start, end.owner, end.offset) = (u64::MAX, u64::MAX, u64::MAX);
+    let head = Head { capacity: MAX, bounds: [after, end], ..Head::default() };
+    let mut map = Map(head, [MappedExtent::default(); _]);
+    // SAFETY: this request reads the head, and writes it and at most `capacity` extents.
+    unsafe { ioctl_with(root, opcode::read_write::<Head>(b'X', 59), &mut map) }?;
     Ok(map.1.into_iter().take(map.0.count as usize).collect())
 }
 
-/// `xfs_fsop_geom_v1`.
+/// This is the kernel's `xfs_fsop_geom_v1`.
 #[repr(C)]
 #[derive(Default)]
 pub(crate) struct XfsGeometry {
@@ -214,12 +205,12 @@ pub(crate) struct XfsGeometry {
 pub(crate) fn xfs_geometry(root: &File) -> io::Result<XfsGeometry> {
     let mut geometry = XfsGeometry::default();
     // SAFETY: the request's code holds the size of the structure, which is all integers.
-    unsafe { exchange(root, opcode::read::<XfsGeometry>(b'X', 100), &mut geometry) }?;
+    unsafe { ioctl_with(root, opcode::read::<XfsGeometry>(b'X', 100), &mut geometry) }?;
     Ok(geometry)
 }
 
 pub(crate) fn grow_xfs(root: &File, blocks: u64, inode_percent: u32) -> io::Result<()> {
-    /// `xfs_growfs_data`.
+    /// This is the kernel's `xfs_growfs_data`.
     #[repr(C)]
     struct Growth {
         blocks: u64,
@@ -227,7 +218,7 @@ pub(crate) fn grow_xfs(root: &File, blocks: u64, inode_percent: u32) -> io::Resu
     }
     let mut growth = Growth { blocks, inode_percent };
     // SAFETY: this request reads one such structure.
-    unsafe { exchange(root, opcode::write::<Growth>(b'X', 110), &mut growth) }
+    unsafe { ioctl_with(root, opcode::write::<Growth>(b'X', 110), &mut growth) }
 }
 
 pub(crate) fn set_mount_attributes(mount: BorrowedFd, attributes: &mount_attr) -> io::Result<()> {
@@ -244,7 +235,7 @@ pub(crate) fn set_mount_attributes(mount: BorrowedFd, attributes: &mount_attr) -
     })
 }
 
-/// For work that leaves its thread good for nothing else.
+/// Runs `work` on a new thread, because it leaves its thread unfit for anything else.
 fn on_own_thread<T: Send>(work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
     std::thread::scope(|scope| {
         let thread = std::thread::Builder::new().spawn_scoped(scope, work)?;
@@ -263,25 +254,17 @@ pub(crate) fn in_new_network_namespace<T: Send>(
     on_own_thread(|| unshare(UnshareFlags::NEWNET).and_then(|()| work()))
 }
 
-pub(crate) fn in_mount_namespace<T: Send>(
+pub(crate) fn in_namespace<T: Send>(
     namespace: &File,
+    kind: LinkNameSpaceType,
     work: impl FnOnce() -> io::Result<T> + Send,
 ) -> io::Result<T> {
     on_own_thread(|| {
-        unshare(UnshareFlags::FS)?;
-        let kind = Some(LinkNameSpaceType::Mount);
-        rustix::thread::move_into_link_name_space(namespace.as_fd(), kind)?;
-        work()
-    })
-}
-
-pub(crate) fn in_cgroup_namespace<T: Send>(
-    namespace: &File,
-    work: impl FnOnce() -> io::Result<T> + Send,
-) -> io::Result<T> {
-    on_own_thread(|| {
-        let kind = Some(LinkNameSpaceType::ControlGroup);
-        rustix::thread::move_into_link_name_space(namespace.as_fd(), kind)?;
+        // A thread that shares its root and working directory cannot change its mount namespace.
+        if kind == LinkNameSpaceType::Mount {
+            unshare(UnshareFlags::FS)?;
+        }
+        rustix::thread::move_into_link_name_space(namespace.as_fd(), Some(kind))?;
         work()
     })
 }
@@ -315,7 +298,8 @@ pub(crate) fn with_own_descriptors(
     on_own_thread(|| unsafe { unshare_descriptors() }.and_then(|()| work(path)))
 }
 
-pub(crate) fn uptime() -> Duration {
+/// Returns the time since the boot. It is the same in every process, and never jumps.
+pub fn uptime() -> Duration {
     let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
     // SAFETY: this call writes one `timespec`, and cannot fail for this clock.
     unsafe { libc::clock_gettime(libc::CLOCK_BOOTTIME, &raw mut time) };
@@ -331,7 +315,7 @@ pub(crate) fn share_range(source: &File, copy: &File, offset: u64, length: u64) 
         dest_offset: offset,
     };
     // SAFETY: this request reads one `file_clone_range`.
-    unsafe { exchange(copy, linux_raw_sys::ioctl::FICLONERANGE, &mut range) }
+    unsafe { ioctl_with(copy, linux_raw_sys::ioctl::FICLONERANGE, &mut range) }
 }
 
 /// Takes or drops an open file description lock, without waiting. `kind` is one such as `F_WRLCK`.
@@ -359,7 +343,7 @@ pub(crate) fn is_only_opener(file: &File) -> bool {
         && control(libc::F_SETLEASE, libc::F_UNLCK)
 }
 
-/// `fiemap_extent`.
+/// This is the kernel's `fiemap_extent`.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub(crate) struct FileExtent {
@@ -371,23 +355,29 @@ pub(crate) struct FileExtent {
     reserved_too: [u32; 3],
 }
 
-/// The next few extents of a file, from `offset` on.
+/// Returns the next few extents of a file, from `offset` on.
 pub(crate) fn file_extents(file: &File, offset: u64) -> io::Result<Vec<FileExtent>> {
-    const ROOM: u32 = 256;
-    /// `fiemap`.
+    const CAPACITY: u32 = 256;
+    /// This is the kernel's `fiemap`.
     #[repr(C)]
     struct Query {
         range: [u64; 2],
         flags: u32,
         found: u32,
-        room: u32,
+        capacity: u32,
         reserved: u32,
-        extents: [FileExtent; ROOM as usize],
+        extents: [FileExtent; CAPACITY as usize],
     }
-    let extents = [FileExtent::default(); ROOM as usize];
-    let mut query =
-        Query { range: [offset, u64::MAX], flags: 0, found: 0, room: ROOM, reserved: 0, extents };
-    // SAFETY: this request writes the header, and no more extents than that has room for.
-    unsafe { exchange(file, linux_raw_sys::ioctl::FS_IOC_FIEMAP, &mut query) }?;
+    let extents = [FileExtent::default(); CAPACITY as usize];
+    let mut query = Query {
+        range: [offset, u64::MAX],
+        flags: 0,
+        found: 0,
+        capacity: CAPACITY,
+        reserved: 0,
+        extents,
+    };
+    // SAFETY: this request writes the header, and at most `capacity` extents.
+    unsafe { ioctl_with(file, linux_raw_sys::ioctl::FS_IOC_FIEMAP, &mut query) }?;
     Ok(query.extents.into_iter().take(query.found as usize).collect())
 }

@@ -1,5 +1,5 @@
-//! A volume's devices, known by their tags and names alone, so that they can be found and taken
-//! down when the pool or the record cannot be read.
+//! This module finds a volume's devices by their tags and names alone, so that they can be removed
+//! even when the pool or the record cannot be read.
 
 use holdfast_host::loop_device::{Attachment, LoopDevice, Slots};
 use holdfast_host::mapper::Mapping;
@@ -26,7 +26,7 @@ pub(crate) fn is_volume_tag(tag: &str) -> bool {
     id_in(tag).is_some()
 }
 
-/// The devices of every volume that the kernel has, whichever agent's it is.
+/// Returns the devices of every volume that the kernel has, including other agents' volumes.
 pub fn tagged() -> Result<Vec<(BlockDevice, VolumeId)>> {
     let attached = LoopDevice::all()?.into_iter();
     let mut found: Vec<_> =
@@ -38,11 +38,11 @@ pub fn tagged() -> Result<Vec<(BlockDevice, VolumeId)>> {
     Ok(found)
 }
 
-/// The devices that carry a volume's tag.
+/// A device set holds the devices that carry a volume's tag.
 #[derive(Debug)]
 pub struct DeviceSet {
     id: VolumeId,
-    /// Read-only views come first, since they rest on the others.
+    /// Read-only views come first, since they are stacked on the others.
     devices: Vec<LoopDevice>,
     logical: Vec<(Mapping, BlockDevice)>,
 }
@@ -63,13 +63,11 @@ impl DeviceSet {
     }
 
     pub fn devices(&self) -> impl Iterator<Item = &BlockDevice> {
-        self.devices
-            .iter()
-            .map(|attached| &attached.device)
-            .chain(self.logical.iter().map(|(_, device)| device))
+        let loop_devices = self.devices.iter().map(|attached| &attached.device);
+        loop_devices.chain(self.logical.iter().map(|(_, device)| device))
     }
 
-    /// The device that this mount shows, if it is one of the volume's.
+    /// Returns the device that this mount shows, if it is one of the volume's.
     pub fn device_in(&self, mount: &Mount) -> Option<&BlockDevice> {
         self.devices().find(|device| mount.shows(device))
     }
@@ -78,18 +76,18 @@ impl DeviceSet {
         self.device_in(mount).is_some()
     }
 
-    /// Whether this is a bind of a device of the volume's that somebody has since detached.
+    /// Returns whether the mount is a bind of one of the volume's devices that has been detached.
     pub fn was_in(&self, mount: &Mount) -> Result<bool> {
         let Some(name) = mount.device_file() else { return Ok(false) };
         Ok(volume_slots(self.id).has_vacant(name)? || view_slots(self.id).has_vacant(name)?)
     }
 
-    /// Whether the storage behind the devices has been removed.
+    /// Returns whether the storage behind the devices has been removed.
     pub fn has_lost_its_storage(&self) -> Result<bool> {
         self.devices.last().map_or(Ok(false), |attached| Ok(attached.backing_is_deleted()?))
     }
 
-    /// Detaches the devices of a volume that no pool answers for. Fails if one is in use.
+    /// Detaches the devices of a volume that is in no available pool. It fails if one is in use.
     pub fn detach(&self) -> Result<()> {
         self.devices.iter().try_for_each(LoopDevice::detach)?;
         self.logical.iter().try_for_each(|(mapping, _)| remove_mapping(mapping))?;
@@ -97,7 +95,7 @@ impl DeviceSet {
     }
 }
 
-/// Deactivates a logical volume, which needs neither LVM nor the disks. Fails if it is in use.
+/// Deactivates a logical volume, which needs neither LVM nor the disks. It fails if that is in use.
 pub(crate) fn remove_mapping(mapping: &Mapping) -> Result<()> {
     mapping.remove()?;
     if let Some((group, name)) = names::split_mapping(&mapping.name) {
@@ -109,7 +107,11 @@ pub(crate) fn remove_mapping(mapping: &Mapping) -> Result<()> {
     Ok(())
 }
 
-/// Whether a crash left a device of the volume's with nothing attached to it.
+pub(crate) fn remove_named_mapping(name: &str) -> Result<()> {
+    Mapping::named(name)?.as_ref().map_or(Ok(()), remove_mapping)
+}
+
+/// Returns whether a crash left one of the volume's loop devices with nothing attached to it.
 pub fn has_unattached(id: VolumeId) -> Result<bool> {
     Ok(volume_slots(id).has_unattached()? || view_slots(id).has_unattached()?)
 }
@@ -119,7 +121,7 @@ pub(crate) fn remove_unattached(id: VolumeId) -> Result<()> {
     Ok(volume_slots(id).remove_unattached()?)
 }
 
-/// The read-only views that rest on `device`.
+/// Returns the read-only views that are stacked on `device`.
 pub fn views_of(id: VolumeId, device: &BlockDevice) -> Result<Vec<LoopDevice>> {
     let mut views = view_slots(id).attached()?;
     views.retain(|view| view.backing_device == Some(device.number));
@@ -135,7 +137,7 @@ pub(crate) fn resize_views(id: VolumeId, device: &BlockDevice, size_bytes: u64) 
     Ok(())
 }
 
-/// A device that shows `device` and refuses writes. A read-only mount of a device's file
+/// Returns a loop device that shows `device` and refuses writes. A read-only mount of a device file
 /// would still let them through.
 pub fn read_only_view(
     id: VolumeId,

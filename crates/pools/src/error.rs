@@ -100,11 +100,11 @@ pub enum PoolError {
     Busy,
 }
 
-/// What a pool cannot do, whatever room it has.
+/// A pool cannot serve these requests, however much free space it has.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Unsuitable {
     #[error("only a thick volume of an LVM pool can be cut")]
-    NoCuts,
+    NoTemporarySnapshots,
     #[error("the pool has no LVM thin pool, and only that can be repaired; name another pool")]
     NoThinPool,
     #[error("stripes and stripeSize are only for LVM pools; remove them")]
@@ -130,7 +130,7 @@ impl PoolError {
         Self::Unreadable { path: path.to_owned(), problem: error.to_string() }
     }
 
-    /// Whether the pool is frozen or hung.
+    /// Returns whether the pool is frozen or hung.
     pub fn blocks_writes(&self) -> bool {
         matches!(self, Self::Sick(sickness) if sickness.blocks_writes())
     }

@@ -1,4 +1,4 @@
-//! A pool's directory as the host has it.
+//! This module reaches a pool's directory in the host's mount namespace.
 //!
 //! A container has only the directories that were bound into it, as they were at its start.
 
@@ -25,11 +25,11 @@ pub(crate) fn open(directory: &Path) -> Result<Option<DetachedMount>> {
 
 /// Binds the host's directory over this namespace's, if only the host's has the pool. A disk that
 /// is mounted late on a parent of the directory reaches a container in no other way.
-pub(crate) fn take_up(directory: &Path, pool: Uuid) -> Result<()> {
-    static TURN: Mutex<()> = Mutex::new(());
-    // The pool stays unavailable if the host is out of sight.
+pub(crate) fn bind_from_host(directory: &Path, pool: Uuid) -> Result<()> {
+    static BINDING: Mutex<()> = Mutex::new(());
+    // The pool stays unavailable if the host's namespace cannot be reached.
     let Ok(Some(of_host)) = open(directory) else { return Ok(()) };
-    let _turn = TURN.lock();
+    let _lock = BINDING.lock();
     let Some(own) = files::canonical(directory)? else { return Ok(()) };
     // On a shared mount the bind would propagate to other namespaces.
     let stays_here = MountTable::read()?.covering(&own).is_some_and(|mount| mount.shared.is_none());

@@ -1,4 +1,4 @@
-//! The file that makes a directory a pool.
+//! The identity file makes a directory a pool.
 
 use std::path::Path;
 
@@ -24,7 +24,7 @@ pub(crate) fn read(directory: &Path) -> Result<Option<Uuid>> {
     Ok(identity.map(|identity| identity.uuid))
 }
 
-/// `parts` are the directories that the pool needs.
+/// Creates the subdirectories `parts`, which must be empty, and then a new identity.
 pub(crate) fn create(directory: &Path, parts: &[&str]) -> Result<Uuid> {
     let path = directory.join(IDENTITY_FILE);
     for name in parts {

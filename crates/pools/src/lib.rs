@@ -1,7 +1,17 @@
-//! Pools: storage for volumes, and room for their records on the same disks.
+//! A pool stores volumes, and keeps their records on the same disks.
 //!
-//! A pool allocates, grows, attaches and frees. It keeps records without reading them, and
-//! holds nothing in memory, so any number of processes may work on one pool.
+//! It allocates, grows, attaches and frees storage. It keeps records without parsing them, and
+//! holds no state in memory, so any number of processes may work on one pool.
+//!
+//! | Modules | Job |
+//! | --- | --- |
+//! | `pool`, `spec`, `error` | They define a pool's traits, configuration and errors. |
+//! | `file`, `lvm` | They implement the two kinds of pool. |
+//! | `set`, `identity`, `host_view` | They find and open a node's pools. |
+//! | `known_pools`, `unconfigured` | They notice a pool that has vanished or left the settings. |
+//! | `records`, `node_files`, `documents` | They store the small files that describe volumes. |
+//! | `sickness`, `spare` | They cope with a read-only, frozen, hung or full filesystem. |
+//! | `devices` | It finds a volume's devices without its pool. |
 
 pub mod devices;
 mod documents;
@@ -9,8 +19,8 @@ mod error;
 mod file;
 mod host_view;
 mod identity;
+mod known_pools;
 mod lvm;
-mod memory;
 mod node_files;
 mod pool;
 mod records;

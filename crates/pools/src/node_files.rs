@@ -1,11 +1,11 @@
-//! What a node knows of its volumes that does not travel with their pool.
+//! Node files hold the facts about a volume that do not travel with its pool.
 //!
 //! These files are in the node's state directory, so they can be written when the pool cannot.
 //! They are not synced: each may be stale or garbage after a power cut.
 
 use std::path::{Path, PathBuf};
 
-use holdfast_host::files::{self, Lasting};
+use holdfast_host::files::{self, Persistence};
 use holdfast_model::VolumeId;
 
 use crate::Result;
@@ -14,11 +14,11 @@ const MAX_BYTES: u64 = 1 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum NodeFile {
-    /// The notes on a volume's mounts, while its pool has no room for them or is read-only.
+    /// This file has the volume's mount state while its pool is full or read-only.
     MountState,
-    /// Why the volume's filesystem could not be mounted the last time.
+    /// This file says why the last mount of the volume's filesystem failed.
     MountFailure,
-    /// When the controller last confirmed that this node owns the volume.
+    /// This file says when the controller last confirmed that this node owns the volume.
     Lease,
 }
 
@@ -46,13 +46,10 @@ impl NodeFiles {
         self.directory.join(format!("{id}{}", file.suffix()))
     }
 
-    /// The volumes that have such a file.
+    /// Returns the volumes that have such a file.
     pub fn ids(&self, file: NodeFile) -> Result<Vec<VolumeId>> {
-        let names = files::list(&self.directory)?.unwrap_or_default();
-        Ok(names
-            .iter()
-            .filter_map(|name| VolumeId::parse(name.strip_suffix(file.suffix())?))
-            .collect())
+        let id = |name: &str| VolumeId::parse(name.strip_suffix(file.suffix())?);
+        Ok(files::list_parsed(&self.directory, id)?)
     }
 
     pub fn read(&self, id: VolumeId, file: NodeFile) -> Result<Option<Vec<u8>>> {
@@ -61,7 +58,7 @@ impl NodeFiles {
 
     pub fn write(&self, id: VolumeId, file: NodeFile, bytes: &[u8]) -> Result<()> {
         files::make_directory(&self.directory)?;
-        Ok(files::replace(&self.path(id, file), bytes, Lasting::Crash)?)
+        Ok(files::replace(&self.path(id, file), bytes, Persistence::Crash)?)
     }
 
     pub fn remove(&self, id: VolumeId, file: NodeFile) -> Result<()> {

@@ -1,4 +1,4 @@
-//! What every kind of pool can do.
+//! These traits say what every kind of pool can do.
 
 use std::time::Duration;
 
@@ -9,11 +9,11 @@ use uuid::Uuid;
 
 use crate::{PoolSpec, Records, Result};
 
-/// A volume's storage as it is now, whatever its record says.
+/// This describes a volume's storage as it is now, whatever its record says.
 #[derive(Clone, Debug)]
 pub struct Storage {
     pub size_bytes: u64,
-    /// Unknown for a thin logical volume that is not active.
+    /// This is unknown for a thin logical volume that is not active.
     pub allocated_bytes: Option<u64>,
     pub provisioning: Provisioning,
 }
@@ -27,14 +27,14 @@ impl Storage {
 #[derive(Clone, Debug)]
 pub struct Capacity {
     pub total_bytes: u64,
-    /// Not yet written by anybody, the reserve included.
+    /// Nobody has written this space yet. It includes the reserve.
     pub free_bytes: u64,
     pub reserve_bytes: u64,
     pub available_thick_bytes: u64,
     pub available_thin_bytes: u64,
-    /// Of deleted volumes, and free once it has been zeroed.
+    /// This space belongs to deleted volumes, and becomes free once it has been zeroed.
     pub wiping_bytes: u64,
-    /// What ails a pool that can still be read.
+    /// These are the problems of a pool that can still be read.
     pub problems: Vec<String>,
 }
 
@@ -47,10 +47,10 @@ impl Capacity {
     }
 }
 
-/// New storage that is ready to share the blocks of its source. The step that fixes the instant
-/// stands apart, so that a caller can take several while their sources are frozen together.
+/// A capture is new storage that is ready to share the blocks of its source. Taking it is a
+/// separate step, so that a caller can take several while their sources are frozen together.
 pub struct Capture<'a> {
-    /// It is false if the pool freezes the source's filesystem itself.
+    /// This is false if the pool freezes the source's filesystem itself.
     pub needs_freeze: bool,
     pub take: Box<dyn FnOnce() -> Result<()> + 'a>,
     /// Makes the storage durable, and returns its size.
@@ -65,48 +65,48 @@ pub trait Pool: Space + Allocator + Attacher + Snapshotter + Maintainer + Send +
     fn records(&self) -> &Records;
 }
 
-/// How much a pool can hold, and in what sizes.
+/// This trait says how much a pool can hold, and in what sizes.
 pub trait Space {
     fn capacity(&self) -> Result<Capacity>;
 
-    /// The room for volumes of this shape, and the largest of them.
+    /// Returns the capacity for volumes of this layout, and the size of the largest one.
     fn capacity_for(&self, layout: VolumeLayout) -> Result<(u64, u64)>;
 
-    /// Whether so little is left that thin volumes are at risk.
+    /// Returns whether so little space is left that thin volumes are at risk.
     fn is_running_out(&self) -> Result<bool>;
 
-    /// The limit on one volume's size, whatever room there is.
+    /// Returns the limit on one volume's size, however much space is free.
     fn size_limit(&self) -> Result<u64>;
 
-    /// What such a volume's size is a multiple of: in any case, and if it may be rounded up
-    /// freely. Fails for a shape that this kind of pool never has.
+    /// Returns the step that a volume's size must be a multiple of, and the step to prefer if it
+    /// may be rounded up freely. It fails for a layout that this kind of pool never has.
     fn size_steps(&self, layout: VolumeLayout) -> Result<(u64, u64)>;
 
-    /// The sector size for a new volume. It must keep that size for life. `of_source` is that of
-    /// the volume that it is a copy of.
+    /// Returns the sector size for a new volume, which keeps it for life. `of_source` is the sector
+    /// size of the volume that it is a copy of.
     fn sector_bytes(&self, has_filesystem: bool, of_source: Option<u32>) -> Result<u32>;
 
-    /// Whether a thick volume shares blocks that there may be no room to overwrite.
+    /// Returns whether a thick volume shares blocks that there may be no space to overwrite.
     fn lacks_room_to_overwrite(&self, _: VolumeId, _: &Storage) -> Result<bool> {
         Ok(false)
     }
 }
 
-/// Making, growing and destroying a volume's storage.
+/// An allocator creates, grows and destroys a volume's storage.
 pub trait Allocator {
-    /// `None` if the volume has no storage here.
+    /// Returns `None` if the volume has no storage here.
     fn storage(&self, id: VolumeId) -> Result<Option<Storage>>;
 
-    /// Every volume that has storage here or, given a key, only those with that key.
+    /// Returns every volume that has storage here or, given a key, only those with that key.
     fn stored_ids(&self, key: Option<NameKey>) -> Result<Vec<VolumeId>>;
 
-    /// Tells a person where the volume's bytes are, for a tool such as `e2fsck`.
+    /// Tells an operator where the volume's bytes are, for a tool such as `e2fsck`.
     fn describe_storage(&self, id: VolumeId) -> Result<String>;
 
-    /// Whether anything has been written to it since it was allocated or erased.
+    /// Returns whether anything has been written to the volume since it was allocated or erased.
     fn holds_data(&self, id: VolumeId) -> Result<bool>;
 
-    /// Makes storage that shows nothing of an earlier volume, and gives its size, which may be
+    /// Creates storage that shows nothing of an earlier volume, and returns its size, which may be
     /// rounded up as far as `limit_bytes`. It may leave the volume active.
     fn allocate(
         &self,
@@ -116,7 +116,8 @@ pub trait Allocator {
         layout: VolumeLayout,
     ) -> Result<u64>;
 
-    /// As [`Self::allocate`]. Never shrinks, and never makes storage that is missing.
+    /// Grows the storage, and rounds like [`Self::allocate`]. It never shrinks storage or creates
+    /// it.
     fn grow(
         &self,
         id: VolumeId,
@@ -125,10 +126,10 @@ pub trait Allocator {
         layout: VolumeLayout,
     ) -> Result<u64>;
 
-    /// Gives up what a growth that failed has left past `size_bytes`, if that is empty.
+    /// Frees what a failed growth has left past `size_bytes`, if that is empty.
     fn undo_growth(&self, id: VolumeId, size_bytes: u64) -> Result<()>;
 
-    /// Fails as [`Self::thicken`] would for lack of room, and changes nothing.
+    /// Fails as [`Self::thicken`] would for lack of space, and changes nothing.
     fn check_room_to_thicken(&self, id: VolumeId) -> Result<()>;
 
     fn thicken(&self, id: VolumeId) -> Result<()>;
@@ -140,21 +141,23 @@ pub trait Allocator {
     /// Gives an inactive volume's storage, if it has any, to an id that has none.
     fn rename(&self, id: VolumeId, new: VolumeId) -> Result<()>;
 
-    /// Makes an unused volume as it was when it was allocated.
+    /// Resets an unused volume to its state just after allocation.
     fn erase(&self, id: VolumeId) -> Result<()>;
 }
 
-/// Reaching a volume's storage, through a block device or directly.
+/// An attacher gives access to a volume's storage, through a block device or directly.
 pub trait Attacher {
-    /// Whether the storage can be read and written only through the volume's device. Otherwise it
-    /// is reached directly, shows its holes, and must have no device while it is written.
+    /// Returns whether the storage can be read and written only through the volume's device. If
+    /// not, it is reached directly, shows its holes, and must have no device while it is written.
     fn needs_device_for_io(&self) -> bool;
-    /// Whether the volume's I/O passes the host's page cache by, or will once it is active.
+
+    /// Returns whether the volume's I/O bypasses the host's page cache, or will once it is active.
     fn has_direct_io(&self, _: VolumeId, _sector_bytes: u32) -> Result<bool> {
         Ok(true)
     }
 
-    /// Returns where an unused volume can be read or written whole. [`Self::finish_writing`] follows a write.
+    /// Returns where an unused volume can be read or written whole. The caller calls
+    /// [`Self::finish_writing`] after it has written there.
     fn data_path(&self, id: VolumeId) -> Result<Target>;
 
     fn finish_writing(&self, id: VolumeId) -> Result<()>;
@@ -164,10 +167,10 @@ pub trait Attacher {
         Ok(())
     }
 
-    /// Gives the volume's one device, at the size of its storage, making it if need be.
+    /// Returns the volume's only device, at the size of its storage, and creates it if necessary.
     fn activate(&self, id: VolumeId, sector_bytes: u32) -> Result<BlockDevice>;
 
-    /// The volume's device, if it is active.
+    /// Returns the volume's device, if it is active.
     fn device(&self, id: VolumeId) -> Result<Option<BlockDevice>>;
 
     /// Removes the volume's devices, or fails if one is in use.
@@ -177,13 +180,14 @@ pub trait Attacher {
     fn refuse_foreign_devices(&self, id: VolumeId) -> Result<()>;
 }
 
-/// Capturing a volume as it is at one instant.
+/// A snapshotter captures a volume as it is at one instant.
 pub trait Snapshotter {
-    /// Whether a volume of this shape, or else a snapshot, can share the blocks of `source`.
+    /// Returns whether a volume of this layout, or else a snapshot, can share the blocks of
+    /// `source`.
     fn can_share(&self, source: VolumeId, layout: Option<VolumeLayout>) -> Result<bool>;
 
-    /// Prepares that storage. `volume` has the size and shape of a volume; without it, the storage
-    /// is a snapshot's.
+    /// Prepares storage that will share the blocks of `source`. `volume` has the size and the
+    /// layout of a new volume. Without it, the storage is a snapshot's.
     fn prepare_capture(
         &self,
         source: VolumeId,
@@ -194,22 +198,25 @@ pub trait Snapshotter {
     /// Makes storage for a snapshot that will be filled by a copy.
     fn allocate_snapshot(&self, source: VolumeId, new: VolumeId) -> Result<()>;
 
-    /// Fails if a copy is reading a snapshot that is about to be freed, unless freeing it would.
+    /// Fails if a copy is reading a snapshot that is about to be freed. A pool whose
+    /// [`Allocator::free`] fails in that case needs no check.
     fn refuse_if_being_read(&self, _: VolumeId) -> Result<()> {
         Ok(())
     }
-    /// Whether the pool has [`Self::cut`].
+
+    /// Returns whether the pool supports [`Self::take_temporary_snapshot`].
     fn has_temporary_snapshots(&self) -> bool {
         false
     }
-    /// Shows a volume as it is now while it changes on, until `reader` is freed. Meanwhile the
-    /// volume stays active, and cannot be grown or given up.
+
+    /// Returns a device that shows the volume as it is now, until `reader` is freed. Meanwhile the
+    /// volume can be written, stays active, and cannot be grown or freed.
     fn take_temporary_snapshot(&self, _source: VolumeId, _reader: VolumeId) -> Result<BlockDevice> {
-        Err(crate::Unsuitable::NoCuts.into())
+        Err(crate::Unsuitable::NoTemporarySnapshots.into())
     }
 }
 
-/// The work that a pool needs apart from any call. A pool that needs none takes the defaults.
+/// A maintainer does a pool's background work. A pool that needs none takes the defaults.
 pub trait Maintainer {
     /// Does what must not wait, such as extending a thin pool. It is cheap when nothing is due.
     fn maintain(&self) -> Result<()> {
@@ -221,7 +228,8 @@ pub trait Maintainer {
         Err(crate::Unsuitable::NoThinPool.into())
     }
 
-    /// Zeroes the space of deleted volumes for about so long, and tells whether some is now free.
+    /// Zeroes the space of deleted volumes for about this long, and returns whether some is now
+    /// free.
     fn wipe(&self, _: Duration) -> Result<bool> {
         Ok(false)
     }

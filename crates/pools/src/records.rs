@@ -1,16 +1,16 @@
-//! The small files that describe volumes, and the locks that guard them.
+//! This module stores the small files that describe volumes, and has the locks that guard them.
 //!
-//! `records/KEY/ID.json` is a volume's record, and `ID.mounts` its notes on mounts.
+//! `records/KEY/ID.json` is a volume's record, and `ID.mounts` is its mount state.
 
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::time::Duration;
 
 use holdfast_host::Lock;
-use holdfast_host::files::{self, Lasting};
+use holdfast_host::files::{self, Persistence};
 use holdfast_model::{NameKey, VolumeId};
 
-use crate::sickness::FRESH;
+use crate::sickness::WRITE_MAX_AGE;
 use crate::{NodeFile, NodeFiles, PoolError, Result, Sickness, devices, spare};
 
 const MAX_DOCUMENT_BYTES: u64 = 1 << 20;
@@ -19,7 +19,7 @@ pub(crate) const RECORDS_DIRECTORY: &str = "records";
 const FROZEN_DIRECTORY: &str = "frozen";
 const LOCK_FILE: &str = "locks";
 
-/// The locks on a pool as a whole.
+/// These locks cover a pool as a whole.
 #[derive(Clone, Copy)]
 pub(crate) enum PoolLock {
     SetUp = 0,
@@ -32,8 +32,8 @@ impl PoolLock {
         self.acquire_within(directory, Duration::from_secs(60))?.ok_or(PoolError::Busy)
     }
 
-    pub fn acquire_within(self, directory: &Path, lock_timeout: Duration) -> Result<Option<Lock>> {
-        Ok(Lock::acquire(&directory.join(LOCK_FILE), self as i64, lock_timeout)?)
+    pub fn acquire_within(self, directory: &Path, timeout: Duration) -> Result<Option<Lock>> {
+        Ok(Lock::acquire(&directory.join(LOCK_FILE), self as i64, timeout)?)
     }
 }
 
@@ -69,7 +69,7 @@ impl Records {
         &self.node_files
     }
 
-    /// What is wrong with the filesystem that the records are on. It never hangs.
+    /// Returns what is wrong with the filesystem that the records are on. It never hangs.
     pub fn sickness(&self) -> Result<Option<&Sickness>> {
         if let Some(known) = self.sickness.get() {
             return Ok(known.as_ref());
@@ -82,7 +82,7 @@ impl Records {
         Ok(matches!(self.sickness()?, Some(Sickness::ReadOnly(_))))
     }
 
-    /// Whether nobody can change the pool just now.
+    /// Returns whether the pool is read-only, frozen or hung.
     pub fn refuses_writes(&self) -> Result<bool> {
         Ok(self.sickness()?.is_some_and(Sickness::refuses_writes))
     }
@@ -95,32 +95,32 @@ impl Records {
         self.directory(id.key()).join(format!("{id}{}", document.suffix()))
     }
 
-    /// Locks every volume, present or future, whose name has this key. Fails in a pool that is
-    /// frozen or hung, since the holder would then wait in the kernel, and keep the lock meanwhile.
-    pub fn lock(&self, key: NameKey, lock_timeout: Duration) -> Result<Option<Lock>> {
-        match Sickness::by_check(&self.root, FRESH).filter(Sickness::blocks_writes) {
+    /// Locks every volume, present or future, whose name has this key. It fails in a frozen or hung
+    /// pool, since the holder would then wait in the kernel, and keep the lock meanwhile.
+    pub fn lock(&self, key: NameKey, timeout: Duration) -> Result<Option<Lock>> {
+        match Sickness::by_check(&self.root, WRITE_MAX_AGE).filter(Sickness::blocks_writes) {
             Some(sickness) => Err(sickness.into()),
-            None => self.lock_to_read(key, lock_timeout),
+            None => self.lock_to_read(key, timeout),
         }
     }
 
-    /// The same lock, also in a frozen pool. Its holder asks for [`Self::sickness`] before a write.
-    pub fn lock_to_read(&self, key: NameKey, lock_timeout: Duration) -> Result<Option<Lock>> {
+    /// Takes the same lock, even in a frozen pool. The holder checks [`Self::sickness`] before a
+    /// write.
+    pub fn lock_to_read(&self, key: NameKey, timeout: Duration) -> Result<Option<Lock>> {
         let (path, byte) = (self.root.join(LOCK_FILE), key.lock_byte());
-        match Lock::acquire(&path, byte, lock_timeout) {
+        match Lock::acquire(&path, byte, timeout) {
             Err(error) if error.is_read_only() => {
-                Ok(Lock::acquire_read_only(&path, byte, &self.directory(key), lock_timeout)?)
+                Ok(Lock::acquire_read_only(&path, byte, &self.directory(key), timeout)?)
             }
             outcome => Ok(outcome?),
         }
     }
 
     pub fn keys(&self) -> Result<Vec<NameKey>> {
-        let names = files::list(&self.root.join(RECORDS_DIRECTORY))?.unwrap_or_default();
-        Ok(names.iter().filter_map(|name| NameKey::parse(name)).collect())
+        Ok(files::list_parsed(&self.root.join(RECORDS_DIRECTORY), NameKey::parse)?)
     }
 
-    /// The volumes that have a record under this key.
+    /// Returns the volumes that have a record under this key.
     pub fn ids(&self, key: NameKey) -> Result<Vec<VolumeId>> {
         let names = files::list(&self.directory(key))?.unwrap_or_default();
         let id = |name: &String| VolumeId::parse(name.strip_suffix(Document::Record.suffix())?);
@@ -140,10 +140,10 @@ impl Records {
     /// unattached device, which [`Self::tidy`] will find after a crash.
     pub fn announce(&self, id: VolumeId) -> Result<()> {
         files::make_directory(&self.directory(id.key()))?;
-        Ok(files::make_mark(&files::partial(&self.path(id, Document::Record)))?)
+        Ok(files::make_marker(&files::partial(&self.path(id, Document::Record)))?)
     }
 
-    /// Makes the place for an announced volume's documents last.
+    /// Makes the directory for an announced volume's documents durable.
     pub fn make_key_directory(&self, key: NameKey) -> Result<()> {
         Ok(files::make_durable_directory(&self.directory(key))?)
     }
@@ -151,17 +151,18 @@ impl Records {
     pub fn write(&self, id: VolumeId, document: Document, bytes: &[u8]) -> Result<()> {
         let path = self.path(id, document);
         if document == Document::Record {
-            return self.replace(&path, bytes, Lasting::PowerCut, true);
+            return self.replace(&path, bytes, Persistence::PowerCut, true);
         }
-        // No mount outlasts a power cut, so its notes need not either.
-        let write = |may_take_inode| self.replace(&path, bytes, Lasting::Crash, may_take_inode);
+        // No mount outlasts a power cut, so the mount state need not either.
+        let write = |may_take_inode| self.replace(&path, bytes, Persistence::Crash, may_take_inode);
         match write(false) {
             Err(PoolError::Host(error)) if error.is_out_of_space() || error.is_read_only() => {
                 if self.node_files.write(id, NodeFile::MountState, bytes).is_ok() {
                     return Ok(());
                 }
                 match write(true) {
-                    // The state directory is read-only too. A rescue matters more than its notes.
+                    // The state directory is read-only too. A rescue mount matters more than its
+                    // state.
                     Err(PoolError::Host(error)) if error.is_read_only() => return Ok(()),
                     outcome => outcome?,
                 }
@@ -175,11 +176,11 @@ impl Records {
         &self,
         path: &Path,
         bytes: &[u8],
-        lasting: Lasting,
+        persistence: Persistence,
         may_take_inode: bool,
     ) -> Result<()> {
         loop {
-            match files::replace(path, bytes, lasting) {
+            match files::replace(path, bytes, persistence) {
                 Err(error)
                     if error.is_out_of_space() && spare::spend(&self.root, may_take_inode)? => {}
                 outcome => return Ok(outcome?),
@@ -191,7 +192,7 @@ impl Records {
     /// have left a record that a power cut would still take back.
     pub fn flush(&self, key: NameKey) -> Result<()> {
         match files::sync(&self.directory(key)) {
-            // Nothing is going to be written there on the strength of it.
+            // Nothing will be written to a read-only pool on the strength of this record.
             Err(_) if self.is_read_only()? => Ok(()),
             outcome => Ok(outcome?),
         }
@@ -199,7 +200,7 @@ impl Records {
 
     pub fn remove_mount_state(&self, id: VolumeId) -> Result<()> {
         match files::remove_file(&self.path(id, Document::MountState)) {
-            // A note without its mount counts for nothing.
+            // Mount state counts for nothing without its mount.
             Err(error) if error.is_read_only() => {}
             outcome => outcome?,
         }
@@ -214,7 +215,7 @@ impl Records {
         self.tidy(id.key())
     }
 
-    /// Whether [`Self::tidy`] has anything to do.
+    /// Returns whether [`Self::tidy`] has anything to do.
     pub fn is_untidy(&self, key: NameKey) -> Result<bool> {
         let names = files::list(&self.directory(key))?;
         Ok(names.is_some_and(|names| {
@@ -235,21 +236,21 @@ impl Records {
         Ok(())
     }
 
-    /// The volumes whose filesystems a snapshot may have frozen.
+    /// Returns the volumes whose filesystems a snapshot may have frozen.
     pub fn frozen(&self) -> Result<Vec<VolumeId>> {
-        let names = files::list(&self.root.join(FROZEN_DIRECTORY))?.unwrap_or_default();
-        Ok(names.iter().filter_map(|name| VolumeId::parse(name)).collect())
+        Ok(files::list_parsed(&self.root.join(FROZEN_DIRECTORY), VolumeId::parse)?)
     }
 
-    /// It need not outlast a power cut, since no freeze does.
+    /// Sets or clears a volume's freeze marker. It is not synced, since no freeze outlasts a power
+    /// cut.
     pub fn mark_frozen(&self, id: VolumeId, is_frozen: bool) -> Result<()> {
         let directory = self.root.join(FROZEN_DIRECTORY);
-        let mark = directory.join(id.to_string());
+        let marker = directory.join(id.to_string());
         if !is_frozen {
-            return Ok(files::remove_file(&mark)?);
+            return Ok(files::remove_file(&marker)?);
         }
         files::make_directory(&directory)?;
-        Ok(files::make_mark(&mark)?)
+        Ok(files::make_marker(&marker)?)
     }
 
     /// Sets space aside, so that a volume can be deleted or mounted on a full filesystem.

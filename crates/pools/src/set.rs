@@ -1,32 +1,32 @@
-//! The pools of one node.
+//! This module opens and prepares the pools of one node.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use holdfast_host::disk::Disk;
 
-use crate::file::{FilePool, finding};
+use crate::file::{FilePool, discovery};
+use crate::known_pools::KnownPools;
 use crate::lvm::LvmPool;
 use crate::lvm::assembly::{self, Assembly};
-use crate::memory::Memory;
-use crate::sickness::{self, RECENT};
-use crate::unconfigured::Sightings;
+use crate::sickness::{self, READ_MAX_AGE};
+use crate::unconfigured::ScanCache;
 use crate::{Location, NodeFiles, Pool, PoolError, PoolSpec, Records, Result, Verdict, identity};
 
 #[derive(Debug)]
 pub struct Pools {
     specs: Arc<[PoolSpec]>,
-    pub(crate) memory: Memory,
+    pub(crate) known_pools: KnownPools,
     pub(crate) groups_directory: PathBuf,
-    pub(crate) sightings: Sightings,
+    pub(crate) scans: ScanCache,
     suspects_typos: bool,
     node_files: NodeFiles,
 }
 
-/// The pools as they were a moment ago. One that fails does not hide the others.
+/// These are the pools as they were a moment ago. One that fails does not hide the others.
 #[derive(Default)]
 pub struct OpenPools {
-    /// In the order of their UUIDs, which is the order in which to lock them.
+    /// These are sorted by UUID, which is the order in which to lock them.
     pub available: Vec<Arc<dyn Pool>>,
     pub failed: Vec<(PoolSpec, Arc<PoolError>)>,
 }
@@ -35,10 +35,10 @@ impl Pools {
     pub fn new(specs: Vec<PoolSpec>, state_directory: &Path) -> Self {
         Self {
             specs: specs.into(),
-            memory: Memory::under(state_directory),
+            known_pools: KnownPools::under(state_directory),
             groups_directory: state_directory.join("groups"),
             node_files: NodeFiles::under(state_directory),
-            sightings: Sightings::default(),
+            scans: ScanCache::default(),
             suspects_typos: false,
         }
     }
@@ -55,7 +55,8 @@ impl Pools {
             Ok(match &spec.location {
                 Location::Directory(directory) => {
                     sickness::require_reads(directory)?;
-                    self.memory.recall(directory)?.is_some() || identity::read(directory)?.is_some()
+                    self.known_pools.load(directory)?.is_some()
+                        || identity::read(directory)?.is_some()
                 }
                 Location::Group { name, .. } => {
                     assembly::remembered_groups(&self.groups_directory)?.contains(name)
@@ -69,16 +70,13 @@ impl Pools {
         &self.node_files
     }
 
-    /// The pools whose directories can be looked at without hanging.
+    /// Returns the pools whose directories can be read without hanging.
     pub fn responsive_specs(&self) -> Arc<[PoolSpec]> {
         // All checks start before any is waited for, so several hung pools cost no more than one.
-        let start = |spec| (spec, sickness::check(&self.directory_of(spec), RECENT));
+        let start = |spec| (spec, sickness::check(&self.directory_of(spec), READ_MAX_AGE));
         let checks: Vec<_> = self.specs.iter().map(start).collect();
-        checks
-            .into_iter()
-            .filter(|(_, check)| !check.is_known_to_hang())
-            .map(|(spec, _)| spec.clone())
-            .collect()
+        let responsive = checks.into_iter().filter(|(_, check)| !check.is_known_to_hang());
+        responsive.map(|(spec, _)| spec.clone()).collect()
     }
 
     pub fn specs(&self) -> &[PoolSpec] {
@@ -90,29 +88,31 @@ impl Pools {
         let may_write = self.may_write(spec)?;
         match &spec.location {
             Location::Directory(_) if !may_write => Err(PoolError::NotMade),
-            Location::Directory(directory) => finding::prepare(spec, directory, &self.memory),
+            Location::Directory(directory) => {
+                discovery::prepare(spec, directory, &self.known_pools)
+            }
             Location::Group { name, .. } => self.assembly(spec, name).run_if_needed(may_write),
         }
     }
 
-    /// Makes a pool that exists readable, as a volume group is not after a boot.
+    /// Makes an existing pool readable. A volume group needs this after each boot.
     pub fn assemble(&self, spec: &PoolSpec) -> Result<()> {
         let Location::Group { name, .. } = &spec.location else { return Ok(()) };
         self.assembly(spec, name).run_if_needed(false)
     }
 
-    /// Asks LVM how a pool's group is now, and gives it the disks that its selector finds.
+    /// Refreshes a pool's group from LVM, and adds the disks that its selector finds.
     pub fn review(&self, spec: &PoolSpec) -> Result<()> {
         let Location::Group { name, .. } = &spec.location else { return Ok(()) };
         self.assembly(spec, name).run(self.may_write(spec)?)
     }
 
-    /// What the selectors make of each disk. It changes none.
+    /// Returns the selectors' verdict on each disk. It changes no disk.
     pub fn plan(&self) -> Result<Vec<(Disk, Verdict)>> {
         assembly::plan(&self.specs, &self.groups_directory)
     }
 
-    /// Where the pool's files are.
+    /// Returns the directory that has the pool's records.
     pub fn directory_of(&self, spec: &PoolSpec) -> PathBuf {
         match &spec.location {
             Location::Directory(directory) => directory.clone(),
@@ -127,10 +127,10 @@ impl Pools {
     /// Lets [`Self::prepare`] make a new pool where one has vanished.
     pub fn forget(&self, spec: &PoolSpec) -> Result<()> {
         sickness::require_reads(&self.directory_of(spec))?;
-        finding::forget(&self.directory_of(spec), &self.memory)
+        discovery::forget(&self.directory_of(spec), &self.known_pools)
     }
 
-    /// Looks afresh, since disks come and go. Leaves out pools that have never existed.
+    /// Opens the pools anew, since disks come and go. It skips pools that have never existed.
     pub fn open(&self) -> OpenPools {
         let (mut open, responsive) = (OpenPools::default(), self.responsive_specs());
         for spec in self.specs.iter() {
@@ -156,16 +156,17 @@ impl Pools {
         let records = Records::new(&root, self.node_files.clone());
         let pool: Arc<dyn Pool> = match &spec.location {
             Location::Directory(directory) => {
-                let Some(uuid) = finding::find(spec, directory, &self.memory)? else {
+                let Some(uuid) = discovery::find(spec, directory, &self.known_pools)? else {
                     return Ok(None);
                 };
-                Arc::new(FilePool::new(
-                    spec.clone(),
+                let (spec, directory) = (spec.clone(), directory.clone());
+                Arc::new(FilePool {
+                    spec,
                     directory,
                     uuid,
                     records,
-                    Arc::clone(responsive),
-                ))
+                    all_specs: Arc::clone(responsive),
+                })
             }
             Location::Group { name, .. } => {
                 Arc::new(LvmPool::open(&self.assembly(spec, name), records)?)

@@ -1,4 +1,4 @@
-//! Noticing that the filesystem with a pool's records does not take writes.
+//! This module detects that the filesystem with a pool's records does not take writes.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -10,12 +10,12 @@ use holdfast_host::stall::{Check, Verdict};
 use crate::Result;
 use crate::identity::IDENTITY_FILE;
 
-/// A check this old will do before a read.
-pub(crate) const RECENT: Duration = Duration::from_secs(1);
-/// A write needs a newer one. The calls that slip in after a freeze wait for its end.
-pub(crate) const FRESH: Duration = Duration::from_millis(20);
-/// A new volume takes a directory, a record, its mount notes and its storage.
-const FEWEST_INODES: u64 = 8;
+/// A check of this age is recent enough before a read.
+pub(crate) const READ_MAX_AGE: Duration = Duration::from_secs(1);
+/// A write needs a newer check. The calls that slip in after a freeze wait for its end.
+pub(crate) const WRITE_MAX_AGE: Duration = Duration::from_millis(20);
+/// A new volume needs inodes for a directory, a record, its mount state and its storage.
+const MIN_INODES: u64 = 8;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Sickness {
@@ -36,7 +36,7 @@ pub enum Sickness {
 }
 
 impl Sickness {
-    /// Whether a write would wait, for as long as this lasts.
+    /// Returns whether a write would block for as long as this condition lasts.
     pub fn blocks_writes(&self) -> bool {
         matches!(self, Self::Frozen(_) | Self::Hung(_))
     }
@@ -45,11 +45,12 @@ impl Sickness {
         !matches!(self, Self::NoInodes(_))
     }
 
-    /// What a helper process meets there. The pool need not exist yet.
+    /// Returns what a helper process finds when it tries the filesystem. The pool need not exist
+    /// yet.
     pub(crate) fn by_check(root: &Path, max_age: Duration) -> Option<Self> {
         let path = root.to_owned();
         match check(root, max_age).verdict() {
-            Verdict::Answers => None,
+            Verdict::Responsive => None,
             Verdict::ReadOnly => Some(Self::ReadOnly(path)),
             Verdict::Frozen => Some(Self::Frozen(path)),
             Verdict::Hung => Some(Self::Hung(path)),
@@ -57,13 +58,13 @@ impl Sickness {
     }
 
     pub(crate) fn of(root: &Path) -> Result<Option<Self>> {
-        if let Some(sickness) = Self::by_check(root, FRESH) {
+        if let Some(sickness) = Self::by_check(root, WRITE_MAX_AGE) {
             return Ok(Some(sickness));
         }
         let usage = files::usage(root)?;
         // btrfs counts no inodes, and XFS has none to offer whenever it has no bytes.
         let lacks_inodes = usage.total_inodes > 0
-            && usage.available_inodes < FEWEST_INODES
+            && usage.available_inodes < MIN_INODES
             && usage.available_bytes > 1 << 20;
         Ok(lacks_inodes.then(|| Self::NoInodes(root.to_owned())))
     }
@@ -75,5 +76,9 @@ pub(crate) fn check(root: &Path, max_age: Duration) -> Arc<Check> {
 
 /// Fails if a read from the pool's filesystem would hang.
 pub(crate) fn require_reads(root: &Path) -> Result<()> {
-    if check(root, RECENT).is_hung() { Err(Sickness::Hung(root.to_owned()).into()) } else { Ok(()) }
+    if check(root, READ_MAX_AGE).is_hung() {
+        Err(Sickness::Hung(root.to_owned()).into())
+    } else {
+        Ok(())
+    }
 }

@@ -1,4 +1,4 @@
-//! Space and inodes that a pool sets aside, so that records can be written on a full filesystem.
+//! A pool sets space and inodes aside, so that records can be written on a full filesystem.
 
 use std::path::{Path, PathBuf};
 
@@ -14,7 +14,7 @@ fn inode_files(root: &Path) -> impl DoubleEndedIterator<Item = PathBuf> {
     (1..=INODES).map(|number| root.join(format!("spare-inode-{number}")))
 }
 
-/// Takes back what has been spent, if there is room.
+/// Restores the spare space and inodes that have been spent, if the filesystem has them free.
 pub(crate) fn keep(root: &Path) {
     let keep_bytes = || {
         let spare = root.join("spare");
@@ -24,19 +24,19 @@ pub(crate) fn keep(root: &Path) {
             None => image::create(&spare).and_then(|()| image::reserve(&spare, BYTES)),
         }
     };
-    // The last one is made last and spent first, so it stands for all of them.
+    // The last file is made last and spent first, so it stands for all of them.
     let keep_inodes = || match inode_files(root).next_back().map(|last| files::kind(&last)) {
         Some(Ok(Some(_))) => Ok(()),
-        _ => inode_files(root).try_for_each(|file| files::make_mark(&file)),
+        _ => inode_files(root).try_for_each(|file| files::make_marker(&file)),
     };
     if let Err(error) = keep_bytes().and(keep_inodes()) {
         tracing::debug!(%error, "no space is set aside for records");
     }
 }
 
-/// Gives up a little of whichever has run out, since whoever filled the disk may take what is left
-/// over. Returns whether there was any to give. Only a write that frees an inode again, or that
-/// cannot go elsewhere, `may_take_inode`.
+/// Releases spare space or a spare inode, whichever has run out, and returns whether there was any.
+/// It releases little, since whoever filled the disk may take the rest. `may_take_inode` is only
+/// for a write that frees an inode again, or that cannot go elsewhere.
 pub(crate) fn spend(root: &Path, may_take_inode: bool) -> Result<bool> {
     let usage = files::usage(root)?;
     if usage.total_inodes > 0 && usage.available_inodes == 0 {

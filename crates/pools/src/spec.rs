@@ -1,4 +1,4 @@
-//! How a pool is configured.
+//! These types hold a pool's configuration.
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -33,7 +33,7 @@ impl PoolSpec {
         }
     }
 
-    /// Whether the pool's [`Maintainer`](crate::Maintainer) can ever have anything to do.
+    /// Returns whether the pool's [`Maintainer`](crate::Maintainer) can ever have anything to do.
     pub fn needs_maintenance(&self) -> bool {
         matches!(self.location, Location::Group { .. })
     }
@@ -50,9 +50,9 @@ impl PoolSpec {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Location {
-    /// An absolute path.
+    /// A file pool is in this directory, whose path is absolute.
     Directory(PathBuf),
-    /// An LVM volume group, which is built from `disks` if there is such a selector.
+    /// An LVM pool is in this volume group, which is built from `disks` if that selector is set.
     Group { name: String, disks: Option<Selector> },
 }
 
@@ -75,7 +75,7 @@ impl fmt::Display for Location {
     }
 }
 
-/// Space that volumes leave free in the filesystem or the group under a pool.
+/// The reserve is space that volumes leave free in the filesystem or the group under a pool.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reserve {
     Bytes(u64),
@@ -91,7 +91,7 @@ impl Reserve {
     }
 }
 
-/// How many bytes of thin volumes one free byte may stand for.
+/// This ratio says how many bytes of thin volumes one free byte may back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Overcommit(u32);
 
@@ -102,12 +102,12 @@ impl Overcommit {
         (1..=1000).contains(&ratio).then_some(Self(ratio))
     }
 
-    /// The free space that backs so many unwritten bytes.
+    /// Returns the free space that backs this many unwritten bytes.
     pub fn backing(self, unwritten_bytes: u64) -> u64 {
         unwritten_bytes.div_ceil(self.0.into())
     }
 
-    pub(crate) fn stretch(self, free_bytes: u64) -> u64 {
+    pub(crate) fn thin_capacity(self, free_bytes: u64) -> u64 {
         free_bytes.saturating_mul(self.0.into())
     }
 }

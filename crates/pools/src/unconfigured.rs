@@ -1,4 +1,5 @@
-//! Pools that the node remembers and that still hold volumes, but that its settings do not name.
+//! This module finds pools that the node remembers and that still hold volumes, but that its
+//! settings do not name.
 //!
 //! That is most often a typo. Such a pool must not pass for lost, or its volumes would be replaced.
 
@@ -8,15 +9,15 @@ use std::time::Duration;
 use holdfast_host::ExpiringMap;
 use uuid::Uuid;
 
+use crate::known_pools::KnownPool;
 use crate::lvm::assembly;
-use crate::memory::Remembered;
 use crate::{Location, PoolError, Pools, Result, file, host_view, identity, sickness};
 
-/// Looking into a pool takes long, and the node's state is asked for all the time.
-const LOOK_AGAIN_AFTER: Duration = Duration::from_secs(20);
+/// Scanning a pool is slow, and the node's state is requested all the time.
+const SCAN_INTERVAL: Duration = Duration::from_secs(20);
 
-/// By location, whether the pool held volumes, and when that was seen.
-pub(crate) type Sightings = ExpiringMap<String, bool>;
+/// This cache says, by location, whether a pool held volumes at its last scan.
+pub(crate) type ScanCache = ExpiringMap<String, bool>;
 
 impl Pools {
     pub fn unconfigured(&self) -> Result<Vec<Location>> {
@@ -24,36 +25,36 @@ impl Pools {
             self.specs().iter().any(|spec| spec.location.to_string() == location.to_string())
         };
         let mut found = Vec::new();
-        for pool in self.memory.recall_all()? {
+        for pool in self.known_pools.load_all()? {
             let location = Location::Directory(pool.directory.clone());
-            if !is_configured(&location) && self.holds_volumes(&location, || self.look_into(&pool))
+            if !is_configured(&location)
+                && self.holds_volumes(&location, || self.scan_directory(&pool))
             {
                 found.push(location);
             }
         }
         for name in assembly::remembered_groups(&self.groups_directory)? {
             let location = Location::Group { name: name.clone(), disks: None };
-            let look = || assembly::has_volumes(&name, &self.groups_directory);
-            if !is_configured(&location) && self.holds_volumes(&location, look) {
+            let scan = || assembly::has_volumes(&name, &self.groups_directory);
+            if !is_configured(&location) && self.holds_volumes(&location, scan) {
                 found.push(location);
             }
         }
         Ok(found)
     }
 
-    /// A pool that cannot be looked into may hold some.
-    fn holds_volumes(&self, location: &Location, look: impl FnOnce() -> Result<bool>) -> bool {
-        if let Some(holds) = self.sightings.get(&location.to_string()) {
+    /// Returns the cached or new result of `scan`. A pool that cannot be read may hold volumes.
+    fn holds_volumes(&self, location: &Location, scan: impl FnOnce() -> Result<bool>) -> bool {
+        if let Some(holds) = self.scans.get(&location.to_string()) {
             return holds;
         }
-        let complain =
-            |error: &_| tracing::warn!(%location, %error, "a former pool cannot be read");
-        let holds = look().inspect_err(complain).unwrap_or(true);
-        self.sightings.insert(location.to_string(), holds, LOOK_AGAIN_AFTER);
+        let warn = |error: &_| tracing::warn!(%location, %error, "a former pool cannot be read");
+        let holds = scan().inspect_err(warn).unwrap_or(true);
+        self.scans.insert(location.to_string(), holds, SCAN_INTERVAL);
         holds
     }
 
-    fn look_into(&self, Remembered { directory, uuid, .. }: &Remembered) -> Result<bool> {
+    fn scan_directory(&self, KnownPool { directory, uuid, .. }: &KnownPool) -> Result<bool> {
         if self.is_configured_elsewhere(*uuid) {
             return Ok(false);
         }
@@ -67,7 +68,8 @@ impl Pools {
         host_view::open(directory)?.map_or(Ok(false), |of_host| has_volumes(&of_host.link()))
     }
 
-    /// As it is after a move of its disk, or under a symbolic link.
+    /// Returns whether the pool is open at another location, as after a move of its disk or through
+    /// a link.
     fn is_configured_elsewhere(&self, uuid: Uuid) -> bool {
         self.open().available.iter().any(|pool| pool.uuid() == uuid)
     }
@@ -78,7 +80,7 @@ impl Pools {
             return Err(PoolError::NotUnconfigured(location.to_string()));
         }
         match location {
-            Location::Directory(directory) => self.memory.forget(directory),
+            Location::Directory(directory) => self.known_pools.forget(directory),
             Location::Group { name, .. } => assembly::forget_group(name, &self.groups_directory),
         }
     }

@@ -1,4 +1,4 @@
-//! ext4, and the work on it that needs it unmounted.
+//! This module formats, checks and grows ext4.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -17,25 +17,25 @@ use crate::program::Program;
 use crate::step::{step, unless};
 use crate::{BlockDevice, HostError, Lock, Result, sys};
 
-/// Named in full, so that newer tools cannot turn on what an older kernel lacks.
+/// All features are listed, so that newer tools cannot turn on one that an older kernel lacks.
 const FEATURES: &str = "none,has_journal,ext_attr,resize_inode,dir_index,filetype,extent,64bit,\
     flex_bg,sparse_super,large_file,huge_file,dir_nlink,extra_isize,metadata_csum";
 
 pub(crate) const MKFS: Program = Program {
     name: "mkfs.ext4",
     package: "e2fsprogs",
-    time_limit: Duration::from_secs(600),
+    timeout: Duration::from_secs(600),
     good_statuses: &[0],
     environment: &[("MKE2FS_CONFIG", "/dev/null")],
     outlives_container: false,
 };
-/// Stopping these two in mid-write does harm, so their limit is only for a true hang. They can also
-/// need far more memory than the agent's container has.
+/// Killing `e2fsck` or `resize2fs` in mid-write does harm, so their timeout catches only a true
+/// hang. They can also need far more memory than the agent's container has.
 pub(crate) const FSCK: Program = Program {
     outlives_container: true,
     name: "e2fsck",
-    time_limit: Duration::from_secs(24 * 3600),
-    // 1 and 2 say that it mended something.
+    timeout: Duration::from_secs(24 * 3600),
+    // Statuses 1 and 2 mean that it repaired something.
     good_statuses: &[0, 1, 2],
     ..MKFS
 };
@@ -52,8 +52,8 @@ pub(super) fn make(target: &Target, bytes_per_inode: Option<u64>, lock: &Lock) -
         return run("nodiscard,lazy_itable_init=1");
     }
     match run("nodiscard,assume_storage_prezeroed=1") {
-        // Before e2fsprogs 1.47, which refuses before it writes anything. The inode tables are
-        // not left to the kernel, whose zeroing can punch holes.
+        // e2fsprogs before 1.47 refuses that option, before it writes anything. The inode tables
+        // are not left to the kernel, whose zeroing can punch holes.
         Err(HostError::ProgramFailed { output, .. }) if output.contains("Bad option") => {
             run("nodiscard,lazy_itable_init=0,lazy_journal_init=1")
         }
@@ -81,7 +81,7 @@ pub(super) fn grow(root: &File, bytes: u64) -> io::Result<()> {
     sys::grow_ext4(root, bytes.checked_div(block_bytes).ok_or(Errno::INVAL)?)
 }
 
-/// Mends what can be mended without losing anything, and fails on the rest.
+/// Repairs what can be repaired without losing data, and fails on any other damage.
 pub fn check(device: &BlockDevice, lock: &Lock) -> Result<()> {
     // Making lost+found would fail the check of a sound filesystem that is full.
     const SETTINGS: &[u8] = b"[problems]\n0x030004 = {\nforce_no = true\nno_ok = true\n}\n";
@@ -96,11 +96,11 @@ pub fn check(device: &BlockDevice, lock: &Lock) -> Result<()> {
 
 /// Grows a filesystem that has just been checked to the size of its device.
 pub fn grow_unmounted(device: &BlockDevice, lock: &Lock) -> Result<()> {
-    RESIZE.run(&[""; 0], &device.path(), lock)?;
+    RESIZE.run(&[], &device.path(), lock)?;
     crate::files::sync(&device.path())
 }
 
-/// Databases refuse to start in a directory that has it.
+/// Removes `lost+found` if it is empty, since databases refuse to start in a directory that has it.
 pub fn remove_empty_lost_and_found(mount: &DetachedMount) -> Result<()> {
     mount.with_root("remove lost+found from", |root| {
         let removed = rustix::fs::unlinkat(root, "lost+found", AtFlags::REMOVEDIR);
@@ -108,7 +108,7 @@ pub fn remove_empty_lost_and_found(mount: &DetachedMount) -> Result<()> {
     })
 }
 
-/// How many errors the kernel has met in a mounted filesystem since its last check.
+/// Returns how many errors the kernel has met in a mounted filesystem since its last check.
 pub fn error_count(device: &BlockDevice) -> Result<u64> {
     let path = Path::new("/sys/fs/ext4").join(&device.name).join("errors_count");
     step("read", &path, || {

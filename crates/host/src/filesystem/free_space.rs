@@ -1,4 +1,4 @@
-//! Which parts of its device a filesystem does not use.
+//! This module finds the parts of its device that a filesystem does not use.
 
 use std::ops::Range;
 
@@ -10,8 +10,8 @@ const HAS_SPECIAL_OWNER: u32 = 0x10;
 const IS_LAST: u32 = 0x20;
 const OWNER_IS_FREE_SPACE: u64 = 1;
 
-/// The free ranges of at least `least_bytes`, in order.
-pub fn free_ranges(mount: &DetachedMount, least_bytes: u64) -> Result<Vec<Range<u64>>> {
+/// Returns the free ranges of at least `min_bytes`, in order.
+pub fn free_ranges(mount: &DetachedMount, min_bytes: u64) -> Result<Vec<Range<u64>>> {
     mount.with_root("map the free space of", |root| {
         let (mut free, mut after) = (Vec::new(), MappedExtent::default());
         loop {
@@ -19,14 +19,11 @@ pub fn free_ranges(mount: &DetachedMount, least_bytes: u64) -> Result<Vec<Range<
             let is_free = |extent: &&MappedExtent| {
                 extent.flags & HAS_SPECIAL_OWNER != 0
                     && extent.owner == OWNER_IS_FREE_SPACE
-                    && extent.length >= least_bytes
+                    && extent.length >= min_bytes
             };
-            free.extend(
-                extents
-                    .iter()
-                    .filter(is_free)
-                    .map(|extent| extent.start..extent.start.saturating_add(extent.length)),
-            );
+            for extent in extents.iter().filter(is_free) {
+                free.push(extent.start..extent.start.saturating_add(extent.length));
+            }
             match extents.last() {
                 Some(last) if last.flags & IS_LAST == 0 && last.start > after.start => {
                     after = *last

@@ -1,4 +1,4 @@
-//! A freeze that ends by itself.
+//! This module freezes filesystems in a way that cannot leave them frozen.
 //!
 //! The kernel keeps a filesystem frozen after the process that froze it has gone. So a helper
 //! process outside this container freezes it, and thaws it when it is told to, when this process
@@ -18,8 +18,8 @@ use crate::sys::helpers::{self, Helper};
 use crate::{HostError, Lock, container};
 
 /// Runs `work` while all of these filesystems are frozen, and fails if any freeze ended before
-/// `work` did. A freeze that somebody else began is used, and left for them to end. Nobody else
-/// gets a filesystem's lock before its thaw.
+/// `work` did. A freeze that somebody else began is used, and left for them to end. Each
+/// filesystem's lock stays held until its thaw.
 pub fn while_frozen<E: From<HostError>>(
     filesystems: &[(&DetachedMount, &Lock)],
     limit: Duration,
@@ -37,23 +37,23 @@ pub fn while_frozen<E: From<HostError>>(
     if has_lasted { Ok(()) } else { Err(HostError::FreezeEnded { limit }.into()) }
 }
 
-/// Thaws when it is dropped.
+/// This guard thaws the filesystem when it is dropped.
 struct Freeze<'a> {
     root: &'a File,
     helper: Helper,
-    /// The helper has said that it leaves nothing frozen.
-    is_reconciled: bool,
+    /// The helper has reported that it leaves nothing frozen.
+    is_thawed: bool,
 }
 
 impl<'a> Freeze<'a> {
     /// Returns `None` if the filesystem is frozen already.
     fn begin(root: &'a File, lock: &Lock, limit: Duration) -> io::Result<Option<Self>> {
-        let helper = helpers::start_freezer(root, &lock.for_child()?, limit)?;
-        let mut freeze = Self { root, helper, is_reconciled: false };
+        let helper = helpers::start_freeze(root, &lock.for_child()?, limit)?;
+        let mut freeze = Self { root, helper, is_thawed: false };
         container::move_out(freeze.helper.pid());
         freeze.helper.channel.write_all(&[0])?;
         let frozen = freeze.next_outcome()?;
-        freeze.is_reconciled = frozen.is_err();
+        freeze.is_thawed = frozen.is_err();
         Ok(unless(&[Errno::BUSY], frozen)?.map(|()| freeze))
     }
 
@@ -62,7 +62,7 @@ impl<'a> Freeze<'a> {
         self.helper.channel.shutdown(Shutdown::Write)?;
         // The kernel answers EINVAL if somebody else has thawed the filesystem meanwhile.
         let has_lasted = unless(&[Errno::TIMEDOUT, Errno::INVAL], self.next_outcome()?)?.is_some();
-        self.is_reconciled = true;
+        self.is_thawed = true;
         Ok(has_lasted)
     }
 
@@ -79,7 +79,7 @@ impl Drop for Freeze<'_> {
     fn drop(&mut self) {
         let _already_shut = self.helper.channel.shutdown(Shutdown::Write);
         self.helper.reap();
-        if !self.is_reconciled
+        if !self.is_thawed
             && let Err(error) = thaw_root(self.root)
         {
             tracing::error!(%error, "a filesystem may still be frozen");

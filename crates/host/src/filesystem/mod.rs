@@ -1,4 +1,4 @@
-//! Making, recognising and growing the filesystems that volumes carry.
+//! This module formats, recognises, grows and freezes the filesystems on volumes.
 
 pub mod ext4;
 mod free_space;
@@ -23,19 +23,19 @@ use crate::step::{step, unless};
 use crate::sys::{self, Request};
 use crate::{BlockDevice, Lock, Result};
 
-/// A file or device to format.
+/// A target is a file or a device to format or write.
 #[derive(Clone, Debug)]
 pub struct Target {
     pub path: PathBuf,
-    /// It reads as zeros throughout.
+    /// The whole target reads as zeros.
     pub is_zeroed: bool,
 }
 
-/// What the start of a device says about it.
+/// These are the facts that a filesystem's superblock gives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Superblock {
     pub filesystem: Filesystem,
-    /// The kernel met damage, or a resize was cut short.
+    /// The kernel found damage, or a resize was interrupted.
     pub has_errors: bool,
 }
 
@@ -47,7 +47,8 @@ pub fn require_tools(kind: Filesystem) -> Result<()> {
     .map(drop)
 }
 
-/// Discards nothing. Only ext4 takes `bytes_per_inode`, since XFS makes inodes as it needs them.
+/// Formats the target without discarding it. Only ext4 takes `bytes_per_inode`, since XFS makes
+/// inodes as it needs them.
 pub fn make(
     kind: Filesystem,
     target: &Target,
@@ -60,7 +61,7 @@ pub fn make(
     }
 }
 
-/// Whether this process may grow the filesystem while it is mounted.
+/// Returns whether this process may grow the filesystem while it is mounted.
 pub fn can_grow_mounted(kind: Filesystem) -> bool {
     match kind {
         Filesystem::Ext4 => ext4::can_grow_mounted(),
@@ -68,7 +69,7 @@ pub fn can_grow_mounted(kind: Filesystem) -> bool {
     }
 }
 
-/// Grows a writable mount to `bytes`, durably. Never shrinks it.
+/// Durably grows a writable mount's filesystem to `bytes`. It never shrinks it.
 pub fn grow_mounted(kind: Filesystem, mount: &DetachedMount, bytes: u64) -> Result<()> {
     mount.with_root("grow the filesystem of", |root| {
         match kind {
@@ -87,14 +88,14 @@ pub fn probe(device: &BlockDevice) -> Result<Option<Superblock>> {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Halt {
-    /// Syncs it, and makes its writers wait.
+    /// A freeze syncs the filesystem, and blocks its writers.
     Freeze,
     Thaw,
-    /// Makes its writers fail, also those that wait, until it is mounted anew.
+    /// A shutdown fails all writes, blocked ones too, until the filesystem is mounted again.
     ShutDown,
 }
 
-/// It may be so already.
+/// Freezes, thaws or shuts down a filesystem, which may be in that state already.
 pub fn halt(mount: &DetachedMount, how: Halt) -> Result<()> {
     mount.with_root("freeze, thaw or shut down", |root| match how {
         Halt::Freeze => unless(&[Errno::BUSY], sys::request(root, Request::Freeze)).map(drop),
@@ -128,7 +129,7 @@ pub fn thaw_unseen(device: &BlockDevice) -> Result<bool> {
     }
 }
 
-/// Whether a write would wait for a thaw. If so, the first answer takes two seconds.
+/// Returns whether a write would wait for a thaw. If so, the first call takes two seconds.
 pub fn is_frozen(mount: &DetachedMount) -> Result<bool> {
     let subject = mount.device()?.to_string();
     Ok(Check::of_writes(Path::new(&subject), &mount.link()).verdict() == Verdict::Frozen)

@@ -1,4 +1,4 @@
-//! XFS. Mounting replays its log; nothing here repairs it.
+//! This module formats and grows XFS. Mounting replays its log, and nothing here repairs it.
 
 use std::fs::File;
 use std::io;
@@ -14,21 +14,21 @@ use crate::{HostError, Lock, Result, sys};
 pub(crate) const MKFS: Program = Program {
     name: "mkfs.xfs",
     package: "xfsprogs",
-    time_limit: Duration::from_secs(600),
+    timeout: Duration::from_secs(600),
     good_statuses: &[0],
     environment: &[],
     outlives_container: false,
 };
 
-/// Features that newer tools turn on and Linux 5.14 lacks, newest last. Tools that
-/// do not know one refuse its name before they write anything.
+/// These options turn off features that newer tools enable and Linux 5.14 lacks. The newest is
+/// last. A tool that does not know an option refuses it before it writes anything.
 const TOO_NEW: [[&str; 2]; 4] =
     [["-i", "nrext64=0"], ["-i", "exchange=0"], ["-n", "parent=0"], ["-m", "metadir=0"]];
 
 pub(super) fn make(target: &Target, lock: &Lock) -> Result<()> {
     // 4 KiB sectors mount on a disk of either sector size.
     let always = ["-q", "-K", "-s", "size=4096", "-m", "bigtime=1,inobtcount=1,reflink=1,rmapbt=0"];
-    // What an earlier user of the disk left may look like a format.
+    // Data that an earlier user left on the disk may look like a filesystem.
     let force = if target.is_zeroed { &[][..] } else { &["-f"] };
     let mut known = &TOO_NEW[..];
     loop {
@@ -46,9 +46,8 @@ pub(super) fn make(target: &Target, lock: &Lock) -> Result<()> {
 }
 
 pub(super) fn recognise(start: &[u8]) -> Option<Superblock> {
-    start
-        .starts_with(b"XFSB")
-        .then_some(Superblock { filesystem: Filesystem::Xfs, has_errors: false })
+    let superblock = Superblock { filesystem: Filesystem::Xfs, has_errors: false };
+    start.starts_with(b"XFSB").then_some(superblock)
 }
 
 pub(super) fn grow(root: &File, bytes: u64) -> io::Result<()> {

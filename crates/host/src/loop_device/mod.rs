@@ -1,4 +1,4 @@
-//! Loop devices: files, or other devices, shown as disks.
+//! This module manages loop devices, which present a file or another device as a disk.
 
 mod grace_period;
 mod slots;
@@ -16,30 +16,30 @@ pub use slots::{Attachment, Slots};
 
 use crate::block::{open_setting, sysfs};
 use crate::image::FileIdentity;
-use crate::step::{BRIEFLY, poll, step, unless};
+use crate::step::{BUSY_TIMEOUT, poll, step, unless};
 use crate::sys::{self, Request};
 use crate::{BlockDevice, DeviceNumber, HostError, Result};
 
-/// What a call on a loop device says when the device was detached or removed meanwhile.
+/// A call returns these errors if its loop device was detached or removed meanwhile.
 const VANISHED: [Errno; 3] = [Errno::NOENT, Errno::NXIO, Errno::NODEV];
 
-/// A loop device that is attached to something.
+/// This is a loop device that is attached to a file or a device.
 #[derive(Clone, Debug)]
 pub struct LoopDevice {
     pub device: BlockDevice,
-    /// `None` if the filesystem under it has failed.
+    /// This is `None` if the backing file's filesystem has failed.
     pub backing_file: Option<FileIdentity>,
-    /// Set if the backing file is a block device.
+    /// This is set if the backing file is a block device.
     pub backing_device: Option<DeviceNumber>,
     pub direct_io: bool,
     index: u32,
-    /// Its tag or, if the kernel can no longer give that, the backing file's path.
+    /// The label is the tag or, if the kernel can no longer report that, the backing file's path.
     label: String,
     detaches_itself: bool,
 }
 
 impl LoopDevice {
-    /// Every attached loop device of the kernel, whoever made it.
+    /// Returns every attached loop device, including those that Holdfast did not make.
     pub fn all() -> Result<Vec<Self>> {
         let root = Path::new("/sys/block");
         step("list the loop devices in", root, || {
@@ -86,27 +86,25 @@ impl LoopDevice {
         &self.label
     }
 
-    /// As the mount namespace in which it was attached spells it.
+    /// Returns the backing file's path in the mount namespace in which it was attached.
     pub fn backing_path(&self) -> Result<Option<PathBuf>> {
         let path = sysfs(&self.device.name).join(BACKING_PATH);
         let name = step("read", &path, || unless(&VANISHED, fs::read(&path)))?;
         Ok(name.map(|name| OsStr::from_bytes(name.trim_ascii_end()).into()))
     }
 
-    /// Whether the backing file has lost its name.
     pub fn backing_is_deleted(&self) -> Result<bool> {
-        Ok(self
-            .backing_path()?
-            .is_some_and(|path| path.as_os_str().as_bytes().ends_with(b" (deleted)")))
+        let path = self.backing_path()?;
+        Ok(path.is_some_and(|path| path.as_os_str().as_bytes().ends_with(b" (deleted)")))
     }
 
-    /// Takes up the backing file's present length.
+    /// Resizes the device to the backing file's current length.
     pub fn reread_size(&self) -> Result<()> {
         let path = self.device.path();
         step("resize", &path, || sys::request(&File::open(&path)?, Request::RereadLoopSize))
     }
 
-    /// Stops trims and zeroing from punching holes in the backing file, for good.
+    /// Permanently stops trims and zeroing from punching holes in the backing file.
     pub fn forbid_discards(&self) -> Result<()> {
         // A write takes an RCU grace period even when it changes nothing.
         let path = sysfs(&self.device.name).join(DISCARD_LIMIT);
@@ -116,7 +114,7 @@ impl LoopDevice {
         forbid_discards(self.index)
     }
 
-    /// Calls off a detach that is waiting for the device's last user to close it.
+    /// Cancels a detach that is waiting for the device's last user to close it.
     pub fn stay_attached(&self) -> Result<()> {
         if !self.detaches_itself {
             return Ok(());
@@ -136,14 +134,14 @@ impl LoopDevice {
         self.release().and_then(|()| remove(self.index))
     }
 
-    /// As [`Self::detach`], but the device stays for its next user.
+    /// Works like [`Self::detach`], but leaves the device for its next user.
     pub fn release(&self) -> Result<()> {
         let path = self.device.path();
         let detached = step("detach", &path, || {
-            let cleared = poll(BRIEFLY, || self.clear())?.is_some();
+            let cleared = poll(BUSY_TIMEOUT, || self.clear())?.is_some();
             // With another opener, clearing only asks for a detach at the last close.
             if cleared
-                && poll(BRIEFLY, || Ok((!self.is_still_attached()?).then_some(())))?.is_some()
+                && poll(BUSY_TIMEOUT, || Ok((!self.is_still_attached()?).then_some(())))?.is_some()
             {
                 return Ok(true);
             }
@@ -152,7 +150,7 @@ impl LoopDevice {
         if detached { Ok(()) } else { Err(HostError::DeviceBusy { device: path }) }
     }
 
-    /// `None` while the device is claimed.
+    /// Requests the detach, or returns `None` if somebody has the device open exclusively.
     fn clear(&self) -> io::Result<Option<()>> {
         let Some(claim) = unless(&VANISHED, self.device.claim())? else { return Ok(Some(())) };
         let Some(file) = claim else { return Ok(None) };
@@ -184,7 +182,7 @@ fn forbid_discards(index: u32) -> Result<()> {
     let path = sysfs(&name(index)).join(DISCARD_LIMIT);
     step("switch off discards in", &path, || {
         let mut limit = open_setting(&path)?;
-        grace_period::hurried(|| limit.write_all(b"0"))
+        grace_period::expedite(|| limit.write_all(b"0"))
     })
 }
 
@@ -201,7 +199,7 @@ fn remove(index: u32) -> Result<()> {
     let file = Path::new("/dev").join(name(index));
     step("remove", &file, || {
         let control = control()?;
-        let settled = poll(BRIEFLY, || {
+        let settled = poll(BUSY_TIMEOUT, || {
             let removed = unless(&VANISHED, sys::request(&control, Request::RemoveLoop(index)));
             let gone = unless(&[Errno::BUSY], removed)?.is_some();
             Ok((gone || LoopDevice::at(index)?.is_some()).then_some(()))

@@ -1,8 +1,8 @@
-//! Which loop device a volume gets.
+//! This module chooses the loop device that a volume gets.
 //!
-//! A tag decides a few device numbers, far above those that the kernel hands out. So a
-//! volume's device is found without a search or a stored number, and so is one that a
-//! crash left between being added and being attached.
+//! A tag determines a few device numbers, far above those that the kernel hands out. A volume's
+//! device is therefore found without a search or a stored number. So is a device that was added but
+//! not yet attached when the process crashed.
 
 use std::fs::{File, OpenOptions};
 use std::io;
@@ -22,14 +22,15 @@ use crate::{BlockDevice, HostError, Result};
 
 const SLOTS_PER_TAG: usize = 8;
 const FIRST_INDEX: u32 = 8192;
-/// Ends at 65535, which fits a minor number with up to 15 partitions on each device.
+/// The last index is 65535, which fits a minor number with up to 15 partitions on each device.
 const INDEX_COUNT: u32 = 65536 - FIRST_INDEX;
 
 pub struct Attachment<'a> {
     pub backing: &'a Path,
     pub sector_bytes: u32,
     pub read_only: bool,
-    /// False lets [`Slots::attach`] take a device from [`Slots::prepare_without_discards`].
+    /// If this is false, [`Slots::attach`] may use a device from
+    /// [`Slots::prepare_without_discards`].
     pub needs_discards: bool,
 }
 
@@ -44,15 +45,11 @@ impl Slots {
     pub fn for_tag(tag: String) -> Self {
         let digest = Sha256::digest(tag.as_bytes());
         let (words, _) = digest.as_chunks::<4>();
-        let indices = words
-            .iter()
-            .take(SLOTS_PER_TAG)
-            .map(|word| FIRST_INDEX.saturating_add(u32::from_be_bytes(*word) % INDEX_COUNT))
-            .collect();
-        Self { tag, indices }
+        let index = |word| FIRST_INDEX.saturating_add(u32::from_be_bytes(word) % INDEX_COUNT);
+        Self { tag, indices: words.iter().copied().take(SLOTS_PER_TAG).map(index).collect() }
     }
 
-    /// The attached devices that carry the tag.
+    /// Returns the attached devices that carry the tag.
     pub fn attached(&self) -> Result<Vec<LoopDevice>> {
         step("find the loop devices of", Path::new(&self.tag), || {
             let mut found = Vec::new();
@@ -63,7 +60,8 @@ impl Slots {
         })
     }
 
-    /// On a failed disk only the backing file's name is left to go by.
+    /// Matches by tag, or by the backing file's name if its disk has failed and the tag is
+    /// unreadable.
     fn is_tag_of(&self, device: &LoopDevice) -> bool {
         match (device.backing_file, self.tag.split_once(':')) {
             (None, Some((_, name))) => device.label.contains(name),
@@ -71,7 +69,7 @@ impl Slots {
         }
     }
 
-    /// Whether `device_name` is one of these slots, with nothing attached to it.
+    /// Returns whether `device_name` is one of these slots, and has nothing attached to it.
     pub fn has_vacant(&self, device_name: &str) -> Result<bool> {
         let Some(index) = self.indices.iter().find(|index| name(**index) == device_name) else {
             return Ok(false);
@@ -113,7 +111,7 @@ impl Slots {
         Err(HostError::NoLoopSlot { numbers: self.indices.clone() })
     }
 
-    /// Whether a device was added in one of these slots and has nothing attached.
+    /// Returns whether a device was added in one of these slots and has nothing attached.
     pub fn has_unattached(&self) -> Result<bool> {
         Ok(!self.unattached()?.is_empty())
     }
@@ -134,7 +132,7 @@ impl Slots {
         })
     }
 
-    /// Makes sure that the device exists, and tells whether it is free.
+    /// Makes sure that the device exists, and returns whether it is free.
     fn add(&self, index: u32) -> Result<bool> {
         step("add the device", Path::new(&name(index)), || {
             unless(&[Errno::EXIST], sys::request(&control()?, Request::AddLoop(index)))?;
@@ -154,9 +152,9 @@ impl Slots {
         if attachment.read_only {
             config.info.lo_flags |= LO_FLAGS_READ_ONLY as u32;
         }
-        let (_terminator, room) = config.info.lo_file_name.split_last_mut().ok_or(Errno::INVAL)?;
-        let room = room.get_mut(..self.tag.len()).ok_or(Errno::NAMETOOLONG)?;
-        room.copy_from_slice(self.tag.as_bytes());
+        let (_terminator, field) = config.info.lo_file_name.split_last_mut().ok_or(Errno::INVAL)?;
+        let field = field.get_mut(..self.tag.len()).ok_or(Errno::NAMETOOLONG)?;
+        field.copy_from_slice(self.tag.as_bytes());
         sys::configure_loop(&file, config)
     }
 }

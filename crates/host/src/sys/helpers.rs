@@ -1,4 +1,4 @@
-//! Helper processes, which are forked and never run another program.
+//! Helper processes are forked, and never run another program.
 //!
 //! They make the calls that may never return, or that must be made even if this process dies.
 //! A fork of a process with threads may not allocate or take a lock, so each helper makes only
@@ -17,7 +17,7 @@ use rustix::process::{Pid, WaitOptions};
 
 use super::{Request, block_signals, checked, request, unshare_descriptors};
 
-/// A helper, and the socket on which it reports one byte at a time.
+/// A helper reports one byte at a time on its socket.
 pub(crate) struct Helper {
     pid: Pid,
     pub channel: UnixStream,
@@ -80,7 +80,7 @@ fn report_outcome(channel: &UnixStream, outcome: &io::Result<()>) {
 /// The helper waits for a byte, freezes the filesystem and reports how that went. It then thaws
 /// as soon as the channel is shut or `limit` has passed, and reports again: `ETIMEDOUT` if it was
 /// the limit. It shares `lock` until it ends.
-pub(crate) fn start_freezer(root: &File, lock: &File, limit: Duration) -> io::Result<Helper> {
+pub(crate) fn start_freeze(root: &File, lock: &File, limit: Duration) -> io::Result<Helper> {
     let milliseconds = limit.as_millis().try_into().map_err(io::Error::other)?;
     let work = |channel: &UnixStream| {
         if rustix::io::read(channel, &mut [0]) != Ok(1) {
@@ -102,19 +102,19 @@ pub(crate) fn start_freezer(root: &File, lock: &File, limit: Duration) -> io::Re
     unsafe { fork(c"hf-freeze", &[root, lock], work) }
 }
 
-/// What a stall check tries.
-pub(crate) struct Trial {
-    /// The start of each is read from its disk.
+/// A probe lists the reads and the write that a stall check tries.
+pub(crate) struct Probe {
+    /// The start of each of these files is read from its disk.
     pub samples: Vec<CString>,
     /// A write is begun in the first of these that exists.
     pub directories: Vec<CString>,
 }
 
-/// Runs a [`Trial`] in a helper. The helper reports 0 once it has read, and then whether the
+/// Runs a [`Probe`] in a helper. The helper reports 0 once it has read, and then whether the
 /// filesystem is read-only. `follow` runs on a new thread that sees none of this process's
 /// descriptors, so the helper never holds a mount or a device that another thread has open.
-pub(crate) fn start_trial<T: Send + 'static>(
-    trial: Trial,
+pub(crate) fn start_probe<T: Send + 'static>(
+    probe: Probe,
     state: T,
     follow: fn(T, io::Result<Helper>),
 ) -> io::Result<()> {
@@ -125,18 +125,18 @@ pub(crate) fn start_trial<T: Send + 'static>(
     let work = move |channel: &UnixStream| {
         let open = |path: &CString, flags| rustix::fs::open(&**path, flags, Mode::empty());
         let mut sector = Sector([0; 4096]);
-        for sample in &trial.samples {
+        for sample in &probe.samples {
             let file = open(sample, OFlags::RDONLY | OFlags::DIRECT | OFlags::NOATIME);
             let _any_answer_will_do = file.and_then(|file| rustix::io::read(file, &mut sector.0));
         }
         report(channel, 0);
-        let mut directories = trial.directories.iter();
+        let mut directories = probe.directories.iter();
         let is_read_only =
             directories.find_map(|path| open(path, OFlags::PATH).ok()).is_some_and(|directory| {
                 // The kernel waits for a thaw, and refuses a read-only mount, before it looks the
                 // name up. ext4 shows that an error has stopped it only when a file is opened.
                 rustix::fs::unlinkat(directory, &*impossible, AtFlags::empty()) == Err(Errno::ROFS)
-                    || trial.samples.first().and_then(|file| open(file, OFlags::WRONLY).err())
+                    || probe.samples.first().and_then(|file| open(file, OFlags::WRONLY).err())
                         == Some(Errno::ROFS)
             });
         report(channel, is_read_only.into());

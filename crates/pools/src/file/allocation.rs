@@ -1,6 +1,5 @@
-//! The files of a file pool's volumes.
+//! This module creates, grows and removes the image files of a file pool.
 
-use crate::Result;
 use std::path::Path;
 
 use holdfast_host::loop_device::LoopDevice;
@@ -8,7 +7,7 @@ use holdfast_host::{files, image};
 use holdfast_model::{NameKey, Provisioning, VolumeId, VolumeLayout};
 
 use super::{FilePool, VolumeFile, image_directory, image_ids, image_path};
-use crate::{Allocator, Attacher, PoolError, Space, Storage};
+use crate::{Allocator, Attacher, PoolError, Result, Space, Storage};
 
 impl FilePool {
     fn sync_image_directories(&self) -> Result<()> {
@@ -47,7 +46,8 @@ impl FilePool {
         }
     }
 
-    /// What a file needs in order to be thick, beyond the claim that it has as a thin one.
+    /// Returns the space that a file needs to become thick, beyond the claim that it has as a thin
+    /// one.
     fn cost_to_thicken(&self, file: &VolumeFile) -> u64 {
         let unallocated = file.unallocated_bytes();
         match file.provisioning {
@@ -112,7 +112,7 @@ impl Allocator for FilePool {
 
     fn undo_growth(&self, id: VolumeId, size_bytes: u64) -> Result<()> {
         let file = self.require(id)?;
-        // No device has shown the new part, so it should be empty. Make sure.
+        // No device has shown the new part, so it should be empty. It is kept if it is not.
         if image::holds_data(&file.path, size_bytes)? {
             return Ok(());
         }
@@ -124,7 +124,7 @@ impl Allocator for FilePool {
     }
 
     fn thicken(&self, id: VolumeId) -> Result<()> {
-        // First, or a trim could punch new holes behind the reservation.
+        // Discards stop first, or a trim could punch new holes behind the reservation.
         self.loop_devices(id)?.iter().try_for_each(LoopDevice::forbid_discards)?;
         let file = self.require(id)?;
         let _admission = self.space()?.admit(self.cost_to_thicken(&file), Provisioning::Thick)?;
@@ -157,7 +157,7 @@ impl Allocator for FilePool {
 
     fn erase(&self, id: VolumeId) -> Result<()> {
         let file = self.require(id)?;
-        // Nobody else is admitted into the space while it is free.
+        // The locks keep other volumes from taking the space while it is free.
         let _admission = self.space()?.admit(0, Provisioning::Thick)?;
         image::erase(&file.path)?;
         self.finish_writing(id)

@@ -1,6 +1,5 @@
-//! The loop devices of a file pool's volumes.
+//! This module attaches a file pool's volumes as loop devices.
 
-use crate::Result;
 use holdfast_host::filesystem::Target;
 use holdfast_host::loop_device::{Attachment, LoopDevice};
 use holdfast_host::{BlockDevice, files, image};
@@ -8,10 +7,10 @@ use holdfast_model::{Provisioning, VolumeId};
 
 use super::FilePool;
 use crate::devices::{self, volume_slots};
-use crate::{Attacher, PoolError};
+use crate::{Attacher, PoolError, Result};
 
 impl FilePool {
-    /// The tagged devices on this pool's file, or on one that was removed or moved aside.
+    /// Returns the tagged devices on this pool's file, or on one that was removed or moved aside.
     /// Another node on the same kernel may have a copy with the same tag.
     pub(super) fn loop_devices(&self, id: VolumeId) -> Result<Vec<LoopDevice>> {
         let identity = self.find(id)?.map(|file| file.image.identity);
@@ -112,10 +111,8 @@ impl Attacher for FilePool {
         if image::is_surely_closed(&file.path)? {
             return Ok(());
         }
-        match LoopDevice::all()?
-            .iter()
-            .find(|other| other.backing_file == Some(file.image.identity))
-        {
+        let all = LoopDevice::all()?;
+        match all.iter().find(|other| other.backing_file == Some(file.image.identity)) {
             Some(other) => Err(PoolError::ForeignDevice { device: other.device.path() }),
             None => Ok(()),
         }

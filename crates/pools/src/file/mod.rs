@@ -1,8 +1,8 @@
-//! A pool in a directory: each volume is a file, shown through a direct-I/O loop device.
+//! A file pool is a directory. Each volume is a file, attached as a loop device with direct I/O.
 
 mod allocation;
 mod attachment;
-pub(crate) mod finding;
+pub(crate) mod discovery;
 mod sharing;
 mod space;
 
@@ -39,7 +39,7 @@ fn image_ids(directory: &Path, key: Option<NameKey>) -> Result<Vec<VolumeId>> {
     Ok(wanted.filter_map(|name| VolumeId::parse(name.strip_suffix(IMAGE_SUFFIX)?)).collect())
 }
 
-/// Whether the pool in this directory has any volume or snapshot.
+/// Returns whether the pool in this directory has any volume or snapshot.
 pub(crate) fn has_images(pool: &Path) -> Result<bool> {
     let ids = |provisioning| image_ids(&image_directory(pool, provisioning), None);
     Ok(!ids(Provisioning::Thick)?.is_empty() || !ids(Provisioning::Thin)?.is_empty())
@@ -58,24 +58,14 @@ impl VolumeFile {
 }
 
 pub(crate) struct FilePool {
-    spec: PoolSpec,
-    directory: PathBuf,
-    uuid: Uuid,
-    records: Records,
-    all_specs: Arc<[PoolSpec]>,
+    pub spec: PoolSpec,
+    pub directory: PathBuf,
+    pub uuid: Uuid,
+    pub records: Records,
+    pub all_specs: Arc<[PoolSpec]>,
 }
 
 impl FilePool {
-    pub fn new(
-        spec: PoolSpec,
-        directory: &Path,
-        uuid: Uuid,
-        records: Records,
-        all_specs: Arc<[PoolSpec]>,
-    ) -> Self {
-        Self { records, directory: directory.to_owned(), spec, uuid, all_specs }
-    }
-
     fn space(&self) -> Result<Budget<'_>> {
         Budget::of(&self.spec, &self.directory, &self.all_specs)
     }
@@ -85,7 +75,7 @@ impl FilePool {
             let path = image_path(&self.directory, id, provisioning);
             Ok(image::inspect(&path)?.map(|image| VolumeFile { path, image, provisioning }))
         };
-        // Thin first: a file that is moved meanwhile is seen twice, not missed.
+        // The thin path comes first, so a file that is moved meanwhile is seen twice, not missed.
         match (look(Provisioning::Thin)?, look(Provisioning::Thick)?) {
             (Some(thin), Some(thick)) if thin.image.identity != thick.image.identity => {
                 Err(PoolError::TwoImages { thick: thick.path, thin: thin.path })

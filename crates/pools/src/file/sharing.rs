@@ -1,8 +1,8 @@
-//! Snapshots and clones in a file pool.
+//! This module makes snapshots and clones in a file pool.
 //!
-//! Writing to a shared block takes a new one. So each file that was made by a reflink has a mark,
-//! and a claim on as much space as it still shares. Of the files that share a block, all but one
-//! have a mark, so all of them can be overwritten.
+//! A write to a shared block allocates a new one. Each file that was made by a reflink therefore
+//! has a marker, and a claim on as much space as it still shares. Of the files that share a block,
+//! all but one have a marker, so all of them can be overwritten.
 
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
@@ -15,20 +15,20 @@ use holdfast_model::{Provisioning, VolumeId, VolumeLayout};
 use super::{FilePool, image_directory, image_path};
 use crate::{Attacher, Capture, PoolError, Result, Snapshotter, Space, Storage};
 
-const MARKS_DIRECTORY: &str = "shared";
-/// Where the files lie that have no claim on their holes.
+const MARKERS_DIRECTORY: &str = "shared";
+/// Snapshots are kept with the thick files, which have no claim on space for their holes.
 const SNAPSHOTS: Provisioning = Provisioning::Thick;
 const SLOW: Duration = Duration::from_millis(20);
 
-fn mark_path(pool: &Path, id: VolumeId) -> PathBuf {
-    pool.join(MARKS_DIRECTORY).join(id.to_string())
+fn marker_path(pool: &Path, id: VolumeId) -> PathBuf {
+    pool.join(MARKERS_DIRECTORY).join(id.to_string())
 }
 
 fn marked_files(pool: &Path) -> Result<Vec<PathBuf>> {
-    let names = files::list(&pool.join(MARKS_DIRECTORY))?.unwrap_or_default();
+    let ids = files::list_parsed(&pool.join(MARKERS_DIRECTORY), VolumeId::parse)?;
     let places =
         |id| [Provisioning::Thin, Provisioning::Thick].map(|kind| image_path(pool, id, kind));
-    Ok(names.iter().filter_map(|name| VolumeId::parse(name)).flat_map(places).collect())
+    Ok(ids.into_iter().flat_map(places).collect())
 }
 
 pub(super) fn claimed(pool: &Path) -> Result<u64> {
@@ -37,15 +37,15 @@ pub(super) fn claimed(pool: &Path) -> Result<u64> {
         .try_fold(0u64, |sum, file| Ok(sum.saturating_add(shared_bytes(file)?)))
 }
 
-/// No less than [`claimed`], and quicker.
+/// Returns an upper bound on [`claimed`], which is quicker to compute.
 pub(super) fn claimed_at_most(pool: &Path) -> Result<u64> {
     marked_files(pool)?.iter().try_fold(0u64, |sum, file| {
         Ok(sum.saturating_add(image::inspect(file)?.map_or(0, |image| image.allocated)))
     })
 }
 
-/// A file in many pieces is slow to measure. An old figure will do: what it has come to share
-/// since is claimed by the newer file.
+/// Caches the result for a fragmented file, which is slow to measure. An old figure is enough,
+/// because blocks that it has come to share since are claimed by the newer file.
 fn shared_bytes(file: &Path) -> Result<u64> {
     static SLOW_FILES: LazyLock<ExpiringMap<PathBuf, u64>> = LazyLock::new(ExpiringMap::default);
     if let Some(bytes) = SLOW_FILES.get(file) {
@@ -61,21 +61,22 @@ fn shared_bytes(file: &Path) -> Result<u64> {
 
 impl FilePool {
     pub(super) fn mark(&self, id: VolumeId) -> Result<()> {
-        let directory = self.directory.join(MARKS_DIRECTORY);
+        let directory = self.directory.join(MARKERS_DIRECTORY);
         files::make_durable_directory(&directory)?;
-        files::make_mark(&mark_path(&self.directory, id))?;
+        files::make_marker(&marker_path(&self.directory, id))?;
         Ok(files::sync(&directory)?)
     }
 
     pub(super) fn is_marked(&self, id: VolumeId) -> Result<bool> {
-        Ok(files::kind(&mark_path(&self.directory, id))?.is_some())
+        Ok(files::kind(&marker_path(&self.directory, id))?.is_some())
     }
 
     pub(super) fn unmark(&self, id: VolumeId) -> Result<()> {
-        Ok(files::remove_file(&mark_path(&self.directory, id))?)
+        Ok(files::remove_file(&marker_path(&self.directory, id))?)
     }
 
-    /// Others can take the free space that a file has a claim on, since only Holdfast honours it.
+    /// Other programs can take the free space that a file has claimed, since only Holdfast honours
+    /// claims.
     pub(super) fn may_fail_to_unshare(&self, id: VolumeId, storage: &Storage) -> Result<bool> {
         let free_bytes =
             if self.is_running_out()? { 0 } else { files::usage(&self.directory)?.available_bytes };
@@ -89,7 +90,7 @@ impl FilePool {
 
 impl Snapshotter for FilePool {
     fn can_share(&self, _: VolumeId, _: Option<VolumeLayout>) -> Result<bool> {
-        Ok(holdfast_host::reflink::is_supported_in(&self.directory)?)
+        Ok(reflink::is_supported_in(&self.directory)?)
     }
 
     fn prepare_capture(
@@ -104,10 +105,9 @@ impl Snapshotter for FilePool {
         let (size_bytes, provisioning) =
             volume.map_or((0, SNAPSHOTS), |(bytes, layout)| (bytes, layout.provisioning));
         let admission = space.admit(size_bytes, provisioning)?;
-        let backed = if provisioning == Provisioning::Thin {
-            self.spec.overcommit.backing(size_bytes.saturating_sub(shared))
-        } else {
-            0
+        let backed = match provisioning {
+            Provisioning::Thick => 0,
+            Provisioning::Thin => self.spec.overcommit.backing(size_bytes.saturating_sub(shared)),
         };
         space.check(shared.saturating_add(backed), Provisioning::Thick)?;
         let path = image_path(&self.directory, new, provisioning);
@@ -134,23 +134,18 @@ impl Snapshotter for FilePool {
         Ok(Capture { needs_freeze: true, take, finish })
     }
 
-    /// As long as the source, with space only where that has data.
+    /// Makes a file as long as the source, and allocates it only where the source has data.
     fn allocate_snapshot(&self, source: VolumeId, new: VolumeId) -> Result<()> {
         let source = self.require(source)?;
-        let (reader, mut rest, mut ranges) =
-            (Reader::open(&source.path)?, 0..source.image.length, Vec::new());
+        let reader = Reader::open(&source.path)?;
+        let (mut rest, mut ranges, mut bytes) = (0..source.image.length, Vec::new(), 0u64);
         while let Some(data) = reader.next_data(rest.clone())? {
             rest.start = data.end;
+            bytes = bytes.saturating_add(data.end.saturating_sub(data.start));
             ranges.push(data);
         }
-        let bytes = ranges
-            .iter()
-            .map(|range| range.end.saturating_sub(range.start))
-            .fold(0, u64::saturating_add);
-        let (path, admission) = (
-            image_path(&self.directory, new, SNAPSHOTS),
-            self.space()?.admit(bytes, Provisioning::Thick)?,
-        );
+        let path = image_path(&self.directory, new, SNAPSHOTS);
+        let admission = self.space()?.admit(bytes, Provisioning::Thick)?;
         image::create(&path)?;
         image::reserve_parts(&path, source.image.length, &ranges)?;
         drop(admission);

@@ -1,13 +1,12 @@
-//! Who may have how much of the filesystem under a file pool.
+//! This module accounts for the space of the filesystem under a file pool.
 //!
-//! Thick volumes take their space at once, so the filesystem's own count covers them. Thin
-//! volumes have a claim on space that they have not written yet, and reflinks on what they
-//! share. Pools that share a
-//! filesystem honour each other's claims.
+//! Thick volumes take their space at once, so the filesystem's own count covers them. Thin volumes
+//! have a claim on space that they have not written yet, and reflinks on what they share. Pools
+//! that share a filesystem honour each other's claims.
 
 use std::path::Path;
 
-use holdfast_host::files::{self, Lasting, Usage};
+use holdfast_host::files::{self, Persistence, Usage};
 use holdfast_host::{Lock, image};
 use holdfast_model::{Provisioning, VolumeId, VolumeLayout};
 
@@ -16,20 +15,15 @@ use crate::identity::{self, IDENTITY_FILE};
 use crate::records::PoolLock;
 use crate::{Capacity, Location, PoolError, PoolSpec, Result, Space, Storage, Unsuitable};
 
-/// At least the sum of the thin volumes' sizes. While even that leaves room, a new volume is
-/// admitted without looking at each of them. If the file is missing, it is worked out again.
+/// This file holds an upper bound on the sum of the thin volumes' sizes. While even that leaves
+/// enough space, a new volume is admitted without a scan. A missing bound is computed again.
 const THIN_BOUND_FILE: &str = "thin-bound";
 
 pub(super) struct Budget<'a> {
     own: &'a PoolSpec,
     directory: &'a Path,
-    /// All pools on this filesystem, this one included, in the order of their UUIDs.
+    /// These are all pools on this filesystem, this one included, in the order of their UUIDs.
     sharers: Vec<(&'a PoolSpec, &'a Path)>,
-}
-
-/// Keeps other allocations out until the admitted one has been made.
-pub(super) struct Admission {
-    _locks: Vec<Lock>,
 }
 
 #[derive(Default)]
@@ -48,53 +42,51 @@ impl<'a> Budget<'a> {
             if spec == own || files::filesystem_of(directory).is_ok_and(|at| at == filesystem) {
                 match identity::read(directory) {
                     Err(error) if spec == own => return Err(error),
-                    found => sharers.extend(
-                        found.ok().flatten().map(|uuid| (uuid, (spec, directory.as_path()))),
-                    ),
+                    Ok(Some(uuid)) => sharers.push((uuid, (spec, directory.as_path()))),
+                    Ok(None) | Err(_) => {}
                 }
             }
         }
         sharers.sort_by_key(|(uuid, _)| *uuid);
         sharers.dedup_by_key(|(uuid, _)| *uuid);
-        Ok(Self {
-            own,
-            directory: home,
-            sharers: sharers.into_iter().map(|(_, spec)| spec).collect(),
-        })
+        let sharers = sharers.into_iter().map(|(_, sharer)| sharer).collect();
+        Ok(Self { own, directory: home, sharers })
     }
 
     pub fn capacity(&self) -> Result<Capacity> {
-        // Claims first: a write in between is then counted twice, not missed.
+        // Claims are read first, so a write in between is counted twice, not missed.
         let claimed = self
             .claimed(|directory| Ok(thin_volumes(directory)?.unwritten_bytes), sharing::claimed)?;
         let usage = files::usage(self.directory)?;
-        let room = self.room(&usage, claimed).unwrap_or(0);
+        let unclaimed = self.unclaimed(&usage, claimed).unwrap_or(0);
         Ok(Capacity {
             total_bytes: usage.total_bytes,
             free_bytes: usage.available_bytes,
             reserve_bytes: self.own.reserve.of(usage.total_bytes),
-            available_thick_bytes: room,
-            available_thin_bytes: self.own.overcommit.stretch(room),
+            available_thick_bytes: unclaimed,
+            available_thin_bytes: self.own.overcommit.thin_capacity(unclaimed),
             wiping_bytes: 0,
             problems: Vec::new(),
         })
     }
 
-    /// Admits `bytes` more of a volume.
-    pub fn admit(&self, bytes: u64, provisioning: Provisioning) -> Result<Admission> {
+    /// Admits `bytes` more of a volume. The returned locks keep other allocations out, and the
+    /// caller holds them until it has made its own.
+    pub fn admit(&self, bytes: u64, provisioning: Provisioning) -> Result<Vec<Lock>> {
         let locks = self.sharers.iter().map(|(_, directory)| PoolLock::Space.acquire(directory));
-        // A pool that is mounted read-only admits nothing, so it has nothing to be kept out of.
+        // A pool that is mounted read-only admits nothing, so its lock is not needed.
         let locks = locks
             .filter(|lock| !matches!(lock, Err(PoolError::Host(error)) if error.is_read_only()));
-        let admission = Admission { _locks: locks.collect::<Result<_>>()? };
+        let locks = locks.collect::<Result<_>>()?;
         let directory = self.directory;
         let cost = match provisioning {
             Provisioning::Thick => bytes,
             Provisioning::Thin => self.own.overcommit.backing(bytes),
         };
-        let surely_fits = self
-            .room(&files::usage(directory)?, self.claimed(thin_bound, sharing::claimed_at_most)?)
-            .is_some_and(|room| room >= cost);
+        let usage = files::usage(directory)?;
+        let claimed = self.claimed(thin_bound, sharing::claimed_at_most)?;
+        let surely_fits =
+            self.unclaimed(&usage, claimed).is_some_and(|unclaimed| unclaimed >= cost);
         if !surely_fits {
             self.check(bytes, provisioning)?;
         }
@@ -105,9 +97,13 @@ impl<'a> Budget<'a> {
                 thin_volumes(directory)?.size_bytes
             };
             let bound = format!("{}\n", so_far.saturating_add(bytes));
-            files::replace(&directory.join(THIN_BOUND_FILE), bound.as_bytes(), Lasting::PowerCut)?;
+            files::replace(
+                &directory.join(THIN_BOUND_FILE),
+                bound.as_bytes(),
+                Persistence::PowerCut,
+            )?;
         }
-        Ok(admission)
+        Ok(locks)
     }
 
     pub fn check(&self, needed_bytes: u64, provisioning: Provisioning) -> Result<()> {
@@ -131,7 +127,7 @@ impl<'a> Budget<'a> {
         })
     }
 
-    fn room(&self, usage: &Usage, claimed: u64) -> Option<u64> {
+    fn unclaimed(&self, usage: &Usage, claimed: u64) -> Option<u64> {
         let reserve = self.own.reserve.of(usage.total_bytes);
         usage.available_bytes.checked_sub(reserve)?.checked_sub(claimed)
     }
@@ -169,7 +165,8 @@ impl Space for FilePool {
 
     fn is_running_out(&self) -> Result<bool> {
         let usage = files::usage(&self.directory)?;
-        // Half, since a pool that is exactly full is at its reserve and in good order.
+        // The threshold is half the reserve, since a healthy pool that is exactly full is at its
+        // reserve.
         Ok(usage.available_bytes <= self.spec.reserve.of(usage.total_bytes) / 2)
     }
 
@@ -188,7 +185,7 @@ impl Space for FilePool {
         } else {
             image::sector_bytes(&self.directory.join(IDENTITY_FILE))?
         };
-        // A raw volume's user may need the smaller sectors, whereas Holdfast's filesystems take either.
+        // A raw volume's user may need the smaller sectors. Holdfast's filesystems take either.
         Ok(of_source.map_or(own, |source| if has_filesystem { source.max(own) } else { source }))
     }
 

@@ -1,32 +1,31 @@
-//! The logical volumes of an LVM pool's volumes.
+//! This module creates, grows and removes the logical volumes of an LVM pool.
 
-use crate::Result;
 use std::path::PathBuf;
 
 use holdfast_host::files;
 use holdfast_model::{NameKey, Provisioning, VolumeId, VolumeLayout};
 
-use super::metadata::Logical;
+use super::metadata::LogicalVolume;
 use super::space::Budget;
 use super::{LvmPool, backlog, group, names, snapshots};
-use crate::{Allocator, Storage, Unsuitable};
+use crate::{Allocator, Result, Storage, Unsuitable};
 
-/// This much of a new volume is zeroed, so that anything written there later can be told.
+/// This much of a new volume is zeroed, so that anything written there later can be detected.
 const HEAD_BYTES: usize = 128 << 10;
 
 impl LvmPool {
-    /// While it stands, nobody has had the volume, and reading it tells nothing. A thick one may
-    /// hold what an earlier user of the disk left. LVM lists a thin one before its pool has it.
-    fn unfinished_mark(&self, id: VolumeId) -> PathBuf {
+    /// While this marker exists, the volume has never been used, and its contents mean nothing. A
+    /// thick one may hold an earlier user's data, and LVM lists a thin one before its pool has it.
+    fn unfinished_marker(&self, id: VolumeId) -> PathBuf {
         self.pending(&format!("{}.new", names::volume(id)))
     }
 
     fn while_unfinished(&self, id: VolumeId, make: impl FnOnce() -> Result<()>) -> Result<()> {
-        let mark = self.unfinished_mark(id);
-        files::make_mark(&mark)?;
+        let marker = self.unfinished_marker(id);
+        files::make_marker(&marker)?;
         files::sync(&self.pending(""))?;
         make()?;
-        files::remove_file(&mark)?;
+        files::remove_file(&marker)?;
         Ok(files::sync(&self.pending(""))?)
     }
 
@@ -38,12 +37,9 @@ impl LvmPool {
         layout: VolumeLayout,
     ) -> Result<()> {
         self.while_unfinished(id, || {
-            self.attempt(|group| {
-                let placement = Budget::of(&self.spec, &group.metadata)?.place(
-                    size_bytes,
-                    limit_bytes,
-                    layout,
-                )?;
+            self.with_group(|group| {
+                let budget = Budget::of(&self.spec, &group.metadata)?;
+                let placement = budget.place(size_bytes, limit_bytes, layout)?;
                 group.create(&names::volume(id), &placement, layout.stripe_bytes)
             })?;
             self.erase(id)
@@ -52,8 +48,8 @@ impl LvmPool {
 
     fn allocate_thin(&self, id: VolumeId, size_bytes: u64, layout: VolumeLayout) -> Result<()> {
         self.while_unfinished(id, || {
-            self.attempt(|group| {
-                self.back_thin(group, size_bytes, layout)?;
+            self.with_group(|group| {
+                self.reserve_thin(group, size_bytes, layout)?;
                 group.create_thin(&names::volume(id), size_bytes)
             })
         })
@@ -62,15 +58,13 @@ impl LvmPool {
 
 impl Allocator for LvmPool {
     fn storage(&self, id: VolumeId) -> Result<Option<Storage>> {
-        let Some(Logical { size_bytes, is_thin, .. }) = self.find(&*self.metadata()?, id)? else {
+        let Some(LogicalVolume { size_bytes, is_thin, .. }) = self.find(&*self.metadata()?, id)?
+        else {
             return Ok(None);
         };
         if !is_thin {
-            return Ok(Some(Storage {
-                size_bytes,
-                allocated_bytes: Some(size_bytes),
-                provisioning: Provisioning::Thick,
-            }));
+            let (allocated_bytes, provisioning) = (Some(size_bytes), Provisioning::Thick);
+            return Ok(Some(Storage { size_bytes, allocated_bytes, provisioning }));
         }
         let status = self.mapping(id)?.map(|mapping| mapping.status()).transpose()?.flatten();
         let sectors = status.and_then(|status| status.split(' ').next()?.parse::<u64>().ok());
@@ -91,11 +85,11 @@ impl Allocator for LvmPool {
 
     fn holds_data(&self, id: VolumeId) -> Result<bool> {
         if self.find(&*self.metadata()?, id)?.is_none()
-            || files::kind(&self.unfinished_mark(id))?.is_some()
+            || files::kind(&self.unfinished_marker(id))?.is_some()
         {
             return Ok(false);
         }
-        Ok(self.bring_up(id)?.0.starts_with_data(HEAD_BYTES)?)
+        Ok(self.ensure_active(id)?.0.starts_with_data(HEAD_BYTES)?)
     }
 
     fn allocate(
@@ -119,33 +113,25 @@ impl Allocator for LvmPool {
         limit_bytes: u64,
         layout: VolumeLayout,
     ) -> Result<u64> {
-        self.attempt(|group| {
-            let (volume, path) =
-                (self.require(&group.metadata, id)?, group.path_of(&names::volume(id)));
-            snapshots::refuse_if_cut(&group.metadata, id)?;
+        self.with_group(|group| {
+            let volume = self.require(&group.metadata, id)?;
+            let path = group.path_of(&names::volume(id));
+            snapshots::refuse_if_being_copied(&group.metadata, id)?;
             let more = size_bytes.saturating_sub(volume.size_bytes);
-            // Sizes are given whole, so that a layout that is out of date cannot make it grow twice.
+            // Sizes are absolute, so that stale metadata cannot make the volume grow twice.
             if more > 0 && volume.is_thin {
-                self.back_thin(group, more, layout)?;
+                self.reserve_thin(group, more, layout)?;
                 group.change("lvextend", &["--size", &format!("{size_bytes}b"), &path])?;
             } else if more > 0 {
-                let most = limit_bytes.saturating_sub(volume.size_bytes);
+                let max = limit_bytes.saturating_sub(volume.size_bytes);
                 let placement =
-                    Budget::of(&self.spec, &group.metadata)?.place(more, most, layout)?;
-                let extents = group
-                    .metadata
-                    .extents(volume.size_bytes)
-                    .saturating_add(placement.extents)
-                    .to_string();
-                let stripe_size = layout
-                    .stripe_bytes
-                    .filter(|_| placement.stripes > 1)
-                    .map(|bytes| format!("--stripesize={bytes}b"));
-                let words: Vec<_> = [path.as_str(), "--extents", &extents]
-                    .into_iter()
-                    .chain(stripe_size.as_deref())
-                    .collect();
-                group.place("lvextend", &words, &placement)?;
+                    Budget::of(&self.spec, &group.metadata)?.place(more, max, layout)?;
+                let current = group.metadata.extents(volume.size_bytes);
+                let extents = current.saturating_add(placement.extents).to_string();
+                let stripe_size = placement.stripe_size_option(layout.stripe_bytes);
+                let mut args = vec![path.as_str(), "--extents", &extents];
+                args.extend(stripe_size.as_deref());
+                group.place("lvextend", &args, &placement)?;
             }
             Ok(self.require(&group.metadata, id)?.size_bytes)
         })
@@ -158,10 +144,9 @@ impl Allocator for LvmPool {
 
     fn check_room_to_thicken(&self, id: VolumeId) -> Result<()> {
         if self.require(&*self.metadata()?, id)?.is_thin {
-            Err(Unsuitable::ThinToThick.into())
-        } else {
-            Ok(())
+            return Err(Unsuitable::ThinToThick.into());
         }
+        Ok(())
     }
 
     fn thicken(&self, id: VolumeId) -> Result<()> {
@@ -170,11 +155,11 @@ impl Allocator for LvmPool {
 
     fn free(&self, id: VolumeId, is_blank: bool) -> Result<()> {
         let (mut group, name) = (self.group()?, names::volume(id));
-        // Its record goes next, so only LVM's own word that there is no storage will do.
+        // The record is removed next, so only LVM itself may say that there is no storage.
         if !group.metadata.volumes.contains_key(&name) {
             group.refresh()?;
         }
-        snapshots::end_cut(&mut group, id)?;
+        snapshots::remove_temporary(&mut group, id)?;
         let freed = match group.metadata.volumes.get(&name) {
             None => Ok(()),
             Some(volume) if volume.is_thin => backlog::remove_thin(&mut group, &name),
@@ -189,7 +174,7 @@ impl Allocator for LvmPool {
         if let Err(error) = backlog::clear(&mut group) {
             tracing::warn!(pool = self.spec.name, %error, "deleted thin volumes still take space");
         }
-        Ok(files::remove_file(&self.unfinished_mark(id))?)
+        Ok(files::remove_file(&self.unfinished_marker(id))?)
     }
 
     fn rename(&self, id: VolumeId, new: VolumeId) -> Result<()> {
@@ -203,7 +188,7 @@ impl Allocator for LvmPool {
     }
 
     fn erase(&self, id: VolumeId) -> Result<()> {
-        let (device, volume) = self.bring_up(id)?;
+        let (device, volume) = self.ensure_active(id)?;
         Ok(if volume.is_thin { device.discard() } else { device.zero(0, HEAD_BYTES as u64) }?)
     }
 }

@@ -1,9 +1,9 @@
-//! Finding a pool's volume group, building it from disks, and mounting its records.
+//! This module finds a pool's volume group or builds it from disks, and mounts its records.
 
 use std::path::{Path, PathBuf};
 
 use holdfast_host::disk::{self, Disk};
-use holdfast_host::files::{self, Lasting};
+use holdfast_host::files::{self, Persistence};
 use holdfast_host::filesystem::{self, Target};
 use holdfast_host::mount::{self, DetachedMount, Unmounted};
 use holdfast_host::mount_table::MountTable;
@@ -17,57 +17,57 @@ use super::group::{self, Group};
 use super::metadata::GroupMetadata;
 use super::names::{self, NEW_RECORDS, RECORDS, THIN_POOL};
 use super::plan::{self, Verdict};
-use super::report::{self, Survey};
-use super::{PENDING_DIRECTORY, disks, placing};
+use super::report::{self, Scan};
+use super::{PENDING_DIRECTORY, disks, placement, thin_device};
 use crate::records::{PoolLock, RECORDS_DIRECTORY};
-use crate::sickness::{self, FRESH};
+use crate::sickness::{self, WRITE_MAX_AGE};
 use crate::{Objection, PoolError, PoolSpec, Result, Sickness, documents, identity, spare};
 
 const RECORDS_BYTES: u64 = 256 << 20;
 /// LVM's default of 1 MiB is full at about a thousand volumes.
 const METADATA_SIZE: &str = "16m";
 
-/// What the node remembers of a group, outside it.
+/// The node keeps this file about a group in its state directory.
 #[derive(Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
-struct Remembered {
-    /// LVM's UUIDs of the groups that have served as the pool here.
+struct GroupHistory {
+    /// These are LVM's UUIDs of the groups that have served as the pool here.
     groups: Vec<String>,
-    /// The labels that were about to be written to blank disks.
+    /// These labels were about to be written to blank disks.
     taking: Vec<String>,
 }
 
-impl Versioned for Remembered {}
+impl Versioned for GroupHistory {}
 
-const MEMORY_FILE: &str = "group.json";
+const HISTORY_FILE: &str = "group.json";
 
-/// The names of the groups that have served as pools on this node.
+/// Returns the names of the groups that have served as pools on this node.
 pub(crate) fn remembered_groups(groups_directory: &Path) -> Result<Vec<String>> {
     let mut names = files::list(groups_directory)?.unwrap_or_default();
     names.retain(|name| {
-        let file = groups_directory.join(name).join(MEMORY_FILE);
+        let file = groups_directory.join(name).join(HISTORY_FILE);
         files::kind(&file).is_ok_and(|kind| kind.is_some())
     });
     Ok(names)
 }
 
-/// Whether the node's disks have the group that it remembers under this name, with volumes in it.
+/// Returns whether the group that the node remembers by this name is present and has volumes.
 pub(crate) fn has_volumes(name: &str, groups_directory: &Path) -> Result<bool> {
-    let remembered: Option<Remembered> =
-        documents::read(&groups_directory.join(name).join(MEMORY_FILE))?;
+    let history: Option<GroupHistory> =
+        documents::read(&groups_directory.join(name).join(HISTORY_FILE))?;
     let (known, lock) =
-        (remembered.unwrap_or_default().groups, PoolLock::SetUp.acquire(groups_directory)?);
-    let groups = report::survey(&disks::labelled()?, &lock)?.groups;
+        (history.unwrap_or_default().groups, PoolLock::SetUp.acquire(groups_directory)?);
+    let groups = report::scan(&disks::labelled()?, &lock)?.groups;
     // A group that was renamed is remembered under its new name once it is configured so.
     let mut own = groups.iter().filter(|group| group.name == name && known.contains(&group.uuid));
     Ok(own.any(|group| group.volumes.keys().any(|name| names::id_of(name).is_some())))
 }
 
 pub(crate) fn forget_group(name: &str, groups_directory: &Path) -> Result<()> {
-    Ok(files::remove_file(&groups_directory.join(name).join(MEMORY_FILE))?)
+    Ok(files::remove_file(&groups_directory.join(name).join(HISTORY_FILE))?)
 }
 
-/// One pool's group, and its place in the node's state directory.
+/// An assembly ties one pool's group to its place in the node's state directory.
 pub(crate) struct Assembly<'a> {
     pub spec: &'a PoolSpec,
     pub all_specs: &'a [PoolSpec],
@@ -76,7 +76,7 @@ pub(crate) struct Assembly<'a> {
 }
 
 impl Assembly<'_> {
-    /// Where the records are mounted.
+    /// Returns the directory on which the records are mounted.
     pub fn root(&self) -> PathBuf {
         self.groups_directory.join(self.group).join("records")
     }
@@ -85,7 +85,7 @@ impl Assembly<'_> {
         self.root().with_file_name(file)
     }
 
-    /// The pool's UUID and its layout, if it has been assembled in this mount namespace.
+    /// Returns the pool's UUID and metadata, if it has been assembled in this mount namespace.
     pub(super) fn current(&self) -> Result<Option<(Uuid, GroupMetadata)>> {
         let Some(uuid) = identity::read(&self.root())? else { return Ok(None) };
         let metadata =
@@ -93,7 +93,7 @@ impl Assembly<'_> {
         Ok(metadata.flatten().map(|metadata| (uuid, metadata)))
     }
 
-    /// Why the last attempt failed. Finding out anew would mean running LVM.
+    /// Returns the stored error of the last attempt. Finding it out again would mean running LVM.
     pub fn last_failure(&self) -> PoolError {
         match files::read(&self.beside("failure"), 16 << 10) {
             Ok(Some(why)) => PoolError::NotAssembled(String::from_utf8_lossy(&why).into_owned()),
@@ -104,26 +104,22 @@ impl Assembly<'_> {
 
     pub fn run_if_needed(&self, may_write: bool) -> Result<()> {
         sickness::require_reads(&self.root())?;
-        if self.current().is_ok_and(|current| current.is_some()) {
-            Ok(())
-        } else {
-            self.run(may_write)
-        }
+        let is_assembled = self.current().is_ok_and(|current| current.is_some());
+        if is_assembled { Ok(()) } else { self.run(may_write) }
     }
 
-    /// Looks at the disks afresh. With `may_write`, it also makes the pool and takes new disks.
+    /// Scans the disks again. With `may_write`, it also creates the pool and adds new disks.
     pub fn run(&self, may_write: bool) -> Result<()> {
         self.refuse_if_stalled()?;
         files::make_durable_directory(&self.root())?;
         let lock = PoolLock::SetUp.acquire(self.groups_directory)?;
         let outcome = self.assemble(&lock, may_write);
+        let failure = self.beside("failure");
         match &outcome {
-            Ok(()) => files::remove_file(&self.beside("failure"))?,
-            Err(error) => files::replace(
-                &self.beside("failure"),
-                error.to_string().as_bytes(),
-                Lasting::Crash,
-            )?,
+            Ok(()) => files::remove_file(&failure)?,
+            Err(error) => {
+                files::replace(&failure, error.to_string().as_bytes(), Persistence::Crash)?
+            }
         }
         // A long check of this group's thin pool must not hold up the other groups.
         drop(lock);
@@ -133,27 +129,28 @@ impl Assembly<'_> {
         outcome
     }
 
-    /// LVM would hang, and keep the lock that every group of the node needs.
+    /// Fails if the pool is frozen or hung. LVM would hang too, with the lock that all groups need.
     fn refuse_if_stalled(&self) -> Result<()> {
         if let Some(sickness) =
-            Sickness::by_check(&self.root(), FRESH).filter(Sickness::blocks_writes)
+            Sickness::by_check(&self.root(), WRITE_MAX_AGE).filter(Sickness::blocks_writes)
         {
             return Err(sickness.into());
         }
         let known = self.current().ok().flatten();
         known.map_or(Ok(()), |(_, metadata)| {
-            disks::require_answers(&metadata, holdfast_host::stall::Check::is_hung)
+            disks::require_responsive(&metadata, holdfast_host::stall::Check::is_hung)
         })
     }
 
-    /// Only the kernel knows how full it is. Thick volumes do without it.
+    /// Activates the thin pool, since only the kernel knows how full it is. Thick volumes do not
+    /// need it.
     fn activate_thin_pool(&self) -> Result<()> {
         if let Some((_, metadata)) = self.current()?
             && metadata.volumes.contains_key(THIN_POOL)
-            && super::thin::usage(&metadata)?.is_none()
+            && thin_device::usage(&metadata)?.is_none()
         {
             mapper::load("thin-pool")?;
-            Group::hold(&self.root(), &metadata)?.activate(THIN_POOL)?;
+            Group::acquire(&self.root(), &metadata)?.activate(THIN_POOL)?;
         }
         Ok(())
     }
@@ -168,52 +165,47 @@ impl Assembly<'_> {
                 self.mount_records(found, may_write)?
             }
         };
-        let mut group = Group::hold(&self.root(), &known)?;
+        let mut group = Group::acquire(&self.root(), &known)?;
         group.refresh()?;
         group.resume_suspended()?;
         if may_write && group.metadata.has_unfinished_thin_pool {
             group.remove(THIN_POOL)?;
         }
         // Examining disks takes long, and a thin pool may need extending meanwhile.
-        let Group { metadata, lock: turn, .. } = group;
-        drop(turn);
+        let Group { metadata, lock: group_lock, .. } = group;
+        drop(group_lock);
         if may_write && metadata.missing_disk()?.is_none() {
             let new = self.label_new_disks(std::slice::from_ref(&metadata), lock)?;
             if !new.is_empty() {
-                Group::hold(&self.root(), &metadata)?.add_disks(&new)?;
+                Group::acquire(&self.root(), &metadata)?.add_disks(&new)?;
                 tracing::info!(pool = self.spec.name, disks = new.len(), "disks have joined");
             }
         }
-        let mut remembered = self.recall()?;
-        if !remembered.groups.contains(&metadata.uuid) {
-            remembered.groups.push(metadata.uuid);
+        let mut history = self.load_history()?;
+        if !history.groups.contains(&metadata.uuid) {
+            history.groups.push(metadata.uuid);
         }
-        self.remember(&remembered)
+        self.store_history(&history)
     }
 
-    fn recall(&self) -> Result<Remembered> {
-        Ok(documents::read(&self.beside(MEMORY_FILE))?.unwrap_or_default())
+    fn load_history(&self) -> Result<GroupHistory> {
+        Ok(documents::read(&self.beside(HISTORY_FILE))?.unwrap_or_default())
     }
 
-    fn remember(&self, facts: &Remembered) -> Result<()> {
-        if self.recall()? == *facts {
-            Ok(())
-        } else {
-            documents::write(&self.beside(MEMORY_FILE), facts)
-        }
+    fn store_history(&self, history: &GroupHistory) -> Result<()> {
+        let path = self.beside(HISTORY_FILE);
+        if self.load_history()? == *history { Ok(()) } else { documents::write(&path, history) }
     }
 
     fn find(&self, lock: &Lock) -> Result<Option<GroupMetadata>> {
-        let survey = report::survey(&disks::labelled()?, lock)?;
-        survey.refuse_if_foreign(self.group)?;
-        let mut groups = survey.groups;
+        let scan = report::scan(&disks::labelled()?, lock)?;
+        scan.refuse_if_foreign(self.group)?;
+        let mut groups = scan.groups;
         groups.retain(|group| group.name == self.group);
         if groups.len() > 1 {
             let uuids = groups.iter().map(|group| group.uuid.clone()).collect();
-            let (twice, used) = (
-                PoolError::TwoGroups { name: self.group.to_owned(), uuids },
-                self.recall()?.groups,
-            );
+            let twice = PoolError::TwoGroups { name: self.group.to_owned(), uuids };
+            let used = self.load_history()?.groups;
             groups.retain(|group| used.contains(&group.uuid));
             if groups.len() != 1 {
                 return Err(twice);
@@ -232,55 +224,48 @@ impl Assembly<'_> {
         let is_doubtful = |(_, verdict): &(Disk, Verdict)| {
             matches!(verdict, Verdict::PassOver(Objection::Unreadable(_)))
         };
-        let may_build = may_write && !plan::judge(self.all_specs, &[])?.iter().any(is_doubtful);
+        let may_build = may_write && !plan::evaluate(self.all_specs, &[])?.iter().any(is_doubtful);
         let new = if may_build { self.label_new_disks(&[], lock)? } else { Vec::new() };
         if new.is_empty() {
             return Err(missing());
         }
-        let paths: Vec<_> =
-            new.iter().map(|disk| disk.path().to_string_lossy().into_owned()).collect();
-        let words: Vec<_> =
+        let paths = lvm::paths_of(&new);
+        let args: Vec<_> =
             [self.group].into_iter().chain(paths.iter().map(String::as_str)).collect();
-        lvm::run("vgcreate", &words, &new, lock)?;
+        lvm::run("vgcreate", &args, &new, lock)?;
         tracing::info!(pool = self.spec.name, disks = paths.join(" "), "built a volume group");
         self.find(lock)?.ok_or_else(missing)
     }
 
-    /// Gives the disks that are now labelled for this pool, also by an attempt that was cut short.
+    /// Returns the disks that are now labelled for this pool, by this attempt or an interrupted
+    /// one.
     fn label_new_disks(&self, groups: &[GroupMetadata], lock: &Lock) -> Result<Vec<BlockDevice>> {
         if self.spec.location.selector().is_none() {
             return Ok(Vec::new());
         }
-        let mut remembered = self.recall()?;
+        let mut history = self.load_history()?;
         let mut labelled = Vec::new();
-        if !remembered.taking.is_empty() {
-            let Survey { mut unused, .. } = report::survey(&disks::labelled()?, lock)?;
-            unused.retain(|disk| remembered.taking.contains(&disk.uuid));
-            remembered.taking = unused.iter().map(|disk| disk.uuid.clone()).collect();
-            self.remember(&remembered)?;
-            labelled = unused
-                .iter()
-                .filter_map(|disk| disk.device.as_deref())
-                .map(disk::device)
-                .collect::<holdfast_host::Result<_>>()?;
+        if !history.taking.is_empty() {
+            let Scan { mut unused, .. } = report::scan(&disks::labelled()?, lock)?;
+            unused.retain(|disk| history.taking.contains(&disk.uuid));
+            history.taking = unused.iter().map(|disk| disk.uuid.clone()).collect();
+            self.store_history(&history)?;
+            for name in unused.iter().filter_map(|disk| disk.device.as_deref()) {
+                labelled.push(disk::device(name)?);
+            }
         }
         let ours = Verdict::Take(self.spec.name.clone());
         for (Disk { name, .. }, _) in
-            plan::judge(self.all_specs, groups)?.iter().filter(|(_, verdict)| *verdict == ours)
+            plan::evaluate(self.all_specs, groups)?.iter().filter(|(_, verdict)| *verdict == ours)
         {
             let (device, label) = (disk::device(name)?, new_label());
-            remembered.taking.push(label.clone());
-            self.remember(&remembered)?;
-            // Without --yes or --force, LVM too refuses a disk that is in use or carries a signature.
-            let words = [
-                "--uuid",
-                &label,
-                "--norestorefile",
-                "--metadatasize",
-                METADATA_SIZE,
-                &format!("/dev/{name}"),
-            ];
-            match lvm::run("pvcreate", &words, std::slice::from_ref(&device), lock) {
+            history.taking.push(label.clone());
+            self.store_history(&history)?;
+            let path = format!("/dev/{name}");
+            // Without --yes or --force, LVM too refuses a disk that is in use or has a signature.
+            let args =
+                ["--uuid", &label, "--norestorefile", "--metadatasize", METADATA_SIZE, &path];
+            match lvm::run("pvcreate", &args, std::slice::from_ref(&device), lock) {
                 Ok(_) => labelled.push(device),
                 Err(error) => {
                     tracing::warn!(pool = self.spec.name, disk = name, %error, "a disk was not taken")
@@ -290,7 +275,8 @@ impl Assembly<'_> {
         Ok(labelled)
     }
 
-    /// After its disk has failed, the mount stays useless even when the disk is back.
+    /// Unmounts the records if their disk has failed, since the mount stays useless when it is
+    /// back.
     fn unmount_if_failed(&self) -> Result<()> {
         let (table, root) =
             (MountTable::read()?, files::canonical(&self.root())?.unwrap_or_default());
@@ -301,8 +287,7 @@ impl Assembly<'_> {
         if table.layers(&root).pop().is_some_and(has_failed)
             && mount::unmount(&root)? == Unmounted::Yes
         {
-            let mapping = mapper::Mapping::named(&names::mapping(self.group, RECORDS))?;
-            mapping.as_ref().map(crate::devices::remove_mapping).transpose()?;
+            crate::devices::remove_named_mapping(&names::mapping(self.group, RECORDS))?;
         }
         Ok(())
     }
@@ -310,11 +295,8 @@ impl Assembly<'_> {
     fn mount_records(&self, metadata: GroupMetadata, may_write: bool) -> Result<GroupMetadata> {
         let (root, lock) = (self.root(), PoolLock::Space.acquire(self.groups_directory)?);
         let mut group = Group::without_records(metadata, lock);
-        let is_unused = group
-            .metadata
-            .volumes
-            .keys()
-            .all(|name| [RECORDS, NEW_RECORDS].contains(&name.as_str()));
+        let is_records = |name: &String| [RECORDS, NEW_RECORDS].contains(&name.as_str());
+        let is_unused = group.metadata.volumes.keys().all(is_records);
         let may_begin = || match (is_unused, may_write) {
             (false, _) => Err(PoolError::RecordsLost(self.group.to_owned())),
             (true, false) => Err(PoolError::NotMade),
@@ -324,15 +306,7 @@ impl Assembly<'_> {
             may_begin()?;
             self.make_records(&mut group)?;
         }
-        let place = group
-            .metadata
-            .volumes
-            .get(RECORDS)
-            .map(|records| records.disks.clone())
-            .unwrap_or_default();
-        if let Some(disk) = group.metadata.missing_among(place)? {
-            return Err(PoolError::disk_missing(&group.metadata, disk));
-        }
+        group.metadata.require_disks_of(RECORDS)?;
         let device = group.activate(RECORDS)?;
         let number = Some(device.number.raw());
         if files::filesystem_of(&root)? != number {
@@ -351,8 +325,8 @@ impl Assembly<'_> {
         }
         spare::keep(&root);
         let metadata = group.metadata.clone();
-        let mut held = Group::hold(&root, &metadata)?;
-        // What is stored may name the disks as another machine did.
+        let mut held = Group::acquire(&root, &metadata)?;
+        // The cached metadata may name the disks as another machine did.
         if held.metadata != metadata {
             held.metadata = metadata;
             held.refresh()?;
@@ -364,41 +338,30 @@ impl Assembly<'_> {
         if group.metadata.volumes.contains_key(NEW_RECORDS) {
             group.remove(NEW_RECORDS)?;
         }
-        let placement = placing::exactly(
-            &group.metadata.free_extents(),
-            group.metadata.extents(RECORDS_BYTES),
-            1,
-        );
-        group.create(
-            NEW_RECORDS,
-            &placement.ok_or_else(|| PoolError::NoRoomForRecords(self.group.to_owned()))?,
-            None,
-        )?;
-        let path = group.activate(NEW_RECORDS)?.path();
-        filesystem::make(
-            Filesystem::Ext4,
-            &Target { path: path.clone(), is_zeroed: false },
-            None,
-            &group.lock,
-        )?;
-        files::sync(&path)?;
+        let extents = group.metadata.extents(RECORDS_BYTES);
+        let placement = placement::exactly(&group.metadata.free_extents(), extents, 1)
+            .ok_or_else(|| PoolError::NoRoomForRecords(self.group.to_owned()))?;
+        group.create(NEW_RECORDS, &placement, None)?;
+        let target = Target { path: group.activate(NEW_RECORDS)?.path(), is_zeroed: false };
+        filesystem::make(Filesystem::Ext4, &target, None, &group.lock)?;
+        files::sync(&target.path)?;
         group.deactivate(NEW_RECORDS)?;
         group.change("lvrename", &[self.group, NEW_RECORDS, RECORDS])
     }
 }
 
-/// A random UUID, as LVM writes them.
+/// Returns a random UUID in LVM's format.
 fn new_label() -> String {
     let mut label = Uuid::new_v4().simple().to_string();
     [26, 22, 18, 14, 10, 6].into_iter().for_each(|at| label.insert(at, '-'));
     label
 }
 
-/// What each pool would take now.
+/// Returns which disks each pool would take now.
 pub(crate) fn plan(specs: &[PoolSpec], groups_directory: &Path) -> Result<Vec<(Disk, Verdict)>> {
     files::make_directory(groups_directory)?;
     let lock = PoolLock::SetUp.acquire(groups_directory)?;
-    plan::judge(specs, &report::survey(&disks::labelled()?, &lock)?.groups)
+    plan::evaluate(specs, &report::scan(&disks::labelled()?, &lock)?.groups)
 }
 
 #[cfg(test)]
@@ -410,8 +373,8 @@ mod tests {
     #[test]
     fn format_1_opens_whole() {
         let sample = include_bytes!("../../golden/format-1/group.json");
-        let remembered: Remembered = versioned::decode(sample).unwrap();
-        assert_eq!((remembered.groups.len(), remembered.taking.len()), (1, 1));
-        assert_eq!(versioned::encode(&remembered).unwrap(), sample);
+        let history: GroupHistory = versioned::decode(sample).unwrap();
+        assert_eq!((history.groups.len(), history.taking.len()), (1, 1));
+        assert_eq!(versioned::encode(&history).unwrap(), sample);
     }
 }

@@ -1,13 +1,12 @@
-//! Activating and deactivating an LVM pool's volumes.
+//! This module activates and deactivates an LVM pool's volumes.
 
-use crate::Result;
 use holdfast_host::filesystem::Target;
 use holdfast_host::loop_device::LoopDevice;
 use holdfast_host::{BlockDevice, files};
 use holdfast_model::VolumeId;
 
 use super::{LvmPool, snapshots};
-use crate::{Attacher, devices};
+use crate::{Attacher, Result, devices};
 
 impl Attacher for LvmPool {
     fn needs_device_for_io(&self) -> bool {
@@ -15,16 +14,16 @@ impl Attacher for LvmPool {
     }
 
     fn data_path(&self, id: VolumeId) -> Result<Target> {
-        let (device, volume) = self.bring_up(id)?;
+        let (device, volume) = self.ensure_active(id)?;
         Ok(Target { path: device.path(), is_zeroed: volume.is_thin })
     }
 
     fn finish_writing(&self, id: VolumeId) -> Result<()> {
-        Ok(files::sync(&self.bring_up(id)?.0.path())?)
+        Ok(files::sync(&self.ensure_active(id)?.0.path())?)
     }
 
     fn activate(&self, id: VolumeId, _: u32) -> Result<BlockDevice> {
-        let (device, volume) = self.bring_up(id)?;
+        let (device, volume) = self.ensure_active(id)?;
         devices::resize_views(id, &device, volume.size_bytes)?;
         Ok(device)
     }
@@ -38,15 +37,16 @@ impl Attacher for LvmPool {
             if let Some(device) = mapping.device()? {
                 devices::views_of(id, &device)?.iter().try_for_each(LoopDevice::detach)?;
             }
-            if !snapshots::is_cut(&*self.metadata()?, id) {
+            if !snapshots::is_being_copied(&*self.metadata()?, id) {
                 devices::remove_mapping(&mapping)?;
             }
         }
         devices::remove_unattached(id)
     }
 
-    /// Whatever else shows a logical volume holds its one device, which then cannot be removed.
+    /// Any device that is stacked on a logical volume holds it open, so its removal fails anyway.
+    /// Only a temporary snapshot needs this check.
     fn refuse_foreign_devices(&self, id: VolumeId) -> Result<()> {
-        snapshots::refuse_if_cut(&*self.metadata()?, id)
+        snapshots::refuse_if_being_copied(&*self.metadata()?, id)
     }
 }

@@ -1,4 +1,4 @@
-//! Which disks LVM may see, and which may be taken for a pool.
+//! This module decides which disks LVM may see, and which may be taken for a pool.
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
@@ -10,13 +10,13 @@ use holdfast_host::stall::Check;
 use holdfast_host::{BlockDevice, HostError};
 
 use super::metadata::GroupMetadata;
-use crate::sickness::RECENT;
+use crate::sickness::READ_MAX_AGE;
 use crate::{Result, Sickness, devices};
 
-/// Less holds little beside LVM's metadata and the records.
-const SMALLEST_BYTES: u64 = 512 << 20;
+/// A smaller disk holds little beside LVM's metadata and the records.
+const MIN_DISK_BYTES: u64 = 512 << 20;
 
-/// A disk must meet all that is given.
+/// A disk must meet every condition that is set.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Selector {
     pub path: Option<Pattern>,
@@ -56,21 +56,18 @@ pub enum Objection {
     Unreadable(String),
 }
 
-/// The machine's block devices at one moment.
+/// These are the machine's block devices at one moment.
 pub(super) struct Machine {
     pub disks: Vec<Disk>,
-    /// Volumes, and what rests on them. Their contents are their users' to choose.
+    /// These devices are volumes, or are stacked on one. Their users control their contents.
     volumes: HashSet<String>,
 }
 
 impl Machine {
-    pub fn look() -> Result<Self> {
+    pub fn scan() -> Result<Self> {
         let mut disks = Disk::all()?;
-        let mut volumes: HashSet<_> = disks
-            .iter()
-            .filter(|disk| disk.is_logical_volume)
-            .map(|disk| disk.name.clone())
-            .collect();
+        let logical = disks.iter().filter(|disk| disk.is_logical_volume);
+        let mut volumes: HashSet<_> = logical.map(|disk| disk.name.clone()).collect();
         for attached in LoopDevice::all()? {
             if devices::is_volume_tag(attached.tag()) {
                 volumes.insert(attached.device.name.clone());
@@ -94,7 +91,7 @@ impl Machine {
         while let Some(disk) = disks.iter().find(|disk| rests_on(&volumes, disk)) {
             volumes.insert(disk.name.clone());
         }
-        // Such as a multipath device over iSCSI.
+        // A device on a remote one is remote too, such as a multipath device over iSCSI.
         while let Some(index) = disks.iter().position(|upper| {
             let is_under_it = |lower: &Disk| lower.is_remote && upper.beneath.contains(&lower.name);
             !upper.is_remote && !upper.beneath.is_empty() && disks.iter().any(is_under_it)
@@ -104,60 +101,47 @@ impl Machine {
         Ok(Self { disks, volumes })
     }
 
-    /// Why a selector passes a disk over, by what the kernel says of it alone.
+    /// Returns why a selector rejects a disk. It goes by the kernel's attributes, and reads no
+    /// data.
     pub fn mismatch(&self, disk: &Disk, selector: &Selector) -> Option<Objection> {
         let any_case = MatchOptions { case_sensitive: false, ..MatchOptions::new() };
         let is_local = disk.is_physical && !disk.is_removable && !disk.is_remote;
-        // Another driver's volume is blank when it is first attached, and has a name like any disk's.
+        // Another driver's volume is blank when first attached, and is named like any disk.
         let is_wild = |pattern: &Pattern| pattern.as_str().contains(['*', '?', '[']);
+        let Selector { path, model, min_bytes, max_bytes, rotational } = selector;
+        let other_path = path.as_ref().is_some_and(|pattern| !has_path(disk, pattern));
+        let other_model =
+            model.as_ref().is_some_and(|model| !model.matches_with(&disk.model, any_case));
+        let other_kind = rotational.is_some_and(|wanted| wanted != disk.is_rotational);
         let rules = [
             (self.volumes.contains(&disk.name), Objection::Volume),
-            (
-                selector.path.as_ref().is_some_and(|pattern| !has_path(disk, pattern)),
-                Objection::Mismatch("path"),
-            ),
-            (selector.path.is_none() && !is_local, Objection::NotLocal),
-            (disk.is_remote && selector.path.as_ref().is_some_and(is_wild), Objection::Remote),
-            (
-                selector
-                    .model
-                    .as_ref()
-                    .is_some_and(|model| !model.matches_with(&disk.model, any_case)),
-                Objection::Mismatch("model"),
-            ),
-            (
-                selector.min_bytes.is_some_and(|least| disk.size_bytes < least),
-                Objection::Mismatch("minSize"),
-            ),
-            (
-                selector.max_bytes.is_some_and(|most| disk.size_bytes > most),
-                Objection::Mismatch("maxSize"),
-            ),
-            (
-                selector.rotational.is_some_and(|wanted| wanted != disk.is_rotational),
-                Objection::Mismatch("rotational"),
-            ),
+            (other_path, Objection::Mismatch("path")),
+            (path.is_none() && !is_local, Objection::NotLocal),
+            (disk.is_remote && path.as_ref().is_some_and(is_wild), Objection::Remote),
+            (other_model, Objection::Mismatch("model")),
+            (min_bytes.is_some_and(|min| disk.size_bytes < min), Objection::Mismatch("minSize")),
+            (max_bytes.is_some_and(|max| disk.size_bytes > max), Objection::Mismatch("maxSize")),
+            (other_kind, Objection::Mismatch("rotational")),
         ];
         rules.into_iter().find_map(|(applies, objection)| applies.then_some(objection))
     }
 }
 
 fn has_path(disk: &Disk, pattern: &Pattern) -> bool {
-    let leads_here = |link: std::path::PathBuf| {
+    let leads_here = |link: PathBuf| {
         disk::name_behind(&link).is_ok_and(|name| name.as_ref() == Some(&disk.name))
     };
+    let options = MatchOptions { require_literal_separator: true, ..MatchOptions::new() };
     // In a container a new disk has no file yet.
-    pattern.matches_path_with(
-        &disk.path(),
-        MatchOptions { require_literal_separator: true, ..MatchOptions::new() },
-    ) || glob::glob(pattern.as_str()).into_iter().flatten().flatten().any(leads_here)
+    pattern.matches_path_with(&disk.path(), options)
+        || glob::glob(pattern.as_str()).into_iter().flatten().flatten().any(leads_here)
 }
 
-/// Why a disk may hold something. Any doubt counts.
-pub(super) fn occupation(disk: &Disk) -> Option<Objection> {
+/// Returns why a disk is not known to be blank and usable. Any doubt counts against it.
+pub(super) fn why_unusable(disk: &Disk) -> Option<Objection> {
     let examine = || -> std::result::Result<_, HostError> {
         let device = disk::device(&disk.name)?;
-        if Check::of_disk(&device.path(), RECENT).is_hung() {
+        if Check::of_disk(&device.path(), READ_MAX_AGE).is_hung() {
             return Err(HostError::NoAnswer { device: device.path() });
         }
         if device.is_claimed()? {
@@ -167,20 +151,21 @@ pub(super) fn occupation(disk: &Disk) -> Option<Objection> {
     };
     match disk {
         Disk { is_read_only: true, .. } => Some(Objection::ReadOnly),
-        _ if disk.size_bytes < SMALLEST_BYTES => Some(Objection::TooSmall),
+        _ if disk.size_bytes < MIN_DISK_BYTES => Some(Objection::TooSmall),
         _ if !disk.partitions.is_empty() => Some(Objection::Partitioned),
         _ if !disk.holders.is_empty() => Some(Objection::Held(disk.holders.join(", "))),
         _ => examine().unwrap_or_else(|error| Some(Objection::Unreadable(error.to_string()))),
     }
 }
 
-/// The devices that LVM has labelled, but for volumes: a group inside one is its user's own.
+/// Returns the devices that have an LVM label. It skips volumes, since a group inside one belongs
+/// to the volume's user.
 pub(super) fn labelled() -> Result<Vec<BlockDevice>> {
-    let Machine { disks, volumes } = Machine::look()?;
+    let Machine { disks, volumes } = Machine::scan()?;
     // These are other drivers' volumes, and never a group's disks.
     let is_foreign = |disk: &Disk| disk.name.starts_with("rbd") || disk.name.starts_with("nbd");
     let outside = disks.iter().filter(|disk| !volumes.contains(&disk.name) && !is_foreign(disk));
-    // A disk that cannot be read is one that is missing.
+    // A disk that cannot be read counts as missing.
     let mut devices: Vec<_> = outside.filter_map(|disk| disk::device(&disk.name).ok()).collect();
     for path in hung(devices.iter().map(BlockDevice::path), Check::is_hung) {
         tracing::warn!(disk = path.to_str(), "a disk that does not answer is passed over");
@@ -192,12 +177,15 @@ pub(super) fn labelled() -> Result<Vec<BlockDevice>> {
 
 /// All checks start before any is waited for, so several hung disks cost no more than one.
 fn hung(disks: impl Iterator<Item = PathBuf>, is_hung: fn(&Check) -> bool) -> Vec<PathBuf> {
-    let checks: Vec<_> = disks.map(|path| (Check::of_disk(&path, RECENT), path)).collect();
+    let checks: Vec<_> = disks.map(|path| (Check::of_disk(&path, READ_MAX_AGE), path)).collect();
     checks.into_iter().filter(|(check, _)| is_hung(check)).map(|(_, path)| path).collect()
 }
 
 /// Fails if one of the group's disks hangs, since every LVM command reads all of them.
-pub(super) fn require_answers(metadata: &GroupMetadata, is_hung: fn(&Check) -> bool) -> Result<()> {
+pub(super) fn require_responsive(
+    metadata: &GroupMetadata,
+    is_hung: fn(&Check) -> bool,
+) -> Result<()> {
     let names = metadata.disks.iter().filter_map(|disk| disk.device.as_ref());
     let hung = hung(names.map(|name| Path::new("/dev").join(name)), is_hung).pop();
     hung.map_or(Ok(()), |disk| Err(Sickness::Hung(disk).into()))

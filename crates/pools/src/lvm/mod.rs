@@ -1,4 +1,4 @@
-//! A pool in an LVM volume group: each volume is a logical volume, and one more holds the records.
+//! An LVM pool is a volume group. Each volume is a logical volume, and one more holds the records.
 
 mod allocation;
 pub(crate) mod assembly;
@@ -8,13 +8,14 @@ pub(crate) mod disks;
 mod group;
 mod metadata;
 pub(crate) mod names;
-mod placing;
+mod placement;
 pub(crate) mod plan;
 mod repair;
 mod report;
 mod snapshots;
 mod space;
 mod thin;
+mod thin_device;
 mod wipe;
 
 use std::path::PathBuf;
@@ -28,31 +29,27 @@ use parking_lot::Mutex;
 use uuid::Uuid;
 
 use self::group::Group;
-use self::metadata::{GroupMetadata, Logical, Physical};
+use self::metadata::{GroupMetadata, LogicalVolume};
 use self::space::Budget;
 use crate::{Attacher, Maintainer, Pool, PoolError, PoolSpec, Records, Result};
 
-/// Notes on work that is under way.
+/// This directory has the markers and the progress of unfinished work.
 const PENDING_DIRECTORY: &str = "pending";
+
 pub(crate) struct LvmPool {
     spec: PoolSpec,
     uuid: Uuid,
     root: PathBuf,
     records: Records,
-    /// The stored layout's bytes and what they say, to spare parsing them for each volume.
+    /// This keeps the cached metadata's bytes and their parsed form, to avoid parsing for each
+    /// volume.
     parsed: Mutex<(Vec<u8>, Arc<GroupMetadata>)>,
-}
-
-impl PoolError {
-    fn disk_missing(metadata: &GroupMetadata, disk: &Physical) -> Self {
-        Self::DiskMissing { group: metadata.name.clone(), disk: disk.uuid.clone() }
-    }
 }
 
 impl LvmPool {
     pub fn open(assembly: &assembly::Assembly, records: Records) -> Result<Self> {
         let (uuid, metadata) = assembly.current()?.ok_or_else(|| assembly.last_failure())?;
-        disks::require_answers(&metadata, holdfast_host::stall::Check::is_known_to_hang)?;
+        disks::require_responsive(&metadata, holdfast_host::stall::Check::is_known_to_hang)?;
         let (spec, root) = (assembly.spec.clone(), assembly.root());
         Ok(Self { spec, uuid, records, root, parsed: Mutex::new((Vec::new(), metadata.into())) })
     }
@@ -68,16 +65,17 @@ impl LvmPool {
     }
 
     fn group(&self) -> Result<Group> {
-        Group::hold(&self.root, &*self.metadata()?)
+        Group::acquire(&self.root, &*self.metadata()?)
     }
 
-    /// Others may use the group too, so a refusal stands only once LVM itself has been asked.
-    fn attempt<T>(&self, change: impl Fn(&mut Group) -> Result<T>) -> Result<T> {
+    /// Runs `change`, and once more if it failed on stale metadata, since others may use the group
+    /// too.
+    fn with_group<T>(&self, change: impl Fn(&mut Group) -> Result<T>) -> Result<T> {
         let mut group = self.group()?;
-        let believed = group.metadata.clone();
+        let cached = group.metadata.clone();
         change(&mut group).or_else(|error| {
             group.refresh()?;
-            if group.metadata == believed { Err(error) } else { change(&mut group) }
+            if group.metadata == cached { Err(error) } else { change(&mut group) }
         })
     }
 
@@ -85,15 +83,13 @@ impl LvmPool {
         self.root.join(PENDING_DIRECTORY).join(file)
     }
 
-    fn find(&self, metadata: &GroupMetadata, id: VolumeId) -> Result<Option<Logical>> {
-        let Some(volume) = metadata.volumes.get(&names::volume(id)) else { return Ok(None) };
-        match metadata.missing_among(volume.disks.iter().copied())? {
-            Some(disk) => Err(PoolError::disk_missing(metadata, disk)),
-            None => Ok(Some(volume.clone())),
-        }
+    fn find(&self, metadata: &GroupMetadata, id: VolumeId) -> Result<Option<LogicalVolume>> {
+        let name = names::volume(id);
+        metadata.require_disks_of(&name)?;
+        Ok(metadata.volumes.get(&name).cloned())
     }
 
-    fn require(&self, metadata: &GroupMetadata, id: VolumeId) -> Result<Logical> {
+    fn require(&self, metadata: &GroupMetadata, id: VolumeId) -> Result<LogicalVolume> {
         self.find(metadata, id)?
             .ok_or_else(|| PoolError::StorageMissing { pool: self.spec.name.clone() })
     }
@@ -103,7 +99,7 @@ impl LvmPool {
         Ok(Mapping::named(&names::mapping(&group, &names::volume(id)))?)
     }
 
-    fn bring_up(&self, id: VolumeId) -> Result<(BlockDevice, Logical)> {
+    fn ensure_active(&self, id: VolumeId) -> Result<(BlockDevice, LogicalVolume)> {
         let volume = self.require(&*self.metadata()?, id)?;
         if let Some(device) = self.device(id)?
             && device.size()? >= volume.size_bytes
@@ -123,8 +119,8 @@ impl LvmPool {
         Ok((device, volume))
     }
 
-    /// Admits so many more bytes of thin volumes, and gives the thin pool their share.
-    fn back_thin(&self, group: &mut Group, bytes: u64, layout: VolumeLayout) -> Result<()> {
+    /// Admits `bytes` more of thin volumes, and extends the thin pool to back them.
+    fn reserve_thin(&self, group: &mut Group, bytes: u64, layout: VolumeLayout) -> Result<()> {
         let space = Budget::of(&self.spec, &group.metadata)?;
         space.admit(bytes, layout)?;
         let claim = space.thin.claim(bytes);

@@ -1,17 +1,16 @@
-//! The logical volumes that are Holdfast's. Any other in the group is left alone.
+//! This module names Holdfast's logical volumes. Any other in the group is left alone.
 
 use holdfast_model::VolumeId;
 
 pub(crate) const RECORDS: &str = "holdfast-records";
-/// The records' volume until it has a filesystem.
+/// The records' volume has this name until it has a filesystem.
 pub(crate) const NEW_RECORDS: &str = "holdfast-records-new";
 pub(crate) const THIN_POOL: &str = "holdfast-thin";
-/// An empty thin volume, which is made only to be removed.
+/// This empty thin volume is created and removed only to make LVM flush its queued changes.
 pub(crate) const NUDGE: &str = "holdfast-nudge";
 const VOLUME_PREFIX: &str = "hf-";
 const WIPE_PREFIX: &str = "hf-wipe-";
-
-const CUT_PREFIX: &str = "hf-cut-";
+const SNAPSHOT_PREFIX: &str = "hf-cut-";
 
 pub(crate) fn volume(id: VolumeId) -> String {
     format!("{VOLUME_PREFIX}{id}")
@@ -21,7 +20,7 @@ pub(crate) fn id_of(name: &str) -> Option<VolumeId> {
     VolumeId::parse(name.strip_prefix(VOLUME_PREFIX)?)
 }
 
-/// A deleted volume's, until it has been zeroed. Each is new, since an id can come back.
+/// Returns a name for a deleted volume that awaits zeroing. Each is new, since an id can come back.
 pub(crate) fn to_wipe(id: VolumeId) -> String {
     format!("{WIPE_PREFIX}{}", VolumeId::new(id.key(), id.first_pool()))
 }
@@ -30,42 +29,43 @@ pub(crate) fn is_to_wipe(name: &str) -> bool {
     name.strip_prefix(WIPE_PREFIX).and_then(VolumeId::parse).is_some()
 }
 
-/// Without its pool, since two whole ids would make too long a name.
+/// Returns the id without its pool, since two whole ids would make too long a name.
 fn short(id: VolumeId) -> String {
     id.to_string().rsplit_once('-').map(|(start, _)| start.to_owned()).unwrap_or_default()
 }
 
-pub(crate) fn cut(origin: VolumeId, reader: VolumeId) -> String {
-    format!("{CUT_PREFIX}{}-{}", short(origin), short(reader))
+pub(crate) fn snapshot(origin: VolumeId, reader: VolumeId) -> String {
+    format!("{SNAPSHOT_PREFIX}{}-{}", short(origin), short(reader))
 }
 
-fn is_cut(name: &str) -> bool {
-    let ids = name.strip_prefix(CUT_PREFIX).unwrap_or_default();
+fn is_snapshot(name: &str) -> bool {
+    let ids = name.strip_prefix(SNAPSHOT_PREFIX).unwrap_or_default();
     ids.split('-').map(str::len).eq([16, 8, 16, 8])
         && ids.bytes().all(|byte| byte == b'-' || byte.is_ascii_hexdigit())
 }
 
-pub(crate) fn is_cut_of(name: &str, origin: VolumeId) -> bool {
-    is_cut(name) && name.starts_with(&format!("{CUT_PREFIX}{}", short(origin)))
+pub(crate) fn is_snapshot_of(name: &str, origin: VolumeId) -> bool {
+    is_snapshot(name) && name.starts_with(&format!("{SNAPSHOT_PREFIX}{}", short(origin)))
 }
 
-pub(crate) fn is_cut_for(name: &str, reader: VolumeId) -> bool {
-    is_cut(name) && name.ends_with(&short(reader))
+pub(crate) fn is_snapshot_for(name: &str, reader: VolumeId) -> bool {
+    is_snapshot(name) && name.ends_with(&short(reader))
 }
 
 pub(crate) fn is_ours(name: &str) -> bool {
     [RECORDS, NEW_RECORDS, THIN_POOL, NUDGE].contains(&name)
         || id_of(name).is_some()
         || is_to_wipe(name)
-        || is_cut(name)
+        || is_snapshot(name)
 }
 
-/// Device-mapper's name for a logical volume.
+/// Returns device-mapper's name for a logical volume.
 pub(crate) fn mapping(group: &str, name: &str) -> String {
     format!("{}-{}", group.replace('-', "--"), name.replace('-', "--"))
 }
 
-/// The group and the logical volume in such a name, which may go on with a layer, as `-tpool`.
+/// Returns the group and the logical volume in a mapping's name. It ignores a layer, such as
+/// `-tpool`.
 pub(crate) fn split_mapping(mapping: &str) -> Option<(String, String)> {
     // No mapping's name has a slash, so one can stand for an escaped dash.
     let marked = (!mapping.contains('/')).then(|| mapping.replace("--", "/"))?;

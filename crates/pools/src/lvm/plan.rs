@@ -1,24 +1,27 @@
-//! What the pools' selectors make of each disk. Working it out changes nothing.
+//! This module applies the pools' selectors to each disk. It changes nothing.
 
 use holdfast_host::disk::Disk;
 
-use super::disks::{Machine, Objection, occupation};
+use super::disks::{Machine, Objection, why_unusable};
 use super::metadata::GroupMetadata;
 use crate::{Location, PoolSpec, Result};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Verdict {
-    /// It is in this pool already.
+    /// The disk is in this pool already.
     Member(String),
-    /// This pool would take it.
+    /// This pool would take the disk.
     Take(String),
     PassOver(Objection),
 }
 
-/// Of every whole disk, and of every member. A disk that several selectors match goes to the
-/// first. `groups` are those that exist.
-pub(super) fn judge(specs: &[PoolSpec], groups: &[GroupMetadata]) -> Result<Vec<(Disk, Verdict)>> {
-    let machine = Machine::look()?;
+/// Returns a verdict on every whole disk and every member of a pool. A disk that several selectors
+/// match goes to the first. `groups` are the groups that exist.
+pub(super) fn evaluate(
+    specs: &[PoolSpec],
+    groups: &[GroupMetadata],
+) -> Result<Vec<(Disk, Verdict)>> {
+    let machine = Machine::scan()?;
     let mut pools = Vec::new();
     for spec in specs {
         if let Location::Group { name, disks } = &spec.location {
@@ -45,7 +48,7 @@ pub(super) fn judge(specs: &[PoolSpec], groups: &[GroupMetadata]) -> Result<Vec<
                 verdict = Verdict::PassOver(objection);
                 continue;
             }
-            verdict = match occupation(disk) {
+            verdict = match why_unusable(disk) {
                 Some(objection) => Verdict::PassOver(objection),
                 None if *sector_bytes.get_or_insert(disk.sector_bytes) == disk.sector_bytes => {
                     Verdict::Take((*pool).clone())

@@ -1,4 +1,4 @@
-//! From LVM's JSON report to layouts.
+//! This module parses LVM's JSON report into the metadata of groups.
 
 use std::collections::{BTreeSet, HashMap};
 use std::path::Path;
@@ -6,7 +6,7 @@ use std::path::Path;
 use holdfast_host::{BlockDevice, Lock, disk, lvm};
 use serde::Deserialize;
 
-use super::metadata::{GroupMetadata, Logical, Physical};
+use super::metadata::{GroupMetadata, LogicalVolume, PhysicalVolume};
 use super::names::{self, THIN_POOL};
 use crate::{PoolError, Result};
 
@@ -25,7 +25,7 @@ struct Report {
     report: Vec<Section>,
 }
 
-/// One group, or the disks that are in none.
+/// A section describes one group, or the disks that are in none.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Section {
@@ -37,66 +37,57 @@ struct Section {
 }
 
 #[derive(Default)]
-pub(crate) struct Survey {
+pub(crate) struct Scan {
     pub groups: Vec<GroupMetadata>,
-    /// Labelled by LVM, and never put in a group.
-    pub unused: Vec<Physical>,
-    /// The system IDs of the groups that have one, by name. Holdfast's LVM may not use those.
+    /// These disks have an LVM label, and were never put in a group.
+    pub unused: Vec<PhysicalVolume>,
+    /// These are the groups that have a system ID, by name. Holdfast's LVM may not use them.
     foreign: HashMap<String, String>,
 }
 
-impl Survey {
+impl Scan {
     /// Fails if the only group of this name belongs to a host's own LVM.
     pub fn refuse_if_foreign(&self, name: &str) -> Result<()> {
         match self.foreign.get(name) {
             Some(system_id) if self.groups.iter().all(|group| group.name != name) => {
-                Err(PoolError::ForeignGroup {
-                    group: name.to_owned(),
-                    system_id: system_id.clone(),
-                })
+                let (group, system_id) = (name.to_owned(), system_id.clone());
+                Err(PoolError::ForeignGroup { group, system_id })
             }
             _ => Ok(()),
         }
     }
 }
 
-pub(crate) fn survey(disks: &[BlockDevice], lock: &Lock) -> Result<Survey> {
+pub(crate) fn scan(disks: &[BlockDevice], lock: &Lock) -> Result<Scan> {
     if disks.is_empty() {
-        return Ok(Survey::default());
+        return Ok(Scan::default());
     }
-    let mut words = vec![
-        "--reportformat",
-        "json",
-        "--units",
-        "b",
-        "--nosuffix",
-        "--binary",
-        "--all",
-        "--foreign",
-    ];
-    words
-        .extend(COLUMNS.iter().flat_map(|(part, columns)| ["--configreport", part, "-o", columns]));
-    parse(&lvm::run("fullreport", &words, disks, lock)?)
+    let mut args = vec!["--reportformat", "json", "--units", "b", "--nosuffix", "--binary"];
+    args.extend(["--all", "--foreign"]);
+    for (part, columns) in COLUMNS {
+        args.extend(["--configreport", part, "-o", columns]);
+    }
+    parse(&lvm::run("fullreport", &args, disks, lock)?)
 }
 
-fn parse(text: &str) -> Result<Survey> {
+fn parse(text: &str) -> Result<Scan> {
     let report: Report =
         serde_json::from_str(text).map_err(|error| PoolError::BadReport(error.to_string()))?;
-    let mut survey = Survey::default();
+    let mut scan = Scan::default();
     for section in &report.report {
         match section.vg.first().filter(|group| !text_of(group, "vg_name").is_empty()) {
             Some(group) if !text_of(group, "vg_systemid").is_empty() => {
                 let [name, id] = ["vg_name", "vg_systemid"].map(|column| text_of(group, column));
-                survey.foreign.insert(name.to_owned(), id.to_owned());
+                scan.foreign.insert(name.to_owned(), id.to_owned());
             }
-            Some(group) => survey.groups.push(metadata(group, section)?),
+            Some(group) => scan.groups.push(metadata(group, section)?),
             None => {
                 let unused = section.pv.iter().filter(|row| text_of(row, "pv_in_use") == "0");
-                survey.unused = unused.map(physical).collect::<Result<_>>()?;
+                scan.unused = unused.map(physical).collect::<Result<_>>()?;
             }
         }
     }
-    Ok(survey)
+    Ok(scan)
 }
 
 fn text_of<'a>(row: &'a Row, column: &str) -> &'a str {
@@ -108,21 +99,15 @@ fn number<T: std::str::FromStr>(row: &Row, column: &str) -> Result<T> {
     text.parse().map_err(|_| PoolError::BadReport(format!("{column} is {text:?}")))
 }
 
-fn physical(row: &Row) -> Result<Physical> {
-    let path = Some(Path::new(text_of(row, "pv_name")))
-        .filter(|path| path.is_absolute() && text_of(row, "pv_missing") != "1");
+fn physical(row: &Row) -> Result<PhysicalVolume> {
+    let path = Path::new(text_of(row, "pv_name"));
+    let is_present = path.is_absolute() && text_of(row, "pv_missing") != "1";
     let extents: u64 = number(row, "pv_pe_count")?;
-    let is_open = path.is_some() && text_of(row, "pv_allocatable") == "1";
-    Ok(Physical {
-        uuid: text_of(row, "pv_uuid").to_owned(),
-        device: path.map(disk::name_behind).transpose()?.flatten(),
-        extents,
-        free_extents: if is_open {
-            extents.saturating_sub(number(row, "pv_pe_alloc_count")?)
-        } else {
-            0
-        },
-    })
+    let device = if is_present { disk::name_behind(path)? } else { None };
+    let is_allocatable = is_present && text_of(row, "pv_allocatable") == "1";
+    let taken = if is_allocatable { number(row, "pv_pe_alloc_count")? } else { extents };
+    let uuid = text_of(row, "pv_uuid").to_owned();
+    Ok(PhysicalVolume { uuid, device, extents, free_extents: extents.saturating_sub(taken) })
 }
 
 fn metadata(group: &Row, section: &Section) -> Result<GroupMetadata> {
@@ -145,7 +130,7 @@ fn metadata(group: &Row, section: &Section) -> Result<GroupMetadata> {
     for row in &section.lv {
         let (uuid, name) =
             (text_of(row, "lv_uuid"), text_of(row, "lv_name").trim_matches(['[', ']']));
-        let volume = Logical {
+        let volume = LogicalVolume {
             size_bytes: number(row, "lv_size")?,
             is_thin: thin.contains(uuid),
             has_origin: !text_of(row, "origin").is_empty(),
@@ -203,7 +188,7 @@ mod tests {
                     .flat_map(|volume| &volume.disks)
                     .all(|disk| *disk < group.disks.len())
             };
-            parse(text).inspect(|survey| assert!(survey.groups.iter().all(is_whole))).is_ok()
+            parse(text).inspect(|scan| assert!(scan.groups.iter().all(is_whole))).is_ok()
         });
     }
 }

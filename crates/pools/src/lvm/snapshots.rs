@@ -1,7 +1,7 @@
-//! LVM's snapshots. Device-mapper freezes a mounted filesystem for the instant that each takes.
+//! This module takes LVM snapshots. Device-mapper briefly freezes a mounted filesystem for each.
 //!
-//! A thin one is a volume in its own right. A thick one ends with its origin and slows its
-//! writes, so it is only a *cut*: a still view that lasts while it is copied.
+//! A thin snapshot is a volume in its own right. A thick one ends with its origin and slows its
+//! writes, so it is only temporary, and lasts while it is copied.
 
 use holdfast_host::{BlockDevice, mapper};
 use holdfast_model::{Provisioning, VolumeId, VolumeLayout};
@@ -12,26 +12,27 @@ use super::space::Budget;
 use super::{LvmPool, names};
 use crate::{Allocator, Capture, PoolError, Result, Snapshotter};
 
-/// Large enough that the table of chunks is a small part of the space.
+/// Chunks are large enough that their table takes a small part of the space.
 const CHUNK: &str = "--chunksize=64k";
 
-pub(super) fn is_cut(metadata: &GroupMetadata, id: VolumeId) -> bool {
-    metadata.volumes.keys().any(|name| names::is_cut_of(name, id))
+pub(super) fn is_being_copied(metadata: &GroupMetadata, id: VolumeId) -> bool {
+    metadata.volumes.keys().any(|name| names::is_snapshot_of(name, id))
 }
 
-pub(super) fn refuse_if_cut(metadata: &GroupMetadata, id: VolumeId) -> Result<()> {
-    if is_cut(metadata, id) { Err(PoolError::BeingCopied) } else { Ok(()) }
+pub(super) fn refuse_if_being_copied(metadata: &GroupMetadata, id: VolumeId) -> Result<()> {
+    if is_being_copied(metadata, id) { Err(PoolError::BeingCopied) } else { Ok(()) }
 }
 
-/// Its space holds what the origin held, so it is wiped like a deleted volume's.
-pub(super) fn end_cut(group: &mut Group, reader: VolumeId) -> Result<()> {
-    let Some((name, cut)) =
-        group.metadata.volumes.iter().find(|(name, _)| names::is_cut_for(name, reader))
+/// Removes the temporary snapshot of `reader`. It holds the origin's data, so it is wiped like a
+/// deleted volume.
+pub(super) fn remove_temporary(group: &mut Group, reader: VolumeId) -> Result<()> {
+    let Some((name, snapshot)) =
+        group.metadata.volumes.iter().find(|(name, _)| names::is_snapshot_for(name, reader))
     else {
         return Ok(());
     };
     let (name, path) = (name.clone(), group.path_of(name));
-    if cut.has_origin {
+    if snapshot.has_origin {
         group.change("lvconvert", &["--splitsnapshot", "--yes", &path])?;
     }
     group.deactivate(&name)?;
@@ -54,18 +55,13 @@ impl Snapshotter for LvmPool {
     ) -> Result<Capture<'_>> {
         let (size_bytes, layout) = volume.unwrap_or_default();
         let take = move || {
-            self.attempt(|group| {
-                let least = self.require(&group.metadata, source)?.size_bytes;
-                self.back_thin(
-                    group,
-                    size_bytes.max(least),
-                    VolumeLayout { provisioning: Provisioning::Thin, ..VolumeLayout::default() },
-                )?;
+            self.with_group(|group| {
+                let source_bytes = self.require(&group.metadata, source)?.size_bytes;
+                let thin = VolumeLayout { provisioning: Provisioning::Thin, ..Default::default() };
+                self.reserve_thin(group, size_bytes.max(source_bytes), thin)?;
                 let (origin, name) = (group.path_of(&names::volume(source)), names::volume(new));
-                group.change(
-                    "lvcreate",
-                    &[&["--snapshot", &origin, "--name", &name], &ON_DEMAND[..]].concat(),
-                )
+                let args = ["--snapshot", &origin, "--name", &name];
+                group.change("lvcreate", &[&args, &ON_DEMAND[..]].concat())
             })
         };
         Ok(Capture {
@@ -86,10 +82,10 @@ impl Snapshotter for LvmPool {
 
     fn take_temporary_snapshot(&self, source: VolumeId, reader: VolumeId) -> Result<BlockDevice> {
         mapper::load("snapshot")?;
-        let name = names::cut(source, reader);
-        self.attempt(|group| {
-            refuse_if_cut(&group.metadata, source)?;
-            // Room for every chunk and its entry in the table, so it cannot overflow.
+        let name = names::snapshot(source, reader);
+        self.with_group(|group| {
+            refuse_if_being_copied(&group.metadata, source)?;
+            // The snapshot has space for every chunk and its table entry, so it cannot overflow.
             let size_bytes = self.require(&group.metadata, source)?.size_bytes;
             let bytes = size_bytes.saturating_add(size_bytes >> 10).saturating_add(1 << 20);
             let linear = VolumeLayout { stripes: Some(1), ..VolumeLayout::default() };
@@ -97,8 +93,8 @@ impl Snapshotter for LvmPool {
                 Budget::of(&self.spec, &group.metadata)?.place(bytes, u64::MAX, linear)?;
             let (origin, extents) =
                 (group.path_of(&names::volume(source)), placement.extents.to_string());
-            let words = ["--snapshot", &origin, "--name", &name, "--extents", &extents, CHUNK];
-            group.place("lvcreate", &[&words, &ON_DEMAND[3..]].concat(), &placement)?;
+            let args = ["--snapshot", &origin, "--name", &name, "--extents", &extents, CHUNK];
+            group.place("lvcreate", &[&args, &ON_DEMAND[3..]].concat(), &placement)?;
             group.refresh()?;
             group.activate(&name)
         })

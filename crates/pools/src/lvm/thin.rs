@@ -1,73 +1,34 @@
-//! The thin pool, which Holdfast makes and extends.
+//! This module creates and extends the thin pool.
 //!
-//! It always holds what its volumes have a claim on, so thick volumes cannot take that away.
-//! It zeroes each block that it hands out, so a thin volume's space needs no wiping.
+//! The pool is always as large as its volumes' claims, so thick volumes cannot take that space. It
+//! zeroes each block that it hands out, so a thin volume's space needs no wiping.
 
-use holdfast_host::mapper::{self, Mapping};
+use holdfast_host::mapper;
 
 use super::group::{Group, ON_DEMAND};
 use super::metadata::GroupMetadata;
-use super::names::{self, THIN_POOL};
-use super::placing;
+use super::names::THIN_POOL;
+use super::placement;
+use super::thin_device::{Usage, usage};
 use crate::{Overcommit, Result};
 
-const SMALLEST_CHUNK_BYTES: u64 = 64 << 10;
-const METADATA_BYTES_A_CHUNK: u64 = 64;
-const LEAST_METADATA_BYTES: u64 = 16 << 20;
-/// Half of what the kernel can use, to leave room for disks that join.
+const MIN_CHUNK_BYTES: u64 = 64 << 10;
+const METADATA_BYTES_PER_CHUNK: u64 = 64;
+const MIN_METADATA_BYTES: u64 = 16 << 20;
+/// This is half of what the kernel can use, which leaves a margin for disks that join later.
 const MAX_FIRST_METADATA_BYTES: u64 = 8 << 30;
 const MAX_METADATA_BYTES: u64 = 15 << 30;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) struct Usage {
-    /// The number of the last change that the kernel has finished.
-    pub transaction: Option<u64>,
-    /// Blocks used, and blocks in all.
-    data: (u64, u64),
-    metadata: (u64, u64),
-    /// It is full, has failed, or needs a check.
-    has_stopped: bool,
-    is_full: bool,
-}
 
 fn is_over(percent: u64, (used, total): (u64, u64)) -> bool {
     used.saturating_mul(100) > total.saturating_mul(percent)
 }
 
-impl Usage {
-    /// From a line such as `3 210/4096 12/1600 - rw discard_passdown queue_if_no_space - 1024`.
-    fn parse(status: &str) -> Self {
-        let words: Vec<_> = status.split_whitespace().collect();
-        let share = |index: usize| {
-            let (used, total) = words.get(index)?.split_once('/')?;
-            used.parse().ok().zip(total.parse().ok())
-        };
-        let has_stopped = words.get(4) != Some(&"rw") || words.contains(&"needs_check");
-        Self {
-            transaction: words.first().and_then(|word| word.parse().ok()),
-            metadata: share(1).unwrap_or_default(),
-            data: share(2).unwrap_or_default(),
-            has_stopped,
-            is_full: words.get(4) == Some(&"out_of_data_space"),
-        }
-    }
-}
-
-/// `None` unless it is active.
-pub(super) fn usage(metadata: &GroupMetadata) -> Result<Option<Usage>> {
-    let plain = names::mapping(&metadata.name, THIN_POOL);
-    let layered = format!("{plain}-tpool");
-    let found = Mapping::select(|name| name == plain || name == layered)?;
-    let Some(pool) = found.iter().max_by_key(|mapping| mapping.name.len()) else { return Ok(None) };
-    Ok(pool.status()?.map(|status| Usage::parse(&status)))
-}
-
-/// The thin pool's figures at one moment. They are all zero while there is none.
+/// These are the thin pool's figures at one moment. They are all zero while there is no thin pool.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct ThinPool {
     pub size_bytes: u64,
     pub used_bytes: u64,
-    /// The sum of the thin volumes' sizes.
+    /// This is the sum of the thin volumes' sizes.
     promised_bytes: u64,
     usage: Usage,
     overcommit: Overcommit,
@@ -83,16 +44,11 @@ impl ThinPool {
             .saturating_mul(usage.data.0.into())
             .checked_div(usage.data.1.into());
         let used_bytes = used.and_then(|bytes| bytes.try_into().ok()).unwrap_or(size_bytes);
-        Ok(Self {
-            size_bytes,
-            used_bytes,
-            promised_bytes: metadata.size_of(|_, volume| volume.is_thin),
-            usage,
-            overcommit,
-        })
+        let promised_bytes = metadata.size_of(|_, volume| volume.is_thin);
+        Ok(Self { size_bytes, used_bytes, promised_bytes, usage, overcommit })
     }
 
-    /// The size that it must have, with so many more bytes of volumes.
+    /// Returns the size that the pool must have to back `more_bytes` more of volumes.
     pub fn claim(&self, more_bytes: u64) -> u64 {
         let unwritten =
             self.promised_bytes.saturating_add(more_bytes).saturating_sub(self.used_bytes);
@@ -104,12 +60,12 @@ impl ThinPool {
         may_fill || is_over(85, self.usage.metadata) || self.usage.has_stopped
     }
 
-    /// Whether more room would not be enough to make it work.
+    /// Returns whether the pool has stopped for a reason that more space would not fix.
     pub fn has_failed(&self) -> bool {
         self.usage.has_stopped && !self.usage.is_full
     }
 
-    /// The size to extend it to ahead of its writers, if they are getting near its end.
+    /// Returns the size to extend the pool to ahead of its writers, if they are nearing its end.
     fn early_size(&self) -> Option<u64> {
         let wanted =
             self.claim(0).max(self.used_bytes.saturating_mul(3) / 2).min(self.promised_bytes);
@@ -125,43 +81,37 @@ impl ThinPool {
             || (metadata.free_bytes() > 0 && self.needs_metadata(metadata))
     }
 
-    /// Takes what the group has, its reserve too: that is what the reserve is for.
+    /// Extends the pool from the group's free space, including the reserve, which is meant for
+    /// this.
     pub fn extend_early(&self, group: &mut Group) -> Result<()> {
         if self.needs_metadata(&group.metadata) {
             let now = group.metadata.thin_metadata_bytes;
             let more =
                 now.min(MAX_METADATA_BYTES.saturating_sub(now)).min(group.metadata.free_bytes());
-            group.change(
-                "lvextend",
-                &["--poolmetadatasize", &format!("+{more}b"), &group.path_of(THIN_POOL)],
-            )?;
+            let (more, pool) = (format!("+{more}b"), group.path_of(THIN_POOL));
+            group.change("lvextend", &["--poolmetadatasize", &more, &pool])?;
         }
-        match self.early_size() {
-            Some(wanted) => extend(
-                group,
-                wanted.min(self.size_bytes.saturating_add(group.metadata.spendable_bytes())),
-            ),
-            None => Ok(()),
-        }
+        let Some(wanted) = self.early_size() else { return Ok(()) };
+        extend(group, wanted.min(self.size_bytes.saturating_add(group.metadata.spendable_bytes())))
     }
 }
 
-/// The chunk and the metadata that would serve if the whole group became thin.
+/// Returns the chunk size and the metadata size that would serve if the whole group became thin.
 fn geometry(metadata: &GroupMetadata) -> (u64, u64) {
-    let most_chunks = MAX_FIRST_METADATA_BYTES / METADATA_BYTES_A_CHUNK;
+    let max_chunks = MAX_FIRST_METADATA_BYTES / METADATA_BYTES_PER_CHUNK;
     let chunk_bytes =
-        metadata.total_bytes().div_ceil(most_chunks).next_power_of_two().max(SMALLEST_CHUNK_BYTES);
+        metadata.total_bytes().div_ceil(max_chunks).next_power_of_two().max(MIN_CHUNK_BYTES);
     let needed =
-        metadata.total_bytes().div_ceil(chunk_bytes).saturating_mul(METADATA_BYTES_A_CHUNK);
-    (chunk_bytes, metadata.bytes(metadata.extents(needed.max(LEAST_METADATA_BYTES))))
+        metadata.total_bytes().div_ceil(chunk_bytes).saturating_mul(METADATA_BYTES_PER_CHUNK);
+    (chunk_bytes, metadata.bytes(metadata.extents(needed.max(MIN_METADATA_BYTES))))
 }
 
-/// What the first thin volume costs beside its own space.
-pub(super) fn founding_cost(metadata: &GroupMetadata) -> u64 {
+/// Returns the space that the first thin volume needs for the thin pool's metadata.
+pub(super) fn creation_cost(metadata: &GroupMetadata) -> u64 {
     if metadata.volumes.contains_key(THIN_POOL) { 0 } else { geometry(metadata).1 }
 }
 
-/// Makes the thin pool, or extends it, to at least this size. The group has the room.
+/// Creates or extends the thin pool to at least this size. The group must have the space.
 pub(super) fn extend(group: &mut Group, size_bytes: u64) -> Result<()> {
     let metadata = group.metadata.clone();
     let more =
@@ -170,21 +120,18 @@ pub(super) fn extend(group: &mut Group, size_bytes: u64) -> Result<()> {
         return Ok(());
     }
     // The metadata may land on any disk, so each must be able to spare it.
-    let metadata_extents = metadata.extents(founding_cost(&metadata));
+    let metadata_extents = metadata.extents(creation_cost(&metadata));
     let free: Vec<_> =
         metadata.free_extents().iter().map(|free| free.saturating_sub(metadata_extents)).collect();
     let everywhere =
-        placing::Placement { disks: (0..free.len()).collect(), stripes: 1, extents: more };
-    let placement = placing::widest(&free, more, u64::MAX)
+        placement::Placement { disks: (0..free.len()).collect(), stripes: 1, extents: more };
+    let placement = placement::widest(&free, more, u64::MAX)
         .filter(|found| found.stripes > 1)
         .unwrap_or(everywhere);
     let pool = group.path_of(THIN_POOL);
     if metadata_extents == 0 {
-        return group.place(
-            "lvextend",
-            &[&pool, "--extents", &format!("+{}", placement.extents)],
-            &placement,
-        );
+        let extents = format!("+{}", placement.extents);
+        return group.place("lvextend", &[&pool, "--extents", &extents], &placement);
     }
     mapper::load("thin-pool")?;
     let (chunk_bytes, metadata_bytes) = geometry(&metadata);
@@ -193,17 +140,10 @@ pub(super) fn extend(group: &mut Group, size_bytes: u64) -> Result<()> {
         format!("--chunksize={chunk_bytes}b"),
         format!("--poolmetadatasize={metadata_bytes}b"),
     ];
-    let mut words = vec![
-        metadata.name.as_str(),
-        "--type=thin-pool",
-        "--name",
-        THIN_POOL,
-        "--poolmetadataspare=n",
-        "--zero=y",
-        "--discards=passdown",
-    ];
-    words.extend(sizes.iter().map(String::as_str).chain(ON_DEMAND));
-    group.place("lvcreate", &words, &placement)?;
+    let mut args = vec![metadata.name.as_str(), "--type=thin-pool", "--name", THIN_POOL];
+    args.extend(["--poolmetadataspare=n", "--zero=y", "--discards=passdown"]);
+    args.extend(sizes.iter().map(String::as_str).chain(ON_DEMAND));
+    group.place("lvcreate", &args, &placement)?;
     group.refresh()
 }
 

@@ -1,4 +1,4 @@
-//! What a node remembers of its pools, outside them. It is how an unmounted disk is told
+//! A node remembers its file pools in its state directory. That is how it tells an unmounted disk
 //! from a directory that never held a pool.
 
 use std::path::{Path, PathBuf};
@@ -13,17 +13,18 @@ use crate::{Result, documents};
 
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
-pub(crate) struct Remembered {
+pub(crate) struct KnownPool {
     pub directory: PathBuf,
     pub uuid: Uuid,
     pub place: Place,
-    /// While this stays the same, so has the place. A change proves nothing: disks are renumbered.
+    /// If this device number is unchanged, so is the place. A change proves nothing, since disks
+    /// are renumbered.
     pub device_hint: Option<u64>,
 }
 
-impl Versioned for Remembered {}
+impl Versioned for KnownPool {}
 
-/// The mount that a directory lies in.
+/// A place identifies the mount that a directory lies in.
 #[derive(Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub(crate) struct Place {
@@ -34,11 +35,11 @@ pub(crate) struct Place {
 }
 
 #[derive(Debug)]
-pub(crate) struct Memory {
+pub(crate) struct KnownPools {
     directory: PathBuf,
 }
 
-impl Memory {
+impl KnownPools {
     pub fn under(state_directory: &Path) -> Self {
         Self { directory: state_directory.join("pools") }
     }
@@ -47,17 +48,17 @@ impl Memory {
         self.directory.join(format!("{}.json", NameKey::of(&pool_directory.to_string_lossy())))
     }
 
-    pub fn recall(&self, pool_directory: &Path) -> Result<Option<Remembered>> {
+    pub fn load(&self, pool_directory: &Path) -> Result<Option<KnownPool>> {
         documents::read(&self.path(pool_directory))
     }
 
-    pub fn recall_all(&self) -> Result<Vec<Remembered>> {
+    pub fn load_all(&self) -> Result<Vec<KnownPool>> {
         let names = files::list(&self.directory)?.unwrap_or_default();
         let files = names.iter().filter(|name| name.ends_with(".json"));
         files.filter_map(|name| documents::read(&self.directory.join(name)).transpose()).collect()
     }
 
-    pub fn remember(&self, pool: &Remembered) -> Result<()> {
+    pub fn store(&self, pool: &KnownPool) -> Result<()> {
         files::make_durable_directory(&self.directory)?;
         documents::write(&self.path(&pool.directory), pool)
     }

@@ -1,4 +1,4 @@
-//! Finding a file pool in its directory, and making a new one.
+//! This module finds a file pool in its directory, or creates a new one.
 
 use std::path::Path;
 
@@ -8,57 +8,62 @@ use uuid::Uuid;
 
 use super::{THICK_DIRECTORY, THIN_DIRECTORY};
 use crate::identity::{create, read};
-use crate::memory::{Memory, Place, Remembered};
+use crate::known_pools::{KnownPool, KnownPools, Place};
 use crate::records::{PoolLock, RECORDS_DIRECTORY};
-use crate::sickness::{self, FRESH};
+use crate::sickness::{self, WRITE_MAX_AGE};
 use crate::{PoolError, PoolSpec, Result, Sickness, host_view, spare};
 
-fn vanished(spec: &PoolSpec, remembered: Remembered) -> PoolError {
-    let Remembered { directory, uuid, .. } = remembered;
+fn vanished(spec: &PoolSpec, remembered: KnownPool) -> PoolError {
+    let KnownPool { directory, uuid, .. } = remembered;
     PoolError::Vanished { name: spec.name.clone(), directory, uuid }
 }
 
-/// `None` if there has never been a pool here.
-pub(crate) fn find(spec: &PoolSpec, directory: &Path, memory: &Memory) -> Result<Option<Uuid>> {
+/// Returns the pool's UUID, or `None` if there has never been a pool here.
+pub(crate) fn find(
+    spec: &PoolSpec,
+    directory: &Path,
+    known_pools: &KnownPools,
+) -> Result<Option<Uuid>> {
     if let Some(uuid) = read(directory)? {
         return Ok(Some(uuid));
     }
-    let Some(remembered) = memory.recall(directory)? else { return Ok(None) };
-    host_view::take_up(directory, remembered.uuid)?;
+    let Some(remembered) = known_pools.load(directory)? else { return Ok(None) };
+    host_view::bind_from_host(directory, remembered.uuid)?;
     // Another process may also have made the pool since the first look.
     read(directory)?.map(Some).ok_or_else(|| vanished(spec, remembered))
 }
 
-pub(crate) fn prepare(spec: &PoolSpec, directory: &Path, memory: &Memory) -> Result<()> {
+pub(crate) fn prepare(spec: &PoolSpec, directory: &Path, known_pools: &KnownPools) -> Result<()> {
     sickness::require_reads(directory)?;
-    if let Some(sickness) = Sickness::by_check(directory, FRESH) {
-        // A pool that is there opens as it is, and says what is wrong with it.
-        return find(spec, directory, memory)?.map(drop).ok_or(sickness.into());
+    if let Some(sickness) = Sickness::by_check(directory, WRITE_MAX_AGE) {
+        // An existing pool opens as it is, and reports what is wrong with it.
+        return find(spec, directory, known_pools)?.map(drop).ok_or(sickness.into());
     }
-    let remembered = memory.recall(directory)?;
+    let remembered = known_pools.load(directory)?;
     if let (None, Some(remembered)) = (read(directory)?, &remembered) {
-        host_view::take_up(directory, remembered.uuid)?;
+        host_view::bind_from_host(directory, remembered.uuid)?;
     }
     match (read(directory)?, remembered) {
         (Some(uuid), Some(remembered))
             if remembered.uuid == uuid
                 && remembered.device_hint == files::filesystem_of(directory)? => {}
         (None, Some(remembered)) if !was_removed(&remembered)? => {
-            // Unless another process has just begun a new pool in place of a removed one.
-            if memory.recall(directory)?.as_ref() == Some(&remembered) {
+            // The pool has vanished, unless another process has just begun to replace a removed
+            // one.
+            if known_pools.load(directory)?.as_ref() == Some(&remembered) {
                 return Err(vanished(spec, remembered));
             }
-            establish(directory, memory)?;
+            initialise(directory, known_pools)?;
         }
-        _ => establish(directory, memory)?,
+        _ => initialise(directory, known_pools)?,
     }
     spare::keep(directory);
     Ok(())
 }
 
-/// Whether the directory is gone although its filesystem is still mounted: somebody removed
-/// it, or the disk came back blank.
-fn was_removed(pool: &Remembered) -> Result<bool> {
+/// Returns whether the directory is gone although its filesystem is still mounted. Then somebody
+/// removed it, or the disk came back blank.
+fn was_removed(pool: &KnownPool) -> Result<bool> {
     Ok(files::kind(&pool.directory)?.is_none()
         && place_of(&pool.directory)?.as_ref() == Some(&pool.place))
 }
@@ -77,10 +82,11 @@ fn place_of(directory: &Path) -> Result<Option<Place>> {
     Ok(None)
 }
 
-fn establish(directory: &Path, memory: &Memory) -> Result<()> {
+fn initialise(directory: &Path, known_pools: &KnownPools) -> Result<()> {
     if read(directory)?.is_none() {
-        // Or a crash from here on would leave an empty directory that seems to have held a pool.
-        memory.forget(directory)?;
+        // Otherwise a crash from here on would leave an empty directory that seems to have held a
+        // pool.
+        known_pools.forget(directory)?;
     }
     files::make_durable_directory(directory)?;
     let _lock = PoolLock::SetUp.acquire(directory)?;
@@ -92,12 +98,12 @@ fn establish(directory: &Path, memory: &Memory) -> Result<()> {
     files::sync(directory)?;
     let (place, device_hint) =
         (place_of(directory)?.unwrap_or_default(), files::filesystem_of(directory)?);
-    memory.remember(&Remembered { directory: directory.to_owned(), uuid, place, device_hint })
+    known_pools.store(&KnownPool { directory: directory.to_owned(), uuid, place, device_hint })
 }
 
-pub(crate) fn forget(directory: &Path, memory: &Memory) -> Result<()> {
+pub(crate) fn forget(directory: &Path, known_pools: &KnownPools) -> Result<()> {
     match read(directory)? {
         Some(uuid) => Err(PoolError::StillThere { directory: directory.to_owned(), uuid }),
-        None => memory.forget(directory),
+        None => known_pools.forget(directory),
     }
 }
