@@ -1,4 +1,4 @@
-//! The command line's grammar.
+//! This module defines the commands and their flags.
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -9,7 +9,7 @@ use holdfast_kubernetes::MissingClaims;
 use holdfast_model::text::{BadValue, duration, size};
 use holdfast_pools::{Location, Reserve};
 
-use crate::config::values;
+use crate::values::{self, LogFormat};
 
 /// Turns the disks inside this node into persistent volumes
 #[derive(Parser)]
@@ -61,12 +61,6 @@ pub struct Options {
 pub enum Format {
     Table,
     Json,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum LogFormat {
-    Json,
-    Text,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
@@ -403,10 +397,10 @@ fn positive_size(text: &str) -> Result<u64, BadValue> {
 
 fn lifetime(text: &str) -> Result<Duration, BadValue> {
     let lifetime = duration::parse(text)?;
-    let is_workable = (15..=365 * 24 * 3600).contains(&lifetime.as_secs());
-    is_workable
-        .then_some(lifetime)
-        .ok_or_else(|| BadValue::new(text, "a duration from 15s to 365d"))
+    if !(15..=365 * 24 * 3600).contains(&lifetime.as_secs()) {
+        return Err(BadValue::new(text, "a duration from 15s to 365d"));
+    }
+    Ok(lifetime)
 }
 
 fn absolute(text: &str) -> Result<PathBuf, BadValue> {

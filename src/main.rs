@@ -1,5 +1,14 @@
-//! The `holdfast` command: the agent, the controller and the command line, which translate and
-//! decide nothing. `docs/architecture.md` shows the layers beneath.
+//! The `holdfast` binary is the agent, the controller and the command line. It only wires up the
+//! crates, which make the decisions. `docs/architecture.md` shows their layers.
+//!
+//! | Module | Job |
+//! | --- | --- |
+//! | `values`, `arguments`, `config` | They parse the flags and the config file. |
+//! | `agent`, `controller`, `serving` | They start and run the two servers. |
+//! | `commands`, `doctor` | They implement the commands for one node. |
+//! | `kubectl`, `nomad` | They implement the commands for a cluster. |
+//! | `host_volume` | It is the entry point of Nomad's host volume plugin. |
+//! | `output`, `logging`, `error` | They print results, logs and errors. |
 
 mod agent;
 mod arguments;
@@ -14,6 +23,7 @@ mod logging;
 mod nomad;
 mod output;
 mod serving;
+mod values;
 
 use std::io::ErrorKind;
 use std::process::ExitCode;
@@ -43,7 +53,7 @@ fn main() -> ExitCode {
     }
 }
 
-/// For whatever works on this node's pools.
+/// Loads the settings, requires root and starts logging, for anything that uses this node's pools.
 fn start(options: &Options, is_server: bool) -> Result<Config> {
     let config = Config::load(options)?;
     if !holdfast_host::is_root() {

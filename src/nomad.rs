@@ -1,4 +1,4 @@
-//! `holdfast nomad`.
+//! This module implements `holdfast nomad`.
 
 use holdfast_engine::Engine;
 use holdfast_model::parameters::Parameters;
@@ -11,7 +11,7 @@ use crate::output::{Output, Wording, quoted};
 
 const WORDING: Wording = Wording { claim: "VOLUME", unclaimed: "not registered" };
 
-/// Only one command works on this node's pools, and so needs `engine`.
+/// Runs a command. `engine` is lazy, because only `mount-host-volumes` uses this node's pools.
 pub fn run(
     NomadFlags { namespace, command }: NomadFlags,
     engine: impl FnOnce() -> Result<Engine>,
@@ -28,13 +28,13 @@ pub fn run(
             NomadCommand::Modify { volume, changes } => {
                 let changes = Parameters::parse_changes(changes)?.to_text();
                 let key = connect().await?.modify(volume.trim(), &changes).await?;
-                output.either(&json!({"volume": key, "changed": changes}), |_| {
+                output.render(&json!({"volume": key, "changed": changes}), |_| {
                     format!("Modified {}.", quoted(&key))
                 })
             }
             NomadCommand::MountHostVolumes { directory } => {
                 let paths = host_volume::mount_all(&engine()?, &directory)?;
-                output.either(&paths, |paths| {
+                output.render(&paths, |paths| {
                     format!("Host volumes that are mounted: {}.", paths.len())
                 })
             }

@@ -1,4 +1,4 @@
-//! What the agent and the controller both need in order to serve.
+//! This module has the listeners and HTTP responses that the agent and the controller share.
 
 use std::future::pending;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -17,7 +17,7 @@ use crate::{Error, Result};
 
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
-/// Ends at SIGTERM or SIGINT, counting from this call.
+/// Returns a future that completes at the first SIGTERM or SIGINT after this call.
 pub fn stop_signal() -> Result<impl Future<Output = ()>> {
     let mut terminate = signal(SignalKind::terminate()).map_err(Error::Start)?;
     let mut interrupt = signal(SignalKind::interrupt()).map_err(Error::Start)?;
@@ -29,10 +29,10 @@ pub fn stop_signal() -> Result<impl Future<Output = ()>> {
     })
 }
 
-/// `flag` is the one that gave the address.
+/// Binds a TCP listener. `flag` names the flag that gave the address, for the error message.
 pub async fn listen(address: SocketAddr, flag: &'static str) -> Result<TcpListener> {
     let bound = match TcpListener::bind(address).await {
-        // `[::]` takes both IP families, and stands for IPv4 alone on a kernel without IPv6.
+        // `[::]` accepts both IP families, and falls back to IPv4 on a kernel without IPv6.
         Err(error) if address.ip() == Ipv6Addr::UNSPECIFIED && socket::lacks_family(&error) => {
             TcpListener::bind((Ipv4Addr::UNSPECIFIED, address.port())).await
         }
@@ -87,7 +87,7 @@ pub async fn if_any<T>(work: Option<impl Future<Output = T>>) -> T {
     }
 }
 
-/// For a command, which needs no more than its own thread.
+/// Runs a command's future on the current thread, since a command needs no others.
 pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     runtime.map_err(Error::Start)?.block_on(work)

@@ -1,4 +1,4 @@
-//! `/metrics` and `/healthz`.
+//! This module serves the agent's `/metrics` and `/healthz`.
 
 use std::sync::Arc;
 
@@ -19,29 +19,26 @@ struct Shared {
     engine: Arc<Engine>,
     registration: Option<Registration>,
     calls: Registry,
-    /// Anybody may ask, so requests must not be able to take the threads that CSI calls need.
-    turns: Arc<Semaphore>,
+    /// Requests are not authenticated, so they must not be able to take the threads that CSI calls
+    /// need.
+    permits: Arc<Semaphore>,
 }
 
 pub fn routes(engine: Arc<Engine>, registration: Option<Registration>, calls: Registry) -> Router {
+    let permits = Arc::new(Semaphore::new(4));
     Router::new()
-        .route("/metrics", get(|State(shared)| answer(shared, scrape)))
-        .route("/healthz", get(|State(shared)| answer(shared, health)))
-        .with_state(Arc::new(Shared {
-            engine,
-            registration,
-            calls,
-            turns: Arc::new(Semaphore::new(4)),
-        }))
+        .route("/metrics", get(|State(shared)| respond(shared, scrape)))
+        .route("/healthz", get(|State(shared)| respond(shared, health)))
+        .with_state(Arc::new(Shared { engine, registration, calls, permits }))
 }
 
-async fn answer(shared: Arc<Shared>, work: fn(&Shared) -> Response) -> Response {
-    let turn = Arc::clone(&shared.turns).acquire_owned().await;
-    let answered = tokio::task::spawn_blocking(move || {
-        let _turn = turn;
+async fn respond(shared: Arc<Shared>, work: fn(&Shared) -> Response) -> Response {
+    let permit = Arc::clone(&shared.permits).acquire_owned().await;
+    let task = tokio::task::spawn_blocking(move || {
+        let _permit = permit;
         work(&shared)
     });
-    answered.await.unwrap_or_else(|_| StatusCode::INTERNAL_SERVER_ERROR.into_response())
+    task.await.unwrap_or_else(|_| StatusCode::INTERNAL_SERVER_ERROR.into_response())
 }
 
 fn health(shared: &Shared) -> Response {

@@ -1,4 +1,4 @@
-//! The pools, volumes and mounts, measured afresh for each scrape.
+//! This module measures the pools, volumes and mounts afresh for each scrape.
 
 use holdfast_engine::{Engine, VolumeStatus};
 use holdfast_model::parameters::workload;
@@ -8,7 +8,7 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 
-/// It does not escape labels, so they hold only names and ids that need none.
+/// `Gauges` is a metric family. Label values are not escaped, so they must need no escaping.
 struct Gauges(Family<Vec<(&'static str, String)>, Gauge>);
 
 impl Gauges {
@@ -29,23 +29,24 @@ pub fn measure(engine: &Engine) -> Registry {
     measure_pools(engine, &mut registry);
     match engine.list(None, usize::MAX, |_| true) {
         Ok(listing) => measure_volumes(engine, &listing.volumes, &mut registry),
-        // No figure is better than a zero that is not true.
+        // The metrics are omitted, because a false zero would be worse.
         Err(error) => tracing::warn!(%error, "the volumes cannot be measured"),
     }
     if let Ok(listing) = engine.list_snapshots(None, usize::MAX, |_| true) {
         let counts = Gauges::register(&mut registry, "snapshots", "Snapshots in the pool");
-        engine
-            .pool_names()
-            .filter(|name| engine.pool_uuid(name).is_ok())
-            .for_each(|pool| counts.add(&[("pool", pool)], 0));
+        readable_pools(engine).for_each(|pool| counts.add(&[("pool", pool)], 0));
         listing.volumes.iter().for_each(|snapshot| counts.add(&[("pool", &snapshot.pool_name)], 1));
     }
     registry
 }
 
+fn readable_pools(engine: &Engine) -> impl Iterator<Item = &str> {
+    engine.pool_names().filter(|name| engine.pool_uuid(name).is_ok())
+}
+
 fn measure_pools(engine: &Engine, registry: &mut Registry) {
-    type Figure = fn(&Capacity) -> u64;
-    let figures: [(&str, &str, Figure); 5] = [
+    type Getter = fn(&Capacity) -> u64;
+    let getters: [(&str, &str, Getter); 5] = [
         ("pool_wiping_bytes", "Space of deleted volumes that is yet to be zeroed", |pool| {
             pool.wiping_bytes
         }),
@@ -57,25 +58,21 @@ fn measure_pools(engine: &Engine, registry: &mut Registry) {
         ("pool_available_bytes", "Room for thick volumes", |pool| pool.available_thick_bytes),
     ];
     let up = Gauges::register(registry, "pool_up", "Whether the pool can be read");
-    let healthy = Gauges::register(
-        registry,
-        "pool_healthy",
-        "Whether nothing is known to be wrong with the pool",
-    );
+    let help = "Whether nothing is known to be wrong with the pool";
+    let healthy = Gauges::register(registry, "pool_healthy", help);
     if let Ok(locations) = engine.unconfigured_pools() {
         let help = "Pools with volumes that the node's settings no longer name";
         Gauges::register(registry, "unconfigured_pools", help).add(&[], locations.len() as u64);
     }
-    let figures = figures.map(|(name, help, of)| (Gauges::register(registry, name, help), of));
+    let getters = getters.map(|(name, help, get)| (Gauges::register(registry, name, help), get));
     for pool in engine.pool_statuses() {
         let labels = [("pool", pool.spec.name.as_str())];
         up.add(&labels, pool.state.is_ok().into());
-        healthy.add(
-            &labels,
-            pool.state.as_ref().is_ok_and(|(_, capacity)| capacity.problems.is_empty()).into(),
-        );
+        let is_healthy =
+            pool.state.as_ref().is_ok_and(|(_, capacity)| capacity.problems.is_empty());
+        healthy.add(&labels, is_healthy.into());
         if let Ok((_, capacity)) = &pool.state {
-            figures.iter().for_each(|(gauges, of)| gauges.add(&labels, of(capacity)));
+            getters.iter().for_each(|(gauges, get)| gauges.add(&labels, get(capacity)));
         }
     }
 }
@@ -88,7 +85,7 @@ fn measure_volumes(engine: &Engine, volumes: &[VolumeStatus], registry: &mut Reg
     let allocated = gauges("volume_allocated_bytes", "Space that the volume takes in its pool");
     let healthy = gauges("volume_healthy", "Whether nothing is known to be wrong with the volume");
     let info = gauges("volume_info", "The Kubernetes claim that the volume is for");
-    for pool in engine.pool_names().filter(|name| engine.pool_uuid(name).is_ok()) {
+    for pool in readable_pools(engine) {
         mounts.add(&[("pool", pool)], 0);
         state_name::ALL.iter().for_each(|state| counts.add(&[("pool", pool), ("state", state)], 0));
     }

@@ -1,8 +1,8 @@
-//! `holdfast node`: the process that serves one node.
+//! This module implements `holdfast node`, the agent that serves one node.
 
 mod http;
+mod maintenance;
 mod metrics;
-mod upkeep;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -23,14 +23,14 @@ use crate::config::Config;
 use crate::doctor::Examination;
 use crate::{Error, Result, serving};
 
-/// How long a call waits for another on its volume before it answers ABORTED.
+/// A call waits this long for another call on its volume before it returns ABORTED.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(5);
-/// Time for running calls to end. One that takes longer is finished by the next start.
-const GRACE: Duration = Duration::from_secs(10);
-const MAX_CALLS_AT_ONCE: usize = 256;
+/// Running calls have this long to end at shutdown. The next start finishes any that take longer.
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_CONCURRENT_CALLS: usize = 256;
 
-/// How long a stage waits for a volume that is on its way. Kubelet asks again; Nomad would fail
-/// the allocation, and sets no deadline.
+/// Returns how long a stage waits for a volume that is being moved here. Kubelet retries a failed
+/// stage, but Nomad would fail the allocation, and sets no deadline.
 fn move_timeout(orchestrator: Orchestrator) -> Duration {
     Duration::from_secs(if orchestrator == Orchestrator::Nomad { 3600 } else { 20 })
 }
@@ -38,12 +38,12 @@ fn move_timeout(orchestrator: Orchestrator) -> Duration {
 pub fn run(config: Config) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(2)
-        .max_blocking_threads(MAX_CALLS_AT_ONCE)
+        .max_blocking_threads(MAX_CONCURRENT_CALLS)
         .enable_all()
         .build()
         .map_err(Error::Start)?;
     let outcome = runtime.block_on(serve(config));
-    runtime.shutdown_timeout(GRACE);
+    runtime.shutdown_timeout(SHUTDOWN_TIMEOUT);
     outcome
 }
 
@@ -51,7 +51,7 @@ async fn serve(config: Config) -> Result<()> {
     let stop_signal = serving::stop_signal()?;
     let engine = Arc::new(config.agent_engine(LOCK_TIMEOUT));
     holdfast_host::raise_descriptor_limit();
-    upkeep::start(&engine).await;
+    maintenance::start(&engine).await;
 
     let mut registry = Registry::with_prefix("holdfast");
     let node_id = config.node_id.clone().unwrap_or_else(holdfast_host::host_name);
@@ -63,12 +63,8 @@ async fn serve(config: Config) -> Result<()> {
     let controller_link =
         ControllerLink::new(node_id.clone(), identity.clone(), move_timeout(config.orchestrator));
     let sweeper = kubelet.filter(|_| config.peer_address.is_some()).map(|root| {
-        Sweeper::new(
-            root.clone(),
-            config.mount_recovery.clone(),
-            controller_link.clone(),
-            &mut registry,
-        )
+        let policy = config.mount_recovery.clone();
+        Sweeper::new(root.clone(), policy, controller_link.clone(), &mut registry)
     });
     let examination = Examination {
         engine: Some(Arc::clone(&engine)),
@@ -107,20 +103,14 @@ async fn serve(config: Config) -> Result<()> {
         changes: Default::default(),
     });
     let serve_peers = peers.map(|peers| {
-        serve_controller(
-            config.orchestrator,
-            Arc::clone(&plugin),
-            peers,
-            identity,
-            controller_link,
-            examination,
-        )
+        let plugin = Arc::clone(&plugin);
+        serve_controller(config.orchestrator, plugin, peers, identity, controller_link, examination)
     });
     let server = holdfast_csi::serve(plugin, listener, async {
         let _ = stopped.await;
     });
     tokio::pin!(server);
-    let stay_registered = registration.as_ref().map(|registration| registration.keep_up(engine));
+    let stay_registered = registration.as_ref().map(|registration| registration.maintain(engine));
     tokio::select! {
         never = serving::if_any(stay_registered) => match never {},
         never = serving::if_any(sweeper.map(Sweeper::run)) => match never {},
@@ -129,14 +119,15 @@ async fn serve(config: Config) -> Result<()> {
         () = stop_signal => {}
     }
     tracing::info!("stopping; volumes stay mounted");
-    // Now, while the socket is surely ours and not yet a successor's.
+    // The socket is removed now, while it is certainly ours and not yet a successor's.
     files::remove_file(&endpoint)?;
     drop(stop);
     // Connections get a moment to deliver their answers. The calls themselves outlive them.
     Ok(tokio::time::timeout(Duration::from_secs(2), server).await.unwrap_or(Ok(()))?)
 }
 
-/// A durability volume needs none of this, so the agent is healthy without a certificate.
+/// Enrolls with the controller and serves the peer link. A durability volume needs neither, so the
+/// agent is healthy without a certificate.
 async fn serve_controller(
     orchestrator: Orchestrator,
     plugin: Arc<Plugin>,

@@ -1,5 +1,5 @@
-//! The commands for one node. They work on the pools directly, under the same locks as the
-//! agent, so it does not matter whether one is running.
+//! This module has the commands for one node. They work on the pools directly, under the same locks
+//! as the agent, so it does not matter whether an agent is running.
 
 pub mod pool;
 pub mod snapshot;
@@ -7,5 +7,5 @@ pub mod volume;
 
 use std::time::Duration;
 
-/// How long a command waits for another call on the same volume.
+/// A command waits this long for another call on the same volume.
 pub const LOCK_TIMEOUT: Duration = Duration::from_secs(60);

@@ -1,12 +1,11 @@
-//! `holdfast pool`.
+//! This module implements `holdfast pool`.
 
 use holdfast_engine::{Engine, PoolStatus};
 use holdfast_model::text;
 
-use crate::Result;
 use crate::arguments::PoolCommand;
-use crate::config::values;
 use crate::output::{self, Output};
+use crate::{Result, values};
 
 pub fn run(engine: &Engine, command: PoolCommand, output: Output) -> Result<()> {
     match command {
@@ -27,7 +26,7 @@ pub fn run(engine: &Engine, command: PoolCommand, output: Output) -> Result<()> 
         PoolCommand::Plan => output.plan(&engine.plan_disks()?),
         PoolCommand::Wipe => {
             engine.assemble_pools();
-            // A sick pool is not wiped, and its row says why.
+            // An unhealthy pool is not wiped, and its row says why.
             let is_wiping = |pool: &PoolStatus| {
                 pool.state.as_ref().is_ok_and(|(_, capacity)| capacity.wiping_bytes > 0)
                     && engine.is_maintained(&pool.spec.name)

@@ -1,4 +1,4 @@
-//! `holdfast snapshot`.
+//! This module implements `holdfast snapshot`.
 
 use holdfast_engine::{Engine, Prefer};
 

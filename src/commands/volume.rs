@@ -1,4 +1,4 @@
-//! `holdfast volume`.
+//! This module implements `holdfast volume`.
 
 use std::path::{Path, PathBuf};
 
@@ -62,7 +62,8 @@ pub fn run(engine: &Engine, command: VolumeCommand, output: Output) -> Result<()
             (record.id, format!("Modified {}.", quoted(&record.name)))
         }
         VolumeCommand::Undelete { volume, name, claim } => {
-            // By its id, `undelete_as` goes on where it was interrupted.
+            // If the volume is given by id, `undelete_as` resumes an interrupted run, so recovery
+            // is skipped.
             if VolumeId::parse(&volume.volume).is_none() {
                 engine.recover_copies();
             }
@@ -88,8 +89,9 @@ fn warn(warnings: impl IntoIterator<Item = String>) {
     warnings.into_iter().for_each(|warning| output::remark(&format!("warning: {warning}")));
 }
 
-/// An interrupted copy may still hold the volume.
-fn past_dead_copies<T>(
+/// Runs `attempt`. If the volume is busy, an interrupted copy may still hold it, so this recovers
+/// such copies and tries once more.
+fn retry_after_recovery<T>(
     engine: &Engine,
     attempt: impl Fn() -> holdfast_engine::Result<T>,
 ) -> Result<T> {
@@ -123,20 +125,16 @@ fn create(engine: &Engine, flags: CreateFlags) -> Result<(VolumeId, String)> {
         engine.recover_copies();
     }
     let origin = from.map(|from| find_source(engine, &from)).transpose()?;
-    let least = origin.as_ref().map_or(0, |(_, record)| record.size_bytes);
-    let (size, source) = (size.unwrap_or(least), origin.as_ref().map(|(source, _)| *source));
-    if size < least {
-        return Err(holdfast_engine::Error::SmallerThanSource { size_bytes: least }.into());
+    let min_size = origin.as_ref().map_or(0, |(_, record)| record.size_bytes);
+    let (size, source) = (size.unwrap_or(min_size), origin.as_ref().map(|(source, _)| *source));
+    if size < min_size {
+        return Err(holdfast_engine::Error::SmallerThanSource { size_bytes: min_size }.into());
     }
     let block = block || origin.is_some_and(|(_, record)| record.access == Access::Block);
     let access = if block { WantedAccess::Block } else { WantedAccess::Filesystem(None) };
-    engine.prepare_pool(&parameters.pool_name())?;
-    let size = engine.sizes_about(
-        &parameters.pool_name(),
-        size,
-        access.resolve(&parameters),
-        &parameters,
-    )?;
+    let pool = parameters.pool_name();
+    engine.prepare_pool(&pool)?;
+    let size = engine.sizes_about(&pool, size, access.resolve(&parameters), &parameters)?;
     let request = CreateRequest { name, size, access, parameters, source };
     let copied = source
         .map(|_| with_progress(|progress| engine.create_from(&request, None, progress)))
@@ -167,7 +165,8 @@ fn create(engine: &Engine, flags: CreateFlags) -> Result<(VolumeId, String)> {
     Ok((*id, message))
 }
 
-/// A name that both have could mean the wrong data.
+/// Resolves a snapshot or a volume. A name that matches both is refused, since it could mean the
+/// wrong data.
 fn find_source(engine: &Engine, name: &str) -> Result<(Source, Record)> {
     use holdfast_engine::Error::{Ambiguous, IdIsAlsoAName, NoSnapshot, NotFound};
     match (engine.resolve_snapshot(name), engine.resolve(name, Prefer::Ready)) {
@@ -187,7 +186,7 @@ fn find_source(engine: &Engine, name: &str) -> Result<(Source, Record)> {
     }
 }
 
-/// How to run this program again on the same pools.
+/// Returns the command line that runs this program again on the same pools.
 fn invocation() -> String {
     let mut given = std::env::args_os().map(|word| word.to_string_lossy().into_owned());
     let sudo = std::env::var_os("SUDO_USER").map(|_| "sudo".to_owned());
@@ -217,7 +216,7 @@ fn unmount(engine: &Engine, id: VolumeId, name: &str, path: Option<&Path>) -> Re
 fn expand(engine: &Engine, id: VolumeId, bytes: u64) -> Result<String> {
     let Record { access, parameters, .. } = engine.record(id)?;
     let range = engine.sizes_about(&engine.status(id)?.pool_name, bytes, access, &parameters)?;
-    let mut record = past_dead_copies(engine, || engine.expand(id, range, None))?;
+    let mut record = retry_after_recovery(engine, || engine.expand(id, range, None))?;
     if record.filesystem_lags()
         && let Some(mount) = engine.status(id)?.mounts.first()
     {
@@ -232,7 +231,7 @@ fn expand(engine: &Engine, id: VolumeId, bytes: u64) -> Result<String> {
 fn delete(engine: &Engine, name: &str, how: &Deletion, output: Output) -> Result<()> {
     let prefer = if *how == Deletion::Purge { Prefer::Neither } else { Prefer::Ready };
     let id = engine.resolve(name, prefer)?;
-    let until = match past_dead_copies(engine, || engine.delete(id, how))? {
+    let until = match retry_after_recovery(engine, || engine.delete(id, how))? {
         Deleted::Quarantined { until } => Some(until),
         Deleted::Destroyed | Deleted::AlreadyGone => None,
     };

@@ -1,4 +1,4 @@
-//! The TOML config file.
+//! This module reads the TOML config file.
 
 use std::path::Path;
 
@@ -7,7 +7,8 @@ use holdfast_model::text::{self, BadValue, duration, size};
 use holdfast_pools::{Location, PoolSpec, Selector};
 use toml::{Table, Value};
 
-use super::{Config, values};
+use super::Config;
+use crate::values;
 
 pub const MAX_BYTES: u64 = 256 << 10;
 const TOP_KEYS: [&str; 12] = [
@@ -39,12 +40,16 @@ pub enum Problem {
     #[error("{0} is given twice; give it once")]
     Twice(String),
     #[error("{at} must be {expected}")]
-    VolumeLayout { at: String, expected: &'static str },
+    MustBe { at: String, expected: &'static str },
+}
+
+fn must_be(at: &str, expected: &'static str) -> Problem {
+    Problem::MustBe { at: at.to_owned(), expected }
 }
 
 type Result<T> = std::result::Result<T, Problem>;
 
-/// Relative paths start from `base`, the file's directory.
+/// Applies the file to `config`. Relative paths start from `base`, the file's directory.
 pub fn apply(bytes: &[u8], base: &Path, config: &mut Config) -> Result<()> {
     let text = decode(bytes).ok_or(Problem::Encoding)?;
     let table: Table = text.parse().map_err(|error: toml::de::Error| {
@@ -62,7 +67,7 @@ pub fn apply(bytes: &[u8], base: &Path, config: &mut Config) -> Result<()> {
             "httpAddress" => config.http_address = Some(scalar(&at, value, values::address)?),
             "peerAddress" => config.peer_address = Some(scalar(&at, value, values::address)?),
             "ioCgroup" => config.io_cgroup = Some(scalar(&at, value, path)?),
-            "stateDir" => config.state_directory = scalar(&at, value, path)?,
+            "stateDir" => config.state_directory = Some(scalar(&at, value, path)?),
             "logLevel" => config.log_level = Some(scalar(&at, value, values::log_level)?),
             "logFormat" => config.log_format = Some(scalar(&at, value, values::log_format)?),
             "mountRoots" => config.mount_roots = list(&at, value, path)?,
@@ -95,7 +100,7 @@ fn pool(name: &str, settings: &Value, base: &Path) -> Result<PoolSpec> {
     let at = format!("pools.{name}");
     let settings = entries(section(&at, settings, expected)?, &format!("{at}."), &POOL_KEYS)?;
     let location = settings.iter().find(|entry| entry.key == "location");
-    let Entry { at, value, .. } = location.ok_or(Problem::VolumeLayout { at, expected })?;
+    let Entry { at, value, .. } = location.ok_or_else(|| must_be(&at, expected))?;
     let mut spec =
         PoolSpec::new(name, scalar(at, value, |text| values::location(text, Some(base)))?);
     for Entry { key, at, value } in &settings {
@@ -104,10 +109,7 @@ fn pool(name: &str, settings: &Value, base: &Path) -> Result<PoolSpec> {
             "disks" => match &mut spec.location {
                 Location::Group { disks, .. } => *disks = Some(selector(at, value)?),
                 Location::Directory(_) => {
-                    return Err(Problem::VolumeLayout {
-                        at: at.clone(),
-                        expected: "left out, unless the location is lvm:VG",
-                    });
+                    return Err(must_be(at, "left out, unless the location is lvm:VG"));
                 }
             },
             "overcommit" => spec.overcommit = scalar(at, value, values::overcommit)?,
@@ -132,20 +134,13 @@ fn selector(at: &str, value: &Value) -> Result<Selector> {
             _ => selector.rotational = Some(switch(&at, value)?),
         }
     }
-    if selector.min_bytes.zip(selector.max_bytes).is_some_and(|(least, most)| least > most) {
-        return Err(Problem::VolumeLayout {
-            at: format!("{at}.minSize"),
-            expected: "no more than maxSize",
-        });
+    if selector.min_bytes.zip(selector.max_bytes).is_some_and(|(min, max)| min > max) {
+        return Err(must_be(&format!("{at}.minSize"), "no more than maxSize"));
     }
-    if selector == Selector::default() {
-        Err(Problem::VolumeLayout { at: at.to_owned(), expected })
-    } else {
-        Ok(selector)
-    }
+    if selector == Selector::default() { Err(must_be(at, expected)) } else { Ok(selector) }
 }
 
-/// Takes the byte order marks that Windows editors write.
+/// Decodes UTF-8 or UTF-16, and accepts the byte order marks that Windows editors write.
 fn decode(bytes: &[u8]) -> Option<String> {
     let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
         let (pairs, odd) = rest.as_chunks::<2>();
@@ -161,12 +156,13 @@ fn decode(bytes: &[u8]) -> Option<String> {
 
 struct Entry<'a> {
     key: &'static str,
-    /// The key's whole path, for messages.
+    /// This is the key's full path, for error messages.
     at: String,
     value: &'a Value,
 }
 
-/// Keys ignore letter case, and may be written as the flags are: `node-id` for `nodeId`.
+/// Returns the table's entries under their canonical keys. Keys ignore letter case, and may be
+/// written like the flags: `node-id` for `nodeId`.
 fn entries<'a>(table: &'a Table, prefix: &str, keys: &[&'static str]) -> Result<Vec<Entry<'a>>> {
     let mut found: Vec<Entry> = Vec::new();
     for (given, value) in table {
@@ -183,14 +179,14 @@ fn entries<'a>(table: &'a Table, prefix: &str, keys: &[&'static str]) -> Result<
 }
 
 fn section<'a>(at: &str, value: &'a Value, expected: &'static str) -> Result<&'a Table> {
-    value.as_table().ok_or_else(|| Problem::VolumeLayout { at: at.to_owned(), expected })
+    value.as_table().ok_or_else(|| must_be(at, expected))
 }
 
 fn switch(at: &str, value: &Value) -> Result<bool> {
     value.as_bool().map_or_else(|| scalar(at, value, values::switch), Ok)
 }
 
-/// One value counts as a list of it.
+/// Parses a list. A single value counts as a list of one.
 fn list<T>(
     at: &str,
     value: &Value,
@@ -205,20 +201,14 @@ fn scalar<T>(
     value: &Value,
     parse: impl Fn(&str) -> std::result::Result<T, BadValue>,
 ) -> Result<T> {
-    let at = at.to_owned();
     let text = match value {
         Value::String(text) => text.clone(),
         Value::Integer(number) => number.to_string(),
         // A fraction of a byte is never meant, but `reserve = 0.1` might be read as one.
         Value::Float(number) if number.fract() == 0.0 => number.to_string(),
-        _ => {
-            return Err(Problem::VolumeLayout {
-                at,
-                expected: "text in quotes, or a whole number",
-            });
-        }
+        _ => return Err(must_be(at, "text in quotes, or a whole number")),
     };
-    parse(&text).map_err(|bad| Problem::Value { at, bad })
+    parse(&text).map_err(|bad| Problem::Value { at: at.to_owned(), bad })
 }
 
 #[cfg(test)]

@@ -1,7 +1,7 @@
-//! Settings: the defaults, then the config file, then the flags.
+//! This module builds the settings. The config file overrides the defaults, and flags override
+//! both.
 
 mod file;
-pub mod values;
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
@@ -14,12 +14,14 @@ use holdfast_model::DEFAULT_POOL;
 use holdfast_model::text::size;
 use holdfast_pools::{Location, PoolSpec, Pools, Reserve};
 
-use crate::arguments::{LogFormat, NodeFlags, Options, Orchestrator};
+use crate::arguments::{NodeFlags, Options, Orchestrator};
+use crate::values::LogFormat;
 use crate::{Error, Result};
 
 const DEFAULT_FILE: &str = "/etc/holdfast/config.toml";
+const DEFAULT_STATE_DIRECTORY: &str = "/var/lib/holdfast-node";
 
-#[derive(Debug, PartialEq)]
+#[derive(Debug, Default, PartialEq)]
 pub struct Config {
     pub node_id: Option<String>,
     pub kubelet_directory: Option<PathBuf>,
@@ -29,55 +31,33 @@ pub struct Config {
     pub log_level: Option<tracing::Level>,
     pub log_format: Option<LogFormat>,
     pub mount_recovery: Policy,
-    /// Whether any pool was named, as opposed to the default.
-    pub names_pools: bool,
-    /// Whether the pools are those of the config file, and no flag has changed them.
-    has_the_files_pools: bool,
+    /// This is true if the file or a flag names a pool, so that the default pool is not used.
+    pub has_explicit_pools: bool,
+    /// This is true if the pools come from the config file, and no flag has changed them.
+    pools_are_from_file: bool,
     endpoint: Option<PathBuf>,
     mount_roots: Vec<PathBuf>,
     io_cgroup: Option<PathBuf>,
-    state_directory: PathBuf,
+    state_directory: Option<PathBuf>,
     pools: Vec<PoolSpec>,
-}
-
-impl Default for Config {
-    fn default() -> Self {
-        Self {
-            node_id: None,
-            kubelet_directory: None,
-            mount_recovery: Policy::default(),
-            names_pools: false,
-            has_the_files_pools: false,
-            endpoint: None,
-            http_address: None,
-            peer_address: None,
-            orchestrator: Orchestrator::default(),
-            log_level: None,
-            log_format: None,
-            mount_roots: Vec::new(),
-            io_cgroup: None,
-            state_directory: "/var/lib/holdfast-node".into(),
-            pools: Vec::new(),
-        }
-    }
 }
 
 impl Config {
     pub fn load(options: &Options) -> Result<Self> {
         let mut config = Self::default();
         config.read_file(options.config.as_deref())?;
-        refuse_repeats(config.pools.iter().map(|spec| &spec.name))?;
-        refuse_repeats(options.pool.iter().map(|(name, _)| name))?;
+        refuse_duplicates(config.pools.iter().map(|spec| &spec.name))?;
+        refuse_duplicates(options.pool.iter().map(|(name, _)| name))?;
         for (name, location) in options.pool.iter().cloned() {
             match config.pools.iter_mut().find(|spec| spec.name == name) {
-                // The same place keeps the file's selector.
+                // A flag that repeats the file's location keeps the file's disk selector.
                 Some(spec) if spec.location.to_string() == location.to_string() => {}
                 Some(spec) => spec.location = location,
                 None => config.pools.push(PoolSpec::new(name, location)),
             }
         }
-        config.names_pools = !config.pools.is_empty();
-        config.has_the_files_pools = config.names_pools && options.pool.is_empty();
+        config.has_explicit_pools = !config.pools.is_empty();
+        config.pools_are_from_file = config.has_explicit_pools && options.pool.is_empty();
         if config.pools.is_empty() {
             let location = Location::Directory("/var/lib/holdfast".into());
             config.pools.push(PoolSpec::new(DEFAULT_POOL.to_owned(), location));
@@ -87,7 +67,7 @@ impl Config {
         }
         config.refuse_overlaps()?;
         config.io_cgroup = options.io_cgroup.clone().or(config.io_cgroup);
-        config.state_directory = options.state_dir.clone().unwrap_or(config.state_directory);
+        config.state_directory = options.state_dir.clone().or(config.state_directory);
         config.log_level = options.log_level.or(config.log_level);
         config.log_format = options.log_format.or(config.log_format);
         Ok(config)
@@ -104,7 +84,7 @@ impl Config {
         }
     }
 
-    /// What is accepted, but is probably a slip.
+    /// Returns warnings about settings that are valid, but are probably mistakes.
     pub fn warnings(&self) -> Vec<String> {
         let mut warnings = Vec::new();
         for PoolSpec { name, reserve, location, .. } in &self.pools {
@@ -159,16 +139,22 @@ impl Config {
     }
 
     pub fn engine(&self, lock_timeout: Duration) -> Engine {
-        if self.has_the_files_pools {
+        if self.pools_are_from_file {
             return self.agent_engine(lock_timeout);
         }
-        self.engine_on(Pools::new(self.pools.clone(), &self.state_directory), lock_timeout)
+        self.engine_on(self.pool_set(), lock_timeout)
     }
 
-    /// A command's flags may name any pools, but the agent's are all that the node has.
+    /// Returns an engine that treats a known pool that is missing from the settings as a likely
+    /// typo. A command's flags may name any pools, but the agent's settings name all that the node
+    /// has.
     pub fn agent_engine(&self, lock_timeout: Duration) -> Engine {
-        let pools = Pools::new(self.pools.clone(), &self.state_directory);
-        self.engine_on(pools.suspecting_typos(), lock_timeout)
+        self.engine_on(self.pool_set().suspecting_typos(), lock_timeout)
+    }
+
+    fn pool_set(&self) -> Pools {
+        let state = self.state_directory.as_deref().unwrap_or(Path::new(DEFAULT_STATE_DIRECTORY));
+        Pools::new(self.pools.clone(), state)
     }
 
     fn engine_on(&self, pools: Pools, lock_timeout: Duration) -> Engine {
@@ -178,9 +164,10 @@ impl Config {
     }
 }
 
-fn refuse_repeats<'a>(mut names: impl Iterator<Item = &'a String>) -> Result<()> {
+fn refuse_duplicates<'a>(mut names: impl Iterator<Item = &'a String>) -> Result<()> {
     let mut seen = std::collections::HashSet::new();
-    names
-        .find(|name| !seen.insert(*name))
-        .map_or(Ok(()), |name| Err(Error::PoolTwice(name.clone())))
+    match names.find(|name| !seen.insert(*name)) {
+        Some(name) => Err(Error::PoolTwice(name.clone())),
+        None => Ok(()),
+    }
 }

@@ -1,4 +1,4 @@
-//! `/metrics`, `/healthz` and the reports that `kubectl holdfast` reads.
+//! This module serves `/metrics`, `/healthz` and the reports that `kubectl holdfast` reads.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -21,12 +21,13 @@ struct Shared {
     identity: Identity,
     agents: AgentRegistry,
     gauges: Option<Arc<Gauges>>,
-    /// Anybody may ask for a report, and each costs every agent some work.
+    /// Reports run one at a time, because anybody may ask for one and each costs every agent some
+    /// work.
     reporting: Mutex<()>,
     examining: Mutex<()>,
 }
 
-/// Only Kubernetes has `gauges`, and needs the reports.
+/// Returns the routes. Only a Kubernetes controller has `gauges`, and only it serves the reports.
 pub fn routes(identity: &Identity, agents: &AgentRegistry, gauges: Option<&Arc<Gauges>>) -> Router {
     let shared = Shared {
         identity: identity.clone(),
@@ -49,16 +50,16 @@ async fn health(State(shared): State<Arc<Shared>>) -> Response {
 }
 
 async fn report(State(shared): State<Arc<Shared>>) -> Response {
-    let _turn = shared.reporting.lock().await;
+    let _guard = shared.reporting.lock().await;
     json(&report::gather(&shared.agents).await)
 }
 
 async fn findings(State(shared): State<Arc<Shared>>) -> Response {
-    let _turn = shared.examining.lock().await;
+    let _guard = shared.examining.lock().await;
     json(&report::findings(&shared.agents).await)
 }
 
-fn json(value: &impl serde::Serialize) -> Response {
+pub fn json(value: &impl serde::Serialize) -> Response {
     match serde_json::to_string(value) {
         Ok(body) => ([(header::CONTENT_TYPE, "application/json")], body).into_response(),
         Err(_) => StatusCode::INTERNAL_SERVER_ERROR.into_response(),
@@ -68,26 +69,16 @@ fn json(value: &impl serde::Serialize) -> Response {
 async fn scrape(State(shared): State<Arc<Shared>>) -> Response {
     let (Shared { agents, gauges, .. }, mut registry) =
         (&*shared, Registry::with_prefix("holdfast_controller"));
-    let always = [
-        ("agents", "Agents that the orchestrator runs", agents.nodes().len()),
-        ("connected_agents", "Agents that this replica can reach", agents.agents().len()),
-    ];
-    let of_kubernetes = gauges.iter().flat_map(|gauges| {
-        [
-            (
-                "leader",
-                "Whether this replica runs the loops",
-                gauges.is_leader.load(Relaxed).into(),
-            ),
-            (
-                "volumes_without_pv",
-                "Volumes that are kept though their PV is gone",
-                gauges.volumes_without_pv.load(Relaxed),
-            ),
-        ]
-    });
-    for (name, help, value) in always.into_iter().chain(of_kubernetes) {
+    let mut gauge = |name: &str, help: &str, value: usize| {
         registry.register(name, help, ConstGauge::new(i64::try_from(value).unwrap_or(i64::MAX)));
+    };
+    gauge("agents", "Agents that the orchestrator runs", agents.nodes().len());
+    gauge("connected_agents", "Agents that this replica can reach", agents.agents().len());
+    if let Some(gauges) = gauges {
+        let is_leader = gauges.is_leader.load(Relaxed);
+        gauge("leader", "Whether this replica runs the loops", is_leader.into());
+        let count = gauges.volumes_without_pv.load(Relaxed);
+        gauge("volumes_without_pv", "Volumes that are kept though their PV is gone", count);
     }
     serving::metrics(&[&registry])
 }

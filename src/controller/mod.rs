@@ -1,4 +1,4 @@
-//! `holdfast controller`: the process that serves a cluster.
+//! This module implements `holdfast controller`, the process that serves a cluster.
 
 mod http;
 mod webhook;
@@ -34,11 +34,8 @@ async fn serve_nomad(flags: ControllerFlags) -> Result<()> {
     let socket = serving::listen_for_csi(&flags.endpoint.ok_or(Error::NoEndpoint)?)?;
     let peers = serving::listen(flags.peer_address, "--peer-address").await?;
     if let Some(address) = flags.http_address {
-        serving::start_http(
-            address,
-            http::routes(&controller.identity, &controller.registry, None),
-        )
-        .await?;
+        let routes = http::routes(&controller.identity, &controller.registry, None);
+        serving::start_http(address, routes).await?;
     }
     tracing::info!(version = env!("CARGO_PKG_VERSION"), "serving");
     tokio::select! {
@@ -69,11 +66,9 @@ async fn serve_kubernetes(flags: ControllerFlags) -> Result<()> {
     };
     let peers = serving::listen(flags.peer_address, "--peer-address").await?;
     if let Some(address) = flags.http_address {
-        serving::start_http(
-            address,
-            http::routes(&controller.identity, &controller.registry, Some(&controller.gauges)),
-        )
-        .await?;
+        let routes =
+            http::routes(&controller.identity, &controller.registry, Some(&controller.gauges));
+        serving::start_http(address, routes).await?;
     }
     let reviews = serving::listen_if_given(flags.admission_address, "--admission-address").await?;
     let serve_admission = |admission| {

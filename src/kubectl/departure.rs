@@ -1,30 +1,29 @@
-//! `kubectl holdfast wait` and `abandon`.
+//! This module implements `kubectl holdfast wait` and `abandon`.
 
 use std::io::{self, IsTerminal};
 use std::time::{Duration, Instant};
 
 use holdfast_kubernetes::overview::{Overview, Prospect, Remaining};
-use indicatif::{ProgressBar, ProgressStyle};
+use indicatif::ProgressBar;
 
 use crate::output::{self, Output, quoted};
 use crate::{Error, Result};
 
-const LOOK_EVERY: Duration = Duration::from_secs(1);
-/// Time for an evicted Pod's successor to be made and placed.
-const SUCCESSOR_COMES_WITHIN: Duration = Duration::from_secs(15);
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
+/// The wait ends after this long without progress. It is enough for the replacement of an evicted
+/// Pod to be created and scheduled.
+const PROGRESS_TIMEOUT: Duration = Duration::from_secs(15);
 
 pub async fn wait(
     cluster: &Overview,
     node: &str,
-    limit: Option<Duration>,
+    timeout: Option<Duration>,
     to_wipe: bool,
     output: Output,
 ) -> Result<()> {
-    let style =
-        ProgressStyle::with_template("{wide_bar} {binary_bytes}/{binary_total_bytes} {msg}");
-    let bar =
-        ProgressBar::new(0).with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
-    let (began, mut last_hope) = (Instant::now(), Instant::now());
+    let style = output::progress_style("{wide_bar} {binary_bytes}/{binary_total_bytes} {msg}");
+    let bar = ProgressBar::new(0).with_style(style);
+    let (started, mut last_progress) = (Instant::now(), Instant::now());
     loop {
         let remaining = cluster.remaining_on(node, to_wipe).await?;
         let may_leave = |volume: &&Remaining| {
@@ -32,16 +31,16 @@ pub async fn wait(
         };
         let leaving: Vec<_> = remaining.iter().filter(may_leave).collect();
         if leaving.iter().any(|volume| volume.is_changing) {
-            last_hope = Instant::now();
+            last_progress = Instant::now();
         }
         let is_safe = remaining.iter().all(|volume| volume.prospect.is_safe(to_wipe));
         // The source of a move goes into quarantine a moment after the move.
-        let may_settle = remaining
+        let may_be_quarantined = remaining
             .iter()
             .any(|volume| volume.prospect == Prospect::Unclaimed && !volume.snapshot);
-        if (leaving.is_empty() && !may_settle)
-            || last_hope.elapsed() > SUCCESSOR_COMES_WITHIN
-            || limit.is_some_and(|limit| began.elapsed() > limit)
+        if (leaving.is_empty() && !may_be_quarantined)
+            || last_progress.elapsed() > PROGRESS_TIMEOUT
+            || timeout.is_some_and(|timeout| started.elapsed() > timeout)
         {
             bar.finish_and_clear();
             output.remaining(node, &remaining, to_wipe)?;
@@ -54,15 +53,13 @@ pub async fn wait(
         let sum = |part: fn(&Remaining) -> u64| {
             leaving.iter().copied().map(part).fold(0, u64::saturating_add)
         };
-        let (total, left) = (
-            sum(|volume| volume.size_bytes),
-            sum(|volume| volume.size_bytes.saturating_sub(volume.copied_bytes)),
-        );
+        let total = sum(|volume| volume.size_bytes);
+        let left = sum(|volume| volume.size_bytes.saturating_sub(volume.copied_bytes));
         bar.set_length(bar.length().unwrap_or(0).max(total));
         bar.set_position(bar.length().unwrap_or(0).saturating_sub(left));
         let in_use = leaving.iter().filter(|volume| volume.prospect == Prospect::InUse).count();
         bar.set_message(format!("{} to wait for, {in_use} still in use", leaving.len()));
-        tokio::time::sleep(LOOK_EVERY).await;
+        tokio::time::sleep(POLL_INTERVAL).await;
     }
 }
 
@@ -70,17 +67,16 @@ pub async fn abandon(
     cluster: &Overview,
     namespace: Option<&str>,
     claim: &str,
-    is_sure: bool,
+    is_confirmed: bool,
 ) -> Result<()> {
     let stranded = cluster.stranded(namespace, claim).await?;
-    let (name, outcome) = match stranded.is_movable {
-        true => (quoted(claim), "Its Pods restart elsewhere, with an empty volume."),
-        false => (
-            quoted(claim),
-            "The claim and its Pods are deleted; a StatefulSet makes both anew, empty.",
-        ),
+    let name = quoted(claim);
+    let outcome = if stranded.is_movable {
+        "Its Pods restart elsewhere, with an empty volume."
+    } else {
+        "The claim and its Pods are deleted; a StatefulSet makes both anew, empty."
     };
-    if !is_sure {
+    if !is_confirmed {
         eprint!("This gives up the data of {name}. {outcome}\nType the claim's name to go on: ");
         let mut answer = String::new();
         io::stdin().read_line(&mut answer).map_err(Error::Output)?;

@@ -1,4 +1,5 @@
-//! `kubectl holdfast`: this binary under the name `kubectl-holdfast`.
+//! This module implements `kubectl holdfast`, which is this binary under the name
+//! `kubectl-holdfast`.
 
 mod departure;
 
@@ -125,7 +126,7 @@ pub fn is_invoked() -> bool {
     Path::new(&program).file_name().is_some_and(|name| name == "kubectl-holdfast")
 }
 
-/// Takes a name as `kubectl get -o name` prints it, too.
+/// Strips the kind from a name, so that the output of `kubectl get -o name` is accepted too.
 fn bare<'a>(name: &'a str, kind: &str) -> &'a str {
     name.trim().trim_start_matches(kind).trim_start_matches("persistentvolumeclaim/")
 }
@@ -149,7 +150,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
             }
             Command::Purge { id } => {
                 let (id, node) = (id.trim(), cluster.purge(id.trim()).await?);
-                output.either(&json!({"id": id, "node": node}), |_| {
+                output.render(&json!({"id": id, "node": node}), |_| {
                     format!("Destroyed {id} on {}.", quoted(&node))
                 })
             }
@@ -169,10 +170,8 @@ pub fn run(arguments: Arguments) -> Result<()> {
             }
             Command::Undelete { volume, claim } => {
                 let volume = bare(&volume, "pvc/");
-                output.adoptions(
-                    &[cluster.undelete(volume, namespace, claim_name(claim)).await?],
-                    false,
-                )
+                let adoption = cluster.undelete(volume, namespace, claim_name(claim)).await?;
+                output.adoptions(&[adoption], false)
             }
         }
     })

@@ -1,25 +1,21 @@
-//! What `kubectl holdfast` and `holdfast nomad` print.
+//! This module prints the output of `kubectl holdfast` and `holdfast nomad`.
 
 use holdfast_control::report::{PoolRow, SnapshotRow, SpaceRow, VolumeRow};
 use holdfast_kubernetes::adoption::Adoption;
 use holdfast_kubernetes::overview::{Description, Prospect, Remaining};
 use holdfast_model::state_name::READY;
 
-use super::tables::{bytes, facts, health, pairs, with_problems};
+use super::tables::{bytes, facts, health, pairs, text, with_problems};
 use super::{Output, printable};
 use crate::{Error, Result};
 
-/// An orchestrator's words.
+/// `Wording` holds the terms that differ between orchestrators.
 #[derive(Clone, Copy)]
 pub struct Wording {
-    /// What stands for a volume there.
+    /// This is the heading for the orchestrator's own object for a volume.
     pub claim: &'static str,
-    /// The status of a volume that it does not know.
+    /// This is the status of a volume that the orchestrator does not know.
     pub unclaimed: &'static str,
-}
-
-fn text(value: &Option<String>) -> String {
-    value.clone().unwrap_or_default()
 }
 
 impl Output {
@@ -37,7 +33,7 @@ impl Output {
             (pool.node.clone(), row, &pool.problems)
         });
         let header = ["NODE", "POOL", "SIZE", "AVAILABLE", "VOLUMES", "HEALTH", "UUID"];
-        self.either(&pools, |_| with_problems(header, rows))
+        self.render(&pools, |_| with_problems(header, rows))
     }
 
     pub fn space(self, pools: &[SpaceRow]) -> Result<()> {
@@ -66,7 +62,7 @@ impl Output {
             "OTHER",
             "AVAILABLE",
         ];
-        self.either(&pools, |_| with_problems(header, rows))
+        self.render(&pools, |_| with_problems(header, rows))
     }
 
     pub fn cluster_snapshots(self, snapshots: &[SnapshotRow]) -> Result<()> {
@@ -96,7 +92,7 @@ impl Output {
             "CREATED",
             "HEALTH",
         ];
-        self.either(&snapshots, |_| with_problems(header, rows))
+        self.render(&snapshots, |_| with_problems(header, rows))
     }
 
     pub fn cluster_volumes(self, volumes: &[VolumeRow], wording: Wording) -> Result<()> {
@@ -132,10 +128,10 @@ impl Output {
             "STATUS",
             "HEALTH",
         ];
-        self.either(&volumes, |_| with_problems(header, rows))
+        self.render(&volumes, |_| with_problems(header, rows))
     }
 
-    /// Fails if any was left as it is.
+    /// Prints the outcome of each adoption, and fails if any volume was not adopted.
     pub fn adoptions(self, volumes: &[Adoption], is_dry_run: bool) -> Result<()> {
         let rows = volumes.iter().map(|volume| {
             let outcome = match (volume.problems.is_empty(), is_dry_run) {
@@ -147,7 +143,7 @@ impl Output {
             let row = [text(namespace), text(claim), node.clone(), outcome.to_owned(), text(id)];
             (id.clone().unwrap_or_else(|| node.clone()), row, problems)
         });
-        self.either(&volumes, |volumes| match volumes {
+        self.render(&volumes, |volumes| match volumes {
             [] => "Every volume that was made for a claim has its PV.".to_owned(),
             _ => with_problems(["NAMESPACE", "CLAIM", "NODE", "OUTCOME", "VOLUME"], rows),
         })?;
@@ -187,7 +183,7 @@ impl Output {
         let is_safe = volumes.iter().all(|volume| volume.prospect.is_safe(to_wipe));
         let verdict = format!("{node} is safe to {}.", if to_wipe { "wipe" } else { "switch off" });
         let lines = volumes.iter().map(line).chain(is_safe.then_some(verdict));
-        self.either(&volumes, |_| lines.map(|line| printable(&line)).collect::<Vec<_>>().join("\n"))
+        self.render(&volumes, |_| lines.map(|line| printable(&line)).collect::<Vec<_>>().join("\n"))
     }
 
     pub fn claim(self, claim: &Description) -> Result<()> {
@@ -219,11 +215,11 @@ impl Output {
             lines.extend(volume.problems.iter().map(|problem| ("Problem", Some(problem.clone()))));
         }
         lines.extend(claim.reasons.iter().map(|reason| ("Why", Some(reason.clone()))));
-        self.either(claim, |_| facts(lines))
+        self.render(claim, |_| facts(lines))
     }
 }
 
-/// What became of a volume that has no claim.
+/// Returns the former claim and the quarantine of a volume that has no claim.
 fn history(volume: &VolumeRow) -> Option<String> {
     let claim = volume.former_claim.as_ref().map(|claim| format!("it had the claim {claim}"));
     let kept = volume.quarantined_until.as_ref().map(|until| {
@@ -234,10 +230,10 @@ fn history(volume: &VolumeRow) -> Option<String> {
 
 fn status(volume: &VolumeRow, wording: Wording) -> String {
     match (&volume.phase, volume.state.as_deref()) {
-        (Some(phase), _) => volume
-            .emptied_at
-            .as_ref()
-            .map_or(phase.clone(), |time| format!("{phase}, emptied {time}")),
+        (Some(phase), _) => match &volume.emptied_at {
+            Some(time) => format!("{phase}, emptied {time}"),
+            None => phase.clone(),
+        },
         (None, Some(READY)) => wording.unclaimed.to_owned(),
         (None, _) => text(&volume.state),
     }

@@ -1,4 +1,4 @@
-//! What `doctor` prints.
+//! This module prints the output of `doctor`.
 
 use holdfast_control::report::NodeFinding;
 
@@ -24,9 +24,9 @@ fn describe(NodeFinding { node, finding, pod_name }: &NodeFinding) -> String {
 }
 
 impl Output {
-    /// Fails if any is not fixed.
+    /// Prints the findings, and fails if any is not fixed.
     pub fn findings(self, findings: &[NodeFinding]) -> Result<()> {
-        self.either(&findings, |findings| match findings {
+        self.render(&findings, |findings| match findings {
             [] => "No findings.".to_owned(),
             _ => findings.iter().map(describe).collect::<Vec<_>>().join("\n\n"),
         })?;

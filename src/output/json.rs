@@ -1,4 +1,5 @@
-//! What `-o json` prints. Programs rely on it: fields may be added, never changed or removed.
+//! This module defines the output of `-o json`. Programs rely on it, so fields may be added, but
+//! never changed or removed.
 
 use std::collections::BTreeMap;
 use std::time::SystemTime;
@@ -28,7 +29,7 @@ pub struct Volume {
     pub allocated_bytes: Option<u64>,
     pub filesystem_growth_pending: bool,
     pub created_at: Option<String>,
-    /// The id of the snapshot or volume that it was made from.
+    /// This is the id of the snapshot or volume that it was made from.
     pub source: Option<String>,
     pub epoch: Option<u64>,
     pub provisional: bool,
@@ -38,7 +39,7 @@ pub struct Volume {
     pub pending_parameters: Option<BTreeMap<String, String>>,
     pub workload: BTreeMap<String, String>,
     pub device: Option<String>,
-    /// `false` if the host caches the volume's data a second time.
+    /// This is `false` if the host caches the volume's data a second time.
     pub direct_io: Option<bool>,
     pub mounts: Vec<Mount>,
     pub healthy: bool,
@@ -152,7 +153,7 @@ pub struct PlannedDisk {
     pub size_bytes: u64,
     pub model: String,
     pub rotational: bool,
-    /// `take`, `keep` or `pass over`.
+    /// The action is `take`, `keep` or `pass over`.
     pub action: &'static str,
     pub pool: Option<String>,
     pub reason: Option<String>,
@@ -165,11 +166,10 @@ impl From<&(Disk, Verdict)> for PlannedDisk {
             Verdict::Member(pool) => ("keep", Some(pool.clone()), None),
             Verdict::PassOver(why) => ("pass over", None, Some(why.to_string())),
         };
-        let (path, model) = (disk.path().to_string_lossy().into_owned(), disk.model.clone());
         Self {
-            path,
+            path: disk.path().to_string_lossy().into_owned(),
             size_bytes: disk.size_bytes,
-            model,
+            model: disk.model.clone(),
             rotational: disk.is_rotational,
             action,
             pool,

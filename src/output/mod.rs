@@ -1,4 +1,4 @@
-//! What commands print.
+//! This module prints the output of commands, as tables or as JSON.
 
 mod cluster;
 mod findings;
@@ -16,7 +16,7 @@ use holdfast_pools::Verdict;
 use serde::Serialize;
 
 pub use self::cluster::Wording;
-pub use self::snapshots::with_progress;
+pub use self::snapshots::{progress_style, with_progress};
 use crate::arguments::Format;
 use crate::{Error, Result};
 
@@ -24,13 +24,10 @@ use crate::{Error, Result};
 pub struct Output(pub Format);
 
 impl Output {
-    pub fn either<T: Serialize>(
-        self,
-        value: &T,
-        for_people: impl FnOnce(&T) -> String,
-    ) -> Result<()> {
+    /// Prints the value as JSON, or the text that `to_text` makes of it.
+    pub fn render<T: Serialize>(self, value: &T, to_text: impl FnOnce(&T) -> String) -> Result<()> {
         match self.0 {
-            Format::Table => print(&for_people(value)),
+            Format::Table => print(&to_text(value)),
             Format::Json => {
                 print(&serde_json::to_string_pretty(value).map_err(|e| Error::Output(e.into()))?)
             }
@@ -41,14 +38,14 @@ impl Output {
         volumes
             .sort_by_cached_key(|volume| volume.record.as_ref().map(|record| record.name.clone()));
         let volumes: Vec<_> = volumes.iter().map(json::Volume::from).collect();
-        self.either(&volumes, |volumes| tables::volumes(volumes))
+        self.render(&volumes, |volumes| tables::volumes(volumes))
     }
 
     pub fn volume(self, volume: &VolumeStatus) -> Result<()> {
-        self.either(&json::Volume::from(volume), tables::volume)
+        self.render(&json::Volume::from(volume), tables::volume)
     }
 
-    /// Tells people what happened, and programs how the volume now is.
+    /// Prints the message in table format, or the volume's new status in JSON format.
     pub fn changed(self, message: &str, now: impl FnOnce() -> Result<VolumeStatus>) -> Result<()> {
         match self.0 {
             Format::Table => print(message),
@@ -58,7 +55,7 @@ impl Output {
 
     pub fn deleted(self, id: VolumeId, name: &str, kept_until: Option<SystemTime>) -> Result<()> {
         let name = quoted(name);
-        self.either(&json::Deleted::new(id, kept_until), |_| match kept_until.map(time) {
+        self.render(&json::Deleted::new(id, kept_until), |_| match kept_until.map(time) {
             Some(until) => format!(
                 "{name} is in quarantine until {until}, and keeps its space.\n\
                  `volume undelete` brings it back; `volume delete --purge` destroys it now."
@@ -69,12 +66,12 @@ impl Output {
 
     pub fn plan(self, disks: &[(Disk, Verdict)]) -> Result<()> {
         let disks: Vec<_> = disks.iter().map(json::PlannedDisk::from).collect();
-        self.either(&disks, |disks| tables::plan(disks))
+        self.render(&disks, |disks| tables::plan(disks))
     }
 
     pub fn pools(self, pools: &[PoolStatus]) -> Result<()> {
         let pools: Vec<_> = pools.iter().map(json::Pool::from).collect();
-        self.either(&pools, |pools| tables::pools(pools))
+        self.render(&pools, |pools| tables::pools(pools))
     }
 }
 
@@ -82,7 +79,7 @@ pub fn print(text: &str) -> Result<()> {
     writeln!(io::stdout().lock(), "{text}").map_err(Error::Output)
 }
 
-/// On standard error.
+/// Prints a message on standard error.
 pub fn remark(text: &str) {
     // There is nowhere left to report a failure to.
     let _ = writeln!(io::stderr().lock(), "holdfast: {}", printable(text));
@@ -92,18 +89,18 @@ fn time(time: SystemTime) -> String {
     humantime::format_rfc3339_seconds(time.max(SystemTime::UNIX_EPOCH)).to_string()
 }
 
-/// Spells out whatever would move the cursor or turn the line around.
+/// Escapes the characters that would move the cursor or reverse the direction of the text.
 fn printable(text: &str) -> String {
-    let steers = |letter: char| {
+    let is_unsafe = |letter: char| {
         letter.is_control() || matches!(letter, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
     };
-    let spell = |letter: char| {
-        if steers(letter) { letter.escape_default().to_string() } else { letter.to_string() }
+    let escape = |letter: char| {
+        if is_unsafe(letter) { letter.escape_default().to_string() } else { letter.to_string() }
     };
-    text.chars().map(spell).collect()
+    text.chars().map(escape).collect()
 }
 
-/// A user's text as one word that is safe in a terminal and in a shell.
+/// Returns a user's text as one word that is safe in a terminal and in a shell.
 pub fn quoted(text: &str) -> String {
     let plain = |letter: char| letter.is_ascii_alphanumeric() || "-_./:=+,@".contains(letter);
     if !text.is_empty() && text.chars().all(plain) {

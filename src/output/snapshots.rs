@@ -1,11 +1,12 @@
-//! What `snapshot` prints. Programs rely on the JSON: fields may be added, never changed or removed.
+//! This module prints the output of `snapshot`. Programs rely on the JSON, so fields may be added,
+//! but never changed or removed.
 
 use holdfast_engine::{Progress, VolumeStatus};
 use holdfast_model::VolumeId;
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 
-use super::tables::{bytes, health, with_problems};
+use super::tables::{bytes, health, text, with_problems};
 use super::{Output, json};
 use crate::Result;
 
@@ -14,7 +15,7 @@ use crate::Result;
 struct Snapshot {
     id: String,
     name: Option<String>,
-    /// The id of the volume, which may have gone since.
+    /// This is the id of the source volume, which may have been deleted since.
     source: Option<String>,
     pool: String,
     state: &'static str,
@@ -28,26 +29,25 @@ struct Snapshot {
 
 impl From<&VolumeStatus> for Snapshot {
     fn from(status: &VolumeStatus) -> Self {
-        let json::Volume {
-            id,
-            name,
-            source,
-            pool,
-            state,
-            kind,
-            size_bytes,
-            created_at,
-            healthy,
-            problems,
-            ..
-        } = status.into();
-        Self { id, name, source, pool, state, kind, size_bytes, created_at, healthy, problems }
+        let volume = json::Volume::from(status);
+        Self {
+            id: volume.id,
+            name: volume.name,
+            source: volume.source,
+            pool: volume.pool,
+            state: volume.state,
+            kind: volume.kind,
+            size_bytes: volume.size_bytes,
+            created_at: volume.created_at,
+            healthy: volume.healthy,
+            problems: volume.problems,
+        }
     }
 }
 
 impl Output {
     pub fn snapshot(self, snapshot: &VolumeStatus, message: &str) -> Result<()> {
-        self.either(&Snapshot::from(snapshot), |_| message.to_owned())
+        self.render(&Snapshot::from(snapshot), |_| message.to_owned())
     }
 
     pub fn snapshots(
@@ -58,31 +58,29 @@ impl Output {
         let mut all: Vec<_> = all.iter().map(Snapshot::from).collect();
         all.sort_by_cached_key(|one| (one.created_at.clone(), one.name.clone()));
         let rows = all.iter().map(|one| {
-            let name = one.name.clone().unwrap_or_default();
+            let name = text(&one.name);
             let source = one.source.as_deref().and_then(VolumeId::parse).and_then(&name_of);
             let row = [
                 name.clone(),
                 source.unwrap_or_default(),
                 one.pool.clone(),
                 bytes(one.size_bytes),
-                one.created_at.clone().unwrap_or_default(),
+                text(&one.created_at),
                 one.state.to_owned(),
                 health(one.healthy),
             ];
             (name, row, &one.problems)
         });
-        self.either(&all, |_| {
+        self.render(&all, |_| {
             with_problems(["NAME", "VOLUME", "POOL", "SIZE", "TAKEN", "STATE", "HEALTH"], rows)
         })
     }
 }
 
-/// Shows a bar on a terminal, from the first report on.
+/// Runs `work`, and shows a progress bar on a terminal once it reports progress.
 pub fn with_progress<T>(work: impl FnOnce(Progress) -> T) -> T {
-    let style =
-        ProgressStyle::with_template("Copying {wide_bar} {bytes} of {total_bytes}, {eta} left");
-    let bar =
-        ProgressBar::no_length().with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
+    let style = progress_style("Copying {wide_bar} {bytes} of {total_bytes}, {eta} left");
+    let bar = ProgressBar::no_length().with_style(style);
     let done = work(&|copied_bytes, total_bytes| {
         bar.update(|state| {
             state.set_len(total_bytes);
@@ -91,4 +89,8 @@ pub fn with_progress<T>(work: impl FnOnce(Progress) -> T) -> T {
     });
     bar.finish_and_clear();
     done
+}
+
+pub fn progress_style(template: &str) -> ProgressStyle {
+    ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar())
 }

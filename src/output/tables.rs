@@ -1,4 +1,4 @@
-//! The same facts as the JSON, for people.
+//! This module renders the same facts as the JSON output, as tables for people.
 
 use std::collections::BTreeMap;
 
@@ -24,7 +24,7 @@ fn render<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> String
     table.trim_fmt()
 }
 
-/// A table, and under it the problems of its rows.
+/// Renders a table, and under it the problems of its rows.
 pub fn with_problems<'a, const N: usize>(
     header: [&str; N],
     rows: impl Iterator<Item = (String, [String; N], &'a Vec<String>)>,
@@ -32,18 +32,21 @@ pub fn with_problems<'a, const N: usize>(
     let (mut table, mut notes) = (vec![header.map(str::to_owned)], String::new());
     for (subject, row, problems) in rows {
         table.push(row);
-        notes.extend(
-            problems
-                .iter()
-                .map(|problem| format!("\n{}", printable(&format!("{subject}: {problem}")))),
-        );
+        for problem in problems {
+            notes.push('\n');
+            notes.push_str(&printable(&format!("{subject}: {problem}")));
+        }
     }
     [render(table), notes].join("\n").trim_end().to_owned()
 }
 
-/// A line for each that is known.
+/// Renders a labelled line for each value that is known.
 pub fn facts<'a>(lines: impl IntoIterator<Item = (&'a str, Option<String>)>) -> String {
     render(lines.into_iter().filter_map(|(label, value)| Some([format!("{label}:"), value?])))
+}
+
+pub fn text(value: &Option<String>) -> String {
+    value.clone().unwrap_or_default()
 }
 
 pub fn bytes(count: Option<u64>) -> String {
@@ -118,7 +121,7 @@ pub fn pools(pools: &[Pool]) -> String {
             bytes(pool.available_bytes),
             bytes(pool.wiping_bytes.filter(|bytes| *bytes > 0)),
             health(pool.healthy),
-            pool.uuid.clone().unwrap_or_default(),
+            text(&pool.uuid),
         ];
         (pool.name.clone(), row, &pool.problems)
     });
@@ -128,15 +131,13 @@ pub fn pools(pools: &[Pool]) -> String {
 pub fn plan(disks: &[PlannedDisk]) -> String {
     let header = ["DISK", "SIZE", "MODEL", "ACTION", "POOL", "REASON"];
     let rows = disks.iter().map(|disk| {
-        let (pool, reason) =
-            (disk.pool.clone().unwrap_or_default(), disk.reason.clone().unwrap_or_default());
         [
             disk.path.clone(),
             size::rough(disk.size_bytes),
             disk.model.clone(),
             disk.action.to_owned(),
-            pool,
-            reason,
+            text(&disk.pool),
+            text(&disk.reason),
         ]
     });
     render([header.map(str::to_owned)].into_iter().chain(rows))

@@ -1,4 +1,4 @@
-//! One connected agent.
+//! The controller calls one connected agent through an [`AgentClient`].
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -14,13 +14,13 @@ use holdfast_model::{Ownership, VolumeId};
 use holdfast_peer::proto::agent_client::AgentClient as AgentStub;
 use holdfast_peer::proto::moves_client::MovesClient;
 use holdfast_peer::proto::*;
-use holdfast_peer::{CallResult, Cause, wire};
+use holdfast_peer::{CallError, CallResult, Cause, wire};
 use tonic::Response;
 use tonic::transport::Channel;
 use uuid::Uuid;
 
-/// For obstacles that come and go while the pools stay as they are.
-const MEASURE_AGAIN_AFTER: Duration = Duration::from_secs(20);
+/// A measurement expires, since an obstacle can come or go while the pools' state stays the same.
+const CAPACITY_TTL: Duration = Duration::from_secs(20);
 
 #[derive(Clone)]
 pub struct AgentClient {
@@ -28,19 +28,21 @@ pub struct AgentClient {
     pub(crate) address: SocketAddr,
     pub state: Arc<NodeState>,
     channel: Channel,
-    /// What it has measured in this state, by parameters.
-    rooms: Arc<ExpiringMap<BTreeMap<String, String>, Room>>,
+    /// This caches the capacities that were measured in this state, by volume parameters.
+    capacities: Arc<ExpiringMap<BTreeMap<String, String>, Room>>,
 }
 
 impl AgentClient {
-    /// For a node that answers pings while its disk hangs. The call itself carries on there.
-    pub const CALL_LIMIT: Duration = Duration::from_secs(30);
+    /// The timeout covers a node that answers pings while its disk hangs. The call itself continues
+    /// on the node.
+    pub const CALL_TIMEOUT: Duration = Duration::from_secs(30);
 
     pub(crate) fn new(node: &str, address: SocketAddr, state: NodeState, channel: Channel) -> Self {
-        Self { node: node.to_owned(), address, state: state.into(), channel, rooms: Arc::default() }
+        let (node, state) = (node.to_owned(), Arc::new(state));
+        Self { node, address, state, channel, capacities: Arc::default() }
     }
 
-    /// The pools that it can read.
+    /// Returns the pools that the agent can read.
     pub fn pools(&self) -> impl Iterator<Item = Uuid> {
         self.state.pools.iter().filter_map(|pool| pool.uuid.parse().ok())
     }
@@ -49,16 +51,18 @@ impl AgentClient {
         self.pools().any(|held| held == pool)
     }
 
-    /// Whether its settings leave out a pool that it has, which may be any that it does not report.
+    /// Returns whether the agent's settings omit one of its pools, which may then be any pool that
+    /// it does not report.
     pub fn is_misconfigured(&self) -> bool {
         self.state.pools.iter().any(|pool| pool.unconfigured)
     }
 
-    /// Why each of its pools that cannot be read cannot. An unconfigured one explains the others.
+    /// Returns the problem of each unreadable pool. If a pool is unconfigured, only such pools are
+    /// reported, since that explains the others.
     pub fn pool_failures(&self) -> impl Iterator<Item = &str> {
-        let is_telling =
+        let is_root_cause =
             |pool: &&Pool| pool.uuid.is_empty() && pool.unconfigured == self.is_misconfigured();
-        self.state.pools.iter().filter(is_telling).map(|pool| pool.problem.as_str())
+        self.state.pools.iter().filter(is_root_cause).map(|pool| pool.problem.as_str())
     }
 
     pub(crate) fn topology(&self) -> Topology {
@@ -77,38 +81,42 @@ impl AgentClient {
         MovesClient::new(self.channel.clone())
     }
 
-    /// Bounds a call, and tells the link's failures from the node's answers.
+    fn unreported_pool(&self) -> CallError {
+        Cause::NoAnswer.error(format!("{} named a pool that it has not reported", self.node))
+    }
+
+    /// Awaits a call with a timeout, and separates failures of the link from the node's own errors.
     pub async fn answer<T>(
         &self,
         call: impl Future<Output = tonic::Result<Response<T>>>,
     ) -> CallResult<T> {
-        let silent = |why: String| {
+        let no_answer = |why: String| {
             Cause::NoAnswer.error(format!("the agent on {} did not answer: {why}", self.node))
         };
-        let outcome = tokio::time::timeout(Self::CALL_LIMIT, call).await;
-        match outcome.map_err(|late| silent(late.to_string()))? {
+        let outcome = tokio::time::timeout(Self::CALL_TIMEOUT, call).await;
+        match outcome.map_err(|elapsed| no_answer(elapsed.to_string()))? {
             Ok(response) => Ok(response.into_inner()),
             Err(status) => Err(match std::error::Error::source(&status) {
-                Some(cause) => silent(holdfast_peer::explain(cause)),
+                Some(cause) => no_answer(holdfast_peer::explain(cause)),
                 None => status.into(),
             }),
         }
     }
 
-    /// Its room for volumes that have these parameters.
+    /// Returns the node's capacity for volumes with these parameters.
     pub async fn measure(&self, parameters: &BTreeMap<String, String>) -> CallResult<Room> {
-        if let Some(room) = self.rooms.get(parameters) {
-            return Ok(room);
+        if let Some(capacity) = self.capacities.get(parameters) {
+            return Ok(capacity);
         }
         let request = MeasureRequest { parameters: parameters.clone().into_iter().collect() };
-        let room = self.answer(self.stub().measure(request)).await?;
-        self.rooms.insert(parameters.clone(), room.clone(), MEASURE_AGAIN_AFTER);
-        Ok(room)
+        let capacity = self.answer(self.stub().measure(request)).await?;
+        self.capacities.insert(parameters.clone(), capacity.clone(), CAPACITY_TTL);
+        Ok(capacity)
     }
 
     pub async fn reserve(&self, volumes: Vec<CreateVolumeRequest>) -> CallResult<Vec<Volume>> {
         let answer = self.answer(self.stub().reserve(ReserveRequest { volumes })).await;
-        self.rooms.clear();
+        self.capacities.clear();
         Ok(answer?.volumes)
     }
 
@@ -140,7 +148,8 @@ impl AgentClient {
         self.answer(self.stub().confirm(VolumeReference { volume_id: id.into() })).await.map(drop)
     }
 
-    /// An agent of an earlier release cannot, and learns of the claim after its upgrade.
+    /// Records the volume's claim. An agent of an earlier release cannot do so, and learns of the
+    /// claim after its upgrade.
     pub async fn assign(&self, id: &str, namespace: &str, claim: &str) -> CallResult<()> {
         let request = AssignRequest {
             volume_id: id.into(),
@@ -148,16 +157,14 @@ impl AgentClient {
             claim_name: claim.into(),
         };
         match self.answer(self.stub().assign(request)).await {
-            Err(status) if status.cause != Cause::Unsupported => Err(status),
+            Err(error) if error.cause != Cause::Unsupported => Err(error),
             _ => Ok(()),
         }
     }
 
     pub async fn quarantine_orphan(&self, id: &str, keep_for: Option<Duration>) -> CallResult<()> {
-        let request = QuarantineRequest {
-            volume_id: id.into(),
-            keep_seconds: keep_for.map(|span| span.as_secs()),
-        };
+        let keep_seconds = keep_for.map(|span| span.as_secs());
+        let request = QuarantineRequest { volume_id: id.into(), keep_seconds };
         self.answer(self.stub().quarantine_orphan(request)).await.map(drop)
     }
 
@@ -183,11 +190,8 @@ impl AgentClient {
         ownership: Ownership,
         reader: &str,
     ) -> CallResult<model::Description> {
-        let request = SealRequest {
-            volume_id: id.to_string(),
-            ownership: ownership.to_string(),
-            reader: reader.into(),
-        };
+        let (volume_id, ownership) = (id.to_string(), ownership.to_string());
+        let request = SealRequest { volume_id, ownership, reader: reader.into() };
         Ok(wire::description_in(self.answer(self.moves().seal(request)).await?)?)
     }
 
@@ -207,8 +211,7 @@ impl AgentClient {
         let (pool, incoming) =
             wire::incoming_in(self.answer(self.moves().prepare(request)).await?)?;
         if !self.has_pool(pool) {
-            return Err(Cause::NoAnswer
-                .error(format!("{} named a pool that it has not reported", self.node)));
+            return Err(self.unreported_pool());
         }
         Ok((pool, incoming))
     }
@@ -217,7 +220,7 @@ impl AgentClient {
         self.answer(self.moves().forsake(VolumeReference { volume_id: id.into() })).await.map(drop)
     }
 
-    /// Lets it make a volume from a source that `holder` has.
+    /// Allows this agent to create a volume from a source that `holder` has.
     pub async fn expect(&self, source: VolumeId, holder: &Self) -> CallResult<()> {
         let (source_id, is_here) = (source.to_string(), holder.node == self.node);
         if !is_here {
@@ -239,18 +242,13 @@ impl AgentClient {
         Ok(self.answer(self.stub().inventory(request)).await?.volumes.pop().unwrap_or_default())
     }
 
-    /// The ownership under which its copy is the current one, for a ledger that has none.
+    /// Returns the ownership under which this agent's copy is current, for a volume that has no
+    /// owner record.
     pub async fn ownership_of(&self, id: VolumeId) -> CallResult<Ownership> {
         let copy = self.copy_of(id).await?;
-        let pool = self
-            .state
-            .pools
-            .iter()
-            .find(|pool| pool.name == copy.pool)
-            .and_then(|pool| pool.uuid.parse().ok());
-        let pool = pool.ok_or_else(|| {
-            Cause::NoAnswer.error(format!("{} named a pool that it has not reported", self.node))
-        })?;
+        let pool = self.state.pools.iter().find(|pool| pool.name == copy.pool);
+        let pool = pool.and_then(|pool| pool.uuid.parse().ok());
+        let pool = pool.ok_or_else(|| self.unreported_pool())?;
         Ok(Ownership { pool, since: copy.epoch, epoch: copy.epoch })
     }
 

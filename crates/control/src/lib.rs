@@ -1,8 +1,8 @@
-//! The controller's side of a cluster, for any orchestrator.
+//! This crate is the controller's side of a cluster, for any orchestrator.
 //!
-//! The controller connects to every agent, keeps their latest states in a [`AgentRegistry`], and sends
-//! each call to the node that has the volume's pool. It stores nothing: the pools and the
-//! orchestrator have the truth.
+//! The controller connects to every agent, keeps their latest states in an [`AgentRegistry`], and
+//! sends each call to the node that has the volume's pool. It stores nothing: the pools and the
+//! orchestrator hold all state.
 //!
 //! | Module | Job |
 //! | --- | --- |
@@ -12,7 +12,7 @@
 //! | `migration` | It moves an availability volume, or replaces a lost one. |
 //! | `tombstones` | It finishes the deletes that a node has missed. |
 //! | `router` | It serves CSI's controller calls for the whole cluster. |
-//! | `report` | It gathers all pools and volumes, for people. |
+//! | `report` | It gathers all pools and volumes for the command line. |
 
 mod agent_client;
 pub mod liveness;

@@ -1,4 +1,5 @@
-//! Whether the node that has a pool is live, silent or lost. Each orchestrator supplies the facts.
+//! This module decides whether the node that has a pool is live, silent or lost. Each orchestrator
+//! supplies the facts.
 
 use std::time::Duration;
 
@@ -11,22 +12,24 @@ use crate::AgentRegistry;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Liveness {
     Live,
-    /// With the time until it is lost.
+    /// The node is silent, and will be lost after this much more time.
     Silent(Duration),
-    /// It has been silent for long enough, but so have most nodes, so the fault may not be theirs.
+    /// The node has been silent for long enough, but so have most nodes, so the fault may lie
+    /// elsewhere.
     Undecided,
     Lost,
 }
 
-/// Whether a node has the pool. `had_it` stands in for its agent's word while that is away, or has
-/// been given the wrong pools.
+/// Returns whether a node has the pool. While its agent is unreachable or misconfigured, the answer
+/// falls back on `had_it`.
 pub fn has_pool(registry: &AgentRegistry, node: &str, pool: Uuid, had_it: bool) -> bool {
     registry
         .agent(node)
         .map_or(had_it, |agent| agent.has_pool(pool) || (had_it && agent.is_misconfigured()))
 }
 
-/// Whether so many nodes are silent that the fault is more likely the control plane's or the network's.
+/// Returns whether so many nodes are silent that the control plane or the network is more likely at
+/// fault.
 pub fn is_outage(silent_nodes: usize, other_nodes: usize) -> bool {
     silent_nodes > other_nodes.max(1)
 }

@@ -1,4 +1,5 @@
-//! Whether volumes fit on a node, by what it last measured. The node itself has the last word.
+//! This module decides whether volumes fit on a node, by its last measurement. The node itself
+//! makes the final decision.
 
 use std::collections::BTreeMap;
 
@@ -21,21 +22,22 @@ pub enum Misfit {
     OnlyApart { wanted_bytes: u64 },
 }
 
-/// Each volume comes as its size, and the node's room for its kind.
+/// Checks that the volumes fit together. Each is given as its size and the node's capacity for its
+/// parameters.
 pub fn check(volumes: &[(u64, &Room)]) -> Result<(), Misfit> {
     // Thin and thick volumes cost a pool different amounts, so shares are added and not bytes.
     let mut pools: BTreeMap<&str, (u128, u64)> = BTreeMap::new();
-    for &(wanted_bytes, room) in volumes {
-        if !room.obstacle.is_empty() {
-            return Err(Misfit::Obstacle(room.obstacle.clone()));
+    for &(wanted_bytes, capacity) in volumes {
+        if !capacity.obstacle.is_empty() {
+            return Err(Misfit::Obstacle(capacity.obstacle.clone()));
         }
-        if wanted_bytes > room.largest_bytes {
-            return Err(Misfit::TooLarge { wanted_bytes, largest_bytes: room.largest_bytes });
+        if wanted_bytes > capacity.largest_bytes {
+            return Err(Misfit::TooLarge { wanted_bytes, largest_bytes: capacity.largest_bytes });
         }
         let share = u128::from(wanted_bytes)
             .saturating_mul(WHOLE_POOL)
-            .checked_div(room.available_bytes.into());
-        let (shares, bytes) = pools.entry(&room.pool_uuid).or_default();
+            .checked_div(capacity.available_bytes.into());
+        let (shares, bytes) = pools.entry(&capacity.pool_uuid).or_default();
         *shares = shares.saturating_add(share.unwrap_or(0));
         *bytes = bytes.saturating_add(wanted_bytes);
     }
@@ -45,7 +47,7 @@ pub fn check(volumes: &[(u64, &Room)]) -> Result<(), Misfit> {
     }
 }
 
-/// The first few nodes' reasons, as one sentence.
+/// Joins the reasons of the first few nodes into one sentence.
 pub fn summarize(reasons: &[(String, String)]) -> String {
     const MAX_NAMED: usize = 4;
     if reasons.is_empty() {
@@ -60,7 +62,7 @@ pub fn summarize(reasons: &[(String, String)]) -> String {
 mod tests {
     use super::*;
 
-    fn room(pool: &str, bytes: u64) -> Room {
+    fn capacity(pool: &str, bytes: u64) -> Room {
         Room {
             pool_uuid: pool.into(),
             available_bytes: bytes,
@@ -71,7 +73,7 @@ mod tests {
 
     #[test]
     fn volumes_of_one_pool_share_its_room() {
-        let (thick, thin, other) = (room("a", 10), room("a", 20), room("b", 10));
+        let (thick, thin, other) = (capacity("a", 10), capacity("a", 20), capacity("b", 10));
         assert_eq!(check(&[(5, &thick), (5, &thick)]), Ok(()));
         assert_eq!(check(&[(6, &thick), (5, &thick)]), Err(Misfit::OnlyApart { wanted_bytes: 11 }));
         assert_eq!(check(&[(6, &thick), (6, &other)]), Ok(()));

@@ -1,4 +1,5 @@
-//! The agents that the orchestrator runs, and what each has last said of its pools.
+//! The registry tracks the agents that the orchestrator runs, and the pools that each last
+//! reported.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -20,9 +21,10 @@ use uuid::Uuid;
 use crate::AgentClient;
 
 const RETRY_AFTER: Duration = Duration::from_secs(1);
-/// That one of two agents with the same pool restarts does not make the other the true one.
-const TWIN_MAY_RETURN_FOR: Duration = Duration::from_secs(300);
-const FIRST_STATE_LIMIT: Duration = Duration::from_secs(30);
+/// If two agents had the same pool and one disconnects, it may only be restarting, so the other is
+/// not trusted for this long.
+const DUPLICATE_GRACE_PERIOD: Duration = Duration::from_secs(300);
+const FIRST_STATE_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Unroutable {
@@ -44,21 +46,21 @@ impl From<Unroutable> for CallError {
     }
 }
 
-/// By pool: two nodes that both had it, and when that was last seen.
-type Twins = BTreeMap<Uuid, ([String; 2], Instant)>;
+/// This maps a pool to two nodes that both had it, and the time at which that was last seen.
+type Duplicates = BTreeMap<Uuid, ([String; 2], Instant)>;
 
 struct Entry {
     address: SocketAddr,
-    /// Or else why not.
+    /// This is the connected agent, or the reason that it cannot be reached.
     agent: Result<AgentClient, String>,
-    /// Dropping it ends the connection.
+    /// Dropping the task closes the connection.
     _task: JoinSet<Infallible>,
 }
 
 #[derive(Clone)]
 pub struct AgentRegistry {
     entries: Arc<Mutex<BTreeMap<String, Entry>>>,
-    twins: Arc<Mutex<Twins>>,
+    duplicates: Arc<Mutex<Duplicates>>,
     changes: broadcast::Sender<String>,
     identity: Identity,
 }
@@ -67,13 +69,13 @@ impl AgentRegistry {
     pub fn new(identity: Identity) -> Self {
         Self {
             entries: Arc::default(),
-            twins: Arc::default(),
+            duplicates: Arc::default(),
             changes: broadcast::Sender::new(4096),
             identity,
         }
     }
 
-    /// Says where a node's agent listens, or that it has none.
+    /// Records where a node's agent listens, or that the node has none.
     pub fn locate(&self, node: &str, address: Option<SocketAddr>) {
         let mut entries = self.entries.lock();
         if entries.get(node).map(|entry| entry.address) == address {
@@ -82,14 +84,14 @@ impl AgentRegistry {
         entries.remove(node);
         if let Some(address) = address {
             let mut task = JoinSet::new();
-            task.spawn(self.clone().follow(node.to_owned(), address));
+            task.spawn(self.clone().maintain_connection(node.to_owned(), address));
             let agent = Err("not connected yet".to_owned());
             entries.insert(node.to_owned(), Entry { address, agent, _task: task });
         }
-        let _unheard = self.changes.send(node.to_owned());
+        let _no_receivers = self.changes.send(node.to_owned());
     }
 
-    /// The nodes whose agent has come, gone or reported a new state.
+    /// Subscribes to the names of nodes whose agent has come, gone or reported a new state.
     pub fn changes(&self) -> broadcast::Receiver<String> {
         self.changes.subscribe()
     }
@@ -99,66 +101,64 @@ impl AgentRegistry {
         found.unwrap_or_else(|| Err(Unroutable::NoAgent(node.to_owned())))
     }
 
-    /// Every node that has an agent, connected or not.
+    /// Returns every node that has an agent, connected or not.
     pub fn nodes(&self) -> Vec<(String, Result<AgentClient, Unroutable>)> {
         self.entries.lock().iter().map(|(node, entry)| (node.clone(), entry.agent(node))).collect()
     }
 
-    /// The connected agents.
+    /// Returns the connected agents.
     pub fn agents(&self) -> Vec<AgentClient> {
-        self.entries
-            .lock()
-            .values()
-            .filter_map(|entry| entry.agent.as_ref().ok().cloned())
-            .collect()
+        let entries = self.entries.lock();
+        entries.values().filter_map(|entry| entry.agent.as_ref().ok().cloned()).collect()
     }
 
     pub fn holder_of_pool(&self, pool: Uuid) -> Result<AgentClient, Unroutable> {
         let entries = self.entries.lock();
         let agents = entries.values().filter_map(|entry| entry.agent.as_ref().ok());
         let mut holders = agents.filter(|agent| agent.has_pool(pool));
-        let mut twins = self.twins.lock();
+        let mut duplicates = self.duplicates.lock();
         match (holders.next(), holders.next()) {
             (Some(one), Some(other)) => {
-                twins.insert(pool, ([one.node.clone(), other.node.clone()], Instant::now()));
+                duplicates.insert(pool, ([one.node.clone(), other.node.clone()], Instant::now()));
             }
             (Some(only), None) => {
-                let is_doubtful = |(nodes, seen): &([String; 2], Instant)| {
-                    seen.elapsed() < TWIN_MAY_RETURN_FOR
-                        && nodes
-                            .iter()
-                            .any(|node| entries.get(node).is_none_or(|entry| entry.agent.is_err()))
-                };
-                if !twins.get(&pool).is_some_and(is_doubtful) {
-                    twins.remove(&pool);
+                let is_away = |node| entries.get(node).is_none_or(|entry| entry.agent.is_err());
+                let may_return = duplicates.get(&pool).is_some_and(|(nodes, seen)| {
+                    seen.elapsed() < DUPLICATE_GRACE_PERIOD && nodes.iter().any(is_away)
+                });
+                if !may_return {
+                    duplicates.remove(&pool);
                     return Ok(only.clone());
                 }
             }
             (None, _) => return Err(Unroutable::NoPool(pool)),
         }
-        let [one, other] = twins.get(&pool).map(|(nodes, _)| nodes.clone()).unwrap_or_default();
+        let [one, other] =
+            duplicates.get(&pool).map(|(nodes, _)| nodes.clone()).unwrap_or_default();
         Err(Unroutable::Twice { pool, one, other })
     }
 
-    /// Only this node's word counts: any other would say that the volume is already gone.
+    /// Returns the agent that has the volume's first pool. Any other node would answer that the
+    /// volume is already gone.
     pub fn holder(&self, volume: VolumeId) -> Result<AgentClient, Unroutable> {
         self.holder_of_pool(volume.first_pool())
     }
 
-    async fn follow(self, node: String, address: SocketAddr) -> Infallible {
+    async fn maintain_connection(self, node: String, address: SocketAddr) -> Infallible {
         self.identity.ready().await;
         loop {
-            let Err(error) = self.listen(&node, address).await;
+            let Err(error) = self.watch_agent(&node, address).await;
             self.record(&node, address, Err(error.to_string()));
             tokio::time::sleep(RETRY_AFTER).await;
         }
     }
 
-    async fn listen(&self, node: &str, address: SocketAddr) -> Result<Infallible, LinkError> {
+    async fn watch_agent(&self, node: &str, address: SocketAddr) -> Result<Infallible, LinkError> {
         let channel = link::dial(address, Peer::Node(node), &*self.identity.current()?).await?;
         let mut client = AgentStub::new(channel.clone());
-        let silent = |_| Cause::NoAnswer.error("it does not answer");
-        let states = timeout(FIRST_STATE_LIMIT, client.watch(Empty {})).await.map_err(silent)?;
+        let timed_out = |_| Cause::NoAnswer.error("it does not answer");
+        let states =
+            timeout(FIRST_STATE_TIMEOUT, client.watch(Empty {})).await.map_err(timed_out)?;
         let mut states = states.map_err(CallError::from)?.into_inner();
         while let Some(state) = states.message().await.map_err(CallError::from)? {
             let agent = AgentClient::new(node, address, state, channel.clone());
@@ -179,7 +179,7 @@ impl AgentRegistry {
             (Ok(_), Ok(_)) => {}
         }
         entry.agent = agent;
-        let _unheard = self.changes.send(node.to_owned());
+        let _no_receivers = self.changes.send(node.to_owned());
     }
 }
 

@@ -1,4 +1,4 @@
-//! Deletes that a node has missed.
+//! Tombstones record the deletes that a node has missed.
 //!
 //! A copy that the orchestrator does not know may belong to a deleted volume, or to one whose
 //! record was lost. Only a tombstone tells the first from the second.
@@ -12,26 +12,28 @@ use uuid::Uuid;
 
 use crate::AgentClient;
 
-/// It stands for a volume or a snapshot that was deleted while a node that may have a copy was away.
+/// A tombstone marks a volume or a snapshot that was deleted while a node that may have a copy was
+/// away.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct Tombstone {
-    /// The pool that has carried the delete out, if one has.
+    /// This is the pool that has carried out the delete, if one has.
     pub deleted_in: Option<Uuid>,
 }
 
 impl Versioned for Tombstone {}
 
-/// Where an orchestrator keeps tombstones.
+/// An orchestrator stores tombstones here.
 #[tonic::async_trait]
 pub trait Tombstones: Sync {
     async fn record(&self, id: &str, tombstone: Tombstone) -> CallResult<()>;
-    /// Whether the orchestrator has a volume with this id after all, by a fresh read. Its delete may
-    /// have failed in the end, or it may have been restored.
+    /// Returns whether the orchestrator still has a volume with this id, by a fresh read. Its
+    /// delete may have failed in the end, or it may have been restored.
     async fn is_referenced(&self, id: &str) -> CallResult<bool>;
 
-    /// Deletes a volume on its owner, which is given with its pool, or else leaves that to the
-    /// owner's return. The tombstone follows the delete, since a volume whose delete fails may be kept.
+    /// Deletes a volume on its owner, which is given with its pool. Without an owner, the tombstone
+    /// defers the delete until the owner returns. It is written after the delete, since a volume
+    /// whose delete fails may be kept.
     async fn delete_volume(
         &self,
         id: &str,

@@ -1,11 +1,11 @@
-//! Which gRPC code an error gets. Orchestrators act on the code, and one cause calls for
-//! different action in different calls.
+//! This module chooses the gRPC code for each error. Orchestrators act on the code, and the same
+//! cause needs a different action in different calls.
 
 use holdfast_engine::Error;
 use holdfast_host::HostError;
 use tonic::{Code, Status};
 
-/// The calls, as far as their error tables differ.
+/// A `Kind` is a group of calls that map errors to the same codes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     Create,
@@ -162,7 +162,7 @@ mod tests {
 
     #[test]
     fn a_modify_that_has_begun_never_claims_to_have_changed_nothing() {
-        for cause in [no_space(), Error::NoIoCgroup, Error::TooLarge { most_bytes: 1 }] {
+        for cause in [no_space(), Error::NoIoCgroup, Error::TooLarge { max_bytes: 1 }] {
             let error = Error::Unfinished(Box::new(cause));
             assert_eq!(code(Kind::Modify, &error), Code::FailedPrecondition);
         }

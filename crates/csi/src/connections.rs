@@ -1,7 +1,7 @@
-//! Serving HTTP and gRPC on a bounded number of connections.
+//! This module serves HTTP and gRPC on a bounded number of connections.
 //!
-//! A connection costs a descriptor, and a client may open any number and say nothing. So one with
-//! no request in progress is closed after a minute, or sooner if a new one needs its place.
+//! A connection costs a file descriptor, and a client may open any number and send nothing. An idle
+//! connection is therefore closed after a minute, or sooner if a new one needs its slot.
 
 use std::pin::pin;
 use std::time::Duration;
@@ -20,14 +20,14 @@ use tokio::time::{Instant, sleep, timeout_at};
 use tower::ServiceExt;
 
 const MAX_CONNECTIONS: usize = 256;
-const IDLE_LIMIT: Duration = Duration::from_secs(60);
-/// Time for a new connection to send its request, and for a used one to deliver its answer.
-const GRACE: Duration = Duration::from_secs(2);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
+/// A new connection has this long to send its request, and a used one to deliver its response.
+const GRACE_PERIOD: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy)]
 struct Activity {
     requests: usize,
-    /// When the connection was made, or a request last began or ended.
+    /// This is when the connection was made, or when a request last began or ended.
     since: Instant,
 }
 
@@ -37,7 +37,7 @@ impl Activity {
     }
 }
 
-/// Counts a request for as long as it lasts.
+/// This guard counts a request as active until it is dropped.
 struct InProgress(watch::Sender<Activity>);
 
 impl InProgress {
@@ -66,15 +66,15 @@ impl Drop for Connection {
     }
 }
 
-/// The connections that a listener accepts.
+/// Returns the stream of connections that a listener accepts.
 pub fn accepted<L: Listener>(listener: L) -> impl Stream<Item = L::Io> {
     stream::unfold(listener, |mut listener| async { Some((listener.accept().await.0, listener)) })
 }
 
-/// Serves until `stop` completes and the requests in progress have been answered. What `describe`
-/// says of a connection is an extension of each of its requests.
+/// Serves until `stop` completes and the requests in progress have been answered. The value that
+/// `describe` returns for a connection is added to each of its requests as an extension.
 pub async fn serve<T, D>(
-    arrivals: impl Stream<Item = T>,
+    incoming: impl Stream<Item = T>,
     routes: Router,
     describe: fn(&T) -> D,
     stop: impl Future<Output = ()>,
@@ -84,13 +84,13 @@ pub async fn serve<T, D>(
 {
     let (mut open, closing) = (Vec::new(), watch::Sender::new(false));
     let accept = async {
-        let mut arrivals = pin!(arrivals);
-        while let Some(io) = arrivals.next().await {
-            make_room(&mut open).await;
+        let mut incoming = pin!(incoming);
+        while let Some(io) = incoming.next().await {
+            free_slot(&mut open).await;
             let (sender, activity) =
                 watch::channel(Activity { requests: 0, since: Instant::now() });
             let routes = (routes.clone(), describe(&io));
-            let task = tokio::spawn(answer(io, routes, sender, closing.subscribe()));
+            let task = tokio::spawn(serve_connection(io, routes, sender, closing.subscribe()));
             open.push(Connection { activity, task });
         }
     };
@@ -102,8 +102,8 @@ pub async fn serve<T, D>(
     closing.closed().await;
 }
 
-/// Closes the connection that has been idle for longest, if there is no place for another.
-async fn make_room(open: &mut Vec<Connection>) {
+/// Waits for a free slot. At the limit, it closes the connection that has been idle for longest.
+async fn free_slot(open: &mut Vec<Connection>) {
     loop {
         open.retain(|connection| !connection.task.is_finished());
         if open.len() < MAX_CONNECTIONS {
@@ -111,14 +111,14 @@ async fn make_room(open: &mut Vec<Connection>) {
         }
         let idle_since = |connection: &Connection| connection.activity.borrow().idle_since();
         let idle = open.iter().enumerate().filter_map(|(at, one)| Some((idle_since(one)?, at)));
-        match idle.min().filter(|(since, _)| since.elapsed() >= GRACE) {
+        match idle.min().filter(|(since, _)| since.elapsed() >= GRACE_PERIOD) {
             Some((_, at)) => drop(open.swap_remove(at)),
             None => sleep(Duration::from_millis(10)).await,
         }
     }
 }
 
-async fn answer<D: Clone + Send + Sync + 'static>(
+async fn serve_connection<D: Clone + Send + Sync + 'static>(
     io: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     (routes, description): (Router, D),
     activity: watch::Sender<Activity>,
@@ -135,21 +135,21 @@ async fn answer<D: Clone + Send + Sync + 'static>(
         pin!(builder.serve_connection(TokioIo::new(io), TowerToHyperService::new(service)));
     tokio::select! {
         _ = &mut connection => return,
-        () = idle_for(&mut watched, IDLE_LIMIT) => {}
+        () = idle_for(&mut watched, IDLE_TIMEOUT) => {}
         _ = closing.changed() => {}
     }
     // The client may have sent a request that has not been read yet.
     connection.as_mut().graceful_shutdown();
     tokio::select! {
         _ = connection => {}
-        () = sleep(GRACE).then(|()| idle_for(&mut watched, GRACE)) => {}
+        () = sleep(GRACE_PERIOD).then(|()| idle_for(&mut watched, GRACE_PERIOD)) => {}
     }
 }
 
-async fn idle_for(activity: &mut watch::Receiver<Activity>, span: Duration) {
+async fn idle_for(activity: &mut watch::Receiver<Activity>, duration: Duration) {
     loop {
         let idle_since = activity.borrow_and_update().idle_since();
-        let changed = match idle_since.and_then(|since| since.checked_add(span)) {
+        let changed = match idle_since.and_then(|since| since.checked_add(duration)) {
             Some(end) => timeout_at(end, activity.changed()).await.ok(),
             None => Some(activity.changed().await),
         };
@@ -167,17 +167,17 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_silent_connection_is_closed_and_a_slow_request_is_answered() {
-        let slow = axum::routing::get(|| sleep(IDLE_LIMIT * 10).map(|()| "late"));
+        let slow = axum::routing::get(|| sleep(IDLE_TIMEOUT * 10).map(|()| "late"));
         let [(mut silent, one), (mut asking, other)] = [4096; 2].map(tokio::io::duplex);
-        let arrivals = stream::iter([one, other]).chain(stream::pending());
+        let incoming = stream::iter([one, other]).chain(stream::pending());
         let routes = Router::new().route("/", slow);
-        tokio::spawn(serve(arrivals, routes, |_| (), std::future::pending()));
+        tokio::spawn(serve(incoming, routes, |_| (), std::future::pending()));
         asking.write_all(b"GET / HTTP/1.0\r\n\r\n").await.unwrap();
         silent.write_all(b"GET / HT").await.unwrap();
 
         let (began, mut answer) = (Instant::now(), String::new());
         silent.read_to_string(&mut answer).await.unwrap();
-        assert!(answer.is_empty() && (IDLE_LIMIT..IDLE_LIMIT * 2).contains(&began.elapsed()));
+        assert!(answer.is_empty() && (IDLE_TIMEOUT..IDLE_TIMEOUT * 2).contains(&began.elapsed()));
         asking.read_to_string(&mut answer).await.unwrap();
         assert!(answer.ends_with("late"), "{answer}");
     }

@@ -1,4 +1,4 @@
-//! The Controller service.
+//! This module implements the Controller service, except for its snapshot calls.
 
 use holdfast_engine::{
     Caller, Deletion, Error, Prefer, Problem, VolumeStatus, check_mount_options,
@@ -14,7 +14,7 @@ use crate::responses::{self, signed};
 use crate::v1::controller_service_capability::{Rpc, Type, rpc};
 use crate::v1::*;
 
-/// Keeps a page well under the 4 MiB that gRPC clients accept.
+/// This limit keeps a page well under the 4 MiB that gRPC clients accept.
 const MAX_ENTRIES: usize = 5000;
 
 pub fn controller_capabilities() -> ControllerGetCapabilitiesResponse {
@@ -42,17 +42,17 @@ pub fn controller_capabilities() -> ControllerGetCapabilitiesResponse {
 pub fn page_size(max_entries: i32) -> std::result::Result<usize, Status> {
     match usize::try_from(max_entries) {
         Ok(0) => Ok(MAX_ENTRIES),
-        Ok(most) => Ok(most.min(MAX_ENTRIES)),
+        Ok(limit) => Ok(limit.min(MAX_ENTRIES)),
         Err(_) => Err(Status::invalid_argument("max_entries is negative; give 0 or more")),
     }
 }
 
-/// Checks all that is the same on every node.
+/// Parses the request, and makes every check that does not depend on the node.
 pub fn create_request(request: &CreateVolumeRequest) -> std::result::Result<CreateRequest, Status> {
-    read_create(request).map_err(|failure| failure.into_status(Kind::Create))
+    parse_create(request).map_err(|failure| failure.into_status(Kind::Create))
 }
 
-fn read_create(request: &CreateVolumeRequest) -> Result<CreateRequest> {
+fn parse_create(request: &CreateVolumeRequest) -> Result<CreateRequest> {
     let name = requests::required("name", &request.name)?;
     let wanted = requests::combined(&request.volume_capabilities)?.map_err(Failure::invalid)?;
     let parameters = Parameters::parse(&request.parameters)?
@@ -60,8 +60,8 @@ fn read_create(request: &CreateVolumeRequest) -> Result<CreateRequest> {
     wanted.check_options(wanted.access.resolve(&parameters), &parameters)?;
     let size = requests::size(request.capacity_range)?;
     let source = request.volume_content_source.as_ref().map(requests::source).transpose()?;
-    if let Some(objection) = wanted.objection_to(source) {
-        return Err(Failure::invalid(objection));
+    if let Some(conflict) = wanted.source_conflict(source) {
+        return Err(Failure::invalid(conflict));
     }
     Ok(CreateRequest { name: name.into(), size, access: wanted.access, parameters, source })
 }
@@ -76,11 +76,11 @@ impl Plugin {
         request: &CreateVolumeRequest,
         _: Caller,
     ) -> Result<CreateVolumeResponse> {
-        let wanted = read_create(request)?;
+        let wanted = parse_create(request)?;
         log_warnings(request.parameters.iter().chain(&request.mutable_parameters));
         let requirement = request.accessibility_requirements.as_ref();
-        let places = requirement.map_or(&[][..], |requirement| &requirement.requisite);
-        if !places.is_empty() && !self.topology().is_within(places) {
+        let requisite = requirement.map_or(&[][..], |requirement| &requirement.requisite);
+        if !requisite.is_empty() && !self.topology().is_within(requisite) {
             let exists = self
                 .engine
                 .resolve_name(&wanted.name, Prefer::Ready)
@@ -113,8 +113,8 @@ impl Plugin {
     ) -> Result<ValidateVolumeCapabilitiesResponse> {
         let wanted = requests::combined(&request.volume_capabilities)?;
         let record = self.engine.record(requests::id(&request.volume_id)?)?;
-        let objection = match wanted {
-            Ok(wanted) => self.objection(&record, &wanted, request)?,
+        let conflict = match wanted {
+            Ok(wanted) => self.conflict(&record, &wanted, request)?,
             Err(reason) => Some(reason),
         };
         let confirmed = validate_volume_capabilities_response::Confirmed {
@@ -124,19 +124,19 @@ impl Plugin {
             mutable_parameters: request.mutable_parameters.clone(),
         };
         Ok(ValidateVolumeCapabilitiesResponse {
-            confirmed: objection.is_none().then_some(confirmed),
-            message: objection.unwrap_or_default(),
+            confirmed: conflict.is_none().then_some(confirmed),
+            message: conflict.unwrap_or_default(),
         })
     }
 
-    fn objection(
+    fn conflict(
         &self,
         record: &Record,
         wanted: &Combined,
         request: &ValidateVolumeCapabilitiesRequest,
     ) -> Result<Option<String>> {
-        if let Some(objection) = wanted.objection_to(record.source) {
-            return Ok(Some(objection.to_owned()));
+        if let Some(conflict) = wanted.source_conflict(record.source) {
+            return Ok(Some(conflict.to_owned()));
         }
         let suitable = || -> holdfast_engine::Result<Parameters> {
             record.access.require(wanted.access)?;
@@ -163,10 +163,10 @@ impl Plugin {
         request: &ListVolumesRequest,
         _: Caller,
     ) -> Result<ListVolumesResponse> {
-        let most = page_size(request.max_entries).map_err(Failure::Request)?;
+        let limit = page_size(request.max_entries).map_err(Failure::Request)?;
         let after = requests::page_start(&request.starting_token)?;
-        let mut listing = self.engine.list(after, most, VolumeStatus::is_live)?;
-        // A list with a pool left out would say that its volumes are gone.
+        let mut listing = self.engine.list(after, limit, VolumeStatus::is_live)?;
+        // A list that omitted a failed pool would imply that its volumes are gone.
         if let Some(failure) = listing.failures.pop() {
             return Err(failure.into());
         }
@@ -194,9 +194,9 @@ impl Plugin {
                 (responses::volume(id, status.pool_uuid, status.record.as_ref()), status.problems)
             }
             Ok(_) => return Err(Error::NotFound(id.to_string()).into()),
-            Err(hung) if hung.is_stalled_pool() => (
+            Err(error) if error.is_stalled_pool() => (
                 responses::volume(id, id.first_pool(), None),
-                vec![Problem::Unusable(hung.to_string())],
+                vec![Problem::Unusable(error.to_string())],
             ),
             Err(error) => return Err(error.into()),
         };
@@ -209,7 +209,8 @@ impl Plugin {
         })
     }
 
-    /// What this node cannot make at all has no room, so that a scheduler looks elsewhere.
+    /// Reports zero capacity for a volume that this node cannot create at all, so that the
+    /// scheduler picks another node.
     pub(crate) fn get_capacity(
         &self,
         request: &GetCapacityRequest,
@@ -231,15 +232,15 @@ impl Plugin {
                 Err(_) => return Ok(none),
             },
         };
-        let place = request.accessible_topology.as_slice();
-        if !place.is_empty() && !self.topology().is_within(place) {
+        let topology = request.accessible_topology.as_slice();
+        if !topology.is_empty() && !self.topology().is_within(topology) {
             return Ok(none);
         }
         match self.engine.capacity_for(access, &parameters) {
-            Ok(room) => Ok(GetCapacityResponse {
-                available_capacity: signed(room.available_bytes),
-                maximum_volume_size: Some(signed(room.largest_bytes)),
-                minimum_volume_size: Some(signed(room.smallest_bytes)),
+            Ok(capacity) => Ok(GetCapacityResponse {
+                available_capacity: signed(capacity.available_bytes),
+                maximum_volume_size: Some(signed(capacity.largest_bytes)),
+                minimum_volume_size: Some(signed(capacity.smallest_bytes)),
             }),
             Err(
                 Error::UnknownPool(_)

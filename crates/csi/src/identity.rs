@@ -1,4 +1,4 @@
-//! The Identity service.
+//! This module implements the Identity service.
 
 use holdfast_engine::Caller;
 
@@ -45,7 +45,8 @@ impl Plugin {
 
     pub(crate) fn probe(&self, _: &ProbeRequest, caller: Caller) -> Result<ProbeResponse> {
         self.engine.check_propagation(caller)?;
-        // An orchestrator stops using a plugin whose probe fails, also for its other pools.
+        // A stalled pool does not fail the probe, because the orchestrator would then stop using
+        // the plugin for its other pools too.
         let mut failures = self.engine.pool_failures().into_iter();
         if let Some(missing) = failures.find(|failure| !failure.is_stalled_pool()) {
             return Err(missing.into());

@@ -1,5 +1,15 @@
-//! The Container Storage Interface for one node. It translates calls for the engine, and
-//! decides nothing about volumes.
+//! This crate serves the Container Storage Interface for one node. It translates calls for the
+//! engine, and decides nothing about volumes.
+//!
+//! | Module | Job |
+//! | --- | --- |
+//! | `connections` | It serves HTTP and gRPC on a bounded number of connections. |
+//! | `server`, `metrics` | They dispatch, log and measure every call. |
+//! | `identity`, `controller`, `snapshots`, `node` | They implement the CSI calls. |
+//! | `requests`, `responses` | They convert between CSI messages and the engine's types. |
+//! | `codes` | It chooses the gRPC code for each error. |
+//! | `owner` | It checks that this node may mount a volume. |
+//! | `topology` | It describes nodes and pools as topology segments. |
 
 mod codes;
 pub mod connections;
@@ -36,19 +46,19 @@ pub mod v1 {
 
 pub const DRIVER_NAME: &str = "holdfast.csi";
 
-/// A complete plugin for the pools of one node.
+/// A `Plugin` implements all three CSI services for the pools of one node.
 pub struct Plugin {
     pub engine: Arc<Engine>,
     pub node_id: String,
     pub metrics: CallMetrics,
-    /// `None` on a node that has no controller.
+    /// This is `None` on a node that has no controller.
     pub controller_link: Option<Arc<dyn owner::OwnershipClient>>,
-    /// Likewise.
+    /// This reads clone sources on other nodes. It is `None` on a node that has no controller.
     pub remote_sources: Option<Arc<dyn holdfast_engine::RemoteSources>>,
-    /// Is given the path of each stage and publish, before anything is mounted there, and may
+    /// This hook gets the path of each stage and publish before anything is mounted there, and may
     /// refuse it.
     pub before_mount: Option<fn(&std::path::Path) -> holdfast_engine::Result<()>>,
-    /// Counts the calls that may have changed the room in a pool.
+    /// This counts the calls that may have changed a pool's available capacity.
     pub changes: watch::Sender<u64>,
 }
 

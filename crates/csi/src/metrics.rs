@@ -1,4 +1,4 @@
-//! Counts and durations of calls.
+//! This module records the counts and durations of CSI calls.
 
 use std::time::Duration;
 
@@ -17,26 +17,18 @@ pub struct CallMetrics {
 
 impl CallMetrics {
     pub fn register(registry: &mut Registry) -> Self {
-        let metrics = Self {
-            calls: Family::default(),
-            durations: Family::new_with_constructor(|| {
-                Histogram::new(exponential_buckets(0.001, 4.0, 9))
-            }),
-        };
-        registry.register("csi_calls", "CSI calls that have ended", metrics.calls.clone());
-        let durations = metrics.durations.clone();
-        registry.register_with_unit(
-            "csi_call_duration",
-            "Time in CSI calls",
-            Unit::Seconds,
-            durations,
-        );
-        metrics
+        let calls = Family::default();
+        let durations: Family<_, _> =
+            Family::new_with_constructor(|| Histogram::new(exponential_buckets(0.001, 4.0, 9)));
+        registry.register("csi_calls", "CSI calls that have ended", calls.clone());
+        let help = "Time in CSI calls";
+        registry.register_with_unit("csi_call_duration", help, Unit::Seconds, durations.clone());
+        Self { calls, durations }
     }
 
-    pub(crate) fn observe(&self, method: &str, code: Code, took: Duration) {
+    pub(crate) fn observe(&self, method: &str, code: Code, elapsed: Duration) {
         let method = ("method", method.to_owned());
         self.calls.get_or_create(&[method.clone(), ("code", format!("{code:?}"))]).inc();
-        self.durations.get_or_create(&[method]).observe(took.as_secs_f64());
+        self.durations.get_or_create(&[method]).observe(elapsed.as_secs_f64());
     }
 }

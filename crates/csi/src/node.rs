@@ -1,4 +1,4 @@
-//! The Node service.
+//! This module implements the Node service.
 
 use std::path::{Path, PathBuf};
 
@@ -17,7 +17,8 @@ fn capability(given: Option<&VolumeCapability>) -> Result<Capability<'_>> {
 }
 
 impl Plugin {
-    fn announced(&self, path: &Path) -> Result<PathBuf> {
+    /// Runs the `before_mount` hook on the path, and returns the path if the hook accepts it.
+    fn prepare_path(&self, path: &Path) -> Result<PathBuf> {
         self.before_mount.map(|prepare| prepare(path)).transpose()?;
         Ok(path.to_owned())
     }
@@ -28,17 +29,12 @@ impl Plugin {
         caller: Caller,
     ) -> Result<NodeStageVolumeResponse> {
         let path =
-            self.announced(required_path("staging_target_path", &request.staging_target_path)?)?;
+            self.prepare_path(required_path("staging_target_path", &request.staging_target_path)?)?;
         let Capability { access, options, .. } = capability(request.volume_capability.as_ref())?;
         let (id, confirmed_epoch) =
             self.require_owner(&request.volume_id, &request.volume_context)?;
-        let mount = MountRequest {
-            path,
-            options: options.into(),
-            read_only: false,
-            caller,
-            confirmed_epoch,
-        };
+        let options = options.into();
+        let mount = MountRequest { path, options, read_only: false, caller, confirmed_epoch };
         self.engine.stage(id, access, &mount)?;
         Ok(NodeStageVolumeResponse {})
     }
@@ -61,29 +57,20 @@ impl Plugin {
         caller: Caller,
     ) -> Result<NodePublishVolumeResponse> {
         requests::required("volume_id", &request.volume_id)?;
-        let path = self.announced(required_path("target_path", &request.target_path)?)?;
+        let path = self.prepare_path(required_path("target_path", &request.target_path)?)?;
         let wanted = capability(request.volume_capability.as_ref())?;
         if request.staging_target_path.is_empty() {
             let message = "staging_target_path is missing; stage the volume, and give that path";
             return Err(Failure::new(Code::FailedPrecondition, message));
         }
         let read_only = request.readonly || wanted.read_only;
-        // Kubelet may skip the stage, for a mount that has outlasted a change of owner.
+        // The owner is checked again, because kubelet may skip the stage if the staging mount has
+        // outlasted a change of owner.
         let (id, confirmed_epoch) =
             self.require_owner(&request.volume_id, &request.volume_context)?;
-        self.engine.publish(
-            id,
-            wanted.access,
-            request.staging_target_path.as_ref(),
-            wanted.sharing,
-            &MountRequest {
-                path,
-                options: wanted.options.into(),
-                read_only,
-                caller,
-                confirmed_epoch,
-            },
-        )?;
+        let (staging, options) = (Path::new(&request.staging_target_path), wanted.options.into());
+        let mount = MountRequest { path, options, read_only, caller, confirmed_epoch };
+        self.engine.publish(id, wanted.access, staging, wanted.sharing, &mount)?;
         Ok(NodePublishVolumeResponse {})
     }
 

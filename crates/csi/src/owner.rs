@@ -1,5 +1,5 @@
-//! Whether this node may mount a volume, by the volume's context. It is settled before anything
-//! is touched.
+//! This module decides from a volume's context whether this node may mount it. The check runs
+//! before anything is changed.
 
 use std::collections::HashMap;
 
@@ -12,18 +12,19 @@ use crate::{Plugin, requests};
 
 pub const MODE_KEY: &str = "holdfast.csi/failover-mode";
 pub const FIRST_POOL_KEY: &str = "holdfast.csi/first-pool";
-/// The name under which the orchestrator keeps the ownership. A volume without it never moves.
+/// This key gives the name of the volume's owner record. A volume without it never moves.
 pub const LEDGER_KEY: &str = "holdfast.csi/ledger";
 
-/// The way to the controller.
+/// An `OwnershipClient` asks the controller for the ownership of a volume.
 pub trait OwnershipClient: Send + Sync {
-    /// Makes this node the volume's owner, and gives the epoch. It answers ABORTED while that
-    /// goes on. It blocks.
-    fn admit(&self, id: VolumeId, ledger: &str) -> std::result::Result<u64, Status>;
+    /// Makes this node the volume's owner, and returns the epoch. The call blocks, and returns
+    /// ABORTED while the change of owner is still in progress.
+    fn admit(&self, id: VolumeId, record_name: &str) -> std::result::Result<u64, Status>;
 }
 
 impl Plugin {
-    /// The volume's id, with the confirmed epoch of one that can move.
+    /// Returns the volume's id and, if the volume can move, the epoch that the controller
+    /// confirmed.
     pub(crate) fn require_owner(
         &self,
         id: &str,
@@ -45,7 +46,7 @@ impl Plugin {
             ));
         }
         match (context.get(LEDGER_KEY), &self.controller_link) {
-            (Some(ledger), Some(controller_link)) => Ok((id, Some(controller_link.admit(id, ledger).map_err(Failure::Request)?))),
+            (Some(record_name), Some(controller_link)) => Ok((id, Some(controller_link.admit(id, record_name).map_err(Failure::Request)?))),
             (Some(_), None) => refuse("only the controller knows this volume's owner; start the agent with --peer-address".into()),
             (None, _) if self.engine.pool_uuids().contains(&pool) => Ok((id, None)),
             (None, _) => {

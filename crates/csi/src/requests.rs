@@ -1,4 +1,4 @@
-//! From the fields of requests to the engine's types.
+//! This module converts the fields of requests to the engine's types.
 
 use std::path::Path;
 
@@ -32,12 +32,13 @@ pub(crate) fn required_path<'a>(field: &str, value: &'a str) -> Result<&'a Path>
     required(field, value).map(Path::new)
 }
 
-/// `None` for an id that Holdfast cannot have issued.
+/// Returns `None` for an id that Holdfast cannot have issued.
 pub(crate) fn optional_id(text: &str) -> Result<Option<VolumeId>> {
     required("volume_id", text).map(VolumeId::parse)
 }
 
-/// Read it after the other fields: a malformed request is invalid before it is not found.
+/// Parses a volume id. Call it after reading the other fields, so that a malformed request gets
+/// INVALID_ARGUMENT rather than NOT_FOUND.
 pub(crate) fn id(text: &str) -> Result<VolumeId> {
     Ok(optional_id(text)?.ok_or_else(|| Error::NotFound(excerpt(text)))?)
 }
@@ -54,7 +55,8 @@ pub(crate) fn source(given: &VolumeContentSource) -> Result<Source> {
     }
 }
 
-/// A token names a place in the order, so it outlives what it names.
+/// Returns the id after which the page starts. A token is a position in the sort order, so it stays
+/// valid when that volume is deleted.
 pub(crate) fn page_start(token: &str) -> Result<Option<VolumeId>> {
     let after = token.strip_prefix(TOKEN_PREFIX).and_then(VolumeId::parse);
     if after.is_none() && !token.is_empty() {
@@ -83,11 +85,12 @@ pub(crate) struct Capability<'a> {
     pub options: &'a [String],
     pub sharing: Sharing,
     pub read_only: bool,
-    /// Readers on many nodes were asked for. They all run on the volume's node.
+    /// The mode is MULTI_NODE_READER_ONLY. All the readers still run on the volume's node.
     pub is_read_only_many: bool,
 }
 
-/// The outer error is a malformed capability; the inner one says why Holdfast cannot offer it.
+/// Parses a capability. The outer error means that it is malformed, and the inner one says why
+/// Holdfast cannot offer it.
 pub(crate) fn capability(
     given: Option<&VolumeCapability>,
 ) -> Result<std::result::Result<Capability<'_>, String>> {
@@ -124,19 +127,21 @@ fn access(given: &AccessType) -> std::result::Result<(WantedAccess, &[String]), 
     if !mount.volume_mount_group.is_empty() {
         return Err("volume_mount_group is not supported; use the parameter gid".to_owned());
     }
-    let named = Some(mount.fs_type.trim()).filter(|name| !name.is_empty());
-    let filesystem = named.map(parse_filesystem).transpose().map_err(|bad| bad.to_string())?;
+    let filesystem = match mount.fs_type.trim() {
+        "" => None,
+        name => Some(parse_filesystem(name).map_err(|bad| bad.to_string())?),
+    };
     Ok((WantedAccess::Filesystem(filesystem), &mount.mount_flags))
 }
 
-/// The access in a capability that a request may leave out. Only its type matters there.
+/// Returns the access type of a capability that the request may omit. The mode is ignored.
 pub(crate) fn optional_access(given: Option<&VolumeCapability>) -> Result<Option<WantedAccess>> {
     let access_type = given.and_then(|given| given.access_type.as_ref());
     let parsed = access_type.map(access).transpose().map_err(Failure::invalid)?;
     Ok(parsed.map(|(access, _)| access))
 }
 
-/// What one volume must be in order to have all of these capabilities.
+/// `Combined` describes a volume that satisfies all the capabilities of a request.
 pub(crate) struct Combined {
     pub access: WantedAccess,
     pub options: Vec<Vec<String>>,
@@ -144,8 +149,8 @@ pub(crate) struct Combined {
 }
 
 impl Combined {
-    /// Returns why a volume that has this source, or none, cannot be used so.
-    pub fn objection_to(&self, source: Option<Source>) -> Option<&'static str> {
+    /// Returns the reason, if any, that a volume with this source cannot have these capabilities.
+    pub fn source_conflict(&self, source: Option<Source>) -> Option<&'static str> {
         (self.is_read_only_many && source.is_none()).then_some(
             "MULTI_NODE_READER_ONLY needs a snapshot or a volume as its source, since nothing \
              could fill the volume otherwise; give one, or use a single-node access mode, such as \

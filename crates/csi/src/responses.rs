@@ -1,4 +1,4 @@
-//! From the engine's types to the fields of responses.
+//! This module converts the engine's types to the fields of responses.
 
 use std::collections::HashMap;
 
@@ -29,7 +29,8 @@ pub(crate) fn signed(bytes: u64) -> i64 {
     i64::try_from(bytes).unwrap_or(i64::MAX)
 }
 
-/// The orchestrator stores this for the volume's life, so it holds only what never changes.
+/// Returns the volume context. The orchestrator stores it for the volume's life, so it holds only
+/// values that never change.
 pub(crate) fn context(record: &Record) -> HashMap<String, String> {
     let mode = record.parameters.text(Key::FailoverMode).unwrap_or_default();
     HashMap::from([

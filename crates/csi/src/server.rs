@@ -1,4 +1,4 @@
-//! gRPC on a Unix socket, and what is the same for every call.
+//! This module serves gRPC on a Unix socket, and does the work that all calls share.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -53,8 +53,8 @@ pub async fn serve(
 
 /// Serves any gRPC services on a Unix socket, as [`serve`] does.
 pub async fn serve_grpc(routes: Routes, listener: UnixListener, stop: impl Future<Output = ()>) {
-    let (arrivals, routes) = (connections::accepted(listener), routes.prepare().into_axum_router());
-    connections::serve(arrivals, routes, Connected::connect_info, stop).await;
+    let (incoming, routes) = (connections::accepted(listener), routes.prepare().into_axum_router());
+    connections::serve(incoming, routes, Connected::connect_info, stop).await;
 }
 
 #[derive(Clone)]
@@ -68,8 +68,8 @@ fn caller_of<T>(request: &Request<T>) -> Caller {
 }
 
 impl Service {
-    /// Runs a call on a thread that, once it has begun, carries on if the caller gives up. The request is never
-    /// logged, since it may hold secrets.
+    /// Runs a call on a blocking thread, which continues if the caller gives up. The request is
+    /// never logged, since it may hold secrets.
     async fn call<Q: Send + 'static, A: Send + 'static>(
         &self,
         method: &'static str,
@@ -78,25 +78,22 @@ impl Service {
         request: Request<Q>,
         handle: fn(&Plugin, &Q, Caller) -> codes::Result<A>,
     ) -> Result<Response<A>, Status> {
-        let (plugin, began) = (Arc::clone(&self.0), Instant::now());
-        // The guard goes with this future, which is dropped when the caller gives up.
-        let caller = CancellationToken::new();
-        let _waiting = caller.clone().drop_guard();
+        let (plugin, started) = (Arc::clone(&self.0), Instant::now());
+        // The guard cancels the token when this future is dropped, which means that the caller gave
+        // up.
+        let cancellation = CancellationToken::new();
+        let _guard = cancellation.clone().drop_guard();
         let work = tokio::task::spawn_blocking(move || {
             let _span = tracing::info_span!("call", method, volume).entered();
-            let outcome =
-                on_behalf_of(caller, || handle(&plugin, request.get_ref(), caller_of(&request)));
-            let outcome = outcome.map_err(|failure| failure.into_status(kind));
+            let run = || handle(&plugin, request.get_ref(), caller_of(&request));
+            let outcome = on_behalf_of(cancellation, run).map_err(|error| error.into_status(kind));
             if matches!(kind, Kind::Create | Kind::Delete | Kind::Expand | Kind::Modify) {
                 plugin.note_change();
             }
-            let took = began.elapsed();
-            plugin.metrics.observe(
-                method,
-                outcome.as_ref().map_or_else(Status::code, |_| Code::Ok),
-                took,
-            );
-            let seconds = took.as_secs_f64();
+            let elapsed = started.elapsed();
+            let code = outcome.as_ref().map_or_else(Status::code, |_| Code::Ok);
+            plugin.metrics.observe(method, code, elapsed);
+            let seconds = elapsed.as_secs_f64();
             match &outcome {
                 Ok(_) if kind == Kind::Read => tracing::debug!(seconds, "call succeeded"),
                 Ok(_) => tracing::info!(seconds, "call succeeded"),

@@ -1,4 +1,4 @@
-//! The Controller service's calls about snapshots.
+//! This module implements the snapshot calls of the Controller service.
 
 use holdfast_engine::{Caller, Error};
 use holdfast_model::text::excerpt;
@@ -40,7 +40,7 @@ impl Plugin {
             return Err(Error::NotFound(excerpt(&request.source_volume_id)).into());
         };
         let id = self.engine.snapshot(source, name, &|_, _| {})?.record().id;
-        // As it is stored, so that a repeat gives the very same time.
+        // The record is read back from the pool, so that a retry returns exactly the same time.
         Ok(CreateSnapshotResponse {
             snapshot: self.engine.snapshot_status(id)?.record.as_ref().map(snapshot),
         })
@@ -76,17 +76,15 @@ impl Plugin {
         request: &ListSnapshotsRequest,
         _: Caller,
     ) -> Result<ListSnapshotsResponse> {
-        let (most, after) = (
-            page_size(request.max_entries).map_err(Failure::Request)?,
-            requests::page_start(&request.starting_token)?,
-        );
-        let is = |wanted: &str, id: Option<VolumeId>| {
+        let limit = page_size(request.max_entries).map_err(Failure::Request)?;
+        let after = requests::page_start(&request.starting_token)?;
+        let matches = |wanted: &str, id: Option<VolumeId>| {
             wanted.is_empty() || VolumeId::parse(wanted).is_some_and(|wanted| Some(wanted) == id)
         };
-        let mut listing = self.engine.list_snapshots(after, most, |record| {
+        let mut listing = self.engine.list_snapshots(after, limit, |record| {
             record.state == State::Ready
-                && is(&request.snapshot_id, Some(record.id))
-                && is(&request.source_volume_id, record.source.map(Source::id))
+                && matches(&request.snapshot_id, Some(record.id))
+                && matches(&request.source_volume_id, record.source.map(Source::id))
         })?;
         if let Some(failure) = listing.failures.pop() {
             return Err(failure.into());

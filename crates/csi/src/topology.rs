@@ -1,4 +1,5 @@
-//! Where volumes are. A volume is where its pool is: a node's name identifies no data.
+//! This module builds CSI topologies. A volume's topology is its pool's UUID, because a node's name
+//! does not identify any data.
 
 use sha2::{Digest, Sha256};
 use uuid::Uuid;
@@ -28,28 +29,33 @@ pub fn of_node(node_id: &str, pools: impl IntoIterator<Item = Uuid>) -> Topology
 }
 
 impl Topology {
-    pub fn is_within(&self, places: &[Self]) -> bool {
-        // Keys ignore letter case, by the specification.
+    pub fn is_within(&self, topologies: &[Self]) -> bool {
+        // The specification makes keys case-insensitive.
         let has = |(key, value): (&String, &String)| {
             self.segments.get(&key.to_lowercase()) == Some(value)
         };
-        places.iter().any(|place| place.segments.iter().all(has))
+        topologies.iter().any(|topology| topology.segments.iter().all(has))
     }
 }
 
-/// The node's id if that is a valid topology value, or else a stable stand-in.
+/// Returns the node's id if that is a valid topology value, and otherwise a stable substitute.
 pub fn node_value(node_id: &str) -> String {
-    let plain = |letter: char| letter.is_ascii_alphanumeric();
+    let is_alphanumeric = |letter: char| letter.is_ascii_alphanumeric();
     if node_id.len() <= MAX_VALUE_BYTES
-        && node_id.starts_with(plain)
-        && node_id.ends_with(plain)
-        && node_id.chars().all(|letter| plain(letter) || "-_.".contains(letter))
+        && node_id.starts_with(is_alphanumeric)
+        && node_id.ends_with(is_alphanumeric)
+        && node_id.chars().all(|letter| is_alphanumeric(letter) || "-_.".contains(letter))
     {
         return node_id.to_owned();
     }
     let digest: String =
         Sha256::digest(node_id).iter().take(8).map(|b| format!("{b:02x}")).collect();
-    node_id.chars().filter(|letter| plain(*letter)).take(47).chain(digest.chars()).collect()
+    node_id
+        .chars()
+        .filter(|letter| is_alphanumeric(*letter))
+        .take(47)
+        .chain(digest.chars())
+        .collect()
 }
 
 impl Plugin {

@@ -1,7 +1,8 @@
-//! Whether anybody still waits for the call that this thread is running.
+//! This module tracks whether the caller of this thread's call is still waiting.
 //!
-//! A caller that gives up goes on to other calls. Had the first one not begun by then, it could
-//! come after them, and mount or create what they have just removed. So it takes no further lock.
+//! A caller that gives up goes on to other calls. If the first call had not begun by then, it could
+//! run after them, and mount or create what they have just removed. A cancelled call therefore
+//! takes no further lock.
 
 use std::cell::RefCell;
 

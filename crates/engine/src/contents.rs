@@ -1,4 +1,4 @@
-//! What is inside a volume: formatting it once, checking it and growing it.
+//! This module formats a volume once, and checks and grows its filesystem.
 
 use holdfast_host::filesystem::{self, ext4};
 use holdfast_host::mount::{DetachedMount, FilesystemOption};
@@ -9,8 +9,8 @@ use crate::stack::{Stack, refuse_if_used};
 use crate::store::{MountState, Volume};
 use crate::{Error, Result};
 
-/// A filesystem that cannot grow is no reason to keep a workload from its data. The call that
-/// asks for the growth still gets the error.
+/// Ignores a refusal to grow the filesystem, which is no reason to keep a workload from its data.
+/// The call that asks for the growth still gets the error.
 pub(crate) fn tolerate_no_growth(grown: Result<()>) -> Result<()> {
     match grown {
         Err(error)
@@ -25,16 +25,16 @@ pub(crate) fn tolerate_no_growth(grown: Result<()>) -> Result<()> {
 }
 
 impl Volume {
-    /// Gives the device, formatted if the volume is blank, and as its parameters want it.
+    /// Opens the volume's devices and applies its parameters, after formatting it if it is blank.
     pub fn activate(&mut self) -> Result<Stack> {
         if self.record.is_blank() && self.record.access != Access::Block {
             self.while_preparing_device(Self::format_if_blank)?;
         }
-        self.activate_as_it_is()
+        self.activate_without_format()
     }
 
-    /// The only place where `mkfs` runs. If the root needs an owner, the volume stays blank
-    /// until [`Self::open_filesystem`] has given it one.
+    /// Formats a blank volume. This is the only place where `mkfs` runs. If the root directory
+    /// needs an owner, the volume stays blank until [`Self::open_filesystem`] has set it.
     pub fn format_if_blank(&mut self) -> Result<()> {
         let (Contents::Blank { format_begun }, Access::Filesystem(filesystem)) =
             (self.record.contents, self.record.access)
@@ -59,12 +59,8 @@ impl Volume {
         // With a ratio that leaves no inode at all, `mkfs` would use its default.
         let bytes_per_inode =
             self.record.parameters.bytes_per_inode().map(|bytes| bytes.min(self.record.size_bytes));
-        filesystem::make(
-            filesystem,
-            &self.pool().data_path(id)?,
-            bytes_per_inode,
-            &self.locked.lock,
-        )?;
+        let target = self.pool().data_path(id)?;
+        filesystem::make(filesystem, &target, bytes_per_inode, &self.locked.lock)?;
         self.pool().finish_writing(id)?;
         if self.record.parameters.root() == Root::AS_MADE {
             self.commit(Change::FilesystemSized)?;
@@ -80,7 +76,7 @@ impl Volume {
         Ok(())
     }
 
-    /// Mounts the filesystem where nobody sees it, ready for use and at its full size.
+    /// Returns a detached mount of the filesystem, ready for use and at its full size.
     pub fn open_filesystem(
         &mut self,
         device: &BlockDevice,
@@ -155,8 +151,8 @@ impl Volume {
         }
     }
 
-    /// Whether the volume can only be read, because its pool is read-only or was so when it was
-    /// activated.
+    /// Returns whether the volume can only be read, because its pool is read-only or was so when
+    /// the volume was activated.
     pub fn is_rescue(&self, device: &BlockDevice) -> Result<bool> {
         Ok(self.pool().records().is_read_only()? || device.is_read_only()?)
     }
@@ -170,14 +166,11 @@ impl Volume {
     ) -> Result<DetachedMount> {
         let mount = |keys: &[&str]| {
             let own = keys.iter().map(|key| FilesystemOption { key: (*key).into(), value: None });
-            DetachedMount::of_device(
-                device,
-                filesystem,
-                &options.iter().cloned().chain(own).collect::<Vec<_>>(),
-            )
+            let options: Vec<_> = options.iter().cloned().chain(own).collect();
+            DetachedMount::of_device(device, filesystem, &options)
         };
         let mounted = match mount(&["ro"]) {
-            // It has been mounted since before the pool turned read-only.
+            // The filesystem has been mounted since before the pool turned read-only.
             Err(error) if error.is_busy() => mount(&[]),
             Err(error) if error.is_read_only() || error.is_failed_io() => {
                 tracing::warn!(
@@ -192,14 +185,16 @@ impl Volume {
         mounted.map_err(|error| self.explain_mount_failure(filesystem, error))
     }
 
-    /// Brings the filesystem in a writable mount up to the volume's size.
+    /// Grows the filesystem to the volume's size. The mount must be writable.
     pub fn grow_filesystem(&mut self, mount: &DetachedMount) -> Result<()> {
-        let lagging = self.record.access.filesystem().filter(|_| self.record.filesystem_lags());
-        let Some(filesystem) = lagging else { return Ok(()) };
+        let filesystem = match self.record.access {
+            Access::Filesystem(filesystem) if self.record.filesystem_lags() => filesystem,
+            _ => return Ok(()),
+        };
         if !filesystem::can_grow_mounted(filesystem) {
             return Err(Error::CannotGrowMounted);
         }
-        // It would wait for the thaw, while holding the lock that the thaw needs.
+        // Growing would wait for the thaw, while holding the lock that the thaw needs.
         if MountState::read(&self.locked)?.is_fenced {
             return Err(Error::Busy);
         }

@@ -35,8 +35,8 @@ pub enum Error {
     CannotShrink { size_bytes: u64 },
     #[error("the source has {}; ask for at least that", size::exact(*.size_bytes))]
     SmallerThanSource { size_bytes: u64 },
-    #[error("a volume in this pool has at most {}; ask for less", size::rough(*.most_bytes))]
-    TooLarge { most_bytes: u64 },
+    #[error("a volume in this pool has at most {}; ask for less", size::rough(*.max_bytes))]
+    TooLarge { max_bytes: u64 },
     #[error("the volume has {}; expand it before its filesystem", size::exact(*.size_bytes))]
     NotExpanded { size_bytes: u64 },
     #[error(transparent)]
@@ -218,12 +218,12 @@ impl From<PoolError> for Error {
 }
 
 impl Error {
-    /// Whether a pool is frozen or hung.
+    /// Returns whether the cause is a frozen or hung pool.
     pub fn is_stalled_pool(&self) -> bool {
         matches!(self, Self::PoolUnavailable { cause, .. } if cause.blocks_writes())
     }
 
-    /// Whether a pool's filesystem has no bytes or no inodes left.
+    /// Returns whether a pool's filesystem has no bytes or no inodes left.
     pub fn is_full_filesystem(&self) -> bool {
         match self {
             Self::Host(cause) => cause.is_out_of_space(),

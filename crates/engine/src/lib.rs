@@ -1,33 +1,34 @@
-//! The life of the volumes on one node. It knows neither gRPC nor any orchestrator.
+//! This crate manages the volumes on one node. It knows neither gRPC nor any orchestrator.
 //!
-//! **No state in memory.** Each call reads the pool and the kernel afresh, under a lock that
-//! other processes honour too. So the agent and any number of commands can work side by
-//! side, and a restart loses nothing.
+//! **The pool is the only state that counts.** Each call reads the volume's record afresh, under a
+//! lock on the volume's name that other processes honour too. The agent and any number of commands
+//! can therefore work side by side, and a restart loses nothing. What an agent keeps in memory,
+//! such as recent measurements, can be obtained again.
 //!
-//! **Intent, then effect, then commit.** A change is written to the volume's record before
-//! it is made and again when it is done. A retry and [`Engine::recover`] finish it with the
-//! same code.
+//! **The intent is stored before the effect, and committed after it.** A retry and
+//! [`Engine::recover`] finish an interrupted change with the same code.
 //!
-//! **The kernel says what is mounted.** Notes beside the record hold only the terms on which
-//! a mount was made, and count only while the mount table bears them out.
+//! **The kernel's mount table says what is mounted.** The stored mount state adds only the terms of
+//! a mount, and counts only while the mount table shows that mount.
 //!
-//! Calls block. One whose caller has gone away never begins, and never stops halfway.
+//! Calls block. A call does not begin if its caller has gone away, and never stops halfway.
 //!
-//! Each module uses only those above it in this table.
+//! Apart from the shared `error` and `cancellation`, the modules are listed from the lowest layer
+//! up.
 //!
 //! | Module | Job |
 //! | --- | --- |
 //! | `store` | It finds and locks volumes, and reads and writes their records. |
 //! | `stack` | It owns a volume's devices, and quiesces volumes. |
 //! | `contents` | It formats, checks and grows filesystems. |
-//! | `status` | It lists volumes and pools, with their health. |
+//! | `status` | It lists volumes and pools with their health, chooses sizes, and maintains pools. |
 //! | `lifecycle` | It allocates, grows, modifies, deletes and undeletes. |
 //! | `transfer` | It copies a volume's bytes, for every kind of copy. |
 //! | `mounts` | It stages and publishes, and undoes both. |
 //! | `snapshots` | It takes snapshots, and fills volumes from a source. |
 //! | `moves` | It seals, receives, reconciles and fences an availability volume. |
 //! | `provision` | It creates and reserves volumes. |
-//! | `recovery` | It finishes what a crash cut short. |
+//! | `recovery` | It finishes what a crash interrupted. |
 
 mod cancellation;
 mod contents;
@@ -65,11 +66,11 @@ pub use transfer::{Frame, FrameStream};
 
 #[derive(Clone, Debug)]
 pub struct Settings {
-    /// The cgroup above the workloads, on which I/O limits are set.
+    /// I/O limits are set on this cgroup, which is above the workloads.
     pub io_cgroup: Option<PathBuf>,
-    /// Directories under which mounts must reach the caller for the node to be healthy.
+    /// The node is healthy only if mounts under these directories reach the caller.
     pub mount_roots: Vec<PathBuf>,
-    /// How long a call waits for another on the same volume.
+    /// A call waits this long for another call on the same volume.
     pub lock_timeout: Duration,
 }
 
@@ -80,7 +81,7 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// Touches nothing. [`Engine::prepare_pool`] makes a pool that does not exist yet.
+    /// Does no I/O. [`Engine::prepare_pool`] creates a pool that does not exist yet.
     pub fn new(pools: Pools, settings: Settings) -> Self {
         Self { pools, settings: settings.into() }
     }

@@ -1,4 +1,4 @@
-//! Finishing what a crash cut short, and ending quarantines.
+//! This module finishes operations that a crash interrupted, and ends expired quarantines.
 
 use std::sync::Arc;
 
@@ -11,8 +11,9 @@ use crate::store::{Locked, Volume, read_record};
 use crate::{Engine, Error, Result, VolumeStatus};
 
 impl Engine {
-    /// Safe at any time, beside any call. It disturbs no mounted volume, leaves alone what it
-    /// cannot identify, and goes on past failures, which it returns.
+    /// Sweeps the pool, which is safe at any time and beside any call. It disturbs no mounted
+    /// volume, leaves alone what it cannot identify, and continues after failures, which it
+    /// returns.
     pub fn recover(&self, pool_name: &str) -> Vec<(Option<VolumeId>, Error)> {
         let mut failures = Vec::new();
         let reviewed = self.review_pool(pool_name);
@@ -47,7 +48,7 @@ impl Engine {
     }
 
     fn recover_volume(&self, pool: &Arc<dyn Pool>, id: VolumeId, table: &MountTable) -> Result<()> {
-        // A first look without the lock, so that the volumes that are well cost little.
+        // The first check takes no lock, so that healthy volumes cost little.
         let Some(record) = read_record(&**pool, id)? else { return Ok(()) };
         if let State::Filling { .. } = record.state
             && pool.records().lock(id.key(), std::time::Duration::ZERO)?.is_none()
@@ -60,8 +61,8 @@ impl Engine {
         Ok(())
     }
 
-    /// The part of [`Self::recover`] that a retry cannot do, for when no agent runs: an interrupted
-    /// copy may hold its source, and a volume that is being renamed has neither name.
+    /// Does the part of [`Self::recover`] that a retry cannot do, for when no agent runs. An
+    /// interrupted copy may hold its source, and a volume that is being renamed has neither name.
     pub fn recover_copies(&self) {
         let is_under_way = |record: &Record| {
             matches!(record.state, State::Filling { .. } | State::Superseded { .. })
@@ -84,7 +85,8 @@ impl Engine {
     }
 }
 
-/// A sparse copy of the pool makes them, and so can zeroing on an old kernel.
+/// Returns whether a thick volume has unallocated blocks. A sparse copy of the pool causes that,
+/// and so can zeroing on an old kernel.
 fn has_holes(pool: &dyn Pool, record: &Record) -> Result<bool> {
     let storage =
         pool.storage(record.id)?.filter(|_| record.state == State::Ready && !record.is_snapshot);
@@ -109,7 +111,7 @@ fn needs_attention(record: &Record, table: &MountTable) -> Result<bool> {
     }
     let device_set = DeviceSet::of(record.id)?;
     for device in device_set.devices() {
-        // Limits go with their cgroup, which its owner may have made anew.
+        // Limits vanish with their cgroup, which its owner may have recreated.
         if record.parameters.has_io_limits()
             || !table.iter().any(|mount| mount.shows(device))
             || device.size()? < record.size_bytes
@@ -127,23 +129,20 @@ impl Volume {
             State::Quarantined(_) if self.record.quarantine_is_over() => self.destroy(),
             State::Quarantined(_) => Ok(()),
             State::Superseded { .. } => self.supersede(),
-            State::Sealed | State::Incoming(_) => {
-                self.locked.release_if_abandoned(self.record.access)
-            }
-            State::Ready if self.record.is_snapshot => {
-                self.locked.release_if_abandoned(self.record.access)
-            }
-            State::Ready => {
+            State::Ready if !self.record.is_snapshot => {
                 self.locked.release_if_abandoned(self.record.access)?;
                 self.reconcile_growth()?;
                 self.finish_change()?;
                 if self.locked.top_device()?.is_some() {
-                    self.activate_as_it_is()?;
+                    self.activate_without_format()?;
                 }
                 if has_holes(self.pool(), &self.record)? {
                     self.pool().thicken(self.id())?;
                 }
                 Ok(())
+            }
+            State::Ready | State::Sealed | State::Incoming(_) => {
+                self.locked.release_if_abandoned(self.record.access)
             }
         }
     }

@@ -1,4 +1,5 @@
-//! Taking an orphan down as kubelet would have: its own binds, the driver's mounts, its directories.
+//! This module tears an orphan down in kubelet's order: first kubelet's own bind mounts, then the
+//! driver's mounts, and then the directories.
 
 use std::path::{Path, PathBuf};
 
@@ -11,11 +12,11 @@ use tokio::task::spawn_blocking;
 use crate::directories::{Publish, StageKey};
 use crate::drivers;
 use crate::error::{Error, Result};
+use crate::namespaces::host_table;
 use crate::orphans::Orphan;
-use crate::record::Record;
-use crate::scene::host_table;
+use crate::record::KubeletRecord;
 
-/// `keep_records` leaves the directories for kubelet.
+/// Unmounts the orphan and removes its directories. `keep_records` leaves those for kubelet.
 pub async fn clean_up(root: &Path, orphan: &Orphan, keep_records: bool) -> Result<()> {
     let driver = match orphan.volume.driver.as_ref().zip(orphan.volume.handle.as_ref()) {
         Some((name, handle)) => {
@@ -26,13 +27,10 @@ pub async fn clean_up(root: &Path, orphan: &Orphan, keep_records: bool) -> Resul
     };
     for publish in &orphan.publishes {
         orphan.records().try_for_each(require_unchanged)?;
-        let (root, own, stage) = (
-            root.to_owned(),
-            publish.clone(),
-            orphan.volume.stage.as_ref().map(|stage| stage.target.clone()),
-        );
+        let (root, own) = (root.to_owned(), publish.clone());
+        let stage = orphan.volume.stage.as_ref().map(|stage| stage.target.clone());
         spawn_blocking(move || {
-            refuse_bare_files(&own).and_then(|()| remove_binds(&root, &own, stage))
+            require_no_stray_files(&own).and_then(|()| remove_binds(&root, &own, stage))
         })
         .await??;
         if let Some((driver, handle)) = &driver {
@@ -54,10 +52,10 @@ pub async fn clean_up(root: &Path, orphan: &Orphan, keep_records: bool) -> Resul
     .await?
 }
 
-/// Many drivers remove a target with all that is in it.
-fn refuse_bare_files(Publish { target, record, .. }: &Publish) -> Result<()> {
-    let is_bare = record.is_some() && require_unmounted([target]).is_ok();
-    if is_bare && files::list(target)?.is_some_and(|names| !names.is_empty()) {
+/// Fails if an unmounted target holds files, because many drivers remove a target recursively.
+fn require_no_stray_files(Publish { target, record, .. }: &Publish) -> Result<()> {
+    let is_unmounted = record.is_some() && require_unmounted([target]).is_ok();
+    if is_unmounted && files::list(target)?.is_some_and(|names| !names.is_empty()) {
         return Err(Error::NotEmpty(target.clone()));
     }
     Ok(())
@@ -69,16 +67,17 @@ fn remove_binds(root: &Path, publish: &Publish, stage: Option<PathBuf>) -> Resul
     let target = device_at(&publish.target).or_else(|| device_at(&stage?));
     for bind in &publish.binds {
         if publish.record.is_none() {
-            // The path is as kubelet's namespace spells it, and holds the Pod's UID.
-            let ending = bind.strip_prefix(root).unwrap_or(bind);
+            // The backing path is spelt as in kubelet's namespace, so only its suffix is compared.
+            // That suffix holds the Pod's UID.
+            let suffix = bind.strip_prefix(root).unwrap_or(bind);
             for device in LoopDevice::all()? {
-                if device.backing_path()?.is_some_and(|path| path.ends_with(ending)) {
+                if device.backing_path()?.is_some_and(|path| path.ends_with(suffix)) {
                     device.release()?;
                 }
             }
         }
         for layer in table.layers(bind).iter().rev() {
-            // A subPath's directory is named for the volume, which is no proof.
+            // A subPath's directory has only the volume's name, so the device must match too.
             let is_foreign = publish.record.is_some() && Some(layer.device) != target;
             if is_foreign || mount::unmount(bind)? == Unmounted::Busy {
                 return Err(Error::StillMounted(bind.clone()));
@@ -88,7 +87,8 @@ fn remove_binds(root: &Path, publish: &Publish, stage: Option<PathBuf>) -> Resul
     Ok(())
 }
 
-/// Removing a mount point would detach what another namespace has on it, so the host's counts too.
+/// Fails if anything is mounted at or under the paths, here or on the host. Removing a mount point
+/// would detach what another namespace has mounted on it.
 fn require_unmounted<'a>(paths: impl IntoIterator<Item = &'a PathBuf>) -> Result<()> {
     let tables = [MountTable::read()?, host_table()?];
     let is_mounted = |path: &&PathBuf| {
@@ -97,7 +97,7 @@ fn require_unmounted<'a>(paths: impl IntoIterator<Item = &'a PathBuf>) -> Result
     paths.into_iter().find(is_mounted).map_or(Ok(()), |path| Err(Error::StillMounted(path.clone())))
 }
 
-fn require_unchanged(record: &Record) -> Result<()> {
+fn require_unchanged(record: &KubeletRecord) -> Result<()> {
     match files::modified(&record.path)? {
         Some(now) if Some(now) != record.written => Err(Error::Rewritten(record.path.clone())),
         _ => Ok(()),

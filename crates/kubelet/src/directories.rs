@@ -1,55 +1,57 @@
-//! Kubelet's directories for CSI volumes. Nothing here looks at a mount point that may be another
-//! driver's, since what is mounted there may never answer.
+//! This module reads kubelet's directories for CSI volumes. It never touches a mount point that may
+//! be another driver's, since the filesystem there may hang.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use holdfast_host::files::{self, Kind};
 
-use crate::record::Record;
+use crate::record::KubeletRecord;
 
 const PLUGIN: &str = "kubernetes.io~csi";
 pub const GLOBAL: &str = "plugins/kubernetes.io/csi";
 const BLOCK: &str = "volumeDevices";
 
-/// One Pod's use of a volume.
+/// A `Publish` is one Pod's use of a volume.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Publish {
-    /// Its UID.
+    /// This is the Pod's UID.
     pub pod: String,
-    /// The PV's name, or the Pod's own for an inline volume. It proves nothing.
+    /// This is the PV's name, or the Pod's name for an inline volume. It does not prove an
+    /// identity.
     pub name: String,
     pub target: PathBuf,
-    /// A block volume has none.
-    pub record: Option<Record>,
-    /// Where kubelet itself binds the target again: for a `subPath`, or under its loop device.
+    /// A block volume has no record for each Pod.
+    pub record: Option<KubeletRecord>,
+    /// Kubelet itself binds the target again at these paths, for a `subPath` or for its loop
+    /// device.
     pub binds: Vec<PathBuf>,
-    /// Everything to remove, in that order.
+    /// A cleanup removes these paths, in this order.
     pub leftovers: Vec<PathBuf>,
-    /// Whether kubelet has what it needs to unpublish it.
-    pub is_whole: bool,
+    /// This is true if kubelet has all that it needs to unpublish the volume.
+    pub is_intact: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Stage {
     pub target: PathBuf,
-    pub record: Record,
+    pub record: KubeletRecord,
     pub key: StageKey,
     pub leftovers: Vec<PathBuf>,
 }
 
-/// What the path of a stage says.
+/// A `StageKey` is what the path of a stage says about its volume.
 #[derive(Clone, Debug, PartialEq)]
 pub enum StageKey {
     Hash {
         driver: String,
         hash: String,
     },
-    /// A PV's name, as before Kubernetes 1.24.
+    /// The path holds a PV's name, as it did before Kubernetes 1.24.
     Name(String),
     Block {
         name: String,
-        has_our_mark: bool,
+        has_device_file: bool,
         is_staged: bool,
     },
 }
@@ -59,7 +61,7 @@ pub struct Directories {
     pub publishes: Vec<Publish>,
     pub stages: Vec<Stage>,
     pub blocks: Vec<(Stage, Vec<Publish>)>,
-    /// Those that could not be listed, and why.
+    /// These are the directories that could not be listed, each with the reason.
     pub failures: Vec<(PathBuf, String)>,
 }
 
@@ -105,17 +107,15 @@ impl Directories {
     }
 
     fn subdirectories(&mut self, directory: &Path) -> Vec<(String, PathBuf)> {
-        let paths =
-            self.list(directory).into_iter().map(|name| (name.clone(), directory.join(name)));
-        paths
-            .filter(
-                |(_, path)| !matches!(files::kind(path), Ok(kind) if kind != Some(Kind::Directory)),
-            )
-            .collect()
+        let names = self.list(directory).into_iter();
+        let mut entries: Vec<_> = names.map(|name| (name.clone(), directory.join(name))).collect();
+        // An entry that cannot be examined is kept, so that the failure to read it is reported.
+        entries.retain(|(_, path)| matches!(files::kind(path), Ok(Some(Kind::Directory)) | Err(_)));
+        entries
     }
 
     fn read_publish(&mut self, pod: &str, pod_directory: &Path, name: String, volume: PathBuf) {
-        let (target, record) = (volume.join("mount"), Record::in_directory(&volume));
+        let (target, record) = (volume.join("mount"), KubeletRecord::in_directory(&volume));
         let sub_paths = pod_directory.join("volume-subpaths").join(&name);
         let (mut binds, mut containers) = (Vec::new(), Vec::new());
         for (_, container) in self.subdirectories(&sub_paths) {
@@ -127,29 +127,29 @@ impl Directories {
             pod: pod.to_owned(),
             name,
             target,
-            is_whole: record.contents.is_ok(),
+            is_intact: record.contents.is_ok(),
             record: Some(record),
             leftovers: [&binds, &containers, &own[..]].concat(),
             binds,
         });
     }
 
-    /// `linked` are the Pods whose directories have a link to it.
+    /// Reads one block volume. `linked` names the Pods whose directories have a link to it.
     fn read_block(&mut self, root: &Path, name: String, linked: &[String]) {
         let blocks = root.join(GLOBAL).join(BLOCK);
         let [own, staging, targets] =
             ["", "staging", "publish"].map(|parent| blocks.join(parent).join(&name));
-        let (record, bound) =
-            (Record::in_directory(&own.join("data")), self.list(&own.join("dev")));
+        let (data, dev) = (own.join("data"), own.join("dev"));
+        let (record, bound) = (KubeletRecord::in_directory(&data), self.list(&dev));
         let mut pods = [linked, &bound, &self.list(&targets)].concat();
         pods.sort();
         pods.dedup();
         let publish = |pod: String| {
             let link = root.join("pods").join(&pod).join(BLOCK).join(PLUGIN).join(&name);
-            let (bind, target) = (own.join("dev").join(&pod), targets.join(&pod));
+            let (bind, target) = (dev.join(&pod), targets.join(&pod));
             Publish {
                 // Kubelet removes the link and its bind together, before it calls the driver.
-                is_whole: record.contents.is_ok()
+                is_intact: record.contents.is_ok()
                     && (linked.contains(&pod) || !bound.contains(&pod)),
                 pod,
                 name: name.clone(),
@@ -160,25 +160,19 @@ impl Directories {
             }
         };
         let publishes = pods.into_iter().map(publish).collect();
-        let mark = holdfast_engine::staged_device(&staging);
-        let has_our_mark = self.list(&staging).iter().any(|name| staging.join(name) == mark);
+        let device_file = holdfast_engine::staged_device(&staging);
+        let has_device_file =
+            self.list(&staging).iter().any(|name| staging.join(name) == device_file);
         let is_staged = matches!(files::list(&staging), Ok(Some(_)));
-        let mut leftovers = Vec::from_iter(has_our_mark.then_some(mark));
-        leftovers.extend([
-            staging.clone(),
-            targets,
-            own.join("dev"),
-            record.path.clone(),
-            own.join("data"),
-            own,
-        ]);
-        let key = StageKey::Block { name, has_our_mark, is_staged };
+        let mut leftovers = Vec::from_iter(has_device_file.then_some(device_file));
+        leftovers.extend([staging.clone(), targets, dev, record.path.clone(), data, own]);
+        let key = StageKey::Block { name, has_device_file, is_staged };
         self.blocks.push((Stage { target: staging, record, key, leftovers }, publishes));
     }
 }
 
 fn stage(driver: &str, name: String, volume: PathBuf) -> Stage {
-    let (target, record) = (volume.join("globalmount"), Record::in_directory(&volume));
+    let (target, record) = (volume.join("globalmount"), KubeletRecord::in_directory(&volume));
     let key = if driver == "pv" {
         StageKey::Name(name)
     } else {

@@ -1,4 +1,4 @@
-//! The CSI drivers that have registered with kubelet, reached as kubelet reaches them.
+//! This module calls the CSI drivers that have registered with kubelet, as kubelet does.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -18,29 +18,29 @@ use crate::error::{Error, Result};
 use crate::pluginregistration::InfoRequest;
 use crate::pluginregistration::registration_client::RegistrationClient;
 
-const INFO_LIMIT: Duration = Duration::from_secs(2);
-/// As kubelet's.
-const CALL_LIMIT: Duration = Duration::from_secs(120);
+const INFO_TIMEOUT: Duration = Duration::from_secs(2);
+/// Kubelet uses the same timeout.
+const CALL_TIMEOUT: Duration = Duration::from_secs(120);
 
 pub struct Driver {
-    /// `None` if it is in a PID namespace out of sight.
+    /// This is `None` if the driver runs in a PID namespace that this process cannot see.
     pub pid: Option<u32>,
     client: NodeClient<Channel>,
 }
 
-/// By name. One that does not answer is left out.
+/// Returns the registered drivers by name. A driver that does not answer is left out.
 pub async fn registered(root: &Path) -> BTreeMap<String, Driver> {
     let (registry, mut drivers) = (root.join("plugins_registry"), BTreeMap::new());
     for name in files::list(&registry).ok().flatten().unwrap_or_default() {
         let socket = registry.join(name);
         if matches!(files::kind(&socket), Ok(Some(Kind::Other))) {
-            drivers.extend(timeout(INFO_LIMIT, introduce(&socket)).await.ok().flatten());
+            drivers.extend(timeout(INFO_TIMEOUT, discover(&socket)).await.ok().flatten());
         }
     }
     drivers
 }
 
-async fn introduce(socket: &Path) -> Option<(String, Driver)> {
+async fn discover(socket: &Path) -> Option<(String, Driver)> {
     let (channel, _) = connect(socket).await?;
     let info = RegistrationClient::new(channel).get_info(InfoRequest {}).await.ok()?.into_inner();
     if info.r#type != "CSIPlugin" {
@@ -53,17 +53,14 @@ async fn introduce(socket: &Path) -> Option<(String, Driver)> {
 
 async fn connect(socket: &Path) -> Option<(Channel, Option<u32>)> {
     let stream = UnixStream::connect(socket).await.ok()?;
-    let pid = stream
-        .peer_cred()
-        .ok()
-        .and_then(|peer| u32::try_from(peer.pid()?).ok())
-        .filter(|pid| *pid > 0);
+    let credentials = stream.peer_cred().ok();
+    let pid = credentials.and_then(|peer| u32::try_from(peer.pid()?).ok()).filter(|pid| *pid > 0);
     let mut once = Some(TokioIo::new(stream));
-    let hand_over = tower::service_fn(move |_| {
+    let connector = tower::service_fn(move |_| {
         std::future::ready(once.take().ok_or(io::Error::from(io::ErrorKind::NotConnected)))
     });
-    let endpoint = Endpoint::from_static("http://localhost").timeout(CALL_LIMIT);
-    Some((endpoint.connect_with_connector(hand_over).await.ok()?, pid))
+    let endpoint = Endpoint::from_static("http://localhost").timeout(CALL_TIMEOUT);
+    Some((endpoint.connect_with_connector(connector).await.ok()?, pid))
 }
 
 fn refused(call: &'static str) -> impl Fn(tonic::Status) -> Error {
@@ -76,20 +73,16 @@ impl Driver {
             volume_id: handle.into(),
             target_path: target.to_string_lossy().into(),
         };
-        self.client
-            .clone()
-            .node_unpublish_volume(request)
-            .await
-            .map(drop)
-            .map_err(refused("NodeUnpublishVolume"))
+        let response = self.client.clone().node_unpublish_volume(request).await;
+        response.map(drop).map_err(refused("NodeUnpublishVolume"))
     }
 
-    /// Does nothing if the driver does not stage.
+    /// Unstages the volume, unless the driver lacks the STAGE_UNSTAGE_VOLUME capability.
     pub async fn unstage(&self, handle: &str, staging: &Path) -> Result<()> {
         let mut client = self.client.clone();
-        let answer = client.node_get_capabilities(NodeGetCapabilitiesRequest {}).await;
+        let response = client.node_get_capabilities(NodeGetCapabilitiesRequest {}).await;
         let mut capabilities =
-            answer.map_err(refused("NodeGetCapabilities"))?.into_inner().capabilities.into_iter();
+            response.map_err(refused("NodeGetCapabilities"))?.into_inner().capabilities.into_iter();
         if !capabilities.any(|one| matches!(one.r#type, Some(Type::Rpc(rpc)) if rpc.r#type() == rpc::Type::StageUnstageVolume)) {
             return Ok(());
         }

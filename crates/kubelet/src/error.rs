@@ -15,7 +15,7 @@ pub enum Error {
     #[error(
         "the node's processes cannot be seen from this container; give it the host's PID namespace (hostPID: true)"
     )]
-    Blind,
+    NoHostPid,
     #[error("the driver {0} is not registered with kubelet, or does not answer; start it")]
     NoDriver(String),
     #[error("the driver refused {call}: {}", .status.message())]

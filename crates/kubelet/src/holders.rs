@@ -1,4 +1,4 @@
-//! Who uses each of many mounts, found in one pass over the node.
+//! This module finds who uses each of many mounts, in one pass over the node.
 
 use std::collections::{HashMap, HashSet};
 use std::fmt;
@@ -8,16 +8,16 @@ use holdfast_host::mount_table::{Index, Mount};
 use holdfast_host::processes::{self, Process};
 use holdfast_host::{DeviceNumber, files};
 
-use crate::reconstruction::{Place, place};
-use crate::scene::Scene;
+use crate::namespaces::Namespaces;
+use crate::reconstruction::{MountSource, mount_source};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Hold {
     Open,
     Mount(PathBuf),
-    /// A copy of the host's mount that its unmount would not take along.
+    /// The holder has a copy of the host's mount, which an unmount on the host would not remove.
     PrivateCopy(PathBuf),
-    /// Elsewhere in the host's namespace.
+    /// The volume is also mounted at another path in the host's namespace.
     HostMount(PathBuf),
 }
 
@@ -47,32 +47,28 @@ impl fmt::Display for Holder {
     }
 }
 
-/// The subjects, by what their mounts show.
+/// `Subjects` indexes the subjects of a search by the sources of their mounts.
 #[derive(Default)]
 struct Subjects<'a> {
-    by_place: HashMap<Place<'a>, Vec<usize>>,
+    by_source: HashMap<MountSource<'a>, Vec<usize>>,
     by_raw_device: HashMap<DeviceNumber, Vec<usize>>,
-    /// Each mount's parent, by the mount's place.
-    originals: HashMap<Place<'a>, Vec<(&'a Mount, Option<&'a Mount>)>>,
+    /// These are the subjects' own mounts on the host, each with its parent.
+    originals: HashMap<MountSource<'a>, Vec<(&'a Mount, Option<&'a Mount>)>>,
 }
 
 impl Subjects<'_> {
-    fn shown_by(&self, mount: &Mount) -> impl Iterator<Item = usize> {
-        mount
-            .root
-            .ancestors()
-            .filter_map(|root| self.by_place.get(&(mount.device, root)))
-            .flatten()
-            .copied()
-            .collect::<Vec<_>>()
-            .into_iter()
+    fn exposed_by(&self, mount: &Mount) -> Vec<usize> {
+        let roots = mount.root.ancestors();
+        let found = roots.filter_map(|root| self.by_source.get(&(mount.device, root)));
+        found.flatten().copied().collect()
     }
 }
 
-/// Each subject is the mount points of one thing in the host's table. Those mounts, and the copies
-/// that come and go with them, hold nothing.
+/// Returns the holders of each subject. A subject is the mount points of one volume or path in the
+/// host's table. Those mounts, and the copies that propagation removes with them, do not count as
+/// holders.
 pub fn find(
-    scene: &Scene,
+    namespaces: &Namespaces,
     host: &Index,
     root: &Path,
     subjects: &[Vec<PathBuf>],
@@ -80,8 +76,9 @@ pub fn find(
     let mut known = Subjects::default();
     for (subject, paths) in subjects.iter().enumerate() {
         for mount in paths.iter().flat_map(|path| host.at(path)) {
-            known.by_place.entry(place(mount)).or_default().push(subject);
-            known.originals.entry(place(mount)).or_default().push((mount, host.parent(mount)));
+            let source = mount_source(mount);
+            known.by_source.entry(source).or_default().push(subject);
+            known.originals.entry(source).or_default().push((mount, host.parent(mount)));
             if let Some(device) =
                 mount.device_file().and_then(|_| files::block_device_at(&mount.path).ok()?)
             {
@@ -91,37 +88,35 @@ pub fn find(
     }
     let (mut holders, mut seen) = (vec![Vec::new(); subjects.len()], HashSet::new());
     let mut add = |subject: usize, pid: u32, pod: Option<&str>, hold: Hold| {
-        if let Some(list) =
-            holders.get_mut(subject).filter(|_| seen.insert((subject, pid, hold.clone())))
+        if seen.insert((subject, pid, hold.clone()))
+            && let Some(list) = holders.get_mut(subject)
         {
-            list.push(Holder {
-                process: processes::describe(pid),
-                pod: pod.map(str::to_owned),
-                hold,
-            });
+            let (process, pod) = (processes::describe(pid), pod.map(str::to_owned));
+            list.push(Holder { process, pod, hold });
         }
     };
-    for namespace in scene.namespaces.iter().filter(|_| !known.by_place.is_empty()) {
-        let (index, pod) = (namespace.table.index(), scene.pods.of_namespace(namespace));
+    for namespace in namespaces.all.iter().filter(|_| !known.by_source.is_empty()) {
+        let (index, pod) = (namespace.table.index(), namespaces.pods.of_namespace(namespace));
         let Some(&member) = namespace.pids.first() else { continue };
         for mount in namespace.table.iter() {
-            for subject in known.shown_by(mount) {
-                let originals = known.originals.get(&place(mount)).map_or(&[][..], Vec::as_slice);
+            let source = mount_source(mount);
+            for subject in known.exposed_by(mount) {
+                let originals = known.originals.get(&source).map_or(&[][..], Vec::as_slice);
                 let original = originals.iter().find(|(original, _)| {
+                    let relative = original.path.strip_prefix(root);
                     mount.path == original.path
-                        || original
-                            .path
-                            .strip_prefix(root)
-                            .is_ok_and(|rest| is_copy_of(mount, rest))
+                        || relative.is_ok_and(|rest| is_copy_of(mount, rest))
                 });
                 let hold = match original {
                     Some(_) if namespace.pids.contains(&1) => continue,
-                    Some((_, parent)) if follows(index.parent(mount), *parent) => continue,
+                    Some((_, parent)) if receives_propagation(index.parent(mount), *parent) => {
+                        continue;
+                    }
                     Some(_) => Hold::PrivateCopy,
                     None if namespace.pids.contains(&1) => Hold::HostMount,
-                    // The host's other mounts, again.
+                    // This is only a copy of one of the host's other mounts.
                     None if pod.is_none()
-                        && host.at(&mount.path).any(|same| place(same) == place(mount)) =>
+                        && host.at(&mount.path).any(|same| mount_source(same) == source) =>
                     {
                         continue;
                     }
@@ -132,25 +127,26 @@ pub fn find(
         }
         for opened in namespace.opened(&index).filter(|opened| opened.pid != std::process::id()) {
             let raw = opened.raw_device.and_then(|device| known.by_raw_device.get(&device));
-            for subject in known.shown_by(opened.mount).chain(raw.into_iter().flatten().copied()) {
-                add(subject, opened.pid, scene.pods.of(opened.pid), Hold::Open);
+            for &subject in known.exposed_by(opened.mount).iter().chain(raw.into_iter().flatten()) {
+                add(subject, opened.pid, namespaces.pods.of(opened.pid), Hold::Open);
             }
         }
     }
     holders
 }
 
-/// A container may have kubelet's `pods` or `plugins` under any name, but not what lies in them.
+/// Returns whether the mount's path ends in `in_kubelet`, less its top directories. A container may
+/// mount kubelet's `pods` or `plugins` under any name, but the names below them are fixed.
 fn is_copy_of(mount: &Mount, in_kubelet: &Path) -> bool {
     let skipped = if in_kubelet.starts_with(crate::directories::GLOBAL) { 3 } else { 1 };
     mount.path.ends_with(in_kubelet.iter().skip(skipped).collect::<PathBuf>())
 }
 
-/// Whether what is unmounted under `theirs` on the host goes from under `ours` too.
-fn follows(ours: Option<&Mount>, theirs: Option<&Mount>) -> bool {
+/// Returns whether an unmount under `theirs` on the host propagates to `ours`.
+fn receives_propagation(ours: Option<&Mount>, theirs: Option<&Mount>) -> bool {
     let (Some(ours), Some(group)) = (ours, theirs.and_then(|parent| parent.shared)) else {
         return false;
     };
-    // A slave may receive through a chain that no one table shows.
+    // A slave may receive propagation through a chain that no single table shows.
     ours.shared == Some(group) || !ours.masters.is_empty()
 }

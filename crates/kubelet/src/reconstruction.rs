@@ -1,5 +1,5 @@
-//! Which volume each of kubelet's directories belongs to. A name is never proof: an inline
-//! volume's may equal a PV's.
+//! This module works out which volume each of kubelet's directories belongs to. A name is never
+//! proof, because an inline volume may have the same name as a PV.
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -7,24 +7,26 @@ use std::path::{Path, PathBuf};
 use holdfast_csi::DRIVER_NAME;
 use holdfast_host::DeviceNumber;
 use holdfast_host::mount_table::{Index, Mount};
+use holdfast_peer::proto::Finding;
 
 use crate::directories::{Directories, Publish, Stage, StageKey};
-use crate::record::{Flaw, Named, Record, handle_hash, is_driver_name};
+use crate::record::{Defect, Identity, KubeletRecord, handle_hash, is_driver_name};
 
-/// Where an identity came from, from the most direct to none.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Source {
+/// This says where a volume's identity came from. The variants run from the most direct to none.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum IdentitySource {
     PodRecord,
     GlobalRecord,
     HandleHash,
-    /// The tag on a device of Holdfast's.
+    /// The identity came from the tag on one of Holdfast's devices.
     Device,
-    /// It shows the driver alone.
+    /// The directory shows only the driver, and not the handle.
     Directory,
+    #[default]
     None,
 }
 
-impl Source {
+impl IdentitySource {
     pub fn name(self) -> &'static str {
         match self {
             Self::PodRecord => "pod-record",
@@ -37,24 +39,25 @@ impl Source {
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Volume {
     pub driver: Option<String>,
     pub handle: Option<String>,
-    pub source: Source,
+    pub source: IdentitySource,
     pub stage: Option<Stage>,
     pub publishes: Vec<Publish>,
 }
 
-/// Handles that might belong to a directory, wherever they were seen. The hash is the proof.
+/// These are candidate handles from any source. A matching hash proves that one belongs to a
+/// directory.
 #[derive(Default)]
-pub struct Known {
+pub struct KnownHandles {
     by_hash: HashMap<String, String>,
-    /// By the name of the device that carries the tag.
+    /// The key is the name of the device that carries the tag.
     by_device: HashMap<String, String>,
 }
 
-impl Known {
+impl KnownHandles {
     pub fn add(&mut self, handle: &str) {
         self.by_hash.insert(handle_hash(handle), handle.to_owned());
     }
@@ -66,26 +69,22 @@ impl Known {
 }
 
 impl Volume {
-    fn named(named: &Named, source: Source) -> Self {
-        Self {
-            driver: Some(named.driver.clone()),
-            handle: Some(named.handle.clone()),
-            source,
-            ..Self::unknown()
+    fn identified(identity: &Identity, source: IdentitySource) -> Self {
+        let Identity { driver, handle } = identity.clone();
+        Self { driver: Some(driver), handle: Some(handle), source, ..Self::default() }
+    }
+
+    /// Returns a finding about `path` that carries this volume's identity.
+    pub fn finding(&self, kind: &str, path: &Path, evidence: &str, remedy: &str) -> Finding {
+        Finding {
+            driver: self.driver.clone().unwrap_or_default(),
+            volume: self.handle.clone().unwrap_or_default(),
+            source: self.source.name().to_owned(),
+            ..Finding::new(kind, path.to_string_lossy(), evidence, remedy)
         }
     }
 
-    fn unknown() -> Self {
-        Self {
-            driver: None,
-            handle: None,
-            source: Source::None,
-            stage: None,
-            publishes: Vec::new(),
-        }
-    }
-
-    /// Its driver and the hash of its handle.
+    /// Returns the driver and the hash of the handle.
     pub fn key(&self) -> Option<(String, String)> {
         let hash = match (&self.handle, self.stage.as_ref().map(|stage| &stage.key)) {
             (Some(handle), _) => handle_hash(handle),
@@ -95,12 +94,12 @@ impl Volume {
         Some((self.driver.clone()?, hash))
     }
 
-    pub fn records(&self) -> impl Iterator<Item = &Record> {
+    pub fn records(&self) -> impl Iterator<Item = &KubeletRecord> {
         let local = self.publishes.iter().filter_map(|publish| publish.record.as_ref());
         local.chain(self.stage.iter().map(|stage| &stage.record))
     }
 
-    /// Everywhere that kubelet or the driver may have mounted it.
+    /// Returns every path at which kubelet or the driver may have mounted the volume.
     pub fn mount_points(&self) -> impl Iterator<Item = PathBuf> {
         let stage = self.stage.iter().flat_map(Stage::mount_points);
         stage.chain(self.publishes.iter().flat_map(Publish::mount_points).cloned())
@@ -114,52 +113,58 @@ impl Stage {
 }
 
 impl Publish {
+    fn identity(&self) -> Option<&Identity> {
+        self.record.as_ref()?.contents.as_ref().ok()
+    }
+
     pub fn mount_points(&self) -> impl Iterator<Item = &PathBuf> {
         [&self.target].into_iter().chain(&self.binds)
     }
 }
 
-/// What a mount shows.
-pub type Place<'a> = (DeviceNumber, &'a Path);
+/// A `MountSource` is the device of a mount, and the directory of that device that it exposes.
+pub type MountSource<'a> = (DeviceNumber, &'a Path);
 
-pub fn place(mount: &Mount) -> Place<'_> {
+pub fn mount_source(mount: &Mount) -> MountSource<'_> {
     (mount.device, &mount.root)
 }
 
-/// Where `path`, which lies in `mount`, is in its filesystem.
-pub fn place_of(mount: &Mount, path: &Path) -> Option<(DeviceNumber, PathBuf)> {
+/// Returns the device and the path within its filesystem of `path`, which lies in `mount`.
+pub fn source_of_path(mount: &Mount, path: &Path) -> Option<(DeviceNumber, PathBuf)> {
     Some((mount.device, mount.root.join(path.strip_prefix(&mount.path).ok()?)))
 }
 
-pub fn reconstruct(directories: &Directories, mounts: &Index, known: &Known) -> Vec<Volume> {
-    let local = directories
-        .publishes
-        .iter()
-        .filter_map(|publish| publish.record.as_ref()?.contents.as_ref().ok());
+pub fn reconstruct(directories: &Directories, mounts: &Index, known: &KnownHandles) -> Vec<Volume> {
+    let identities = directories.publishes.iter().filter_map(Publish::identity);
     let local: HashMap<_, _> =
-        local.map(|named| (handle_hash(&named.handle), &named.handle)).collect();
+        identities.map(|identity| (handle_hash(&identity.handle), &identity.handle)).collect();
     let handle_for = |hash: &str| known.by_hash.get(hash).or(local.get(hash).copied());
     let mut volumes: Vec<_> =
         directories.stages.iter().map(|stage| of_stage(stage.clone(), handle_for)).collect();
 
     let mut by_key = HashMap::new();
-    // `None` where several stages show the same, as the volumes of one network share may.
-    let mut by_place: HashMap<Place, Option<usize>> = HashMap::new();
+    // The value is `None` if several stages have the same source, as volumes on one network share
+    // may.
+    let mut by_source: HashMap<MountSource, Option<usize>> = HashMap::new();
     for (index, (volume, stage)) in volumes.iter().zip(&directories.stages).enumerate() {
         by_key.extend(volume.key().map(|key| (key, index)));
         if let Some(mount) = mounts.lowest_at(&stage.target) {
-            by_place.entry(place(mount)).and_modify(|only| *only = None).or_insert(Some(index));
+            by_source
+                .entry(mount_source(mount))
+                .and_modify(|only| *only = None)
+                .or_insert(Some(index));
         }
     }
     for publish in &directories.publishes {
-        let named = publish.record.as_ref().and_then(|record| record.contents.as_ref().ok());
-        let own =
-            named.map_or_else(Volume::unknown, |named| Volume::named(named, Source::PodRecord));
+        let own = match publish.identity() {
+            Some(identity) => Volume::identified(identity, IdentitySource::PodRecord),
+            None => Volume::default(),
+        };
         let found = match own.key() {
             Some(key) => Some(*by_key.entry(key).or_insert(volumes.len())),
-            None => {
-                mounts.lowest_at(&publish.target).and_then(|mount| *by_place.get(&place(mount))?)
-            }
+            None => mounts
+                .lowest_at(&publish.target)
+                .and_then(|mount| *by_source.get(&mount_source(mount))?),
         };
         match found.and_then(|index| volumes.get_mut(index)) {
             Some(volume) => {
@@ -178,34 +183,39 @@ pub fn reconstruct(directories: &Directories, mounts: &Index, known: &Known) -> 
 }
 
 fn of_stage<'a>(mut stage: Stage, handle_for: impl Fn(&str) -> Option<&'a String>) -> Volume {
-    if let (StageKey::Hash { driver, hash }, Ok(named)) = (&stage.key, &stage.record.contents)
-        && (named.driver != *driver || handle_hash(&named.handle) != *hash)
+    if let (StageKey::Hash { driver, hash }, Ok(identity)) = (&stage.key, &stage.record.contents)
+        && (identity.driver != *driver || handle_hash(&identity.handle) != *hash)
     {
-        stage.record.contents = Err(Flaw::Misplaced);
+        stage.record.contents = Err(Defect::Misplaced);
     }
     let volume = match (&stage.record.contents, &stage.key) {
-        (Ok(named), _) => Volume::named(named, Source::GlobalRecord),
+        (Ok(identity), _) => Volume::identified(identity, IdentitySource::GlobalRecord),
         (_, StageKey::Hash { driver, hash }) if is_driver_name(driver) => {
             let handle = handle_for(hash).cloned();
-            let source = if handle.is_some() { Source::HandleHash } else { Source::Directory };
-            Volume { driver: Some(driver.clone()), handle, source, ..Volume::unknown() }
+            let source = if handle.is_some() {
+                IdentitySource::HandleHash
+            } else {
+                IdentitySource::Directory
+            };
+            Volume { driver: Some(driver.clone()), handle, source, ..Volume::default() }
         }
-        _ => Volume::unknown(),
+        _ => Volume::default(),
     };
     Volume { stage: Some(stage), ..volume }
 }
 
-fn of_block(stage: &Stage, mounts: &Index, known: &Known) -> Volume {
+fn of_block(stage: &Stage, mounts: &Index, known: &KnownHandles) -> Volume {
     match (&stage.record.contents, &stage.key) {
-        (Ok(named), _) => Volume::named(named, Source::GlobalRecord),
-        (_, StageKey::Block { has_our_mark: true, .. }) => {
+        (Ok(identity), _) => Volume::identified(identity, IdentitySource::GlobalRecord),
+        (_, StageKey::Block { has_device_file: true, .. }) => {
             let staged = mounts.lowest_at(&holdfast_engine::staged_device(&stage.target));
             let handle =
                 staged.and_then(|mount| known.by_device.get(mount.device_file()?)).cloned();
-            let source = if handle.is_some() { Source::Device } else { Source::Directory };
-            Volume { driver: Some(DRIVER_NAME.to_owned()), handle, source, ..Volume::unknown() }
+            let source =
+                if handle.is_some() { IdentitySource::Device } else { IdentitySource::Directory };
+            Volume { driver: Some(DRIVER_NAME.to_owned()), handle, source, ..Volume::default() }
         }
-        _ => Volume::unknown(),
+        _ => Volume::default(),
     }
 }
 
@@ -215,16 +225,21 @@ mod tests {
 
     use super::*;
 
-    fn record(handle: Option<&str>) -> Record {
-        let named = handle.map(|handle| Named { driver: "d".into(), handle: handle.into() });
-        Record { path: PathBuf::new(), contents: named.ok_or(Flaw::Missing), written: None }
+    fn record(handle: Option<&str>) -> KubeletRecord {
+        let identity = handle.map(|handle| Identity { driver: "d".into(), handle: handle.into() });
+        KubeletRecord {
+            path: PathBuf::new(),
+            contents: identity.ok_or(Defect::Missing),
+            written: None,
+        }
     }
 
-    /// The identity of a publish with no record, among stages of `(handle, record, device)`.
+    /// Returns the identity of a publish with no record, among stages of `(handle, record,
+    /// device)`.
     fn identity(
         stages: &[(&str, Option<&str>, u32)],
         device: Option<u32>,
-    ) -> (Option<String>, Source) {
+    ) -> (Option<String>, IdentitySource) {
         let publish = Publish {
             name: "a".into(),
             target: "/pod".into(),
@@ -245,7 +260,7 @@ mod tests {
                 leftovers: Vec::new(),
             });
         }
-        let mut known = Known::default();
+        let mut known = KnownHandles::default();
         known.add("b");
         let volumes = reconstruct(
             &directories,
@@ -262,12 +277,12 @@ mod tests {
     #[test]
     fn only_the_mount_table_ties_a_publish_to_a_stage() {
         let stages = [("a", Some("a"), 1), ("c", Some("c"), 2)];
-        assert_eq!(identity(&stages, Some(2)), (Some("c".into()), Source::GlobalRecord));
-        assert_eq!(identity(&stages, Some(3)), (None, Source::None));
-        assert_eq!(identity(&stages, None), (None, Source::None));
+        assert_eq!(identity(&stages, Some(2)), (Some("c".into()), IdentitySource::GlobalRecord));
+        assert_eq!(identity(&stages, Some(3)), (None, IdentitySource::None));
+        assert_eq!(identity(&stages, None), (None, IdentitySource::None));
         assert_eq!(
             identity(&[("a", Some("a"), 1), ("c", Some("c"), 1)], Some(1)),
-            (None, Source::None)
+            (None, IdentitySource::None)
         );
     }
 
@@ -275,8 +290,8 @@ mod tests {
     fn the_hash_outranks_a_record_that_contradicts_it() {
         assert_eq!(
             identity(&[("b", Some("a"), 1)], Some(1)),
-            (Some("b".into()), Source::HandleHash)
+            (Some("b".into()), IdentitySource::HandleHash)
         );
-        assert_eq!(identity(&[("c", None, 1)], Some(1)), (None, Source::Directory));
+        assert_eq!(identity(&[("c", None, 1)], Some(1)), (None, IdentitySource::Directory));
     }
 }

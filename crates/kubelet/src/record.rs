@@ -1,4 +1,4 @@
-//! `vol_data.json`: kubelet's note of a volume's driver and handle.
+//! This module reads `vol_data.json`, in which kubelet records a volume's driver and handle.
 
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
@@ -11,7 +11,7 @@ const FILE: &str = "vol_data.json";
 const MAX_BYTES: u64 = 64 << 10;
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
-pub struct Named {
+pub struct Identity {
     #[serde(rename = "driverName")]
     pub driver: String,
     #[serde(rename = "volumeHandle")]
@@ -19,7 +19,7 @@ pub struct Named {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Flaw {
+pub enum Defect {
     #[error("is missing")]
     Missing,
     #[error("is empty")]
@@ -35,31 +35,32 @@ pub enum Flaw {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Record {
+pub struct KubeletRecord {
     pub path: PathBuf,
-    pub contents: Result<Named, Flaw>,
-    /// Kubelet writes it anew whenever it sets the volume up.
+    pub contents: Result<Identity, Defect>,
+    /// This is the modification time. Kubelet rewrites the file whenever it sets the volume up.
     pub written: Option<SystemTime>,
 }
 
-impl Record {
+impl KubeletRecord {
     pub fn in_directory(directory: &Path) -> Self {
         let path = directory.join(FILE);
         let written = files::modified(&path).ok().flatten();
         let read = || match files::kind(&path)? {
-            None => Ok(Err(Flaw::Missing)),
+            None => Ok(Err(Defect::Missing)),
             // Opening a pipe would hang.
             Some(Kind::EmptyFile | Kind::File) => files::read(&path, MAX_BYTES)
-                .map(|bytes| bytes.map_or(Err(Flaw::Missing), |bytes| parse(&bytes))),
-            Some(_) => Ok(Err(Flaw::Garbage)),
+                .map(|bytes| bytes.map_or(Err(Defect::Missing), |bytes| parse(&bytes))),
+            Some(_) => Ok(Err(Defect::Garbage)),
         };
-        let contents = read().unwrap_or_else(|error| Err(Flaw::Unreadable(error.to_string())));
+        let contents = read().unwrap_or_else(|error| Err(Defect::Unreadable(error.to_string())));
         Self { path, contents, written }
     }
 }
 
-/// Kubelet writes its record just before it asks for a mount at `target`, and never syncs it. After a
-/// power cut an empty one has no mount left to prove whose it is, so nobody could remove it.
+/// Syncs the record that kubelet writes, but never syncs, just before it asks for a mount at
+/// `target`. A power cut could otherwise leave an empty record, and no mount to prove whose it is,
+/// so that nobody could remove it.
 pub fn sync_record(target: &Path) {
     let Some((parent, name)) = target.parent().zip(target.file_name()) else { return };
     let directory = match parent.ends_with("volumeDevices/staging") {
@@ -74,12 +75,14 @@ pub fn sync_record(target: &Path) {
     }
 }
 
-fn parse(bytes: &[u8]) -> Result<Named, Flaw> {
-    match serde_json::from_slice::<Named>(bytes) {
-        _ if bytes.is_empty() => Err(Flaw::Empty),
-        Ok(named) if is_driver_name(&named.driver) && !named.handle.is_empty() => Ok(named),
-        Err(error) if error.is_eof() => Err(Flaw::Truncated),
-        _ => Err(Flaw::Garbage),
+fn parse(bytes: &[u8]) -> Result<Identity, Defect> {
+    match serde_json::from_slice::<Identity>(bytes) {
+        _ if bytes.is_empty() => Err(Defect::Empty),
+        Ok(identity) if is_driver_name(&identity.driver) && !identity.handle.is_empty() => {
+            Ok(identity)
+        }
+        Err(error) if error.is_eof() => Err(Defect::Truncated),
+        _ => Err(Defect::Garbage),
     }
 }
 
@@ -89,7 +92,7 @@ pub fn is_driver_name(name: &str) -> bool {
         && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
 }
 
-/// The name of a volume's global directory.
+/// Returns the name of the global directory of the volume that has this handle.
 pub fn handle_hash(handle: &str) -> String {
     Sha256::digest(handle).iter().map(|byte| format!("{byte:02x}")).collect()
 }
@@ -108,7 +111,7 @@ mod tests {
         fn a_whole_record_is_read_and_no_part_of_one_is(driver in "[a-z][a-z.-]{0,20}", handle in ".{1,40}") {
             let record = serde_json::json!({"driverName": driver, "specVolID": "pv", "volumeHandle": handle});
             let bytes = record.to_string().into_bytes();
-            prop_assert_eq!(parse(&bytes), Ok(Named { driver, handle }));
+            prop_assert_eq!(parse(&bytes), Ok(Identity { driver, handle }));
             for length in 0..bytes.len() {
                 let padded = [&bytes[..length], &[0; 8]].concat();
                 prop_assert!(parse(&bytes[..length]).is_err() && parse(&padded).is_err());
@@ -119,7 +122,7 @@ mod tests {
         fn a_damaged_record_never_gives_a_path_for_a_driver(at in 0..45usize, noise: Vec<u8>) {
             let mut bytes = br#"{"driverName":"a.example","volumeHandle":"h"}"#.to_vec();
             bytes.splice(at..at, noise.into_iter().take(3).chain(*b"/"));
-            prop_assert!(parse(&bytes).ok().is_none_or(|named| !named.driver.contains('/')));
+            prop_assert!(parse(&bytes).ok().is_none_or(|identity| !identity.driver.contains('/')));
         }
     }
 
@@ -129,8 +132,8 @@ mod tests {
             &[r#"{"driverName":"holdfast.csi","volumeHandle":"a","specVolID":"pv"}"#],
             |bytes| {
                 parse(bytes)
-                    .inspect(|named| {
-                        assert!(!named.driver.contains('/') && !named.driver.starts_with('.'))
+                    .inspect(|identity| {
+                        assert!(!identity.driver.contains('/') && !identity.driver.starts_with('.'))
                     })
                     .is_ok()
             },

@@ -1,4 +1,5 @@
-//! Registering with kubelet, which asks about each socket that appears in `plugins_registry`.
+//! This module registers with kubelet, which queries each socket that appears in
+//! `plugins_registry`.
 
 use std::convert::Infallible;
 use std::path::{Path, PathBuf};
@@ -16,7 +17,7 @@ use tonic::{Request, Response, Status};
 use crate::pluginregistration::registration_server::{self, RegistrationServer};
 use crate::pluginregistration::*;
 
-const LOOK_EVERY: Duration = Duration::from_secs(5);
+const POLL_INTERVAL: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum NotRegistered {
@@ -28,7 +29,7 @@ pub enum NotRegistered {
     NoSocket(String),
 }
 
-/// Where kubelet expects a driver's socket, and so can surely reach it.
+/// Returns the path at which kubelet expects a driver's socket, and so can certainly reach it.
 pub fn default_endpoint(kubelet_directory: &Path) -> PathBuf {
     kubelet_directory.join("plugins").join(DRIVER_NAME).join("csi.sock")
 }
@@ -49,26 +50,26 @@ impl Registration {
         Self { socket, endpoint: endpoint.to_owned(), state }
     }
 
-    /// What kubelet said last.
+    /// Returns the outcome of the latest attempt to register.
     pub fn check(&self) -> Result<(), NotRegistered> {
         self.state.borrow().clone()
     }
 
-    /// Registers, and does so again when that has failed or gone stale. The CSI socket must
-    /// be listening already. Dropping this deregisters.
-    pub async fn keep_up(&self, engine: Arc<Engine>) -> Infallible {
+    /// Registers, and registers again whenever the registration has failed or gone stale. The CSI
+    /// socket must be listening already. Dropping the future deregisters.
+    pub async fn maintain(&self, engine: Arc<Engine>) -> Infallible {
         loop {
-            if let Err(error) = self.offer(&engine).await {
+            if let Err(error) = self.serve_socket(&engine).await {
                 tracing::error!(%error, "not registered");
-                let _earlier =
+                let _previous =
                     self.state.send_replace(Err(NotRegistered::NoSocket(error.to_string())));
-                tokio::time::sleep(LOOK_EVERY).await;
+                tokio::time::sleep(POLL_INTERVAL).await;
             }
         }
     }
 
     /// Serves one socket, until a new one is needed to make kubelet ask again.
-    async fn offer(
+    async fn serve_socket(
         &self,
         engine: &Arc<Engine>,
     ) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
@@ -77,21 +78,21 @@ impl Registration {
             tokio::task::spawn_blocking(move || engine.pool_uuids())
         };
         // Kubelet reads the topology only when it registers a driver.
-        let offered_pools = pools().await?;
+        let registered_pools = pools().await?;
         let listener = UnixListener::from_std(socket::listen_privately(&self.socket)?)?;
         let _removal = RemoveOnDrop(&self.socket);
-        let _earlier = self.state.send_replace(Err(NotRegistered::Waiting(self.socket.clone())));
+        let _previous = self.state.send_replace(Err(NotRegistered::Waiting(self.socket.clone())));
         let routes = Routes::new(RegistrationServer::new(self.clone()));
         let server = holdfast_csi::serve_grpc(routes, listener, std::future::pending());
         tokio::pin!(server);
         loop {
             tokio::select! {
                 () = &mut server => return Ok(()),
-                () = tokio::time::sleep(LOOK_EVERY) => {}
+                () = tokio::time::sleep(POLL_INTERVAL) => {}
             }
             if matches!(self.check(), Err(NotRegistered::Refused(_)))
                 || files::kind(&self.socket)?.is_none()
-                || pools().await?.iter().any(|pool| !offered_pools.contains(pool))
+                || pools().await?.iter().any(|pool| !registered_pools.contains(pool))
             {
                 return Ok(());
             }
@@ -116,7 +117,7 @@ impl registration_server::Registration for Registration {
             r#type: "CSIPlugin".to_owned(),
             name: DRIVER_NAME.to_owned(),
             endpoint: self.endpoint.to_string_lossy().into_owned(),
-            // Kubelet's name for every 1.x.
+            // Kubelet uses this version string for every CSI 1.x.
             supported_versions: vec!["1.0.0".to_owned()],
         }))
     }
@@ -131,7 +132,7 @@ impl registration_server::Registration for Registration {
             Ok(()) => tracing::info!("registered with kubelet"),
             Err(error) => tracing::error!(%error, "not registered"),
         }
-        let _earlier = self.state.send_replace(state);
+        let _previous = self.state.send_replace(state);
         Ok(Response::new(RegistrationStatusResponse {}))
     }
 }

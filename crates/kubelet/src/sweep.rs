@@ -1,4 +1,4 @@
-//! The agent's loop: it reports what kubelet has forgotten, and cleans up where it may.
+//! This module is the agent's loop that reports orphaned mounts, and cleans them up where it may.
 
 use std::collections::{HashMap, HashSet};
 use std::convert::Infallible;
@@ -15,19 +15,19 @@ use prometheus_client::registry::Registry;
 
 use crate::cleanup::clean_up;
 use crate::error::Result;
-use crate::orphans::{Obstacle, Orphan};
-use crate::survey::Survey;
+use crate::orphans::{Blocker, Orphan};
+use crate::scan::Scan;
 
-const PAUSES: std::ops::Range<Duration> = Duration::from_secs(1)..Duration::from_secs(60);
-/// Longer than kubelet's longest pause between two attempts at a teardown.
-const KUBELET_RETRIES_WITHIN: Duration = Duration::from_secs(150);
+const INTERVAL_RANGE: std::ops::Range<Duration> = Duration::from_secs(1)..Duration::from_secs(60);
+/// This is longer than kubelet's longest backoff between two attempts at a teardown.
+const KUBELET_RETRY_WINDOW: Duration = Duration::from_secs(150);
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Policy {
-    /// If not, the agent only reports.
+    /// If this is false, the agent only reports.
     pub is_enabled: bool,
     pub grace_period: Duration,
-    /// Whose volumes to clean up, besides Holdfast's.
+    /// The volumes of these drivers are cleaned up too, besides Holdfast's.
     pub drivers: Vec<String>,
 }
 
@@ -39,29 +39,40 @@ impl Default for Policy {
 
 impl Policy {
     pub(crate) fn covers(&self, orphan: &Orphan) -> bool {
-        let is_named =
-            |driver: &String| self.drivers.iter().any(|named| named.eq_ignore_ascii_case(driver));
-        orphan
-            .volume
-            .driver
-            .as_ref()
-            .is_some_and(|driver| driver == DRIVER_NAME || is_named(driver))
+        let Some(driver) = &orphan.volume.driver else { return false };
+        driver == DRIVER_NAME || self.drivers.iter().any(|name| name.eq_ignore_ascii_case(driver))
     }
 }
 
-/// When each thing was first seen, of those that every look since has shown.
+/// `Ages` tracks when each key was first seen. It forgets a key that one scan does not show.
 #[derive(Default)]
 struct Ages {
-    earlier: HashMap<String, Instant>,
-    now: HashMap<String, Instant>,
+    previous: HashMap<String, Instant>,
+    current: HashMap<String, Instant>,
 }
 
 impl Ages {
-    /// From the end of the first look to the start of this one. `None` the first time.
-    fn see(&mut self, key: String, began: Instant) -> Option<Duration> {
-        let first = self.earlier.get(&key).copied();
-        self.now.insert(key, first.unwrap_or_else(Instant::now));
-        first.map(|first| began.saturating_duration_since(first))
+    /// Returns the time from the end of the first scan that showed the key to the start of this
+    /// scan, or `None` if the key is new.
+    fn observe(&mut self, key: String, started: Instant) -> Option<Duration> {
+        let first = self.previous.get(&key).copied();
+        self.current.insert(key, first.unwrap_or_else(Instant::now));
+        first.map(|first| started.saturating_duration_since(first))
+    }
+}
+
+/// `Reported` deduplicates messages, so that a condition that persists makes only one event.
+#[derive(Default)]
+struct Reported {
+    previous: HashSet<String>,
+    current: HashSet<String>,
+}
+
+impl Reported {
+    /// Records the key, and returns whether neither this scan nor the previous one had it.
+    fn is_new(&mut self, key: String) -> bool {
+        let is_new = !self.previous.contains(&key);
+        self.current.insert(key) && is_new
     }
 }
 
@@ -72,9 +83,7 @@ pub struct Sweeper {
     policy: Policy,
     controller_link: ControllerLink,
     ages: Ages,
-    /// So that what stays as it is makes one event.
-    told: HashSet<String>,
-    still_true: HashSet<String>,
+    reported: Reported,
     findings: Counts,
     recoveries: Counts,
     orphans: Gauge,
@@ -87,69 +96,47 @@ impl Sweeper {
         controller_link: ControllerLink,
         registry: &mut Registry,
     ) -> Self {
-        let (ages, told, still_true, findings, recoveries, orphans) = Default::default();
-        let sweeper = Self {
-            root,
-            policy,
-            controller_link,
-            ages,
-            told,
-            still_true,
-            findings,
-            recoveries,
-            orphans,
-        };
-        registry.register(
-            "mount_findings",
-            "Orphaned mounts and unreadable records",
-            sweeper.findings.clone(),
-        );
-        registry.register(
-            "mount_recoveries",
-            "Attempts to clean up an orphaned volume",
-            sweeper.recoveries.clone(),
-        );
-        registry.register(
-            "orphaned_volumes",
-            "Volumes that have been orphaned for the grace period",
-            sweeper.orphans.clone(),
-        );
-        sweeper
+        let (findings, recoveries) = (Counts::default(), Counts::default());
+        let orphans = Gauge::default();
+        let help = "Orphaned mounts and unreadable records";
+        registry.register("mount_findings", help, findings.clone());
+        let help = "Attempts to clean up an orphaned volume";
+        registry.register("mount_recoveries", help, recoveries.clone());
+        let help = "Volumes that have been orphaned for the grace period";
+        registry.register("orphaned_volumes", help, orphans.clone());
+        let (ages, reported) = Default::default();
+        Self { root, policy, controller_link, ages, reported, findings, recoveries, orphans }
     }
 
     pub async fn run(mut self) -> Infallible {
-        let pause = self.policy.grace_period.div_f32(2.0).clamp(PAUSES.start, PAUSES.end);
+        let interval =
+            self.policy.grace_period.div_f32(2.0).clamp(INTERVAL_RANGE.start, INTERVAL_RANGE.end);
         self.controller_link.enrolled().await;
         loop {
             if let Err(error) = self.sweep().await
-                && self.is_news(error.to_string())
+                && self.reported.is_new(error.to_string())
             {
                 tracing::warn!(%error, "orphaned mounts cannot be looked for");
             }
-            self.ages.earlier = std::mem::take(&mut self.ages.now);
-            self.told = std::mem::take(&mut self.still_true);
-            tokio::time::sleep(pause).await;
+            self.ages.previous = std::mem::take(&mut self.ages.current);
+            self.reported.previous = std::mem::take(&mut self.reported.current);
+            tokio::time::sleep(interval).await;
         }
     }
 
-    fn is_news(&mut self, key: String) -> bool {
-        let is_news = !self.told.contains(&key);
-        self.still_true.insert(key) && is_news
-    }
-
     async fn sweep(&mut self) -> Result<()> {
-        let began = Instant::now();
-        let mut survey = Survey::take(&self.root, &self.controller_link).await?;
+        let started = Instant::now();
+        let mut scan = Scan::run(&self.root, &self.controller_link).await?;
         let grace_period = self.policy.grace_period;
-        for finding in survey.unreadable_records() {
-            if self.ages.see(finding.subject.clone(), began) >= Some(grace_period) {
+        for finding in scan.unreadable_records() {
+            if self.ages.observe(finding.subject.clone(), started) >= Some(grace_period) {
                 self.report("UnreadableMountRecord", &finding).await;
             }
         }
         let mut due = Vec::new();
-        for orphan in survey.orphans.clone() {
-            if let Some(Obstacle::NoApi(why)) = &orphan.obstacle {
-                if self.is_news(why.clone()) {
+        for orphan in scan.orphans.clone() {
+            if let Some(Blocker::NoApi(why)) = &orphan.blocker {
+                if self.reported.is_new(why.clone()) {
                     tracing::warn!(
                         error = why,
                         "mounts are left alone while the API server cannot be asked"
@@ -157,7 +144,7 @@ impl Sweeper {
                 }
                 continue;
             }
-            let age = self.ages.see(orphan.fingerprint(), began);
+            let age = self.ages.observe(orphan.fingerprint(), started);
             due.extend(age.filter(|age| *age >= grace_period).map(|age| (orphan, age)));
         }
         self.orphans.set(i64::try_from(due.len()).unwrap_or(i64::MAX));
@@ -167,15 +154,15 @@ impl Sweeper {
                 self.report("OrphanedMount", &finding).await;
             }
             let keep_records =
-                orphan.kubelet_may_finish() && (orphan.is_mounted || age < KUBELET_RETRIES_WITHIN);
+                orphan.kubelet_may_finish() && (orphan.is_mounted || age < KUBELET_RETRY_WINDOW);
             let is_idle = keep_records && !orphan.is_mounted;
             if self.policy.is_enabled
                 && is_allowed
-                && orphan.obstacle.is_none()
+                && orphan.blocker.is_none()
                 && !is_idle
-                && survey.confirms(&orphan, &self.controller_link).await?
+                && scan.confirms(&orphan, &self.controller_link).await?
             {
-                self.recover(&survey, &orphan, keep_records).await;
+                self.recover(&scan, &orphan, keep_records).await;
             }
         }
         Ok(())
@@ -183,40 +170,40 @@ impl Sweeper {
 
     async fn report(&mut self, reason: &str, finding: &Finding) {
         let Finding { kind, subject, evidence, remedy, source, .. } = finding;
-        if self.is_news(format!("{kind} {subject}")) {
+        if self.reported.is_new(format!("{kind} {subject}")) {
             let source = if source.is_empty() { "none" } else { source };
             self.findings
                 .get_or_create(&[("kind", kind.clone()), ("source", source.to_owned())])
                 .inc();
             self.controller_link
-                .tell(reason, format!("{subject}: {evidence} (identity: {source}); {remedy}"))
+                .emit(reason, format!("{subject}: {evidence} (identity: {source}); {remedy}"))
                 .await;
         }
     }
 
-    async fn recover(&mut self, survey: &Survey, orphan: &Orphan, keep_records: bool) {
-        let outcome = clean_up(&survey.root, orphan, keep_records).await;
+    async fn recover(&mut self, scan: &Scan, orphan: &Orphan, keep_records: bool) {
+        let outcome = clean_up(&scan.root, orphan, keep_records).await;
         let (volume, source) = (&orphan.volume, orphan.volume.source.name());
         let label = if outcome.is_ok() { "cleaned" } else { "failed" };
         self.recoveries
             .get_or_create(&[("outcome", label.to_owned()), ("source", source.to_owned())])
             .inc();
         let driver = volume.driver.as_deref().unwrap_or_default();
-        let name = volume
-            .handle
-            .as_ref()
-            .map_or("a volume".to_owned(), |handle| format!("the volume {handle:?}"));
+        let name = match &volume.handle {
+            Some(handle) => format!("the volume {handle:?}"),
+            None => "a volume".to_owned(),
+        };
         let subject = format!("{name} of {driver} (identity: {source})");
         match outcome {
             Ok(()) => {
                 self.controller_link
-                    .tell("MountRecovered", format!("cleaned up what kubelet left of {subject}"))
+                    .emit("MountRecovered", format!("cleaned up what kubelet left of {subject}"))
                     .await
             }
             Err(error) => {
                 let message = format!("cannot clean up {subject}: {error}");
-                if self.is_news(message.clone()) {
-                    self.controller_link.tell("MountRecoveryFailed", message).await;
+                if self.reported.is_new(message.clone()) {
+                    self.controller_link.emit("MountRecoveryFailed", message).await;
                 }
             }
         }

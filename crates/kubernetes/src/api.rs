@@ -1,14 +1,15 @@
-//! Clients of the API server, and what most calls have in common.
+//! This module builds clients of the API server, and has helpers for common calls.
 
 use std::fmt::Debug;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use k8s_openapi::api::core::v1::ConfigMap;
+use k8s_openapi::api::core::v1::{ConfigMap, Node};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::api::{DeleteParams, ListParams, Patch, PatchParams, Preconditions};
 use kube::client::ClientBuilder;
 use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::core::NamespaceResourceScope;
 use kube::{Api, Client, Config, Resource, ResourceExt};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -17,8 +18,8 @@ use tower::limit::RateLimitLayer;
 use crate::error::{Error, Result};
 use crate::names::{CONTROLLER, TRUST_CONFIG_MAP};
 
-const MAX_CALLS_A_SECOND: u64 = 200;
-const CALL_LIMIT: Duration = Duration::from_secs(20);
+const MAX_CALLS_PER_SECOND: u64 = 200;
+const CALL_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub trait Object:
     Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static
@@ -34,18 +35,19 @@ pub async fn configuration() -> Result<Config> {
     Config::infer().await.map_err(|error| Error::NoCluster(error.to_string()))
 }
 
-/// For anything but watches, which are silent for longer. Each client has its own rate limit.
+/// Returns a client with its own rate limit. It does not suit watches, which are idle for longer
+/// than its timeout.
 pub fn for_calls(config: &Config) -> Result<Client> {
     let mut config = config.clone();
-    (config.connect_timeout, config.read_timeout) = (Some(CALL_LIMIT), Some(CALL_LIMIT));
+    (config.connect_timeout, config.read_timeout) = (Some(CALL_TIMEOUT), Some(CALL_TIMEOUT));
     // Otherwise the time that a connection has been idle counts against the next call on it.
     config.reset_reader_on_write = true;
-    let limit = RateLimitLayer::new(MAX_CALLS_A_SECOND, Duration::from_secs(1));
+    let limit = RateLimitLayer::new(MAX_CALLS_PER_SECOND, Duration::from_secs(1));
     Ok(ClientBuilder::try_from(config)?.with_layer(&limit).build())
 }
 
 /// Connects as kubectl would, with this kubeconfig and context if they are given.
-pub async fn for_person(file: Option<PathBuf>, context: Option<String>) -> Result<Client> {
+pub async fn for_user(file: Option<PathBuf>, context: Option<String>) -> Result<Client> {
     let options = KubeConfigOptions { context, ..KubeConfigOptions::default() };
     let no_cluster = |error: kube::config::KubeconfigError| Error::NoCluster(error.to_string());
     let mut config = match (file, &options.context) {
@@ -56,7 +58,7 @@ pub async fn for_person(file: Option<PathBuf>, context: Option<String>) -> Resul
             Config::from_custom_kubeconfig(read, &options).await.map_err(no_cluster)?
         }
     };
-    // With retries, it would try for minutes to reach a controller that is not running.
+    // With retries, the client would try for minutes to reach a controller that is not running.
     config.default_retry = false;
     config.reset_reader_on_write = true;
     Ok(config.try_into()?)
@@ -68,7 +70,7 @@ pub fn all<K: Object>(client: &Client) -> Api<K> {
 }
 
 /// Returns the API for the objects of a kind that are in the same namespace as `neighbour`.
-pub fn beside<K: Object<Scope = k8s_openapi::NamespaceResourceScope>>(
+pub fn beside<K: Object<Scope = NamespaceResourceScope>>(
     client: &Client,
     neighbour: &impl Resource,
 ) -> Api<K> {
@@ -81,10 +83,7 @@ pub async fn find<K: Object>(client: &Client, name: &str) -> Result<Option<K>> {
 }
 
 /// Reads a Node by a list, since the controller's account may list Nodes but not get them.
-pub async fn find_node(
-    client: &Client,
-    name: &str,
-) -> Result<Option<k8s_openapi::api::core::v1::Node>> {
+pub async fn find_node(client: &Client, name: &str) -> Result<Option<Node>> {
     let selection = ListParams::default().fields(&format!("metadata.name={name}"));
     Ok(all(client).list(&selection).await?.items.pop())
 }
@@ -93,10 +92,15 @@ pub fn as_controller() -> PatchParams {
     PatchParams { field_manager: Some(CONTROLLER.to_owned()), ..PatchParams::default() }
 }
 
-/// Patches this very object, and not a later one of its name.
+/// Patches the object with this UID, and never a later one of the same name.
 pub async fn patch<K: Object>(api: &Api<K>, object: &K, changes: Value) -> Result<K> {
     let (name, changes) = pinned(object, changes);
     Ok(api.patch(name, &as_controller(), &changes).await?)
+}
+
+/// Patches the object, and fails if it has changed since it was read.
+pub async fn patch_if_unchanged<K: Object>(api: &Api<K>, object: &K, changes: Value) -> Result<()> {
+    patch(api, object, if_unchanged(object, changes)).await.map(drop)
 }
 
 pub async fn patch_status<K: Object>(api: &Api<K>, object: &K, changes: Value) -> Result<K> {
@@ -104,30 +108,31 @@ pub async fn patch_status<K: Object>(api: &Api<K>, object: &K, changes: Value) -
     Ok(api.patch_status(name, &as_controller(), &changes).await?)
 }
 
-/// Fails if the object has changed since it was read.
+pub fn has_finalizer(object: &impl Resource, finalizer: &str) -> bool {
+    object.finalizers().iter().any(|one| one == finalizer)
+}
+
+/// Adds or removes a finalizer, and fails if the object has changed since it was read.
 pub async fn set_finalizer<K: Object>(
     api: &Api<K>,
     object: &K,
     finalizer: &str,
     is_wanted: bool,
 ) -> Result<()> {
-    let (own, others): (Vec<_>, Vec<_>) =
-        object.finalizers().iter().map(String::as_str).partition(|one| *one == finalizer);
-    if own.is_empty() == is_wanted {
-        let all: Vec<_> = others.into_iter().chain(is_wanted.then_some(finalizer)).collect();
+    if has_finalizer(object, finalizer) != is_wanted {
+        let others = object.finalizers().iter().map(String::as_str).filter(|one| *one != finalizer);
+        let all: Vec<_> = others.chain(is_wanted.then_some(finalizer)).collect();
         let changes = if_unchanged(object, serde_json::json!({"metadata": {"finalizers": all}}));
         api.patch(&object.name_any(), &as_controller(), &Patch::Merge(changes)).await?;
     }
     Ok(())
 }
 
-/// Deletes this very object, if it is still there.
+/// Deletes the object with this UID, if it still exists.
 pub async fn delete<K: Object>(api: &Api<K>, object: &K, how: DeleteParams) -> Result<()> {
     let preconditions = Some(Preconditions { uid: object.uid(), resource_version: None });
-    Ok(api
-        .delete_opt(&object.name_any(), &DeleteParams { preconditions, ..how })
-        .await
-        .map(drop)?)
+    api.delete_opt(&object.name_any(), &DeleteParams { preconditions, ..how }).await?;
+    Ok(())
 }
 
 /// Makes a patch fail if the object has changed since it was read.
@@ -144,7 +149,7 @@ fn pinned<K: Object>(object: &K, mut changes: Value) -> (&str, Patch<Value>) {
     (object.meta().name.as_deref().unwrap_or_default(), kind(changes))
 }
 
-/// Reads in pages, and keeps only what `keep` makes of each object.
+/// Lists objects in pages, and keeps only what `keep` returns for each.
 pub async fn list<K: Object, T>(
     api: &Api<K>,
     selection: ListParams,
@@ -169,7 +174,8 @@ pub async fn list_all<K: Object, T>(
     list(&all(client), ListParams::default(), keep).await
 }
 
-/// An object of the chart's. What it owns goes when Holdfast is uninstalled.
+/// Returns a reference to an object of the chart. Whatever that owns is deleted when Holdfast is
+/// uninstalled.
 pub async fn installation(client: &Client) -> Result<OwnerReference> {
     let found =
         Api::<ConfigMap>::default_namespaced(client.clone()).get_opt(TRUST_CONFIG_MAP).await?;

@@ -1,4 +1,4 @@
-//! One replica of the controller, on Kubernetes.
+//! This module runs one replica of the controller on Kubernetes.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -23,9 +23,9 @@ use crate::leader::Candidate;
 use crate::names::CONTROLLER;
 use crate::settings::{Gauges, Settings};
 use crate::watch::Cache;
-use crate::{Admission, api, link, loops};
+use crate::{Admission, api, link, reconcilers};
 
-const RESIGN_LIMIT: Duration = Duration::from_secs(3);
+const RESIGN_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub struct Controller {
     pub settings: Settings,
@@ -35,8 +35,8 @@ pub struct Controller {
 }
 
 impl Controller {
-    /// Serves agents on `listener`, and runs the loops whenever it is the leader. `serve_admission`
-    /// is called once, at the start.
+    /// Serves agents on `listener`, and runs the reconcilers whenever this replica is the leader.
+    /// `serve_admission` is called once, at the start.
     pub async fn run(
         &self,
         listener: TcpListener,
@@ -44,16 +44,17 @@ impl Controller {
         stop: impl Future<Output = ()>,
     ) -> Result<()> {
         let config = api::configuration().await?;
-        // Neither a flood of enrollments nor a burst of claims may cost the leader its Lease.
+        // Each part has its own client, so that neither a flood of enrollments nor a burst of
+        // claims costs the leader its Lease.
         let store = link::SecretAuthorityStore(api::for_calls(&config)?);
         let for_admission = [format!("{CONTROLLER}.{}.svc", config.default_namespace)];
         let mut candidate = Candidate::new(api::for_calls(&config)?, self.settings.name.clone());
         let (calls, watches) = (api::for_calls(&config)?, Client::try_from(config.clone())?);
         let (authority, latest) = watch::channel(None);
         let reviewer = link::TokenReviewer(api::for_calls(&config)?);
-        let (nodes, (events, writing_events)) =
-            (Arc::new(Cache::default()), Events::new(api::for_calls(&config)?));
-        let ledger = PvOwnerStore {
+        let nodes = Arc::new(Cache::default());
+        let (events, writing_events) = Events::new(api::for_calls(&config)?);
+        let owners = PvOwnerStore {
             client: api::for_calls(&config)?,
             registry: self.registry.clone(),
             events: events.clone(),
@@ -65,18 +66,10 @@ impl Controller {
             nodes: Arc::clone(&nodes),
             rules: self.settings.admission,
         });
-        let serving = serve_agents(
-            listener,
-            self.identity.clone(),
-            latest,
-            reviewer,
-            ledger,
-            self.registry.clone(),
-            Routes::new(WorkloadsServer::new(NodeService {
-                client: api::for_calls(&config)?,
-                events: events.clone(),
-            })),
-        );
+        let service = NodeService { client: api::for_calls(&config)?, events: events.clone() };
+        let routes = Routes::new(WorkloadsServer::new(service));
+        let (identity, registry) = (self.identity.clone(), self.registry.clone());
+        let serving = serve_agents(listener, identity, latest, reviewer, owners, registry, routes);
         let lifetime = self.settings.certificate_lifetime;
         let agents = link::AgentPods::default();
         tokio::select! {
@@ -91,7 +84,7 @@ impl Controller {
             } => match never {},
             () = stop => {}
         }
-        tokio::time::timeout(RESIGN_LIMIT, candidate.resign()).await.unwrap_or(Ok(()))
+        tokio::time::timeout(RESIGN_TIMEOUT, candidate.resign()).await.unwrap_or(Ok(()))
     }
 
     async fn lead_when_elected(
@@ -105,7 +98,7 @@ impl Controller {
             candidate.win().await;
             tracing::info!("leading");
             self.gauges.is_leader.store(true, Ordering::Relaxed);
-            let context = loops::Context {
+            let context = reconcilers::Context {
                 settings: self.settings.clone(),
                 gauges: Arc::clone(&self.gauges),
                 registry: self.registry.clone(),
@@ -114,10 +107,10 @@ impl Controller {
                 caches: Default::default(),
                 queues: Default::default(),
                 absences: Default::default(),
-                busy_claims: Default::default(),
+                locked_claims: Default::default(),
             };
             tokio::select! {
-                never = Box::pin(loops::run(context, watches)) => match never {},
+                never = Box::pin(reconcilers::run(context, watches)) => match never {},
                 () = candidate.hold() => tracing::warn!("no longer leading"),
             }
             self.gauges.is_leader.store(false, Ordering::Relaxed);

@@ -3,7 +3,7 @@ use holdfast_model::text::BadValue;
 use holdfast_peer::link::LinkError;
 use holdfast_peer::{CallError, Cause, explain};
 
-pub type Result<T> = std::result::Result<T, Error>;
+pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -73,7 +73,8 @@ impl Error {
     pub(crate) fn cause(&self) -> Option<Cause> {
         if let Self::Agent(error) = self { Some(error.cause) } else { None }
     }
-    /// Somebody else wrote the object first, which is routine.
+
+    /// Returns whether somebody else wrote the object first, which is routine.
     pub(crate) fn is_conflict(&self) -> bool {
         matches!(self, Self::Api(error) if matches!(&**error, kube::Error::Api(status) if status.is_conflict()))
     }

@@ -1,4 +1,4 @@
-//! Events, written in the background so that no volume waits for one.
+//! Events are written in the background, so that no volume waits for one.
 
 use std::convert::Infallible;
 use std::time::Duration;
@@ -17,12 +17,12 @@ use crate::api::{self, Object};
 use crate::error::Result;
 
 const MAX_WAITING: usize = 2048;
-const MAX_MESSAGE_LETTERS: usize = 1000;
-const REPEAT_AT_MAX_EVERY: Duration = Duration::from_secs(60);
-/// Less than the hour for which the API server keeps an event.
+const MAX_MESSAGE_CHARS: usize = 1000;
+const MIN_REPEAT_INTERVAL: Duration = Duration::from_secs(60);
+/// This is less than the hour for which the API server keeps an event.
 const COUNT_REPEATS_FOR: Duration = Duration::from_secs(20 * 60);
 
-pub struct Note {
+pub struct Pending {
     subject: ObjectReference,
     kind: &'static str,
     reason: &'static str,
@@ -30,54 +30,44 @@ pub struct Note {
 }
 
 #[derive(Clone)]
-pub struct Events(mpsc::Sender<Note>);
+pub struct Events(mpsc::Sender<Pending>);
 
 impl Events {
-    /// With what writes them.
+    /// Returns the handle, and the future that writes its events.
     pub fn new(client: Client) -> (Self, impl Future<Output = Infallible>) {
-        let (sender, notes) = mpsc::channel(MAX_WAITING);
-        (Self(sender), write_all(client, notes))
+        let (sender, queue) = mpsc::channel(MAX_WAITING);
+        (Self(sender), write_all(client, queue))
     }
 
     pub fn normal(&self, subject: &impl Object, reason: &'static str, message: impl ToString) {
-        self.send(subject.object_ref(&()), "Normal", reason, &message.to_string());
+        self.send(subject, "Normal", reason, &message.to_string());
     }
 
     pub fn warning(&self, subject: &impl Object, reason: &'static str, message: impl ToString) {
-        self.send(subject.object_ref(&()), "Warning", reason, &message.to_string());
+        self.send(subject, "Warning", reason, &message.to_string());
     }
 
-    fn send(
-        &self,
-        subject: ObjectReference,
-        kind: &'static str,
-        reason: &'static str,
-        message: &str,
-    ) {
-        let message = message.chars().take(MAX_MESSAGE_LETTERS).collect();
-        if self.0.try_send(Note { subject, kind, reason, message }).is_err() {
+    fn send(&self, subject: &impl Object, kind: &'static str, reason: &'static str, message: &str) {
+        let subject = subject.object_ref(&());
+        let message = message.chars().take(MAX_MESSAGE_CHARS).collect();
+        if self.0.try_send(Pending { subject, kind, reason, message }).is_err() {
             tracing::debug!(reason, "too many events are waiting; one is dropped");
         }
     }
 }
 
-/// Returns once it is stored.
+/// Writes a warning, and returns once it is stored.
 pub async fn warn_now(
     client: &Client,
     subject: &impl Object,
     reason: &'static str,
     message: String,
 ) -> Result<()> {
-    write(
-        client,
-        &Note { subject: subject.object_ref(&()), kind: "Warning", reason, message },
-        None,
-    )
-    .await
-    .map(drop)
+    let pending = Pending { subject: subject.object_ref(&()), kind: "Warning", reason, message };
+    write(client, &pending, None).await.map(drop)
 }
 
-/// The last event about an object for a reason.
+/// This is the last event that was written for one object and reason.
 #[derive(Clone)]
 struct Written {
     name: String,
@@ -85,22 +75,24 @@ struct Written {
     count: u32,
 }
 
-async fn write_all(client: Client, mut notes: mpsc::Receiver<Note>) -> Infallible {
+async fn write_all(client: Client, mut queue: mpsc::Receiver<Pending>) -> Infallible {
     let written: ExpiringMap<_, Written> = ExpiringMap::default();
-    while let Some(note) = notes.recv().await {
-        let topic = (note.subject.uid.clone(), note.reason);
+    while let Some(pending) = queue.recv().await {
+        let topic = (pending.subject.uid.clone(), pending.reason);
         let earlier = written
             .get_with_time_left(&topic)
-            .filter(|(earlier, _)| earlier.message == note.message);
-        let is_recent = |left| COUNT_REPEATS_FOR.saturating_sub(left) < REPEAT_AT_MAX_EVERY;
-        if note.kind == "Warning" && earlier.as_ref().is_some_and(|(_, left)| is_recent(*left)) {
+            .filter(|(earlier, _)| earlier.message == pending.message);
+        let is_recent = |left| COUNT_REPEATS_FOR.saturating_sub(left) < MIN_REPEAT_INTERVAL;
+        if pending.kind == "Warning" && earlier.as_ref().is_some_and(|(_, left)| is_recent(*left)) {
             continue;
         }
-        let ObjectReference { namespace, name, .. } = &note.subject;
-        tracing::info!(namespace, name, reason = note.reason, "{}", note.message);
+        let ObjectReference { namespace, name, .. } = &pending.subject;
+        tracing::info!(namespace, name, reason = pending.reason, "{}", pending.message);
         written.remove(&topic);
-        match write(&client, &note, earlier.map(|(earlier, _)| earlier)).await {
-            Ok(event) if note.kind == "Warning" => written.insert(topic, event, COUNT_REPEATS_FOR),
+        match write(&client, &pending, earlier.map(|(earlier, _)| earlier)).await {
+            Ok(event) if pending.kind == "Warning" => {
+                written.insert(topic, event, COUNT_REPEATS_FOR)
+            }
             Ok(_) => {}
             Err(error) => tracing::info!(%error, "an event was not written"),
         }
@@ -108,18 +100,18 @@ async fn write_all(client: Client, mut notes: mpsc::Receiver<Note>) -> Infallibl
     std::future::pending().await
 }
 
-async fn write(client: &Client, note: &Note, earlier: Option<Written>) -> Result<Written> {
-    let Note { subject, kind, reason, message } = note;
+async fn write(client: &Client, pending: &Pending, earlier: Option<Written>) -> Result<Written> {
+    let Pending { subject, kind, reason, message } = pending;
     let namespace = subject.namespace.as_deref().unwrap_or("default");
-    let (events, now) =
-        (Api::<Event>::namespaced(client.clone(), namespace), Time(Timestamp::now()));
+    let events = Api::<Event>::namespaced(client.clone(), namespace);
+    let now = Time(Timestamp::now());
     if let Some(earlier) = earlier {
         let count = earlier.count.saturating_add(1);
         let again = Patch::Merge(json!({"count": count, "lastTimestamp": now}));
         events.patch(&earlier.name, &api::as_controller(), &again).await?;
         return Ok(Written { count, ..earlier });
     }
-    // Times have whole seconds, so the name tells the order within one.
+    // Timestamps have whole seconds, so the name gives the order within a second.
     let name = format!("holdfast.{:x}", now.0.as_nanosecond());
     let event = json!({
         "metadata": {"name": name},
@@ -136,11 +128,10 @@ async fn write(client: &Client, note: &Note, earlier: Option<Written>) -> Result
     Ok(Written { name, message: message.clone(), count: 1 })
 }
 
-/// `kubectl describe node` finds the events whose UID is the node's name.
+/// Returns a Node as the subject of events. Its UID is its name, since `kubectl describe node`
+/// looks for events by that.
 pub fn node(name: &str) -> Node {
     let name = Some(name.to_owned());
-    Node {
-        metadata: ObjectMeta { uid: name.clone(), name, ..ObjectMeta::default() },
-        ..Node::default()
-    }
+    let metadata = ObjectMeta { uid: name.clone(), name, ..ObjectMeta::default() };
+    Node { metadata, ..Node::default() }
 }

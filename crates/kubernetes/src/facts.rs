@@ -1,4 +1,4 @@
-//! What the caches keep of each object. Only a change of these facts wakes a loop.
+//! The caches keep these facts of each object. Only a change of the facts wakes a reconciler.
 
 use std::collections::BTreeMap;
 
@@ -11,17 +11,17 @@ use kube::ResourceExt;
 
 use crate::names::{FINALIZER, KEEP_NODE, KEEPS_CLAIM, OWN_ANNOTATIONS, PROVISIONED_BY};
 use crate::owner_record::{LAST_NODE, OwnerRecord};
-use crate::{pods, quantity};
+use crate::{api, pods, quantity};
 
 #[derive(PartialEq)]
 pub enum Claim {
     Unbound(Box<core::PersistentVolumeClaim>),
-    /// Bound, and not yet as it asks to be. A claim that needs nothing is not kept at all.
+    /// The claim is bound, and needs work. A claim that needs nothing is not cached at all.
     Changing {
         volume: String,
         growth: Option<Growth>,
         wanted_class: Option<String>,
-        /// It has the finalizer that keeps it for a clone.
+        /// The claim has the finalizer that protects the source of a clone.
         is_kept: bool,
     },
 }
@@ -52,7 +52,7 @@ impl Claim {
         let is_reconciled = wanted == named(&status.current_volume_attributes_class_name)
             && status.modify_volume_status.is_none();
         let wanted_class = (!is_reconciled).then(|| wanted.unwrap_or_default().to_owned());
-        let is_kept = claim.finalizers().iter().any(|own| own == KEEPS_CLAIM);
+        let is_kept = api::has_finalizer(&claim, KEEPS_CLAIM);
         let needs_work = growth.is_some() || wanted_class.is_some() || is_kept;
         needs_work.then_some(Self::Changing { volume, growth, wanted_class, is_kept })
     }
@@ -62,23 +62,28 @@ impl Claim {
     }
 }
 
-/// Kubernetes takes an empty name for none.
+/// Returns the name unless it is empty, which Kubernetes treats as unset.
 pub fn named(name: &Option<String>) -> Option<&str> {
     name.as_deref().filter(|name| !name.is_empty())
 }
 
-/// A PV of Holdfast's.
+/// Returns the name of the PV that the claim is bound to, or asks for.
+pub fn bound_volume(claim: &core::PersistentVolumeClaim) -> Option<&str> {
+    named(&claim.spec.as_ref()?.volume_name)
+}
+
+/// These are the facts of a PV of Holdfast's.
 #[derive(Debug, PartialEq)]
 pub struct Volume {
     pub handle: String,
     pub record: Option<OwnerRecord>,
     pub phase: String,
-    /// As a key of the cache.
+    /// The claim is given as `NAMESPACE/NAME`.
     pub claim: Option<String>,
-    /// Its claim is not the one that it was made for.
+    /// The PV is bound to another claim than the one that it was made for.
     pub is_rebound: bool,
     pub last_node: Option<String>,
-    /// Its policy is Delete, and no other provisioner claims to have made it.
+    /// The reclaim policy is Delete, and no other provisioner claims to have made the PV.
     pub is_ours_to_delete: bool,
     pub has_finalizer: bool,
     pub is_being_deleted: bool,
@@ -102,13 +107,13 @@ impl Volume {
                 .is_some_and(|uid| volume.name_any() != format!("pvc-{uid}")),
             last_node: volume.annotations().get(LAST_NODE).cloned(),
             is_ours_to_delete: is_ours && policy == Some("Delete"),
-            has_finalizer: volume.finalizers().iter().any(|finalizer| finalizer == FINALIZER),
+            has_finalizer: api::has_finalizer(volume, FINALIZER),
             is_being_deleted: volume.metadata.deletion_timestamp.is_some(),
         })
     }
 }
 
-/// A StorageClass of Holdfast's.
+/// These are the facts of a StorageClass of Holdfast's.
 #[derive(Default, PartialEq)]
 pub struct Class {
     pub name: String,
@@ -142,7 +147,8 @@ impl Class {
     }
 }
 
-/// A VolumeAttributesClass: its parameters, or why Holdfast cannot apply it.
+/// This holds the parameters of a VolumeAttributesClass, or the reason that Holdfast cannot apply
+/// it.
 #[derive(PartialEq)]
 pub struct Attributes(pub Result<BTreeMap<String, String>, String>);
 
@@ -166,17 +172,17 @@ impl Attributes {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Node {
     pub labels: BTreeMap<String, String>,
-    /// With a taint that keeps Pods away.
+    /// The node has a taint that keeps Pods away.
     pub is_tainted: bool,
     pub is_cordoned: bool,
     pub is_out_of_service: bool,
     pub is_ready: bool,
-    /// Since when the control plane has had no word from it.
+    /// The control plane has not heard from the node since this time.
     pub unheard_since: Option<Timestamp>,
-    /// By its own clock.
+    /// This time comes from the node's own clock.
     pub ready_since: Option<Timestamp>,
     pub created: Option<Timestamp>,
-    /// Only those that concern autoscalers.
+    /// Only the annotations that concern autoscalers are kept.
     pub annotations: BTreeMap<String, String>,
 }
 
@@ -208,12 +214,12 @@ impl Node {
         self.is_ready && !self.is_out_of_service
     }
 
-    /// Kubelet has registered one at some time.
+    /// Returns whether kubelet has ever registered an agent on the node.
     pub fn has_agent(&self) -> bool {
         self.labels.contains_key(NODE_KEY)
     }
 
-    /// A Pod with a volume of Holdfast's could start there.
+    /// Returns whether a Pod with a volume of Holdfast's could start on the node.
     pub fn is_open(&self) -> bool {
         self.is_live() && !self.is_cordoned && self.has_agent()
     }
@@ -224,10 +230,10 @@ pub fn claim_uid(volume: &core::PersistentVolume) -> Option<String> {
     volume.spec.as_ref()?.claim_ref.as_ref()?.uid.clone()
 }
 
-/// A Pod that has claims and no node yet.
+/// A waiting Pod has claims and no node yet.
 #[derive(PartialEq)]
 pub struct WaitingPod {
-    /// As keys of the cache.
+    /// The claims are given as `NAMESPACE/NAME`.
     pub claims: Vec<String>,
 }
 

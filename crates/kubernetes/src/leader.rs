@@ -1,5 +1,5 @@
-//! Choosing one replica, with a Lease. Two leaders at once waste work but harm nothing: each
-//! step of the loops bears repeating.
+//! The replicas elect a leader with a Lease. Two leaders at once waste work but harm nothing,
+//! because each step of the reconcilers is idempotent.
 
 use std::time::{Duration, Instant};
 
@@ -15,15 +15,16 @@ use crate::api;
 use crate::error::Result;
 use crate::names::CONTROLLER;
 
-const TERM: Duration = Duration::from_secs(15);
-/// Sooner than another replica may take over.
-const GIVE_UP_AFTER: Duration = Duration::from_secs(10);
+const LEASE_DURATION: Duration = Duration::from_secs(15);
+/// The leader steps down before another replica may take over.
+const RENEW_DEADLINE: Duration = Duration::from_secs(10);
 const TRY_EVERY: Duration = Duration::from_secs(2);
 
 pub struct Candidate {
     client: Client,
     name: String,
-    /// The Lease's version, and when that was first seen. Clocks of other nodes are not trusted.
+    /// This is the Lease's version, and the time when it was first seen. The clocks of other nodes
+    /// are not trusted.
     seen: (Option<String>, Instant),
 }
 
@@ -37,7 +38,7 @@ impl Candidate {
     }
 
     pub async fn win(&mut self) {
-        while !self.claim_or_complain().await {
+        while !self.try_acquire().await {
             sleep(TRY_EVERY).await;
         }
     }
@@ -47,8 +48,8 @@ impl Candidate {
         let mut renewed = Instant::now();
         loop {
             sleep(TRY_EVERY).await;
-            let (began, left) = (Instant::now(), GIVE_UP_AFTER.saturating_sub(renewed.elapsed()));
-            match timeout(left, self.claim_or_complain()).await {
+            let (began, left) = (Instant::now(), RENEW_DEADLINE.saturating_sub(renewed.elapsed()));
+            match timeout(left, self.try_acquire()).await {
                 Ok(true) => renewed = began,
                 Ok(false) => {}
                 Err(_) => return,
@@ -60,14 +61,14 @@ impl Candidate {
     pub async fn resign(&self) -> Result<()> {
         let lease = self.leases().get_opt(CONTROLLER).await?;
         if let Some(lease) = lease.filter(|lease| holder(lease) == Some(&self.name)) {
-            let vacant = api::if_unchanged(&lease, json!({"spec": {"holderIdentity": null}}));
-            api::patch(&self.leases(), &lease, vacant).await?;
+            let vacant = json!({"spec": {"holderIdentity": null}});
+            api::patch_if_unchanged(&self.leases(), &lease, vacant).await?;
         }
         Ok(())
     }
 
-    async fn claim_or_complain(&mut self) -> bool {
-        self.claim().await.unwrap_or_else(|error| {
+    async fn try_acquire(&mut self) -> bool {
+        self.acquire().await.unwrap_or_else(|error| {
             if !error.is_conflict() {
                 tracing::warn!(%error, "cannot take part in the election");
             }
@@ -75,21 +76,18 @@ impl Candidate {
         })
     }
 
-    async fn claim(&mut self) -> Result<bool> {
+    async fn acquire(&mut self) -> Result<bool> {
         let spec = json!({
             "holderIdentity": self.name,
-            "leaseDurationSeconds": TERM.as_secs(),
+            "leaseDurationSeconds": LEASE_DURATION.as_secs(),
             "renewTime": MicroTime(Timestamp::now()),
         });
         let Some(lease) = self.leases().get_opt(CONTROLLER).await? else {
             let owner = api::installation(&self.client).await?;
             let lease =
                 json!({"metadata": {"name": CONTROLLER, "ownerReferences": [owner]}, "spec": spec});
-            return match self
-                .leases()
-                .create(&PostParams::default(), &serde_json::from_value(lease)?)
-                .await
-            {
+            let lease = serde_json::from_value(lease)?;
+            return match self.leases().create(&PostParams::default(), &lease).await {
                 Err(kube::Error::Api(status)) if status.is_already_exists() => Ok(false),
                 created => Ok(created.map(|_| true)?),
             };
@@ -97,12 +95,11 @@ impl Candidate {
         if self.seen.0 != lease.metadata.resource_version {
             self.seen = (lease.metadata.resource_version.clone(), Instant::now());
         }
-        if holder(&lease).is_some_and(|holder| *holder != self.name) && self.seen.1.elapsed() < TERM
-        {
+        let is_held_by_another = holder(&lease).is_some_and(|holder| *holder != self.name);
+        if is_held_by_another && self.seen.1.elapsed() < LEASE_DURATION {
             return Ok(false);
         }
-        api::patch(&self.leases(), &lease, api::if_unchanged(&lease, json!({"spec": spec})))
-            .await?;
+        api::patch_if_unchanged(&self.leases(), &lease, json!({"spec": spec})).await?;
         Ok(true)
     }
 }

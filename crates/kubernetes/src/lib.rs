@@ -1,18 +1,22 @@
-//! What Holdfast does for Kubernetes beyond CSI: the work of the usual sidecars.
+//! This crate has what Holdfast does for Kubernetes beyond CSI, including the usual sidecars' work.
 //!
 //! | Module | Runs in | Job |
 //! | --- | --- | --- |
-//! | `controller` | each controller | one replica, which runs what follows |
-//! | `link` | every process | finding peers, and proving who they are |
-//! | `leader` | each controller | choosing the replica that runs the loops |
-//! | `admission` | each controller | placing Pods with their volumes |
-//! | `failover` | each controller | who owns a volume, and whether that node is lost |
-//! | `demand` | each controller, and `doctor` | which volumes a node's Pods need |
-//! | `loops` | the leader | claims, PVs, snapshots, capacity, node labels and lost nodes |
-//! | `watch`, `facts` | each controller | the caches, and what they keep of each object |
-//! | `provision_request`, `sources` | the leader | from a claim and its source to a request and a PV |
-//! | `overview` | `kubectl holdfast` | the agents' report, joined with claims |
-//! | `adoption` | `kubectl holdfast` | claims and PVs for volumes that have lost them |
+//! | `controller`, `settings` | each controller | They run and configure one replica. |
+//! | `link` | every process | It finds peers, and proves who they are. |
+//! | `leader` | each controller | It elects the replica that runs the reconcilers. |
+//! | `admission` | each controller | It places Pods with their volumes. |
+//! | `failover`, `owner_record` | each controller | They store owners, and detect lost nodes. |
+//! | `demand` | each controller, and `doctor` | It finds the volumes that a node's Pods need. |
+//! | `reconcilers` | the leader | They handle claims, PVs, snapshots, capacity and nodes. |
+//! | `watch`, `facts` | each controller | They cache a few facts of each object. |
+//! | `events` | each controller | It writes events in the background. |
+//! | `provision_request`, `sources` | the leader | They turn a claim into a request and a PV. |
+//! | `overview` | `kubectl holdfast` | It joins the agents' report with claims. |
+//! | `adoption` | `kubectl holdfast` | It gives volumes their claims and PVs back. |
+//!
+//! The modules `api`, `error`, `names`, `pods`, `quantity`, `snapshot_api` and `stopwatches` are
+//! helpers that these share.
 
 mod admission;
 pub mod adoption;
@@ -25,13 +29,13 @@ mod facts;
 mod failover;
 mod leader;
 mod link;
-mod loops;
 mod names;
 pub mod overview;
 mod owner_record;
 mod pods;
 mod provision_request;
 mod quantity;
+mod reconcilers;
 mod settings;
 mod snapshot_api;
 mod sources;

@@ -1,4 +1,4 @@
-//! What a PV stores about its volume's owner and parameters.
+//! A PV stores its volume's owner and parameters in attributes and annotations.
 
 use std::collections::BTreeMap;
 
@@ -7,24 +7,25 @@ use holdfast_model::parameters::Parameters;
 use holdfast_model::{Ownership, VolumeId};
 use k8s_openapi::api::core::v1::PersistentVolume;
 use k8s_openapi::jiff::Timestamp;
-use kube::{Api, Client, ResourceExt};
-use serde_json::json;
+use kube::{Client, ResourceExt};
+use serde_json::{Value, json};
 
 use crate::api;
 use crate::error::Result;
 
-/// Among the attributes: those that the volume was made with, in JSON.
+/// This volume attribute has the parameters that the volume was made with, in JSON. The other keys
+/// here are annotations.
 pub const PARAMETERS: &str = "holdfast.csi/parameters";
-/// The rest are annotations. This one has the parameters as they are since a change.
+/// This has the current parameters, once they have been changed.
 pub const CHANGED_PARAMETERS: &str = "holdfast.csi/changed-parameters";
-/// Without it, the volume is in the pool that made it.
+/// This has the ownership. If it is absent, the volume is in the pool that made it.
 pub const OWNER: &str = "holdfast.csi/owner";
-/// The node that had the owner's pool when that was last seen. It is only for people.
+/// This names the node on which the owner's pool was last seen. It is only informative.
 pub const LAST_NODE: &str = "holdfast.csi/last-node";
 pub const SILENT_SINCE: &str = "holdfast.csi/silent-since";
-/// An operator has given up on the owner.
+/// This says that an operator has given up on the owner.
 pub const ABANDONED: &str = "holdfast.csi/abandoned";
-/// By node, in JSON: when it could not take the volume.
+/// This has the time at which each node could not take the volume, in JSON.
 pub const REFUSED_BY: &str = "holdfast.csi/refused-by";
 const REFUSAL_COUNTS_SECONDS: i64 = 600;
 
@@ -32,7 +33,7 @@ const REFUSAL_COUNTS_SECONDS: i64 = 600;
 pub struct OwnerRecord {
     pub id: VolumeId,
     pub ownership: Ownership,
-    /// It follows its Pod.
+    /// The volume follows its Pod to another node.
     pub is_movable: bool,
     pub timeouts: Parameters,
     pub silent_since: Option<Timestamp>,
@@ -40,20 +41,23 @@ pub struct OwnerRecord {
 }
 
 impl OwnerRecord {
-    /// `None` if its handle, owner or parameters cannot be read, so that nothing is done on a guess.
+    /// Returns `None` if the PV's handle, owner or parameters cannot be read, so that nothing is
+    /// done on a guess.
     pub fn of(volume: &PersistentVolume) -> Option<Self> {
         let id = VolumeId::parse(&volume.spec.as_ref()?.csi.as_ref()?.volume_handle)?;
-        let note = |key| volume.annotations().get(key);
+        let annotation = |key| volume.annotations().get(key);
         let is_movable = attribute(volume, LEDGER_KEY).is_some();
+        let ownership = match annotation(OWNER) {
+            Some(text) if is_movable => text.parse().ok()?,
+            _ => Ownership::first(id),
+        };
         Some(Self {
             id,
-            ownership: note(OWNER)
-                .filter(|_| is_movable)
-                .map_or(Some(Ownership::first(id)), |text| text.parse().ok())?,
+            ownership,
             is_movable,
             timeouts: parameters(volume)?.timeouts(),
-            silent_since: note(SILENT_SINCE).and_then(|time| time.parse().ok()),
-            is_abandoned: note(ABANDONED).is_some(),
+            silent_since: annotation(SILENT_SINCE).and_then(|time| time.parse().ok()),
+            is_abandoned: annotation(ABANDONED).is_some(),
         })
     }
 }
@@ -69,7 +73,7 @@ pub fn parameters(volume: &PersistentVolume) -> Option<Parameters> {
     Parameters::parse(pairs).ok()
 }
 
-/// The nodes that have lately had no room for it.
+/// Returns the nodes that have lately had no capacity for the volume.
 pub fn refusals(volume: &PersistentVolume) -> BTreeMap<String, Timestamp> {
     let text = volume.annotations().get(REFUSED_BY);
     let mut all: BTreeMap<String, Timestamp> =
@@ -78,29 +82,28 @@ pub fn refusals(volume: &PersistentVolume) -> BTreeMap<String, Timestamp> {
     all
 }
 
-/// Fails if the PV has changed since it was read.
+/// Stores the next ownership, and fails if the PV has changed since it was read.
 pub async fn swap(
     client: &Client,
     volume: &PersistentVolume,
     next: Ownership,
     node: Option<&str>,
 ) -> Result<()> {
-    let mut notes = json!({OWNER: next.to_string()});
-    node.inspect(|node| notes[LAST_NODE] = json!(node));
+    let mut changes = json!({OWNER: next.to_string()});
+    node.inspect(|node| changes[LAST_NODE] = json!(node));
     // What was known of the old owner says nothing of the new one.
     if next.since == next.epoch {
-        [SILENT_SINCE, ABANDONED, REFUSED_BY].into_iter().for_each(|key| notes[key] = json!(null));
+        [SILENT_SINCE, ABANDONED, REFUSED_BY]
+            .into_iter()
+            .for_each(|key| changes[key] = json!(null));
     }
-    annotate(client, volume, notes).await
+    annotate(client, volume, changes).await
 }
 
-pub async fn annotate(
-    client: &Client,
-    volume: &PersistentVolume,
-    notes: serde_json::Value,
-) -> Result<()> {
-    let changes = api::if_unchanged(volume, json!({"metadata": {"annotations": notes}}));
-    api::patch(&Api::all(client.clone()), volume, changes).await.map(drop)
+/// Sets or removes annotations, and fails if the PV has changed since it was read.
+pub async fn annotate(client: &Client, volume: &PersistentVolume, changes: Value) -> Result<()> {
+    let changes = json!({"metadata": {"annotations": changes}});
+    api::patch_if_unchanged(&api::all(client), volume, changes).await
 }
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! What Holdfast asks about Pods.
+//! These functions answer questions about Pods.
 
 use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod};
 use kube::api::ListParams;

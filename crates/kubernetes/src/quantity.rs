@@ -1,4 +1,4 @@
-//! Sizes as the API server writes them.
+//! This module reads sizes as the API server writes them.
 
 use std::collections::BTreeMap;
 
@@ -7,18 +7,18 @@ use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 
 /// Fewer thousandths of a byte than this are a misspelling of megabytes.
-const LEAST_THOUSANDTHS: u128 = 1_000_000_000;
+const MIN_THOUSANDTHS: u128 = 1_000_000_000;
 
 pub fn bytes(Quantity(text): &Quantity) -> Result<u64, BadValue> {
     // The API server rewrites 1.2Gi, which is no whole number of bytes, as 1288490188800m.
     let thousandths = text.strip_suffix('m').and_then(|digits| digits.parse::<u128>().ok());
-    match thousandths.filter(|count| *count >= LEAST_THOUSANDTHS) {
+    match thousandths.filter(|count| *count >= MIN_THOUSANDTHS) {
         Some(count) => size::parse(&count.div_ceil(1000).to_string()),
         None => size::parse(text),
     }
 }
 
-/// The `storage` of a list of resources.
+/// Returns the `storage` entry of a list of resources, in bytes.
 pub fn storage(resources: Option<&BTreeMap<String, Quantity>>) -> Option<u64> {
     bytes(resources?.get("storage")?).ok()
 }

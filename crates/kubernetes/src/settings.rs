@@ -1,4 +1,4 @@
-//! The controller's settings, and the figures that it gives its metrics.
+//! These are the controller's settings, and the gauges that its metrics read.
 
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
@@ -7,13 +7,13 @@ use crate::Rules;
 
 #[derive(Clone)]
 pub struct Settings {
-    /// Tells this replica from the others.
+    /// The name tells this replica from the others.
     pub name: String,
     pub certificate_lifetime: Duration,
     pub orphan_grace_period: Duration,
     pub admission: Rules,
     pub protects_nodes: bool,
-    /// The room to offer for a node that an autoscaler might add, in place of an estimate.
+    /// This capacity is published for a node that an autoscaler might add, in place of an estimate.
     pub new_node_bytes: Option<u64>,
     pub labels_namespace: bool,
 }
@@ -21,6 +21,7 @@ pub struct Settings {
 #[derive(Default)]
 pub struct Gauges {
     pub is_leader: AtomicBool,
-    /// Volumes that were given to a claim and now have no PV. Only the leader counts them.
+    /// This counts the volumes that were given to a claim and now have no PV. Only the leader sets
+    /// it.
     pub volumes_without_pv: AtomicUsize,
 }

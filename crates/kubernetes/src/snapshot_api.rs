@@ -1,4 +1,4 @@
-//! The parts of the snapshot CRDs that Holdfast reads. A cluster need not have them.
+//! Holdfast reads these parts of the snapshot CRDs. A cluster need not have the CRDs.
 
 use k8s_openapi::api::core::v1::ObjectReference;
 use k8s_openapi::{ClusterResourceScope, NamespaceResourceScope};

@@ -1,4 +1,4 @@
-//! What a claim's `dataSource` stands for. All of it is read afresh.
+//! This module resolves a claim's `dataSource`. It uses no cache.
 
 use holdfast_csi::DRIVER_NAME;
 use holdfast_model::text::size;
@@ -16,17 +16,17 @@ use crate::{api, quantity};
 
 const MAY_CHANGE_MODE: &str = "snapshot.storage.kubernetes.io/allow-volume-mode-change";
 
-/// By its name in the claim's namespace.
+/// A claim refers to its source by a name in its own namespace.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Wanted {
+pub enum SourceRef {
     Claim(String),
     Snapshot(String),
-    /// A kind that a populator knows.
+    /// The source is of this kind, which a populator handles.
     Other(String),
 }
 
-impl Wanted {
-    pub fn by(spec: &PersistentVolumeClaimSpec) -> std::result::Result<Option<Self>, String> {
+impl SourceRef {
+    pub fn of(spec: &PersistentVolumeClaimSpec) -> Result<Option<Self>, String> {
         let (group, kind, name) = match (&spec.data_source, &spec.data_source_ref) {
             (Some(source), _) => (&source.api_group, &source.kind, &source.name),
             (None, Some(source)) => (&source.api_group, &source.kind, &source.name),
@@ -49,12 +49,12 @@ impl Wanted {
     }
 }
 
-pub enum Found {
+pub enum Resolved {
     Claim(Box<PersistentVolumeClaim>, OwnerRecord),
     Snapshot(Box<VolumeSnapshot>, VolumeId),
 }
 
-impl Found {
+impl Resolved {
     pub fn source(&self) -> Source {
         match self {
             Self::Claim(_, record) => Source::Volume(record.id),
@@ -70,24 +70,23 @@ impl Found {
     }
 }
 
-/// `None` for a claim that has no source of Holdfast's kinds.
+/// Resolves the source, or returns `None` if the claim has none of a kind that Holdfast handles.
 pub async fn find(
     client: &Client,
     namespace: &str,
     spec: &PersistentVolumeClaimSpec,
-) -> Result<Option<Found>> {
-    match Wanted::by(spec).map_err(Error::BadSource)? {
-        Some(Wanted::Claim(name)) => find_claim(client, namespace, &name, spec).await.map(Some),
-        Some(Wanted::Snapshot(name)) => {
-            find_snapshot(client, namespace, &name, spec).await.map(Some)
+) -> Result<Option<Resolved>> {
+    Ok(match SourceRef::of(spec).map_err(Error::BadSource)? {
+        Some(SourceRef::Claim(name)) => Some(find_claim(client, namespace, &name, spec).await?),
+        Some(SourceRef::Snapshot(name)) => {
+            Some(find_snapshot(client, namespace, &name, spec).await?)
         }
-        Some(Wanted::Other(_)) | None => Ok(None),
-    }
+        Some(SourceRef::Other(_)) | None => None,
+    })
 }
 
-fn is_going(object: &impl ResourceExt, finalizer: &str) -> bool {
-    object.meta().deletion_timestamp.is_some()
-        && !object.finalizers().iter().any(|own| own == finalizer)
+fn is_deleting(object: &impl ResourceExt, finalizer: &str) -> bool {
+    object.meta().deletion_timestamp.is_some() && !api::has_finalizer(object, finalizer)
 }
 
 fn mode(spec: &PersistentVolumeClaimSpec) -> &str {
@@ -108,25 +107,25 @@ async fn find_claim(
     namespace: &str,
     name: &str,
     wanted: &PersistentVolumeClaimSpec,
-) -> Result<Found> {
-    let unfit = |why: &str| Error::BadSource(format!("the source claim {name} {why}"));
+) -> Result<Resolved> {
+    let bad_source = |why: &str| Error::BadSource(format!("the source claim {name} {why}"));
     let claim =
         Api::<PersistentVolumeClaim>::namespaced(client.clone(), namespace).get_opt(name).await?;
     let claim = claim
-        .filter(|claim| !is_going(claim, KEEPS_CLAIM))
-        .ok_or_else(|| unfit("does not exist, or is being deleted"))?;
+        .filter(|claim| !is_deleting(claim, KEEPS_CLAIM))
+        .ok_or_else(|| bad_source("does not exist, or is being deleted"))?;
     let spec = claim.spec.clone().unwrap_or_default();
-    let volume = named(&spec.volume_name).ok_or_else(|| unfit("is not bound yet"))?;
+    let volume = named(&spec.volume_name).ok_or_else(|| bad_source("is not bound yet"))?;
     let volume = api::find(client, volume).await?.filter(|pv| claim_uid(pv) == claim.uid());
     let record = volume.as_ref().and_then(Volume::of).and_then(|volume| volume.record);
-    let record = record.ok_or_else(|| unfit("is not bound to a volume of Holdfast's"))?;
+    let record = record.ok_or_else(|| bad_source("is not bound to a volume of Holdfast's"))?;
     if mode(&spec) != mode(wanted) {
-        return Err(unfit(&format!("has the volumeMode {}; ask for the same", mode(&spec))));
+        return Err(bad_source(&format!("has the volumeMode {}; ask for the same", mode(&spec))));
     }
     if requested(wanted) < requested(&spec) {
-        return Err(unfit(&too_small(requested(&spec))));
+        return Err(bad_source(&too_small(requested(&spec))));
     }
-    Ok(Found::Claim(claim.into(), record))
+    Ok(Resolved::Claim(claim.into(), record))
 }
 
 async fn find_snapshot(
@@ -134,31 +133,34 @@ async fn find_snapshot(
     namespace: &str,
     name: &str,
     wanted: &PersistentVolumeClaimSpec,
-) -> Result<Found> {
-    let unfit = |why: &str| Error::BadSource(format!("the snapshot {name} {why}"));
+) -> Result<Resolved> {
+    let bad_source = |why: &str| Error::BadSource(format!("the snapshot {name} {why}"));
     let snapshot =
         Api::<VolumeSnapshot>::namespaced(client.clone(), namespace).get_opt(name).await?;
     let snapshot = snapshot
-        .filter(|snapshot| !is_going(snapshot, KEEPS_SNAPSHOT))
-        .ok_or_else(|| unfit("does not exist, or is being deleted"))?;
+        .filter(|snapshot| !is_deleting(snapshot, KEEPS_SNAPSHOT))
+        .ok_or_else(|| bad_source("does not exist, or is being deleted"))?;
     let bound = named(&snapshot.status.bound_volume_snapshot_content_name)
         .filter(|_| snapshot.status.ready_to_use);
-    let bound = bound.ok_or_else(|| unfit("is not ready yet"))?;
+    let bound = bound.ok_or_else(|| bad_source("is not ready yet"))?;
     let is_its_own = |VolumeSnapshotContent { spec, .. }: &VolumeSnapshotContent| {
         spec.volume_snapshot_ref.uid == snapshot.uid() && spec.driver == DRIVER_NAME
     };
-    let not_ours = || unfit("is not bound to a snapshot of Holdfast's");
+    let not_ours = || bad_source("is not bound to a snapshot of Holdfast's");
     let content = api::find(client, bound).await?.filter(is_its_own).ok_or_else(not_ours)?;
     let handle = content.status.snapshot_handle.as_deref();
     let id = handle.and_then(VolumeId::parse).ok_or_else(not_ours)?;
     let may_change = content.annotations().get(MAY_CHANGE_MODE).is_some_and(|word| word == "true");
-    if let Some(own) =
-        named(&content.spec.source_volume_mode).filter(|own| *own != mode(wanted) && !may_change)
+    if let Some(own) = named(&content.spec.source_volume_mode)
+        && own != mode(wanted)
+        && !may_change
     {
-        return Err(unfit(&format!("is of a volume with the volumeMode {own}; ask for the same")));
+        return Err(bad_source(&format!(
+            "is of a volume with the volumeMode {own}; ask for the same"
+        )));
     }
     if requested(wanted) < content.status.restore_size {
-        return Err(unfit(&too_small(content.status.restore_size)));
+        return Err(bad_source(&too_small(content.status.restore_size)));
     }
-    Ok(Found::Snapshot(snapshot.into(), id))
+    Ok(Resolved::Snapshot(snapshot.into(), id))
 }

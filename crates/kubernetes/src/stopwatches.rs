@@ -1,4 +1,4 @@
-//! Measuring for how long a condition has held.
+//! Stopwatches measure for how long a condition has held.
 
 use std::time::{Duration, Instant};
 

@@ -1,4 +1,4 @@
-//! Following a kind of object, and keeping only the few facts of each that are needed.
+//! A cache watches one kind of object, and keeps only the few facts of each that are needed.
 
 use std::collections::{BTreeMap, HashSet};
 use std::convert::Infallible;
@@ -13,10 +13,10 @@ use tokio::sync::watch;
 
 use crate::api::Object;
 
-const LOOK_FOR_THE_KIND_EVERY: Duration = Duration::from_secs(5);
+const MISSING_KIND_RETRY: Duration = Duration::from_secs(5);
 const RETRY_AFTER: Duration = Duration::from_secs(2);
 
-/// `NAMESPACE/NAME`, or `NAME` for what has no namespace.
+/// Returns `NAMESPACE/NAME`, or `NAME` for an object that has no namespace.
 pub fn key_of(object: &impl Resource) -> String {
     match object.namespace() {
         Some(namespace) => format!("{namespace}/{}", object.name_any()),
@@ -24,7 +24,7 @@ pub fn key_of(object: &impl Resource) -> String {
     }
 }
 
-/// It may lag behind the API server, so nothing is destroyed on its word alone.
+/// A cache may lag behind the API server, so nothing is destroyed on its evidence alone.
 pub struct Cache<T> {
     entries: Mutex<BTreeMap<String, Arc<T>>>,
     is_filled: watch::Sender<bool>,
@@ -82,7 +82,7 @@ impl<T: PartialEq> Cache<T> {
                 Some(Err(watcher::Error::InitialListFailed(kube::Error::Api(status))))
                     if status.code == 404 =>
                 {
-                    tokio::time::sleep(LOOK_FOR_THE_KIND_EVERY).await;
+                    tokio::time::sleep(MISSING_KIND_RETRY).await;
                 }
                 failed => {
                     let error = failed.and_then(Result::err).map(|error| error.to_string());

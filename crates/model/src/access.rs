@@ -1,4 +1,4 @@
-//! Whether a volume is used as a filesystem or as a block device.
+//! A volume is used either as a filesystem or as a block device.
 
 use std::fmt;
 
@@ -25,7 +25,7 @@ impl Filesystem {
         }
     }
 
-    /// Below these, ext4 gets no journal and `mkfs.xfs` refuses.
+    /// Returns the minimum size. Below it, ext4 gets no journal and `mkfs.xfs` refuses.
     pub fn smallest_bytes(self) -> u64 {
         match self {
             Self::Ext4 => 8 << 20,
@@ -49,7 +49,7 @@ pub enum Access {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum WantedAccess {
     Block,
-    /// `None` takes any.
+    /// `None` accepts any filesystem.
     Filesystem(Option<Filesystem>),
 }
 
@@ -63,15 +63,12 @@ impl Access {
     }
 
     pub fn require(self, wanted: WantedAccess) -> Result<(), WrongAccess> {
-        match (self, wanted) {
-            (Self::Block, WantedAccess::Block) => Ok(()),
-            (Self::Filesystem(actual), WantedAccess::Filesystem(named))
-                if named.is_none_or(|named| named == actual) =>
-            {
-                Ok(())
-            }
-            _ => Err(WrongAccess { actual: self, wanted }),
-        }
+        let is_met = match wanted {
+            WantedAccess::Block => self == Self::Block,
+            WantedAccess::Filesystem(None) => self != Self::Block,
+            WantedAccess::Filesystem(Some(named)) => self == Self::Filesystem(named),
+        };
+        if is_met { Ok(()) } else { Err(WrongAccess { actual: self, wanted }) }
     }
 }
 
@@ -97,7 +94,7 @@ impl fmt::Display for WantedAccess {
 }
 
 impl WantedAccess {
-    /// What a new volume with these parameters would be.
+    /// Returns the access that a new volume with these parameters would have.
     pub fn resolve(self, parameters: &Parameters) -> Access {
         match self {
             Self::Block => Access::Block,

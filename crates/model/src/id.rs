@@ -1,4 +1,4 @@
-//! Volume ids, and the keys by which volumes are filed.
+//! This module defines volume ids, and the keys by which volumes are filed.
 
 use std::fmt;
 
@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
-/// A digest of a volume's name, so that a name is found without a search and never becomes
-/// a path. Two names may share a key: the record has the name itself.
+/// A key is a digest of a volume's name, so that a name is found without a search and never becomes
+/// a path. Two names may share a key, so the record has the name itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct NameKey(u64);
 
@@ -26,7 +26,7 @@ impl NameKey {
         u64::from_str_radix(text, 16).ok().map(Self).filter(|key| key.to_string() == text)
     }
 
-    /// The key's byte in a lock file. The first bytes are for the pool's own locks.
+    /// Returns the key's byte in a lock file. The first bytes are for the pool's own locks.
     pub fn lock_byte(self) -> i64 {
         (self.0 >> 2).cast_signed().saturating_add(16)
     }
@@ -38,8 +38,8 @@ impl fmt::Display for NameKey {
     }
 }
 
-/// `KEY-SERIAL-POOL`. The random serial means that a late call about a deleted volume
-/// cannot reach a new one of the same name.
+/// An id is spelt `KEY-SERIAL-POOL`. The random serial means that a late call about a deleted
+/// volume cannot reach a new one of the same name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 pub struct VolumeId {
@@ -53,7 +53,7 @@ impl VolumeId {
         Self { key, serial: Uuid::new_v4().as_fields().0, first_pool: pool }
     }
 
-    /// `None` for anything that Holdfast cannot have issued.
+    /// Returns `None` for anything that Holdfast cannot have issued.
     pub fn parse(text: &str) -> Option<Self> {
         let mut parts = text.splitn(3, '-');
         let id = Self {
@@ -68,7 +68,7 @@ impl VolumeId {
         self.key
     }
 
-    /// The pool in which the volume was created.
+    /// Returns the pool in which the volume was created.
     pub fn first_pool(self) -> Uuid {
         self.first_pool
     }

@@ -1,8 +1,18 @@
-//! What Holdfast knows about a volume, and the rules by which that may change.
+//! This crate defines what Holdfast knows about a volume, and the rules by which that may change.
 //!
 //! This crate does no I/O, so its tests need no root. Every change of a [`Record`] goes through
 //! [`Record::apply`], which refuses an illegal transition. [`Ownership::replica_role`] decides which
 //! copy of a volume is the current one.
+//!
+//! | Module | Job |
+//! | --- | --- |
+//! | `id` | It defines volume ids and name keys. |
+//! | `record`, `transition` | They define a volume's record, and its legal changes. |
+//! | `stored`, `versioned` | They define the record's format on disk, and format numbers. |
+//! | `ownership`, `replica` | They decide which copy is current, and describe a node's copy. |
+//! | `request`, `access` | They define a create request, and block or filesystem access. |
+//! | `parameters`, `settings` | They parse and check parameters, and give them types. |
+//! | `text`, `state_name` | They parse and print sizes, durations, names and states. |
 
 mod access;
 mod id;
@@ -27,5 +37,5 @@ pub use request::{CreateRequest, SizeRange};
 pub use settings::{IoLimits, Provisioning, Root, VolumeLayout};
 pub use transition::{Change, IllegalTransition, Inherited};
 
-/// The pool that a volume goes to if it names none.
+/// A volume goes to this pool if it names none.
 pub const DEFAULT_POOL: &str = "default";

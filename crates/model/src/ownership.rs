@@ -1,4 +1,4 @@
-//! Which copy of an availability volume is the current one. All of it is pure.
+//! This module decides which copy of an availability volume is the current one.
 //!
 //! The orchestrator keeps one [`Ownership`] for the volume, and changes it only by
 //! compare-and-swap, each time to a higher epoch. A copy is judged by that alone. An ownership
@@ -16,29 +16,30 @@ use crate::text::BadValue;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Ownership {
     pub pool: Uuid,
-    /// The epoch at which this pool became the owner. An older copy in it is not the volume.
+    /// This pool became the owner at this epoch. An older copy in it is not the volume.
     pub since: u64,
     pub epoch: u64,
 }
 
-/// A copy on its way in. It has the epoch at which it would become the owner.
+/// An incoming replica is the target of a move. Its record has the epoch at which it would become
+/// current.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct IncomingReplica {
-    /// Tells it from one that was begun anew under the same id.
+    /// This number distinguishes the replica from one that was begun again under the same id.
     pub attempt: u32,
-    /// So much of the start is on disk and verified.
+    /// This many bytes from the start are on disk and verified.
     pub copied_bytes: u64,
-    /// The source's size, or 0 for an empty volume in place of a lost one.
+    /// This is the source's size, or 0 for an empty volume that replaces a lost one.
     pub total_bytes: u64,
 }
 
 impl IncomingReplica {
-    /// From then on it is never changed or replaced, since a swap may be on its way.
+    /// A complete replica is never changed or replaced, since a swap to it may be under way.
     pub fn is_complete(self) -> bool {
         self.copied_bytes >= self.total_bytes
     }
 
-    /// Whether it stays when one of this size is asked for.
+    /// Returns whether this replica is kept when one of `total_bytes` is requested.
     pub fn serves_for(self, total_bytes: u64) -> bool {
         self.is_complete() || self.total_bytes == total_bytes
     }
@@ -50,15 +51,15 @@ impl IncomingReplica {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ReplicaRole {
-    /// It is the volume, and takes on the ownership's epoch. That ends a seal.
+    /// The copy is the volume, and takes on the ownership's epoch. That ends a seal.
     Current,
-    /// It is the volume, and may be being copied.
+    /// The copy is the volume, and a move may be reading it.
     Sealed,
-    /// It becomes the volume if the next swap names its pool.
+    /// The copy becomes the volume if the next swap names its pool.
     Awaited(IncomingReplica),
-    /// It is not the volume, and never will be again.
+    /// The copy is not the volume, and never will be again.
     Superseded,
-    /// As `Superseded`, and it holds nothing that was ever the whole volume.
+    /// The copy is superseded, and holds nothing that was ever the whole volume.
     Worthless,
     /// The ownership is older than the copy.
     Unknown,
@@ -69,7 +70,7 @@ impl Ownership {
         Self { pool: id.first_pool(), since: 1, epoch: 1 }
     }
 
-    /// The same owner. No move that has begun can then finish.
+    /// Returns the same owner at the next epoch. No move that has begun can then finish.
     #[must_use]
     pub fn renewed(self) -> Self {
         Self { epoch: self.epoch.saturating_add(1), ..self }
@@ -81,7 +82,7 @@ impl Ownership {
         Self { pool, since: epoch, epoch }
     }
 
-    /// Of the copy in `pool` that has this epoch and state.
+    /// Returns the role of the copy in `pool` that has this epoch and state.
     pub fn replica_role(self, pool: Uuid, epoch: u64, state: &State) -> ReplicaRole {
         let is_current = pool == self.pool && epoch >= self.since;
         match *state {
@@ -99,13 +100,13 @@ impl Ownership {
         }
     }
 
-    /// Whether that copy may be sealed. At any other epoch, nothing would end the seal's move.
+    /// Returns whether the copy may be sealed. At any other epoch, nothing would end the move.
     pub fn may_seal(self, pool: Uuid, epoch: u64, state: &State) -> bool {
-        (pool, epoch) == (self.pool, self.epoch) && matches!(state, State::Ready | State::Sealed)
+        pool == self.pool && epoch == self.epoch && matches!(state, State::Ready | State::Sealed)
     }
 }
 
-/// Whether a copy may be mounted, given the epoch that was just confirmed to its node.
+/// Returns whether a copy may be mounted, given the epoch that was just confirmed to its node.
 pub fn may_mount(epoch: u64, state: &State, confirmed: Option<u64>) -> bool {
     *state == State::Ready && confirmed == Some(epoch)
 }
@@ -123,11 +124,8 @@ impl FromStr for Ownership {
         let read = || {
             let (pool, rest) = text.strip_prefix("pool=")?.split_once(",since=")?;
             let (since, epoch) = rest.split_once(",epoch=")?;
-            Some(Self {
-                pool: pool.parse().ok()?,
-                since: since.parse().ok()?,
-                epoch: epoch.parse().ok()?,
-            })
+            let (since, epoch) = (since.parse().ok()?, epoch.parse().ok()?);
+            Some(Self { pool: pool.parse().ok()?, since, epoch })
         };
         read().ok_or_else(|| BadValue::new(text, "an owner, as pool=UUID,since=N,epoch=N"))
     }

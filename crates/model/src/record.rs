@@ -1,4 +1,4 @@
-//! What is known of a volume.
+//! A record holds all that is known of a volume or a snapshot.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
@@ -17,19 +17,20 @@ pub struct Record {
     pub access: Access,
     pub contents: Contents,
     pub parameters: Parameters,
-    /// Kept so that a late repeat of the create call is still recognised after a change.
+    /// The original parameters are kept, so that a late retry of the create call is recognised
+    /// after a change.
     pub created_with: Parameters,
-    /// The orchestrator's names for the claim.
+    /// These are the orchestrator's names for the claim.
     pub workload: BTreeMap<String, String>,
-    /// Of the ownership under which it was last the current copy.
+    /// This copy was last the current one at this epoch.
     pub epoch: u64,
-    /// An orchestrator keeps its ownership, so it is mounted only when that has confirmed it. In
+    /// An orchestrator keeps the volume's ownership, and must confirm it before a mount. In
     /// quarantine this holds only for a volume that was sealed.
     pub is_tracked: bool,
-    /// Reserved for a claim that is not known to have taken it. The first mount ends this, so
-    /// a provisional volume holds nobody's data.
+    /// The volume is reserved for a claim that is not known to have taken it. The first mount ends
+    /// this, so a provisional volume holds nobody's data.
     pub provisional: bool,
-    /// Nothing mounts or changes it, and no call about volumes sees it.
+    /// Nothing mounts or changes a snapshot, and no call about volumes sees it.
     pub is_snapshot: bool,
     pub source: Option<Source>,
     pub growing_to_bytes: Option<u64>,
@@ -40,19 +41,19 @@ pub struct Record {
 pub enum State {
     /// Nobody has been given the id yet.
     Creating,
-    /// As `Creating`, and it is getting its data from its source.
-    Filling {
-        copied_bytes: u64,
-    },
+    /// The volume is still being created, and is getting its data from its source.
+    Filling { copied_bytes: u64 },
+    /// The volume can be used.
     Ready,
-    /// The source of a move. Nothing changes it.
+    /// The volume is the source of a move, and nothing changes it.
     Sealed,
+    /// The copy is the target of a move, and is not current yet.
     Incoming(IncomingReplica),
-    /// On its way to another id: into quarantine or, under a new name, out of it.
-    Superseded {
-        kept_as: VolumeId,
-    },
+    /// The copy is getting another id, to enter quarantine or to leave it under a new name.
+    Superseded { kept_as: VolumeId },
+    /// The volume cannot be mounted, but can be undeleted until its quarantine expires.
     Quarantined(Quarantine),
+    /// A delete has begun, and a retry or the sweep will finish it.
     Deleting,
 }
 
@@ -65,11 +66,11 @@ pub struct Quarantine {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Contents {
-    /// No workload has ever had it. The only state in which it may be formatted.
+    /// No workload has ever had the volume. It may be formatted only in this state.
     Blank { format_begun: bool },
     /// `size_bytes` is the size that the filesystem was last grown to.
     Filesystem { size_bytes: u64 },
-    /// Handed out as a block device, so it may hold anything.
+    /// The volume was handed out as a block device, so it may hold anything.
     Raw,
 }
 
@@ -81,14 +82,14 @@ impl Quarantine {
 }
 
 impl State {
-    /// Whether a create or a delete is under way, or was cut short.
+    /// Returns whether a create or a delete is under way, or was interrupted.
     pub fn is_unfinished(&self) -> bool {
         matches!(self, Self::Creating | Self::Filling { .. } | Self::Deleting)
     }
 }
 
 impl Record {
-    /// The parameters that the volume has, or is on its way to.
+    /// Returns the parameters that the volume will have when any pending change has finished.
     pub fn intended_parameters(&self) -> &Parameters {
         self.changing_to.as_ref().unwrap_or(&self.parameters)
     }
@@ -131,7 +132,7 @@ impl Record {
     }
 }
 
-/// What a volume or a snapshot was made from.
+/// A source is what a volume or a snapshot was made from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Source {
     Snapshot(VolumeId),

@@ -1,10 +1,10 @@
-//! What one node tells another about its copy of a volume.
+//! These types describe one node's copy of a volume to other processes.
 
 use uuid::Uuid;
 
 use crate::{CreateRequest, IncomingReplica, Record, VolumeId};
 
-/// What a node has of a volume, once it has been settled.
+/// This is what a node has of a volume after it has reconciled its copy.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum ReplicaStatus<D = Description> {
     Nothing,
@@ -13,7 +13,7 @@ pub enum ReplicaStatus<D = Description> {
     Incoming(Uuid, IncomingReplica),
 }
 
-/// All that another node needs in order to make the volume.
+/// A description has all that another node needs in order to create the volume.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Description {
     pub pool_name: String,
@@ -21,7 +21,7 @@ pub struct Description {
 }
 
 impl Description {
-    /// Of an empty volume in place of one that is lost.
+    /// Describes an empty volume that replaces a lost one.
     pub fn of_empty(id: VolumeId, request: &CreateRequest) -> Self {
         let record = request.new_record(id, request.size.required.unwrap_or(0), 0);
         Self { pool_name: request.parameters.pool_name(), record }

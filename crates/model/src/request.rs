@@ -1,4 +1,4 @@
-//! What a caller asks for when it creates a volume.
+//! This module defines the request to create a volume.
 
 use std::time::SystemTime;
 
@@ -26,8 +26,7 @@ impl SizeRange {
     }
 
     pub fn contains(self, bytes: u64) -> bool {
-        self.required.is_none_or(|required| bytes >= required)
-            && self.limit.is_none_or(|limit| bytes <= limit)
+        (self.required.unwrap_or(0)..=self.limit_bytes()).contains(&bytes)
     }
 }
 
@@ -55,7 +54,7 @@ impl CreateRequest {
         }
     }
 
-    /// With the filesystem that the parameters name, if the access names none.
+    /// Returns the access, with the filesystem from the parameters if the access names none.
     pub fn named_access(&self) -> WantedAccess {
         match self.access {
             WantedAccess::Filesystem(None) => {
@@ -65,7 +64,7 @@ impl CreateRequest {
         }
     }
 
-    /// The first way in which an existing volume is not what this asks for.
+    /// Returns the first way in which an existing volume differs from this request.
     pub fn difference(&self, pool_name: &str, record: &Record) -> Option<String> {
         let wanted = self.parameters.for_record();
         let access = if self.source.is_some() {

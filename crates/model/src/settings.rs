@@ -1,4 +1,4 @@
-//! The parameters of a volume, in the form in which its pool, filesystem and device take them.
+//! These types hold a volume's parameters in the form that its pool, filesystem and device take.
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Provisioning {
@@ -9,11 +9,11 @@ pub enum Provisioning {
     Thin,
 }
 
-/// How a volume lies on its pool's disks.
+/// A layout says how a volume lies on its pool's disks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct VolumeLayout {
     pub provisioning: Provisioning,
-    /// By default, as many as there is room for.
+    /// The default is as many stripes as the free space allows.
     pub stripes: Option<u32>,
     pub stripe_bytes: Option<u64>,
 }
@@ -24,7 +24,7 @@ impl VolumeLayout {
     }
 }
 
-/// The owner and mode of a new filesystem's root.
+/// A new filesystem's root directory gets this owner and mode.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Root {
     pub uid: u32,
@@ -33,11 +33,11 @@ pub struct Root {
 }
 
 impl Root {
-    /// What `mkfs` gives it.
+    /// `mkfs` gives the root directory this owner and mode.
     pub const AS_MADE: Self = Self { uid: 0, gid: 0, mode: 0o755 };
 }
 
-/// Per second. `None` is no limit.
+/// Each limit is per second, and `None` means no limit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct IoLimits {
     pub read_bytes: Option<u64>,

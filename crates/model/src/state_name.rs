@@ -1,4 +1,4 @@
-//! A volume's state as JSON, metrics and the peer link name it.
+//! JSON output, metrics and the peer link use these names for a volume's state.
 
 use super::State;
 

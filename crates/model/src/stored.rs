@@ -1,5 +1,5 @@
-//! A record as it is on disk. Apart from [`Record`], so that no change to the code changes
-//! the format by accident.
+//! This module defines a record's format on disk. Its types are separate from [`Record`], so that
+//! no change to the code changes the format by accident.
 
 use std::collections::BTreeMap;
 use std::time::SystemTime;
@@ -131,7 +131,7 @@ fn damaged(problem: impl ToString) -> FormatError {
     FormatError::Damaged(problem.to_string())
 }
 
-/// `id` is the volume whose record this ought to be.
+/// Decodes a record, and fails unless it describes the volume `id`.
 pub fn decode(id: VolumeId, bytes: &[u8]) -> Result<Record, FormatError> {
     let stored: StoredRecord = versioned::decode(bytes)?;
     if stored.id != id {

@@ -1,4 +1,4 @@
-//! The one function through which a record changes.
+//! [`Record::apply`] is the only function through which a record changes.
 //!
 //! ```text
 //! Creating -> Ready <-> Sealed              Ready, Sealed <-> Quarantined
@@ -12,7 +12,7 @@ use std::time::SystemTime;
 use crate::parameters::Parameters;
 use crate::{Access, Contents, IncomingReplica, Quarantine, Record, State, VolumeId};
 
-/// What a restored or cloned volume takes from its source.
+/// A restored or cloned volume takes these properties from its source.
 #[derive(Clone, Copy, Debug)]
 pub struct Inherited {
     pub access: Access,
@@ -25,11 +25,11 @@ pub struct Inherited {
 pub enum Change {
     /// The pool has allocated this many bytes. If the volume is the target of a move, it is incoming.
     Allocated(u64, Option<IncomingReplica>),
-    /// The copy from a source begins. A snapshot's record is its source's already.
+    /// The copy from a source begins. A snapshot's record already has its source's properties.
     BeginFill(Option<Inherited>),
     /// This many bytes of a copy are synced and verified.
     Copied(u64),
-    /// The copy is complete, with this size. A snapshot also notes the instant that it shows.
+    /// The copy is complete, with this size. A snapshot also records the instant that it shows.
     Filled(u64, SystemTime),
     /// The claim has taken a provisional volume.
     Confirm,
@@ -116,7 +116,7 @@ impl Record {
                 next = Self { state: State::Superseded { kept_as }, name, workload, ..next };
             }
             Change::Quarantine(quarantine) => {
-                // Only a new epoch ends a seal, so a sealed volume stays in the controller's care.
+                // Only a new epoch ends a seal, so a sealed volume stays tracked.
                 next.is_tracked = self.state == State::Sealed;
                 next.state = State::Quarantined(quarantine);
                 // Whoever undeletes it means to keep it.
@@ -155,7 +155,7 @@ impl Record {
             (Change::Copied(bytes), Incoming(incoming)) => {
                 (incoming.copied_bytes..=incoming.total_bytes).contains(bytes)
             }
-            // Half of a copy is never kept, and never becomes the volume.
+            // A partial copy is never kept, and never becomes the volume.
             (_, Incoming(incoming)) if !incoming.is_complete() => false,
             (Change::Promote(epoch), Ready | Incoming(_)) => *epoch >= self.epoch,
             (Change::Promote(epoch), Sealed) => *epoch > self.epoch,
@@ -176,31 +176,26 @@ mod tests {
     use super::*;
     use crate::{CreateRequest, NameKey, SizeRange, WantedAccess, may_mount, stored};
 
-    fn new_record(chance: &mut Rng) -> Record {
+    fn new_record(rng: &mut Rng) -> Record {
         let request = CreateRequest {
             name: "v".into(),
             size: SizeRange::default(),
-            access: if chance.bool() {
-                WantedAccess::Block
-            } else {
-                WantedAccess::Filesystem(None)
-            },
+            access: if rng.bool() { WantedAccess::Block } else { WantedAccess::Filesystem(None) },
             parameters: Parameters::default(),
             source: None,
         };
         let id = VolumeId::new(NameKey::of("v"), Uuid::nil());
         Record {
             created_at: SystemTime::UNIX_EPOCH,
-            is_snapshot: chance.u8(..8) == 0,
+            is_snapshot: rng.u8(..8) == 0,
             ..request.new_record(id, 2, 512)
         }
     }
 
-    fn any_change(chance: &mut Rng, record: &Record) -> Change {
+    fn any_change(rng: &mut Rng, record: &Record) -> Change {
         let (number, time) =
-            (chance.u64(..5), humantime::parse_rfc3339("2026-01-02T03:04:05Z").unwrap());
-        let incoming =
-            IncomingReplica { attempt: 1, copied_bytes: 0, total_bytes: chance.u64(..3) };
+            (rng.u64(..5), humantime::parse_rfc3339("2026-01-02T03:04:05Z").unwrap());
+        let incoming = IncomingReplica { attempt: 1, copied_bytes: 0, total_bytes: rng.u64(..3) };
         let parameters = Parameters::parse([("lostAfter", "9s")]).unwrap();
         let (access, sector_bytes) = (record.access, 4096);
         let contents = match access {
@@ -209,7 +204,7 @@ mod tests {
         };
         let inherited = Inherited { access, contents, size_bytes: 3, sector_bytes };
         let changes = [
-            Change::Allocated(number, chance.bool().then_some(incoming)),
+            Change::Allocated(number, rng.bool().then_some(incoming)),
             Change::BeginFill(Some(inherited)),
             Change::Copied(number),
             Change::Filled(number, time),
@@ -232,17 +227,18 @@ mod tests {
             Change::Delete,
         ];
         // The last two end a record's life, so they are rarer.
-        let choices = changes.len().saturating_sub(if chance.u8(..16) == 0 { 0 } else { 2 });
-        changes[chance.usize(..choices)].clone()
+        let choices = changes.len().saturating_sub(if rng.u8(..16) == 0 { 0 } else { 2 });
+        changes[rng.usize(..choices)].clone()
     }
 
-    /// Calls `check` for each step of many random lives, and makes sure that every change was among them.
+    /// Calls `check` for each step of many random histories, and asserts that every change
+    /// occurred.
     fn for_each_step(mut check: impl FnMut(&Record, &Record)) {
-        let (mut chance, mut kinds) = (holdfast_test_support::chance(1), HashSet::new());
+        let (mut rng, mut kinds) = (holdfast_test_support::chance(1), HashSet::new());
         for _ in 0..holdfast_test_support::size(300, 30_000) {
-            let mut record = new_record(&mut chance);
+            let mut record = new_record(&mut rng);
             for _ in 0..100 {
-                let change = any_change(&mut chance, &record);
+                let change = any_change(&mut rng, &record);
                 let kind = std::mem::discriminant(&change);
                 if let Ok(next) = record.apply(change) {
                     check(&record, &next);

@@ -1,12 +1,12 @@
-//! JSON documents that state their format, so that an older Holdfast leaves a newer one's alone.
+//! Each JSON document states its format, so that an older Holdfast leaves a newer one's alone.
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-/// A stored document. Each kind has its own format numbers, and a later format only adds to the
+/// Each kind of stored document has its own format numbers, and a later format only adds to the
 /// earlier ones.
 pub trait Versioned: Serialize + DeserializeOwned {
-    /// The highest format that this release reads.
+    /// This release reads formats up to this one.
     const NEWEST: u64 = 1;
 
     /// Returns the lowest format that can hold this value. A node that uses no new feature

@@ -1,7 +1,9 @@
-//! Getting Nomad to release the claims of nodes that are down or gone. None of this calls them.
+//! This module makes Nomad release the volume claims of nodes that are down or gone, without
+//! calling those nodes.
 //!
-//! Nomad skips such a node, but only looks at a claim when some volume is written. So Holdfast
-//! registers and deregisters one of its own, which needs no right to change a user's.
+//! Nomad skips the unpublish on such a node, but only checks claims when some volume is written.
+//! Holdfast therefore registers and deregisters a volume of its own, which needs no right to change
+//! a user's.
 
 use std::collections::{HashMap, HashSet};
 use std::convert::Infallible;
@@ -17,24 +19,25 @@ use crate::api::{Allocation, Node, Volume};
 use crate::cluster::{Cluster, now};
 use crate::error::Result;
 
-/// The id of that volume. It has no storage.
-pub const PROMPT: &str = "holdfast-release-claims";
-/// No event tells of a node that is purged or collected.
-const POLL_EVERY: Duration = Duration::from_secs(10);
-const SHORTEST_PAUSE: Duration = Duration::from_millis(500);
+/// This is the id of the volume that triggers Nomad's check. It has no storage.
+pub const TRIGGER_VOLUME_ID: &str = "holdfast-release-claims";
+/// Polling is needed because Nomad emits no event when a node is purged or garbage-collected.
+const POLL_INTERVAL: Duration = Duration::from_secs(10);
+const MIN_PAUSE: Duration = Duration::from_millis(500);
 
 pub struct Watcher {
     pub cluster: Cluster,
     pub purges_disconnected: bool,
-    /// By volume, as of its index: the ids of the nodes that have a claim.
+    /// This maps each volume to its modify index, and the ids of the nodes that had a claim at that
+    /// index.
     claims: HashMap<String, (u64, Vec<String>)>,
-    /// Allocations that the log has named.
-    told: HashSet<String>,
+    /// These allocations have already been logged as overdue.
+    logged: HashSet<String>,
 }
 
 impl Watcher {
     pub fn new(cluster: Cluster, purges_disconnected: bool) -> Self {
-        Self { cluster, purges_disconnected, claims: HashMap::new(), told: HashSet::new() }
+        Self { cluster, purges_disconnected, claims: HashMap::new(), logged: HashSet::new() }
     }
 
     pub async fn run(mut self) -> Infallible {
@@ -43,66 +46,57 @@ impl Watcher {
             loop {
                 let error = nomad.follow_events(|| event.notify_one()).await;
                 tracing::warn!(%error, "nodes are only polled for now");
-                sleep(POLL_EVERY).await;
+                sleep(POLL_INTERVAL).await;
             }
         };
-        let attend = async {
-            let mut pause = SHORTEST_PAUSE;
+        let poll = async {
+            let mut pause = MIN_PAUSE;
             loop {
-                let is_reconciled = self
-                    .look()
-                    .await
-                    .inspect_err(|error| tracing::warn!(%error, "cannot look at the nodes"));
-                pause = if is_reconciled.unwrap_or(false) {
-                    POLL_EVERY
-                } else {
-                    pause.mul_f32(1.5).min(POLL_EVERY)
-                };
-                sleep(SHORTEST_PAUSE).await;
+                pause = pause.mul_f32(1.5).min(POLL_INTERVAL);
+                match self.release_stuck_claims().await {
+                    Ok(true) => pause = POLL_INTERVAL,
+                    Ok(false) => {}
+                    Err(error) => tracing::warn!(%error, "cannot look at the nodes"),
+                }
+                sleep(MIN_PAUSE).await;
                 if timeout(pause, event.notified()).await.is_ok() {
-                    pause = SHORTEST_PAUSE;
+                    pause = MIN_PAUSE;
                 }
             }
         };
         tokio::select! {
             never = follow => never,
-            never = attend => never,
+            never = poll => never,
         }
     }
 
-    /// Tells whether every claim is on a node that is ready.
-    async fn look(&mut self) -> Result<bool> {
+    /// Acts on the claims of nodes that are not ready, and returns whether there were none.
+    async fn release_stuck_claims(&mut self) -> Result<bool> {
         let nodes = self.cluster.discover().await?;
         let is_ready = |id: &String| nodes.get(id).is_some_and(Node::is_ready);
         let mut volumes = self.cluster.nomad.volumes().await?;
         volumes.retain(Volume::is_claimed);
         let (mut claims, mut stuck) = (HashMap::new(), Vec::new());
         for volume in &volumes {
-            let known = self.claims.remove(&volume.key());
-            let holders = match known.filter(|(index, holders)| {
-                *index == volume.modify_index && holders.iter().all(is_ready)
-            }) {
-                Some((_, holders)) => holders,
-                None => {
-                    let claimants = self.cluster.nomad.claimants(volume).await?;
-                    let holders = claimants.iter().map(|one| one.node_id.clone()).collect();
-                    stuck.extend(
-                        claimants
-                            .into_iter()
-                            .filter(|one| !is_ready(&one.node_id))
-                            .map(|one| (volume, one)),
-                    );
-                    holders
-                }
-            };
+            if let Some((index, holders)) = self.claims.remove(&volume.key())
+                && index == volume.modify_index
+                && holders.iter().all(is_ready)
+            {
+                claims.insert(volume.key(), (index, holders));
+                continue;
+            }
+            let mut claimants = self.cluster.nomad.claimants(volume).await?;
+            let holders = claimants.iter().map(|one| one.node_id.clone()).collect();
             claims.insert(volume.key(), (volume.modify_index, holders));
+            claimants.retain(|one| !is_ready(&one.node_id));
+            stuck.extend(claimants.into_iter().map(|one| (volume, one)));
         }
         self.claims = claims;
-        self.told.retain(|id| stuck.iter().any(|(_, allocation)| allocation.id == *id));
+        self.logged.retain(|id| stuck.iter().any(|(_, allocation)| allocation.id == *id));
         let mut plugin = None;
         for (volume, allocation) in &stuck {
             if nodes.get(&allocation.node_id).is_some_and(|node| node.status == "disconnected") {
-                if let Err(error) = self.give_up_if_overdue(volume, allocation).await {
+                if let Err(error) = self.purge_if_overdue(volume, allocation).await {
                     tracing::warn!(volume = volume.key(), %error, "cannot give up on a disconnected client");
                 }
             } else if allocation.has_ended() {
@@ -115,17 +109,18 @@ impl Watcher {
             }
         }
         if let Some(plugin) = plugin {
-            self.cluster.nomad.register_and_deregister(plugin, PROMPT).await?;
+            self.cluster.nomad.register_and_deregister(plugin, TRIGGER_VOLUME_ID).await?;
         }
         Ok(stuck.is_empty())
     }
 
-    /// Nomad insists on calling a client that is only disconnected, for as long as it knows it.
-    async fn give_up_if_overdue(&mut self, volume: &Volume, allocation: &Allocation) -> Result<()> {
+    /// Nomad keeps calling a client that is only disconnected, so its claim stays until the client
+    /// is purged.
+    async fn purge_if_overdue(&mut self, volume: &Volume, allocation: &Allocation) -> Result<()> {
         let Some(id) = VolumeId::parse(&volume.handle) else { return Ok(()) };
         let Some(entry) = self.cluster.entry(id).await? else { return Ok(()) };
         let node = self.cluster.nomad.node(&allocation.node_id).await?;
-        // It need not be the owner.
+        // The client need not be the volume's owner, so its own silence is checked too.
         let is_overdue = |node: Node| {
             node.status == "disconnected"
                 && now().saturating_sub(node.status_updated_at)
@@ -143,7 +138,7 @@ impl Watcher {
             );
             return self.cluster.nomad.purge_node(&allocation.node_id).await;
         }
-        if self.told.insert(allocation.id.clone()) {
+        if self.logged.insert(allocation.id.clone()) {
             tracing::warn!(
                 volume,
                 node,

@@ -1,4 +1,4 @@
-//! Nomad's API, and the agents that it says there are.
+//! A [`Cluster`] joins Nomad's API with the registry of the agents that Nomad lists.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -10,18 +10,18 @@ use parking_lot::Mutex;
 use crate::api::{Node, Nomad};
 use crate::error::Result;
 
-/// The name of their job, and of their service.
+/// This is the name of the agents' job, and of their service.
 pub const AGENTS: &str = "holdfast-node";
 
 #[derive(Clone)]
 pub struct Cluster {
     pub nomad: Nomad,
     pub registry: AgentRegistry,
-    /// Nomad's ids of the nodes in the directory, by name.
+    /// This maps the name of each node in the registry to its id in Nomad.
     ids: Arc<Mutex<HashMap<String, String>>>,
 }
 
-/// In Unix seconds.
+/// Returns the time in Unix seconds.
 pub fn now() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
 }
@@ -35,8 +35,8 @@ impl Cluster {
         self.ids.lock().get(node).cloned()
     }
 
-    /// Brings the directory up to date, and gives the nodes by id. A node that is not ready is
-    /// left out of it, so that nothing calls that node.
+    /// Updates the registry, and returns all nodes by id. A node that is not ready is left out of
+    /// the registry, so that nothing calls it.
     pub async fn discover(&self) -> Result<HashMap<String, Node>> {
         let mut services = self.nomad.services(AGENTS).await?;
         services.sort_by_key(|service| service.create_index);
@@ -50,8 +50,8 @@ impl Cluster {
         }
         let mut ids = self.ids.lock();
         let mut earlier = std::mem::take(&mut *ids);
-        for (name, namesakes) in agents {
-            match namesakes.into_iter().collect::<Vec<_>>()[..] {
+        for (name, clients) in agents {
+            match clients.into_iter().collect::<Vec<_>>()[..] {
                 [(id, address)] => {
                     earlier.remove(name);
                     ids.insert(name.clone(), id.clone());
@@ -75,6 +75,6 @@ impl Cluster {
                 let _any = changes.recv().await;
             }
         };
-        let _some_stay_away = tokio::time::timeout(Duration::from_secs(4), all).await;
+        let _timed_out = tokio::time::timeout(Duration::from_secs(4), all).await;
     }
 }

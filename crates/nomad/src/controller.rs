@@ -1,5 +1,5 @@
-//! One replica of the controller, on Nomad. Every write is a check-and-set and every step bears
-//! repeating, so all replicas run the loops and none leads.
+//! This module runs one replica of the controller on Nomad. Every write is a check-and-set and
+//! every step is idempotent, so all replicas run the loops and there is no leader.
 
 use std::time::Duration;
 
@@ -23,7 +23,7 @@ pub struct Controller {
     pub identity: Identity,
     pub registry: AgentRegistry,
     pub certificate_lifetime: Duration,
-    /// After which a move that nobody waits for is called off.
+    /// A move that no workload waits for is aborted after this long.
     pub stalled_after: Duration,
     pub purges_disconnected: bool,
 }
@@ -46,7 +46,8 @@ impl Controller {
         let router = Router::new(self.registry.clone()).making_provisional();
         let service = Service { cluster: cluster.clone(), router: router.clone() };
         let routing = async {
-            // Nomad sends calls as soon as it is answered. The watcher reports a failure.
+            // Nomad sends calls as soon as the socket answers, so the agents are discovered first.
+            // The watcher logs a failure to do so.
             let _reported = cluster.discover().await;
             cluster.await_connections().await;
             router.serve(service, csi).await

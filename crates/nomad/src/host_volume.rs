@@ -1,5 +1,5 @@
-//! The plugin for dynamic host volumes. Nomad repeats `create` to grow a volume, and for every
-//! volume when its client starts.
+//! This is the plugin for dynamic host volumes. Nomad repeats `create` to grow a volume, and for
+//! every volume when its client starts.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -44,11 +44,12 @@ fn variable<T>(
 
 fn bytes(name: &'static str) -> Result<Option<u64>> {
     let parse = |text: &str| if text.is_empty() { Some(0) } else { text.parse().ok() };
-    variable(name, "a number of bytes", parse).map(|bytes| Some(bytes).filter(|bytes| *bytes > 0))
+    let bytes = variable(name, "a number of bytes", parse)?;
+    Ok((bytes > 0).then_some(bytes))
 }
 
-/// Mounts each volume that has a mount point in `directory`, and returns those. One that fails does
-/// not keep the others from being mounted.
+/// Mounts each volume that has a mount point in `directory`, and returns the mount points. A volume
+/// that fails does not keep the others from being mounted.
 pub fn mount_all(engine: &Engine, directory: &Path) -> Result<Vec<PathBuf>> {
     engine.assemble_pools();
     let mount = |id: String| -> Result<Option<PathBuf>> {
@@ -62,11 +63,11 @@ pub fn mount_all(engine: &Engine, directory: &Path) -> Result<Vec<PathBuf>> {
     outcomes.into_iter().collect()
 }
 
-/// The volume that Nomad's variables name.
+/// This is the volume that Nomad's environment variables name.
 pub struct HostVolume<'a> {
     engine: &'a Engine,
     name: String,
-    /// It exists once the volume has been mounted, and until it is deleted.
+    /// The mount point exists from the volume's first mount until its deletion.
     pub path: PathBuf,
 }
 
@@ -101,7 +102,7 @@ impl<'a> HostVolume<'a> {
         }
     }
 
-    /// Gives its size.
+    /// Creates or updates the volume, mounts it, and returns its size.
     pub fn create(&self) -> Result<u64> {
         let given: Option<BTreeMap<String, String>> =
             variable("PARAMETERS", "a JSON object of texts", |text| {
@@ -133,23 +134,23 @@ impl<'a> HostVolume<'a> {
         };
         let Record { id, size_bytes, .. } = *self.engine.create(&request)?.record();
         if let Err(error) = self.mount(id) {
-            // Nomad does not know of it yet, and would never delete it.
+            // Nomad does not know of the volume yet, and would never delete it.
             self.engine.delete(id, &Deletion::Purge)?;
             return self.remove_mount_point().and(Err(error));
         }
         Ok(size_bytes)
     }
 
-    /// Nomad may start a task on the mount point while nothing is mounted there, so it takes no files.
+    /// Nomad may start a task on the mount point while nothing is mounted there, so the directory
+    /// is made immutable.
     fn mount(&self, id: VolumeId) -> Result<()> {
         if files::kind(&self.path)?.is_none() {
             files::make_durable_directory(&self.path)?;
             files::set_immutable(&self.path, true)?;
         }
-        let (path, options) = (self.path.clone(), Vec::new());
         let request = MountRequest {
-            path,
-            options,
+            path: self.path.clone(),
+            options: Vec::new(),
             read_only: false,
             caller: Caller::ThisProcess,
             confirmed_epoch: None,
@@ -174,13 +175,11 @@ impl<'a> HostVolume<'a> {
         if let Some(key) = self.engine.contradiction(record, &Parameters::parse(fixed)?)? {
             return Err(ParameterError::Fixed(key).into());
         }
-        // At each start Nomad repeats its last request that succeeded, also if that is from before
+        // At each start Nomad repeats its last successful request, even if that dates from before
         // the volume became thick.
-        let as_made = record
-            .created_with
-            .text(Key::Provisioning)
-            .map(|how| (Key::Provisioning.to_string(), how));
-        changeable.retain(|pair| Some(pair) != as_made.as_ref());
+        let original = record.created_with.text(Key::Provisioning);
+        let original = original.map(|value| (Key::Provisioning.to_string(), value));
+        changeable.retain(|pair| Some(pair) != original.as_ref());
         let changes = Parameters::parse(changeable)?;
         if record.parameters.overlaid_with(&changes) != record.parameters {
             self.engine.modify(id, &changes)?;
@@ -205,8 +204,8 @@ impl<'a> HostVolume<'a> {
             if let Err(error) =
                 unmounted.and_then(|_| self.engine.delete(id, &Deletion::AsConfigured))
             {
-                // Nomad keeps the volume, and may start a task on it. An unmount that a task's own
-                // mount makes fail has still removed ours.
+                // Nomad keeps the volume, and may start a task on it. An unmount that fails because
+                // of a task's own mount has still removed ours.
                 was_mounted.then(|| self.mount(id)).transpose()?;
                 return Err(error.into());
             }

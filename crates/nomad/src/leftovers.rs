@@ -1,4 +1,4 @@
-//! The mounts that Nomad leaves behind.
+//! This module removes the mounts that Nomad leaves behind.
 //!
 //! When a client that was down comes back with no reboot, Nomad stops its tasks and its agent at
 //! the same moment, and never unpublishes their volumes.
@@ -22,23 +22,23 @@ use tonic::{Request, Response, Status};
 
 use crate::cluster::Cluster;
 
-const PAUSES: std::ops::Range<Duration> = Duration::from_secs(1)..Duration::from_secs(60);
+const BACKOFF: std::ops::Range<Duration> = Duration::from_secs(1)..Duration::from_secs(60);
 
-/// A volume that Nomad has mounted, and that no task has.
-struct Idle {
+/// This is a volume that Nomad has mounted, and that no task uses.
+struct IdleVolume {
     id: VolumeId,
-    /// Each with its allocation.
+    /// Each target path comes with the id of its allocation.
     publishes: Vec<(PathBuf, String)>,
     stages: Vec<PathBuf>,
 }
 
-/// From `FOLDER/NAME/VOLUME/MODE`.
+/// Returns `NAME` from a path that ends in `FOLDER/NAME/VOLUME/MODE`.
 fn name_under<'a>(folder: &str, path: &'a Path) -> Option<&'a str> {
     let named = path.ancestors().nth(2)?;
     named.parent()?.ends_with(folder).then(|| named.file_name()?.to_str())?
 }
 
-impl Idle {
+impl IdleVolume {
     fn of(volume: &VolumeStatus) -> Self {
         let paths = || volume.mounts.iter().map(|mount| mount.path.as_path());
         let publish =
@@ -55,38 +55,44 @@ impl Idle {
     }
 }
 
-fn find_idle(engine: &Engine) -> holdfast_engine::Result<Vec<Idle>> {
+fn find_idle(engine: &Engine) -> holdfast_engine::Result<Vec<IdleVolume>> {
     let mounted = engine.list(None, usize::MAX, |volume| !volume.mounts.is_empty())?.volumes;
+    if mounted.is_empty() {
+        return Ok(Vec::new());
+    }
     let own: HashSet<_> =
         mounted.iter().flat_map(|volume| &volume.mounts).map(|mount| &mount.path).collect();
-    let (namespaces, mut idle) =
-        (if mounted.is_empty() { Vec::new() } else { processes::namespaces()? }, Vec::new());
-    // A container that binds the host's root shows them under a directory of its own.
+    let (namespaces, mut idle) = (processes::namespaces()?, Vec::new());
+    // A container that binds the host's root shows Holdfast's own mounts under some prefix.
     let is_own = |path: &Path| {
         path.ancestors().any(|top| {
             path.strip_prefix(top).is_ok_and(|rest| own.contains(&Path::new("/").join(rest)))
         })
     };
-    let of_tasks: Vec<_> = namespaces
+    let task_mounts: Vec<_> = namespaces
         .iter()
         .flat_map(|namespace| namespace.table.iter())
         .filter(|mount| !is_own(&mount.path))
         .collect();
-    for volume in mounted
-        .iter()
-        .map(Idle::of)
-        .filter(|volume| !volume.stages.is_empty() || !volume.publishes.is_empty())
-    {
+    for volume in mounted.iter().map(IdleVolume::of) {
+        if volume.stages.is_empty() && volume.publishes.is_empty() {
+            continue;
+        }
         let device_set = DeviceSet::of(volume.id)?;
-        if !of_tasks.iter().any(|mount| device_set.is_in(mount)) {
+        if !task_mounts.iter().any(|mount| device_set.is_in(mount)) {
             idle.push(volume);
         }
     }
     Ok(idle)
 }
 
-/// An allocation claims a volume before it mounts it, and a publish stages again if it must.
-fn take_down(engine: &Engine, volume: &Idle, claimants: &[String]) -> holdfast_engine::Result<()> {
+/// Removes the mounts that no allocation claims. That is safe because an allocation claims a volume
+/// before it mounts it, and a publish stages again if it must.
+fn tear_down(
+    engine: &Engine,
+    volume: &IdleVolume,
+    claimants: &[String],
+) -> holdfast_engine::Result<()> {
     for (path, allocation) in
         volume.publishes.iter().filter(|(_, allocation)| !claimants.contains(allocation))
     {
@@ -109,16 +115,16 @@ async fn sweep(engine: &Arc<Engine>, controller_link: &ControllerLink) -> Result
     let mut outcome = Ok(());
     for volume in blocking(engine, find_idle).await? {
         let claimants = controller_link.ask_demand(vec![volume.id.to_string()]).await?.pods;
-        outcome = outcome
-            .and(blocking(engine, move |engine| take_down(engine, &volume, &claimants)).await);
+        let torn_down = blocking(engine, move |engine| tear_down(engine, &volume, &claimants));
+        outcome = outcome.and(torn_down.await);
     }
     outcome
 }
 
-/// The agent's loop. It looks most often just after its start.
+/// Sweeps for leftover mounts on an agent, most often just after its start.
 pub async fn clear_leftovers(engine: Arc<Engine>, controller_link: ControllerLink) -> Infallible {
     controller_link.enrolled().await;
-    let mut pause = PAUSES.start;
+    let mut pause = BACKOFF.start;
     loop {
         if let Err(status) = sweep(&engine, &controller_link).await {
             tracing::warn!(
@@ -127,7 +133,7 @@ pub async fn clear_leftovers(engine: Arc<Engine>, controller_link: ControllerLin
             );
         }
         tokio::time::sleep(pause).await;
-        pause = pause.mul_f32(1.3).min(PAUSES.end);
+        pause = pause.mul_f32(1.3).min(BACKOFF.end);
     }
 }
 

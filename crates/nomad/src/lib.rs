@@ -1,17 +1,19 @@
-//! Holdfast on Nomad. Nomad speaks CSI itself; this adds what it leaves out.
+//! This crate runs Holdfast on Nomad. Nomad speaks CSI itself, and the crate adds what it leaves
+//! out.
 //!
 //! | Module | Job |
 //! | --- | --- |
-//! | `host_volume` | the plugin for dynamic host volumes, which needs nothing else here |
-//! | `api`, `cluster` | Nomad's HTTP API, and that together with the agents |
-//! | `link` | finding peers, and proving which node an agent is on |
-//! | `ledger`, `liveness` | who owns an availability volume, and whether that node lives |
-//! | `service` | CSI's controller calls, with the ledger kept in step |
-//! | `claims` | getting Nomad to let go of lost nodes |
-//! | `sweep` | the copies on nodes that have been away |
-//! | `leftovers` | the mounts that Nomad leaves on such a node |
-//! | `controller` | one replica, which runs all that |
-//! | `overview` | the cluster, for the command line |
+//! | `host_volume` | It is the plugin for dynamic host volumes, and needs nothing else here. |
+//! | `api`, `cluster` | They call Nomad's HTTP API, and discover the agents through it. |
+//! | `link` | It finds peers, and proves which node an agent is on. |
+//! | `owner_store` | It keeps owner records and tombstones in Nomad's variables. |
+//! | `liveness` | It decides whether the node that has a pool is lost. |
+//! | `service` | It serves CSI's controller calls, and keeps the owner records up to date. |
+//! | `claims` | It makes Nomad release the claims of lost nodes. |
+//! | `sweep` | It reconciles the copies on nodes that have been away. |
+//! | `leftovers` | It removes the mounts that Nomad leaves on such a node. |
+//! | `controller` | It runs one replica of the controller. |
+//! | `overview` | It reports on the cluster for the command line. |
 
 mod api;
 mod claims;

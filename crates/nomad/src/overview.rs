@@ -1,4 +1,5 @@
-//! The cluster for the command line, which joins the peer link as a controller would.
+//! The command line inspects the cluster through this module, which joins the peer link as a
+//! controller would.
 
 use std::collections::{BTreeMap, HashSet};
 use std::time::{Duration, SystemTime};
@@ -21,14 +22,12 @@ const CERTIFICATE_LIFETIME: Duration = Duration::from_secs(600);
 pub struct Overview(Cluster);
 
 impl Overview {
-    /// `namespace` is that of Holdfast's jobs.
+    /// Connects to the agents. `namespace` is that of Holdfast's jobs.
     pub async fn connect(namespace: String) -> Result<Self> {
-        let (nomad, identity) = (Nomad::for_person(namespace)?, Identity::default());
+        let (nomad, identity) = (Nomad::for_cli(namespace)?, Identity::default());
         let (certificate, key) = read_authority(&nomad).await?;
-        identity.replace(
-            Authority::open(&certificate, &key, CERTIFICATE_LIFETIME)?
-                .credentials(Peer::Controller, &[])?,
-        );
+        let authority = Authority::open(&certificate, &key, CERTIFICATE_LIFETIME)?;
+        identity.replace(authority.credentials(Peer::Controller, &[])?);
         let cluster = Cluster::new(nomad, AgentRegistry::new(identity));
         cluster.discover().await?;
         cluster.await_connections().await;
@@ -45,28 +44,24 @@ impl Overview {
             let Some(id) = VolumeId::parse(&volume.handle) else { continue };
             let entry =
                 if records.contains_key(&volume.handle) { self.0.entry(id).await? } else { None };
-            let emptied_at = entry.as_ref().and_then(|entry| {
-                SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(entry.record.emptied_at?))
-            });
+            let emptied_at = entry.as_ref().and_then(|entry| rfc3339(entry.record.emptied_at?));
+            let problem = "no node that can be reached has this volume; see `holdfast nomad pools`";
             rows.push(VolumeRow {
                 owner: Some(entry.map_or(id.first_pool(), |entry| entry.ownership().pool)),
                 phase: Some(if volume.is_claimed() { "Claimed" } else { "Registered" }.to_owned()),
-                emptied_at: emptied_at
-                    .map(|time| humantime::format_rfc3339_seconds(time).to_string()),
+                emptied_at,
                 id: volume.handle,
                 namespace: Some(volume.namespace),
                 claim: Some(volume.id),
-                problems: vec![
-                    "no node that can be reached has this volume; see `holdfast nomad pools`"
-                        .into(),
-                ],
+                problems: vec![problem.into()],
                 ..VolumeRow::default()
             });
         }
         Ok(report::join(rows, &report::gather(&self.0.registry).await))
     }
 
-    /// `name` is a volume's id in Nomad, or `NAMESPACE/ID`. Gives the latter.
+    /// Changes a volume's parameters, and returns its `NAMESPACE/ID`. `name` is that, its id in
+    /// Nomad, or its Holdfast id.
     pub async fn modify(&self, name: &str, changes: &BTreeMap<String, String>) -> Result<String> {
         let mut volumes = self.0.nomad.volumes().await?;
         volumes.retain(|volume| volume.id == name || volume.key() == name || volume.handle == name);
@@ -86,34 +81,30 @@ impl Overview {
         let (records, mut movable) = (nomad.versions(OWNER_RECORDS).await?, nomad.volumes().await?);
         movable.retain(|volume| records.contains_key(&volume.handle));
         let namespaces: HashSet<_> = movable.iter().map(|volume| &volume.namespace).collect();
-        // Nomad allows the setting only in these.
-        let may_lack_it =
-            |job: &&Job| !job.stop && ["service", "batch"].contains(&job.r#type.as_str());
-        for job in nomad
-            .jobs()
-            .await?
-            .iter()
-            .filter(may_lack_it)
-            .filter(|job| namespaces.contains(&job.namespace))
-        {
-            for group in nomad.whole_job(job).await?.iter().flat_map(|job| &job.task_groups) {
-                let finding =
-                    movable.iter().find_map(|volume| runs_on_when_cut_off(job, group, volume));
-                findings.extend(
-                    finding.map(|finding| NodeFinding { finding, ..NodeFinding::default() }),
-                );
+        let mut jobs = nomad.jobs().await?;
+        // Nomad allows `stop_on_client_after` only in these types of job.
+        jobs.retain(|job| ["service", "batch"].contains(&job.r#type.as_str()));
+        for job in jobs.iter().filter(|job| !job.stop && namespaces.contains(&job.namespace)) {
+            for group in nomad.full_job(job).await?.iter().flat_map(|job| &job.task_groups) {
+                let finding = movable.iter().find_map(|one| missing_stop_rule(job, group, one));
+                if let Some(finding) = finding {
+                    findings.push(NodeFinding { finding, ..NodeFinding::default() });
+                }
             }
         }
         Ok(findings)
     }
 }
 
-fn runs_on_when_cut_off(job: &Job, group: &Group, volume: &Volume) -> Option<Finding> {
-    let stops = group
-        .disconnect
-        .as_ref()
-        .and_then(|rules| rules.stop_on_client_after)
-        .is_some_and(|span| span > 0);
+fn rfc3339(unix_seconds: u64) -> Option<String> {
+    let time = SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(unix_seconds))?;
+    Some(humantime::format_rfc3339_seconds(time).to_string())
+}
+
+/// Returns a finding if the group uses the volume, and would keep running on a disconnected client.
+fn missing_stop_rule(job: &Job, group: &Group, volume: &Volume) -> Option<Finding> {
+    let stop_after = group.disconnect.as_ref().and_then(|rules| rules.stop_on_client_after);
+    let stops = stop_after.is_some_and(|span| span > 0);
     let mut requests = group.volumes.as_ref()?.values().filter(|request| request.r#type == "csi");
     let uses_it = requests.any(|request| {
         volume.id.strip_prefix(&request.source).is_some_and(|rest| {

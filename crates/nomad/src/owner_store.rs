@@ -1,4 +1,4 @@
-//! Variables as the ledger of owners.
+//! This module keeps owner records and tombstones in Nomad's variables.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -20,7 +20,8 @@ use crate::error::{Error, Result};
 pub const OWNER_RECORDS: &str = "volumes";
 pub const TOMBSTONES: &str = "deleted";
 
-/// An availability volume's owner, and what to make in its place if that is lost.
+/// This records an availability volume's owner, and what to create in its place if the owner is
+/// lost.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct OwnerRecord {
@@ -29,7 +30,7 @@ pub struct OwnerRecord {
     pub size_bytes: u64,
     pub block: bool,
     pub parameters: BTreeMap<String, String>,
-    /// When it last restarted empty, in Unix seconds.
+    /// This is when the volume last restarted empty, in Unix seconds.
     pub emptied_at: Option<u64>,
 }
 
@@ -46,21 +47,18 @@ pub struct VolumeEntry {
 }
 
 impl Cluster {
-    /// `None` for a volume that never moves.
+    /// Reads the volume's owner record. A durability volume has none.
     pub async fn entry(&self, id: VolumeId) -> Result<Option<VolumeEntry>> {
         let name = format!("{OWNER_RECORDS}/{id}");
-        let Some(Stored { document: record, version }) =
-            self.nomad.read::<OwnerRecord>(&name).await?
-        else {
-            return Ok(None);
-        };
+        let stored = self.nomad.read::<OwnerRecord>(&name).await?;
+        let Some(Stored { document: record, version }) = stored else { return Ok(None) };
         let damaged = |why: String| Error::BadVariable(name.clone(), FormatError::Damaged(why));
         Ok(Some(VolumeEntry {
             cluster: self.clone(),
             id,
-            ownership: record.owner.parse().map_err(|bad| damaged(format!("{bad}")))?,
+            ownership: record.owner.parse().map_err(|error| damaged(format!("{error}")))?,
             parameters: Parameters::parse(&record.parameters)
-                .map_err(|bad| damaged(bad.to_string()))?,
+                .map_err(|error| damaged(error.to_string()))?,
             record,
             version,
             is_emptied: false.into(),
@@ -71,7 +69,8 @@ impl Cluster {
         Ok(self.nomad.read(&format!("{TOMBSTONES}/{id}")).await?.map(|stored| stored.document))
     }
 
-    /// Quarantines the node's copy if the volume was deleted without it, and returns whether it was.
+    /// Quarantines the node's copy if the volume was deleted while the node was away, and returns
+    /// whether it did.
     pub async fn discard_if_deleted(&self, agent: &AgentClient, id: &str) -> Result<bool> {
         let Some(tombstone) = self.tombstone(id).await? else { return Ok(false) };
         Ok(self.discard_copy(agent, id, tombstone).await?)
@@ -131,14 +130,12 @@ impl OwnerEntry for VolumeEntry {
     }
 
     fn replacement(&self) -> CallResult<Description> {
+        let access =
+            if self.record.block { WantedAccess::Block } else { WantedAccess::Filesystem(None) };
         let request = CreateRequest {
             name: self.record.name.clone(),
             size: SizeRange { required: Some(self.record.size_bytes), limit: None },
-            access: if self.record.block {
-                WantedAccess::Block
-            } else {
-                WantedAccess::Filesystem(None)
-            },
+            access,
             parameters: self.parameters.clone(),
             source: None,
         };
@@ -146,21 +143,18 @@ impl OwnerEntry for VolumeEntry {
     }
 
     async fn swap(&self, next: Ownership) -> CallResult<()> {
-        // So that the new owner's node is known, whenever it goes.
+        // This stores the new owner's location, so that its node is known if it is lost later.
         self.cluster.silence(next.pool).await?;
         let emptied_at =
             self.is_emptied.load(Ordering::Relaxed).then(now).or(self.record.emptied_at);
-        Ok(self
-            .change(|record| (record.owner, record.emptied_at) = (next.to_string(), emptied_at))
-            .await?)
+        let owner = next.to_string();
+        Ok(self.change(|record| (record.owner, record.emptied_at) = (owner, emptied_at)).await?)
     }
 
     async fn authorize(&self, node: &str) -> CallResult<()> {
-        let claimants = self.cluster.nomad.claimants_of(self.id).await?;
-        if claimants
-            .iter()
-            .any(|one| one.node_name == node && one.desired_status == "run" && !one.has_ended())
-        {
+        let mut claimants = self.cluster.nomad.claimants_of(self.id).await?;
+        claimants.retain(|one| one.desired_status == "run" && !one.has_ended());
+        if claimants.iter().any(|one| one.node_name == node) {
             return Ok(());
         }
         Err(Cause::Denied.error(format!("no allocation on {node} has claimed the volume")))
@@ -203,11 +197,11 @@ mod tests {
 
     #[test]
     fn format_1_opens_whole() {
-        let (record, debt) = (
+        let (record, tombstone) = (
             include_bytes!("../golden/format-1/volume.json"),
             include_bytes!("../golden/format-1/deleted.json"),
         );
         assert_eq!(encode(&decode::<OwnerRecord>(record).unwrap()).unwrap(), record);
-        assert_eq!(encode(&decode::<Tombstone>(debt).unwrap()).unwrap(), debt);
+        assert_eq!(encode(&decode::<Tombstone>(tombstone).unwrap()).unwrap(), tombstone);
     }
 }

@@ -1,5 +1,5 @@
-//! CSI's controller calls as Nomad needs them: routed, checked against its claims, and noted in
-//! the ledger.
+//! This service routes CSI's controller calls, checks them against Nomad's claims, and keeps the
+//! owner records up to date.
 
 use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
@@ -11,42 +11,46 @@ use holdfast_control::{AgentClient, Router};
 use holdfast_csi::owner::LEDGER_KEY;
 use holdfast_csi::v1::controller_server::Controller;
 use holdfast_csi::v1::*;
-use holdfast_model::parameters::{self, Parameters};
+use holdfast_model::parameters::{self, ParameterError, Parameters};
 use holdfast_model::{Ownership, Source, VolumeId};
 use holdfast_peer::{CallResult, Cause, respond};
 use tonic::{Code, Request, Response};
 
-use crate::claims::PROMPT;
+use crate::claims::TRIGGER_VOLUME_ID;
 use crate::cluster::Cluster;
 use crate::owner_store::{OWNER_RECORDS, OwnerRecord, VolumeEntry};
 
 /// Nomad gives a call two minutes, and does not repeat it.
-const WAIT_FOR_A_COPY: Duration = Duration::from_secs(80);
+const COPY_TIMEOUT: Duration = Duration::from_secs(80);
 
-/// The parameter by which a create asks for a volume that has been deregistered, with its data.
+/// A create uses this parameter to take over a deregistered volume, with its data.
 const EXISTING: &str = "existingVolume";
 
-/// Takes that parameter out, since it means nothing to a node.
+/// Removes that parameter, which means nothing to a node, and returns its value.
 fn take_existing(parameters: &mut HashMap<String, String>) -> Option<String> {
     let mut found = parameters.extract_if(|key, _| key.trim().eq_ignore_ascii_case(EXISTING));
     found.next().map(|(_, id)| id.trim().to_owned())
 }
 
-/// Repeats a call while the node is at work on it.
-async fn patiently<T, F: Future<Output = CallResult<T>>>(call: impl Fn() -> F) -> CallResult<T> {
-    let began = Instant::now();
+/// Repeats a call while the node is still working on it.
+async fn retry_while_busy<T, F: Future<Output = CallResult<T>>>(
+    call: impl Fn() -> F,
+) -> CallResult<T> {
+    let started_at = Instant::now();
     loop {
-        let asked = Instant::now();
+        let called_at = Instant::now();
         match call().await {
-            Err(busy) if busy.cause == Cause::TryAgain && began.elapsed() >= WAIT_FOR_A_COPY => {
+            Err(error)
+                if error.cause == Cause::TryAgain && started_at.elapsed() >= COPY_TIMEOUT =>
+            {
                 return Err(Cause::TryAgain
-                    .error(format!("{}; that goes on, so repeat the command", busy.message)));
+                    .error(format!("{}; that goes on, so repeat the command", error.message)));
             }
-            Err(busy) if busy.cause == Cause::TryAgain => {}
-            // The first call lasts as long as the copy.
+            Err(error) if error.cause == Cause::TryAgain => {}
+            // The first call lasts as long as the copy, so it may time out.
             Err(_)
-                if asked.elapsed() >= AgentClient::CALL_LIMIT
-                    && asked.duration_since(began) < AgentClient::CALL_LIMIT => {}
+                if called_at.elapsed() >= AgentClient::CALL_TIMEOUT
+                    && called_at.duration_since(started_at) < AgentClient::CALL_TIMEOUT => {}
             outcome => return outcome,
         }
         tokio::time::sleep(Duration::from_secs(1)).await;
@@ -64,12 +68,14 @@ impl Cluster {
         Ok(self.entry(id).await?)
     }
 
-    /// Another node may still have an old copy.
+    /// Returns the owner's agent. A search by id could find an old copy on another node.
     fn owner_of(&self, entry: &VolumeEntry) -> CallResult<AgentClient> {
         Ok(self.registry.holder_of_pool(entry.ownership().pool)?)
     }
 
-    async fn track(
+    /// Writes the owner record of a new availability volume, and lets it be used on any allowed
+    /// node.
+    async fn record_owner(
         &self,
         holder: &AgentClient,
         id: VolumeId,
@@ -99,7 +105,7 @@ impl Cluster {
     }
 
     async fn delete(&self, id: VolumeId) -> CallResult<()> {
-        // Nomad looks at its claims only afterwards.
+        // Nomad checks its claims only after the delete, so they are checked here.
         match &self.nomad.volumes_of(id).await?[..] {
             [one, other, ..] => {
                 let (one, other) = (one.key(), other.key());
@@ -122,12 +128,8 @@ impl Cluster {
         } else {
             Some(self.registry.holder_of_pool(ownership.pool)?)
         };
-        self.delete_volume(
-            &id.to_string(),
-            owner.as_ref().zip(Some(ownership.pool)),
-            entry.is_some(),
-        )
-        .await?;
+        let owner = owner.as_ref().map(|agent| (agent, ownership.pool));
+        self.delete_volume(&id.to_string(), owner, entry.is_some()).await?;
         match entry {
             Some(entry) => Ok(entry.remove().await?),
             None => Ok(()),
@@ -138,22 +140,22 @@ impl Cluster {
         let Some(entry) = self.entry(id).await? else {
             return self.registry.holder(id)?.modify(&id.to_string(), changes).await;
         };
-        let invalid =
-            |error: holdfast_model::parameters::ParameterError| Cause::Invalid.error(error);
+        let invalid = |error: ParameterError| Cause::Invalid.error(error);
         let parsed = Parameters::parse_changes(changes).map_err(invalid)?;
         let merged = entry.parameters.overlaid_with(&parsed);
         merged.check(!entry.record.block).map_err(invalid)?;
         match self.owner_of(&entry) {
             Ok(owner) => owner.modify(&id.to_string(), changes).await?,
-            // The owner learns of these when it is back.
+            // The owner learns of changed timeouts when it returns.
             Err(_) if !changes.is_empty() && parsed == parsed.timeouts() => {}
-            Err(away) => return Err(away),
+            Err(error) => return Err(error),
         }
         Ok(entry.change(|record| record.parameters = merged.to_text()).await?)
     }
 }
 
-/// The `Controller` service, given the calls that only need routing and then the others.
+/// Implements the `Controller` service. The first block lists the calls that only need routing. The
+/// other calls follow in full.
 macro_rules! controller {
     ({ $($method:ident($request:ty) -> $response:ty;)* } $($others:tt)*) => {
         #[tonic::async_trait]
@@ -179,18 +181,19 @@ controller! {
     async fn create_snapshot(&self, request: Request<CreateSnapshotRequest>) -> tonic::Result<Response<CreateSnapshotResponse>> {
         let request = request.into_inner();
         let Some(entry) = self.cluster.entry_of(&request.source_volume_id).await? else {
-            return Ok(patiently(|| async { Ok(self.router.create_snapshot(Request::new(request.clone())).await?) }).await?);
+            return Ok(retry_while_busy(|| async { Ok(self.router.create_snapshot(Request::new(request.clone())).await?) }).await?);
         };
         let owner = self.cluster.owner_of(&entry)?;
         let take = || async { owner.answer(owner.csi().create_snapshot(request.clone())).await };
-        respond(patiently(take).await)
+        respond(retry_while_busy(take).await)
     }
 
     async fn delete_snapshot(&self, request: Request<DeleteSnapshotRequest>) -> tonic::Result<Response<DeleteSnapshotResponse>> {
         match VolumeId::parse(&request.get_ref().snapshot_id) {
             Some(id) if self.cluster.silence(id.first_pool()).await?.is_some() => {
                 tracing::warn!(snapshot = %id, "its node is away, so it is deleted when that returns");
-                // With its pool named, the debt cannot stand for a volume of that id.
+                // The tombstone names the pool, so that it cannot discard a volume with the same id
+                // there.
                 self.cluster.record(&id.to_string(), Tombstone { deleted_in: Some(id.first_pool()) }).await?;
                 Ok(Response::new(DeleteSnapshotResponse {}))
             }
@@ -214,8 +217,8 @@ controller! {
         mut request: Request<ValidateVolumeCapabilitiesRequest>,
     ) -> tonic::Result<Response<ValidateVolumeCapabilitiesResponse>> {
         take_existing(&mut request.get_mut().parameters);
-        if request.get_ref().volume_id == PROMPT {
-            // An answer that confirms nothing is no refusal to Nomad.
+        if request.get_ref().volume_id == TRIGGER_VOLUME_ID {
+            // Nomad does not take an answer that confirms nothing as a refusal.
             return Ok(Response::new(ValidateVolumeCapabilitiesResponse::default()));
         }
         self.router.validate_volume_capabilities(request).await
@@ -247,7 +250,8 @@ controller! {
 }
 
 impl Service {
-    /// Fails unless a create of this name would find this very volume. It would make a new one.
+    /// Fails unless a create with this name would find this very volume, since it would otherwise
+    /// make a new one.
     async fn require_existing(&self, id: &str, name: &str) -> CallResult<()> {
         let missing = || {
             Cause::NotFound.error(format!(
@@ -257,16 +261,12 @@ impl Service {
         let id = VolumeId::parse(id).ok_or_else(missing)?;
         let holders = match self.cluster.entry(id).await? {
             Some(entry) => vec![self.cluster.owner_of(&entry)?],
-            // It may have moved before its variable was lost.
+            // The volume may have moved before its owner record was lost.
             None => self.cluster.registry.agents(),
         };
-        let mut copies =
-            join_all(holders.iter().map(|holder| holder.copy_of(id))).await.into_iter().flatten();
-        if copies.any(|copy| copy.is_a_copy() && copy.name == name) {
-            Ok(())
-        } else {
-            Err(missing())
-        }
+        let copies = join_all(holders.iter().map(|holder| holder.copy_of(id))).await;
+        let exists = copies.iter().flatten().any(|copy| copy.is_a_copy() && copy.name == name);
+        if exists { Ok(()) } else { Err(missing()) }
     }
 
     async fn create(&self, mut request: CreateVolumeRequest) -> CallResult<CreateVolumeResponse> {
@@ -274,20 +274,16 @@ impl Service {
         if let Some(id) = &existing {
             self.require_existing(id, &request.name).await?;
         }
-        parameters::warnings(&request.parameters)
-            .iter()
-            .for_each(|warning| tracing::warn!("{warning}"));
-        let source_agent = match holdfast_csi::create_request(&request)?.source {
-            Some(Source::Volume(id)) => self
-                .cluster
-                .entry(id)
-                .await?
-                .map(|entry| self.cluster.owner_of(&entry))
-                .transpose()?,
+        for warning in parameters::warnings(&request.parameters) {
+            tracing::warn!("{warning}");
+        }
+        let source_entry = match holdfast_csi::create_request(&request)?.source {
+            Some(Source::Volume(id)) => self.cluster.entry(id).await?,
             _ => None,
         };
+        let source_agent = source_entry.map(|entry| self.cluster.owner_of(&entry)).transpose()?;
         let (holder, mut volume) =
-            patiently(|| self.router.create(request.clone(), source_agent.clone())).await?;
+            retry_while_busy(|| self.router.create(request.clone(), source_agent.clone())).await?;
         let id = VolumeId::parse(&volume.volume_id)
             .ok_or_else(|| Cause::Other(Code::Internal).error("the node named no volume"))?;
         if self.cluster.discard_if_deleted(&holder, &volume.volume_id).await? {
@@ -306,7 +302,8 @@ impl Service {
                 holder.node
             )));
         }
-        // It may have been another namespace's. One that was never mounted holds nobody's data.
+        // The volume may have belonged to another namespace. One that was never mounted holds
+        // nobody's data.
         if existing.is_none() && !holder.copy_of(id).await?.provisional {
             return Err(Cause::Other(Code::AlreadyExists).error(format!(
                 "{} has a deregistered volume of this name, with its data; choose another name, \
@@ -314,12 +311,12 @@ impl Service {
                 holder.node
             )));
         }
-        // So that its node is known, whenever that goes.
+        // This stores the pool's location, so that its node is known if it is lost later.
         match self.cluster.silence(id.first_pool()).await {
             Ok(_) | Err(crate::Error::Conflict) => {}
             Err(error) => return Err(error.into()),
         }
-        self.cluster.track(&holder, id, &request, &mut volume).await?;
+        self.cluster.record_owner(&holder, id, &request, &mut volume).await?;
         Ok(CreateVolumeResponse { volume: Some(volume) })
     }
 }

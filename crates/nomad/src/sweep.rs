@@ -1,5 +1,5 @@
-//! Every node's copies, held against the ledger. It is how a node that has been away gives up
-//! what it no longer owns.
+//! The sweep reconciles every node's copies with the owner records. A node that has been away
+//! thereby gives up what it no longer owns.
 
 use std::collections::{HashMap, HashSet};
 use std::convert::Infallible;
@@ -15,19 +15,19 @@ use uuid::Uuid;
 use crate::api::Version;
 use crate::cluster::Cluster;
 use crate::error::Result;
-use crate::liveness::HOMES;
+use crate::liveness::POOL_LOCATIONS;
 use crate::owner_store::{OWNER_RECORDS, TOMBSTONES, VolumeEntry};
 
-const SWEEP_EVERY: Duration = Duration::from_secs(60);
+const SWEEP_INTERVAL: Duration = Duration::from_secs(60);
 const RETRY_AFTER: Duration = Duration::from_secs(3);
-const LOOK_EVERY: Duration = Duration::from_millis(500);
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 type Versions = HashMap<String, Version>;
 
 pub struct Sweeper {
     cluster: Cluster,
     stalled_after: Duration,
-    /// So that entries that have not changed are not read again.
+    /// This caches the entries, so that unchanged ones are not read again.
     entries: HashMap<String, VolumeEntry>,
 }
 
@@ -40,34 +40,36 @@ impl Sweeper {
         self.cluster.registry.agents().iter().flat_map(AgentClient::pools).collect()
     }
 
-    /// At once when a pool comes or goes.
+    /// Sweeps periodically, and at once when a pool appears or disappears.
     pub async fn run(mut self) -> Infallible {
         loop {
             let pools = self.pools();
-            let swept = self
-                .sweep()
-                .await
-                .inspect_err(|error| tracing::warn!(%error, "not all copies are settled yet"));
-            let (since, pause) =
-                (Instant::now(), if swept.is_ok() { SWEEP_EVERY } else { RETRY_AFTER });
+            let pause = match self.sweep().await {
+                Ok(()) => SWEEP_INTERVAL,
+                Err(error) => {
+                    tracing::warn!(%error, "not all copies are settled yet");
+                    RETRY_AFTER
+                }
+            };
+            let since = Instant::now();
             while since.elapsed() < pause && self.pools() == pools {
-                tokio::time::sleep(LOOK_EVERY).await;
+                tokio::time::sleep(POLL_INTERVAL).await;
             }
         }
     }
 
     async fn sweep(&mut self) -> Result<()> {
         let nomad = self.cluster.nomad.clone();
-        // Debts first: a volume's is written before its entry goes.
-        let (tombstones, records) =
-            (nomad.versions(TOMBSTONES).await?, nomad.versions(OWNER_RECORDS).await?);
+        // Tombstones are listed first, since a volume's tombstone is written before its owner
+        // record is removed.
+        let tombstones = nomad.versions(TOMBSTONES).await?;
+        let records = nomad.versions(OWNER_RECORDS).await?;
         self.entries.retain(|id, entry| records.get(id) == Some(&entry.version));
         let agents = self.cluster.registry.agents();
-        let here: HashSet<Uuid> = agents.iter().flat_map(AgentClient::pools).collect();
-        let mut pools = here.clone();
-        pools.extend(
-            nomad.versions(HOMES).await?.keys().filter_map(|pool| pool.parse::<Uuid>().ok()),
-        );
+        let connected: HashSet<Uuid> = agents.iter().flat_map(AgentClient::pools).collect();
+        let mut pools = connected.clone();
+        let locations = nomad.versions(POOL_LOCATIONS).await?;
+        pools.extend(locations.keys().filter_map(|pool| pool.parse::<Uuid>().ok()));
         let mut outcome = Ok(());
         for pool in &pools {
             outcome = outcome.and(self.cluster.silence(*pool).await.map(drop));
@@ -76,11 +78,12 @@ impl Sweeper {
             outcome = outcome.and(self.sweep_node(agent, &records, &tombstones).await);
         }
         outcome?;
-        // Every pool has been seen, so nothing is owed any more.
-        for (id, version) in
-            tombstones.iter().filter(|(id, _)| pools == here && !records.contains_key(*id))
-        {
-            if !self.cluster.is_referenced(id).await? {
+        if pools != connected {
+            return Ok(());
+        }
+        // Every known pool has been swept, so no node needs the tombstones any more.
+        for (id, version) in &tombstones {
+            if !records.contains_key(id) && !self.cluster.is_referenced(id).await? {
                 nomad.remove(&format!("{TOMBSTONES}/{id}"), *version).await?;
             }
         }
@@ -113,18 +116,15 @@ impl Sweeper {
         let is_reconciled = |entry: &VolumeEntry| {
             migration::is_reconciled(agent, copy, entry.ownership(), &entry.timeouts())
         };
-        let Some(id) = VolumeId::parse(&copy.id)
-            .filter(|_| !self.entries.get(&copy.id).is_some_and(is_reconciled))
-        else {
+        let Some(id) = VolumeId::parse(&copy.id) else { return Ok(()) };
+        if self.entries.get(&copy.id).is_some_and(is_reconciled) {
             return Ok(());
-        };
+        }
         let Some(entry) = self.cluster.entry(id).await? else { return Ok(()) };
         if !is_reconciled(&entry) {
-            let replica_role = (id, entry.ownership(), &entry.timeouts());
-            migration::reconcile_copy(agent, copy, replica_role, self.stalled_after, |next| {
-                entry.swap(next)
-            })
-            .await?;
+            let desired = (id, entry.ownership(), &entry.timeouts());
+            let swap = |next| entry.swap(next);
+            migration::reconcile_copy(agent, copy, desired, self.stalled_after, swap).await?;
         }
         self.entries.insert(copy.id.clone(), entry);
         Ok(())

@@ -1,5 +1,5 @@
-//! Why a call between Holdfast's processes failed, in the terms on which callers act. Only this file
-//! knows which gRPC code stands for which.
+//! A [`CallError`] says why a call between Holdfast's processes failed, in the terms on which
+//! callers act. This file maps each cause to its gRPC code.
 
 use tonic::{Code, Response, Status};
 
@@ -16,7 +16,7 @@ pub struct CallError {
 pub enum Cause {
     /// The other end cannot be reached, so the call may have taken effect or not.
     NoAnswer,
-    /// The work goes on, or another caller came first.
+    /// The work is still in progress, or another caller came first.
     TryAgain,
     /// This node cannot take the volume, and another might.
     NodeUnsuitable,
@@ -56,7 +56,7 @@ impl Cause {
 }
 
 impl CallError {
-    /// Whether the other end may still be doing what was asked.
+    /// Returns whether the other end may still be doing what was asked.
     pub fn is_uncertain(&self) -> bool {
         use Code::{Aborted, Cancelled, DeadlineExceeded, Unavailable, Unknown};
         matches!(self.cause.code(), Aborted | Cancelled | DeadlineExceeded | Unavailable | Unknown)

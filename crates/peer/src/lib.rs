@@ -1,11 +1,11 @@
-//! The link between Holdfast's processes, and the agent's side of it.
+//! This crate has the link between Holdfast's processes, and the agent's side of it.
 //!
 //! | Module | Job |
 //! | --- | --- |
 //! | `link` | It issues certificates, and runs gRPC over mutual TLS. |
-//! | `proto`, `wire`, `error` | They are the messages, and convert them to Holdfast's own types. |
+//! | `proto`, `wire`, `error` | They define the messages, and convert them to Holdfast's own types. |
 //! | `agent` | It serves a node on the link, transfers volumes, and fences them. |
-//! | `diagnosis` | It has doctor's findings about Holdfast itself. |
+//! | `diagnosis` | It checks Holdfast's own installation for `holdfast doctor`. |
 
 pub mod agent;
 pub mod diagnosis;
@@ -20,7 +20,7 @@ pub mod proto {
     tonic::include_proto!("holdfast.peer.v1");
 }
 
-/// An error with its causes, which the transport's errors leave out of their own text.
+/// Formats an error with its causes, which transport errors leave out of their own text.
 pub fn explain(error: &(dyn std::error::Error + 'static)) -> String {
     let causes = std::iter::successors(error.source(), |cause| cause.source());
     causes.map(ToString::to_string).fold(error.to_string(), |text, cause| {

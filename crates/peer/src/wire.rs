@@ -1,4 +1,4 @@
-//! The engine's types for moves, as the peer link carries them.
+//! These functions convert the types of moves and copies to and from the peer link's messages.
 
 use std::ops::Range;
 
@@ -16,7 +16,7 @@ pub fn id_in(text: &str) -> Result<VolumeId, Status> {
 }
 
 pub fn ownership_in(text: &str) -> Result<Ownership, Status> {
-    text.parse().map_err(|bad| Status::invalid_argument(format!("{bad}")))
+    text.parse().map_err(|error| Status::invalid_argument(format!("{error}")))
 }
 
 pub fn description(description: &Description) -> Result<proto::Description, Status> {
@@ -37,9 +37,8 @@ pub fn description_in(message: proto::Description) -> Result<Description, Status
 /// A record travels in its stored format, so that an older node refuses what it does not understand.
 fn unreadable(id: VolumeId) -> impl Fn(FormatError) -> Status {
     move |error| {
-        let cause = format!("the other node's record {error}");
         Status::failed_precondition(format!(
-            "the record of the volume {id} cannot be used: {cause}"
+            "the record of the volume {id} cannot be used: the other node's record {error}"
         ))
     }
 }
@@ -107,12 +106,12 @@ pub fn frames_in(piece: proto::Piece, rest: &mut Range<u64>) -> impl Iterator<It
 }
 
 impl proto::VolumeReport {
-    /// Whether it is the volume, or may become that.
+    /// Returns whether this is a copy that is current or may become current.
     pub fn is_a_copy(&self) -> bool {
         [READY, SEALED, INCOMING].contains(&self.state.as_str())
     }
 
-    /// Whether it has been the volume under a later ownership than that of this epoch.
+    /// Returns whether this copy has been the current one at an epoch later than `epoch`.
     pub fn is_ahead_of(&self, epoch: u64) -> bool {
         [READY, SEALED].contains(&self.state.as_str()) && self.epoch > epoch
     }

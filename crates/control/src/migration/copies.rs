@@ -1,5 +1,5 @@
-//! The copies of availability volumes on a node: settling those that are behind, and calling off
-//! moves that nobody wants any more.
+//! These functions reconcile a node's copies of availability volumes with their ownership, and
+//! abort moves that no workload waits for.
 
 use std::time::Duration;
 
@@ -12,11 +12,11 @@ use holdfast_peer::{CallResult, Cause};
 
 use crate::{AgentClient, AgentRegistry};
 
-/// A stage that wants the volume asks every few seconds.
-const SHORTEST_STALL: Duration = Duration::from_secs(30);
-const ASK_LIMIT: Duration = Duration::from_secs(2);
+/// A stage call that waits for the volume asks every few seconds, so a shorter gap is no stall.
+const MIN_STALL_TIMEOUT: Duration = Duration::from_secs(30);
+const QUERY_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// What to tell a user whose ledger is behind the copy on this node.
+/// Returns the message for a user whose owner record is older than the copy on this node.
 pub fn out_of_date(node: &str) -> String {
     format!(
         "{node} has a newer copy than the recorded owner, as after a restore of the cluster's \
@@ -24,23 +24,22 @@ pub fn out_of_date(node: &str) -> String {
     )
 }
 
-/// Fails if the ownership is behind a copy, as it is after a restore from a backup. A new epoch would
-/// then supersede the newest data. A node that does not answer in time is passed over.
+/// Fails if the ownership is older than some copy, as it is after a restore from a backup. A new
+/// epoch would then supersede the newest data. A node that does not answer in time is skipped.
 pub async fn refuse_if_out_of_date(
     registry: &AgentRegistry,
     id: VolumeId,
     ownership: Ownership,
 ) -> CallResult<()> {
     let ask = async |agent: AgentClient| {
-        let copy = tokio::time::timeout(ASK_LIMIT, agent.copy_of(id)).await.ok()?.ok()?;
+        let copy = tokio::time::timeout(QUERY_TIMEOUT, agent.copy_of(id)).await.ok()?.ok()?;
         copy.is_ahead_of(ownership.epoch).then_some(agent.node)
     };
     let ahead = join_all(registry.agents().into_iter().map(ask)).await;
-    ahead
-        .into_iter()
-        .flatten()
-        .next()
-        .map_or(Ok(()), |node| Err(Cause::TryAgain.error(out_of_date(&node))))
+    match ahead.into_iter().flatten().next() {
+        Some(node) => Err(Cause::TryAgain.error(out_of_date(&node))),
+        None => Ok(()),
+    }
 }
 
 pub fn is_reconciled(
@@ -51,10 +50,12 @@ pub fn is_reconciled(
 ) -> bool {
     agent.has_pool(ownership.pool)
         && timeouts.to_text().iter().all(|(key, value)| copy.timeouts.get(key) == Some(value))
-        && (copy.state.as_str(), copy.epoch) == (READY, ownership.epoch)
+        && copy.state == READY
+        && copy.epoch == ownership.epoch
 }
 
-/// The ownership must be freshly read, and `swap` must fail if it has changed since.
+/// Reconciles a copy, and aborts its move if that has stalled. The ownership must be freshly read,
+/// and `swap` must fail if it has changed since.
 pub async fn reconcile_copy<F: Future<Output = CallResult<()>>>(
     agent: &AgentClient,
     copy: &VolumeReport,
@@ -63,7 +64,7 @@ pub async fn reconcile_copy<F: Future<Output = CallResult<()>>>(
     swap: impl FnOnce(Ownership) -> F,
 ) -> CallResult<()> {
     let replica_status = agent.reconcile(id, ownership, timeouts).await?;
-    let is_stalled = copy.idle_seconds > stalled_after.max(SHORTEST_STALL).as_secs();
+    let is_stalled = copy.idle_seconds > stalled_after.max(MIN_STALL_TIMEOUT).as_secs();
     if is_stalled
         && matches!(replica_status, ReplicaStatus::Sealed(_) | ReplicaStatus::Incoming(..))
     {

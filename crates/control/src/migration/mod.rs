@@ -1,10 +1,11 @@
-//! Handing an availability volume to the node that wants to mount it.
+//! This module migrates an availability volume to the node that wants to mount it.
 //!
-//! [`step`] keeps nothing between calls. It reads where things stand and takes the next step, so
-//! any replica can go on after any crash, and any number may race.
+//! [`step`] keeps nothing between calls. It reads the current state and takes the next step, so any
+//! replica can continue after any crash, and any number of them may race.
 //!
-//! From a live owner: reserve space, seal the source, copy, swap the epoch, quarantine the source.
-//! From a lost one: reserve space, swap the epoch. A move is called off by a swap too.
+//! With a live owner, the steps are to reserve space, seal the source, copy, swap the epoch and
+//! quarantine the source. With a lost owner, they are to reserve space and swap the epoch. A move
+//! is also aborted by a swap.
 
 mod copies;
 mod service;
@@ -22,7 +23,7 @@ pub use self::copies::{is_reconciled, out_of_date, reconcile_copy, refuse_if_out
 pub use self::service::{Lookup, OwnerEntry, OwnerStore, serve_agents};
 use crate::liveness::Liveness;
 
-/// What a volume's user is told.
+/// These events are reported to the volume's user.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum MigrationEvent {
     Copying {
@@ -30,7 +31,7 @@ pub enum MigrationEvent {
         incoming: IncomingReplica,
     },
     Moved,
-    /// It is told before it happens, so that no crash can leave it untold.
+    /// The volume restarts empty. The event is emitted beforehand, so that no crash can lose it.
     Emptied,
     /// The node cannot take the volume, for this reason.
     Refused(String),
@@ -46,15 +47,15 @@ pub(crate) enum Outcome {
 }
 
 pub(crate) enum Origin<D> {
-    /// An empty volume, in place of the lost one.
+    /// The node creates an empty volume in place of the lost one.
     Nothing,
-    /// Only the space.
+    /// The node only reserves the space.
     Reserve(D),
-    /// The bytes too, from this node.
+    /// The node also copies the data from the named node.
     Copy(D, String),
 }
 
-/// The cluster, for one volume and one reading of its ownership.
+/// This is the view of the cluster for one volume and one read of its ownership.
 pub(crate) trait Cluster {
     type Description;
 
@@ -66,7 +67,7 @@ pub(crate) trait Cluster {
     async fn liveness(&self) -> CallResult<Liveness>;
     async fn emit(&self, node: &str, event: MigrationEvent) -> CallResult<()>;
 
-    /// The node that has the owner's pool.
+    /// Returns the node that has the owner's pool.
     fn owner(&self) -> CallResult<String>;
     async fn reconcile(
         &self,
@@ -83,27 +84,27 @@ pub(crate) trait Cluster {
 
 pub(crate) async fn step(cluster: &impl Cluster, node: &str) -> CallResult<Outcome> {
     let outcome = try_step(cluster, node).await;
-    if let Some(refusal) =
-        outcome.as_ref().err().filter(|status| status.cause == Cause::NodeUnsuitable)
+    if let Err(error) = &outcome
+        && error.cause == Cause::NodeUnsuitable
     {
-        cluster.emit(node, MigrationEvent::Refused(refusal.to_string())).await?;
+        cluster.emit(node, MigrationEvent::Refused(error.to_string())).await?;
     }
     outcome
 }
 
 async fn try_step(cluster: &impl Cluster, node: &str) -> CallResult<Outcome> {
     let ownership = cluster.ownership();
-    let call_off = async || cluster.swap(ownership.renewed()).await.map(|()| Outcome::Changed);
-    let arrived = match cluster.reconcile(node, ownership).await? {
+    let abort_move = async || cluster.swap(ownership.renewed()).await.map(|()| Outcome::Changed);
+    let complete = match cluster.reconcile(node, ownership).await? {
         ReplicaStatus::Current(_) => return Ok(Outcome::Granted(ownership.epoch)),
-        ReplicaStatus::Sealed(_) => return call_off().await,
+        ReplicaStatus::Sealed(_) => return abort_move().await,
         ReplicaStatus::Incoming(pool, incoming) => {
             incoming.is_complete().then_some((pool, incoming))
         }
         ReplicaStatus::Nothing => None,
     };
     cluster.authorize(node).await?;
-    if let Some((pool, _)) = arrived.filter(|(_, incoming)| !incoming.is_empty()) {
+    if let Some((pool, _)) = complete.filter(|(_, incoming)| !incoming.is_empty()) {
         return finish_move(cluster, node, pool).await;
     }
     match cluster.liveness().await? {
@@ -121,17 +122,16 @@ async fn try_step(cluster: &impl Cluster, node: &str) -> CallResult<Outcome> {
             }
             (pool, _) => finish_move(cluster, node, pool).await,
         },
-        // The owner is back. Only a new epoch can be rid of the empty volume that was to replace it.
-        Liveness::Live if arrived.is_some() => call_off().await,
+        // The owner is back. Only a new epoch can discard the empty volume that was to replace it.
+        Liveness::Live if complete.is_some() => abort_move().await,
         Liveness::Live => copy(cluster, node).await,
     }
 }
 
 async fn copy(cluster: &impl Cluster, node: &str) -> CallResult<Outcome> {
     let owner = cluster.owner()?;
-    let at_the_owner =
-        |status: CallError| Cause::TryAgain.error(format!("on {owner}: {}", status.message));
-    match cluster.reconcile(&owner, cluster.ownership()).await.map_err(at_the_owner)? {
+    let owner_error = |error: CallError| Cause::TryAgain.error(format!("on {owner}: {error}"));
+    match cluster.reconcile(&owner, cluster.ownership()).await.map_err(owner_error)? {
         ReplicaStatus::Current(description) | ReplicaStatus::Sealed(description) => {
             cluster.prepare(node, Origin::Reserve(description)).await?;
         }
@@ -155,13 +155,13 @@ async fn finish_move(cluster: &impl Cluster, node: &str, pool: Uuid) -> CallResu
     let moved = cluster.ownership().moved_to(pool);
     cluster.swap(moved).await?;
     cluster.emit(node, MigrationEvent::Moved).await?;
-    // A source that is not told now is told by the next sweep, and is sealed until then.
+    // If this fails, the source stays sealed until the next sweep reconciles it.
     if let (Ok(Liveness::Live), Ok(source)) = (cluster.liveness().await, cluster.owner())
-        && let Err(status) = cluster.reconcile(&source, moved).await
+        && let Err(error) = cluster.reconcile(&source, moved).await
     {
         tracing::warn!(
             node = source,
-            error = &status.message,
+            error = &error.message,
             "the source of a move is not yet in quarantine"
         );
     }

@@ -1,4 +1,4 @@
-//! What the controller serves to agents, on top of an orchestrator's ledger of owners.
+//! The controller serves ownership to agents, on top of an orchestrator's owner store.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,12 +19,12 @@ use super::{Cluster, MigrationEvent, Origin, Outcome, refuse_if_out_of_date, ste
 use crate::AgentRegistry;
 use crate::liveness::Liveness;
 
-/// Calling a move off, finishing one and granting the result take one each.
+/// Aborting a move, finishing one and granting the result take one step each.
 const MAX_STEPS: usize = 4;
 const MAX_REQUEST_BYTES: usize = 32 << 10;
-const CALL_LIMIT: Duration = Duration::from_secs(60);
+const CALL_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// The messages say what a user should do.
+/// This is the result of reading an owner record. The messages say what a user should do.
 pub enum Lookup<E> {
     Found(E),
     /// The volume has a tombstone, so its writers are to be failed.
@@ -33,21 +33,21 @@ pub enum Lookup<E> {
     Missing(String),
 }
 
-/// Where an orchestrator keeps who owns which volume.
+/// An orchestrator stores the owner of each availability volume here.
 #[tonic::async_trait]
 pub trait OwnerStore: Send + Sync + 'static {
     type OwnerEntry: OwnerEntry;
 
-    /// As it is now, never from a cache.
+    /// Reads the current owner record, never from a cache.
     async fn read(&self, name: &str, id: VolumeId) -> CallResult<Lookup<Self::OwnerEntry>>;
 }
 
-/// One volume in the ledger, as it was read.
+/// This is one volume's owner record, as it was read.
 #[tonic::async_trait]
 pub trait OwnerEntry: Send + Sync {
     fn ownership(&self) -> Ownership;
     fn timeouts(&self) -> Parameters;
-    /// What to make in place of the volume if it is lost.
+    /// Describes the empty volume to create if this one is lost.
     fn replacement(&self) -> CallResult<Description>;
 
     /// Fails unless the entry is still as it was read.
@@ -110,9 +110,8 @@ impl<E: OwnerEntry> Cluster for LiveCluster<'_, E> {
 
     async fn seal(&self, node: &str, reader: &str) -> CallResult<Description> {
         let sealed = self.registry.agent(node)?.seal(self.id, self.ownership(), reader).await;
-        sealed.map_err(|status| {
-            Cause::TryAgain
-                .error(format!("{node} cannot let go of the volume yet: {}", status.message))
+        sealed.map_err(|error| {
+            Cause::TryAgain.error(format!("{node} cannot let go of the volume yet: {error}"))
         })
     }
 
@@ -136,39 +135,40 @@ impl<E: OwnerEntry> Cluster for LiveCluster<'_, E> {
     }
 }
 
-/// Enrolls agents, and hands volumes to those that are enrolled. `others` are the orchestrator's own.
+/// Enrolls agents, and grants volumes to those that are enrolled. `others` are the orchestrator's
+/// own services.
 pub async fn serve_agents(
     listener: TcpListener,
     identity: Identity,
     authority: watch::Receiver<Option<Arc<Authority>>>,
     attestor: impl Attestor,
-    ledger: impl OwnerStore,
+    store: impl OwnerStore,
     registry: AgentRegistry,
     others: Routes,
 ) -> Result<(), LinkError> {
-    let owners = OwnersServer::new(Owners { ledger, registry });
+    let owners = OwnersServer::new(Owners { store, registry });
     let server = link::server()
-        .timeout(CALL_LIMIT)
+        .timeout(CALL_TIMEOUT)
         .add_routes(others)
         .add_service(link::enrollment_service(authority, attestor))
         .add_service(owners.max_decoding_message_size(MAX_REQUEST_BYTES));
     Ok(server.serve_with_incoming(link::accept(listener, identity, Clients::Anybody)).await?)
 }
 
-struct Owners<L> {
-    ledger: L,
+struct Owners<S> {
+    store: S,
     registry: AgentRegistry,
 }
 
-impl<L: OwnerStore> Owners<L> {
+impl<S: OwnerStore> Owners<S> {
     async fn read(
         &self,
         request: &Request<Claimant>,
-    ) -> CallResult<LiveCluster<'_, L::OwnerEntry>> {
-        let Claimant { node, volume_id, ledger } = request.get_ref();
+    ) -> CallResult<LiveCluster<'_, S::OwnerEntry>> {
+        let Claimant { node, volume_id, ledger: record_name } = request.get_ref();
         link::require_node(request, node)?;
         let id = wire::id_in(volume_id)?;
-        match self.ledger.read(ledger, id).await? {
+        match self.store.read(record_name, id).await? {
             Lookup::Found(entry) => Ok(LiveCluster { id, entry, registry: &self.registry }),
             Lookup::Deleted(why) => Err(Cause::NotFound.error(why)),
             Lookup::Missing(why) => Err(Cause::Refused.error(why)),
@@ -177,36 +177,29 @@ impl<L: OwnerStore> Owners<L> {
 }
 
 #[tonic::async_trait]
-impl<L: OwnerStore> proto::owners_server::Owners for Owners<L> {
+impl<S: OwnerStore> proto::owners_server::Owners for Owners<S> {
     async fn acquire(&self, request: Request<Claimant>) -> tonic::Result<Response<Admission>> {
-        let mut waiting_for = "the volume's owner keeps changing".to_owned();
+        let answer = |epoch, waiting_for| Ok(Response::new(Admission { epoch, waiting_for }));
         for _ in 0..MAX_STEPS {
             let cluster = self.read(&request).await?;
             let outcome = step(&cluster, &request.get_ref().node).await;
-            // The recorded owner lacks the volume.
-            if outcome.as_ref().is_err_and(|status| status.cause == Cause::NotFound) {
+            // If the recorded owner lacks the volume, the owner record may be out of date.
+            if outcome.as_ref().is_err_and(|error| error.cause == Cause::NotFound) {
                 cluster.refuse_if_out_of_date().await?;
             }
             match outcome? {
-                Outcome::Granted(epoch) => {
-                    return Ok(Response::new(Admission {
-                        epoch: Some(epoch),
-                        waiting_for: String::new(),
-                    }));
-                }
+                Outcome::Granted(epoch) => return answer(Some(epoch), String::new()),
                 Outcome::Changed => {}
-                Outcome::Waiting(why) => {
-                    waiting_for = why;
-                    break;
-                }
+                Outcome::Waiting(why) => return answer(None, why),
             }
         }
-        Ok(Response::new(Admission { epoch: None, waiting_for }))
+        answer(None, "the volume's owner keeps changing".to_owned())
     }
 
     async fn renew(&self, request: Request<Claimant>) -> tonic::Result<Response<Renewal>> {
         let (Claimant { node, .. }, cluster) = (request.get_ref(), self.read(&request).await?);
-        // To the agent, only NOT_FOUND means that the volume is deleted. No other failure may look so.
+        // The agent takes NOT_FOUND to mean that the volume is deleted, so no other failure may
+        // have that code.
         let unknown = |error: CallError| Cause::NoAnswer.error(error);
         let agent = self.registry.agent(node).map_err(CallError::from)?;
         let is_owner = agent.has_pool(cluster.ownership().pool);
@@ -214,9 +207,8 @@ impl<L: OwnerStore> proto::owners_server::Owners for Owners<L> {
             return Err(Cause::NoAnswer.error("one of the node's pools cannot be read").into());
         }
         if is_owner && cluster.liveness().await.map_err(unknown)? != Liveness::Live {
-            return Err(Cause::NoAnswer
-                .error("the orchestrator does not see the node as ready")
-                .into());
+            let why = "the orchestrator does not see the node as ready";
+            return Err(Cause::NoAnswer.error(why).into());
         }
         Ok(Response::new(Renewal { is_owner }))
     }

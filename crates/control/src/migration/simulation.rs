@@ -1,5 +1,5 @@
-//! [`step`] and the engine's judgement of copies, in a made-up cluster of three nodes. Calls
-//! interleave at random, get lost, and take effect long after their caller has crashed.
+//! This test runs [`step`] and the model's replica roles in a simulated cluster of three nodes.
+//! Calls interleave at random, get lost, and take effect long after their caller has crashed.
 #![allow(clippy::arithmetic_side_effects, clippy::cast_possible_truncation)]
 
 use std::cell::RefCell;
@@ -19,7 +19,7 @@ const NODES: [&str; 3] = ["0", "1", "2"];
 struct Replica {
     epoch: u64,
     state: State,
-    /// Every write that it holds.
+    /// This lists every write that the replica holds.
     data: Vec<u64>,
     is_mounted: bool,
 }
@@ -28,7 +28,7 @@ struct Replica {
 struct Counts {
     moves: u32,
     takeovers: u32,
-    called_off: u32,
+    aborted: u32,
     mounts: u32,
 }
 
@@ -41,11 +41,11 @@ struct Sim {
     ownership: Ownership,
     copies: [Option<Replica>; 3],
     liveness: [Liveness; 3],
-    is_cut_off: [bool; 3],
-    /// The ownership at which its user was last told that the volume restarts empty.
+    is_partitioned: [bool; 3],
+    /// These are the ownerships at which the user was warned that the volume restarts empty.
     warned_at: Vec<Ownership>,
-    /// Calls that are still on their way, though their caller has given up.
-    late: Vec<Effect>,
+    /// These calls are still in flight, though their caller has given up.
+    delayed: Vec<Effect>,
     counts: Counts,
 }
 
@@ -68,7 +68,7 @@ impl Sim {
         self.ownership.pool.as_u128() as usize
     }
 
-    /// Promise 3: only a copy that never was the whole volume is destroyed.
+    /// Checks promise 3: only a copy that never held the whole volume is destroyed.
     fn destroy(&mut self, node: usize) {
         let copy = self.copies[node].take().unwrap();
         let is_worthless = matches!(copy.state, State::Incoming(incoming) if !incoming.is_complete() || incoming.is_empty());
@@ -127,7 +127,7 @@ impl Sim {
         Ok(incoming)
     }
 
-    /// One half of the bytes.
+    /// Copies one half of the data.
     fn copy(&mut self, from: usize, to: usize, epoch: u64, incoming: IncomingReplica) {
         let Some(source) = self.copies[from]
             .clone()
@@ -163,7 +163,7 @@ impl Sim {
         self.ownership = next;
         let new = self.copies[self.owner()].as_ref().unwrap();
         if next.since == from.since {
-            self.counts.called_off += 1;
+            self.counts.aborted += 1;
         } else if matches!(new.state, State::Incoming(incoming) if incoming.is_empty()) {
             assert!(
                 self.warned_at.contains(&from),
@@ -182,7 +182,8 @@ impl Sim {
         Ok(())
     }
 
-    /// Promise 5. Only giving up on a node in the very moment of its mount can get past it.
+    /// Checks promise 5. The only exception is a node that is declared lost at the very moment of
+    /// its mount.
     fn mount(&mut self, node: usize, epoch: u64) -> bool {
         let Some(copy) = self.copies[node]
             .as_mut()
@@ -226,17 +227,17 @@ async fn pause() {
     .await;
 }
 
-struct Reading {
+struct SimCluster {
     sim: Rc<RefCell<Sim>>,
     ownership: Ownership,
 }
 
-impl Reading {
+impl SimCluster {
     fn now(sim: &Rc<RefCell<Sim>>) -> Self {
         Self { sim: Rc::clone(sim), ownership: sim.borrow().ownership }
     }
 
-    /// A call to a node or, with none, to the orchestrator.
+    /// Simulates a call to a node, or to the orchestrator if `node` is `None`.
     async fn call<T>(
         &self,
         node: Option<usize>,
@@ -247,10 +248,10 @@ impl Reading {
             let sim = &mut *self.sim.borrow_mut();
             let lost = Err(Cause::NoAnswer.error("no answer"));
             match if sim.has_faults { sim.below(16) } else { 9 } {
-                _ if node.is_some_and(|node| sim.is_cut_off[node]) => lost,
+                _ if node.is_some_and(|node| sim.is_partitioned[node]) => lost,
                 0 => effect(sim).and(lost),
                 1 => {
-                    sim.late.push(Box::new(|sim| drop(effect(sim))));
+                    sim.delayed.push(Box::new(|sim| drop(effect(sim))));
                     lost
                 }
                 _ => effect(sim),
@@ -261,8 +262,8 @@ impl Reading {
     }
 }
 
-impl Cluster for Reading {
-    /// The source's epoch.
+impl Cluster for SimCluster {
+    /// The description is the source's epoch.
     type Description = u64;
 
     fn ownership(&self) -> Ownership {
@@ -315,7 +316,7 @@ impl Cluster for Reading {
         self.call(Some(node), move |sim| {
             let incoming = sim.prepare(node, ownership, matches!(origin, Origin::Nothing))?;
             if let Origin::Copy(epoch, source) = origin {
-                sim.late.push(Box::new(move |sim| {
+                sim.delayed.push(Box::new(move |sim| {
                     sim.copy(source.parse().unwrap(), node, epoch, incoming)
                 }));
             }
@@ -327,7 +328,7 @@ impl Cluster for Reading {
 
 async fn stage(sim: Rc<RefCell<Sim>>, node: usize) {
     for _ in 0..30 {
-        if let Ok(Outcome::Granted(epoch)) = step(&Reading::now(&sim), NODES[node]).await {
+        if let Ok(Outcome::Granted(epoch)) = step(&SimCluster::now(&sim), NODES[node]).await {
             pause().await;
             if sim.borrow_mut().mount(node, epoch) {
                 return;
@@ -336,14 +337,14 @@ async fn stage(sim: Rc<RefCell<Sim>>, node: usize) {
     }
 }
 
-/// The leader's sweep, which also calls off moves that seem stalled.
-async fn sweep(sim: Rc<RefCell<Sim>>, node: usize, calls_off: bool) {
-    let reading = Reading::now(&sim);
-    let replica_status = reading.reconcile(NODES[node], reading.ownership).await;
-    if calls_off
+/// Simulates the leader's sweep, which also aborts moves that seem stalled.
+async fn sweep(sim: Rc<RefCell<Sim>>, node: usize, aborts: bool) {
+    let cluster = SimCluster::now(&sim);
+    let replica_status = cluster.reconcile(NODES[node], cluster.ownership).await;
+    if aborts
         && matches!(replica_status, Ok(ReplicaStatus::Sealed(_) | ReplicaStatus::Incoming(..)))
     {
-        let _lost = reading.swap(reading.ownership.renewed()).await;
+        let _lost = cluster.swap(cluster.ownership.renewed()).await;
     }
 }
 
@@ -362,21 +363,22 @@ fn run(seed: u64, counts: Counts) -> Counts {
         ownership: Ownership { pool: pool(0), since: 1, epoch: 1 },
         copies: [Some(first), None, None],
         liveness: [Liveness::Live; 3],
-        is_cut_off: [false; 3],
+        is_partitioned: [false; 3],
         warned_at: Vec::new(),
-        late: Vec::new(),
+        delayed: Vec::new(),
         counts,
     }));
     let mut tasks: Vec<Task> = Vec::new();
     for tick in 0..2000 {
         let mut sim = shared.borrow_mut();
         sim.check_that_the_owner_has_the_volume();
-        let (node, task, late) = (sim.below(3), sim.below(tasks.len().max(1)), sim.late.len());
+        let (node, task, delayed) =
+            (sim.below(3), sim.below(tasks.len().max(1)), sim.delayed.len());
         match sim.below(200) {
             0..=3 if tasks.len() < 4 => tasks.push(Box::pin(stage(Rc::clone(&shared), node))),
             4 | 5 => tasks.push(Box::pin(sweep(Rc::clone(&shared), node, sim.below(4) == 0))),
             6 if !tasks.is_empty() => drop(tasks.swap_remove(task)),
-            7 => sim.is_cut_off[node] = sim.below(3) == 0,
+            7 => sim.is_partitioned[node] = sim.below(3) == 0,
             8 | 9 => {
                 sim.liveness[node] =
                     [Liveness::Lost, Liveness::Silent(Duration::ZERO), Liveness::Live]
@@ -387,9 +389,9 @@ fn run(seed: u64, counts: Counts) -> Counts {
                 .iter_mut()
                 .filter(|copy| copy.is_mounted)
                 .for_each(|copy| copy.data.push(tick)),
-            40..=59 if late > 0 => {
-                let index = sim.below(late);
-                sim.late.swap_remove(index)(&mut sim);
+            40..=59 if delayed > 0 => {
+                let index = sim.below(delayed);
+                sim.delayed.swap_remove(index)(&mut sim);
             }
             _ if !tasks.is_empty() => {
                 drop(sim);
@@ -404,14 +406,15 @@ fn run(seed: u64, counts: Counts) -> Counts {
     // Whatever state the faults have left, any node gets the volume once they stop.
     let node = {
         let sim = &mut *shared.borrow_mut();
-        (sim.has_faults, sim.is_cut_off, sim.liveness) = (false, [false; 3], [Liveness::Live; 3]);
+        (sim.has_faults, sim.is_partitioned, sim.liveness) =
+            (false, [false; 3], [Liveness::Live; 3]);
         sim.copies.iter_mut().flatten().for_each(|copy| copy.is_mounted = false);
         sim.below(3)
     };
     let mut last: Task = Box::pin(stage(Rc::clone(&shared), node));
     while !has_ended(&mut last) {
         let sim = &mut *shared.borrow_mut();
-        std::mem::take(&mut sim.late).into_iter().for_each(|call| call(sim));
+        std::mem::take(&mut sim.delayed).into_iter().for_each(|call| call(sim));
     }
     let sim = &mut *shared.borrow_mut();
     assert!(
@@ -426,9 +429,9 @@ fn run(seed: u64, counts: Counts) -> Counts {
 fn promises_3_and_5_hold_through_crashes_partitions_and_racing_stagers() {
     let counts = (0..1000).fold(Counts::default(), |counts, seed| run(seed, counts));
     println!("{counts:?}");
-    let Counts { moves, takeovers, called_off, mounts } = counts;
+    let Counts { moves, takeovers, aborted, mounts } = counts;
     assert!(
-        [moves, takeovers, called_off, mounts].iter().all(|count| *count > 500),
+        [moves, takeovers, aborted, mounts].iter().all(|count| *count > 500),
         "too little happened"
     );
 }

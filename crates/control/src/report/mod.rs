@@ -1,4 +1,4 @@
-//! Every node's pools and volumes, for `kubectl holdfast` and `holdfast nomad`.
+//! This module gathers every node's pools and volumes, for `kubectl holdfast` and `holdfast nomad`.
 //! Each end may be of another release, so fields are only ever added.
 
 mod rows;
@@ -14,24 +14,26 @@ use holdfast_peer::proto::{Finding, Pool, VolumeReport};
 
 pub const REPORT_PATH: &str = "/v1/report";
 pub const FINDINGS_PATH: &str = "/v1/findings";
-const MAX_ASKED_AT_ONCE: usize = 64;
+const MAX_CONCURRENT_CALLS: usize = 64;
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct NodeReport {
     pub name: String,
-    /// Why its volumes are not listed.
+    /// This says why the node's volumes are not listed.
     pub problem: Option<String>,
     pub pools: Vec<Pool>,
     pub volumes: Vec<VolumeReport>,
-    /// `None` if they are not known, as with an agent or a controller of an earlier release.
+    /// This is `None` if the snapshots are unknown, as with an agent or a controller of an earlier
+    /// release.
     pub snapshots: Option<Vec<VolumeReport>>,
 }
 
-/// It leaves out the names that users chose, since the caller need not prove who it is.
+/// Returns a report for each node. It omits the names that users chose, since the caller is not
+/// authenticated.
 pub async fn gather(registry: &AgentRegistry) -> Vec<NodeReport> {
-    let nodes = stream::iter(registry.nodes());
-    nodes.map(|(name, agent)| of_node(name, agent)).buffered(MAX_ASKED_AT_ONCE).collect().await
+    let reports = stream::iter(registry.nodes()).map(|(name, agent)| node_report(name, agent));
+    reports.buffered(MAX_CONCURRENT_CALLS).collect().await
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -41,33 +43,23 @@ pub struct NodeFinding {
     pub node: String,
     #[serde(flatten)]
     pub finding: Finding,
-    /// `NAMESPACE/NAME`, where the reader may know it.
+    /// This is the Pod's `NAMESPACE/NAME`, if the reader is allowed to know it.
     #[serde(rename = "podName", skip_serializing_if = "String::is_empty")]
     pub pod_name: String,
 }
 
 pub async fn findings(registry: &AgentRegistry) -> Vec<NodeFinding> {
     let examine = async |(node, agent): (String, Result<AgentClient, Unroutable>)| {
-        let findings = async { agent?.examine().await }.await.unwrap_or_else(|status| {
-            vec![Finding::new(
-                "not-examined",
-                &node,
-                &status.message,
-                "run `holdfast doctor` on that node",
-            )]
+        let findings = async { agent?.examine().await }.await.unwrap_or_else(|error| {
+            let remedy = "run `holdfast doctor` on that node";
+            vec![Finding::new("not-examined", &node, &error.message, remedy)]
         });
-        stream::iter(findings.into_iter().map(move |finding| NodeFinding {
-            node: node.clone(),
-            finding,
-            ..NodeFinding::default()
-        }))
+        let on_node =
+            move |finding| NodeFinding { node: node.clone(), finding, pod_name: String::new() };
+        stream::iter(findings).map(on_node)
     };
-    stream::iter(registry.nodes())
-        .map(examine)
-        .buffered(MAX_ASKED_AT_ONCE)
-        .flatten()
-        .collect()
-        .await
+    let nodes = stream::iter(registry.nodes());
+    nodes.map(examine).buffered(MAX_CONCURRENT_CALLS).flatten().collect().await
 }
 
 fn without_names(volume: VolumeReport) -> VolumeReport {
@@ -75,7 +67,7 @@ fn without_names(volume: VolumeReport) -> VolumeReport {
     VolumeReport { name, claim_namespace, claim_name, ..volume }
 }
 
-async fn of_node(name: String, agent: Result<AgentClient, Unroutable>) -> NodeReport {
+async fn node_report(name: String, agent: Result<AgentClient, Unroutable>) -> NodeReport {
     let mut report = NodeReport { name, ..NodeReport::default() };
     let volumes = async {
         let agent = agent?;
@@ -86,7 +78,7 @@ async fn of_node(name: String, agent: Result<AgentClient, Unroutable>) -> NodeRe
     };
     match volumes.await {
         Ok(volumes) => report.volumes = volumes.into_iter().map(without_names).collect(),
-        Err(status) => report.problem = Some(status.to_string()),
+        Err(error) => report.problem = Some(error.to_string()),
     }
     report
 }

@@ -1,4 +1,4 @@
-//! What the agents report, joined with what the orchestrator knows.
+//! These rows join what the agents report with what the orchestrator knows.
 //!
 //! Programs rely on these types as JSON: fields may be added, never changed or removed.
 
@@ -15,7 +15,7 @@ use holdfast_peer::proto::{Pool, VolumeReport};
 #[serde(rename_all = "camelCase")]
 pub struct PoolRow {
     pub node: String,
-    /// Unknown while the node's agent cannot be reached.
+    /// The name is unknown while the node's agent cannot be reached.
     pub name: Option<String>,
     pub uuid: Option<String>,
     pub size_bytes: Option<u64>,
@@ -35,7 +35,7 @@ impl PoolRow {
         };
         let row = |pool: &Pool| {
             let mut named = Self { name: Some(pool.name.clone()), ..blank() };
-            named.problems.extend(Some(pool.problem.clone()).filter(|problem| !problem.is_empty()));
+            named.problems.extend(non_empty(&pool.problem));
             if pool.uuid.is_empty() {
                 return named;
             }
@@ -58,16 +58,16 @@ impl PoolRow {
 #[serde(rename_all = "camelCase")]
 pub struct VolumeRow {
     pub id: String,
-    /// The pool that has its current copy.
+    /// This pool has the volume's current copy.
     #[serde(skip)]
     pub owner: Option<uuid::Uuid>,
-    /// The epoch of that ownership, if the volume follows its workload.
+    /// This is the epoch of the ownership, for an availability volume.
     #[serde(skip)]
     pub epoch: Option<u64>,
     pub namespace: Option<String>,
     pub claim: Option<String>,
     pub persistent_volume: Option<String>,
-    /// The orchestrator's.
+    /// This is the volume's phase in the orchestrator.
     pub phase: Option<String>,
     pub node: Option<String>,
     pub pool: Option<String>,
@@ -77,17 +77,17 @@ pub struct VolumeRow {
     pub failover_mode: Option<String>,
     pub size_bytes: Option<u64>,
     pub allocated_bytes: Option<u64>,
-    /// Of a mounted filesystem.
+    /// This is known only for a mounted filesystem.
     pub used_bytes: Option<u64>,
     pub mounted: Option<bool>,
-    /// When it last restarted empty, where no event tells that.
+    /// This is when the volume last restarted empty, on an orchestrator that has no events.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub emptied_at: Option<String>,
-    /// Those in force, with the defaults.
+    /// These are the parameters in force, including the defaults.
     pub parameters: Option<BTreeMap<String, String>>,
-    /// The node that last had it, while none that can be reached does.
+    /// This is the node that last had the volume, if no reachable node has it now.
     pub last_node: Option<String>,
-    /// `NAMESPACE/NAME` of the claim that it had, if it has none now.
+    /// This is the `NAMESPACE/NAME` of the volume's former claim, if it has none now.
     pub former_claim: Option<String>,
     pub quarantined_until: Option<String>,
     pub quarantine_reason: Option<String>,
@@ -95,7 +95,7 @@ pub struct VolumeRow {
     pub problems: Vec<String>,
 }
 
-fn known(text: &str) -> Option<String> {
+fn non_empty(text: &str) -> Option<String> {
     (!text.is_empty()).then(|| text.to_owned())
 }
 
@@ -103,10 +103,11 @@ fn known(text: &str) -> Option<String> {
 #[serde(rename_all = "camelCase")]
 pub struct SnapshotRow {
     pub id: String,
-    /// Of its VolumeSnapshot, as is the name.
+    /// The namespace and the name are those of the VolumeSnapshot.
     pub namespace: Option<String>,
     pub name: Option<String>,
-    /// The id of its volume, and that volume's claim if it still has one.
+    /// The source is the id of the snapshot's volume. `source_claim` is that volume's claim, if it
+    /// still has one.
     pub source: Option<String>,
     pub source_claim: Option<String>,
     pub node: Option<String>,
@@ -122,12 +123,12 @@ impl SnapshotRow {
     pub fn all_of(node: &NodeReport) -> impl Iterator<Item = Self> {
         node.snapshots.iter().flatten().map(|snapshot| Self {
             id: snapshot.id.clone(),
-            source: known(&snapshot.source),
+            source: non_empty(&snapshot.source),
             node: Some(node.name.clone()),
-            pool: known(&snapshot.pool),
+            pool: non_empty(&snapshot.pool),
             size_bytes: Some(snapshot.size_bytes),
             taken_bytes: Some(snapshot.taken_bytes),
-            created_at: known(&snapshot.created_at),
+            created_at: non_empty(&snapshot.created_at),
             healthy: snapshot.problems.is_empty(),
             problems: snapshot.problems.clone(),
             ..Self::default()
@@ -145,18 +146,18 @@ impl VolumeRow {
         Self {
             id: volume.id.clone(),
             node: Some(node.name.clone()),
-            pool: known(&volume.pool),
-            state: known(&volume.state),
-            kind: known(&volume.r#type),
-            failover_mode: known(&volume.failover_mode),
+            pool: non_empty(&volume.pool),
+            state: non_empty(&volume.state),
+            kind: non_empty(&volume.r#type),
+            failover_mode: non_empty(&volume.failover_mode),
             size_bytes: Some(volume.size_bytes).filter(|size| *size > 0).or(self.size_bytes),
             allocated_bytes: Some(volume.allocated_bytes),
             used_bytes: volume.used_bytes,
             mounted: Some(volume.mounted),
             parameters: Some(volume.parameters.clone().into_iter().collect()),
             last_node: None,
-            quarantined_until: known(&volume.quarantined_until),
-            quarantine_reason: known(&volume.quarantine_reason),
+            quarantined_until: non_empty(&volume.quarantined_until),
+            quarantine_reason: non_empty(&volume.quarantine_reason),
             healthy: problems.is_empty(),
             problems,
             ..self
@@ -164,7 +165,7 @@ impl VolumeRow {
     }
 }
 
-/// The rows that the orchestrator knows, by claim, and then a row for each other volume or copy.
+/// Returns the orchestrator's rows, sorted by claim, and then a row for each other volume or copy.
 pub fn join(mut rows: Vec<VolumeRow>, nodes: &[NodeReport]) -> Vec<VolumeRow> {
     let reported =
         || nodes.iter().flat_map(|node| node.volumes.iter().map(move |volume| (node, volume)));
@@ -175,10 +176,10 @@ pub fn join(mut rows: Vec<VolumeRow>, nodes: &[NodeReport]) -> Vec<VolumeRow> {
     let mut complete = |row: VolumeRow| {
         let is_owner =
             |node: &NodeReport| node.pools.iter().any(|pool| pool.uuid.parse().ok() == row.owner);
-        let its = copies.get(&row.id).map_or(&[][..], Vec::as_slice);
+        let own_copies = copies.get(&row.id).map_or(&[][..], Vec::as_slice);
         let newer =
-            row.epoch.and_then(|epoch| its.iter().find(|(_, copy)| copy.is_ahead_of(epoch)));
-        let mut row = match its.iter().find(|(node, _)| is_owner(node)) {
+            row.epoch.and_then(|epoch| own_copies.iter().find(|(_, copy)| copy.is_ahead_of(epoch)));
+        let mut row = match own_copies.iter().find(|(node, _)| is_owner(node)) {
             Some((node, volume)) => {
                 known.insert((&node.name, &volume.id));
                 row.with(node, volume)

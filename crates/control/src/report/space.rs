@@ -1,4 +1,4 @@
-//! What takes the space of a pool.
+//! These rows show what takes up the space of a pool.
 //!
 //! Programs rely on this as JSON: fields may be added, never changed or removed.
 
@@ -18,7 +18,7 @@ pub struct SpaceRow {
     pub snapshot_bytes: Option<u64>,
     pub quarantine_bytes: Option<u64>,
     pub reserve_bytes: Option<u64>,
-    /// What is not the pool's: other files, other pools, and space that is yet to be zeroed.
+    /// This space is used by other files and other pools, or has yet to be zeroed.
     pub other_bytes: Option<u64>,
     pub available_bytes: Option<u64>,
     pub problems: Vec<String>,
@@ -27,8 +27,8 @@ pub struct SpaceRow {
 impl SpaceRow {
     pub fn all_of(node: &NodeReport) -> Vec<Self> {
         let row = |PoolRow { node: name, name: pool, problems, .. }| {
-            let is_it = |one: &&Pool| Some(&one.name) == pool.as_ref() && !one.uuid.is_empty();
-            let known = node.pools.iter().find(is_it).filter(|_| node.problem.is_none());
+            let is_same = |one: &&Pool| Some(&one.name) == pool.as_ref() && !one.uuid.is_empty();
+            let known = node.pools.iter().find(is_same).filter(|_| node.problem.is_none());
             let figures = known.map(|pool| Self::of(node, pool)).unwrap_or_default();
             Self { node: name, pool, problems, ..figures }
         };
@@ -45,7 +45,8 @@ impl SpaceRow {
         };
         let rest = |parts: &[u64]| parts.iter().copied().fold(pool.size_bytes, u64::saturating_sub);
         let unexplained = rest(&[taken_by(|_| true), pool.reserve_bytes, pool.available_bytes]);
-        // With no room left, others may have taken part of the reserve too.
+        // When nothing is available, other users of the disk may have taken part of the reserve
+        // too.
         let measured = rest(&[pool.free_bytes, sum(&|one| one.allocated_bytes)]);
         let other = if pool.available_bytes == 0 { unexplained.max(measured) } else { unexplained };
         Self {

@@ -1,4 +1,4 @@
-//! Choosing the node for a volume that a CSI caller asks for.
+//! This module chooses the node for a volume that a CSI caller asks for.
 
 use std::cmp::Reverse;
 
@@ -13,38 +13,38 @@ use super::Router;
 use crate::{AgentClient, Unroutable, placement};
 
 impl Router {
-    /// Gives the node too. `source_agent` is the one that has the request's source, if the caller knows.
+    /// Creates the volume, and returns it with its agent. `source_agent` is the agent that has the
+    /// request's source, if the caller knows it.
     pub async fn create(
         &self,
         request: CreateVolumeRequest,
         source_agent: Option<AgentClient>,
     ) -> CallResult<(AgentClient, Volume)> {
         let router = self.clone();
-        // A task of its own keeps the turn if the caller gives up.
+        // A separate task keeps the name's lock if the caller gives up.
         let created =
-            tokio::spawn(async move { router.create_in_turn(request, source_agent).await });
+            tokio::spawn(async move { router.create_exclusively(request, source_agent).await });
         created.await.map_err(|error| Cause::Other(Code::Internal).error(error))?
     }
 
-    async fn create_in_turn(
+    async fn create_exclusively(
         &self,
         request: CreateVolumeRequest,
         source_agent: Option<AgentClient>,
     ) -> CallResult<(AgentClient, Volume)> {
         let source = holdfast_csi::create_request(&request)?.source;
-        let source_agent = match (source, source_agent) {
-            (None, _) => Ok(None),
-            (Some(source), Some(source_agent)) => Ok(Some((source.id(), source_agent))),
-            (Some(Source::Snapshot(id)), None) => self
-                .registry
-                .holder(id)
-                .map(|source_agent| Some((id, source_agent)))
-                .map_err(CallError::from),
-            (Some(Source::Volume(id)), None) => {
-                self.holder(&id.to_string()).await.map(|source_agent| Some((id, source_agent)))
+        let source_agent = match source {
+            Some(source) => {
+                let agent = match (source, source_agent) {
+                    (_, Some(agent)) => Ok(agent),
+                    (Source::Snapshot(id), None) => self.registry.holder(id).map_err(Into::into),
+                    (Source::Volume(id), None) => self.holder(&id.to_string()).await,
+                };
+                agent.map(|agent| Some((source.id(), agent)))
             }
+            None => Ok(None),
         };
-        let ask = async |agent: &AgentClient| {
+        let create_on = async |agent: &AgentClient| {
             if let Ok(Some((id, source_agent))) = &source_agent {
                 agent.expect(*id, source_agent).await?;
             }
@@ -54,50 +54,53 @@ impl Router {
             };
             Ok::<_, CallError>((agent.clone(), volume.unwrap_or_default()))
         };
-        let mut uncertain = self.turn_for(&request.name).lock_owned().await;
+        let mut uncertain = self.create_lock(&request.name).lock_owned().await;
         let earlier = uncertain.as_ref().map(|node| self.registry.agent(node));
-        if let Some(Err(silent @ Unroutable::Unreachable { .. })) = earlier {
-            return Err(silent.into());
+        if let Some(Err(unreachable @ Unroutable::Unreachable { .. })) = earlier {
+            return Err(unreachable.into());
         }
-        let mut note = |agent: &AgentClient, outcome: &CallResult<_>| {
+        let mut remember = |agent: &AgentClient, outcome: &CallResult<_>| {
             *uncertain =
                 outcome.as_ref().is_err_and(CallError::is_uncertain).then(|| agent.node.clone());
         };
         let agents = self.registry.agents();
         let found = try_join_all(agents.iter().map(|agent| agent.has_volume_named(&request.name)));
         if let Some((holder, _)) = agents.iter().zip(found.await?).find(|(_, exists)| *exists) {
-            // It may be done, and its source gone.
-            let outcome = ask(holder).await;
-            note(holder, &outcome);
+            // The volume may be complete and its source gone, so a failed source lookup is ignored
+            // here.
+            let outcome = create_on(holder).await;
+            remember(holder, &outcome);
             return outcome;
         }
-        let near = source_agent.clone()?.map(|(_, source_agent)| source_agent.node);
+        let source_node = source_agent.clone()?.map(|(_, source_agent)| source_agent.node);
         let mut refusals = Vec::new();
-        for (agent, obstacle) in candidates(&agents, &request, near).await {
-            let why = match obstacle {
-                Some(obstacle) => obstacle,
-                None => match ask(agent).await {
-                    Err(full) if full.cause == Cause::NodeUnsuitable => full.to_string(),
-                    outcome => {
-                        note(agent, &outcome);
-                        return outcome;
-                    }
-                },
-            };
-            refusals.push((agent.node.clone(), why));
+        for (agent, obstacle) in candidates(&agents, &request, source_node).await {
+            if !obstacle.is_empty() {
+                refusals.push((agent.node.clone(), obstacle));
+                continue;
+            }
+            match create_on(agent).await {
+                Err(error) if error.cause == Cause::NodeUnsuitable => {
+                    refusals.push((agent.node.clone(), error.message));
+                }
+                outcome => {
+                    remember(agent, &outcome);
+                    return outcome;
+                }
+            }
         }
         let reasons = placement::summarize(&refusals);
         Err(Cause::NodeUnsuitable.error(format!("the volume fits on no node ({reasons})")))
     }
 }
 
-/// The nodes within the requisite topology: the preferred first, then the one that has the source,
-/// then those with most room.
+/// Returns the nodes within the requisite topology, each with its obstacle if it has one. The
+/// preferred nodes come first, then the one that has the source, then those with most capacity.
 async fn candidates<'a>(
     agents: &'a [AgentClient],
     request: &CreateVolumeRequest,
-    near: Option<String>,
-) -> Vec<(&'a AgentClient, Option<String>)> {
+    source_node: Option<String>,
+) -> Vec<(&'a AgentClient, String)> {
     let TopologyRequirement { requisite, preferred } =
         request.accessibility_requirements.clone().unwrap_or_default();
     let allowed = agents
@@ -105,27 +108,15 @@ async fn candidates<'a>(
         .filter(|agent| requisite.is_empty() || agent.topology().is_within(&requisite));
     let parameters = &request.parameters.clone().into_iter().collect();
     let mut measured = join_all(allowed.map(|agent| async move {
-        let room = agent.measure(parameters).await;
-        (
-            agent,
-            room.unwrap_or_else(|status| Room {
-                obstacle: status.to_string(),
-                ..Default::default()
-            }),
-        )
+        let unmeasured = |error: CallError| Room { obstacle: error.message, ..Room::default() };
+        (agent, agent.measure(parameters).await.unwrap_or_else(unmeasured))
     }))
     .await;
-    measured.sort_by_cached_key(|(agent, room)| {
+    measured.sort_by_cached_key(|(agent, capacity)| {
         let here = agent.topology();
         let rank = preferred.chunks(1).position(|place| here.is_within(place));
-        (
-            rank.unwrap_or(usize::MAX),
-            near.as_ref() != Some(&agent.node),
-            Reverse(room.available_bytes),
-        )
+        let lacks_source = source_node.as_ref() != Some(&agent.node);
+        (rank.unwrap_or(usize::MAX), lacks_source, Reverse(capacity.available_bytes))
     });
-    measured
-        .into_iter()
-        .map(|(agent, room)| (agent, Some(room.obstacle).filter(|why| !why.is_empty())))
-        .collect()
+    measured.into_iter().map(|(agent, capacity)| (agent, capacity.obstacle)).collect()
 }

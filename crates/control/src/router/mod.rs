@@ -1,4 +1,5 @@
-//! CSI's controller calls for the whole cluster, each sent to the node that it concerns.
+//! The router serves CSI's controller calls for the whole cluster, and sends each to the node that
+//! it concerns.
 
 mod create;
 mod gather;
@@ -23,34 +24,35 @@ use crate::{AgentClient, AgentRegistry, Unroutable};
 #[derive(Clone)]
 pub struct Router {
     registry: AgentRegistry,
-    /// By name. Two calls for one name must not choose two nodes, so they take turns.
-    creating: Arc<parking_lot::Mutex<HashMap<String, Turn>>>,
+    /// Each volume name has a lock, since two calls for one name must not choose two nodes.
+    creating: Arc<parking_lot::Mutex<HashMap<String, CreateLock>>>,
     makes_provisional: bool,
 }
 
-/// It holds the node that may have made the volume without saying so.
-type Turn = Arc<Mutex<Option<String>>>;
+/// The lock holds the node that may have created the volume without answering.
+type CreateLock = Arc<Mutex<Option<String>>>;
 
 impl Router {
     pub fn new(registry: AgentRegistry) -> Self {
         Self { registry, creating: Arc::default(), makes_provisional: false }
     }
 
-    /// New volumes are then provisional until their first mount.
+    /// Makes new volumes provisional until their first mount.
     #[must_use]
     pub fn making_provisional(self) -> Self {
         Self { makes_provisional: true, ..self }
     }
 
-    fn turn_for(&self, name: &str) -> Turn {
-        let mut turns = self.creating.lock();
-        turns.retain(|_, turn| {
-            Arc::strong_count(turn) > 1 || turn.try_lock().is_ok_and(|node| node.is_some())
+    fn create_lock(&self, name: &str) -> CreateLock {
+        let mut locks = self.creating.lock();
+        locks.retain(|_, lock| {
+            Arc::strong_count(lock) > 1 || lock.try_lock().is_ok_and(|node| node.is_some())
         });
-        Arc::clone(turns.entry(name.to_owned()).or_default())
+        Arc::clone(locks.entry(name.to_owned()).or_default())
     }
 
-    /// `controller` is this router, or what an orchestrator has put around it.
+    /// Serves CSI on the socket. `controller` is this router, or an orchestrator's wrapper around
+    /// it.
     pub async fn serve(
         self,
         controller: impl Controller,
@@ -74,7 +76,7 @@ impl Router {
     async fn holder(&self, volume_id: &str) -> CallResult<AgentClient> {
         let mut agents = self.registry.agents();
         let Some(id) = VolumeId::parse(volume_id) else {
-            // No node has it, and all give the same answer to that.
+            // No node has a volume with an invalid id, so any of them gives the right answer.
             return agents.pop().ok_or_else(|| Cause::NoAnswer.error("no agent can be reached"));
         };
         let first = self.registry.holder(id);
@@ -110,13 +112,14 @@ impl Identity for Router {
     }
 
     async fn probe(&self, _: Request<ProbeRequest>) -> tonic::Result<Response<ProbeResponse>> {
-        // A call says which agent is away. Nomad would stop placing every volume instead.
+        // The probe succeeds even if an agent is down, or Nomad would stop placing all volumes. A
+        // call that needs that agent reports it.
         Ok(Response::new(ProbeResponse { ready: Some(true) }))
     }
 }
 
-/// The `Controller` service, given the calls that go to one node, with the way to find that, and
-/// then the others.
+/// Implements the `Controller` service. The first block lists the calls that go to one node, each
+/// with the method that finds the node. The other calls follow in full.
 macro_rules! controller {
     ({ $($method:ident($request:ty) -> $response:ty, $find:ident($field:ident);)* } $($others:tt)*) => {
         #[tonic::async_trait]
@@ -191,13 +194,14 @@ mod tests {
     #[test]
     fn only_creates_of_one_name_take_turns_and_an_uncertain_node_is_remembered() {
         let router = Router::new(AgentRegistry::new(Default::default()));
-        let mut held = router.turn_for("a").try_lock_owned().unwrap();
+        let mut held = router.create_lock("a").try_lock_owned().unwrap();
         assert!(
-            router.turn_for("a").try_lock().is_err() && router.turn_for("b").try_lock().is_ok()
+            router.create_lock("a").try_lock().is_err()
+                && router.create_lock("b").try_lock().is_ok()
         );
         *held = Some("n1".into());
         drop(held);
-        assert_eq!(router.turn_for("a").try_lock().unwrap().as_deref(), Some("n1"));
+        assert_eq!(router.create_lock("a").try_lock().unwrap().as_deref(), Some("n1"));
         assert_eq!(router.creating.lock().len(), 1);
     }
 }

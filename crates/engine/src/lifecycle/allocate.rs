@@ -1,4 +1,4 @@
-//! Giving a new volume its storage.
+//! This module allocates a new volume's storage.
 
 use holdfast_model::{Change, IncomingReplica, Record, SizeRange};
 
@@ -27,12 +27,8 @@ impl Volume {
         let Record { id, size_bytes, .. } = *self.record;
         self.pool().records().make_key_directory(id.key())?;
         self.write(&self.record)?;
-        let size_bytes = self.pool().allocate(
-            id,
-            size_bytes,
-            size.limit_bytes(),
-            self.record.parameters.layout(),
-        )?;
+        let layout = self.record.parameters.layout();
+        let size_bytes = self.pool().allocate(id, size_bytes, size.limit_bytes(), layout)?;
         self.commit(Change::Allocated(size_bytes, incoming))?;
         tracing::info!(volume = %id, name = self.record.name, size_bytes, "created");
         Ok(())
@@ -43,11 +39,11 @@ impl Volume {
         size: SizeRange,
         incoming: Option<IncomingReplica>,
     ) -> Result<()> {
-        let made = self.allocate(size, incoming).map(|()| self.rest());
+        let made = self.allocate(size, incoming).map(|()| self.try_release());
         self.undo_create_after(made)
     }
 
-    /// Removes a volume that this call made and could not hand over. Its lock has been held
+    /// Removes the volume that this call created, if `outcome` is an error. Its lock has been held
     /// from the start, so nobody has used it.
     pub(crate) fn undo_create_after<T>(&mut self, outcome: Result<T>) -> Result<T> {
         if outcome.is_err()

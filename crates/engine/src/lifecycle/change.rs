@@ -1,4 +1,4 @@
-//! Growing a volume and changing its parameters.
+//! This module expands volumes and modifies their parameters.
 
 use holdfast_model::parameters::{ParameterError, Parameters};
 use holdfast_model::{Change, Provisioning, Record, SizeRange, VolumeId, WantedAccess};
@@ -17,7 +17,7 @@ impl Engine {
         access: Option<WantedAccess>,
     ) -> Result<Record> {
         self.with_reclaim(|| {
-            let mut volume = self.hold_to_change(id)?;
+            let mut volume = self.lock_to_change(id)?;
             access.map(|wanted| volume.record.access.require(wanted)).transpose()?;
             volume.reconcile_growth()?;
             let size_bytes = volume.record.size_bytes;
@@ -35,11 +35,11 @@ impl Engine {
         })
     }
 
-    /// [`Error::Unfinished`] means that the change is recorded. After any other error the caller
-    /// must not count on it.
+    /// Changes the volume's parameters. [`Error::Unfinished`] means that the change is recorded.
+    /// After any other error the caller must not count on it.
     pub fn modify(&self, id: VolumeId, changes: &Parameters) -> Result<Record> {
         self.with_reclaim(|| {
-            let mut volume = self.hold_to_change(id)?;
+            let mut volume = self.lock_to_change(id)?;
             let target = volume.record.intended_parameters().overlaid_with(changes);
             volume.check_change(&target)?;
             volume.commit(Change::BeginModify(target))?;
@@ -61,12 +61,8 @@ impl Volume {
     fn finish_growth(&mut self, limit_bytes: u64) -> Result<()> {
         let Some(target) = self.record.growing_to_bytes else { return Ok(()) };
         let Record { id, size_bytes, .. } = *self.record;
-        let grown = match self.pool().grow(
-            id,
-            target,
-            limit_bytes.max(target),
-            self.record.parameters.layout(),
-        ) {
+        let layout = self.record.parameters.layout();
+        let grown = match self.pool().grow(id, target, limit_bytes.max(target), layout) {
             Ok(grown) => grown,
             Err(error) => {
                 self.pool().undo_growth(id, size_bytes)?;
@@ -79,13 +75,13 @@ impl Volume {
         Ok(())
     }
 
-    /// Leaves no growth half done, so that a device can be given the storage's size.
+    /// Finishes or undoes an interrupted growth, so that a device can be given the storage's size.
     pub(crate) fn reconcile_growth(&mut self) -> Result<()> {
         if self.record.growing_to_bytes.is_some() && self.pool().records().is_read_only()? {
-            // A rescue does without the growth.
+            // A read-only rescue mount does not need the growth.
             return Ok(());
         }
-        // The caller's limit is not recorded, so this adds nothing to the size that is.
+        // The caller's limit is not recorded, so the pool may not exceed the recorded size.
         match self.finish_growth(0) {
             Err(error @ Error::NoSpace { .. }) => {
                 tracing::warn!(volume = %self.id(), %error, "an unfinished growth was undone");
@@ -98,12 +94,10 @@ impl Volume {
     pub(crate) fn resize_device(&self) -> Result<()> {
         if self.locked.top_device()?.is_some() {
             let device = self.open_stack()?.top;
-            // LVM sets its own when it reloads a device.
-            self.record
-                .parameters
-                .read_ahead()
-                .map(|bytes| device.set_read_ahead(bytes))
-                .transpose()?;
+            // LVM sets its own read-ahead when it reloads a device.
+            if let Some(bytes) = self.record.parameters.read_ahead() {
+                device.set_read_ahead(bytes)?;
+            }
         }
         Ok(())
     }
@@ -116,7 +110,7 @@ impl Volume {
                 || storage.unallocated_bytes() > 0))
     }
 
-    /// Has no side effect.
+    /// Checks that the change is possible, without any side effect.
     fn check_change(&self, target: &Parameters) -> Result<()> {
         target.check(self.record.access.filesystem().is_some())?;
         if target.provisioning() == Provisioning::Thin

@@ -1,4 +1,4 @@
-//! Deleting volumes, and keeping them in quarantine.
+//! This module deletes and quarantines volumes.
 
 use std::time::{Duration, SystemTime};
 
@@ -10,13 +10,14 @@ use crate::{Engine, Error, Result};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Deletion {
-    /// Keeps the volume for its `undeleteWindow`, if it has one.
+    /// The volume is quarantined for its `undeleteWindow`, if it has one.
     AsConfigured,
-    /// Keeps it for its pool's `quarantineFor`, or its `undeleteWindow` if that is longer.
+    /// The volume is quarantined for the longer of its pool's `quarantineFor` and its
+    /// `undeleteWindow`.
     Quarantine { reason: String },
-    /// Destroys it at once, also if it is in quarantine.
+    /// The volume is destroyed at once, even if it is in quarantine.
     Purge,
-    /// Destroys it at once, but only if it is in quarantine.
+    /// The volume is destroyed at once, but only if it is in quarantine.
     EndQuarantine,
 }
 
@@ -29,7 +30,7 @@ pub enum Deleted {
 
 impl Engine {
     pub fn delete(&self, id: VolumeId, how: &Deletion) -> Result<Deleted> {
-        let mut volume = match self.hold(id) {
+        let mut volume = match self.lock(id) {
             Err(Error::NotFound(_)) => return self.tidy_after(id).map(|()| Deleted::AlreadyGone),
             held => held?,
         };
@@ -59,7 +60,8 @@ impl Engine {
             return volume.destroy().map(|()| Deleted::Destroyed);
         }
         if matches!(volume.record.state, State::Incoming(_)) {
-            // It has an epoch at which it may yet be made current, so it must not come back as it is.
+            // The copy could still become current at its epoch, so an undelete must not restore it
+            // under this id.
             let until = SystemTime::now().checked_add(keep_for);
             volume.supersede_for(keep_for)?;
             return Ok(Deleted::Quarantined { until: until.unwrap_or_else(SystemTime::now) });
@@ -75,7 +77,7 @@ impl Engine {
         Ok(())
     }
 
-    /// An earlier try may have ended between the record and its directory.
+    /// Removes the directory that an interrupted delete may have left after removing the record.
     pub(crate) fn tidy_after(&self, id: VolumeId) -> Result<()> {
         self.pools.open().available.iter().try_for_each(|pool| self.tidy(&**pool, id.key()))
     }
@@ -101,7 +103,8 @@ impl Volume {
         self.prove_unused()?;
         if self.record.state != State::Deleting {
             match self.commit(Change::Delete) {
-                // Deleting is how a full disk gets room. A retry copes with missing storage.
+                // A delete must work on a full disk, to free space. A retry copes with missing
+                // storage.
                 Err(Error::Host(error)) if error.is_out_of_space() => {}
                 outcome => outcome?,
             }
@@ -112,7 +115,7 @@ impl Volume {
         Ok(())
     }
 
-    /// Finishes a delete, or undoes a create, that was cut short.
+    /// Finishes an interrupted delete, or undoes an interrupted create.
     pub(crate) fn finish_removal(&mut self) -> Result<()> {
         let is_untouched = || -> Result<bool> {
             Ok(self.record.was_never_written() && !self.pool().holds_data(self.id())?)

@@ -1,4 +1,4 @@
-//! The steps that change a volume's record and storage.
+//! These modules change a volume's record and storage.
 
 mod allocate;
 mod change;

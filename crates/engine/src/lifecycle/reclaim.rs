@@ -1,12 +1,12 @@
-//! Reclaiming space for a call that has run out of it.
+//! This module reclaims space for a call that has run out of it.
 
 use holdfast_pools::PoolSpec;
 
 use crate::{Engine, Error, Result};
 
 impl Engine {
-    /// Tries again, if there was no room, after ending the quarantines that are over and
-    /// wiping for a while. With no agent running, nothing else does either.
+    /// Runs `attempt`. If space runs out, it ends expired quarantines, wipes deleted volumes for a
+    /// while, and tries again. Nothing else does that work when no agent is running.
     pub(crate) fn with_reclaim<T>(&self, attempt: impl Fn() -> Result<T>) -> Result<T> {
         match attempt() {
             Err(error)
@@ -30,7 +30,7 @@ impl Engine {
 
     fn end_quarantines(&self) -> bool {
         let end = |id| {
-            let mut volume = self.hold(id).ok().filter(|v| v.record.quarantine_is_over())?;
+            let mut volume = self.lock(id).ok().filter(|v| v.record.quarantine_is_over())?;
             volume.destroy().ok()
         };
         let records = self.records().unwrap_or_default();

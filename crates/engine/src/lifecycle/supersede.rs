@@ -1,4 +1,4 @@
-//! Giving a copy a new id: on its way into quarantine, or out of it under a new name.
+//! This module gives a copy a new id, when it enters quarantine or leaves it under a new name.
 
 use std::time::Duration;
 
@@ -9,7 +9,8 @@ use crate::Result;
 use crate::store::Volume;
 
 impl Volume {
-    /// Puts the copy into quarantine as a volume of its own, so that its id can come back.
+    /// Quarantines the copy under a new id, so that the volume can return to this pool under the
+    /// old one.
     pub(crate) fn supersede(&mut self) -> Result<()> {
         self.supersede_for(self.pool().spec().quarantine_for)
     }

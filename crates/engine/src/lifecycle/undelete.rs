@@ -1,4 +1,4 @@
-//! Bringing volumes back from quarantine.
+//! This module restores volumes from quarantine.
 
 use std::collections::BTreeMap;
 
@@ -10,20 +10,18 @@ use holdfast_pools::{OpenPools, Sickness};
 use crate::store::{locate, named, refuse_if_sick, require_ready};
 use crate::{Engine, Error, Result};
 
-/// A Kubernetes claim's namespace and name.
+/// A Kubernetes claim is given by its namespace and its name.
 type Claim = (String, String);
 
 fn workload_of((namespace, name): &Claim) -> BTreeMap<String, String> {
-    [
-        (workload::NAMESPACE.to_owned(), namespace.clone()),
-        (workload::CLAIM.to_owned(), name.clone()),
-    ]
-    .into()
+    let pairs = [(workload::NAMESPACE, namespace), (workload::CLAIM, name)];
+    pairs.map(|(key, value)| (key.to_owned(), value.clone())).into()
 }
 
 impl Engine {
-    /// Brings back a quarantined volume, with its id. One that is not deleted stays as it is. One
-    /// that was sealed is sealed again, since its copy on another node may still become current.
+    /// Restores a quarantined volume under its own id. A volume that is not in quarantine stays as
+    /// it is. One that was sealed is sealed again, since its copy on another node may still become
+    /// current.
     pub fn undelete(&self, id: VolumeId) -> Result<Record> {
         let open = self.pools.open();
         let pool = locate(&open, id)?.ok_or_else(|| Error::NotFound(id.to_string()))?;
@@ -39,8 +37,8 @@ impl Engine {
         Ok(volume.into_record())
     }
 
-    /// Brings it back under another name, and so with another id. It belongs to `claim`, if one is
-    /// given, from the same moment.
+    /// Restores a quarantined volume under another name, and therefore with another id. If `claim`
+    /// is given, the same step assigns the volume to it.
     pub fn undelete_as(&self, id: VolumeId, name: &str, claim: Option<&Claim>) -> Result<Record> {
         text::check_volume_name(name)?;
         let (open, key) = (self.pools.open(), NameKey::of(name));
@@ -48,7 +46,7 @@ impl Engine {
             return self.undelete(id);
         }
         let name_lock = self.lock_name(&open, key)?;
-        let mut volume = self.hold(id)?;
+        let mut volume = self.lock(id)?;
         refuse_if_sick(volume.pool(), Sickness::refuses_writes)?;
         let kept_as = match volume.record.state {
             State::Superseded { kept_as } if kept_as.key() == key => kept_as,
@@ -70,15 +68,16 @@ impl Engine {
         self.record(kept_as)
     }
 
-    /// Notes the Kubernetes claim that the volume now belongs to.
+    /// Records the Kubernetes claim that the volume now belongs to.
     pub fn assign(&self, id: VolumeId, claim: &Claim) -> Result<()> {
-        self.hold_ready(id)?.commit(Change::Assign(workload_of(claim)))
+        self.lock_ready(id)?.commit(Change::Assign(workload_of(claim)))
     }
 }
 
 fn require_free(open: &OpenPools, name: &str) -> Result<()> {
-    let has_it = |record: &Record| !matches!(record.state, State::Quarantined(_) | State::Deleting);
-    match named(open, name)?.into_iter().find(|(_, other)| has_it(other)) {
+    let is_live =
+        |record: &Record| !matches!(record.state, State::Quarantined(_) | State::Deleting);
+    match named(open, NameKey::of(name), name)?.into_iter().find(|(_, other)| is_live(other)) {
         Some((_, holder)) => Err(Error::NameTaken { name: holder.name, holder: holder.id }),
         None => Ok(()),
     }

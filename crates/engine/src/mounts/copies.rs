@@ -1,4 +1,4 @@
-//! Copies of a stage that other mount namespaces have kept.
+//! This module unmounts the copies of a staging mount that other mount namespaces have kept.
 //!
 //! A container that mounts the host's `/` without propagation gets a copy of every mount that
 //! exists when it starts, and no unmount on the host reaches that copy. No workload uses a volume
@@ -27,20 +27,14 @@ pub(super) fn unmount_copies_of_stage(device_set: &DeviceSet, staging: &Path) ->
             if mount_point.is_none() || namespace.table.mount_point_of(copy) != mount_point {
                 continue;
             }
-            let path = copy.path.to_str();
-            match mount::unmount_copy_for(process.pid, &copy.path, copy.device) {
+            let (pid, path) = (process.pid, copy.path.to_str());
+            match mount::unmount_copy_for(pid, &copy.path, copy.device) {
                 Ok(Unmounted::Yes) => {
-                    tracing::info!(
-                        pid = process.pid,
-                        path,
-                        "unmounted a private copy of the stage"
-                    );
+                    tracing::info!(pid, path, "unmounted a private copy of the stage");
                     has_unmounted = true;
                 }
                 Ok(Unmounted::Busy) => {}
-                Err(error) => {
-                    tracing::warn!(pid = process.pid, %error, "a copy of the stage stays")
-                }
+                Err(error) => tracing::warn!(pid, %error, "a copy of the stage stays"),
             }
         }
     }

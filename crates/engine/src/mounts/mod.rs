@@ -1,7 +1,7 @@
-//! Putting volumes where workloads can reach them, and taking them away again.
+//! These modules mount volumes for workloads, and unmount them.
 //!
-//! An orchestrator *stages* a volume once and *publishes* it for each workload. A person
-//! mounts it *directly*. `propagation`, `options` and `planning` decide; `setup` and
+//! An orchestrator *stages* a volume once and *publishes* it for each workload. A person mounts it
+//! *directly*. The modules `propagation`, `options` and `planning` decide, and `setup` and
 //! `teardown` act.
 
 mod copies;
@@ -26,12 +26,12 @@ use crate::Result;
 #[derive(Clone, Debug)]
 pub struct MountRequest {
     pub path: PathBuf,
-    /// As for `mount -o`. Each may hold several, with commas between.
+    /// The options are as for `mount -o`. Each string may hold several, separated by commas.
     pub options: Vec<String>,
     pub read_only: bool,
-    /// Who must be able to see the mount.
+    /// This process must be able to see the mount.
     pub caller: Caller,
-    /// The epoch at which the controller has just confirmed this node as the volume's owner.
+    /// The controller has just confirmed this node as the volume's owner at this epoch.
     pub confirmed_epoch: Option<u64>,
 }
 
@@ -51,8 +51,8 @@ pub fn check_mount_options(
     Ok(options::Options::parse(options, false)?.check(access, provisioning)?)
 }
 
-/// A block volume is staged as a file in the staging directory, so that the mount table
-/// shows the stage as it does a filesystem's.
+/// Returns the file at which a block volume is staged. It is in the staging directory, so that the
+/// mount table shows the stage as it does a filesystem's.
 pub fn staged_device(staging: &Path) -> PathBuf {
     staging.join("holdfast-device")
 }

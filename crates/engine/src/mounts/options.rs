@@ -1,14 +1,15 @@
-//! Mount options: each that says anything about the mount is applied or refused, never dropped.
+//! This module parses mount options. An option that affects the mount is applied or refused, and
+//! never dropped.
 
 use holdfast_host::mount::{Atime, Attributes, FilesystemOption, Flag};
 use holdfast_host::mount_table::Mount;
 use holdfast_model::text::excerpt;
 use holdfast_model::{Access, Provisioning};
 
-/// The CSI specification's limit.
+/// The CSI specification sets this limit.
 const MAX_BYTES: usize = 4096;
 
-/// Each flag, the option that sets it and the one that clears it.
+/// Each row has a flag, the option that sets it and the option that clears it.
 const FLAGS: [(Flag, &str, &str); 6] = [
     (Flag::ReadOnly, "ro", "rw"),
     (Flag::NoSetuid, "nosuid", "suid"),
@@ -18,7 +19,7 @@ const FLAGS: [(Flag, &str, &str); 6] = [
     (Flag::NoSymlinks, "nosymfollow", "symfollow"),
 ];
 
-/// The first name of each is the one that is stored.
+/// The first name of each mode is the one that is stored.
 const ATIMES: [(Atime, &str); 4] = [
     (Atime::Never, "noatime"),
     (Atime::Relative, "relatime"),
@@ -73,7 +74,7 @@ fn implied_by_userspace_option(key: &str) -> Option<&'static [&'static str]> {
     })
 }
 
-/// Splits at commas, but not at those within quotes, as in SELinux's `context="a:b:c0,c1"`.
+/// Splits the text at commas, except within quotes, as in SELinux's `context="a:b:c0,c1"`.
 fn split(text: &str) -> Result<Vec<&str>, OptionError> {
     let mut quoted = false;
     let words = text.split(|letter| {
@@ -88,7 +89,7 @@ fn split(text: &str) -> Result<Vec<&str>, OptionError> {
 }
 
 impl Options {
-    /// Of two options that disagree, the later wins, as with `mount`.
+    /// Parses the options. If two disagree, the later one wins, as with `mount`.
     pub fn parse(texts: &[String], read_only: bool) -> Result<Self, OptionError> {
         if texts.iter().map(String::len).sum::<usize>() > MAX_BYTES {
             return Err(OptionError::TooLarge);
@@ -110,7 +111,7 @@ impl Options {
             self.attributes.atime = Some(*atime);
         } else {
             let (key, value) = word.split_once('=').map_or((word, None), |(k, v)| (k, Some(v)));
-            // The long spelling of `nobarrier`.
+            // `barrier=0` is another spelling of `nobarrier`.
             let plain = if word == "barrier=0" { "nobarrier" } else { key };
             if let Some(reason) = reason_to_refuse(plain) {
                 return Err(refused(key, reason));
@@ -132,10 +133,8 @@ impl Options {
         }
         let discards = self.filesystem.iter().any(|option| option.key == "discard");
         if discards && provisioning == Provisioning::Thick {
-            return Err(refused(
-                "discard",
-                "needs provisioning=thin: a thick volume keeps its space",
-            ));
+            let reason = "needs provisioning=thin: a thick volume keeps its space";
+            return Err(refused("discard", reason));
         }
         Ok(())
     }
@@ -152,7 +151,7 @@ impl Options {
         self.filesystem.iter().map(word).collect()
     }
 
-    /// A spelling that is the same for two requests that ask for the same.
+    /// Returns the options in a canonical form, which is equal for equivalent requests.
     pub fn words(&self) -> Vec<String> {
         let flags = FLAGS.iter().filter_map(|(flag, on, off)| {
             Some(if *self.attributes.flags.get(flag)? { *on } else { *off })
@@ -166,7 +165,7 @@ impl Options {
         words
     }
 
-    /// Whether the kernel shows every flag that these options ask for.
+    /// Returns whether the kernel shows every flag that these options ask for.
     pub fn are_met_by(&self, mount: &Mount) -> bool {
         let flags_agree = FLAGS.iter().all(|(flag, on, _)| {
             self.attributes.flags.get(flag).is_none_or(|wanted| mount.has_flag(on) == *wanted)

@@ -1,11 +1,11 @@
-//! Mount points: finding, making and removing them. Nothing here is recursive.
+//! This module finds, creates and removes mount points. Nothing here is recursive.
 
 use std::path::{Component, Path, PathBuf};
 
 use holdfast_host::BlockDevice;
 use holdfast_host::files::{self, Kind};
 use holdfast_host::mount_table::{Mount, MountTable};
-use holdfast_model::Access;
+use holdfast_model::{Access, text};
 use holdfast_pools::devices::DeviceSet;
 
 use super::staged_device;
@@ -14,14 +14,14 @@ use crate::{Error, Result};
 const MAX_BYTES: usize = 4000;
 
 pub(super) fn bad(path: &Path, problem: &'static str) -> Error {
-    Error::BadPath { path: holdfast_model::text::excerpt(&path.to_string_lossy()).into(), problem }
+    Error::BadPath { path: text::excerpt(&path.to_string_lossy()).into(), problem }
 }
 
-/// The path as the mount table would spell it. Its last part is not looked at, since what
-/// is mounted there may never answer.
+/// Returns the path as the mount table would spell it. Its last component is not examined, since a
+/// filesystem that is mounted there may hang.
 pub(super) fn resolve(path: &Path) -> Result<PathBuf> {
-    let text = path.as_os_str().as_encoded_bytes();
-    if !path.is_absolute() || text.len() > MAX_BYTES || text.contains(&0) {
+    let bytes = path.as_os_str().as_encoded_bytes();
+    if !path.is_absolute() || bytes.len() > MAX_BYTES || bytes.contains(&0) {
         return Err(bad(path, "give an absolute path of at most 4000 bytes"));
     }
     for ancestor in path.ancestors().skip(1) {
@@ -37,7 +37,7 @@ pub(super) fn resolve(path: &Path) -> Result<PathBuf> {
     Err(bad(path, "give a path that ends in a name, with no `..` after its last existing part"))
 }
 
-/// Whether the mount point is missing. Fails if something unfit is in its place.
+/// Returns whether the mount point is missing. Fails if the wrong kind of file is in its place.
 pub(super) fn is_missing(path: &Path, access: Access) -> Result<bool> {
     match (files::kind(path)?, access) {
         (None, _) => Ok(true),
@@ -69,22 +69,19 @@ pub(super) fn remove(path: &Path) -> Result<()> {
         Some(Kind::File | Kind::Symlink | Kind::Other) => false,
     };
     if !is_gone {
-        tracing::warn!(
-            path = path.to_str(),
-            "the mount point holds data that is in no volume, and was kept"
-        );
+        let path = path.to_str();
+        tracing::warn!(path, "the mount point holds data that is in no volume, and was kept");
     }
     Ok(())
 }
 
-/// The volume's mount at a target or staging path, and the device that it shows.
+/// Returns the volume's mount at a target or staging path, and the device that it shows.
 pub(crate) fn find_at<'a>(
     table: &'a MountTable,
     device_set: &'a DeviceSet,
     path: &Path,
 ) -> Result<(&'a Mount, &'a BlockDevice)> {
-    let missing =
-        || Error::NotMountedAt(holdfast_model::text::excerpt(&path.to_string_lossy()).into());
+    let missing = || Error::NotMountedAt(text::excerpt(&path.to_string_lossy()).into());
     let path = match resolve(path) {
         Err(Error::BadPath { .. }) => return Err(missing()),
         resolved => resolved?,

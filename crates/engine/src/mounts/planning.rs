@@ -1,4 +1,4 @@
-//! Decisions about mounts, from a mount table and notes alone.
+//! This module makes decisions about mounts from the mount table and the mount state alone.
 
 use std::path::{Path, PathBuf};
 
@@ -9,12 +9,12 @@ use crate::store::{MountEntry, Role};
 use crate::{Error, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Found {
-    Nothing,
+pub(super) enum PathState {
+    Free,
     AlreadyMounted,
 }
 
-/// The volume's mount at `path`, if it is the top one there and shows the whole volume.
+/// Returns the volume's mount at `path`, if it is the top one there and shows the whole volume.
 pub(super) fn whole_volume_at<'a>(
     table: &'a MountTable,
     path: &Path,
@@ -24,39 +24,40 @@ pub(super) fn whole_volume_at<'a>(
     table.layers(path).pop().filter(|top| is_ours(top) && is_whole(top))
 }
 
-/// What is at a path where `wanted` is to go. A second layer is never the answer.
+/// Returns the state of the path of `wanted`. Any other mount there is an error, since mounts are
+/// never stacked.
 pub(super) fn examine(
     table: &MountTable,
     wanted: &MountEntry,
     options: &Options,
-    noted: Option<&MountEntry>,
+    stored: Option<&MountEntry>,
     is_ours: impl Fn(&Mount) -> bool,
-) -> Result<Found> {
+) -> Result<PathState> {
     if table.layers(&wanted.path).is_empty() {
-        return Ok(Found::Nothing);
+        return Ok(PathState::Free);
     }
     let Some(mount) = whole_volume_at(table, &wanted.path, is_ours) else {
         return Err(Error::PathTaken(wanted.path.clone()));
     };
-    let same_terms = noted.is_none_or(|noted| {
+    let same_terms = stored.is_none_or(|stored| {
         let both_direct =
-            matches!((&noted.role, &wanted.role), (Role::Direct { .. }, Role::Direct { .. }));
-        noted.options == wanted.options && (both_direct || noted.role == wanted.role)
+            matches!((&stored.role, &wanted.role), (Role::Direct { .. }, Role::Direct { .. }));
+        stored.options == wanted.options && (both_direct || stored.role == wanted.role)
     });
     if same_terms && options.are_met_by(mount) {
-        Ok(Found::AlreadyMounted)
+        Ok(PathState::AlreadyMounted)
     } else {
         Err(Error::MountedDifferently(wanted.path.clone()))
     }
 }
 
-/// Whether two mounts cannot both be there.
+/// Returns whether mounts with these roles cannot exist together.
 pub(super) fn excludes(one: &Role, other: &Role) -> bool {
     let is_exclusive = |role: &Role| matches!(role, Role::Publish { exclusive: true, .. });
     *one != Role::Stage && *other != Role::Stage && (is_exclusive(one) || is_exclusive(other))
 }
 
-/// The paths to unmount, in order, to clear `lowest` with all that is on and beneath it.
+/// Returns the paths to unmount, in order, to remove `lowest` and every mount on or beneath it.
 pub(super) fn unmount_order(table: &MountTable, lowest: &Mount) -> Result<Vec<PathBuf>> {
     let mut tree = Vec::new();
     let mut to_visit = vec![lowest];
@@ -74,7 +75,7 @@ pub(super) fn unmount_order(table: &MountTable, lowest: &Mount) -> Result<Vec<Pa
     Ok(tree)
 }
 
-/// Whether unmounting something beneath `mount` would also do so somewhere unrelated to the volume.
+/// Returns whether an unmount beneath `mount` would propagate to a place outside the volume.
 fn has_peer_outside(table: &MountTable, mount: &Mount, volume: &Mount) -> bool {
     let is_within_volume = |peer: &Mount| {
         std::iter::successors(Some(peer), |child| table.by_id(child.parent))

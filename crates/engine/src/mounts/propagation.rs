@@ -1,4 +1,4 @@
-//! Whether a mount that this process makes will reach the process that asked for it.
+//! This module checks that a mount made by this process will reach the process that asked for it.
 //!
 //! If it does not, everything reports success and the workload fills the host's root disk.
 
@@ -18,7 +18,7 @@ const FIX: &str = "Give Holdfast's container that directory with mountPropagatio
 pub enum Caller {
     ThisProcess,
     Process(u32),
-    /// Taken to be in another mount namespace.
+    /// The caller is assumed to be in another mount namespace.
     Unknown,
 }
 
@@ -58,7 +58,7 @@ pub enum Unreachable {
     NotOnHost(PathBuf),
 }
 
-/// Checks a mount made directly inside `directory`.
+/// Checks that a mount made directly inside `directory` would reach the caller.
 pub(super) fn check(
     ours: &MountTable,
     view: &View,
@@ -68,22 +68,18 @@ pub(super) fn check(
         return Ok(());
     }
     let Some(covering) = ours.covering(directory) else { return Err(Unreachable::NothingShared) };
-    let names = || (directory.to_owned(), covering.path.clone());
+    let mount = covering.path.clone();
     if covering.shared.is_none() {
         let propagation = if covering.masters.is_empty() { "private" } else { "slave" };
-        let (directory, mount) = names();
-        return Err(Unreachable::NotShared { directory, mount, propagation });
+        return Err(Unreachable::NotShared { directory: directory.into(), mount, propagation });
     }
-    match view {
-        View::Other(theirs) if !arrives(ours, covering, theirs, directory) => {
-            let (directory, mount) = names();
-            Err(Unreachable::SharedElsewhere { directory, mount })
-        }
-        _ => Ok(()),
+    if matches!(view, View::Other(theirs) if !arrives(ours, covering, theirs, directory)) {
+        return Err(Unreachable::SharedElsewhere { directory: directory.into(), mount });
     }
+    Ok(())
 }
 
-/// The peer group of `source`, and those that pass on what they receive from it.
+/// Returns the peer group of `source`, and the groups that pass on what they receive from it.
 fn receiving_groups(source: &Mount, tables: [&MountTable; 2]) -> HashSet<u64> {
     let mut groups: HashSet<u64> = source.shared.into_iter().collect();
     loop {
@@ -96,7 +92,8 @@ fn receiving_groups(source: &Mount, tables: [&MountTable; 2]) -> HashSet<u64> {
     }
 }
 
-/// The caller may know the directory by another path, so go by the place in the filesystem.
+/// Returns whether a mount in `directory` propagates to `theirs`. The caller may know the directory
+/// by another path, so this compares locations within the filesystem.
 fn arrives(ours: &MountTable, source: &Mount, theirs: &MountTable, directory: &Path) -> bool {
     let Ok(inside) = directory.strip_prefix(&source.path) else { return false };
     let place = source.root.join(inside);
@@ -143,7 +140,7 @@ impl Engine {
         Ok(())
     }
 
-    /// What can be checked with no caller in sight.
+    /// Checks the pools, and as much of mount propagation as can be checked without a caller.
     pub fn check_health(&self) -> Result<()> {
         self.check_pool_health()?;
         if self.settings.mount_roots.is_empty() {

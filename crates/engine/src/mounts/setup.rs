@@ -1,7 +1,7 @@
-//! Staging, publishing and mounting.
+//! This module stages, publishes and mounts volumes.
 //!
-//! Attaching the finished mount is always the last step, so a failure never has a visible
-//! mount to take back.
+//! Attaching the finished mount is always the last step, so a failure never leaves a visible mount
+//! to undo.
 
 use std::path::{Path, PathBuf};
 
@@ -13,20 +13,21 @@ use holdfast_pools::Sickness;
 use holdfast_pools::devices::DeviceSet;
 
 use super::options::{Options, key_of};
-use super::planning::{self, Found};
+use super::planning::{self, PathState};
 use super::{MountRequest, Sharing, paths, propagation, staged_device};
 use crate::contents::tolerate_no_growth;
-use crate::stack::{Holders, Stack, filesystems};
+use crate::stack::filesystems::{self, proven_bind};
+use crate::stack::{Holders, Stack};
 use crate::store::{MountEntry, MountState, Role, Volume, mount_failure, refuse_if_sick};
 use crate::{Engine, Error, Result};
 
-/// A request that has passed every check that needs no volume.
+/// A plan is a mount request that has passed every check that needs no volume.
 pub(crate) struct MountPlan {
     entry: MountEntry,
     options: Options,
 }
 
-/// What is mounted, and on which terms, before a step.
+/// A view shows what is mounted, and on which terms, before a step.
 struct MountView {
     table: MountTable,
     device_set: DeviceSet,
@@ -65,7 +66,7 @@ impl MountPlan {
     }
 }
 
-/// Refuses before anything is touched, if the mounts would not reach the caller.
+/// Fails if the mounts would not reach the caller. It runs before anything is changed.
 fn require_reach(request: &MountRequest, plans: &[&MountPlan]) -> Result<()> {
     let view = request.caller.view();
     if !matches!(view, holdfast_host::processes::View::Same) {
@@ -81,7 +82,7 @@ impl Engine {
     pub fn stage(&self, id: VolumeId, access: WantedAccess, request: &MountRequest) -> Result<()> {
         let plan = MountPlan::stage(self, request, access)?;
         require_reach(request, &[&plan])?;
-        let mut volume = self.hold_to_mount(id, request)?;
+        let mut volume = self.lock_to_mount(id, request)?;
         volume.record.access.require(access)?;
         // Only the publish says whether the workload writes. It stages the volume for a reader, and
         // refuses a writer with nothing mounted, so that a retry works once the pool is writable.
@@ -92,7 +93,7 @@ impl Engine {
         volume.mount_device(&plan, Volume::activate)
     }
 
-    /// Stages again if the stage is gone, as it is after a reboot.
+    /// Publishes the volume, and first stages it again if the stage is gone, as after a reboot.
     pub fn publish(
         &self,
         id: VolumeId,
@@ -115,7 +116,7 @@ impl Engine {
             return Err(paths::bad(target.path(), "it overlaps the staging path; keep them apart"));
         }
         require_reach(request, &[&stage, &target])?;
-        let mut volume = self.hold_to_mount(id, request)?;
+        let mut volume = self.lock_to_mount(id, request)?;
         volume.record.access.require(access)?;
         if volume.pool().records().is_read_only()? {
             stage = plan_stage(true)?;
@@ -123,14 +124,15 @@ impl Engine {
         volume.publish(&stage, &target)
     }
 
-    /// Mounts a volume in one step, for a person.
+    /// Mounts a volume in one step, for the command line.
     pub fn mount(&self, id: VolumeId, request: &MountRequest) -> Result<()> {
-        let mut volume = self.hold_to_mount(id, request)?;
-        volume.mount_directly(&MountPlan::direct(self, request, volume.record.access)?, false)
+        let mut volume = self.lock_to_mount(id, request)?;
+        let plan = MountPlan::direct(self, request, volume.record.access)?;
+        volume.mount_device(&plan, Volume::activate)
     }
 
-    fn hold_to_mount(&self, id: VolumeId, request: &MountRequest) -> Result<Volume> {
-        let volume = self.hold_ready(id)?;
+    fn lock_to_mount(&self, id: VolumeId, request: &MountRequest) -> Result<Volume> {
+        let volume = self.lock_ready(id)?;
         volume.require_confirmed(request).map(|()| volume)
     }
 
@@ -142,7 +144,7 @@ impl Engine {
         access: Option<WantedAccess>,
         size: holdfast_model::SizeRange,
     ) -> Result<Record> {
-        let mut volume = self.hold_to_change(id)?;
+        let mut volume = self.lock_to_change(id)?;
         access.map(|wanted| volume.record.access.require(wanted)).transpose()?;
         let MountView { table, device_set, .. } = volume.view()?;
         let (mounted, _) = paths::find_at(&table, &device_set, path)?;
@@ -150,19 +152,10 @@ impl Engine {
         if !size.contains(volume.record.size_bytes) {
             return Err(Error::NotExpanded { size_bytes: volume.record.size_bytes });
         }
-        let device = volume.activate_as_it_is()?.top;
+        let device = volume.activate_without_format()?.top;
         volume.grow_at(&mounted.path, &device)?;
         Ok(volume.into_record())
     }
-}
-
-/// A bind of `path`, proved by the kernel to show `device`.
-fn proven_bind(path: &Path, device: &BlockDevice) -> Result<DetachedMount> {
-    let bind = DetachedMount::bind(path)?;
-    if bind.device()? != device.number {
-        return Err(Error::StageNotProven(path.to_owned()));
-    }
-    Ok(bind)
 }
 
 impl Volume {
@@ -185,15 +178,16 @@ impl Volume {
     }
 
     /// Decides whether `plan` is done, can be done, or must be refused.
-    fn examine(&self, view: &MountView, plan: &MountPlan) -> Result<Found> {
+    fn examine(&self, view: &MountView, plan: &MountPlan) -> Result<PathState> {
         let MountView { table, device_set, state } = view;
         let is_ours = |mount: &_| device_set.is_in(mount);
         let found =
             planning::examine(table, &plan.entry, &plan.options, state.at(plan.path()), is_ours)?;
-        if found == Found::AlreadyMounted {
+        if found == PathState::AlreadyMounted {
             return Ok(found);
         }
-        // As it was created, or making a volume thick would strand a workload that has `discard`.
+        // This uses the original provisioning, or making a volume thick would strand a workload
+        // that has `discard`.
         plan.options.check(self.record.access, self.record.created_with.provisioning())?;
         if !plan.options.is_read_only() {
             self.require_writable(view)?;
@@ -213,7 +207,7 @@ impl Volume {
         if device_set.is_empty() {
             return Ok(());
         }
-        // It was attached for a rescue, while the pool was read-only.
+        // A read-only device was attached for a rescue, while the pool was read-only.
         if let Some(device) = self.locked.top_device()?
             && !state.is_fenced
             && device.is_read_only()?
@@ -226,16 +220,8 @@ impl Volume {
         Ok(())
     }
 
-    /// `is_formatted` says that this very call has just formatted the volume.
-    pub(crate) fn mount_directly(&mut self, plan: &MountPlan, is_formatted: bool) -> Result<()> {
-        if is_formatted {
-            return self.mount_device(plan, |volume| volume.activate_as_it_is());
-        }
-        self.mount_device(plan, Self::activate)
-    }
-
-    /// Stages, or mounts directly.
-    fn mount_device(
+    /// Stages the volume or mounts it directly, on the devices that `activate` opens.
+    pub(crate) fn mount_device(
         &mut self,
         plan: &MountPlan,
         activate: impl FnOnce(&mut Self) -> Result<Stack>,
@@ -243,27 +229,23 @@ impl Volume {
         let mut view = self.view()?;
         let found = self.examine(&view, plan)?;
         self.reconcile_growth()?;
-        if found == Found::AlreadyMounted {
-            let device = self.activate_as_it_is()?.top;
+        if found == PathState::AlreadyMounted {
+            let device = self.activate_without_format()?.top;
             return tolerate_no_growth(self.grow_at(plan.path(), &device));
         }
 
-        let hides_files =
-            || Ok::<_, Error>(files::list(plan.path())?.is_some_and(|n| !n.is_empty()));
         if plan.entry.role == (Role::Direct { made_path: false })
             && self.record.access != Access::Block
-            && hides_files()?
+            && files::list(plan.path())?.is_some_and(|names| !names.is_empty())
         {
             return Err(paths::bad(plan.path(), "it would hide files; choose an empty directory"));
         }
         self.settings
             .cgroup_for(self.record.intended_parameters(), view.state.io_cgroup.as_ref())?;
         if view.device_set.is_empty() {
-            // Whatever these describe ended with the device.
+            // Whatever the stored state describes ended with the device.
             view.state = MountState::default();
-        }
-        if !view.device_set.is_empty()
-            && !view.state.is_fenced
+        } else if !view.state.is_fenced
             && let Some(device) = self.locked.top_device()?
         {
             filesystems::thaw_if_orphaned(&device)?;
@@ -280,7 +262,7 @@ impl Volume {
                     volume.open_filesystem(&stack.top, filesystem, &plan.options.filesystem)
                 }
             });
-            mount_failure::note_outcome(&volume.locked, &mount);
+            mount_failure::store_outcome(&volume.locked, &mount);
             mount
         })
     }
@@ -297,7 +279,7 @@ impl Volume {
 
     fn publish(&mut self, stage: &MountPlan, target: &MountPlan) -> Result<()> {
         let view = self.view()?;
-        if self.examine(&view, target)? == Found::AlreadyMounted {
+        if self.examine(&view, target)? == PathState::AlreadyMounted {
             return Ok(());
         }
         if !view.table.layers(stage.path()).is_empty() {
@@ -307,7 +289,7 @@ impl Volume {
         self.mount_device(stage, Self::activate)?;
         let published = self.view().and_then(|view| self.bind_stage(view, stage, target));
         if published.is_err() {
-            self.undo_stage(stage.path());
+            self.undo_mount(stage.path(), self.record.access == Access::Block);
         }
         published
     }
@@ -324,7 +306,7 @@ impl Volume {
         self.locked.top_device()?.ok_or_else(not_proven)?;
         self.reconcile_growth()?;
         self.attach(view.state, target, |volume| {
-            let stack = volume.activate_as_it_is()?;
+            let stack = volume.activate_without_format()?;
             match volume.record.access {
                 Access::Block => volume.bind_device(&stack, target),
                 Access::Filesystem(_) => proven_bind(stage.path(), &stack.top),
@@ -332,8 +314,8 @@ impl Volume {
         })
     }
 
-    /// Notes the mount, builds it and attaches it. The caller sends no undo after a failure,
-    /// so this one cleans up.
+    /// Stores the mount's entry, builds the mount and attaches it. It cleans up after a failure,
+    /// because the caller sends no undo.
     fn attach(
         &mut self,
         mut state: MountState,
@@ -359,7 +341,7 @@ impl Volume {
         attached
     }
 
-    /// Through a writable bind, since the mount itself may be read-only.
+    /// Grows the filesystem through a writable bind mount, since the mount itself may be read-only.
     fn grow_at(&mut self, path: &Path, device: &BlockDevice) -> Result<()> {
         if !self.record.filesystem_lags() || self.is_rescue(device)? {
             return Ok(());
@@ -378,8 +360,8 @@ fn require_filesystem_options(state: &MountState, plan: &MountPlan) -> Result<()
     }
 }
 
-/// Whether the volume is mounted at `path` in this mount namespace or in another: the agent
-/// and a command may each have their own.
+/// Returns whether the volume is mounted at `path` in any mount namespace. The agent and a command
+/// may each have their own.
 pub(super) fn is_mounted_anywhere(
     table: &MountTable,
     device_set: &DeviceSet,

@@ -1,4 +1,4 @@
-//! Measuring a volume where it is mounted.
+//! This module measures a volume where it is mounted.
 
 use std::path::Path;
 
@@ -13,7 +13,7 @@ use crate::{Engine, Error, Result};
 #[derive(Clone, Debug)]
 pub struct Stats {
     pub size_bytes: u64,
-    /// `None` for a block volume.
+    /// This is `None` for a block volume.
     pub usage: Option<Usage>,
     pub problems: Vec<Problem>,
 }
@@ -24,7 +24,7 @@ impl Engine {
         let mut table = LazyTable::default();
         let problems = match self.status_by(id, &mut table) {
             Ok(status) => status.problems,
-            // The mount is still there, and its workload's owner should hear of this.
+            // The mount is still there, so the problem is reported as the volume's condition.
             Err(error @ Error::PoolUnavailable { .. }) => {
                 vec![Problem::Unusable(error.to_string())]
             }
@@ -34,7 +34,7 @@ impl Engine {
         let (mount, device) = paths::find_at(table.get()?, &device_set, path)?;
         let usage = (mount.device == device.number).then(|| files::usage(&mount.path));
         let usage = match usage.transpose() {
-            // The condition is worth more than the figures.
+            // The volume's condition matters more than its usage.
             Err(_) if !problems.is_empty() => None,
             usage => usage?,
         };

@@ -1,4 +1,4 @@
-//! Unpublishing, unstaging and unmounting.
+//! This module unpublishes, unstages and unmounts volumes.
 //!
 //! None of it needs the volume's record, its pool or working propagation: a workload must be
 //! able to end whatever else has gone wrong. Only the last unmount of a volume in a frozen or hung
@@ -10,7 +10,7 @@ use holdfast_host::filesystem::{self, Halt};
 use holdfast_host::mount::{self, Unmounted};
 use holdfast_host::mount_table::{Mount, MountTable};
 use holdfast_host::processes::View;
-use holdfast_model::{Access, VolumeId};
+use holdfast_model::VolumeId;
 use holdfast_pools::devices::DeviceSet;
 
 use super::setup::is_mounted_anywhere;
@@ -19,21 +19,21 @@ use crate::stack::{Holders, Stack, release_unknown};
 use crate::store::{Locked, MountEntry, MountState, Role, Volume, locate, read_record};
 use crate::{Engine, Error, Result};
 
-/// One volume's mounts, on their way out.
+/// A teardown removes the mounts of one volume.
 struct Teardown<'a> {
-    /// `None` if no pool answers for the volume.
+    /// This is `None` if no available pool has the volume.
     volume: Option<&'a Locked>,
-    /// Why not, if that is for want of a working pool.
+    /// This is the reason that `volume` is `None`, if a pool has failed.
     pool_failure: Option<Error>,
     device_set: DeviceSet,
     state: MountState,
-    /// As it was at the start. Mounts only go from here on.
+    /// The table is read once at the start, since a teardown only removes mounts.
     table: MountTable,
     caller: Caller,
 }
 
 impl Engine {
-    /// `id` is `None` for an id that Holdfast cannot have issued.
+    /// Unpublishes the volume. `id` is `None` for an id that Holdfast cannot have issued.
     pub fn unpublish(&self, id: Option<VolumeId>, target: &Path, caller: Caller) -> Result<()> {
         let target = paths::resolve(target)?;
         match id {
@@ -48,8 +48,8 @@ impl Engine {
         self.tear_down(id, caller, |teardown| teardown.unstage(&staging))
     }
 
-    /// Unmounts the volume at `path` or, with none, wherever [`Self::mount`] mounted it.
-    /// Gives the paths that were unmounted.
+    /// Unmounts the volume at `path` or, if that is `None`, wherever [`Self::mount`] mounted it.
+    /// Returns the paths that were unmounted.
     pub fn unmount(&self, id: VolumeId, path: Option<&Path>) -> Result<Vec<PathBuf>> {
         let path = path.map(paths::resolve).transpose()?;
         self.tear_down(id, Caller::ThisProcess, |teardown| teardown.unmount(path))
@@ -78,14 +78,9 @@ impl Engine {
 impl<'a> Teardown<'a> {
     fn begin(id: VolumeId, volume: Option<&'a Locked>, caller: Caller) -> Result<Self> {
         let state = volume.and_then(MountState::read_for_teardown).unwrap_or_default();
-        Ok(Self {
-            volume,
-            pool_failure: None,
-            device_set: DeviceSet::of(id)?,
-            state,
-            table: MountTable::read()?,
-            caller,
-        })
+        let device_set = DeviceSet::of(id)?;
+        let table = MountTable::read()?;
+        Ok(Self { volume, pool_failure: None, device_set, state, table, caller })
     }
 
     fn unpublish(&mut self, target: &Path) -> Result<()> {
@@ -104,7 +99,7 @@ impl<'a> Teardown<'a> {
         self.refuse_if_stalled()?;
         self.lift_fence()?;
         let mut was_mounted = self.clear(staging, false)?;
-        // What else is mounted on the staging directory is not for us to look into.
+        // A foreign mount on the staging directory must not be entered.
         let is_plain_directory = self.table.layers(staging).is_empty();
         if is_plain_directory || self.state.at(&device_file).is_some() {
             was_mounted |= self.clear(&device_file, true)?;
@@ -122,8 +117,9 @@ impl<'a> Teardown<'a> {
         self.pool_failure.take_if(|error| is_active && error.is_stalled_pool()).map_or(Ok(()), Err)
     }
 
-    /// Thaws a staged filesystem that no workload has any more. Whoever froze it, such as a backup
-    /// hook, can no longer thaw it. One that has lost its last mount is thawed at its release.
+    /// Thaws a staged filesystem that no workload uses any more. Whoever froze it, such as a backup
+    /// hook, can no longer thaw it. A filesystem that has lost its last mount is thawed at its
+    /// release.
     fn thaw_idle_stage(&self) {
         let is_ours =
             |mount: &&Mount| self.device_set.is_in(mount) && mount.device_file().is_none();
@@ -134,13 +130,11 @@ impl<'a> Teardown<'a> {
         if others.into_iter().any(|entry| self.table.layers(&entry.path).iter().any(is_ours)) {
             return;
         }
+        let path = stage.path.to_str();
         match filesystem::thaw(stage) {
-            Ok(true) => tracing::warn!(
-                path = stage.path.to_str(),
-                "thawed a filesystem that was left frozen"
-            ),
+            Ok(true) => tracing::warn!(path, "thawed a filesystem that was left frozen"),
             Ok(false) => {}
-            // One that has shut down fails every call, and can still be unmounted.
+            // A filesystem that has shut down fails every call, but can still be unmounted.
             Err(error) => tracing::info!(%error, "unpublished without a thaw"),
         }
     }
@@ -174,7 +168,7 @@ impl<'a> Teardown<'a> {
         Ok(unmounted)
     }
 
-    /// A fence would outlast the last mount.
+    /// Lifts the fence, which would otherwise outlast the last mount.
     fn lift_fence(&mut self) -> Result<()> {
         if let Some(volume) = self.volume.filter(|_| self.state.is_fenced) {
             volume.halt(Halt::Thaw)?;
@@ -210,7 +204,7 @@ impl<'a> Teardown<'a> {
         Ok(None)
     }
 
-    /// Unmounts the volume at `path` and forgets that it was there. Tells whether it was.
+    /// Unmounts the volume at `path` and removes its entry. Returns whether it was mounted there.
     fn clear(&mut self, path: &Path, remove_path: bool) -> Result<bool> {
         let lowest = self.lowest_layer(&self.table, path)?;
         let has_foreign_mount = self.table.layers(path).first().copied() != lowest;
@@ -226,10 +220,8 @@ impl<'a> Teardown<'a> {
                 self.unmount_all(path, theirs()?, theirs, |path| mount::unmount_for(pid, path))?;
         }
         if has_foreign_mount {
-            tracing::warn!(
-                path = path.to_str(),
-                "a mount that is not this volume's was left in place"
-            );
+            let path = path.to_str();
+            tracing::warn!(path, "a mount that is not this volume's was left in place");
         } else if remove_path {
             paths::remove(path)?;
         }
@@ -237,7 +229,7 @@ impl<'a> Teardown<'a> {
             && self.state.remove(path)
             && let Err(error) = self.state.write(volume)
         {
-            // A note without its mount counts for nothing.
+            // An entry without its mount is harmless.
             tracing::warn!(%error, "a note on an ended mount was kept");
         }
         Ok(was_mounted)
@@ -252,8 +244,8 @@ impl<'a> Teardown<'a> {
     ) -> Result<bool> {
         let Some(lowest) = self.lowest_layer(&table, path)? else { return Ok(false) };
         let mut order = planning::unmount_order(&table, lowest)?;
-        // One unmount may take others along, so look again after each. The bound keeps a
-        // workload that goes on mounting from holding the call for ever.
+        // One unmount may remove other mounts too, so the table is read again after each. The bound
+        // keeps a workload that goes on mounting from blocking the call for ever.
         for _ in 0..order.len() {
             let Some(next) = order.first() else { break };
             if unmount(next)? == Unmounted::Busy {
@@ -272,7 +264,7 @@ impl<'a> Teardown<'a> {
         Err(self.in_use()?)
     }
 
-    /// Lets the device go unless another noted mount needs it.
+    /// Releases the devices unless another mount in the mount state needs them.
     fn release_if_last(&self, was_mounted: bool) -> Result<()> {
         let Some(volume) = self.volume else {
             // With nothing to tie them to this node, the devices may be another agent's.
@@ -294,7 +286,8 @@ impl<'a> Teardown<'a> {
         Ok(volume.pool.records().remove_mount_state(volume.id)?)
     }
 
-    /// A view that is still open, or that this misses, goes with the volume's device.
+    /// Detaches unused read-only views. A view that is still open, or that this misses, is removed
+    /// with the volume's device.
     fn drop_idle_views(&self) {
         let Some(volume) = self.volume else { return };
         let detach = |stack: Option<Stack>| stack.as_ref().map_or(Ok(()), Stack::detach_idle_views);
@@ -305,7 +298,7 @@ impl<'a> Teardown<'a> {
 }
 
 impl Volume {
-    /// Takes back what a mount that failed has left.
+    /// Removes what a failed mount has left.
     pub(super) fn undo_mount(&self, path: &Path, made_path: bool) {
         let undo = || -> Result<()> {
             let mut teardown = Teardown::begin(self.id(), Some(&self.locked), Caller::ThisProcess)?;
@@ -317,9 +310,5 @@ impl Volume {
         if let Err(error) = undo() {
             tracing::warn!(volume = %self.id(), %error, "a failed mount is not yet cleaned up");
         }
-    }
-
-    pub(super) fn undo_stage(&self, path: &Path) {
-        self.undo_mount(path, self.record.access == Access::Block);
     }
 }

@@ -1,4 +1,4 @@
-//! The bytes of a move. Neither end holds the volume's lock while they flow.
+//! This module copies the bytes of a move. Neither end holds the volume's lock during the copy.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,7 +10,7 @@ use crate::store::{Volume, read_record};
 use crate::transfer::{self, IDLE_TIMEOUT, SourceGuard};
 use crate::{Engine, Error, FrameStream, Result};
 
-/// The seal of one epoch. A newer epoch can end it at any time.
+/// A seal guards the source of a move at one epoch. A newer epoch can end it at any time.
 struct Seal {
     pool: Arc<dyn Pool>,
     id: VolumeId,
@@ -38,19 +38,15 @@ impl SourceGuard for Seal {
 impl Engine {
     /// Returns the frames of a volume that is sealed at this epoch, from `offset` on.
     pub fn send_copy(&self, id: VolumeId, epoch: u64, offset: u64) -> Result<FrameStream> {
-        let volume = self.hold(id)?;
-        let seal = Seal {
-            pool: volume.locked.pool.clone(),
-            id,
-            epoch,
-            lock_timeout: self.settings.lock_timeout,
-        };
+        let volume = self.lock(id)?;
+        let pool = volume.locked.pool.clone();
+        let seal = Seal { pool, id, epoch, lock_timeout: self.settings.lock_timeout };
         seal.require_on(Some(&volume.record))?;
         Ok(volume.open_source()?.send(offset..volume.record.size_bytes, seal))
     }
 
-    /// Writes the stream, which begins at `incoming.copied_bytes`. It counts as copied only
-    /// when it has been synced and read back. One call at a time may do this for a volume.
+    /// Writes the stream, which begins at `incoming.copied_bytes`. Data counts as copied only when
+    /// it has been synced and read back. Only one call at a time may do this for a volume.
     pub fn receive_copy(
         &self,
         source: &Description,
@@ -58,29 +54,27 @@ impl Engine {
         stream: FrameStream,
     ) -> Result<()> {
         let id = source.id();
-        let mut volume = self.hold_incoming(id, incoming)?;
+        let mut volume = self.lock_incoming(id, incoming)?;
         let is_next_epoch = volume.record.epoch.checked_sub(1) == Some(source.record.epoch);
         let is_same_size = incoming.total_bytes == source.record.size_bytes;
         if !is_next_epoch || !is_same_size || source.record.state != State::Sealed {
             return Err(Error::OwnershipChanged);
         }
         // The source may have changed between reserving and sealing.
-        volume.commit(Change::SourceSealed(
-            source.record.contents,
-            source.record.parameters.clone(),
-        ))?;
+        let Record { contents, parameters, .. } = &source.record;
+        volume.commit(Change::SourceSealed(*contents, parameters.clone()))?;
         let sink = volume.open_sink()?;
         drop(volume);
         let range = incoming.copied_bytes..incoming.total_bytes;
         transfer::receive(stream, &sink, range, IDLE_TIMEOUT, |copied_bytes| {
-            self.hold_incoming(id, incoming)?.commit(Change::Copied(copied_bytes))?;
+            self.lock_incoming(id, incoming)?.commit(Change::Copied(copied_bytes))?;
             incoming.copied_bytes = copied_bytes;
             Ok(())
         })
     }
 
-    fn hold_incoming(&self, id: VolumeId, incoming: IncomingReplica) -> Result<Volume> {
-        let volume = self.hold(id)?;
+    fn lock_incoming(&self, id: VolumeId, incoming: IncomingReplica) -> Result<Volume> {
+        let volume = self.lock(id)?;
         if volume.record.state != State::Incoming(incoming) || incoming.is_complete() {
             return Err(Error::OwnershipChanged);
         }

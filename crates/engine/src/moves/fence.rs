@@ -1,4 +1,4 @@
-//! Stopping the writes to a volume whose node may be about to be given up on.
+//! This module stops the writes to a volume whose node may soon be declared lost.
 
 use holdfast_host::BlockDevice;
 use holdfast_host::filesystem::Halt;
@@ -11,23 +11,24 @@ use crate::store::{Locked, MountState};
 use crate::{Engine, Error, Result};
 
 impl Engine {
-    /// A filesystem's writers wait, and those of a block device fail.
+    /// Fences the volume. A filesystem's writers then wait, and those of a block device fail.
     pub fn fence(&self, id: VolumeId) -> Result<()> {
         self.halt(id, Halt::Freeze, |volume| {
             // A pool that cannot be written is no reason to leave the volume writable.
-            let noted = volume.note_fence(true);
-            volume.halt(Halt::Freeze).and(noted)
+            let stored = volume.store_fence(true);
+            volume.halt(Halt::Freeze).and(stored)
         })
     }
 
-    /// For a volume that is still this node's.
+    /// Lifts the fence of a volume that this node still owns.
     pub fn unfence(&self, id: VolumeId) -> Result<()> {
         self.halt(id, Halt::Thaw, |volume| {
-            volume.halt(Halt::Thaw).and_then(|()| volume.note_fence(false))
+            volume.halt(Halt::Thaw).and_then(|()| volume.store_fence(false))
         })
     }
 
-    /// For one that no longer is. Its writers fail, so that their workload can end.
+    /// Shuts down a volume that this node no longer owns. Its writers fail, so that their workload
+    /// can end.
     pub fn cut_off(&self, id: VolumeId) -> Result<()> {
         self.halt(id, Halt::ShutDown, |volume| volume.halt(Halt::ShutDown))
     }
@@ -58,7 +59,7 @@ impl Engine {
 }
 
 impl Locked {
-    fn note_fence(&self, is_fenced: bool) -> Result<()> {
+    fn store_fence(&self, is_fenced: bool) -> Result<()> {
         let state = MountState::read(self)?;
         if state.is_fenced == is_fenced {
             return Ok(());

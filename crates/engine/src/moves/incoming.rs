@@ -1,4 +1,4 @@
-//! Reserving the space for a volume that is to come to this node.
+//! This module reserves space for a volume that is moving to this node.
 
 use holdfast_model::{
     Access, Contents, Description, IncomingReplica, Ownership, Record, ReplicaStatus, SizeRange,
@@ -11,7 +11,8 @@ use crate::store::{Locked, Volume, locate, refuse_if_sick};
 use crate::{Engine, Error, Result};
 
 impl Engine {
-    /// With `is_empty`, nothing will be copied into it. A complete copy that is here already stays.
+    /// Creates the incoming replica. With `is_empty`, nothing will be copied into it. A complete
+    /// replica that is already here is kept.
     pub fn prepare_incoming(
         &self,
         description: &Description,
@@ -40,13 +41,10 @@ impl Engine {
                 name_lock.give_back(earlier.locked);
             }
             let locked = name_lock.take(&*pool, source.id)?;
-            let incoming = IncomingReplica {
-                attempt: Uuid::new_v4().as_fields().0,
-                copied_bytes: 0,
-                total_bytes,
-            };
-            self.make_incoming(locked, source, ownership, incoming)
-                .map(|()| (pool.uuid(), incoming))
+            let attempt = Uuid::new_v4().as_fields().0;
+            let incoming = IncomingReplica { attempt, copied_bytes: 0, total_bytes };
+            self.make_incoming(locked, source, ownership, incoming)?;
+            Ok((pool.uuid(), incoming))
         })
     }
 

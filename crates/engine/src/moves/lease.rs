@@ -1,4 +1,4 @@
-//! Which volumes need fencing, and since when.
+//! This module tracks which volumes need fencing, and when their owner was last confirmed.
 //!
 //! A mounted volume with `fenceAfter` may be written for that long after the controller last
 //! confirmed its owner. That time is stored outside the pool, so neither a restart of the agent nor
@@ -18,7 +18,7 @@ use crate::{Engine, Result};
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Lease {
     pub id: VolumeId,
-    /// The name under which the orchestrator keeps the ownership.
+    /// The orchestrator keeps the ownership under this name.
     pub name: String,
     pub fence_after: Duration,
 }
@@ -35,8 +35,8 @@ struct StoredLease {
 impl Versioned for StoredLease {}
 
 impl Engine {
-    /// Returns the leases that are in force. One that is stored or `known` ends only on proof: a
-    /// record that needs none, or the absence of any device of the volume's.
+    /// Returns the leases that are in force. A stored or `known` lease ends only on proof: either
+    /// the record needs no lease, or the volume has no device.
     pub fn leases(&self, known: Vec<Lease>) -> Vec<Lease> {
         let mut leases: BTreeMap<_, _> = known.into_iter().map(|lease| (lease.id, lease)).collect();
         for id in self.leased_volumes() {
@@ -45,10 +45,10 @@ impl Engine {
                 leases.entry(id).or_insert(Lease { id, name, fence_after });
             }
         }
-        // One at a time, so that a pool that fails hides no other's volumes.
+        // Pools are listed one at a time, so that one that fails hides no other pool's volumes.
         let list = |pool| {
             let one = OpenPools { available: vec![pool], failed: Vec::new() };
-            or_nothing(Self::list_in(&one, None, usize::MAX, |_| true)).volumes
+            warn_or_default(Self::list_in(&one, None, usize::MAX, |_| true)).volumes
         };
         for volume in self.pools.open().available.into_iter().flat_map(list) {
             let (id, Some(record)) = (volume.id, volume.record) else { continue };
@@ -65,8 +65,8 @@ impl Engine {
         leases.into_values().collect()
     }
 
-    /// Fences the volumes whose stored lease has run out. It is for the agent's start, which a slow
-    /// pool can hold up.
+    /// Fences the volumes whose stored lease has expired. The agent calls this at its start, which
+    /// a slow pool can delay.
     pub fn fence_overdue(&self) {
         if self.leased_volumes().is_empty() {
             return;
@@ -82,7 +82,7 @@ impl Engine {
 
     /// Returns the volumes that have a stored lease, in force or not.
     pub fn leased_volumes(&self) -> Vec<VolumeId> {
-        or_nothing(self.pools.node_files().ids(NodeFile::Lease).map_err(Into::into))
+        warn_or_default(self.pools.node_files().ids(NodeFile::Lease).map_err(Into::into))
     }
 
     /// Returns the time since the last confirmation that was stored.
@@ -101,9 +101,9 @@ impl Engine {
             confirmed_at_uptime_millis: confirmed_at.as_millis().try_into().unwrap_or(0),
         };
         let files = self.pools.node_files();
-        let bytes = versioned::encode(&stored).map_err(|error| {
-            PoolError::unreadable(error, &files.path(lease.id, NodeFile::Lease))
-        })?;
+        let path = files.path(lease.id, NodeFile::Lease);
+        let bytes =
+            versioned::encode(&stored).map_err(|error| PoolError::unreadable(error, &path))?;
         Ok(files.write(lease.id, NodeFile::Lease, &bytes)?)
     }
 
@@ -113,7 +113,7 @@ impl Engine {
         Ok(self.pools.node_files().remove(id, NodeFile::Lease)?)
     }
 
-    /// No mount outlasts a reboot, so no lease does.
+    /// Returns the lease if it is from this boot. No mount outlasts a reboot, so no lease does.
     fn stored_lease(&self, id: VolumeId) -> Option<StoredLease> {
         let bytes = self.pools.node_files().read(id, NodeFile::Lease).ok()??;
         let stored: StoredLease = versioned::decode(&bytes).ok()?;
@@ -121,10 +121,9 @@ impl Engine {
     }
 }
 
-fn or_nothing<T: Default>(outcome: Result<T>) -> T {
-    let complain =
-        |error: &_| tracing::warn!(%error, "the volumes that need fencing cannot be listed");
-    outcome.inspect_err(complain).unwrap_or_default()
+fn warn_or_default<T: Default>(outcome: Result<T>) -> T {
+    let warn = |error: &_| tracing::warn!(%error, "the volumes that need fencing cannot be listed");
+    outcome.inspect_err(warn).unwrap_or_default()
 }
 
 #[cfg(test)]

@@ -1,7 +1,7 @@
-//! One node's part in moving an availability volume, and in giving it up.
+//! These modules do one node's part in moving an availability volume, and in giving it up.
 //!
-//! The caller brings the [`Ownership`](holdfast_model::Ownership) from the orchestrator. Every step bears
-//! repeating, and none relies on that ownership being the latest.
+//! The caller brings the [`Ownership`](holdfast_model::Ownership) from the orchestrator. Every step
+//! is idempotent, and none relies on that ownership being the latest.
 
 mod copy;
 mod fence;

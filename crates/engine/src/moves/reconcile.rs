@@ -1,4 +1,4 @@
-//! Bringing a copy into line with the ownership, and sealing it as the source of a move.
+//! This module reconciles a copy with the ownership, and seals it as the source of a move.
 
 use holdfast_model::parameters::Parameters;
 use holdfast_model::{Change, Description, Ownership, ReplicaRole, ReplicaStatus, State, VolumeId};
@@ -7,14 +7,15 @@ use crate::store::Volume;
 use crate::{Engine, Error, Result};
 
 impl Engine {
-    /// `timeouts` are `lostAfter` and `fenceAfter`, which may have changed while the node was away.
+    /// Reconciles this node's copy with the ownership. `timeouts` holds `lostAfter` and
+    /// `fenceAfter`, which may have changed while the node was away.
     pub fn reconcile(
         &self,
         id: VolumeId,
         ownership: Ownership,
         timeouts: &Parameters,
     ) -> Result<ReplicaStatus> {
-        let Some(mut volume) = self.hold_if_here(id)? else { return Ok(ReplicaStatus::Nothing) };
+        let Some(mut volume) = self.lock_if_present(id)? else { return Ok(ReplicaStatus::Nothing) };
         let replica_status = volume.reconcile(ownership)?;
         let parameters = volume.record.parameters.overlaid_with(timeouts);
         if matches!(replica_status, ReplicaStatus::Current(_))
@@ -25,9 +26,9 @@ impl Engine {
         Ok(replica_status)
     }
 
-    /// From now until the next epoch, nothing changes the volume. It must not be in use.
+    /// Seals the volume, so that nothing changes it until the next epoch. It must not be in use.
     pub fn seal(&self, id: VolumeId, ownership: Ownership) -> Result<Description> {
-        let mut volume = self.hold(id)?;
+        let mut volume = self.lock(id)?;
         if !ownership.may_seal(volume.pool().uuid(), volume.record.epoch, &volume.record.state) {
             return Err(Error::OwnershipChanged);
         }
@@ -42,9 +43,9 @@ impl Engine {
         Ok(volume.description())
     }
 
-    /// Gives up a copy that the orchestrator no longer has any use for.
+    /// Discards a copy that the orchestrator no longer needs.
     pub fn discard(&self, id: VolumeId) -> Result<()> {
-        let Some(mut volume) = self.hold_if_here(id)? else { return Ok(()) };
+        let Some(mut volume) = self.lock_if_present(id)? else { return Ok(()) };
         match volume.record.state {
             State::Quarantined(_) => Ok(()),
             _ if volume.record.state.is_unfinished() => Ok(()),
@@ -55,8 +56,8 @@ impl Engine {
         }
     }
 
-    fn hold_if_here(&self, id: VolumeId) -> Result<Option<Volume>> {
-        match self.hold(id) {
+    fn lock_if_present(&self, id: VolumeId) -> Result<Option<Volume>> {
+        match self.lock(id) {
             Err(Error::NotFound(_)) => Ok(None),
             held => held.map(Some),
         }
@@ -66,10 +67,8 @@ impl Engine {
 impl Volume {
     pub(super) fn reconcile(&mut self, ownership: Ownership) -> Result<ReplicaStatus> {
         let pool = self.pool().uuid();
-        let gone = match (
-            ownership.replica_role(pool, self.record.epoch, &self.record.state),
-            &self.record.state,
-        ) {
+        let role = ownership.replica_role(pool, self.record.epoch, &self.record.state);
+        let gone = match (role, &self.record.state) {
             (_, State::Creating | State::Filling { .. } | State::Deleting) => self.finish_removal(),
             (ReplicaRole::Superseded, _) | (_, State::Superseded { .. }) => self.supersede(),
             (ReplicaRole::Worthless, _) => self.destroy(),

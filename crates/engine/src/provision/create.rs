@@ -1,4 +1,4 @@
-//! Making a volume, once for each name.
+//! This module creates volumes. A create is idempotent for each name.
 
 use holdfast_model::parameters::{Key, ParameterError, Parameters};
 use holdfast_model::{Access, CreateRequest, Filesystem, NameKey, Record, State, VolumeId, text};
@@ -9,7 +9,7 @@ use crate::store::{NameLock, Volume, named, refuse_if_sick};
 use crate::{Created, Engine, Error, Filling, MountRequest, Progress, RemoteSources, Result};
 
 #[allow(clippy::large_enum_variant, reason = "it is only ever returned")]
-pub(super) enum Begun {
+pub(super) enum Creation {
     Done(Created),
     Filling(Filling),
 }
@@ -19,7 +19,7 @@ impl Engine {
         self.create_from(request, None, &|_, _| {})
     }
 
-    /// For a request that may have a source, whose copy may take long.
+    /// Creates a volume that may have a source. Copying the source may take long.
     pub fn create_from(
         &self,
         request: &CreateRequest,
@@ -27,8 +27,8 @@ impl Engine {
         progress: Progress,
     ) -> Result<Created> {
         match self.create_as(request, false, remote_sources)? {
-            Begun::Done(created) => Ok(created),
-            Begun::Filling(filling) => self.fill(filling, progress).map(Created::New),
+            Creation::Done(created) => Ok(created),
+            Creation::Filling(filling) => self.fill(filling, progress).map(Created::New),
         }
     }
 
@@ -37,14 +37,14 @@ impl Engine {
         request: &CreateRequest,
         provisional: bool,
         remote_sources: Option<&dyn RemoteSources>,
-    ) -> Result<Begun> {
+    ) -> Result<Creation> {
         self.with_reclaim(|| {
             let (mut volume, _name_lock) = self.begin_create(request, provisional)?;
             if volume.record.state == State::Ready {
                 if !provisional {
                     volume.confirm()?;
                 }
-                return Ok(Begun::Done(Created::Already(volume.into_record())));
+                return Ok(Creation::Done(Created::Already(volume.into_record())));
             }
             let export = match request.source {
                 Some(source) => {
@@ -55,14 +55,14 @@ impl Engine {
                 None => volume.finish_create(request.size, None).map(|()| None)?,
             };
             Ok(match export {
-                Some(export) => Begun::Filling(volume.wait_for(export)),
-                None => Begun::Done(Created::New(volume.into_record())),
+                Some(export) => Creation::Filling(Filling { volume, export }),
+                None => Creation::Done(Created::New(volume.into_record())),
             })
         })
     }
 
-    /// As [`Self::create`] and then [`Self::mount`], but faster. If the mount fails, a new
-    /// volume is removed again. One that has a source stays.
+    /// Does the same as [`Self::create`] and then [`Self::mount`], but faster. If the mount fails,
+    /// a new volume is removed again, unless it has a source.
     pub fn create_mounted(&self, request: &CreateRequest, mount: &MountRequest) -> Result<Created> {
         let access = request.access.resolve(&request.parameters);
         let plan = MountPlan::direct(self, mount, access)?;
@@ -83,12 +83,13 @@ impl Engine {
             Ok((volume, is_new))
         })?;
         volume.require_confirmed(mount)?;
-        let mounted = volume.mount_directly(&plan, is_new);
-        if is_new {
-            volume.undo_create_after(mounted)?;
-            return Ok(Created::New(volume.into_record()));
+        if !is_new {
+            volume.mount_device(&plan, Volume::activate)?;
+            return Ok(Created::Already(volume.into_record()));
         }
-        mounted.map(|()| Created::Already(volume.into_record()))
+        // This call has just formatted the volume.
+        let mounted = volume.mount_device(&plan, |volume| volume.activate_without_format());
+        volume.undo_create_after(mounted).map(|()| Created::New(volume.into_record()))
     }
 
     /// Checks all that can be checked without a pool.
@@ -102,7 +103,7 @@ impl Engine {
         Ok(())
     }
 
-    /// Gives the volume that has the name, or a new one that is not on disk yet.
+    /// Returns the volume that has the name, or a new one that is not on disk yet.
     fn begin_create(
         &self,
         request: &CreateRequest,
@@ -120,7 +121,7 @@ impl Engine {
             self.refuse_if_filling(&open, key)?;
         }
         let mut name_lock = self.lock_name(&open, key)?;
-        for (holder, record) in named(&open, &request.name)? {
+        for (holder, record) in named(&open, key, &request.name)? {
             match record.state {
                 State::Quarantined(_) | State::Superseded { .. } => continue,
                 State::Sealed | State::Incoming(_) => return Err(Error::Moving),

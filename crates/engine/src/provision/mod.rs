@@ -1,4 +1,4 @@
-//! The calls that create volumes: empty, from a source, mounted, or reserved for a claim.
+//! These modules create volumes: empty, from a source, mounted, or reserved for a claim.
 
 mod create;
 mod reserve;

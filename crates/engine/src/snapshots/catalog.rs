@@ -1,15 +1,16 @@
-//! Taking, finding and deleting snapshots.
+//! This module takes, finds and deletes snapshots.
 
 use std::time::SystemTime;
 
 use holdfast_model::{NameKey, Record, Source, State, VolumeId, text};
 
-use super::Progress;
-use crate::store::{Volume, ids_under, read_record, refuse_if_sick, unavailable};
+use super::{Filling, Progress};
+use crate::store::{Volume, named, refuse_if_sick, unavailable};
 use crate::{Created, Engine, Error, Listing, Result, VolumeStatus};
 
 impl Engine {
-    /// In the source's pool, once for each name. It has all that was written before the call.
+    /// Takes a snapshot in the source's pool, with all that was written before the call. It is
+    /// idempotent for each name.
     pub fn snapshot(&self, source: VolumeId, name: &str, progress: Progress) -> Result<Created> {
         text::check_volume_name(name)?;
         self.with_reclaim(|| {
@@ -27,7 +28,7 @@ impl Engine {
                 }
                 name_lock.give_back(earlier.locked);
             }
-            let origin = self.hold_source(Source::Volume(source))?;
+            let origin = self.lock_source(Source::Volume(source))?;
             refuse_if_sick(origin.pool(), |_| true)?;
             let record = origin.record.snapshot(name, origin.pool().uuid());
             origin.pool().records().announce(record.id)?;
@@ -38,7 +39,7 @@ impl Engine {
                 if origin.pool().can_share(source, None)? {
                     snapshot.share_from(&origin, None)?;
                     let size_bytes = snapshot.record.size_bytes;
-                    return snapshot.become_ready(size_bytes, SystemTime::now()).map(|()| None);
+                    return snapshot.mark_ready(size_bytes, SystemTime::now()).map(|()| None);
                 }
                 let export = self.export_from(origin, snapshot.record.size_bytes)?;
                 snapshot.pool().allocate_snapshot(source, snapshot.id())?;
@@ -46,13 +47,15 @@ impl Engine {
             };
             let taken = { take }();
             match snapshot.undo_create_after(taken)? {
-                Some(export) => self.fill(snapshot.wait_for(export), progress).map(Created::New),
+                Some(export) => {
+                    self.fill(Filling { volume: snapshot, export }, progress).map(Created::New)
+                }
                 None => Ok(Created::New(snapshot.into_record())),
             }
         })
     }
 
-    /// Locked, and not on disk yet. Nothing else may have the name.
+    /// Returns a locked snapshot that is not on disk yet. Nothing else may have the name.
     pub(super) fn new_snapshot(&self, source: &Volume, name: &str) -> Result<Volume> {
         let record = source.record.snapshot(name, source.pool().uuid());
         let locked = self.lock_in(source.locked.pool.clone(), record.id)?;
@@ -60,33 +63,23 @@ impl Engine {
         Ok(Volume::new(locked, record, &self.settings))
     }
 
-    /// In any state. A record that cannot be read might be one.
+    /// Returns the snapshots of this name, in any state.
     fn snapshots_named(&self, name: &str) -> Result<Vec<VolumeId>> {
-        let mut found = Vec::new();
-        for pool in &self.pools.open().available {
-            for id in ids_under(&**pool, NameKey::of_snapshot(name))? {
-                found.extend(
-                    read_record(&**pool, id)?
-                        .filter(|record| record.is_snapshot && record.name == name)
-                        .map(|_| id),
-                );
-            }
-        }
-        Ok(found)
+        let found = named(&self.pools.open(), NameKey::of_snapshot(name), name)?;
+        let records = found.into_iter().map(|(_, record)| record);
+        Ok(records.filter(|record| record.is_snapshot).map(|record| record.id).collect())
     }
 
-    /// The snapshot that a person means by an id or a name.
+    /// Returns the snapshot that has this id or name.
     pub fn resolve_snapshot(&self, id_or_name: &str) -> Result<VolumeId> {
         let by_id = VolumeId::parse(id_or_name).filter(|id| self.snapshot_status(*id).is_ok());
         match (by_id, self.snapshots_named(id_or_name)?.pop()) {
             (Some(id), Some(named)) => Err(Error::IdIsAlsoAName { id, named }),
-            (by_id, by_name) => by_id.or(by_name).ok_or_else(|| {
-                self.pools
-                    .open()
-                    .failed
-                    .first()
-                    .map_or(Error::NoSnapshot(text::excerpt(id_or_name)), unavailable)
-            }),
+            (Some(id), None) | (None, Some(id)) => Ok(id),
+            (None, None) => {
+                let missing = Error::NoSnapshot(text::excerpt(id_or_name));
+                Err(self.pools.open().failed.first().map_or(missing, unavailable))
+            }
         }
     }
 
@@ -98,34 +91,34 @@ impl Engine {
         }
     }
 
-    /// As [`Self::list`].
+    /// Lists snapshots as [`Self::list`] lists volumes.
     pub fn list_snapshots(
         &self,
         after: Option<VolumeId>,
-        most: usize,
+        limit: usize,
         wanted: impl Fn(&Record) -> bool,
     ) -> Result<Listing> {
-        self.list_any(after, most, |status| {
+        self.list_any(after, limit, |status| {
             status.is_snapshot() && status.record.as_ref().is_some_and(&wanted)
         })
     }
 
-    fn hold_if_snapshot(&self, id: VolumeId) -> Result<Option<Volume>> {
-        match self.hold_any(id) {
+    fn lock_if_snapshot(&self, id: VolumeId) -> Result<Option<Volume>> {
+        match self.lock_any(id) {
             Err(Error::NotFound(_)) => Ok(None),
             held => Ok(Some(held?).filter(|held| held.record.is_snapshot)),
         }
     }
 
-    pub(super) fn hold_snapshot(&self, id: VolumeId) -> Result<Volume> {
+    pub(super) fn lock_snapshot(&self, id: VolumeId) -> Result<Volume> {
         let ready =
-            self.hold_if_snapshot(id)?.filter(|snapshot| snapshot.record.state == State::Ready);
+            self.lock_if_snapshot(id)?.filter(|snapshot| snapshot.record.state == State::Ready);
         ready.ok_or_else(|| Error::NoSnapshot(id.to_string()))
     }
 
-    /// What was made from it stays whole.
+    /// Deletes the snapshot. Volumes that were made from it are not affected.
     pub fn delete_snapshot(&self, id: VolumeId) -> Result<()> {
-        match self.hold_if_snapshot(id)? {
+        match self.lock_if_snapshot(id)? {
             Some(mut snapshot) => {
                 snapshot.pool().refuse_if_being_read(id)?;
                 snapshot.destroy()

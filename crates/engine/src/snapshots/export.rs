@@ -1,4 +1,4 @@
-//! Reading a source as it was at one instant.
+//! This module reads a source as it was at one instant.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -12,20 +12,20 @@ use crate::store::{Locked, Volume};
 use crate::transfer::{DeviceSource, SourceGuard};
 use crate::{Engine, Error, FrameStream, Result};
 
-/// A source as it was at one instant.
+/// An export streams a source as it was at one instant.
 pub struct Export {
     pub description: Description,
     pub taken_at: SystemTime,
     pub stream: FrameStream,
 }
 
-/// The way to sources on other nodes.
+/// This trait opens sources that are on other nodes.
 pub trait RemoteSources: Send + Sync {
-    /// `None` unless the controller has said that the source is on another node. It blocks.
+    /// Returns `None` unless the controller has said that the source is on another node. It blocks.
     fn open(&self, source: Source) -> Result<Option<Export>>;
 }
 
-/// What keeps the source from changing while it is read.
+/// A guard keeps the source from changing while it is read.
 enum Guard {
     /// A snapshot never changes, and is not deleted while it is open. Its lock is not held.
     Snapshot(Arc<dyn Pool>, VolumeId, Duration),
@@ -55,22 +55,22 @@ impl Drop for Guard {
 
 impl Engine {
     /// Locks a source that has all of its storage, and is not blank.
-    pub(super) fn hold_source(&self, source: Source) -> Result<Volume> {
+    pub(super) fn lock_source(&self, source: Source) -> Result<Volume> {
         let mut volume = match source {
-            Source::Snapshot(id) => self.hold_snapshot(id)?,
-            Source::Volume(id) => self.hold_ready(id)?,
+            Source::Snapshot(id) => self.lock_snapshot(id)?,
+            Source::Volume(id) => self.lock_ready(id)?,
         };
         volume.storage()?;
         volume.reconcile_growth()?;
-        volume.make_not_blank()?;
+        volume.initialize_if_blank()?;
         Ok(volume)
     }
 
     pub fn export(&self, source: Source) -> Result<Export> {
-        self.export_from(self.hold_source(source)?, 0)
+        self.export_from(self.lock_source(source)?, 0)
     }
 
-    /// `copy_bytes` is what the copy is going to take in the source's own pool.
+    /// Opens the source for reading. The copy will take `copy_bytes` in the source's own pool.
     pub(super) fn export_from(&self, source: Volume, copy_bytes: u64) -> Result<Export> {
         let (description, size_bytes) = (source.description(), source.record.size_bytes);
         let can_share = source.pool().can_share(source.id(), None)?;
@@ -88,27 +88,27 @@ impl Engine {
             if !can_share {
                 source.require_temporary_snapshot_space(copy_bytes)?;
             }
-            let mut passing =
+            let mut temporary =
                 self.new_snapshot(&source, &format!("passing-{}", Uuid::new_v4().simple()))?;
-            let opened = passing.begin_filling(None).and_then(|()| {
+            let opened = temporary.begin_filling(None).and_then(|()| {
                 if can_share {
-                    return passing.share_from(&source, None).and_then(|_| passing.open_source());
+                    temporary.share_from(&source, None)?;
+                    return temporary.open_source();
                 }
                 Quiesce::prepare(&[&source])?;
-                DeviceSource::open(
-                    &source.pool().take_temporary_snapshot(source.id(), passing.id())?.path(),
-                    Vec::new(),
-                )
+                let device = source.pool().take_temporary_snapshot(source.id(), temporary.id())?;
+                DeviceSource::open(&device.path(), Vec::new())
             });
             taken_at = SystemTime::now();
-            (opened, Guard::Temporary(passing))
+            (opened, Guard::Temporary(temporary))
         };
         Ok(Export { description, taken_at, stream: opened?.send(0..size_bytes, guard) })
     }
 }
 
 impl Volume {
-    /// A cut stalls the writers, and leaves its space to be wiped, so none is made in vain.
+    /// Checks the space first, because a temporary snapshot stalls the writers and leaves space to
+    /// be wiped.
     fn require_temporary_snapshot_space(&self, copy_bytes: u64) -> Result<()> {
         let (provisioning, pool) = (Provisioning::Thick, self.pool().spec().name.clone());
         let needed_bytes = self.record.size_bytes.saturating_add(copy_bytes);
@@ -126,14 +126,14 @@ impl Volume {
         }
     }
 
-    /// So that nothing that is made from it is ever formatted.
-    fn make_not_blank(&mut self) -> Result<()> {
+    /// Formats a blank source or marks it as raw, so that no copy of it is ever formatted.
+    fn initialize_if_blank(&mut self) -> Result<()> {
         match self.record.access {
             _ if !self.record.is_blank() => Ok(()),
             Access::Block => self.mark_raw(),
             Access::Filesystem(filesystem) => {
                 let mut formatted = self.format_if_blank();
-                // Its root is yet to get an owner.
+                // The root directory has yet to get its owner.
                 if formatted.is_ok() && self.record.is_blank() {
                     formatted = self.open_stack().and_then(|stack| {
                         self.open_filesystem(&stack.top, filesystem, &[]).map(drop)

@@ -1,14 +1,15 @@
-//! Snapshots, and volumes that are made from one or from another volume.
+//! These modules handle snapshots, and volumes that are made from a snapshot or from another
+//! volume.
 //!
-//! A snapshot has a record and storage as a volume has, under names of its own kind, and depends
-//! on nothing. Either is `filling`, and locked, until all of its data is on disk. One that is
-//! found filling and not locked has been given to nobody, and is removed.
+//! A snapshot has a record and storage as a volume has, in a namespace of its own, and depends on
+//! nothing. Either is `filling`, and locked, until all of its data is on disk. One that is found
+//! filling and not locked has been given to nobody, and is removed.
 //!
 //! | Module | Job |
 //! | --- | --- |
-//! | `export` | reading a source as it was at one instant |
-//! | `fill` | giving a new volume or snapshot its data |
-//! | `catalog` | taking, finding and deleting snapshots |
+//! | `export` | It reads a source as it was at one instant. |
+//! | `fill` | It populates a new volume or snapshot. |
+//! | `catalog` | It takes, finds and deletes snapshots. |
 
 mod catalog;
 mod export;

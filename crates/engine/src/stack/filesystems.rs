@@ -1,4 +1,6 @@
-//! Reaching the filesystem on a device, wherever it is mounted.
+//! This module reaches the filesystem on a device, wherever it is mounted.
+
+use std::path::Path;
 
 use holdfast_host::mount::DetachedMount;
 use holdfast_host::mount_table::MountTable;
@@ -8,18 +10,21 @@ use holdfast_model::Filesystem;
 use super::Holders;
 use crate::{Error, Result};
 
+/// Returns a bind mount of `path`, after the kernel has confirmed that it shows `device`. The
+/// path could otherwise lead to the host's own filesystem.
+pub(crate) fn proven_bind(path: &Path, device: &BlockDevice) -> Result<DetachedMount> {
+    let bind = DetachedMount::bind(path)?;
+    if bind.device()? != device.number {
+        return Err(Error::StageNotProven(path.to_owned()));
+    }
+    Ok(bind)
+}
+
 /// Returns the device's filesystem, if this mount namespace has it.
 pub(crate) fn mounted_here(device: &BlockDevice) -> Result<Option<DetachedMount>> {
     let table = MountTable::read()?;
-    let Some(mount) = table.iter().find(|mount| mount.device == device.number) else {
-        return Ok(None);
-    };
-    let bind = DetachedMount::bind(&mount.path)?;
-    // It could be the host's own filesystem.
-    if bind.device()? != device.number {
-        return Err(Error::StageNotProven(mount.path.clone()));
-    }
-    Ok(Some(bind))
+    let mount = table.iter().find(|mount| mount.device == device.number);
+    mount.map(|mount| proven_bind(&mount.path, device)).transpose()
 }
 
 /// Returns the device's filesystem if it is mounted. With its `kind` given, this also finds one that
@@ -36,7 +41,7 @@ pub(crate) fn mounted(
     }
 }
 
-/// Returns the device's filesystem and its type, if any namespace in sight has it.
+/// Returns the device's filesystem and its type, if any visible namespace has mounted it.
 pub(crate) fn mounted_anywhere(device: &BlockDevice) -> Result<Option<(DetachedMount, String)>> {
     for namespace in processes::namespaces()? {
         let Some(process) = namespace.member() else { continue };
@@ -52,14 +57,14 @@ pub(crate) fn mounted_anywhere(device: &BlockDevice) -> Result<Option<(DetachedM
     Ok(None)
 }
 
-/// The device, and then whatever a raw volume's user has stacked on it.
+/// Returns the device, followed by whatever a raw volume's user has stacked on it.
 pub(crate) fn layers_from(device: &BlockDevice) -> Result<Vec<BlockDevice>> {
     Ok([device.clone()].into_iter().chain(disk::resting_on(device)?).collect())
 }
 
-/// Thaws a filesystem that was frozen when its last mount went. The kernel keeps such a one, with
-/// its claim on the device, and nobody has a path left by which to thaw it. Returns whether there
-/// was one.
+/// Thaws a filesystem that was frozen when its last mount was removed. The kernel keeps such a
+/// filesystem and its claim on the device, but no path is left by which to thaw it. Returns whether
+/// there was one.
 pub(crate) fn thaw_if_orphaned(device: &BlockDevice) -> Result<bool> {
     let is_orphaned = device.is_claimed()?
         && !device.is_read_only()?

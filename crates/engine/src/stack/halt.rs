@@ -1,4 +1,4 @@
-//! Freezing, thawing and shutting down whatever writes to a volume.
+//! This module freezes, thaws and shuts down whatever writes to a volume.
 
 use holdfast_host::filesystem::{self, Halt};
 use holdfast_host::{BlockDevice, disk};
@@ -16,7 +16,8 @@ impl Locked {
     }
 }
 
-/// `filesystem` is `None` for a raw volume, and for one whose record cannot be read.
+/// Halts the device. `filesystem` is `None` for a raw volume, and for one whose record cannot be
+/// read.
 pub(crate) fn halt_device(
     device: &BlockDevice,
     filesystem: Option<Filesystem>,
@@ -41,22 +42,22 @@ fn halt_raw(device: &BlockDevice, how: Halt) -> Result<()> {
     let layers = filesystems::layers_from(device)?;
     if how == Halt::Thaw {
         layers.iter().try_for_each(|layer| layer.set_read_only(false))?;
-        return layers.iter().try_for_each(|layer| halt_tenant(layer, how));
+        return layers.iter().try_for_each(|layer| halt_nested(layer, how));
     }
-    let halted = layers.iter().rev().map(|layer| halt_tenant(layer, how)).fold(Ok(()), Result::and);
-    // Writes to a device that rests on the volume pass the volume's own flag by.
+    let halted = layers.iter().rev().map(|layer| halt_nested(layer, how)).fold(Ok(()), Result::and);
+    // Writes to a device that is stacked on the volume bypass the volume's own read-only flag.
     layers.iter().try_for_each(|layer| layer.set_read_only(true))?;
     halted
 }
 
-fn halt_tenant(device: &BlockDevice, how: Halt) -> Result<()> {
+fn halt_nested(device: &BlockDevice, how: Halt) -> Result<()> {
     let mounted = match filesystems::mounted_anywhere(device) {
         // XFS fails every call once it has shut down, and writes nothing.
         Err(Error::Host(error)) if error.is_failed_io() => return Ok(()),
         mounted => mounted?,
     };
     match mounted {
-        // Any other could not be thawed after its workload had gone.
+        // Any other filesystem could not be thawed after its workload had gone.
         Some((mount, kind)) if matches!(&*kind, "ext4" | "xfs") => {
             Ok(filesystem::halt(&mount, how)?)
         }

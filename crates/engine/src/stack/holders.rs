@@ -1,4 +1,4 @@
-//! Who keeps a volume busy, in words that lead a person to them.
+//! This module finds what keeps a volume busy, and describes it so that a person can find it.
 
 use std::fmt;
 use std::path::PathBuf;
@@ -10,19 +10,19 @@ use crate::Result;
 
 const MAX_SHOWN: usize = 6;
 
-/// The line for the `devices` section of a host's `lvm.conf` that hides volumes from its LVM.
+/// This line, in the `devices` section of a host's `lvm.conf`, hides volumes from the host's LVM.
 pub const LVM_FILTER: &str = r#"global_filter = ["r|^/dev/loop|"]"#;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 enum Holder {
+    /// The process has the device open.
     Process(Process),
-    /// `elsewhere` is a process in the mount's namespace, if that is not ours.
-    Mount {
-        path: PathBuf,
-        elsewhere: Option<Process>,
-    },
+    /// The device is mounted. `elsewhere` is a process in the mount's namespace, if that is not
+    /// ours.
+    Mount { path: PathBuf, elsewhere: Option<Process> },
+    /// Another device is stacked on the device.
     Device(PathBuf),
-    /// Device-mapper's name for a logical volume of a group within the volume.
+    /// A logical volume within the volume is active, and has this device-mapper name.
     LogicalVolume(String),
 }
 
@@ -30,12 +30,13 @@ enum Holder {
 pub struct Holders(Vec<Holder>);
 
 impl Holders {
-    /// The mounts of these devices, in every namespace that can be seen.
+    /// Returns the mounts of these devices in every visible namespace.
     pub(crate) fn mounts_of(devices: &[BlockDevice]) -> Result<Self> {
         Self::find(devices, false)
     }
 
-    /// Also the processes and the other devices that have them open.
+    /// Returns the mounts of these devices, and the processes and other devices that have them
+    /// open.
     pub(crate) fn of(devices: &[BlockDevice]) -> Result<Self> {
         let mut holders = Self::find(devices, true)?;
         for device in devices {
@@ -51,7 +52,7 @@ impl Holders {
         Ok(holders)
     }
 
-    /// Whether any namespace that can be seen has the device's filesystem mounted.
+    /// Returns whether any visible namespace has mounted the device's filesystem.
     pub(crate) fn is_filesystem_mounted(device: &BlockDevice) -> Result<bool> {
         let namespaces = processes::namespaces()?;
         let mut mounts = namespaces.iter().flat_map(|namespace| namespace.table.iter());
@@ -113,10 +114,8 @@ impl fmt::Display for Holders {
                     }
                     None => "",
                 };
-                format!(
-                    "it is mounted at {path:?} in the mount namespace of {}{fix}",
-                    name(process)
-                )
+                let process = name(process);
+                format!("it is mounted at {path:?} in the mount namespace of {process}{fix}")
             }
             Holder::Device(path) => format!("the device {path:?} rests on it"),
             Holder::LogicalVolume(name) => format!(

@@ -1,4 +1,4 @@
-//! Proving that a volume is idle when nobody has asked for it to be unmounted.
+//! This module proves that a volume is idle when nobody has asked for it to be unmounted.
 
 use holdfast_host::files;
 use holdfast_host::mount_table::MountTable;
@@ -25,27 +25,27 @@ impl Locked {
                 if !holders.is_empty() {
                     return Err(Error::InUse(holders));
                 }
-                self.refuse_if_bound_out_of_sight()?;
+                self.refuse_if_bound_elsewhere()?;
             }
         }
         self.release(Some(access))
     }
 
-    /// The kernel vouches for a filesystem in any namespace, but nothing holds a raw device
-    /// between one open and the next. So a noted mount counts unless its mount point is seen
-    /// to be gone.
-    fn refuse_if_bound_out_of_sight(&self) -> Result<()> {
+    /// Fails if a raw device may be bound in a namespace that this process cannot see. The kernel
+    /// shows a filesystem's claim in any namespace, but nothing holds a raw device between opens. A
+    /// stored mount therefore counts unless its mount point is seen to be gone.
+    fn refuse_if_bound_elsewhere(&self) -> Result<()> {
         for entry in MountState::read(self)?.mounts {
-            let sees_the_place =
-                entry.path.parent().map(files::kind).transpose()?.flatten().is_some();
-            if !sees_the_place || files::kind(&entry.path)?.is_some() {
+            let sees_parent = entry.path.parent().map(files::kind).transpose()?.flatten().is_some();
+            if !sees_parent || files::kind(&entry.path)?.is_some() {
                 return Err(Error::MaybeMounted { id: self.id, path: entry.path });
             }
         }
         Ok(())
     }
 
-    /// Lets go of a device that a crash left with no mount. Any doubt leaves it alone.
+    /// Releases a device that a crash left without a mount. In any doubt it leaves the device
+    /// alone.
     pub(crate) fn release_if_abandoned(&self, access: Access) -> Result<()> {
         if self.is_claimed()? {
             return Ok(());

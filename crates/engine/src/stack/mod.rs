@@ -1,4 +1,5 @@
-//! A volume's block devices. Nothing else in the engine makes, finds or removes one.
+//! These modules own a volume's block devices. Nothing else in the engine creates, finds or removes
+//! one.
 
 pub(crate) mod filesystems;
 mod halt;
@@ -19,12 +20,12 @@ pub(crate) use self::release::{refuse_if_used, release_unknown};
 use crate::Result;
 use crate::store::{Locked, Volume};
 
-/// The devices of an active volume, from its storage up to what a workload uses.
+/// A stack holds the devices of an active volume, from its storage up to what a workload uses.
 pub(crate) struct Stack {
     id: VolumeId,
-    /// The pool's device, which shows the stored bytes. A copy reads this one.
+    /// This is the pool's device, which shows the stored bytes. A copy reads this one.
     pub base: BlockDevice,
-    /// The device that is mounted or published. It is the base unless a layer rests on that.
+    /// This device is mounted or published. It is the base unless a layer rests on that.
     pub top: BlockDevice,
 }
 
@@ -70,26 +71,27 @@ impl Locked {
         Ok(self.stack()?.map(|stack| stack.top))
     }
 
-    /// Whether a filesystem in any namespace has claimed the volume. Only the top device tells,
-    /// since each layer claims the one below it.
+    /// Returns whether a filesystem in any namespace has claimed the volume. Only the top device
+    /// shows that, since each layer claims the one below it.
     pub fn is_claimed(&self) -> Result<bool> {
         self.top_device()?.map_or(Ok(false), |device| Ok(device.is_claimed()?))
     }
 }
 
 impl Volume {
-    /// Makes the devices if need be, and gives them the size of the storage.
+    /// Creates the devices if necessary, and gives them the size of the storage.
     pub fn open_stack(&self) -> Result<Stack> {
         Ok(Stack::on(self.id(), self.pool().activate(self.id(), self.record.sector_bytes)?))
     }
 
     /// Opens the stack and applies the volume's parameters to it. It formats nothing.
-    pub fn activate_as_it_is(&self) -> Result<Stack> {
+    pub fn activate_without_format(&self) -> Result<Stack> {
         let stack = self.open_stack()?;
         self.tune(&stack, self.record.intended_parameters()).map(|()| stack)
     }
 
-    /// Making a thick volume's device takes as long as formatting it, and both mostly wait.
+    /// Runs `work` while another thread prepares the device. Creating a thick volume's device takes
+    /// as long as formatting it, and both mostly wait.
     pub fn while_preparing_device<T>(
         &mut self,
         work: impl FnOnce(&mut Self) -> Result<T>,
@@ -100,7 +102,7 @@ impl Volume {
         }
         let provisioning = self.record.parameters.provisioning();
         std::thread::scope(|scope| {
-            // Only a head start: activation does whatever is left, and reports what fails.
+            // This is only a head start. Activation does whatever is left, and reports what fails.
             let _ = std::thread::Builder::new()
                 .spawn_scoped(scope, || pool.prepare_to_activate(id, provisioning));
             work(self)

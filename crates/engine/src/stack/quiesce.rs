@@ -1,7 +1,7 @@
-//! Freezing the filesystems of one or more volumes together, for an instant.
+//! This module briefly freezes the filesystems of one or more volumes together.
 //!
-//! The freeze ends by itself if this process dies or takes too long. In case the helper that sees
-//! to this is killed too, a mark in the pool stands for as long as the filesystem may be frozen.
+//! A helper process ends the freeze if this process dies or takes too long. In case the helper is
+//! killed too, a mark stays in the pool for as long as the filesystem may be frozen.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,10 +15,10 @@ use super::filesystems;
 use crate::store::{Locked, MountState, Volume};
 use crate::{Engine, Error, Result};
 
-/// The longest that a snapshot keeps a filesystem frozen.
+/// A snapshot keeps a filesystem frozen for at most this long.
 const FREEZE_LIMIT: Duration = Duration::from_secs(10);
 
-/// The mounted filesystems of the volumes that are about to be frozen.
+/// This holds the mounted filesystems of the volumes that are about to be frozen.
 pub(crate) struct Quiesce<'a>(Vec<(&'a Locked, DetachedMount)>);
 
 impl<'a> Quiesce<'a> {
@@ -39,7 +39,8 @@ impl<'a> Quiesce<'a> {
         Ok(Self(mounted))
     }
 
-    /// Freezes them all, runs `capture`, and thaws them all. It fails if any freeze ended early.
+    /// Freezes all the filesystems, runs `capture`, and thaws them. It fails if any freeze ended
+    /// early.
     pub fn run(&self, capture: impl FnOnce() -> Result<()>) -> Result<()> {
         let mark = |is_frozen| {
             self.0.iter().try_for_each(|(one, _)| one.pool.records().mark_frozen(one.id, is_frozen))
@@ -75,7 +76,7 @@ impl Locked {
 }
 
 impl Engine {
-    /// Thaws what a process that died has left frozen. It is cheap when there is nothing.
+    /// Thaws the filesystems that a dead process has left frozen. It is cheap when there are none.
     pub fn thaw_abandoned(&self, pool_name: &str) -> Result<()> {
         let pool = self.pool_named(&self.pools.open(), pool_name);
         pool.map_or(Ok(()), |pool| self.thaw_abandoned_in(&pool))

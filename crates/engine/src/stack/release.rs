@@ -1,4 +1,4 @@
-//! Removing a volume's devices, once it is proved that nothing uses them.
+//! This module removes a volume's devices, once it has proved that nothing uses them.
 
 use holdfast_host::{BlockDevice, HostError};
 use holdfast_model::{Access, IoLimits};
@@ -11,9 +11,9 @@ use crate::store::{Locked, MountState, Volume};
 use crate::{Error, Result};
 
 impl Volume {
-    /// Lets go of the device that making or formatting a logical volume needed. If udev still
-    /// has it open, the next sweep does.
-    pub fn rest(&self) {
+    /// Releases the device that was needed to create or format a logical volume. If udev still has
+    /// it open, the next sweep releases it.
+    pub fn try_release(&self) {
         if self.pool().needs_device_for_io()
             && let Err(error) = self.locked.release(Some(self.record.access))
         {
@@ -23,7 +23,7 @@ impl Volume {
 }
 
 impl Locked {
-    /// A filesystem that the fence has frozen stays so.
+    /// Thaws a filesystem that was unmounted while frozen, unless the fence froze it.
     fn thaw_orphans(&self, device: &BlockDevice) -> Result<bool> {
         let is_fenced = MountState::read_for_teardown(self).is_some_and(|state| state.is_fenced);
         Ok(!is_fenced && filesystems::thaw_if_orphaned(device)?)
@@ -51,17 +51,15 @@ impl Locked {
     }
 }
 
-/// As [`Locked::release`], for a volume that no pool answers for.
+/// Does the same as [`Locked::release`], for a volume that no available pool has.
 pub(crate) fn release_unknown(device_set: &DeviceSet) -> Result<()> {
     let layers: Vec<_> = device_set.devices().cloned().collect();
     for device in &layers {
-        // No note tells whether a fence or somebody else has left its filesystem frozen.
+        // No mount state shows whether a fence or somebody else has left the filesystem frozen.
         if device.is_claimed()? && Holders::mounts_of(std::slice::from_ref(device))?.is_empty() {
             let was_read_only = device.is_read_only()?;
-            let thawed = device
-                .set_read_only(false)
-                .map_err(Error::from)
-                .and_then(|()| filesystems::thaw_if_orphaned(device));
+            let writable = device.set_read_only(false).map_err(Error::from);
+            let thawed = writable.and_then(|()| filesystems::thaw_if_orphaned(device));
             device.set_read_only(was_read_only)?;
             if let Err(error) = thawed {
                 tracing::info!(device = device.name, %error, "releasing without a thaw");
@@ -78,7 +76,7 @@ pub(crate) fn refuse_if_used(layers: &[BlockDevice], access: Option<Access>) -> 
             return Err(Error::InUse(Holders::of(layers)?));
         }
     }
-    // A bind of a device's file does not hold the device, so only the mount tables tell.
+    // A bind mount of a device's file does not claim the device, so only the mount tables show it.
     let may_be_bound = access.is_none_or(|access| access == Access::Block);
     if may_be_bound && !Holders::mounts_of(layers)?.is_empty() {
         return Err(Error::InUse(Holders::of(layers)?));

@@ -1,4 +1,4 @@
-//! The I/O limits and the read-ahead of a volume's devices.
+//! This module sets the I/O limits and the read-ahead of a volume's devices.
 
 use std::path::{Path, PathBuf};
 
@@ -11,8 +11,8 @@ use crate::store::{MountState, Volume};
 use crate::{Error, Result, Settings};
 
 impl Settings {
-    /// The cgroup that will carry these parameters' limits, if they have any. `in_use` is the
-    /// one that already does, which serves a command that was not told of one.
+    /// Returns the cgroup for these parameters' limits, if they have any. `in_use` is the cgroup
+    /// that has the limits now, and is the fallback for a command that has none configured.
     pub(crate) fn cgroup_for(
         &self,
         parameters: &Parameters,
@@ -56,9 +56,9 @@ impl Volume {
 
 impl Stack {
     pub(super) fn set_limits(&self, cgroup: &Path, limits: IoLimits) -> Result<()> {
-        Ok(self
-            .layers()?
-            .iter()
-            .try_for_each(|layer| cgroup::set_limits(cgroup, layer.number, limits))?)
+        for layer in self.layers()? {
+            cgroup::set_limits(cgroup, layer.number, limits)?;
+        }
+        Ok(())
     }
 }

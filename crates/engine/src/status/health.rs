@@ -1,4 +1,4 @@
-//! What can be wrong with a volume.
+//! This module detects a volume's problems.
 
 use holdfast_host::filesystem::ext4;
 use holdfast_host::mount_table::{Mount, MountTable};
@@ -10,7 +10,7 @@ use crate::Result;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Problem {
-    /// The error that any call on the volume would give.
+    /// Any call on the volume would fail with this error.
     #[error("{0}")]
     Unusable(String),
     #[error("its storage is missing; restore it, or delete the volume")]

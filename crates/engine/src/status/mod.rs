@@ -1,4 +1,4 @@
-//! Looking at volumes. Nothing here takes a lock or changes anything.
+//! These modules report on volumes and pools. Reading a status takes no lock and changes nothing.
 
 mod health;
 mod pools;
@@ -26,11 +26,11 @@ pub struct VolumeStatus {
     pub id: VolumeId,
     pub pool_name: String,
     pub pool_uuid: Uuid,
-    /// `None` if it is damaged or missing; `problems` then says so.
+    /// This is `None` if the record is damaged or missing, and `problems` then says so.
     pub record: Option<Record>,
     pub allocated_bytes: Option<u64>,
     pub device: Option<PathBuf>,
-    /// `false` if the host caches the volume's data a second time.
+    /// This is `false` if the host caches the volume's data a second time.
     pub has_direct_io: Option<bool>,
     pub mounts: Vec<MountStatus>,
     pub problems: Vec<Problem>,
@@ -44,10 +44,10 @@ pub struct MountStatus {
 
 #[derive(Debug, Default)]
 pub struct Listing {
-    /// In the order of their ids.
+    /// The volumes are in the order of their ids.
     pub volumes: Vec<VolumeStatus>,
     pub has_more: bool,
-    /// The pools whose volumes could not be listed.
+    /// There is one error for each pool whose volumes could not be listed.
     pub failures: Vec<Error>,
 }
 
@@ -60,19 +60,17 @@ impl VolumeStatus {
         self.record.as_ref().is_some_and(|record| record.is_snapshot)
     }
 
-    /// Whether an orchestrator should see it. A damaged volume still exists.
+    /// Returns whether an orchestrator should see the volume. A damaged volume still exists.
     pub fn is_live(&self) -> bool {
-        self.record
-            .as_ref()
-            .is_none_or(|record| matches!(record.state, State::Ready | State::Sealed))
+        let Some(record) = &self.record else { return true };
+        matches!(record.state, State::Ready | State::Sealed)
     }
 }
 
 impl Engine {
     pub fn status(&self, id: VolumeId) -> Result<VolumeStatus> {
-        Some(self.any_status(id)?)
-            .filter(|status| !status.is_snapshot())
-            .ok_or_else(|| Error::NotFound(id.to_string()))
+        let status = self.any_status(id)?;
+        if status.is_snapshot() { Err(Error::NotFound(id.to_string())) } else { Ok(status) }
     }
 
     pub(crate) fn any_status(&self, id: VolumeId) -> Result<VolumeStatus> {
@@ -83,18 +81,18 @@ impl Engine {
         status_in(&*self.pool_of(id)?, id, table)?.ok_or_else(|| Error::NotFound(id.to_string()))
     }
 
-    /// The volumes after `after` that `wanted` picks, up to `most` of them. Only those that
-    /// are looked at are read.
+    /// Returns up to `limit` volumes that follow `after` and that `wanted` accepts. It reads no
+    /// more records than it needs.
     pub fn list(
         &self,
         after: Option<VolumeId>,
-        most: usize,
+        limit: usize,
         wanted: impl Fn(&VolumeStatus) -> bool,
     ) -> Result<Listing> {
-        self.list_any(after, most, |status| !status.is_snapshot() && wanted(status))
+        self.list_any(after, limit, |status| !status.is_snapshot() && wanted(status))
     }
 
-    /// Whether a pool that can be read has a snapshot, or a volume that may hold data and is meant
+    /// Returns whether a readable pool has a snapshot, or a volume that may hold data and is meant
     /// to outlive its Pod.
     pub fn holds_data(&self) -> Result<bool> {
         let is_lasting = |record: &Record| {
@@ -110,28 +108,25 @@ impl Engine {
     pub(crate) fn list_any(
         &self,
         after: Option<VolumeId>,
-        most: usize,
+        limit: usize,
         wanted: impl Fn(&VolumeStatus) -> bool,
     ) -> Result<Listing> {
-        Self::list_in(&self.pools.open(), after, most, wanted)
+        Self::list_in(&self.pools.open(), after, limit, wanted)
     }
 
     pub(crate) fn list_in(
         open: &OpenPools,
         after: Option<VolumeId>,
-        most: usize,
+        limit: usize,
         wanted: impl Fn(&VolumeStatus) -> bool,
     ) -> Result<Listing> {
-        let mut listing = Listing {
-            failures: open.failed.iter().map(unavailable).collect(),
-            ..Listing::default()
-        };
+        let failures = open.failed.iter().map(unavailable).collect();
+        let mut listing = Listing { failures, ..Listing::default() };
         let mut table = LazyTable::default();
-        for (key, stored) in keys_of(&open.available)? {
+        for (key, mut ids) in keys_of(&open.available)? {
             if after.is_some_and(|after| key < after.key()) {
                 continue;
             }
-            let mut ids = stored;
             for (index, pool) in open.available.iter().enumerate() {
                 ids.extend(pool.records().ids(key)?.into_iter().map(|id| (id, index)));
             }
@@ -140,7 +135,7 @@ impl Engine {
                 let Some(status) = status_in(&**pool, id, &mut table)?.filter(&wanted) else {
                     continue;
                 };
-                if listing.volumes.len() == most {
+                if listing.volumes.len() == limit {
                     listing.has_more = true;
                     return Ok(listing);
                 }
@@ -150,20 +145,20 @@ impl Engine {
         Ok(listing)
     }
 
-    /// Every record that can be read.
+    /// Returns every volume's record that can be read.
     pub(crate) fn records(&self) -> Result<Vec<Record>> {
         let listing = self.list(None, usize::MAX, |_| true)?;
         Ok(listing.volumes.into_iter().filter_map(|volume| volume.record).collect())
     }
 
-    /// The record of a volume that is ready for use.
+    /// Returns the record of a volume that is ready for use.
     pub fn record(&self, id: VolumeId) -> Result<Record> {
         let record = read_record(&*self.pool_of(id)?, id)?;
         let record = record.ok_or_else(|| Error::NotFound(id.to_string()))?;
         require_ready(&record).map(|()| record)
     }
 
-    /// The first of `parameters` that the volume neither has nor was created with.
+    /// Returns the first of `parameters` that the volume neither has nor was created with.
     pub fn contradiction(&self, record: &Record, parameters: &Parameters) -> Result<Option<Key>> {
         let pool = self.pool_of(record.id)?.spec().name.clone();
         if parameters.text(Key::Pool).is_some_and(|named| named != pool) {
@@ -178,7 +173,8 @@ impl Engine {
     }
 }
 
-/// Every key in use, with the volumes that have storage under it and their pools' positions.
+/// Returns every key in use, with the volumes that have storage under it and their pools'
+/// positions.
 fn keys_of(pools: &[Arc<dyn Pool>]) -> Result<BTreeMap<NameKey, BTreeSet<(VolumeId, usize)>>> {
     let mut keys: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
     for (index, pool) in pools.iter().enumerate() {
@@ -192,7 +188,7 @@ fn keys_of(pools: &[Arc<dyn Pool>]) -> Result<BTreeMap<NameKey, BTreeSet<(Volume
     Ok(keys)
 }
 
-/// The mount table, read only if some volume is active.
+/// This reads the mount table on first use, since only an active volume needs it.
 #[derive(Default)]
 pub(crate) struct LazyTable(Option<MountTable>);
 
@@ -220,7 +216,7 @@ fn status_in(pool: &dyn Pool, id: VolumeId, table: &mut LazyTable) -> Result<Opt
         Ok(record) => status.record = record,
         Err(error) => status.problems.push(Problem::Unusable(error.to_string())),
     }
-    // One volume's trouble hides no other volume.
+    // One volume's error must not hide the other volumes.
     if let Err(error) = observe(pool, &mut status, table) {
         status.problems.push(Problem::Unusable(error.to_string()));
     }

@@ -1,4 +1,4 @@
-//! The node's pools and their room.
+//! This module maintains the node's pools and reports their capacity.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -27,16 +27,16 @@ impl PoolStatus {
     }
 }
 
-/// The room for volumes of one kind.
+/// This is the capacity for volumes of one class.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ClassCapacity {
     pub available_bytes: u64,
-    /// Zero if not even the smallest fits.
+    /// This is zero if not even the smallest volume fits.
     pub largest_bytes: u64,
     pub smallest_bytes: u64,
 }
 
-/// A sick pool offers no room.
+/// Returns the pool's capacity. An unhealthy pool has none available.
 fn capacity_of(pool: &dyn Pool) -> Result<Capacity> {
     let mut capacity = pool.capacity()?;
     if let Some(sickness) = pool.records().sickness()? {
@@ -51,13 +51,13 @@ impl Engine {
         self.pools.specs().iter().map(|spec| spec.name.as_str())
     }
 
-    /// Makes the pool if it has never existed.
+    /// Creates the pool if it has never existed.
     pub fn prepare_pool(&self, name: &str) -> Result<()> {
         self.on_pool(name, Pools::prepare)
     }
 
-    /// Makes the pools that exist readable, which volume groups are not after a boot. A pool
-    /// for which that fails says why when it is needed. It also thaws what a command left frozen.
+    /// Makes the existing pools readable, which volume groups are not after a boot. If that fails,
+    /// the pool reports why when it is needed. This also thaws what a command left frozen.
     pub fn assemble_pools(&self) {
         self.pools.specs().iter().for_each(|spec| drop(self.pools.assemble(spec)));
         for pool in &self.pools.open().available {
@@ -67,7 +67,7 @@ impl Engine {
         }
     }
 
-    /// Looks at a volume group afresh, and gives it the disks that its selector finds.
+    /// Rescans a volume group, and adds the disks that its selector finds.
     pub fn review_pool(&self, name: &str) -> Result<()> {
         self.on_pool(name, Pools::review)
     }
@@ -81,7 +81,7 @@ impl Engine {
         work(&self.pools, spec).map_err(|cause| unavailable(&(spec.clone(), cause.into())))
     }
 
-    /// What the pools' selectors make of each disk.
+    /// Returns the verdict of the pools' selectors on each disk.
     pub fn plan_disks(&self) -> Result<Vec<(Disk, Verdict)>> {
         Ok(self.pools.plan()?)
     }
@@ -90,7 +90,8 @@ impl Engine {
         self.pools.specs()
     }
 
-    /// Upkeep passes over a pool that is missing or takes no writes; its status says so already.
+    /// Returns `None` for a pool that is missing or refuses writes, since its status reports that
+    /// already.
     fn pool_to_maintain(&self, name: &str) -> Result<Option<Arc<dyn Pool>>> {
         match self.pool_named(&self.pools.open(), name) {
             Ok(pool) if !pool.records().refuses_writes()? => Ok(Some(pool)),
@@ -98,7 +99,7 @@ impl Engine {
         }
     }
 
-    /// Whether [`Self::maintain_pool`] and [`Self::wipe_pool`] can work on the pool now.
+    /// Returns whether [`Self::maintain_pool`] and [`Self::wipe_pool`] can work on the pool now.
     pub fn is_maintained(&self, name: &str) -> bool {
         self.pool_to_maintain(name).is_ok_and(|pool| pool.is_some())
     }
@@ -108,7 +109,7 @@ impl Engine {
         self.pool_to_maintain(name)?.map_or(Ok(()), |pool| Ok(pool.maintain()?))
     }
 
-    /// Zeroes the space of deleted volumes for about `span`, and tells whether some is now free.
+    /// Zeroes the space of deleted volumes for about `span`, and returns whether some is now free.
     pub fn wipe_pool(&self, name: &str, span: Duration) -> Result<bool> {
         self.pool_to_maintain(name)?.map_or(Ok(false), |pool| Ok(pool.wipe(span)?))
     }
@@ -129,7 +130,7 @@ impl Engine {
         Ok(self.pool_named(&self.pools.open(), name)?.uuid())
     }
 
-    /// The pools that are there now.
+    /// Returns the UUIDs of the pools that are available now.
     pub fn pool_uuids(&self) -> Vec<Uuid> {
         self.pools.open().available.iter().map(|pool| pool.uuid()).collect()
     }
@@ -139,18 +140,18 @@ impl Engine {
         !open.available.is_empty() || !open.failed.is_empty()
     }
 
-    /// Fails if any pool is not there.
+    /// Fails if any pool is unavailable.
     pub fn check_pools(&self) -> Result<()> {
         self.pool_failures().into_iter().next().map_or(Ok(()), Err)
     }
 
-    /// Why each pool that cannot be opened cannot.
+    /// Returns the error of each pool that cannot be opened.
     pub fn pool_failures(&self) -> Vec<Error> {
         let open = self.pools.open();
         self.pool_names().filter_map(|name| self.pool_named(&open, name).err()).collect()
     }
 
-    /// The pools with volumes that the node remembers, and that its settings do not name.
+    /// Returns the pools with volumes that the node remembers, but that its settings do not name.
     pub fn unconfigured_pools(&self) -> Result<Vec<Location>> {
         Ok(self.pools.unconfigured()?)
     }
@@ -159,7 +160,7 @@ impl Engine {
         Ok(self.pools.forget_unconfigured(location)?)
     }
 
-    /// How much less room its pool has because of this volume or snapshot.
+    /// Returns how much of its pool's capacity this volume or snapshot takes.
     pub fn space_taken_by(&self, status: &VolumeStatus) -> u64 {
         let written = status.allocated_bytes.unwrap_or(0);
         let (Some(record), Ok(spec)) = (&status.record, self.spec_named(&status.pool_name)) else {
@@ -169,7 +170,7 @@ impl Engine {
         written.saturating_add(spec.reserved_for(unwritten, record))
     }
 
-    /// Fails if any pool is unconfigured, is not there, or is sick.
+    /// Fails if any pool is unconfigured, unavailable or unhealthy.
     pub(crate) fn check_pool_health(&self) -> Result<()> {
         if let Some(location) = self.unconfigured_pools()?.pop() {
             return Err(PoolError::Unconfigured(location.to_string()).into());
@@ -189,7 +190,8 @@ impl Engine {
         self.pools.specs().iter().map(status).collect()
     }
 
-    /// Fails as creating such a volume would, for any reason but its size.
+    /// Returns the capacity for such volumes. It fails as creating one would, for any reason but
+    /// its size.
     pub fn capacity_for(
         &self,
         access: WantedAccess,

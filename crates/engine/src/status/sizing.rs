@@ -1,4 +1,5 @@
-//! From the sizes that a caller would take to the one that a volume gets. Rounded once, here.
+//! This module chooses a volume's size from the range that a caller accepts. Sizes are rounded only
+//! here.
 
 use holdfast_model::parameters::Parameters;
 use holdfast_model::{Access, SizeRange, VolumeLayout};
@@ -27,7 +28,7 @@ pub(crate) fn largest(pool_limit: u64) -> u64 {
 }
 
 impl Engine {
-    /// Only the sizes that `bytes` may round to in a volume with these parameters.
+    /// Returns the range of sizes that `bytes` may round to in a volume with these parameters.
     pub fn sizes_about(
         &self,
         pool: &str,
@@ -42,7 +43,8 @@ impl Engine {
     }
 }
 
-/// The least that the pool can give. It may go further, up to the limit, to use more stripes.
+/// Returns the smallest size in `range` that the pool can allocate. The pool may go further, up to
+/// the limit, to use more stripes.
 pub(crate) fn choose_in(
     range: SizeRange,
     pool: &dyn Pool,
@@ -50,9 +52,8 @@ pub(crate) fn choose_in(
     layout: VolumeLayout,
 ) -> Result<u64> {
     let (step, _) = pool.size_steps(layout)?;
-    let size_bytes = choose(range, access, pool.size_limit()?)?
-        .checked_next_multiple_of(step)
-        .unwrap_or(u64::MAX);
+    let rounded = choose(range, access, pool.size_limit()?)?;
+    let size_bytes = rounded.checked_next_multiple_of(step).unwrap_or(u64::MAX);
     if size_bytes > range.limit_bytes() {
         return Err(Error::OverLimit { size_bytes, limit_bytes: range.limit_bytes() });
     }
@@ -62,9 +63,9 @@ pub(crate) fn choose_in(
 fn choose(range: SizeRange, access: Access, pool_limit: u64) -> Result<u64> {
     let limit_bytes = range.limit_bytes();
     let wanted = range.required.unwrap_or(DEFAULT_BYTES.min(round_down(limit_bytes)));
-    let (size_bytes, most_bytes) = (round_up(wanted, access), largest(pool_limit));
-    if size_bytes > most_bytes {
-        return Err(Error::TooLarge { most_bytes });
+    let (size_bytes, max_bytes) = (round_up(wanted, access), largest(pool_limit));
+    if size_bytes > max_bytes {
+        return Err(Error::TooLarge { max_bytes });
     }
     if size_bytes > limit_bytes {
         return Err(Error::OverLimit { size_bytes, limit_bytes });

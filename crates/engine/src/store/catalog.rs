@@ -1,4 +1,4 @@
-//! Finding pools and volumes, and locking them.
+//! This module finds pools and volumes, and locks them.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -11,17 +11,15 @@ use holdfast_pools::{Document, OpenPools, Pool, PoolError, PoolSpec, Sickness};
 use super::{Locked, Volume, require_ready};
 use crate::{Engine, Error, Result, cancellation};
 
-/// `None` only if the pool has neither a record nor storage for the volume.
+/// Returns `None` only if the pool has neither a record nor storage for the volume.
 pub(crate) fn read_record(pool: &dyn Pool, id: VolumeId) -> Result<Option<Record>> {
     let records = pool.records();
     let bad = |cause| Error::BadRecord { id, cause };
     let Some(bytes) = records.read(id, Document::Record).map_err(bad)? else {
         return if pool.storage(id)?.is_some() { Err(Error::RecordMissing(id)) } else { Ok(None) };
     };
-    let record = stored::decode(id, &bytes);
-    record
-        .map(Some)
-        .map_err(|error| bad(PoolError::unreadable(error, &records.path(id, Document::Record))))
+    let unreadable = |error| PoolError::unreadable(error, &records.path(id, Document::Record));
+    stored::decode(id, &bytes).map(Some).map_err(unreadable).map_err(bad)
 }
 
 pub(crate) fn unavailable((spec, cause): &(PoolSpec, Arc<PoolError>)) -> Error {
@@ -32,7 +30,7 @@ fn sick(pool: &dyn Pool, sickness: Sickness) -> Error {
     unavailable(&(pool.spec().clone(), Arc::new(sickness.into())))
 }
 
-/// Fails if the pool has a sickness that `matters`.
+/// Fails if the pool has a fault for which `matters` returns true.
 pub(crate) fn refuse_if_sick(pool: &dyn Pool, matters: fn(&Sickness) -> bool) -> Result<()> {
     match pool.records().sickness()? {
         Some(sickness) if matters(sickness) => Err(sick(pool, sickness.clone())),
@@ -40,16 +38,22 @@ pub(crate) fn refuse_if_sick(pool: &dyn Pool, matters: fn(&Sickness) -> bool) ->
     }
 }
 
-/// The volumes under a key. One that has lost its record still has its storage, and its name.
-pub(crate) fn ids_under(pool: &dyn Pool, key: NameKey) -> Result<BTreeSet<VolumeId>> {
+/// Returns the volumes under a key. One that has lost its record still has its storage, and its
+/// name.
+fn ids_under(pool: &dyn Pool, key: NameKey) -> Result<BTreeSet<VolumeId>> {
     Ok(pool.records().ids(key)?.into_iter().chain(pool.stored_ids(Some(key))?).collect())
 }
 
-/// Every volume of this name, in any state. A record that cannot be read might be one.
-pub(crate) fn named(open: &OpenPools, name: &str) -> Result<Vec<(Arc<dyn Pool>, Record)>> {
+/// Returns every record of this name under the key, in any state. An unreadable record is an error,
+/// since it might have the name.
+pub(crate) fn named(
+    open: &OpenPools,
+    key: NameKey,
+    name: &str,
+) -> Result<Vec<(Arc<dyn Pool>, Record)>> {
     let mut found = Vec::new();
     for pool in &open.available {
-        for id in ids_under(&**pool, NameKey::of(name))? {
+        for id in ids_under(&**pool, key)? {
             let record = read_record(&**pool, id)?.filter(|record| record.name == name);
             found.extend(record.map(|record| (Arc::clone(pool), record)));
         }
@@ -57,17 +61,19 @@ pub(crate) fn named(open: &OpenPools, name: &str) -> Result<Vec<(Arc<dyn Pool>, 
     Ok(found)
 }
 
-/// The pool that has the volume. `None` means that it surely is not on this node.
+/// Returns the pool that has the volume. `None` means that it is certainly not on this node.
 pub(crate) fn locate(open: &OpenPools, id: VolumeId) -> Result<Option<Arc<dyn Pool>>> {
     let mut pools = open.available.clone();
-    // Its first pool first, so that another pool's failing disk is not even read.
+    // The pool that created the volume comes first, so that another pool's failing disk is not
+    // read.
     pools.sort_by_key(|pool| pool.uuid() != id.first_pool());
     for pool in &pools {
         if pool.records().ids(id.key())?.contains(&id) || pool.storage(id)?.is_some() {
             return Ok(Some(Arc::clone(pool)));
         }
     }
-    // The volume may be in any pool that has failed. A hung one calls for the most care.
+    // The volume may be in any pool that has failed. A hung pool is reported first, since callers
+    // must avoid it.
     match open.failed.iter().find(|(_, cause)| cause.blocks_writes()).or(open.failed.first()) {
         Some(failed) if pools.iter().all(|pool| pool.uuid() != id.first_pool()) => {
             Err(unavailable(failed))
@@ -76,20 +82,21 @@ pub(crate) fn locate(open: &OpenPools, id: VolumeId) -> Result<Option<Arc<dyn Po
     }
 }
 
-/// Which volume a name means when a quarantined one has had it too.
+/// This decides which volume a name means when a quarantined volume has the same name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Prefer {
     Ready,
     Quarantined,
-    /// For what cannot be undone: the name must mean one volume only.
+    /// The name must mean only one volume. This is for operations that cannot be undone.
     Neither,
 }
 
-/// A name's lock in every pool, so that no two pools take the same name at once.
+/// This holds a name's lock in every pool, so that no two pools take the same name at once.
 pub(crate) struct NameLock(Vec<(Arc<dyn Pool>, Lock)>);
 
 impl NameLock {
-    /// Hands over the part that covers one volume, in order to change it. The rest stays locked.
+    /// Takes out the lock in one pool, in order to change a volume there. The other pools stay
+    /// locked.
     pub fn take(&mut self, pool: &dyn Pool, id: VolumeId) -> Result<Locked> {
         refuse_if_sick(pool, Sickness::refuses_writes)?;
         let at = self.0.iter().position(|(locked, _)| locked.uuid() == pool.uuid());
@@ -102,7 +109,7 @@ impl NameLock {
     }
 }
 
-fn still_wanted(lock: Option<Lock>) -> Result<Lock> {
+fn unless_cancelled(lock: Option<Lock>) -> Result<Lock> {
     lock.filter(|_| !cancellation::is_cancelled()).ok_or(Error::Busy)
 }
 
@@ -128,7 +135,7 @@ impl Engine {
         })
     }
 
-    /// The volume that a person means by an id or a name.
+    /// Returns the volume that has this id or name.
     pub fn resolve(&self, id_or_name: &str, prefer: Prefer) -> Result<VolumeId> {
         let by_name = self.resolve_name(id_or_name, prefer);
         let Some(id) = VolumeId::parse(id_or_name) else { return by_name };
@@ -143,7 +150,7 @@ impl Engine {
         named.map_or(Ok(id), |named| Err(Error::IdIsAlsoAName { id, named }))
     }
 
-    /// The volume of this name, even if the name looks like an id.
+    /// Returns the volume of this name, even if the name looks like an id.
     pub fn resolve_name(&self, name: &str, prefer: Prefer) -> Result<VolumeId> {
         let open = self.pools.open();
         let (mut ready, mut deleted, mut unfinished) = (Vec::new(), Vec::new(), Vec::new());
@@ -159,7 +166,8 @@ impl Engine {
                         | State::Superseded { .. } => unfinished.push(id),
                     },
                     Ok(_) => {}
-                    // The call that follows will say what is wrong with it, or not need it.
+                    // The next call either reports what is wrong with the record, or does not need
+                    // it.
                     Err(_) => ready.push(id),
                 }
             }
@@ -182,15 +190,16 @@ impl Engine {
     pub(crate) fn lock_key(&self, pool: &dyn Pool, key: NameKey) -> Result<Lock> {
         match pool.records().lock(key, self.settings.lock_timeout) {
             Err(PoolError::Sick(sickness)) => Err(sick(pool, sickness)),
-            lock => still_wanted(lock?),
+            lock => unless_cancelled(lock?),
         }
     }
 
-    /// A sick pool does not delay it, and fails only a call that takes its part.
+    /// Locks a name in every pool. An unhealthy pool does not delay this, and fails only a call
+    /// that takes its lock.
     pub(crate) fn lock_name(&self, open: &OpenPools, key: NameKey) -> Result<NameLock> {
         let lock = |pool: &Arc<dyn Pool>| {
             let lock = pool.records().lock_to_read(key, self.settings.lock_timeout)?;
-            Ok((Arc::clone(pool), still_wanted(lock)?))
+            Ok((Arc::clone(pool), unless_cancelled(lock)?))
         };
         open.available.iter().map(lock).collect::<Result<_>>().map(NameLock)
     }
@@ -211,24 +220,22 @@ impl Engine {
     }
 
     /// Locks a volume or a snapshot.
-    pub(crate) fn hold_any(&self, id: VolumeId) -> Result<Volume> {
+    pub(crate) fn lock_any(&self, id: VolumeId) -> Result<Volume> {
         self.load(self.lock_in(self.pool_of(id)?, id)?)
     }
 
     /// Locks a volume in any state.
-    pub(crate) fn hold(&self, id: VolumeId) -> Result<Volume> {
-        Some(self.hold_any(id)?)
-            .filter(|held| !held.record.is_snapshot)
-            .ok_or_else(|| Error::NotFound(id.to_string()))
+    pub(crate) fn lock(&self, id: VolumeId) -> Result<Volume> {
+        let volume = self.lock_any(id)?;
+        if volume.record.is_snapshot { Err(Error::NotFound(id.to_string())) } else { Ok(volume) }
     }
 
-    /// Says at once how far another call has got with a copy, rather than wait for its lock.
+    /// Fails at once with the progress of another call's copy, instead of waiting for its lock.
     pub(crate) fn refuse_if_filling(&self, open: &OpenPools, key: NameKey) -> Result<()> {
         for pool in &open.available {
             for id in pool.records().ids(key)? {
-                if let Ok(Some(Record {
-                    state: State::Filling { copied_bytes }, size_bytes, ..
-                })) = read_record(&**pool, id)
+                if let Ok(Some(Record { state, size_bytes, .. })) = read_record(&**pool, id)
+                    && let State::Filling { copied_bytes } = state
                     && pool.records().lock_to_read(key, std::time::Duration::ZERO)?.is_none()
                 {
                     return Err(Error::Filling { copied_bytes, size_bytes });
@@ -238,15 +245,15 @@ impl Engine {
         Ok(())
     }
 
-    /// As [`Self::hold_ready`], for a call that has to write.
-    pub(crate) fn hold_to_change(&self, id: VolumeId) -> Result<Volume> {
-        let volume = self.hold_ready(id)?;
+    /// Does the same as [`Self::lock_ready`], and also fails if the pool refuses writes.
+    pub(crate) fn lock_to_change(&self, id: VolumeId) -> Result<Volume> {
+        let volume = self.lock_ready(id)?;
         refuse_if_sick(volume.pool(), Sickness::refuses_writes).map(|()| volume)
     }
 
     /// Locks a volume that is ready for use and has all of its storage.
-    pub(crate) fn hold_ready(&self, id: VolumeId) -> Result<Volume> {
-        let volume = self.hold(id)?;
+    pub(crate) fn lock_ready(&self, id: VolumeId) -> Result<Volume> {
+        let volume = self.lock(id)?;
         require_ready(&volume.record)?;
         volume.storage()?;
         Ok(volume)

@@ -1,4 +1,4 @@
-//! A locked volume, its record, and the other documents that describe it.
+//! These modules lock a volume, and read and write its record and its other documents.
 
 mod catalog;
 pub(crate) mod mount_failure;
@@ -11,27 +11,26 @@ use holdfast_model::{Change, Description, Record, State, VolumeId, stored};
 use holdfast_pools::{Document, Pool, PoolError, Storage};
 
 pub use self::catalog::Prefer;
-pub(crate) use self::catalog::{
-    NameLock, ids_under, locate, named, read_record, refuse_if_sick, unavailable,
-};
+pub(crate) use self::catalog::{NameLock, locate, named, read_record, refuse_if_sick, unavailable};
 pub(crate) use self::mount_state::{MountEntry, MountState, Role};
 use crate::{Error, Result, Settings};
 
-/// The sole right to change a volume. It is enough for teardown, which needs no record.
+/// This is the exclusive right to change a volume. It is enough for teardown, which needs no
+/// record.
 pub(crate) struct Locked {
     pub id: VolumeId,
     pub pool: Arc<dyn Pool>,
     pub lock: Lock,
 }
 
-/// A locked volume with its record.
+/// This is a locked volume with its record.
 pub(crate) struct Volume {
     pub locked: Locked,
     pub record: ReadOnly,
     pub settings: Arc<Settings>,
 }
 
-/// A record that only [`Volume::commit`] can change.
+/// This wraps a record so that only [`Volume::commit`] can change it.
 pub(crate) struct ReadOnly(Record);
 
 impl std::ops::Deref for ReadOnly {
@@ -63,7 +62,8 @@ impl Volume {
         &*self.locked.pool
     }
 
-    /// After a failure the change may or may not be on disk: do nothing that needs to know.
+    /// Applies and stores the change. After a failure it may or may not be on disk, so the caller
+    /// must assume neither.
     pub fn commit(&mut self, change: Change) -> Result<()> {
         let next = self.record.apply(change)?;
         self.write(&next)?;
@@ -71,16 +71,16 @@ impl Volume {
         Ok(())
     }
 
-    /// Stores the first record of a new id. The lock covers every id that has this volume's key.
+    /// Stores a record without checking the transition, so other modules use it only for the first
+    /// record of a new id. The lock covers every id that has this volume's key.
     pub fn write(&self, record: &Record) -> Result<()> {
         let records = self.pool().records();
-        let bytes = stored::encode(record).map_err(|error| {
-            PoolError::unreadable(error, &records.path(record.id, Document::Record))
-        })?;
+        let path = records.path(record.id, Document::Record);
+        let bytes = stored::encode(record).map_err(|error| PoolError::unreadable(error, &path))?;
         Ok(records.write(record.id, Document::Record, &bytes)?)
     }
 
-    /// The storage, provided that all of it is there.
+    /// Returns the storage, or fails if it is missing or too short.
     pub fn storage(&self) -> Result<Storage> {
         let missing = || Error::StorageMissing(self.pool().spec().name.clone());
         let storage = self.pool().storage(self.id())?.ok_or_else(missing)?;

@@ -1,4 +1,4 @@
-//! Remembering that a volume could not be mounted, so that its health says so.
+//! This module remembers that a volume could not be mounted, so that its health reports it.
 
 use holdfast_model::VolumeId;
 use holdfast_model::versioned::{self, Versioned};
@@ -16,17 +16,18 @@ struct Failure {
 
 impl Versioned for Failure {}
 
-/// A file that a power cut has damaged says nothing; the next mount finds the fault again.
+/// Returns the last failure. A file that a power cut has damaged is ignored, since the next mount
+/// finds the fault again.
 pub(crate) fn last_failure(pool: &dyn Pool, id: VolumeId) -> Result<Option<String>> {
     let bytes = pool.records().node_files().read(id, NodeFile::MountFailure)?;
     let failure = bytes.and_then(|bytes| versioned::decode::<Failure>(&bytes).ok());
     Ok(failure.map(|failure| failure.message))
 }
 
-/// Keeps a failure that is the volume's own, and forgets it after a success.
-pub(crate) fn note_outcome<T>(volume: &Locked, outcome: &Result<T>) {
+/// Stores a failure that the volume itself has caused, and removes it after a success.
+pub(crate) fn store_outcome<T>(volume: &Locked, outcome: &Result<T>) {
     let (files, file) = (volume.pool.records().node_files(), NodeFile::MountFailure);
-    let noted = match outcome {
+    let stored = match outcome {
         Ok(_) => files.remove(volume.id, file),
         Err(
             error @ (Error::NeedsRepair { .. }
@@ -38,7 +39,7 @@ pub(crate) fn note_outcome<T>(volume: &Locked, outcome: &Result<T>) {
             .and_then(|bytes| files.write(volume.id, file, &bytes)),
         Err(_) => Ok(()),
     };
-    if let Err(error) = noted {
+    if let Err(error) = stored {
         tracing::warn!(volume = %volume.id, %error, "the volume's health is out of date");
     }
 }

@@ -1,6 +1,7 @@
-//! The terms on which a volume's mounts were made: what the mount table cannot tell.
+//! This module stores the terms on which a volume's mounts were made, which the mount table does
+//! not show.
 //!
-//! A note is written before its mount, so it proves nothing by itself.
+//! An entry is written before its mount is made, so it proves nothing by itself.
 
 use std::path::{Path, PathBuf};
 
@@ -16,9 +17,10 @@ use crate::Result;
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub(crate) struct MountState {
     pub mounts: Vec<MountEntry>,
-    /// Given when the filesystem was mounted first. The kernel ignores those of later mounts.
+    /// These options were given at the filesystem's first mount. The kernel ignores those of later
+    /// mounts.
     pub filesystem_options: Vec<String>,
-    /// Where limits have been set for the device.
+    /// The device's I/O limits have been set on this cgroup.
     pub io_cgroup: Option<PathBuf>,
     #[serde(default, rename = "fenced", skip_serializing_if = "std::ops::Not::not")]
     pub is_fenced: bool,
@@ -47,12 +49,12 @@ impl MountState {
         Self::read_in(&*volume.pool, volume.id)
     }
 
-    /// Needs no lock, and may therefore miss what is just being written.
+    /// Reads the state without a lock, and may therefore miss a concurrent write.
     pub fn read_in(pool: &dyn Pool, id: VolumeId) -> Result<Self> {
         let records = pool.records();
         match records.read(id, Document::MountState)?.map(|bytes| versioned::decode(&bytes)) {
             Some(Ok(state)) => Ok(state),
-            // A power cut damages them, and ends the mounts too.
+            // A power cut can damage the file, but it ends the mounts too.
             None | Some(Err(FormatError::Damaged(_))) => Ok(Self::default()),
             Some(Err(newer)) => {
                 Err(PoolError::unreadable(newer, &records.path(id, Document::MountState)).into())
@@ -60,7 +62,7 @@ impl MountState {
         }
     }
 
-    /// `None` if they cannot be read: teardown goes on without them.
+    /// Returns `None` if the state cannot be read, since teardown goes on without it.
     pub fn read_for_teardown(volume: &Locked) -> Option<Self> {
         let warn = |error: &_| tracing::warn!(%error, "tearing down without the notes on mounts");
         Self::read(volume).inspect_err(warn).ok()
@@ -68,9 +70,8 @@ impl MountState {
 
     pub fn write(&self, volume: &Locked) -> Result<()> {
         let records = volume.pool.records();
-        let bytes = versioned::encode(self).map_err(|error| {
-            PoolError::unreadable(error, &records.path(volume.id, Document::MountState))
-        })?;
+        let path = records.path(volume.id, Document::MountState);
+        let bytes = versioned::encode(self).map_err(|error| PoolError::unreadable(error, &path))?;
         Ok(records.write(volume.id, Document::MountState, &bytes)?)
     }
 
@@ -78,7 +79,7 @@ impl MountState {
         self.mounts.iter().find(|entry| entry.path == path)
     }
 
-    /// Tells whether there was a note.
+    /// Returns whether there was an entry for the path.
     pub(crate) fn remove(&mut self, path: &Path) -> bool {
         self.mounts.extract_if(.., |entry| entry.path == path).count() > 0
     }

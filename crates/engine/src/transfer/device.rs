@@ -1,4 +1,4 @@
-//! A volume's file or block device, as the source or the sink of a copy.
+//! This module makes a volume's file or block device the source or the sink of a copy.
 
 use std::ops::Range;
 use std::path::Path;
@@ -11,7 +11,7 @@ use super::{BlockSink, BlockSource, FrameStream, send};
 use crate::Result;
 use crate::store::Volume;
 
-/// Whatever keeps a source from changing while it is read. It is dropped when the copy ends.
+/// A guard keeps a source from changing while it is read. It is dropped when the copy ends.
 pub(crate) trait SourceGuard: Send + 'static {
     /// Fails if the source may have changed after all.
     fn confirm(&self) -> Result<()> {
@@ -21,7 +21,7 @@ pub(crate) trait SourceGuard: Send + 'static {
 
 pub(crate) struct DeviceSource {
     reader: Reader,
-    /// The ranges that are sent as zeros without being read, in order.
+    /// These ranges are in order, and are sent as zeros without being read.
     unused: Vec<Range<u64>>,
 }
 

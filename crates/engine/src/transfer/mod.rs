@@ -1,4 +1,4 @@
-//! The one way in which a volume's bytes are copied, for moves, clones and restores.
+//! These modules copy a volume's bytes for every move, clone and restore.
 //!
 //! [`send`] turns a [`BlockSource`] into [`Frame`]s, and [`receive`] writes those to a
 //! [`BlockSink`]. The frames may cross the network in between. A copy can begin at any checkpoint
@@ -21,27 +21,24 @@ pub(crate) use self::receive::{IDLE_TIMEOUT, receive};
 use self::send::send;
 use crate::Result;
 
-/// The receiver syncs and verifies after writing this much, and the sender says how far it is after
-/// reading this much that it need not send.
+/// The receiver syncs and verifies after writing this much. The sender sends a checkpoint after
+/// reading this many zeros.
 const CHECKPOINT_BYTES: u64 = 64 << 20;
 
 /// Each frame begins where the one before it ended.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Frame {
     /// The checksum is a CRC-32, taken as the bytes came off the source's disk.
-    Data {
-        offset: u64,
-        bytes: Bytes,
-        checksum: u32,
-    },
+    Data { offset: u64, bytes: Bytes, checksum: u32 },
+    /// The range reads as zeros.
     Zero(Range<u64>),
-    /// The source has got this far, and the receiver should note its progress.
+    /// The source has reached this offset, and the receiver should store its progress.
     Checkpoint(u64),
     /// The source ends here, and has not changed while it was read. No copy is complete without it.
     Commit(u64),
 }
 
-/// The frames of one copy.
+/// A stream yields the frames of one copy.
 pub struct FrameStream {
     pub frames: Box<dyn Iterator<Item = Result<Frame>> + Send>,
     /// Cancelling it stops the copy. The receiver also cancels it when it ends, so that frames which

@@ -1,4 +1,5 @@
-//! The receiving end of a copy. One thread fetches frames, one writes them, and one verifies.
+//! This module is the receiving end of a copy. One thread fetches frames, one writes them, and one
+//! verifies them.
 
 use std::ops::Range;
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -12,11 +13,12 @@ use crate::{Error, Result};
 pub(crate) const IDLE_TIMEOUT: Duration = Duration::from_secs(600);
 const FRAMES_IN_FLIGHT: usize = 4;
 
-/// An offset, and the ranges before it that are yet to be read back, with their checksums.
+/// A checkpoint has an offset, and the ranges before it that are yet to be read back, with their
+/// checksums.
 type Checkpoint = (u64, Vec<(Range<u64>, u32)>);
 
-/// Writes the frames of `range` to the sink. `on_checkpoint` is told each offset up to which all is
-/// synced and verified. That is the end of the range only after the source's commit.
+/// Writes the frames of `range` to the sink. `on_checkpoint` receives each offset up to which all
+/// is synced and verified. That is the end of the range only after the source's commit.
 pub(crate) fn receive(
     FrameStream { mut frames, cancellation }: FrameStream,
     sink: &impl BlockSink,
@@ -72,10 +74,8 @@ fn write_all(
             Frame::Checkpoint(offset) | Frame::Commit(offset) => offset..offset,
         };
         let is_commit = matches!(frame, Frame::Commit(_));
-        if range.start != position
-            || !(position..=end).contains(&range.end)
-            || (is_commit && position < end)
-        {
+        let is_next = range.start == position && (position..=end).contains(&range.end);
+        if !is_next || (is_commit && position < end) {
             return Err(Error::CopyBroken("the source sent a frame out of order"));
         }
         position = range.end;

@@ -1,4 +1,4 @@
-//! The sending end of a copy.
+//! This module is the sending end of a copy.
 
 use std::ops::Range;
 

@@ -1,4 +1,4 @@
-//! Copies between sources and sinks in memory.
+//! These tests copy between sources and sinks in memory.
 #![allow(clippy::arithmetic_side_effects, clippy::cast_possible_truncation)]
 
 use std::sync::Arc;
@@ -38,10 +38,10 @@ impl Source {
         Self { blocks: runs.iter().flat_map(run).collect(), ..Self::default() }
     }
 
-    fn random(chance: &mut Rng) -> Self {
-        let runs = (0..chance.usize(1..12)).map(|_| {
-            let block = [None, Some(0), Some(chance.u8(1..JUNK))][chance.usize(..3)];
-            (block, BLOCK * chance.u64(1..400))
+    fn random(rng: &mut Rng) -> Self {
+        let runs = (0..rng.usize(1..12)).map(|_| {
+            let block = [None, Some(0), Some(rng.u8(1..JUNK))][rng.usize(..3)];
+            (block, BLOCK * rng.u64(1..400))
         });
         Self::of(&runs.collect::<Vec<_>>())
     }
@@ -74,13 +74,14 @@ impl BlockSource for Source {
     }
 }
 
-/// It begins full of an earlier volume's bytes, and keeps only what was synced through a power cut.
+/// The sink begins full of an earlier volume's bytes, and keeps only what was synced through a
+/// power cut.
 struct Sink {
     source: Source,
     cached: Mutex<Vec<u8>>,
     durable: Mutex<Vec<u8>>,
     checkpoints: Mutex<Vec<u64>>,
-    /// The most that the source had read beyond a write.
+    /// This is the furthest that the source had read beyond a write.
     lead: AtomicU64,
 }
 
@@ -143,9 +144,9 @@ fn stream(frames: impl IntoIterator<Item = Frame, IntoIter: Send + 'static>) -> 
 }
 
 fn for_random_sources(mut check: impl FnMut(&Source, &mut Rng)) {
-    let mut chance = holdfast_test_support::chance(2);
+    let mut rng = holdfast_test_support::chance(2);
     (0..holdfast_test_support::size(30, 2000))
-        .for_each(|_| check(&Source::random(&mut chance), &mut chance));
+        .for_each(|_| check(&Source::random(&mut rng), &mut rng));
 }
 
 #[test]
@@ -159,9 +160,9 @@ fn promise_6_a_copy_is_exact_and_shows_nothing_of_what_the_sink_held() {
 
 #[test]
 fn promise_5_no_copy_is_complete_if_a_frame_is_lost_repeated_or_damaged() {
-    for_random_sources(|source, chance| {
+    for_random_sources(|source, rng| {
         let whole = source.frames();
-        let at = chance.usize(..whole.len());
+        let at = rng.usize(..whole.len());
         let (mut lost, mut repeated, mut damaged) = (whole.clone(), whole.clone(), whole.clone());
         lost.remove(at);
         repeated.insert(0, whole[0].clone());

@@ -1,4 +1,5 @@
-//! The parts of a logical volume that a copy can leave out. A file tells that by its holes.
+//! This module finds the parts of a logical volume that a copy can skip. In a file, the holes show
+//! them.
 
 use std::ops::Range;
 
@@ -10,17 +11,18 @@ use crate::Result;
 use crate::store::Volume;
 
 /// Smaller gaps cost less to read than to remember.
-const LEAST_BYTES: u64 = 1 << 20;
+const MIN_GAP_BYTES: u64 = 1 << 20;
 
 impl Volume {
-    /// In order. It is empty unless the volume is blank, or its filesystem is known to be sound and
-    /// cleanly unmounted.
+    /// Returns the unused ranges in order. There are none unless the volume is blank, or its
+    /// filesystem is known to be sound and cleanly unmounted.
     pub(crate) fn unused_ranges(&self) -> Result<Vec<Range<u64>>> {
         if !self.pool().needs_device_for_io() {
             return Ok(Vec::new());
         }
-        // What a blank one shows is from earlier users of the disk. If its start has data that the
-        // record does not know of, the copy keeps that, and refuses to mount as this one would.
+        // A blank volume shows only what earlier users of the disk left. If its start has data that
+        // the record does not know of, the copy keeps that, and refuses to mount as the source
+        // would.
         if let Contents::Blank { format_begun } = self.record.contents
             && (format_begun || !self.pool().holds_data(self.id())?)
         {
@@ -42,7 +44,7 @@ impl Volume {
         let view = stack.read_only_view(self.record.sector_bytes)?;
         let read_only = [FilesystemOption { key: "ro".into(), value: None }];
         let free = DetachedMount::of_device(&view, kind, &read_only)
-            .and_then(|mount| filesystem::free_ranges(&mount, LEAST_BYTES));
+            .and_then(|mount| filesystem::free_ranges(&mount, MIN_GAP_BYTES));
         stack.detach_idle_views()?;
         Ok(free.unwrap_or_else(|error| {
             tracing::info!(volume = %self.id(), %error, "its free space is unknown, so all of it is read");

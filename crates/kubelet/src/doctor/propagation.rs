@@ -1,4 +1,4 @@
-//! Whether the drivers' mounts reach the Pods.
+//! This module checks that the drivers' mounts propagate to the Pods.
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
@@ -8,8 +8,8 @@ use holdfast_host::processes;
 use holdfast_peer::proto::Finding;
 
 use crate::directories::GLOBAL;
-use crate::reconstruction::{Volume, place_of};
-use crate::scene::Scene;
+use crate::namespaces::Namespaces;
+use crate::reconstruction::{Volume, source_of_path};
 
 const SERVICES: [&str; 5] = ["kubelet", "containerd", "crio", "dockerd", "k3s-agent"];
 
@@ -25,37 +25,29 @@ pub fn of_host(host: &Index, root: &Path) -> Vec<Finding> {
     let unshared = |path: &Path| host.covering(path).filter(|mount| mount.shared.is_none());
     let finding = |kind, mount: &Mount, evidence: String| {
         let path = mount.path.to_string_lossy();
-        Finding::new(
-            kind,
-            &path,
-            evidence,
-            format!(
-                "run `mount --make-rshared` on {path:?}, at every boot too, and restart the CSI drivers"
-            ),
-        )
+        let remedy = format!(
+            "run `mount --make-rshared` on {path:?}, at every boot too, and restart the CSI drivers"
+        );
+        Finding::new(kind, &path, evidence, remedy)
     };
     if let Some(mount) = unshared(root) {
-        return vec![finding(
-            "not-shared",
-            mount,
-            format!("the mount that holds kubelet's directory is {}", kind_of(mount)),
-        )];
+        let evidence = format!("the mount that holds kubelet's directory is {}", kind_of(mount));
+        return vec![finding("not-shared", mount, evidence)];
     }
     let mut inner: Vec<_> =
         ["pods", "plugins", GLOBAL].iter().filter_map(|name| unshared(&root.join(name))).collect();
     inner.dedup();
-    let evidence = |mount| {
-        format!("kubelet's directory is shared, but this mount in it is {}", kind_of(mount))
+    let inner_finding = |mount| {
+        let evidence =
+            format!("kubelet's directory is shared, but this mount in it is {}", kind_of(mount));
+        finding("not-recursively-shared", mount, evidence)
     };
-    inner
-        .into_iter()
-        .map(|mount| finding("not-recursively-shared", mount, evidence(mount)))
-        .collect()
+    inner.into_iter().map(inner_finding).collect()
 }
 
-/// Kubelet, the container runtime and the drivers, if their mounts would not reach the host.
+/// Reports kubelet, the container runtime and each driver whose mounts would not reach the host.
 pub fn of_services(
-    scene: &Scene,
+    namespaces: &Namespaces,
     host: &Index,
     root: &Path,
     plugins: &BTreeMap<u32, String>,
@@ -65,14 +57,15 @@ pub fn of_services(
         return Vec::new();
     };
     let mut findings = Vec::new();
-    for namespace in scene.namespaces.iter().filter(|namespace| !namespace.pids.contains(&1)) {
-        // One that lacks the directory has some other way to mount.
-        let is_cut_off = |copy: &&Mount| {
-            place_of(copy, &pods) == place_of(original, &pods) && copy.shared != original.shared
+    for namespace in namespaces.all.iter().filter(|namespace| !namespace.pids.contains(&1)) {
+        // A namespace that lacks the directory has some other way to mount, and is skipped.
+        let is_isolated = |copy: &&Mount| {
+            source_of_path(copy, &pods) == source_of_path(original, &pods)
+                && copy.shared != original.shared
         };
-        let Some(copy) = namespace.table.covering(&pods).filter(is_cut_off) else { continue };
+        let Some(copy) = namespace.table.covering(&pods).filter(is_isolated) else { continue };
         for pid in &namespace.pids {
-            let (command, pod) = (processes::describe(*pid).command, scene.pods.of(*pid));
+            let (command, pod) = (processes::describe(*pid).command, namespaces.pods.of(*pid));
             let (name, remedy) = match plugins.get(pid) {
                 Some(driver) => (
                     driver,
@@ -98,20 +91,21 @@ pub fn of_services(
     findings
 }
 
-/// The containers that were given a bare mount point for a volume.
-pub fn of_publishes(scene: &Scene, host: &Index, volumes: &[Volume]) -> Vec<Finding> {
-    let publishes = volumes
-        .iter()
-        .flat_map(|volume| volume.publishes.iter().map(move |publish| (volume, publish)));
-    let mut bare: HashMap<_, _> = publishes
-        .filter_map(|(volume, publish)| {
-            let beneath = host.covering(publish.target.parent()?)?;
-            Some((place_of(beneath, &publish.target)?, (volume, publish)))
-        })
-        .collect();
+/// Reports the containers that were given the directory under a mount point, and not the volume.
+pub fn of_publishes(namespaces: &Namespaces, host: &Index, volumes: &[Volume]) -> Vec<Finding> {
+    let mut bare = HashMap::new();
+    for volume in volumes {
+        for publish in &volume.publishes {
+            let beneath = publish.target.parent().and_then(|parent| host.covering(parent));
+            if let Some(source) = beneath.and_then(|mount| source_of_path(mount, &publish.target)) {
+                bare.insert(source, (volume, publish));
+            }
+        }
+    }
     let mut findings = Vec::new();
-    for namespace in &scene.namespaces {
-        for mount in namespace.table.iter().filter(|_| scene.pods.of_namespace(namespace).is_some())
+    for namespace in &namespaces.all {
+        for mount in
+            namespace.table.iter().filter(|_| namespaces.pods.of_namespace(namespace).is_some())
         {
             let Some((volume, publish)) = bare.remove(&(mount.device, mount.root.clone())) else {
                 continue;
@@ -121,16 +115,12 @@ pub fn of_publishes(scene: &Scene, host: &Index, volumes: &[Volume]) -> Vec<Find
                 publish.pod, mount.path
             );
             let remedy = "copy its files out of this directory, mend the driver's mount propagation, and then delete the Pod";
+            let subject = publish.target.to_string_lossy();
             findings.push(Finding {
                 pod: publish.pod.clone(),
                 driver: volume.driver.clone().unwrap_or_default(),
                 volume: volume.handle.clone().unwrap_or_default(),
-                ..Finding::new(
-                    "writing-to-root-disk",
-                    publish.target.to_string_lossy(),
-                    evidence,
-                    remedy,
-                )
+                ..Finding::new("writing-to-root-disk", subject, evidence, remedy)
             });
         }
     }

@@ -1,20 +1,22 @@
-//! Node selectors: what they match, and narrowing them. Terms are alternatives; the rules within
-//! a term all hold; a term with no rule matches nothing.
+//! This module matches and narrows node selectors. A node must match one term, and every rule
+//! within that term. A term with no rule matches nothing.
 
 use k8s_openapi::api::core::v1::{NodeSelectorRequirement as Rule, NodeSelectorTerm as Term};
 
 use crate::facts::Node;
 
 pub fn rule(key: &str, operator: &str, value: Option<&str>) -> Rule {
-    Rule {
-        key: key.into(),
-        operator: operator.into(),
-        values: value.map(|value| vec![value.into()]),
-    }
+    let values = value.map(|value| vec![value.into()]);
+    Rule { key: key.into(), operator: operator.into(), values }
+}
+
+/// Returns a term that has one rule on a label.
+pub fn term(key: &str, operator: &str, value: Option<&str>) -> Term {
+    Term { match_expressions: Some(vec![rule(key, operator, value)]), match_fields: None }
 }
 
 pub fn with_label(key: &str) -> Term {
-    Term { match_expressions: Some(vec![rule(key, "In", Some("true"))]), match_fields: None }
+    term(key, "In", Some("true"))
 }
 
 fn rules(list: &Option<Vec<Rule>>) -> &[Rule] {
@@ -61,7 +63,7 @@ fn both(one: &Term, other: &Term) -> Term {
     }
 }
 
-/// The terms that match where both `terms` and `place` do. `None` matches everywhere.
+/// Returns the terms that match where both `terms` and `place` do. `None` matches everywhere.
 pub fn narrow(terms: Option<Vec<Term>>, place: &[Term]) -> Vec<Term> {
     let place: Vec<_> = place.iter().filter(|term| !is_empty(term)).cloned().collect();
     let Some(terms) = terms else { return place };

@@ -1,4 +1,5 @@
-//! Where a Pod may run, given its volumes. It is pure, and the order of the volumes plays no part.
+//! This module decides where a Pod may run, given its volumes. It does no I/O, and the order of the
+//! volumes plays no part.
 
 use std::sync::Arc;
 
@@ -8,7 +9,7 @@ use k8s_openapi::api::core::v1::{
 };
 use uuid::Uuid;
 
-use super::affinity::{matches, narrow, rule, with_label};
+use super::affinity::{matches, narrow, term, with_label};
 use crate::facts::Node;
 use crate::names::{ACCEPTED, NO_AGENT};
 
@@ -18,17 +19,17 @@ const MAX_NODES_NAMED: usize = 3;
 
 pub type Nodes = [(String, Arc<Node>)];
 
-/// What one claim means for its Pod's place.
+/// A need is the constraint that one claim puts on its Pod's placement.
 #[derive(Clone, Debug)]
 pub enum Need {
-    /// It does not exist yet, is unbound, or is another driver's.
+    /// The claim does not exist yet, is unbound, or belongs to another driver.
     Nothing,
     Missing,
-    /// It lacks the annotation that accepts local storage.
+    /// The claim lacks the annotation that accepts local storage.
     NotAccepted,
-    /// Its data is on the nodes that these terms match, and stays there.
+    /// The data is on the nodes that these terms match, and stays there.
     Durable(Vec<Term>),
-    /// It is yet to be made from a source in this pool, which is quickest on the same node.
+    /// The volume is yet to be made from a source in this pool, which is quickest on the same node.
     Near(Uuid),
     Movable {
         owner: Uuid,
@@ -52,7 +53,7 @@ pub enum Denial {
     #[error(
         "the Pod's node affinity would have more than {MAX_TERMS} terms; simplify it, or its PVs'"
     )]
-    TooIntricate,
+    TooManyTerms,
 }
 
 pub fn not_accepted(claim: &str) -> String {
@@ -61,7 +62,7 @@ pub fn not_accepted(claim: &str) -> String {
     )
 }
 
-/// The Pod's node affinity as it should be.
+/// Returns the node affinity that the Pod should have.
 pub fn decide(
     mut affinity: NodeAffinity,
     node_name: Option<&str>,
@@ -70,9 +71,8 @@ pub fn decide(
 ) -> Result<NodeAffinity, Denial> {
     let mut needs: Vec<_> = needs.iter().collect();
     needs.sort_by_key(|(claim, _)| claim);
-    let (mut places, mut owners, mut pins, mut refusers) =
-        (Vec::new(), Vec::new(), Vec::new(), Vec::new());
-    let mut sources = Vec::new();
+    let (mut places, mut sources) = (Vec::new(), Vec::new());
+    let (mut owners, mut pins, mut refusers) = (Vec::new(), Vec::new(), Vec::new());
     for (claim, need) in needs {
         match need {
             Need::Nothing => {}
@@ -87,7 +87,7 @@ pub fn decide(
             }
         }
     }
-    refuse_the_impossible(&places, node_name, nodes)?;
+    check_conflicts(&places, node_name, nodes)?;
 
     let mut required = affinity
         .required_during_scheduling_ignored_during_execution
@@ -96,18 +96,19 @@ pub fn decide(
     for (_, place) in &places {
         let terms = narrow(required, place);
         if terms.len() > MAX_TERMS {
-            return Err(Denial::TooIntricate);
+            return Err(Denial::TooManyTerms);
         }
         required = Some(terms);
     }
-    // These give way, since a volume that can move is no reason for a Pod to fit nowhere.
+    // These constraints are dropped if no node meets them, since a volume that can move is no
+    // reason for a Pod to fit nowhere.
     let mut if_possible = |places: &[Vec<Term>]| {
         let narrowed =
             places.iter().fold(required.clone(), |terms, place| Some(narrow(terms, place)));
-        let is_a_way = |(name, node): &(String, Arc<Node>)| {
+        let is_candidate = |(name, node): &(String, Arc<Node>)| {
             node.is_open() && narrowed.as_ref().is_none_or(|terms| matches(terms, name, node))
         };
-        if nodes.iter().any(is_a_way) {
+        if nodes.iter().any(is_candidate) {
             required = narrowed;
         }
     };
@@ -115,18 +116,13 @@ pub fn decide(
         if_possible(&pins);
         // Karpenter makes no node for a Pod that names nodes, or needs a label that it does not
         // know. It does for one that only rules out values of such a label.
-        let avoiding = |key, operator, value: Option<&str>| {
-            let match_expressions = Some(vec![rule(key, operator, value)]);
-            vec![Term { match_expressions, match_fields: None }]
-        };
         let labels = nodes
             .iter()
             .filter(|(name, _)| refusers.contains(&name))
             .filter_map(|(_, node)| node.labels.get(NODE_KEY));
-        if_possible(
-            &labels.map(|label| avoiding(NODE_KEY, "NotIn", Some(label))).collect::<Vec<_>>(),
-        );
-        if_possible(&[avoiding(NO_AGENT, "DoesNotExist", None)]);
+        let avoid = |label: &String| vec![term(NODE_KEY, "NotIn", Some(label))];
+        if_possible(&labels.map(avoid).collect::<Vec<_>>());
+        if_possible(&[vec![term(NO_AGENT, "DoesNotExist", None)]]);
     }
     for preference in owners.into_iter().chain(sources).filter(|_| node_name.is_none()) {
         let preferred =
@@ -141,8 +137,9 @@ pub fn decide(
     Ok(affinity)
 }
 
-/// A volume whose node is away just now contradicts no other: its Pod waits for it.
-fn refuse_the_impossible(
+/// Denies a Pod whose durability volumes share no node, or are not on its `nodeName`. A volume
+/// whose node is absent conflicts with no other volume, because its Pod waits for it.
+fn check_conflicts(
     places: &[(&str, Vec<Term>)],
     node_name: Option<&str>,
     nodes: &Nodes,
@@ -154,23 +151,20 @@ fn refuse_the_impossible(
     let homes: Vec<_> = places.iter().map(|(claim, terms)| (*claim, homes_of(terms))).collect();
     let describe = |(claim, homes): &(&str, Vec<&str>)| match homes.len() {
         0 => format!("the claim {claim} is on no node that is there now"),
-        _ => format!(
-            "the claim {claim} is on {}",
-            homes.iter().take(MAX_NODES_NAMED).copied().collect::<Vec<_>>().join(" or ")
-        ),
+        count => {
+            format!("the claim {claim} is on {}", homes[..count.min(MAX_NODES_NAMED)].join(" or "))
+        }
     };
     let known = || homes.iter().filter(|(_, homes)| !homes.is_empty());
-    if known().next().is_some_and(|(_, first)| {
-        !first.iter().any(|node| known().all(|(_, homes)| homes.contains(node)))
-    }) {
+    let is_shared = |node: &&str| known().all(|(_, homes)| homes.contains(node));
+    if known().next().is_some_and(|(_, first)| !first.iter().any(is_shared)) {
         return Err(Denial::Apart(known().map(describe).collect::<Vec<_>>().join(", ")));
     }
     let Some(node) = node_name else { return Ok(()) };
     let elsewhere: Vec<_> =
         homes.iter().filter(|(_, homes)| !homes.contains(&node)).map(describe).collect();
-    if elsewhere.is_empty() {
-        Ok(())
-    } else {
-        Err(Denial::WrongNode { node: node.to_owned(), places: elsewhere.join(", ") })
+    if !elsewhere.is_empty() {
+        return Err(Denial::WrongNode { node: node.to_owned(), places: elsewhere.join(", ") });
     }
+    Ok(())
 }

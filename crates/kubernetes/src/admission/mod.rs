@@ -1,5 +1,5 @@
-//! The webhook that places Pods with their volumes. It fails open: a PV's own topology and
-//! staging keep data safe without it.
+//! The admission webhook places Pods with their volumes. It fails open, because a PV's own topology
+//! and the checks at staging keep data safe without it.
 
 mod affinity;
 mod decision;
@@ -26,11 +26,11 @@ use crate::watch::Cache;
 
 const MAX_CLAIMS: usize = 256;
 
-/// What becomes of a Pod with a claim that does not exist yet.
+/// This policy applies to a Pod with a claim that does not exist yet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum MissingClaims {
     Allow,
-    /// It is denied only if it also has a claim of Holdfast's.
+    /// The Pod is denied only if it also has a claim of Holdfast's.
     DenyBesideOurs,
     Deny,
 }
@@ -60,48 +60,44 @@ impl Admission {
     pub async fn review(&self, mut review: Value) -> Value {
         let mut request = review.get_mut("request").map(Value::take).unwrap_or_default();
         let mut response = json!({"uid": request["uid"], "allowed": true});
-        match self.judge(&mut request).await {
+        match self.decide(&mut request).await {
             Ok(Verdict::Allow) => {}
             Ok(Verdict::Patch(operations)) => {
                 response["patchType"] = json!("JSONPatch");
                 response["patch"] = json!(ByteString(json!(operations).to_string().into_bytes()));
             }
             Ok(Verdict::Deny(message)) => {
-                (response["allowed"], response["status"]) =
-                    (json!(false), json!({"code": 403, "message": message}));
+                response["allowed"] = json!(false);
+                response["status"] = json!({"code": 403, "message": message});
             }
             Err(error) => {
                 tracing::warn!(%error, "admitted without a look at its volumes");
-                response["warnings"] = json!([format!(
-                    "Holdfast could not check the volumes: {}",
-                    excerpt(&error.to_string())
-                )]);
+                let why = excerpt(&error.to_string());
+                response["warnings"] =
+                    json!([format!("Holdfast could not check the volumes: {why}")]);
             }
         }
         json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response})
     }
 
-    async fn judge(&self, request: &mut Value) -> Result<Verdict> {
+    async fn decide(&self, request: &mut Value) -> Result<Verdict> {
         let object = request.get_mut("object").map(Value::take).unwrap_or_default();
         match (request["kind"]["kind"].as_str(), request["namespace"].as_str()) {
             (Some("Pod"), Some(namespace)) => {
-                self.judge_pod(namespace, serde_json::from_value(object)?).await
+                self.decide_pod(namespace, serde_json::from_value(object)?).await
             }
             (Some("PersistentVolumeClaim"), _) => {
                 let claim: PersistentVolumeClaim = serde_json::from_value(object)?;
-                let is_refused =
-                    !needs::is_of_a_pod(&claim) && self.lacks_acceptance(&claim).await?;
-                Ok(if is_refused {
-                    Verdict::Deny(decision::not_accepted(&claim.name_any()))
-                } else {
-                    Verdict::Allow
-                })
+                if !needs::is_owned_by_pod(&claim) && self.lacks_acceptance(&claim).await? {
+                    return Ok(Verdict::Deny(decision::not_accepted(&claim.name_any())));
+                }
+                Ok(Verdict::Allow)
             }
             _ => Ok(Verdict::Allow),
         }
     }
 
-    /// To the Pod, a node that its nodeSelector rules out is as good as cordoned.
+    /// Returns all nodes, and marks as cordoned those that the Pod's nodeSelector rules out.
     fn nodes_for(&self, selector: Option<&BTreeMap<String, String>>) -> Vec<(String, Arc<Node>)> {
         let mut nodes = self.nodes.select(|_| true);
         for (_, node) in &mut nodes {
@@ -112,7 +108,7 @@ impl Admission {
         nodes
     }
 
-    async fn judge_pod(&self, namespace: &str, pod: Pod) -> Result<Verdict> {
+    async fn decide_pod(&self, namespace: &str, pod: Pod) -> Result<Verdict> {
         let spec = pod.spec.unwrap_or_default();
         let claims = spec.volumes.iter().flatten().filter_map(|volume| {
             match (&volume.persistent_volume_claim, &volume.ephemeral) {
@@ -144,22 +140,22 @@ impl Admission {
         }
         self.nodes.filled().await;
         let given = spec.affinity.clone().and_then(|all| all.node_affinity).unwrap_or_default();
-        let (nodes, annotations) =
-            (self.nodes_for(spec.node_selector.as_ref()), pod.metadata.annotations);
-        let note = annotations.as_ref().and_then(|all| all.get(stale::ADDED));
+        let nodes = self.nodes_for(spec.node_selector.as_ref());
+        let annotations = pod.metadata.annotations;
+        let annotation = annotations.as_ref().and_then(|all| all.get(stale::ADDED));
         let is_restored = pod.metadata.labels.is_some_and(|all| all.contains_key(stale::RESTORED));
         let has_its_data = |(name, node): &&(String, Arc<Node>)| {
             needs.iter().all(|(_, need)| !matches!(need, Need::Durable(place) if !affinity::matches(place, name, node)))
         };
         let homes: Vec<_> =
             nodes.iter().filter(has_its_data).filter(|_| !is_restored).cloned().collect();
-        let own = stale::without(given.clone(), &stale::stale(&given, note, &homes));
+        let own = stale::without(given.clone(), &stale::stale(&given, annotation, &homes));
         let affinity = match decision::decide(own.clone(), named(&spec.node_name), &needs, &nodes) {
             Err(denial) => return Ok(Verdict::Deny(denial.to_string())),
             Ok(affinity) => affinity,
         };
         let added = serde_json::to_string(&stale::added(&own, &affinity))?;
-        if affinity == given && note.map_or("[]", String::as_str) == added {
+        if affinity == given && annotation.map_or("[]", String::as_str) == added {
             return Ok(Verdict::Allow);
         }
         let add = |path: &str, value| json!({"op": "add", "path": path, "value": value});

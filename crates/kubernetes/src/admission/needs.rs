@@ -1,12 +1,10 @@
-//! From a claim's name to what it means for its Pod. Claims and PVs are read afresh: a Pod often
-//! follows its claim within milliseconds.
+//! This module finds out what a claim requires of its Pod's node. It reads claims and PVs from the
+//! API server, because a Pod often follows its claim within milliseconds.
 
 use holdfast_csi::DRIVER_NAME;
 use holdfast_csi::owner::FIRST_POOL_KEY;
 use holdfast_csi::topology::pool_key;
-use k8s_openapi::api::core::v1::{
-    PersistentVolume, PersistentVolumeClaim, PersistentVolumeClaimSpec,
-};
+use k8s_openapi::api::core::v1::{PersistentVolumeClaim, PersistentVolumeClaimSpec};
 use k8s_openapi::api::storage::v1::StorageClass;
 use kube::{Api, ResourceExt};
 use uuid::Uuid;
@@ -15,12 +13,12 @@ use super::affinity::with_label;
 use super::decision::Need;
 use super::{Admission, MissingClaims};
 use crate::error::Result;
-use crate::facts::{Volume, named};
+use crate::facts::{Volume, bound_volume, named};
 use crate::names::ACCEPTED;
 use crate::pods::{self, is_running};
 use crate::{api, owner_record};
 
-pub(super) fn is_of_a_pod(claim: &PersistentVolumeClaim) -> bool {
+pub(super) fn is_owned_by_pod(claim: &PersistentVolumeClaim) -> bool {
     claim.owner_references().iter().any(|owner| owner.kind == "Pod")
 }
 
@@ -35,23 +33,21 @@ impl Admission {
         let Some(claim) = claims.get_opt(name).await? else {
             return Ok(if is_ephemeral { Need::Nothing } else { Need::Missing });
         };
-        // It is on its way out, as an earlier Pod's ephemeral claim is, and the next may be anywhere.
-        if claim.metadata.deletion_timestamp.is_some() || (is_ephemeral && is_of_a_pod(&claim)) {
+        // This claim is about to go, as an earlier Pod's ephemeral claim is, and its successor may
+        // be on any node.
+        if claim.metadata.deletion_timestamp.is_some() || (is_ephemeral && is_owned_by_pod(&claim))
+        {
             return Ok(Need::Nothing);
         }
-        let Some(volume) = claim.spec.as_ref().and_then(|spec| named(&spec.volume_name)) else {
+        let Some(volume) = bound_volume(&claim) else {
             return Ok(if !is_ephemeral && self.lacks_acceptance(&claim).await? {
                 Need::NotAccepted
             } else {
                 self.near_source(namespace, claim.spec.as_ref()).await
             });
         };
-        let object = api::find::<PersistentVolume>(&self.client, volume).await?;
-        let Some((object, ours)) =
-            object.and_then(|object| Volume::of(&object).map(|ours| (object, ours)))
-        else {
-            return Ok(Need::Nothing);
-        };
+        let Some(object) = api::find(&self.client, volume).await? else { return Ok(Need::Nothing) };
+        let Some(ours) = Volume::of(&object) else { return Ok(Need::Nothing) };
         if let Some(record) = ours.record.as_ref().filter(|record| record.is_movable) {
             let owner = record.ownership.pool;
             let is_in_use = self.is_in_use(&claim, owner).await?;
@@ -69,8 +65,8 @@ impl Admission {
         Ok(place.map_or(Need::Nothing, Need::Durable))
     }
 
-    /// Whether a Pod with these needs is denied for a claim that does not exist. Velero and others
-    /// make a Pod before its claim, and other drivers' Pods are not Holdfast's to judge.
+    /// Returns whether a Pod with these needs is denied for a claim that does not exist. Velero and
+    /// others create a Pod before its claim, and Holdfast should not deny other drivers' Pods.
     pub(super) async fn denies_missing(
         &self,
         namespace: &str,
@@ -96,7 +92,8 @@ impl Admission {
         Ok(false)
     }
 
-    /// It is only a preference, so a source that cannot be read is no reason to wait.
+    /// Returns a preference for the node of the claim's source. A source that cannot be read is
+    /// ignored, since no Pod should wait for a preference.
     pub(super) async fn near_source(
         &self,
         namespace: &str,
@@ -107,7 +104,8 @@ impl Admission {
         found.ok().flatten().map_or(Need::Nothing, |found| Need::Near(found.pool()))
     }
 
-    /// By a Pod that is not ending, on the owner's node, unless that is being drained.
+    /// Returns whether a running Pod uses the claim on the owner's node. A node that is being
+    /// drained does not count.
     async fn is_in_use(&self, claim: &PersistentVolumeClaim, owner: Uuid) -> Result<bool> {
         let label = pool_key(owner);
         let mut nodes =
@@ -117,10 +115,8 @@ impl Admission {
     }
 
     pub(super) async fn lacks_acceptance(&self, claim: &PersistentVolumeClaim) -> Result<bool> {
-        let has_accepted = claim
-            .annotations()
-            .get(ACCEPTED)
-            .is_some_and(|word| word.trim().eq_ignore_ascii_case("true"));
+        let answer = claim.annotations().get(ACCEPTED);
+        let has_accepted = answer.is_some_and(|word| word.trim().eq_ignore_ascii_case("true"));
         Ok(self.rules.require_acceptance && !has_accepted && self.has_our_class(claim).await?)
     }
 

@@ -1,5 +1,6 @@
-//! The rules that Holdfast gave an earlier Pod, in one that was saved and is created again. Its
-//! claims may have other volumes by now, or be in another cluster.
+//! A Pod that was saved and is created again still has the rules that Holdfast added to the
+//! original. This module removes them, since its claims may have other volumes by now, or be in
+//! another cluster.
 
 use holdfast_csi::topology::{NODE_KEY, pool_of_key};
 use k8s_openapi::api::core::v1::{
@@ -8,7 +9,7 @@ use k8s_openapi::api::core::v1::{
 
 use super::decision::Nodes;
 
-/// On a Pod: the rules that Holdfast added to its node affinity, in JSON.
+/// This Pod annotation lists, in JSON, the rules that Holdfast added to the node affinity.
 pub const ADDED: &str = "holdfast.csi/added-affinity";
 
 /// Velero labels what it restores with this, and may yet put the Pod's volumes in any pool.
@@ -36,11 +37,11 @@ pub fn added(before: &NodeAffinity, after: &NodeAffinity) -> Vec<Rule> {
     added
 }
 
-/// The rules to drop. An earlier release left no note, and a person may have written such a rule
-/// too. So without a note it is only those for pools that none of `nodes` has, and the one for any
-/// agent.
-pub fn stale(affinity: &NodeAffinity, note: Option<&String>, nodes: &Nodes) -> Vec<Rule> {
-    let is_void = |rule: &&Rule| match &*rule.operator {
+/// Returns the rules to drop, which `annotation` lists. An earlier release wrote no annotation, and
+/// a user may have written similar rules. Without one, this therefore returns only the rules for
+/// pools that none of `nodes` has, and the rule that requires an agent.
+pub fn stale(affinity: &NodeAffinity, annotation: Option<&String>, nodes: &Nodes) -> Vec<Rule> {
+    let is_obsolete = |rule: &&Rule| match &*rule.operator {
         "In" => {
             pool_of_key(&rule.key).is_some()
                 && nodes.iter().all(|(_, node)| !node.labels.contains_key(&rule.key))
@@ -50,12 +51,12 @@ pub fn stale(affinity: &NodeAffinity, note: Option<&String>, nodes: &Nodes) -> V
         }
         _ => false,
     };
-    let noted = note.and_then(|note| serde_json::from_str(note).ok());
-    noted.unwrap_or_else(|| rules(affinity).filter(is_void).cloned().collect())
+    let recorded = annotation.and_then(|annotation| serde_json::from_str(annotation).ok());
+    recorded.unwrap_or_else(|| rules(affinity).filter(is_obsolete).cloned().collect())
 }
 
 pub fn without(mut affinity: NodeAffinity, stale: &[Rule]) -> NodeAffinity {
-    // Returns whether the term had nothing else.
+    // This closure returns whether the term had only stale rules.
     let strip = |term: &mut Term| {
         let emptied = term.match_expressions.take_if(|rules| {
             rules.extract_if(.., |rule| stale.contains(rule)).count() > 0 && rules.is_empty()

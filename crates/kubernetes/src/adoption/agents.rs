@@ -1,12 +1,12 @@
-//! The command line in the agents' Pods. Unlike the controller's report, it tells the claims' names,
-//! and only to somebody who may already do anything with the volumes.
+//! This module runs the command line in the agents' Pods. Unlike the controller's report, that
+//! reveals the claims' names, and only to a user who may already do anything with the volumes.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
-use holdfast_model::VolumeId;
 use holdfast_model::parameters::workload;
+use holdfast_model::{Ownership, VolumeId};
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::{AttachParams, ListParams};
 use kube::{Api, ResourceExt};
@@ -24,7 +24,7 @@ use crate::pods::is_running;
 
 const MAX_ASKED_AT_ONCE: usize = 16;
 const MAX_ANSWER_BYTES: u64 = 256 << 20;
-const CALL_LIMIT: Duration = Duration::from_secs(60);
+const CALL_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Agent {
@@ -33,10 +33,10 @@ pub(super) struct Agent {
     pod: String,
 }
 
-/// What `holdfast volume list` says of a volume whose record can be read.
+/// This is a row of `holdfast volume list`, for a volume whose record can be read.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct Copy {
+pub(super) struct VolumeCopy {
     #[serde(skip)]
     pub agent: Agent,
     pub id: VolumeId,
@@ -56,68 +56,68 @@ pub(super) struct Copy {
 }
 
 #[derive(Default)]
-pub(super) struct Survey {
-    pub copies: Vec<Copy>,
-    /// The nodes whose answer is missing or not whole, and why.
+pub(super) struct Inventory {
+    pub copies: Vec<VolumeCopy>,
+    /// These nodes gave no answer or an incomplete one. Each comes with the reason.
     pub silent: Vec<(String, String)>,
 }
 
-impl Survey {
+impl Inventory {
     pub async fn take(cluster: &Overview, is_wanted: impl Fn(&str) -> bool) -> Result<Self> {
         let namespace = cluster.home().await?;
         let agent = |pod: Pod| {
             let (name, is_running) = (pod.name_any(), is_running(&pod));
             let node = pod.spec?.node_name.filter(|node| is_wanted(node))?;
-            Some((
-                node.clone(),
-                is_running,
-                Agent { node, namespace: namespace.clone(), pod: name },
-            ))
+            Some((is_running, Agent { node, namespace: namespace.clone(), pod: name }))
         };
         let pods = Api::namespaced(cluster.0.clone(), &namespace);
         let mut pods = api::list(&pods, ListParams::default().labels(AGENT_PODS), agent).await?;
-        // Of two on a node, the one that is not ending.
-        pods.sort_by_key(|(_, is_running, _)| *is_running);
+        // If a node has two Pods, the one that is not terminating sorts last and wins.
+        pods.sort_by_key(|(is_running, _)| *is_running);
         let agents: BTreeMap<_, _> =
-            pods.into_iter().map(|(node, _, agent)| (node, agent)).collect();
+            pods.into_iter().map(|(_, agent)| (agent.node.clone(), agent)).collect();
         let list = async |agent: Agent| (agent.run(cluster, &["volume", "list"]).await, agent);
         let mut answers = stream::iter(agents.into_values()).map(list).buffered(MAX_ASKED_AT_ONCE);
-        let mut survey = Self::default();
+        let mut inventory = Self::default();
         while let Some((answer, agent)) = answers.next().await {
-            let mut complain = |why| survey.silent.push((agent.node.clone(), why));
+            let mut complain = |why| inventory.silent.push((agent.node.clone(), why));
             let volumes: Vec<serde_json::Value> =
                 answer.map_err(|error| complain(error.to_string())).unwrap_or_default();
             for volume in volumes {
-                match Copy::deserialize(&volume) {
-                    Ok(copy) => survey.copies.push(Copy { agent: agent.clone(), ..copy }),
+                match VolumeCopy::deserialize(&volume) {
+                    Ok(copy) => inventory.copies.push(VolumeCopy { agent: agent.clone(), ..copy }),
                     Err(_) => complain(format!("{}: {}", volume["id"], volume["problems"])),
                 }
             }
         }
-        Ok(survey)
+        Ok(inventory)
     }
 }
 
-/// A name for a PV, from a volume's id.
-pub(super) fn spare_name(id: &str) -> String {
+/// Derives a name for a PV from a volume's id.
+pub(super) fn derived_name(id: &str) -> String {
     format!("holdfast-{}", id.rsplit_once('-').map_or(id, |(start, _)| start))
 }
 
-impl Copy {
+impl VolumeCopy {
     pub fn claim(&self) -> Option<ClaimName> {
         let part = |key| self.workload.get(key).cloned();
         Some(ClaimName { namespace: part(workload::NAMESPACE)?, name: part(workload::CLAIM)? })
     }
 
-    /// With the two that a record holds in other ways.
+    /// Returns the parameters, including `fsType` and `pool`, which a record stores separately.
     pub fn parameters(&self) -> BTreeMap<String, String> {
-        let kind = (self.kind != "block").then(|| ("fsType".to_owned(), self.kind.clone()));
-        self.parameters
-            .clone()
-            .into_iter()
-            .chain(kind)
-            .chain([("pool".to_owned(), self.pool.clone())])
-            .collect()
+        let mut parameters = self.parameters.clone();
+        if self.kind != "block" {
+            parameters.insert("fsType".to_owned(), self.kind.clone());
+        }
+        parameters.insert("pool".to_owned(), self.pool.clone());
+        parameters
+    }
+
+    /// Returns the ownership that makes this copy the current one.
+    pub fn ownership(&self) -> Ownership {
+        Ownership { pool: self.pool_uuid, since: self.epoch, epoch: self.epoch }
     }
 
     pub fn is_ephemeral(&self) -> bool {
@@ -128,21 +128,22 @@ impl Copy {
         self.parameters.get("failoverMode").is_some_and(|mode| mode == "availability")
     }
 
-    /// That which its PV had, by which kubelet knows the mounts of Pods that still run.
+    /// Returns the name that the PV had, if it is valid. Kubelet knows the mounts of running Pods
+    /// by that name.
     pub fn volume_name(&self) -> String {
         if crate::names::is_name(&self.name) {
             return self.name.clone();
         }
-        spare_name(&self.id.to_string())
+        derived_name(&self.id.to_string())
     }
 
-    /// The node refuses if the copy has left quarantine meanwhile.
+    /// Destroys the copy. The node refuses if the copy has left quarantine meanwhile.
     pub async fn end_quarantine(&self, cluster: &Overview) -> Result<()> {
-        let words = ["volume", "delete", "--end-quarantine", &self.id.to_string()];
-        self.agent.run::<serde::de::IgnoredAny>(cluster, &words).await.map(drop)
+        let args = ["volume", "delete", "--end-quarantine", &self.id.to_string()];
+        self.agent.run::<serde::de::IgnoredAny>(cluster, &args).await.map(drop)
     }
 
-    /// Also notes the claim in the volume's record, for the next adoption.
+    /// Takes the copy out of quarantine, and stores the claim in its record for the next adoption.
     pub async fn undelete(
         &self,
         cluster: &Overview,
@@ -151,41 +152,41 @@ impl Copy {
     ) -> Result<Self> {
         let (id, claim) = (self.id.to_string(), format!("--claim={claim}"));
         let name = name.map(|name| format!("--as={name}"));
-        let words = ["volume", "undelete", &id, &claim].into_iter().chain(name.as_deref());
-        let copy = self.agent.run(cluster, &words.collect::<Vec<_>>()).await?;
+        let args = ["volume", "undelete", &id, &claim].into_iter().chain(name.as_deref());
+        let copy = self.agent.run(cluster, &args.collect::<Vec<_>>()).await?;
         Ok(Self { agent: self.agent.clone(), ..copy })
     }
 }
 
 impl Agent {
-    async fn run<T: DeserializeOwned>(&self, cluster: &Overview, words: &[&str]) -> Result<T> {
+    async fn run<T: DeserializeOwned>(&self, cluster: &Overview, args: &[&str]) -> Result<T> {
         let failed = |why: String| Error::Command { node: self.node.clone(), why };
         let pods = Api::<Pod>::namespaced(cluster.0.clone(), &self.namespace);
-        let command = [&["holdfast", "--output=json"], words].concat();
+        let command = [&["holdfast", "--output=json"], args].concat();
         let call = async {
             let how = AttachParams::default().container("holdfast");
             let mut process = pods.exec(&self.pod, command, &how).await?;
-            let (printed, complaint) = tokio::join!(read(process.stdout()), read(process.stderr()));
-            let ending = process.take_status();
-            match async { ending?.await }.await {
-                Some(ending) if ending.status.as_deref() == Some("Success") => {
-                    Ok(serde_json::from_slice(&printed)?)
+            let (stdout, stderr) = tokio::join!(read(process.stdout()), read(process.stderr()));
+            let exit = process.take_status();
+            match async { exit?.await }.await {
+                Some(exit) if exit.status.as_deref() == Some("Success") => {
+                    Ok(serde_json::from_slice(&stdout)?)
                 }
-                _ if !complaint.is_empty() => {
-                    Err(failed(String::from_utf8_lossy(&complaint).trim().to_owned()))
+                _ if !stderr.is_empty() => {
+                    Err(failed(String::from_utf8_lossy(&stderr).trim().to_owned()))
                 }
-                ending => Err(failed(
-                    ending.and_then(|ending| ending.message).unwrap_or("it broke off".into()),
-                )),
+                exit => {
+                    Err(failed(exit.and_then(|exit| exit.message).unwrap_or("it broke off".into())))
+                }
             }
         };
-        tokio::time::timeout(CALL_LIMIT, call)
-            .await
-            .map_err(|_| failed("it does not end".into()))?
+        let answer = tokio::time::timeout(CALL_TIMEOUT, call).await;
+        answer.map_err(|_| failed("it does not end".into()))?
     }
 }
 
-/// What is cut short is no JSON, or has no good ending, so a failed read needs no report.
+/// Reads all output. A failed read needs no report, because truncated output is invalid JSON or
+/// comes without a successful exit status.
 async fn read(output: Option<impl AsyncRead + Unpin>) -> Vec<u8> {
     let mut bytes = Vec::new();
     if let Some(output) = output {

@@ -1,6 +1,6 @@
-//! Giving volumes their claims back: after the loss of the cluster's state, or out of quarantine.
+//! Adoption gives volumes their claims back, after the loss of the cluster's state or a quarantine.
 //!
-//! It runs in `kubectl holdfast`, with the user's rights. Each step bears repeating.
+//! It runs in `kubectl holdfast`, with the user's rights. Each step is idempotent.
 
 mod agents;
 mod objects;
@@ -14,29 +14,29 @@ use k8s_openapi::api::core::v1::PersistentVolume;
 use kube::ResourceExt;
 use serde::Serialize;
 
-use self::agents::{Copy, Survey, spare_name};
+use self::agents::{Inventory, VolumeCopy, derived_name};
 pub use self::plan::ClaimName;
 use crate::api;
 use crate::error::{Error, Result};
 use crate::facts::Volume;
 use crate::overview::Overview;
 
-/// Programs rely on it as JSON: fields may be added, never changed or removed.
-#[derive(Serialize)]
+/// Programs rely on this type as JSON, so fields may be added but never changed or removed.
+#[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Adoption {
-    /// None in the row of a node that could not be asked.
+    /// The id is `None` in the row of a node that could not be asked.
     pub id: Option<String>,
     pub node: String,
     pub namespace: Option<String>,
     pub claim: Option<String>,
     pub persistent_volume: Option<String>,
-    /// Why it was left as it is.
+    /// These are the reasons that the volume was not adopted.
     pub problems: Vec<String>,
 }
 
 impl Adoption {
-    fn of(copy: &Copy, claim: Option<&ClaimName>, outcome: Result<String>) -> Self {
+    fn of(copy: &VolumeCopy, claim: Option<&ClaimName>, outcome: Result<String>) -> Self {
         Self {
             id: Some(copy.id.to_string()),
             node: copy.agent.node.clone(),
@@ -49,31 +49,32 @@ impl Adoption {
 }
 
 impl Overview {
-    /// By handle, the names of Holdfast's PVs.
+    /// Returns the names of Holdfast's PVs, by volume handle.
     async fn handles(&self) -> Result<HashMap<String, String>> {
         let named =
             |object: PersistentVolume| Some((Volume::of(&object)?.handle, object.name_any()));
-        let all = api::list_all(&self.0, named).await?;
-        Ok(all.into_iter().collect())
+        Ok(api::list_all(&self.0, named).await?.into_iter().collect())
     }
 
-    /// Makes a claim and a PV for each volume that has lost its own, or only for the one with
-    /// this id. With a namespace, only for the volumes of its claims.
+    /// Creates a claim and a PV for each volume that has lost its own. `only` limits this to one
+    /// volume, and `namespace` to the volumes of that namespace's claims.
     pub async fn adopt(
         &self,
         only: Option<(&str, Option<ClaimName>)>,
         namespace: Option<&str>,
         is_dry_run: bool,
     ) -> Result<Vec<Adoption>> {
-        // Before and after, so that no volume that goes or comes meanwhile is taken for one without a PV.
-        let (mut handles, survey) = (self.handles().await?, Survey::take(self, |_| true).await?);
+        // The PVs are listed before and after the volumes, so that a volume that is created or
+        // deleted meanwhile is not taken for one without a PV.
+        let (mut handles, inventory) =
+            (self.handles().await?, Inventory::take(self, |_| true).await?);
         handles.extend(self.handles().await?);
         let id = only.as_ref().map(|(id, _)| *id);
-        let mut rows = self.correct_owners(&survey, id, namespace, is_dry_run).await?;
+        let mut rows = self.correct_owners(&inventory, id, namespace, is_dry_run).await?;
         if id.is_some() && !rows.is_empty() {
             return Ok(rows);
         }
-        for step in plan::adoptions(&survey, &handles, only.as_ref(), namespace)? {
+        for step in plan::adoptions(&inventory, &handles, only.as_ref(), namespace)? {
             let adopt = async {
                 let claim = step.claim.as_ref().map_err(|why| Error::NotAdopted(why.clone()))?;
                 let objects = self.prepare(step.copy, claim, &step.copy.volume_name()).await?;
@@ -88,30 +89,29 @@ impl Overview {
             let claim = step.claim.clone().ok().or_else(|| step.copy.claim());
             rows.push(Adoption::of(step.copy, claim.as_ref(), adopt.await));
         }
-        rows.extend(survey.silent.iter().map(|(node, why)| Adoption {
-            id: None,
+        rows.extend(inventory.silent.iter().map(|(node, why)| Adoption {
             node: node.clone(),
-            namespace: None,
-            claim: None,
-            persistent_volume: None,
             problems: vec![format!("its volumes cannot be listed: {why}")],
+            ..Adoption::default()
         }));
         Ok(rows)
     }
 
-    /// `volume` is an id, or the name of the claim that it had in `namespace`. It comes back under
-    /// a new id, so that nothing that was meant for the deleted volume can reach it.
+    /// Restores a quarantined volume. `volume` is an id, or the name of the claim that it had in
+    /// `namespace`. It gets a new id, so that no call that was meant for the deleted volume can
+    /// reach it.
     pub async fn undelete(
         &self,
         volume: &str,
         namespace: Option<&str>,
         claim: Option<ClaimName>,
     ) -> Result<Adoption> {
-        let (survey, handles) = (Survey::take(self, |_| true).await?, self.handles().await?);
+        let (inventory, handles) = (Inventory::take(self, |_| true).await?, self.handles().await?);
         let namespace = namespace.unwrap_or(self.0.default_namespace());
-        let (copy, claim) = plan::undeletion(&survey, &handles, volume, namespace, claim)?;
+        let (copy, claim) = plan::undeletion(&inventory, &handles, volume, namespace, claim)?;
         let is_under_way = copy.quarantined_until.is_none();
-        let name = if is_under_way { copy.name.clone() } else { spare_name(&copy.id.to_string()) };
+        let name =
+            if is_under_way { copy.name.clone() } else { derived_name(&copy.id.to_string()) };
         let objects = self.prepare(copy, &claim, &name).await?;
         let restored = copy.undelete(self, Some(&objects.volume_name), &claim).await?;
         let outcome = objects.store(&restored).await.map_err(|error| {
@@ -123,7 +123,7 @@ impl Overview {
         Ok(Adoption::of(&restored, Some(&claim), outcome.map(|()| objects.volume_name)))
     }
 
-    /// `NAME` in the given or the current namespace.
+    /// Qualifies a claim's name with the given namespace, or else with the current one.
     pub fn claim_name(&self, namespace: Option<&str>, name: &str) -> ClaimName {
         let namespace = namespace.unwrap_or(self.0.default_namespace());
         ClaimName { namespace: namespace.to_owned(), name: name.to_owned() }

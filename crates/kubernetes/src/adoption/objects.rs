@@ -1,10 +1,9 @@
-//! The claim and the PV of an adopted volume.
+//! This module builds and stores the claim and the PV of an adopted volume.
 
 use std::sync::Arc;
 
 use holdfast_csi::owner::{FIRST_POOL_KEY, MODE_KEY};
 use holdfast_csi::{topology, v1};
-use holdfast_model::Ownership;
 use holdfast_model::parameters::Parameters;
 use holdfast_model::text::size;
 use k8s_openapi::api::core::v1::{Namespace, PersistentVolume, PersistentVolumeClaim};
@@ -13,7 +12,7 @@ use kube::{Api, Client, ResourceExt};
 use serde_json::json;
 
 use super::ClaimName;
-use super::agents::Copy;
+use super::agents::VolumeCopy;
 use crate::api;
 use crate::error::{Error, Result};
 use crate::facts::{Class, named};
@@ -22,11 +21,11 @@ use crate::overview::Overview;
 use crate::owner_record::OWNER;
 use crate::provision_request::ProvisionRequest;
 
-/// Nothing is known to stand in the way of storing them.
+/// These objects have passed the checks, and are ready to be stored.
 pub(super) struct Objects {
     client: Client,
     pub volume_name: String,
-    /// It has a UID if it exists.
+    /// The claim has a UID if it already exists.
     claim: PersistentVolumeClaim,
     mount_options: Vec<String>,
 }
@@ -34,17 +33,15 @@ pub(super) struct Objects {
 impl Overview {
     pub(super) async fn prepare(
         &self,
-        copy: &Copy,
+        copy: &VolumeCopy,
         wanted: &ClaimName,
         volume_name: &str,
     ) -> Result<Objects> {
         let refuse = |why: String| Err(Error::NotAdopted(why));
         let (client, ClaimName { namespace, name }) = (self.0.clone(), wanted);
         if !is_name(namespace) || !is_name(name) {
-            return refuse(format!(
-                "{:?} is no claim's name; give one with --claim",
-                wanted.to_string()
-            ));
+            let given = wanted.to_string();
+            return refuse(format!("{given:?} is no claim's name; give one with --claim"));
         }
         if api::find::<Namespace>(&client, namespace).await?.is_none() {
             return refuse(format!("the namespace {namespace} does not exist; create it"));
@@ -53,7 +50,7 @@ impl Overview {
             return refuse(format!("the PV {volume_name} exists, with another volume"));
         }
         let classes = api::list_all(&client, Class::of).await?;
-        let class = likeliest(&classes, copy);
+        let class = best_class(&classes, copy);
         let mode = if copy.kind == "block" { "Block" } else { "Filesystem" };
         let claims = Api::<PersistentVolumeClaim>::namespaced(client.clone(), namespace);
         let claim = match claims.get_opt(name).await? {
@@ -80,26 +77,22 @@ impl Overview {
         }
         let class =
             classes.iter().find(|class| Some(&class.name) == spec.storage_class_name.as_ref());
-        let mount_options =
-            class.filter(|class| agrees(class, copy)).map(|class| class.mount_options.clone());
-        Ok(Objects {
-            client,
-            volume_name: volume_name.to_owned(),
-            claim,
-            mount_options: mount_options.unwrap_or_default(),
-        })
+        let class = class.filter(|class| agrees(class, copy));
+        let mount_options = class.map(|class| class.mount_options.clone()).unwrap_or_default();
+        Ok(Objects { client, volume_name: volume_name.to_owned(), claim, mount_options })
     }
 }
 
-/// Whether the volume has every parameter that the class gives.
-fn agrees(class: &Class, copy: &Copy) -> bool {
+/// Returns whether the volume has every parameter that the class gives.
+fn agrees(class: &Class, copy: &VolumeCopy) -> bool {
     let both =
         Parameters::parse(&class.parameters).ok().zip(Parameters::parse(copy.parameters()).ok());
     both.is_some_and(|(given, own)| own.overlaid_with(&given).difference(&own).is_none())
 }
 
-/// A record does not name its class. Without one, though, a claim cannot grow.
-fn likeliest<'a>(classes: &'a [Class], copy: &Copy) -> Option<&'a Class> {
+/// Returns the class that fits the volume best. A record does not name its class, but a claim
+/// cannot grow without one.
+fn best_class<'a>(classes: &'a [Class], copy: &VolumeCopy) -> Option<&'a Class> {
     let kind = |parameters| {
         Parameters::parse(parameters).ok().map(|read| (read.pool_name(), read.is_availability()))
     };
@@ -110,7 +103,7 @@ fn likeliest<'a>(classes: &'a [Class], copy: &Copy) -> Option<&'a Class> {
 
 impl Objects {
     /// The claim comes first, and names its PV, so that no new volume is made for it.
-    pub async fn store(&self, copy: &Copy) -> Result<()> {
+    pub async fn store(&self, copy: &VolumeCopy) -> Result<()> {
         let namespace = self.claim.namespace().unwrap_or_default();
         let claims = Api::namespaced(self.client.clone(), &namespace);
         let claim = match self.claim.uid() {
@@ -127,23 +120,23 @@ impl Objects {
     fn persistent_volume(
         &self,
         mut claim: PersistentVolumeClaim,
-        copy: &Copy,
+        copy: &VolumeCopy,
     ) -> Result<PersistentVolume> {
         let spec = claim.spec.get_or_insert_default();
-        // These are about making a volume.
+        // These fields apply only to the creation of a volume.
         (spec.data_source, spec.data_source_ref) = (None, None);
         (spec.selector, spec.volume_attributes_class_name) = (None, None);
         let class = Class {
             name: spec.storage_class_name.clone().unwrap_or_default(),
             parameters: copy.parameters(),
-            // The policy that it had is not known.
+            // The original reclaim policy is not known.
             reclaim_policy: "Retain".to_owned(),
             mount_options: self.mount_options.clone(),
             ..Class::default()
         };
 
         let request = ProvisionRequest::new(&claim, Arc::new(class), |_| None)
-            .map_err(|unfit| Error::NotAdopted(unfit.into_message()))?;
+            .map_err(|rejection| Error::NotAdopted(rejection.into_message()))?;
         let mode = if copy.is_availability() { "availability" } else { "durability" };
         let context = [(MODE_KEY, mode.into()), (FIRST_POOL_KEY, copy.id.first_pool().to_string())];
         let volume = v1::Volume {
@@ -154,10 +147,9 @@ impl Objects {
             content_source: None,
         };
         let mut object = request.persistent_volume(&self.volume_name, &volume)?;
-        let owner = Ownership { pool: copy.pool_uuid, since: copy.epoch, epoch: copy.epoch };
-        object
-            .annotations_mut()
-            .extend(copy.is_availability().then(|| (OWNER.into(), owner.to_string())));
+        if copy.is_availability() {
+            object.annotations_mut().insert(OWNER.into(), copy.ownership().to_string());
+        }
         Ok(object)
     }
 }

@@ -1,11 +1,12 @@
-//! Which copy gets which claim. Where that would take a guess, none does. All of it is pure.
+//! This module decides which copy gets which claim, and refuses where it would have to guess. It
+//! does no I/O.
 
 use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 
 use holdfast_model::state_name::{READY, SEALED};
 
-use super::agents::{Copy, Survey, spare_name};
+use super::agents::{Inventory, VolumeCopy, derived_name};
 use crate::error::{Error, Result};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -21,23 +22,23 @@ impl fmt::Display for ClaimName {
 }
 
 pub(super) struct Step<'a> {
-    pub copy: &'a Copy,
-    /// Or else why it gets none.
-    pub claim: std::result::Result<ClaimName, String>,
+    pub copy: &'a VolumeCopy,
+    /// This is the copy's claim, or the reason that it gets none.
+    pub claim: Result<ClaimName, String>,
 }
 
-pub(super) const TWINS: &str =
+pub(super) const DUPLICATE_COPIES: &str =
     "two nodes have it, so one has a copy of the other's disk; remove the copy";
 const NAME_A_CLAIM: &str = "it was not made for a claim; name one with --claim";
 
-/// `handles` has the names of the PVs, by their volumes' ids.
+/// Plans the adoptions. `handles` has the names of the PVs, by volume id.
 pub(super) fn adoptions<'a>(
-    survey: &'a Survey,
+    inventory: &'a Inventory,
     handles: &HashMap<String, String>,
     only: Option<&(&str, Option<ClaimName>)>,
     namespace: Option<&str>,
 ) -> Result<Vec<Step<'a>>> {
-    let is_wanted = |copy: &Copy| match only {
+    let is_wanted = |copy: &VolumeCopy| match only {
         Some((id, _)) => copy.id.to_string() == *id,
         None => {
             !copy.is_ephemeral()
@@ -45,23 +46,23 @@ pub(super) fn adoptions<'a>(
         }
     };
     let mut volumes: BTreeMap<_, Vec<_>> = BTreeMap::new();
-    for copy in survey.copies.iter().filter(|copy| is_wanted(copy)) {
+    for copy in inventory.copies.iter().filter(|copy| is_wanted(copy)) {
         let is_whole = [READY, SEALED].contains(&copy.state.as_str()) && !copy.provisional;
         if is_whole && !handles.contains_key(&copy.id.to_string()) {
             volumes.entry(copy.id).or_default().push(copy);
         }
     }
-    if let (Some((id, _)), true) = (only, volumes.is_empty()) {
+    if let Some((id, _)) = only
+        && volumes.is_empty()
+    {
         return Err(Error::NotAdopted(match handles.get(*id) {
             Some(name) => format!("the volume has the PV {name}"),
-            None => format!("no node has a ready volume {id:?}; {}", look_further(survey)),
+            None => format!("no node has a ready volume {id:?}; {}", search_hint(inventory)),
         }));
     }
     let given = only.and_then(|(_, claim)| claim.as_ref());
-    let mut steps: Vec<_> = volumes
-        .values()
-        .filter_map(|copies| current(survey, copies, given, only.is_some()))
-        .collect();
+    let step = |copies: &Vec<_>| current(inventory, copies, given, only.is_some());
+    let mut steps: Vec<_> = volumes.values().filter_map(step).collect();
     let mut rivals: HashMap<_, usize> = HashMap::new();
     for claim in steps.iter().filter_map(|step| step.copy.claim()) {
         rivals.entry(claim).and_modify(|count| *count = count.saturating_add(1)).or_default();
@@ -76,20 +77,20 @@ pub(super) fn adoptions<'a>(
 }
 
 fn current<'a>(
-    survey: &Survey,
-    copies: &[&'a Copy],
+    inventory: &Inventory,
+    copies: &[&'a VolumeCopy],
     given: Option<&ClaimName>,
     is_chosen: bool,
 ) -> Option<Step<'a>> {
     let copy = *copies.iter().max_by_key(|copy| copy.epoch)?;
     let claim = if copies.iter().filter(|other| other.epoch == copy.epoch).count() > 1 {
-        Err(TWINS.into())
+        Err(DUPLICATE_COPIES.into())
     } else if let Some((node, _)) =
-        survey.silent.first().filter(|_| copy.is_availability() || !is_chosen)
+        inventory.silent.first().filter(|_| copy.is_availability() || !is_chosen)
     {
         Err(may_be_newer(node))
     } else if copy.is_availability() && copy.volume_name() != copy.name {
-        // Its agent asks for its owner by that name.
+        // The agent looks up the volume's owner by that name.
         Err("its name cannot be a PV's; clone it under one of lower-case letters, digits and -"
             .into())
     } else {
@@ -102,42 +103,43 @@ pub(super) fn may_be_newer(node: &str) -> String {
     format!("{node} may have newer data for its claim; bring that node back, or delete it")
 }
 
-pub(super) fn look_further(survey: &Survey) -> String {
-    match survey.silent.first() {
+pub(super) fn search_hint(inventory: &Inventory) -> String {
+    match inventory.silent.first() {
         Some((node, why)) => format!("{node} could not be asked: {why}"),
         None => "see `kubectl holdfast volumes`".to_owned(),
     }
 }
 
-/// `volume` is an id, or the name of a claim in `namespace`.
+/// Chooses the copy to undelete, and its claim. `volume` is an id, or the name of a claim in
+/// `namespace`.
 pub(super) fn undeletion<'a>(
-    survey: &'a Survey,
+    inventory: &'a Inventory,
     handles: &HashMap<String, String>,
     volume: &str,
     namespace: &str,
     given: Option<ClaimName>,
-) -> Result<(&'a Copy, ClaimName)> {
+) -> Result<(&'a VolumeCopy, ClaimName)> {
     let former = ClaimName { namespace: namespace.to_owned(), name: volume.to_owned() };
-    let is_meant = |copy: &&Copy| {
+    let is_meant = |copy: &&VolumeCopy| {
         match copy.quarantined_until {
             Some(_) => copy.id.to_string() == volume || copy.claim().as_ref() == Some(&former),
-            // An earlier try has got this far.
-            None => copy.name == spare_name(volume),
+            // An earlier attempt has already taken this copy out of quarantine.
+            None => copy.name == derived_name(volume),
         }
     };
-    let describe = |copy: &&Copy| {
+    let describe = |copy: &&VolumeCopy| {
         let until = copy.quarantined_until.as_deref().unwrap_or_default();
         let reason = copy.quarantine_reason.as_deref().unwrap_or_default();
         format!("{} on {} ({reason}, kept until {until})", copy.id, copy.agent.node)
     };
-    let found: Vec<_> = survey.copies.iter().filter(is_meant).collect();
+    let found: Vec<_> = inventory.copies.iter().filter(is_meant).collect();
     // A copy that a move has left behind lacks what was written since.
-    let is_surely_meant = |copy: &Copy| {
+    let is_surely_meant = |copy: &VolumeCopy| {
         copy.claim().as_ref() != Some(&former)
-            || (survey.silent.is_empty() && copy.quarantine_reason.as_deref() == Some("deleted"))
+            || (inventory.silent.is_empty() && copy.quarantine_reason.as_deref() == Some("deleted"))
     };
     let why = match found[..] {
-        [] => format!("nothing of {volume:?} is in quarantine; {}", look_further(survey)),
+        [] => format!("nothing of {volume:?} is in quarantine; {}", search_hint(inventory)),
         [copy] if is_surely_meant(copy) => {
             match (handles.get(&copy.id.to_string()), given.or_else(|| copy.claim())) {
                 (Some(name), _) => format!(
@@ -166,7 +168,7 @@ mod tests {
         format!("3a6eb0790f39ac87-{serial:08x}-5f0c1b9e7d2a4c58b3e61a7f9d04c2e8")
     }
 
-    fn copy(serial: u32, claim: &str, state: &str, epoch: u64) -> Copy {
+    fn copy(serial: u32, claim: &str, state: &str, epoch: u64) -> VolumeCopy {
         let mode = if claim == "cache" { "availability" } else { "durability" };
         let copy = json!({
             "id": id(serial), "name": "pvc-1", "poolUuid": uuid::Uuid::nil(), "state": state,
@@ -178,13 +180,13 @@ mod tests {
         serde_json::from_value(copy).unwrap()
     }
 
-    fn outcomes(survey: &Survey) -> Vec<String> {
+    fn outcomes(inventory: &Inventory) -> Vec<String> {
         let handles = [(id(9), "pv".to_owned())].into();
         let text = |step: Step| match step.claim {
             Ok(claim) => format!("{claim} at {}", step.copy.epoch),
             Err(why) => why.split(' ').take(2).collect(),
         };
-        adoptions(survey, &handles, None, None).unwrap().into_iter().map(text).collect()
+        adoptions(inventory, &handles, None, None).unwrap().into_iter().map(text).collect()
     }
 
     #[test]
@@ -208,29 +210,29 @@ mod tests {
             copy(9, "bound", "ready", 1),
             ephemeral,
         ];
-        let mut survey = Survey { copies, silent: Vec::new() };
+        let mut inventory = Inventory { copies, silent: Vec::new() };
         let rest = ["shop/data at 1", "severalvolumes", "severalvolumes", "twonodes"];
-        assert_eq!(outcomes(&survey), [&["shop/cache at 3"], &rest[..]].concat());
-        survey.silent.push(("n2".into(), String::new()));
-        assert_eq!(outcomes(&survey), ["n2may", "n2may", "n2may", "n2may", "twonodes"]);
+        assert_eq!(outcomes(&inventory), [&["shop/cache at 3"], &rest[..]].concat());
+        inventory.silent.push(("n2".into(), String::new()));
+        assert_eq!(outcomes(&inventory), ["n2may", "n2may", "n2may", "n2may", "twonodes"]);
     }
 
     #[test]
     fn a_claims_name_must_mean_one_quarantined_copy() {
         let copies = vec![copy(1, "data", "quarantined", 1), copy(2, "data", "ready", 1)];
-        let mut survey = Survey { copies, silent: Vec::new() };
-        let choose = |survey: &Survey, volume: &str| {
-            let chosen = undeletion(survey, &HashMap::new(), volume, "shop", None);
+        let mut inventory = Inventory { copies, silent: Vec::new() };
+        let choose = |inventory: &Inventory, volume: &str| {
+            let chosen = undeletion(inventory, &HashMap::new(), volume, "shop", None);
             chosen.map_or_else(|error| error.to_string(), |(copy, _)| copy.id.to_string())
         };
-        assert_eq!(choose(&survey, "data"), id(1));
-        assert!(choose(&survey, &id(2)).starts_with("nothing"));
-        survey.copies[0].quarantine_reason = Some("a superseded copy".into());
-        assert!(choose(&survey, "data").contains("give one of these ids"));
-        survey.copies.push(copy(3, "data", "quarantined", 1));
-        assert!(choose(&survey, "data").contains("give one of these ids"));
-        survey.copies[1].name = spare_name(&id(4));
-        assert_eq!(choose(&survey, &id(4)), id(2));
-        assert_eq!(choose(&survey, &id(3)), id(3));
+        assert_eq!(choose(&inventory, "data"), id(1));
+        assert!(choose(&inventory, &id(2)).starts_with("nothing"));
+        inventory.copies[0].quarantine_reason = Some("a superseded copy".into());
+        assert!(choose(&inventory, "data").contains("give one of these ids"));
+        inventory.copies.push(copy(3, "data", "quarantined", 1));
+        assert!(choose(&inventory, "data").contains("give one of these ids"));
+        inventory.copies[1].name = derived_name(&id(4));
+        assert_eq!(choose(&inventory, &id(4)), id(2));
+        assert_eq!(choose(&inventory, &id(3)), id(3));
     }
 }

@@ -1,4 +1,4 @@
-//! Kubernetes' verdict on the node that has a volume's pool.
+//! This module asks Kubernetes whether the node that has a volume's pool is live, silent or lost.
 
 use std::time::Duration;
 
@@ -18,13 +18,20 @@ use crate::facts::Node;
 use crate::owner_record::{self, ABANDONED, OwnerRecord, SILENT_SINCE};
 use crate::watch::Cache;
 
-/// Whether this node has the pool. Its label stands in for its agent's word.
+/// Returns whether the node has the pool. The node's label decides if its agent cannot say.
 pub fn has_pool(registry: &AgentRegistry, name: &str, node: &Node, pool: Uuid) -> bool {
     liveness::has_pool(registry, name, pool, node.labels.contains_key(&pool_key(pool)))
 }
 
-/// Whether most nodes with agents have been silent within `span`. The fault is then more likely the
-/// control plane's or the network's. Looking back gives the last nodes to return their full time.
+/// Returns the facts of the Node if it has the pool.
+pub fn home_of_pool(registry: &AgentRegistry, node: core::Node, pool: Uuid) -> Option<Node> {
+    let name = node.name_any();
+    Node::of(node).filter(|node| has_pool(registry, &name, node, pool))
+}
+
+/// Returns whether most nodes with agents have been silent within `span`. The fault is then more
+/// likely in the control plane or the network. Looking back gives the last nodes to return their
+/// full time.
 fn is_outage(nodes: &[&Node], span: Duration, now: Timestamp) -> bool {
     let start = now.checked_sub(span).unwrap_or(Timestamp::MIN);
     let counts =
@@ -34,7 +41,7 @@ fn is_outage(nodes: &[&Node], span: Duration, now: Timestamp) -> bool {
     liveness::is_outage(silent.len(), others.len())
 }
 
-/// An operator has said so.
+/// Returns whether an operator has abandoned the volume, or marked its nodes as out of service.
 fn is_given_up(homes: &[Node], record: &OwnerRecord) -> bool {
     record.is_abandoned || (!homes.is_empty() && homes.iter().all(|node| node.is_out_of_service))
 }
@@ -59,8 +66,9 @@ async fn judge(
         .await
 }
 
-/// Reads the pool's Nodes afresh, and the others from `all_nodes`. It notes on the PV since when
-/// the owner has been silent, because a Node that is deleted takes its conditions along.
+/// Returns the owner's liveness. It reads the pool's Nodes from the API server, and the others from
+/// `all_nodes`. It records on the PV since when the owner has been silent, because a deleted Node
+/// takes its conditions along.
 pub async fn observe(
     client: &Client,
     registry: &AgentRegistry,
@@ -75,23 +83,20 @@ pub async fn observe(
     {
         found.extend(api::find_node(client, &holder).await?);
     }
-    // Such a pool has lost its labels, and is not lost.
+    // A pool that two nodes report has had its labels removed, but is not lost.
     if matches!(registry.holder_of_pool(pool), Err(holdfast_control::Unroutable::Twice { .. })) {
         return Ok(Liveness::Live);
     }
-    let home = |node: core::Node| {
-        let name = node.name_any();
-        Node::of(node).filter(|node| has_pool(registry, &name, node, pool))
-    };
+    let home = |node| home_of_pool(registry, node, pool);
     let homes: Vec<_> = found.into_iter().filter_map(home).collect();
     let now = Timestamp::now();
     let since = silent_since(&homes, record, now);
     if since != record.silent_since || (since.is_none() && record.is_abandoned) {
-        let mut notes = json!({SILENT_SINCE: since});
+        let mut changes = json!({SILENT_SINCE: since});
         if since.is_none() {
-            notes[ABANDONED] = json!(null);
+            changes[ABANDONED] = json!(null);
         }
-        owner_record::annotate(client, volume, notes).await?;
+        owner_record::annotate(client, volume, changes).await?;
     }
     let outage = async {
         all_nodes.filled().await;

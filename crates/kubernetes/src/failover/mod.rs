@@ -1,4 +1,4 @@
-//! Who owns a volume and whether that owner is lost, as its PV and the Nodes tell.
+//! These modules read from PVs and Nodes who owns a volume, and whether that owner is lost.
 
 pub(crate) mod liveness;
 mod owner_store;

@@ -1,4 +1,4 @@
-//! PVs as the ledger of owners.
+//! On Kubernetes, the PVs are the owner store.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,15 +12,15 @@ use holdfast_model::parameters::Parameters;
 use holdfast_model::text::size::rough;
 use holdfast_model::{CreateRequest, Description, Ownership, SizeRange, VolumeId, WantedAccess};
 use holdfast_peer::{CallResult, Cause};
-use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim, Pod};
+use k8s_openapi::api::core::v1::{ObjectReference, PersistentVolume, PersistentVolumeClaim, Pod};
 use k8s_openapi::jiff::Timestamp;
 use kube::api::{DeleteParams, ObjectMeta};
-use kube::{Api, Client, ResourceExt};
+use kube::{Client, ResourceExt};
 use serde_json::json;
 
 use super::liveness;
 use super::tombstones::TombstoneMap;
-use crate::error::Result as ApiResult;
+use crate::error::Result;
 use crate::events::{self, Events};
 use crate::facts::{Node, Volume};
 use crate::owner_record::{self, OwnerRecord, REFUSED_BY};
@@ -40,7 +40,7 @@ pub struct PvOwnerStore {
 }
 
 pub struct VolumeEntry {
-    ledger: PvOwnerStore,
+    store: PvOwnerStore,
     volume: PersistentVolume,
     record: OwnerRecord,
 }
@@ -50,11 +50,10 @@ impl OwnerStore for PvOwnerStore {
     type OwnerEntry = VolumeEntry;
 
     async fn read(&self, name: &str, id: VolumeId) -> CallResult<Lookup<VolumeEntry>> {
-        let volumes = Api::<PersistentVolume>::all(self.client.clone());
         let why = format!(
             "no PV named {name:?} records this volume's owner; restore it, or run `kubectl holdfast adopt`"
         );
-        let Some(volume) = volumes.get_opt(name).await.map_err(crate::Error::from)? else {
+        let Some(volume) = api::find(&self.client, name).await? else {
             let is_deleted =
                 TombstoneMap::new(&self.client).read().await?.contains_key(&id.to_string());
             return Ok(if is_deleted { Lookup::Deleted(why) } else { Lookup::Missing(why) });
@@ -63,7 +62,7 @@ impl OwnerStore for PvOwnerStore {
             owner_record::attribute(&volume, LEDGER_KEY).is_some_and(|own| own == name);
         Ok(match Volume::of(&volume).and_then(|ours| ours.record) {
             Some(record) if is_its_own && record.id == id => {
-                Lookup::Found(VolumeEntry { ledger: self.clone(), volume, record })
+                Lookup::Found(VolumeEntry { store: self.clone(), volume, record })
             }
             _ => Lookup::Missing(why),
         })
@@ -71,39 +70,35 @@ impl OwnerStore for PvOwnerStore {
 }
 
 impl VolumeEntry {
-    /// Enough of it to be the subject of events.
+    /// Returns enough of the claim to be the subject of events.
     fn claim(&self) -> PersistentVolumeClaim {
-        let claim =
-            self.volume.spec.as_ref().and_then(|spec| spec.claim_ref.clone()).unwrap_or_default();
-        let metadata = ObjectMeta {
-            namespace: claim.namespace,
-            name: claim.name,
-            uid: claim.uid,
-            ..ObjectMeta::default()
-        };
+        let claim = self.volume.spec.as_ref().and_then(|spec| spec.claim_ref.clone());
+        let ObjectReference { namespace, name, uid, .. } = claim.unwrap_or_default();
+        let metadata = ObjectMeta { namespace, name, uid, ..ObjectMeta::default() };
         PersistentVolumeClaim { metadata, ..PersistentVolumeClaim::default() }
     }
 
-    async fn users_on(&self, node: &str) -> ApiResult<Vec<Pod>> {
-        let users = pods::users(&self.ledger.client, &self.claim(), Some(node)).await?;
+    async fn users_on(&self, node: &str) -> Result<Vec<Pod>> {
+        let users = pods::users(&self.store.client, &self.claim(), Some(node)).await?;
         Ok(users.into_iter().filter(is_running).collect())
     }
 
-    /// Deletes the node's Pods that wait for the volume, if something will make them anew and
-    /// another node might take them. Admission keeps their successors away from this one.
-    async fn send_elsewhere(&self, node: &str) -> ApiResult<()> {
-        let PvOwnerStore { client, nodes, .. } = &self.ledger;
+    /// Deletes the node's Pods that wait for the volume, if a controller will recreate them and
+    /// another node might take them. Admission keeps their successors away from this node.
+    async fn reschedule_pods(&self, node: &str) -> Result<()> {
+        let PvOwnerStore { client, nodes, .. } = &self.store;
         let mut refusals = owner_record::refusals(&self.volume);
         let earlier = refusals.insert(node.to_owned(), Timestamp::now());
         if earlier.is_none() {
-            let notes = json!({REFUSED_BY: serde_json::to_string(&refusals)?});
-            owner_record::annotate(client, &self.volume, notes).await?;
+            let changes = json!({REFUSED_BY: serde_json::to_string(&refusals)?});
+            owner_record::annotate(client, &self.volume, changes).await?;
         }
         if nodes.select(Node::is_open).iter().all(|(other, _)| refusals.contains_key(other)) {
             return Ok(());
         }
         for pod in self.users_on(node).await?.iter().filter(|pod| can_be_replaced(pod)) {
-            // One that came here in spite of the refusal can go nowhere else, and would come again.
+            // A Pod that came here in spite of the refusal can go nowhere else, and would come
+            // again.
             let knew_of_it = earlier
                 .zip(pod.creation_timestamp())
                 .is_some_and(|(refused, made)| made.0.as_second() >= refused.as_second());
@@ -145,8 +140,8 @@ impl OwnerEntry for VolumeEntry {
     }
 
     async fn swap(&self, next: Ownership) -> CallResult<()> {
-        let node = self.ledger.registry.holder_of_pool(next.pool).ok().map(|holder| holder.node);
-        Ok(owner_record::swap(&self.ledger.client, &self.volume, next, node.as_deref()).await?)
+        let node = self.store.registry.holder_of_pool(next.pool).ok().map(|holder| holder.node);
+        Ok(owner_record::swap(&self.store.client, &self.volume, next, node.as_deref()).await?)
     }
 
     async fn authorize(&self, node: &str) -> CallResult<()> {
@@ -158,43 +153,37 @@ impl OwnerEntry for VolumeEntry {
     }
 
     async fn liveness(&self) -> CallResult<Liveness> {
-        let PvOwnerStore { client, registry, nodes, .. } = &self.ledger;
+        let PvOwnerStore { client, registry, nodes, .. } = &self.store;
         Ok(liveness::observe(client, registry, nodes, &self.volume, &self.record).await?)
     }
 
     async fn emit(&self, node: &str, event: MigrationEvent) -> CallResult<()> {
-        let (events, claim) = (&self.ledger.events, self.claim());
+        let (PvOwnerStore { client, events, reported, .. }, claim) = (&self.store, self.claim());
         match event {
             MigrationEvent::Copying { from, incoming }
-                if self.ledger.reported.get(&self.record.id).is_none() =>
+                if reported.get(&self.record.id).is_none() =>
             {
-                self.ledger.reported.insert(self.record.id, (), REPORT_PROGRESS_EVERY);
+                reported.insert(self.record.id, (), REPORT_PROGRESS_EVERY);
                 let (copied, total) = (rough(incoming.copied_bytes), rough(incoming.total_bytes));
-                events.normal(
-                    &claim,
-                    "VolumeMoving",
-                    format!("copying from {from} to {node}: {copied} of {total}"),
-                );
+                let message = format!("copying from {from} to {node}: {copied} of {total}");
+                events.normal(&claim, "VolumeMoving", message);
             }
             MigrationEvent::Copying { .. } => {}
-            MigrationEvent::Moved => events.normal(
-                &claim,
-                "VolumeMoved",
-                format!("the volume is now on {node}, with its data"),
-            ),
+            MigrationEvent::Moved => {
+                let message = format!("the volume is now on {node}, with its data");
+                events.normal(&claim, "VolumeMoved", message);
+            }
             MigrationEvent::Emptied => {
                 let message = format!(
                     "the volume's node is lost, so it restarts empty on {node}; if that node returns, its copy goes into quarantine"
                 );
-                events::warn_now(&self.ledger.client, &claim, "VolumeEmptied", message).await?;
+                events::warn_now(client, &claim, "VolumeEmptied", message).await?;
             }
             MigrationEvent::Refused(why) => {
-                events.warning(
-                    &claim,
-                    "VolumeMoveRefused",
-                    format!("{node} cannot take the volume, which stays where it is: {why}"),
-                );
-                self.send_elsewhere(node).await?;
+                let message =
+                    format!("{node} cannot take the volume, which stays where it is: {why}");
+                events.warning(&claim, "VolumeMoveRefused", message);
+                self.reschedule_pods(node).await?;
             }
         }
         Ok(())

@@ -1,5 +1,5 @@
-//! Tombstones, as the entries of a ConfigMap. Each has the time of the delete, and then the pool that
-//! has carried it out, if one has.
+//! Tombstones are stored as the entries of a ConfigMap. Each has the time of the delete, and then
+//! the pool that has carried it out, if one has.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -17,15 +17,15 @@ use crate::error::{Error, Result};
 use crate::facts::Volume;
 use crate::names::TOMBSTONES_CONFIG_MAP;
 
-/// So many fit in a ConfigMap. A copy whose tombstone has gone is kept, and reported.
+/// This many entries fit in a ConfigMap. A copy whose tombstone was evicted is kept, and reported.
 const MAX_ENTRIES: usize = 8000;
 
-/// Returns what stands for the id of a snapshot whose node never told it.
+/// Returns the tombstone key for a snapshot whose node never reported its id.
 pub fn of_unseen_snapshot(key: NameKey) -> String {
     format!("snapshot-{key}")
 }
 
-/// Make one for each piece of work, since it lists the PVs only once.
+/// Each piece of work needs its own map, since a map lists the PVs only once.
 pub struct TombstoneMap {
     api: Api<ConfigMap>,
     handles: OnceCell<HashSet<String>>,
@@ -38,22 +38,11 @@ impl TombstoneMap {
 
     pub async fn read(&self) -> Result<BTreeMap<String, Tombstone>> {
         let parse = |(id, text): (String, String)| {
-            (
-                id,
-                Tombstone {
-                    deleted_in: text.split_once(' ').and_then(|(_, pool)| pool.parse().ok()),
-                },
-            )
+            let deleted_in = text.split_once(' ').and_then(|(_, pool)| pool.parse().ok());
+            (id, Tombstone { deleted_in })
         };
-        Ok(self
-            .api
-            .get(TOMBSTONES_CONFIG_MAP)
-            .await?
-            .data
-            .into_iter()
-            .flatten()
-            .map(parse)
-            .collect())
+        let stored = self.api.get(TOMBSTONES_CONFIG_MAP).await?;
+        Ok(stored.data.into_iter().flatten().map(parse).collect())
     }
 
     pub async fn clear(&self, id: &str) -> Result<()> {
@@ -76,12 +65,9 @@ impl Tombstones for TombstoneMap {
     }
 
     async fn is_referenced(&self, id: &str) -> CallResult<bool> {
-        let volumes = Api::all(self.api.clone().into_client());
-        let list = async || {
-            let handles =
-                api::list(&volumes, Default::default(), |pv| Some(Volume::of(&pv)?.handle));
-            handles.await.map(HashSet::from_iter)
-        };
+        let client = self.api.clone().into_client();
+        let handle = |pv| Some(Volume::of(&pv)?.handle);
+        let list = async || api::list_all(&client, handle).await.map(HashSet::from_iter);
         Ok(self.handles.get_or_try_init(list).await?.contains(id))
     }
 }

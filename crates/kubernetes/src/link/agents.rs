@@ -1,4 +1,5 @@
-//! Where the agents listen. An address proves nothing: the certificate must name the node too.
+//! This module finds the addresses of the agents. An address proves nothing, so the certificate
+//! must name the node too.
 
 use std::convert::Infallible;
 use std::net::SocketAddr;

@@ -1,4 +1,4 @@
-//! The certificate authority that the replicas share through a Secret.
+//! The replicas share their certificate authority through a Secret.
 
 use holdfast_peer::link::{Authority, AuthorityStore};
 use holdfast_peer::{CallError, CallResult, Cause};
@@ -33,7 +33,7 @@ fn status_of(error: Error) -> CallError {
     if error.is_conflict() { Cause::TryAgain.error(error) } else { error.into() }
 }
 
-/// The chart makes the Secret empty, so that the controller needs no right to any other.
+/// The chart creates the Secret empty, so that the controller needs no right to any other Secret.
 async fn read_or_make(client: &Client) -> Result<(String, String)> {
     let secrets = Api::<Secret>::default_namespaced(client.clone());
     let secret = secrets.get_opt(AUTHORITY_SECRET).await?;
@@ -45,7 +45,7 @@ async fn read_or_make(client: &Client) -> Result<(String, String)> {
     }
     let (certificate, key) = Authority::generate()?;
     let filled = json!({"stringData": {CERTIFICATE: certificate, KEY: key}});
-    api::patch(&secrets, &secret, api::if_unchanged(&secret, filled)).await?;
+    api::patch_if_unchanged(&secrets, &secret, filled).await?;
     tracing::info!("made a new authority for the peer link");
     Ok((certificate, key))
 }
@@ -55,32 +55,24 @@ async fn publish(client: &Client, certificate: &str) -> Result<()> {
     let trust = config_maps.get(TRUST_CONFIG_MAP).await?;
     let published = trust.data.as_ref().and_then(|data| data.get(TRUST_KEY));
     if published.is_none_or(|published| published != certificate) {
-        let changes = api::if_unchanged(&trust, json!({"data": {TRUST_KEY: certificate}}));
-        api::patch(&config_maps, &trust, changes).await?;
+        let changes = json!({"data": {TRUST_KEY: certificate}});
+        api::patch_if_unchanged(&config_maps, &trust, changes).await?;
     }
     Ok(())
 }
 
 /// The chart may have been installed without the webhook.
 async fn publish_for_admission(client: &Client, certificate: &str) -> Result<()> {
-    let (api, bundle) =
-        (Api::<MutatingWebhookConfiguration>::all(client.clone()), ByteString(certificate.into()));
+    let api = api::all::<MutatingWebhookConfiguration>(client);
+    let bundle = ByteString(certificate.into());
     let Some(configuration) = api.get_opt(WEBHOOKS).await? else { return Ok(()) };
-    let outdated = configuration
-        .webhooks
-        .iter()
-        .flatten()
-        .filter(|hook| hook.client_config.ca_bundle.as_ref() != Some(&bundle));
-    let hooks: Vec<_> = outdated
+    let hooks = configuration.webhooks.iter().flatten();
+    let hooks: Vec<_> = hooks
+        .filter(|hook| hook.client_config.ca_bundle.as_ref() != Some(&bundle))
         .map(|hook| json!({"name": hook.name, "clientConfig": {"caBundle": bundle}}))
         .collect();
     if !hooks.is_empty() {
-        api::patch(
-            &api,
-            &configuration,
-            api::if_unchanged(&configuration, json!({"webhooks": hooks})),
-        )
-        .await?;
+        api::patch_if_unchanged(&api, &configuration, json!({"webhooks": hooks})).await?;
     }
     Ok(())
 }

@@ -1,4 +1,5 @@
-//! How an agent finds the controller. These two reads are all that its account may do.
+//! An agent finds the controller by reading a ConfigMap and a Service. Its account may do nothing
+//! else.
 
 use std::error::Error as AnyError;
 use std::net::SocketAddr;
@@ -19,18 +20,15 @@ impl Introducer for ClusterIntroducer {
         let trust = Api::<ConfigMap>::default_namespaced(client.clone());
         let trust = trust.get(TRUST_CONFIG_MAP).await.map_err(Error::from)?;
         let authority_pem = trust.data.and_then(|mut data| data.remove(TRUST_KEY));
-        // Not through the cluster's DNS, whose own Pods may be waiting for a volume.
+        // The cluster's DNS is not used, because its own Pods may be waiting for a volume.
         let service = Api::<Service>::default_namespaced(client).get(CONTROLLER).await;
         let missing = |what: String| move || Error::NotInstalled(what);
         let controller = peer_address(service.map_err(Error::from)?)
             .ok_or_else(missing(format!("the address of the Service {CONTROLLER}")))?;
         let token = Introduction::read_token(TOKEN_FILE.as_ref())?
             .ok_or_else(missing(format!("the token {TOKEN_FILE}")))?;
-        Ok(Introduction {
-            controller,
-            authority_pem: authority_pem.ok_or(Error::NoAuthority)?,
-            token,
-        })
+        let authority_pem = authority_pem.ok_or(Error::NoAuthority)?;
+        Ok(Introduction { controller, authority_pem, token })
     }
 }
 

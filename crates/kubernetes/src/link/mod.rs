@@ -1,4 +1,4 @@
-//! What the peer link needs from Kubernetes.
+//! These modules give the peer link what it needs from Kubernetes.
 
 mod agents;
 mod authority;

@@ -1,4 +1,4 @@
-//! Which node a token proves.
+//! A TokenReview proves which node an agent's token belongs to.
 
 use holdfast_csi::DRIVER_NAME;
 use holdfast_peer::link::Attestor;
@@ -10,7 +10,7 @@ use tonic::Status;
 use crate::Error;
 use crate::names::AGENT_ACCOUNT;
 
-/// The API server writes it into the token of a Pod, so the Pod cannot choose it.
+/// The API server writes this claim into a Pod's token, so the Pod cannot choose it.
 const NODE_NAME: &str = "authentication.kubernetes.io/node-name";
 
 pub struct TokenReviewer(pub Client);

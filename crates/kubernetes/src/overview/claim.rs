@@ -1,4 +1,4 @@
-//! One claim, and what it waits for.
+//! This module describes one claim, and what it waits for.
 
 use holdfast_control::report::{NodeReport, VolumeRow, join};
 use holdfast_csi::DRIVER_NAME;
@@ -28,7 +28,7 @@ pub struct Description {
     pub attributes_class: Option<String>,
     pub requested_bytes: Option<u64>,
     pub volume: Option<VolumeRow>,
-    /// Why it is pending, or not yet as it asks to be.
+    /// These explain why the claim is pending, or does not yet match its spec.
     pub reasons: Vec<String>,
 }
 
@@ -49,8 +49,8 @@ impl Overview {
 
     pub async fn describe(&self, namespace: Option<&str>, name: &str) -> Result<Description> {
         let claim = self.claim(namespace, name).await?;
-        let (spec, status) =
-            (claim.spec.clone().unwrap_or_default(), claim.status.clone().unwrap_or_default());
+        let spec = claim.spec.clone().unwrap_or_default();
+        let status = claim.status.clone().unwrap_or_default();
         let (report, mut reasons) = match self.report().await {
             Ok(report) => (report, Vec::new()),
             Err(error) => (Vec::new(), vec![error.to_string()]),
@@ -72,11 +72,9 @@ impl Overview {
         } else {
             reasons.extend(self.why_pending(&claim, &report).await?);
         }
-        reasons.extend(
-            status.conditions.into_iter().flatten().filter_map(|condition| {
-                Some(format!("{}: {}", condition.type_, condition.message?))
-            }),
-        );
+        let conditions = status.conditions.into_iter().flatten();
+        reasons
+            .extend(conditions.filter_map(|one| Some(format!("{}: {}", one.type_, one.message?))));
         if status.modify_volume_status.is_some_and(|change| change.status == "Pending") {
             reasons.extend(named(&spec.volume_attributes_class_name).map(Attributes::missing));
         }
@@ -92,7 +90,7 @@ impl Overview {
         })
     }
 
-    /// What keeps each Pod that waits for a bound claim from starting.
+    /// Returns what keeps each pending Pod of a bound claim from starting.
     async fn why_not_mounted(&self, claim: &PersistentVolumeClaim) -> Result<Vec<String>> {
         let users = pods::users(&self.0, claim, None).await?;
         let mut reasons = Vec::new();
@@ -104,10 +102,9 @@ impl Overview {
             let is_failure = |event: &Event| {
                 matches!(event.reason.as_deref(), Some("FailedMount" | "FailedMapVolume"))
             };
-            let failure = self.latest_event(pod, is_failure).await?;
-            reasons.extend(
-                failure.map(|why| format!("the Pod {} cannot mount: {why}", pod.name_any())),
-            );
+            if let Some(why) = self.latest_event(pod, is_failure).await? {
+                reasons.push(format!("the Pod {} cannot mount: {why}", pod.name_any()));
+            }
         }
         Ok(reasons)
     }
@@ -118,8 +115,8 @@ impl Overview {
         is_wanted: impl Fn(&Event) -> bool,
     ) -> Result<Option<String>> {
         let about_it = format!("involvedObject.uid={}", subject.uid().unwrap_or_default());
-        let (api, selection) =
-            (api::beside(&self.0, subject), ListParams::default().fields(&about_it));
+        let api = api::beside(&self.0, subject);
+        let selection = ListParams::default().fields(&about_it);
         let events = api::list(&api, selection, |event| is_wanted(&event).then_some(event)).await?;
         let latest = events.into_iter().max_by_key(|event| event.last_timestamp.clone());
         Ok(latest.and_then(|event| event.message))
@@ -130,30 +127,28 @@ impl Overview {
         claim: &PersistentVolumeClaim,
         report: &[NodeReport],
     ) -> Result<Vec<String>> {
-        let Some(name) = claim.spec.as_ref().and_then(|spec| named(&spec.storage_class_name))
-        else {
-            return Ok(vec![
-                "it names no StorageClass, so it waits for a PV that matches; set storageClassName"
-                    .into(),
-            ]);
+        let class_name = claim.spec.as_ref().and_then(|spec| named(&spec.storage_class_name));
+        let Some(name) = class_name else {
+            let why =
+                "it names no StorageClass, so it waits for a PV that matches; set storageClassName";
+            return Ok(vec![why.into()]);
         };
         let Some(class) = api::find::<StorageClass>(&self.0, name).await? else {
-            return Ok(vec![format!(
+            let why = format!(
                 "the StorageClass {name} does not exist; create it, or make the claim anew"
-            )]);
+            );
+            return Ok(vec![why]);
         };
         if class.provisioner != DRIVER_NAME {
-            return Ok(vec![format!(
-                "its StorageClass is for {}, not for Holdfast",
-                class.provisioner
-            )]);
+            let why = format!("its StorageClass is for {}, not for Holdfast", class.provisioner);
+            return Ok(vec![why]);
         }
         let is_ours = |event: &Event| {
             event.source.as_ref().and_then(|source| source.component.as_deref())
                 == Some(DRIVER_NAME)
         };
         let mut reasons = Vec::from_iter(self.latest_event(claim, is_ours).await?);
-        reasons.extend(why_no_room(claim, &class, report));
+        reasons.extend(why_no_capacity(claim, &class, report));
         if let Some(node) = claim.annotations().get(SELECTED_NODE) {
             reasons.push(format!("its volume is to be made on {node}"));
         } else if class.volume_binding_mode.as_deref() == Some("WaitForFirstConsumer") {
@@ -166,19 +161,18 @@ impl Overview {
     }
 }
 
-/// What the agent of the volume's last node says, if that cannot show the volume.
+/// Returns the problems that may keep the agent of the volume's last node from showing the volume.
 fn why_out_of_reach(volume: &VolumeRow, report: &[NodeReport]) -> Vec<String> {
-    let Some(node) = report.iter().find(|node| Some(&node.name) == volume.last_node.as_ref())
-    else {
-        return Vec::new();
-    };
-    // An unconfigured pool comes last there, and explains the others.
+    let last = report.iter().find(|node| Some(&node.name) == volume.last_node.as_ref());
+    let Some(node) = last else { return Vec::new() };
+    // The report lists an unconfigured pool last. It comes first here, because it explains the
+    // others.
     let failed =
         node.pools.iter().rev().filter(|pool| pool.uuid.is_empty()).map(|pool| &pool.problem);
     node.problem.iter().chain(failed).map(|why| format!("on {}, {why}", node.name)).collect()
 }
 
-fn why_no_room(
+fn why_no_capacity(
     claim: &PersistentVolumeClaim,
     class: &StorageClass,
     report: &[NodeReport],

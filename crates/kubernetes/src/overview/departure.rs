@@ -1,4 +1,5 @@
-//! What a node still holds while it is drained, and giving up on a claim whose node is lost.
+//! This module lists what a node still holds while it is drained, and abandons a claim whose node
+//! is lost.
 
 use std::collections::{HashMap, HashSet};
 
@@ -17,26 +18,28 @@ use uuid::Uuid;
 use super::Overview;
 use crate::api;
 use crate::error::{Error, Result};
-use crate::facts::{Volume, named};
+use crate::facts::{Volume, bound_volume};
 use crate::owner_record::{self, ABANDONED};
 use crate::pods::{claims_of, has_ended, is_running, is_tied_to_its_node};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Prospect {
-    /// A Pod on another node has asked for it, or is about to.
+    /// A Pod on another node has asked for the volume, or is about to.
     Moving,
-    /// A Pod on this node still has it, or it is still mounted there.
+    /// A Pod on this node still uses the volume, or it is still mounted there.
     InUse,
-    /// An availability volume that no Pod on another node wants.
+    /// This is an availability volume that no Pod on another node wants.
     Unwanted,
-    /// A durability volume.
+    /// This is a durability volume.
     Stays,
-    /// A volume with no claim, or a snapshot. It is listed only before a wipe.
+    /// This is a volume with no claim, or a snapshot. It is listed only before a wipe.
     Unclaimed,
-    /// Something of which it is not known what the node holds. It is listed only before a wipe.
+    /// Part of what the node holds is not known. This is listed only before a wipe.
+    #[default]
     Unknown,
-    /// A deleted volume or an old copy. It is listed only before a wipe, and does not prevent one.
+    /// This is a deleted volume or an old copy. It is listed only before a wipe, and does not
+    /// prevent one.
     Quarantined,
 }
 
@@ -46,38 +49,29 @@ impl Prospect {
     }
 }
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Remaining {
-    /// `NAMESPACE/NAME`, or empty if it has none.
+    /// The claim is given as `NAMESPACE/NAME`, and is empty if the volume has none.
     pub claim: String,
     pub prospect: Prospect,
     pub size_bytes: u64,
     pub copied_bytes: u64,
-    /// For an unknown prospect, the reason.
+    /// If the prospect is unknown, this holds the reason instead of an id.
     pub id: String,
     pub snapshot: bool,
-    /// Whether waiting may change its prospect.
+    /// Waiting may change the prospect.
     #[serde(skip)]
     pub is_changing: bool,
 }
 
 impl Remaining {
     fn unclaimed(id: &str, prospect: Prospect) -> Self {
-        let (claim, id) = (String::new(), id.to_owned());
-        Self {
-            claim,
-            prospect,
-            size_bytes: 0,
-            copied_bytes: 0,
-            id,
-            snapshot: false,
-            is_changing: false,
-        }
+        Self { id: id.to_owned(), prospect, ..Self::default() }
     }
 }
 
-/// A Pod that has claims and a node, and has not ended.
+/// A user is a Pod that has claims and a node, and has not ended.
 struct User {
     claims: Vec<String>,
     node: String,
@@ -86,8 +80,8 @@ struct User {
     outlasts_a_drain: bool,
 }
 
-/// What the node has beside the bound volumes that it owns. `elsewhere` are the ids of those that
-/// another node owns.
+/// Returns what the node has besides the bound volumes that it owns. `elsewhere` has the ids of
+/// those that another node owns.
 fn others_on(
     node: &NodeReport,
     owned: &[Remaining],
@@ -121,15 +115,15 @@ fn others_on(
     rows
 }
 
-/// A claim whose owner is not live.
+/// A claim is stranded if its volume's owner is not live.
 pub struct Stranded {
     volume: PersistentVolume,
     pub is_movable: bool,
 }
 
 impl Overview {
-    /// The volumes of claims that this node owns, and any other that is mounted there. With
-    /// `to_wipe`, also all else that it holds.
+    /// Returns the bound volumes that this node owns, and any other that is mounted there. With
+    /// `to_wipe`, it also returns everything else that the node holds.
     pub async fn remaining_on(&self, name: &str, to_wipe: bool) -> Result<Vec<Remaining>> {
         let node = self.require_node(Some(name)).await?.unwrap_or_default();
         let is_cordoned = node.spec.as_ref().is_some_and(|spec| spec.unschedulable == Some(true));
@@ -170,11 +164,8 @@ impl Overview {
             if !users.contains_key(namespace) {
                 users.insert(namespace.to_owned(), self.users_in(namespace).await?);
             }
-            let its = users
-                .get(namespace)
-                .into_iter()
-                .flatten()
-                .filter(|user| user.claims.iter().any(|own| own == claim));
+            let in_namespace = users.get(namespace).into_iter().flatten();
+            let its = in_namespace.filter(|user| user.claims.iter().any(|own| own == claim));
             let (local, remote): (Vec<_>, Vec<_>) = its.partition(|user| user.node == name);
             let is_mounted = here.volumes.iter().any(|copy| copy.id == volume.id && copy.mounted);
             if local.iter().any(|user| user.is_running) {
@@ -197,8 +188,9 @@ impl Overview {
         let user = |pod: Pod| {
             let (claims, is_running) = (claims_of(&pod).collect(), is_running(&pod));
             let outlasts_a_drain = is_tied_to_its_node(&pod);
-            let node = Some(pod).filter(|pod| !has_ended(pod))?.spec?.node_name?;
-            Some(User { claims, node, is_running, outlasts_a_drain })
+            let has_ended = has_ended(&pod);
+            let node = pod.spec?.node_name?;
+            (!has_ended).then_some(User { claims, node, is_running, outlasts_a_drain })
         };
         api::list(&Api::namespaced(self.0.clone(), namespace), ListParams::default(), user).await
     }
@@ -206,19 +198,13 @@ impl Overview {
     pub async fn stranded(&self, namespace: Option<&str>, name: &str) -> Result<Stranded> {
         let claim = self.claim(namespace, name).await?;
         let refuse = |why| Error::NotStranded { name: claim.name_any(), why };
-        let name = claim
-            .spec
-            .as_ref()
-            .and_then(|spec| named(&spec.volume_name))
-            .ok_or_else(|| refuse("it has no volume"))?;
+        let name = bound_volume(&claim).ok_or_else(|| refuse("it has no volume"))?;
         let volume = Api::<PersistentVolume>::all(self.0.clone()).get(name).await?;
-        let record = Volume::of(&volume)
-            .and_then(|ours| ours.record)
-            .ok_or_else(|| refuse("its volume is not Holdfast's"))?;
+        let record = Volume::of(&volume).and_then(|ours| ours.record);
+        let record = record.ok_or_else(|| refuse("its volume is not Holdfast's"))?;
         if record.silent_since.is_none() {
-            return Err(refuse(
-                "its node is not silent; to be rid of the volume, delete the claim",
-            ));
+            let why = "its node is not silent; to be rid of the volume, delete the claim";
+            return Err(refuse(why));
         }
         Ok(Stranded { volume, is_movable: record.is_movable })
     }

@@ -1,4 +1,4 @@
-//! The cluster as a user sees it. Claims and PVs are read with the user's own rights.
+//! The overview shows the cluster to a user. It reads claims and PVs with the user's own rights.
 //!
 //! Programs rely on these types as JSON: fields may be added, never changed or removed.
 
@@ -18,7 +18,7 @@ use holdfast_peer::proto::Finding;
 use k8s_openapi::api::core::v1::{Node, PersistentVolume, Service};
 use k8s_openapi::api::storage::v1::CSIDriver;
 use kube::api::ListParams;
-use kube::{Api, Client, Resource, ResourceExt};
+use kube::{Client, Resource, ResourceExt};
 use serde::de::DeserializeOwned;
 
 pub use self::claim::Description;
@@ -29,17 +29,18 @@ use crate::facts::Volume;
 use crate::names::{CONTROLLER, NAMESPACE_ANNOTATION, is_name};
 use crate::{api, quantity};
 
-/// Longer than the controller waits for an agent.
-const ANSWER_LIMIT: Duration = Duration::from_secs(70);
+/// This is longer than the controller waits for an agent.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(70);
 
-/// A second apart, since the proxy may choose a replica that has just gone.
+/// A call is tried this often, a second apart, since the proxy may choose a replica that has just
+/// gone.
 const TRIES: usize = 10;
 
 pub struct Overview(pub(crate) Client);
 
 impl Overview {
     pub async fn connect(file: Option<PathBuf>, context: Option<String>) -> Result<Self> {
-        api::for_person(file, context).await.map(Self)
+        api::for_user(file, context).await.map(Self)
     }
 
     pub async fn pools(&self, node: Option<&str>) -> Result<Vec<PoolRow>> {
@@ -50,7 +51,7 @@ impl Overview {
         Ok(self.report_of(node).await?.iter().flat_map(SpaceRow::all_of).collect())
     }
 
-    /// With a namespace, only the volumes of its claims.
+    /// Lists the volumes. A namespace limits the list to the volumes of its claims.
     pub async fn volumes(
         &self,
         namespace: Option<&str>,
@@ -70,7 +71,7 @@ impl Overview {
         Ok(rows)
     }
 
-    /// What `holdfast doctor` finds on every node that has an agent, or should have one.
+    /// Returns what `holdfast doctor` finds on every node that has an agent, or should have one.
     pub async fn findings(&self, node: Option<&str>) -> Result<Vec<NodeFinding>> {
         self.require_node(node).await?;
         let mut findings: Vec<NodeFinding> = self.ask_controller(FINDINGS_PATH).await?;
@@ -113,12 +114,11 @@ impl Overview {
     /// A misspelt name must not pass for a node that holds nothing.
     async fn require_node(&self, name: Option<&str>) -> Result<Option<Node>> {
         let Some(name) = name else { return Ok(None) };
-        let found =
-            if is_name(name) { Api::all(self.0.clone()).get_opt(name).await? } else { None };
+        let found = if is_name(name) { api::find(&self.0, name).await? } else { None };
         found.map(Some).ok_or_else(|| Error::UnknownNode(name.to_owned()))
     }
 
-    /// The namespace that Holdfast is installed in.
+    /// Returns the namespace that Holdfast is installed in.
     pub(crate) async fn home(&self) -> Result<String> {
         let driver = api::find::<CSIDriver>(&self.0, DRIVER_NAME).await?;
         let namespace =
@@ -126,7 +126,7 @@ impl Overview {
         namespace.ok_or_else(|| Error::NotInstalled(format!("the CSIDriver {DRIVER_NAME}")))
     }
 
-    /// Through the API server's proxy, so that it works from wherever kubectl does.
+    /// Calls the controller through the API server's proxy, which works from wherever kubectl does.
     async fn ask_controller<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
         let namespace = self.home().await?;
         let services = Service::url_path(&(), Some(&namespace));
@@ -134,7 +134,7 @@ impl Overview {
         for _ in 0..TRIES {
             let request =
                 http::Request::get(&path).body(Vec::new()).map_err(kube::Error::HttpError)?;
-            match tokio::time::timeout(ANSWER_LIMIT, self.0.request(request)).await {
+            match tokio::time::timeout(ANSWER_TIMEOUT, self.0.request(request)).await {
                 Ok(Err(kube::Error::Api(status))) if status.code == 503 => {
                     tokio::time::sleep(Duration::from_secs(1)).await
                 }
@@ -146,18 +146,16 @@ impl Overview {
     }
 }
 
-/// As it stays if no agent reports the volume.
+/// Returns the row of a PV, as it is shown if no agent reports the volume.
 fn row_of(object: &PersistentVolume) -> Option<VolumeRow> {
-    let (Volume { handle, phase, record, last_node, .. }, spec) =
-        (Volume::of(object)?, object.spec.as_ref()?);
+    let Volume { handle, phase, record, last_node, .. } = Volume::of(object)?;
+    let spec = object.spec.as_ref()?;
+    let movable = record.as_ref().filter(|record| record.is_movable);
     let claim = spec.claim_ref.clone().unwrap_or_default();
     Some(VolumeRow {
         id: handle,
         last_node,
-        epoch: record
-            .as_ref()
-            .filter(|record| record.is_movable)
-            .map(|record| record.ownership.epoch),
+        epoch: movable.map(|record| record.ownership.epoch),
         owner: record.map(|record| record.ownership.pool),
         namespace: claim.namespace,
         claim: claim.name,

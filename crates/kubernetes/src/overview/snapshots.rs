@@ -1,4 +1,4 @@
-//! The nodes' snapshots, joined with their VolumeSnapshots.
+//! This module joins the nodes' snapshots with their VolumeSnapshots.
 
 use std::collections::HashMap;
 
@@ -13,7 +13,7 @@ use crate::facts::Volume;
 use crate::snapshot_api::VolumeSnapshotContent;
 
 impl Overview {
-    /// With a namespace, only those of its VolumeSnapshots.
+    /// Lists the snapshots. A namespace limits the list to those of its VolumeSnapshots.
     pub async fn snapshots(
         &self,
         namespace: Option<&str>,
@@ -40,22 +40,13 @@ impl Overview {
             (row.namespace, row.name) = (object.namespace, object.name);
             row.source_claim = row.source.as_ref().and_then(|source| claims.get(source)).cloned();
         }
-        rows.extend(objects.into_iter().filter(|_| node.is_none()).map(|(id, object)| {
-            SnapshotRow {
-                id,
-                namespace: object.namespace,
-                name: object.name,
-                problems: vec![
-                    "no node that can be reached has this snapshot; see `kubectl holdfast pools`"
-                        .into(),
-                ],
-                ..SnapshotRow::default()
-            }
-        }));
+        let problem = "no node that can be reached has this snapshot; see `kubectl holdfast pools`";
+        for (id, object) in objects.into_iter().filter(|_| node.is_none()) {
+            let (namespace, name, problems) = (object.namespace, object.name, vec![problem.into()]);
+            rows.push(SnapshotRow { id, namespace, name, problems, ..SnapshotRow::default() });
+        }
         rows.retain(|row| namespace.is_none() || row.namespace.as_deref() == namespace);
-        rows.sort_by(|one, other| {
-            (&one.namespace, &one.name).cmp(&(&other.namespace, &other.name))
-        });
+        rows.sort_by_key(|row| (row.namespace.clone(), row.name.clone()));
         Ok(rows)
     }
 }

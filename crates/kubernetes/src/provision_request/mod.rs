@@ -1,4 +1,4 @@
-//! From a claim and its class to the request for a volume.
+//! This module turns a claim and its class into the request for a volume.
 
 mod persistent_volume;
 
@@ -16,14 +16,14 @@ use kube::ResourceExt;
 use crate::facts::{Attributes, Class, named};
 use crate::names::SELECTED_NODE;
 use crate::quantity;
-use crate::sources::Wanted;
+use crate::sources::SourceRef;
 
-/// Of the volume and of its PV.
+/// Returns the name of the claim's volume, which is also that of its PV.
 pub fn volume_name(claim: &PersistentVolumeClaim) -> String {
     format!("pvc-{}", claim.uid().unwrap_or_default())
 }
 
-/// The parameters that tell a node whose volume it is.
+/// Returns the parameters that tell a node which workload a volume belongs to.
 pub fn workload_of(
     claim: &PersistentVolumeClaim,
     volume: String,
@@ -34,21 +34,19 @@ pub fn workload_of(
         (workload::NAMESPACE, claim.namespace().unwrap_or_default()),
         (workload::VOLUME, volume),
     ];
-    names
-        .into_iter()
-        .chain(pod.map(|pod| (workload::POD, pod.name.clone())))
-        .map(workload::parameter)
+    let pod = pod.map(|pod| (workload::POD, pod.name.clone()));
+    names.into_iter().chain(pod).map(workload::parameter)
 }
 
-/// Why no node could make this claim's volume.
+/// This is the reason that no node could make a claim's volume.
 #[derive(Debug, PartialEq)]
-pub enum Unfit {
+pub enum Rejection {
     /// A populator makes the volume, through a claim of its own.
     Populated(String),
     Invalid(String),
 }
 
-impl Unfit {
+impl Rejection {
     pub fn into_message(self) -> String {
         let (Self::Populated(message) | Self::Invalid(message)) = self;
         message
@@ -59,7 +57,7 @@ pub struct ProvisionRequest {
     pub claim: PersistentVolumeClaim,
     pub class: Arc<Class>,
     pub bytes: u64,
-    /// The class's, with those of the VolumeAttributesClass over them.
+    /// These are the class's parameters, overlaid with those of the VolumeAttributesClass.
     pub parameters: BTreeMap<String, String>,
     pub csi: CreateVolumeRequest,
     access: Access,
@@ -71,7 +69,7 @@ impl ProvisionRequest {
         claim: &PersistentVolumeClaim,
         class: Arc<Class>,
         attributes: impl Fn(&str) -> Option<Arc<Attributes>>,
-    ) -> Result<Self, Unfit> {
+    ) -> Result<Self, Rejection> {
         let spec = claim.spec.clone().unwrap_or_default();
         refuse_unsupported(&spec)?;
         let changes = match named(&spec.volume_attributes_class_name) {
@@ -79,59 +77,48 @@ impl ProvisionRequest {
                 .map_or_else(|| Err(Attributes::missing(name)), |found| found.0.clone()),
             None => Ok(BTreeMap::new()),
         };
-        let bytes = quantity::requested(claim).map_err(|bad| Unfit::Invalid(bad.to_string()))?;
+        let bytes =
+            quantity::requested(claim).map_err(|bad| Rejection::Invalid(bad.to_string()))?;
         let names = workload_of(claim, volume_name(claim));
+        let required_bytes = bytes.try_into().unwrap_or(i64::MAX);
+        let modes = spec.access_modes.iter().flatten();
         let request = CreateVolumeRequest {
             name: volume_name(claim),
-            capacity_range: Some(CapacityRange {
-                required_bytes: bytes.try_into().unwrap_or(i64::MAX),
-                limit_bytes: 0,
-            }),
-            volume_capabilities: spec
-                .access_modes
-                .iter()
-                .flatten()
-                .map(|mode| capability(mode, &spec, &class))
-                .collect(),
+            capacity_range: Some(CapacityRange { required_bytes, limit_bytes: 0 }),
+            volume_capabilities: modes.map(|mode| capability(mode, &spec, &class)).collect(),
             parameters: class.parameters.clone().into_iter().chain(names).collect(),
-            mutable_parameters: changes.map_err(Unfit::Invalid)?.into_iter().collect(),
+            mutable_parameters: changes.map_err(Rejection::Invalid)?.into_iter().collect(),
             ..CreateVolumeRequest::default()
         };
         let read = holdfast_csi::create_request(&request)
-            .map_err(|status| Unfit::Invalid(status.message().to_owned()))?;
-        let (access, parameters) =
-            (read.access.resolve(&read.parameters), read.parameters.to_text());
+            .map_err(|status| Rejection::Invalid(status.message().to_owned()))?;
         Ok(Self {
             claim: claim.clone(),
             class,
             bytes,
-            parameters,
+            parameters: read.parameters.to_text(),
             csi: request,
-            access,
+            access: read.access.resolve(&read.parameters),
             is_movable: read.parameters.is_availability(),
         })
     }
 
-    /// What is accepted in the parameters, but is probably a slip.
+    /// Returns warnings about parameters that are accepted, but are probably mistakes.
     pub fn warnings(&self) -> Vec<String> {
         parameters::warnings(self.csi.parameters.iter().chain(&self.csi.mutable_parameters))
     }
 
     pub fn selected_node(&self) -> Option<&str> {
-        self.claim
-            .annotations()
-            .get(SELECTED_NODE)
-            .map(String::as_str)
-            .filter(|node| !node.is_empty())
+        let node = self.claim.annotations().get(SELECTED_NODE);
+        node.map(String::as_str).filter(|node| !node.is_empty())
     }
 }
 
-fn refuse_unsupported(spec: &PersistentVolumeClaimSpec) -> Result<(), Unfit> {
-    let invalid = |why: &str| Err(Unfit::Invalid(why.to_owned()));
-    if let Some(Wanted::Other(kind)) = Wanted::by(spec).map_err(Unfit::Invalid)? {
-        return Err(Unfit::Populated(format!(
-            "waiting for the populator of {kind} to fill a volume"
-        )));
+fn refuse_unsupported(spec: &PersistentVolumeClaimSpec) -> Result<(), Rejection> {
+    let invalid = |why: &str| Err(Rejection::Invalid(why.to_owned()));
+    if let Some(SourceRef::Other(kind)) = SourceRef::of(spec).map_err(Rejection::Invalid)? {
+        let message = format!("waiting for the populator of {kind} to fill a volume");
+        return Err(Rejection::Populated(message));
     }
     if spec.selector.is_some() {
         return invalid(
@@ -141,7 +128,7 @@ fn refuse_unsupported(spec: &PersistentVolumeClaimSpec) -> Result<(), Unfit> {
     let modes = spec.access_modes.as_deref().unwrap_or_default();
     let has_source = spec.data_source.is_some() || spec.data_source_ref.is_some();
     match modes.iter().find(|mode| mode.ends_with("Many")) {
-        // Its readers all run on its node. Kubelet would go by the first of several modes.
+        // All readers run on the volume's node. Kubelet would go by the first of several modes.
         Some(_) if modes == ["ReadOnlyMany"] && has_source => Ok(()),
         Some(mode) if mode == "ReadOnlyMany" => invalid(
             "ReadOnlyMany must be a claim's only mode, and needs a snapshot or a claim as its \
@@ -155,10 +142,9 @@ fn refuse_unsupported(spec: &PersistentVolumeClaimSpec) -> Result<(), Unfit> {
 }
 
 fn capability(mode: &str, spec: &PersistentVolumeClaimSpec, class: &Class) -> VolumeCapability {
-    let mode = if mode == "ReadWriteOncePod" {
-        Mode::SingleNodeSingleWriter
-    } else {
-        Mode::SingleNodeMultiWriter
+    let mode = match mode {
+        "ReadWriteOncePod" => Mode::SingleNodeSingleWriter,
+        _ => Mode::SingleNodeMultiWriter,
     };
     let access_type = match spec.volume_mode.as_deref() {
         Some("Block") => AccessType::Block(BlockVolume {}),
@@ -167,10 +153,8 @@ fn capability(mode: &str, spec: &PersistentVolumeClaimSpec, class: &Class) -> Vo
             ..MountVolume::default()
         }),
     };
-    VolumeCapability {
-        access_type: Some(access_type),
-        access_mode: Some(AccessMode { mode: mode.into() }),
-    }
+    let access_mode = Some(AccessMode { mode: mode.into() });
+    VolumeCapability { access_type: Some(access_type), access_mode }
 }
 
 #[cfg(test)]
@@ -179,7 +163,7 @@ mod tests {
 
     use super::*;
 
-    pub fn request(extra: Value) -> Result<ProvisionRequest, Unfit> {
+    pub fn request(extra: Value) -> Result<ProvisionRequest, Rejection> {
         let mut spec = json!({"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}});
         spec.as_object_mut().unwrap().extend(extra.as_object().unwrap().clone());
         let metadata = json!({"name": "data", "namespace": "shop", "uid": "0a6b1c52-3c1e-4d0e-9d55-0e6a7c1f2b3d"});

@@ -1,4 +1,4 @@
-//! The PV for a volume that was ordered. Its fields are a stored format.
+//! This module builds the PV of a provisioned volume. Its fields are a stored format.
 
 use holdfast_csi::DRIVER_NAME;
 use holdfast_csi::owner::LEDGER_KEY;
@@ -52,7 +52,7 @@ impl ProvisionRequest {
                 "csi": {
                     "driver": DRIVER_NAME,
                     "volumeHandle": volume.volume_id,
-                    // One that has a source has the source's filesystem.
+                    // A volume that has a source has the source's filesystem.
                     "fsType": (self.access != Access::Block && volume.content_source.is_none()).then(|| self.access.name()),
                     "volumeAttributes": attributes,
                 },

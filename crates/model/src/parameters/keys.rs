@@ -1,4 +1,4 @@
-//! Each parameter's name, and the values that it takes.
+//! This module defines each parameter's name, and the values that it takes.
 
 use std::fmt;
 use std::ops::RangeInclusive;
@@ -28,7 +28,7 @@ pub enum Key {
     UndeleteWindow,
 }
 
-/// Each key, with its name and its default.
+/// Each row has a key, its name and its default.
 pub(super) const KEYS: [(Key, &str, Option<&str>); 18] = [
     (Key::Pool, "pool", None),
     (Key::FailoverMode, "failoverMode", Some("durability")),

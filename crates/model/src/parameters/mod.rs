@@ -1,4 +1,4 @@
-//! What can be asked of a volume, and which combinations make sense.
+//! This module parses a volume's parameters, and checks their combinations.
 
 mod keys;
 mod warnings;
@@ -13,7 +13,7 @@ pub use self::warnings::warnings;
 use crate::text::{BadValue, duration};
 use crate::{Filesystem, IoLimits, Provisioning, Root, VolumeLayout};
 
-/// The CSI specification's limit on a map.
+/// The CSI specification limits a map to this size.
 const MAX_BYTES: usize = 4096;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -43,7 +43,7 @@ pub enum ParameterError {
     Empty,
 }
 
-/// The parameters that were given. Those that were not have their defaults when read.
+/// This holds the parameters that were given. The others read as their defaults.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Parameters {
     values: BTreeMap<Key, Value>,
@@ -55,11 +55,11 @@ impl Parameters {
         pairs: impl IntoIterator<Item = (impl AsRef<str>, impl AsRef<str>)>,
     ) -> Result<Self, ParameterError> {
         let mut parsed = Self::default();
-        let mut room = MAX_BYTES;
+        let mut remaining = MAX_BYTES;
         for (name, text) in pairs {
             let (name, text) = (name.as_ref(), text.as_ref());
             let taken = name.len().saturating_add(text.len());
-            room = room.checked_sub(taken).ok_or(ParameterError::TooLarge)?;
+            remaining = remaining.checked_sub(taken).ok_or(ParameterError::TooLarge)?;
             let key = match name.trim().to_ascii_lowercase().strip_prefix(workload::PREFIX) {
                 Some("fstype") if !text.is_empty() => Key::FsType,
                 Some(suffix) => {
@@ -79,7 +79,7 @@ impl Parameters {
         Ok(parsed)
     }
 
-    /// As [`Self::parse`], for parameters that must all be changeable.
+    /// Does the same as [`Self::parse`], and refuses a parameter that cannot be changed.
     pub fn parse_changes(
         pairs: impl IntoIterator<Item = (impl AsRef<str>, impl AsRef<str>)>,
     ) -> Result<Self, ParameterError> {
@@ -97,7 +97,7 @@ impl Parameters {
         merged
     }
 
-    /// Checks what no value shows by itself.
+    /// Checks the rules that involve more than one value.
     pub fn check(&self, has_filesystem: bool) -> Result<(), ParameterError> {
         let first_given = |keys: &[Key]| keys.iter().copied().find(|k| self.values.contains_key(k));
         if let Some(key) = first_given(&[Key::Uid, Key::Gid, Key::Mode])
@@ -113,29 +113,29 @@ impl Parameters {
         }
     }
 
-    /// Leaves out what a record holds in other ways.
+    /// Returns the parameters without those that a record holds in other ways.
     pub fn for_record(&self) -> Self {
         let mut values = self.values.clone();
         values.retain(|key, _| !matches!(key, Key::Pool | Key::FsType));
         Self { values, workload: BTreeMap::new() }
     }
 
-    /// The first key whose value, given or default, is not the same in both.
+    /// Returns the first key whose value, given or default, is not the same in both.
     pub fn difference(&self, other: &Self) -> Option<Key> {
         KEYS.iter().map(|(key, ..)| *key).find(|key| self.get(*key) != other.get(*key))
     }
 
-    /// The first key given here to which `other` has another value.
+    /// Returns the first key that is given here and has another value in `other`.
     pub fn contradiction(&self, other: &Self) -> Option<Key> {
         self.values.keys().copied().find(|key| self.get(*key) != other.get(*key))
     }
 
-    /// What was given, in the spelling that is stored and shown.
+    /// Returns the given parameters, in the spelling that is stored and shown.
     pub fn to_text(&self) -> BTreeMap<String, String> {
         self.values.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect()
     }
 
-    /// What was given, and the defaults of the rest.
+    /// Returns the given parameters, and the defaults of the rest.
     pub fn in_force(&self) -> BTreeMap<String, String> {
         KEYS.iter()
             .filter_map(|(key, name, _)| Some(((*name).to_owned(), self.text(*key)?)))
@@ -177,7 +177,7 @@ impl Parameters {
         parse_filesystem(&self.text(Key::FsType)?).ok()
     }
 
-    /// Whether the volume follows its workload to other nodes.
+    /// Returns whether the volume follows its workload to other nodes.
     pub fn is_availability(&self) -> bool {
         self.text(Key::FailoverMode).as_deref() == Some("availability")
     }
@@ -190,7 +190,7 @@ impl Parameters {
         self.duration(Key::FenceAfter)
     }
 
-    /// Those that are given of `lostAfter` and `fenceAfter`, which need no node to take effect.
+    /// Returns only the given `lostAfter` and `fenceAfter`, which take effect without a node.
     #[must_use]
     pub fn timeouts(&self) -> Self {
         let mut values = self.values.clone();
@@ -207,11 +207,8 @@ impl Parameters {
 
     pub fn layout(&self) -> VolumeLayout {
         let stripes = self.number(Key::Stripes).and_then(|count| count.try_into().ok());
-        VolumeLayout {
-            provisioning: self.provisioning(),
-            stripes,
-            stripe_bytes: self.number(Key::StripeSize),
-        }
+        let stripe_bytes = self.number(Key::StripeSize);
+        VolumeLayout { provisioning: self.provisioning(), stripes, stripe_bytes }
     }
 
     pub fn bytes_per_inode(&self) -> Option<u64> {

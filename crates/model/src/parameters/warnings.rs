@@ -1,10 +1,10 @@
-//! Parameters that are accepted, but are probably not what their writer meant.
+//! This module warns of parameters that are accepted, but are probably mistakes.
 
 use super::keys::Value;
 use super::{Key, workload};
 use crate::text::{self, size};
 
-/// The keys under the orchestrator's prefix that Kubernetes itself defines.
+/// Kubernetes itself defines these keys under the orchestrator's prefix.
 const KNOWN: [&str; 10] = [
     "fstype",
     "ephemeral",
@@ -18,8 +18,8 @@ const KNOWN: [&str; 10] = [
     "volumesnapshotcontent/name",
 ];
 
-/// Returns a sentence for each. The values of the orchestrator's keys may name secrets, and are
-/// never repeated.
+/// Returns a sentence for each likely mistake. The values of the orchestrator's keys may name
+/// secrets, and are never repeated.
 pub fn warnings(
     pairs: impl IntoIterator<Item = (impl AsRef<str>, impl AsRef<str>)>,
 ) -> Vec<String> {

@@ -1,12 +1,13 @@
-//! The orchestrator's keys that name a volume's workload. Its others may name secrets, and are not kept.
+//! These keys of the orchestrator name a volume's workload. Its other keys may name secrets, and
+//! are not kept.
 
-/// Before each of the orchestrator's keys in a request, though not in a record.
+/// Each of the orchestrator's keys has this prefix in a request, but not in a record.
 pub const PREFIX: &str = "csi.storage.k8s.io/";
 
 pub const CLAIM: &str = "pvc/name";
 pub const NAMESPACE: &str = "pvc/namespace";
 pub const VOLUME: &str = "pv/name";
-/// Only of a volume that ends with its Pod.
+/// Only a volume that ends with its Pod has this key.
 pub const POD: &str = "pod/name";
 
 pub(super) const KEYS: [&str; 4] = [CLAIM, NAMESPACE, VOLUME, POD];

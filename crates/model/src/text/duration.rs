@@ -1,11 +1,11 @@
-//! Durations, such as `90s`, `1h30m` and `7d`.
+//! This module parses and prints durations, such as `90s`, `1h30m` and `7d`.
 
 use std::time::Duration;
 
 use super::BadValue;
 
 const UNITS: [(&str, u64); 4] = [("d", 86_400), ("h", 3600), ("m", 60), ("s", 1)];
-const LONGEST: Duration = Duration::from_hours(3650 * 24);
+const MAX_DURATION: Duration = Duration::from_hours(3650 * 24);
 
 pub fn parse(text: &str) -> Result<Duration, BadValue> {
     let trimmed = text.trim();
@@ -13,7 +13,7 @@ pub fn parse(text: &str) -> Result<Duration, BadValue> {
         // `5M` would be five months.
         let lower_case = text.len() <= 40 && !text.contains(char::is_uppercase);
         let duration = lower_case.then(|| humantime::parse_duration(text).ok()).flatten()?;
-        (duration.subsec_nanos() == 0 && duration <= LONGEST).then_some(duration)
+        (duration.subsec_nanos() == 0 && duration <= MAX_DURATION).then_some(duration)
     };
     parsed(trimmed).ok_or_else(|| {
         let guesses = [trimmed.to_lowercase().replace(',', "."), format!("{trimmed}s")];
@@ -22,7 +22,7 @@ pub fn parse(text: &str) -> Result<Duration, BadValue> {
     })
 }
 
-/// A spelling that [`parse`] turns back into the same duration.
+/// Returns a spelling that [`parse`] turns back into the same duration.
 pub fn exact(duration: Duration) -> String {
     let seconds = duration.as_secs();
     UNITS

@@ -1,9 +1,9 @@
-//! Values as people write them.
+//! These modules parse and print values as people write them.
 
 pub mod duration;
 pub mod size;
 
-/// Text that is not the value that it should be.
+/// This error says that a text is not the expected kind of value.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{text:?} is not {expected}{}", suggestion(.likely))]
 pub struct BadValue {
@@ -27,7 +27,7 @@ fn suggestion(likely: &Option<String>) -> String {
     likely.as_ref().map(|likely| format!("; did you mean {likely:?}?")).unwrap_or_default()
 }
 
-/// Enough of a user's text to recognise it in a message.
+/// Returns enough of a user's text to recognise it in a message.
 pub fn excerpt(text: &str) -> String {
     match text.char_indices().nth(130) {
         Some((end, _)) => format!("{}...", &text[..end]),
@@ -35,7 +35,7 @@ pub fn excerpt(text: &str) -> String {
     }
 }
 
-/// The choice that `text` is closest to, if it could be a misspelling of that.
+/// Returns the choice that `text` is closest to, if it could be a misspelling of that.
 pub fn nearest<'a>(text: &str, choices: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let text = excerpt(text.trim()).to_lowercase();
     let likeness = |choice: &str| {
@@ -43,13 +43,13 @@ pub fn nearest<'a>(text: &str, choices: impl IntoIterator<Item = &'a str>) -> Op
         strsim::jaro_winkler(&text, &choice)
             + strsim::normalized_damerau_levenshtein(&text, &choice)
     };
-    // Out of 2. A word with a third of its letters wrong still passes.
+    // The highest score is 2. A word with a third of its letters wrong still passes.
     const NEAR: f64 = 1.4;
     let near = choices.into_iter().filter(|choice| likeness(choice) >= NEAR);
     near.max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
 }
 
-/// The error for a word that is none of many `choices`. It lists them only if none is near.
+/// Returns the error for a word that is none of many `choices`. It lists them only if none is near.
 pub fn unknown_word(text: &str, what: &str, choices: &[&str]) -> BadValue {
     match nearest(text, choices.iter().copied()) {
         Some(likely) => BadValue::new(text, what).suggesting(Some(likely.to_owned())),
@@ -66,7 +66,7 @@ pub fn word<'a>(text: &str, what: &str, choices: &[&'a str]) -> Result<&'a str, 
     })
 }
 
-/// A pool's name, in lower case.
+/// Checks a pool's name, and returns it in lower case.
 pub fn pool_name(text: &str) -> Result<String, BadValue> {
     let name = text.trim().to_ascii_lowercase();
     let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
@@ -78,7 +78,7 @@ pub fn pool_name(text: &str) -> Result<String, BadValue> {
     Ok(name)
 }
 
-/// Any text that the CSI specification allows as a name.
+/// Accepts any text that the CSI specification allows as a name.
 pub fn check_volume_name(name: &str) -> Result<(), BadValue> {
     let banned = |letter: char| letter.is_control() && !"\t\n\r".contains(letter);
     if name.is_empty() || name.len() > 128 || name.contains(banned) {

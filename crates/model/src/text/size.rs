@@ -1,4 +1,5 @@
-//! Sizes: Kubernetes quantities, and the same with a `B` or a space.
+//! This module parses and prints sizes. They are Kubernetes quantities, and may also have a `B` or
+//! a space.
 
 use super::BadValue;
 
@@ -6,7 +7,7 @@ const BINARY: [&str; 6] = ["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"];
 const DECIMAL: [&str; 6] = ["k", "M", "G", "T", "P", "E"];
 const EXPECTED: &str = "a size such as 10Gi, 500M or 1.5G";
 
-/// Bytes. A fraction of a byte rounds up, as in Kubernetes.
+/// Returns the size in bytes. A fraction of a byte rounds up, as in Kubernetes.
 pub fn parse(text: &str) -> Result<u64, BadValue> {
     let trimmed = text.trim();
     if trimmed.len() > 40 {
@@ -31,7 +32,7 @@ fn split(text: &str) -> (&str, &str) {
     (number, unit.trim_start())
 }
 
-/// The digits, and the power of ten to divide them by.
+/// Returns the digits, and the power of ten to divide them by.
 fn decimal(number: &str) -> Option<(u128, u128)> {
     let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
     let digits = format!("{whole}{fraction}").parse().ok()?;
@@ -72,7 +73,7 @@ fn binary_units() -> impl Iterator<Item = (&'static str, u64)> {
     BINARY.into_iter().zip([1 << 10, 1 << 20, 1 << 30, 1 << 40, 1 << 50, 1 << 60]).rev()
 }
 
-/// A spelling that [`parse`] turns back into the same number.
+/// Returns a spelling that [`parse`] turns back into the same number.
 pub fn exact(bytes: u64) -> String {
     binary_units()
         .filter(|(_, unit)| bytes > 0 && bytes.is_multiple_of(*unit))
@@ -80,7 +81,7 @@ pub fn exact(bytes: u64) -> String {
         .unwrap_or_else(|| bytes.to_string())
 }
 
-/// Rounded down to a tenth, so that a size shown as free really fits.
+/// Returns the size rounded down to a tenth of its unit, so that a size shown as free really fits.
 pub fn rough(bytes: u64) -> String {
     let shown = binary_units().find(|(_, unit)| bytes >= *unit).and_then(|(name, unit)| {
         let tenths = u128::from(bytes).checked_mul(10)?.checked_div(unit.into())?;

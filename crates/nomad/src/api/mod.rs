@@ -1,4 +1,4 @@
-//! Calls to Nomad's HTTP API. None is answered from a cache or by a follower.
+//! This module calls Nomad's HTTP API. No call is answered from a cache or by a follower.
 
 mod objects;
 mod transport;
@@ -23,10 +23,10 @@ use self::transport::{Failure, Transport, setting};
 pub use self::variables::{Stored, Version};
 use crate::error::{Error, Result};
 
-const CALL_LIMIT: Duration = Duration::from_secs(15);
+const CALL_TIMEOUT: Duration = Duration::from_secs(15);
 /// Nomad sends a heartbeat every 10 seconds.
-const STREAM_SILENCE: Duration = Duration::from_secs(30);
-const MAX_BYTES: usize = 256 << 20;
+const STREAM_IDLE_TIMEOUT: Duration = Duration::from_secs(30);
+const MAX_RESPONSE_BYTES: usize = 256 << 20;
 
 type Query<'a> = &'a [(&'a str, &'a str)];
 
@@ -35,49 +35,44 @@ pub struct Nomad {
     transport: Arc<Transport>,
     token: Option<String>,
     region: Option<String>,
-    /// That of Holdfast's jobs and variables.
+    /// This is the namespace of Holdfast's jobs and variables.
     pub namespace: String,
 }
 
-fn of_task(name: &'static str) -> Result<String> {
+fn task_variable(name: &'static str) -> Result<String> {
     setting(name).ok_or(Error::NotInTask(name))
 }
 
 pub fn secrets_directory() -> Result<PathBuf> {
-    of_task("NOMAD_SECRETS_DIR").map(PathBuf::from)
+    task_variable("NOMAD_SECRETS_DIR").map(PathBuf::from)
 }
 
-/// A name as one part of a path.
-fn segment(name: &str) -> String {
+/// Escapes a name for use as one segment of a URL path.
+fn escape(name: &str) -> String {
     form_urlencoded::byte_serialize(name.as_bytes()).collect::<String>().replace('+', "%20")
 }
 
 impl Nomad {
-    /// Through the socket that Nomad gives every task, as that task.
+    /// Returns a client that uses the task's identity, and the socket that Nomad gives every task.
     pub fn for_task() -> Result<Self> {
         Ok(Self {
             transport: Transport::Socket(Path::join(&secrets_directory()?, "api.sock")).into(),
-            token: Some(of_task("NOMAD_TOKEN")?),
+            token: Some(task_variable("NOMAD_TOKEN")?),
             region: None,
-            namespace: of_task("NOMAD_NAMESPACE")?,
+            namespace: task_variable("NOMAD_NAMESPACE")?,
         })
     }
 
-    pub fn for_person(namespace: String) -> Result<Self> {
+    /// Returns a client that uses the same environment variables as Nomad's command line.
+    pub fn for_cli(namespace: String) -> Result<Self> {
         let transport = Transport::from_environment()?.into();
-        Ok(Self {
-            transport,
-            token: setting("NOMAD_TOKEN"),
-            region: setting("NOMAD_REGION"),
-            namespace,
-        })
+        let (token, region) = (setting("NOMAD_TOKEN"), setting("NOMAD_REGION"));
+        Ok(Self { transport, token, region, namespace })
     }
 
     fn unreachable(&self, why: &Failure) -> Error {
-        Error::Unreachable {
-            address: self.transport.to_string(),
-            why: holdfast_peer::explain(&**why),
-        }
+        let why = holdfast_peer::explain(&**why);
+        Error::Unreachable { address: self.transport.to_string(), why }
     }
 
     async fn send(
@@ -113,15 +108,14 @@ impl Nomad {
     ) -> Result<Bytes> {
         let exchange = async {
             let (head, body) = self.send(&method, path, query, body).await?.into_parts();
-            Ok((head.status, Limited::new(body, MAX_BYTES).collect().await?.to_bytes()))
+            Ok((head.status, Limited::new(body, MAX_RESPONSE_BYTES).collect().await?.to_bytes()))
         };
-        let answer =
-            timeout(CALL_LIMIT, exchange).await.unwrap_or_else(|late| Err(Failure::from(late)));
+        let answer = timeout(CALL_TIMEOUT, exchange).await.map_err(Failure::from).flatten();
         let call = format!("{method} {path}");
         match answer.map_err(|why| self.unreachable(&why))? {
             (code, body) if code.is_success() => Ok(body),
             (StatusCode::FORBIDDEN | StatusCode::UNAUTHORIZED, _) => Err(Error::Forbidden(call)),
-            // Its body is the variable, which may be secret.
+            // The body of a conflict is the variable, which may be secret, so the error omits it.
             (StatusCode::CONFLICT, _) => Err(Error::Conflict),
             (code, body) => Err(Error::Refused {
                 call,
@@ -136,7 +130,7 @@ impl Nomad {
         serde_json::from_slice(&body).map_err(|error| Error::BadAnswer(path.to_owned(), error))
     }
 
-    /// `None` only on Nomad's word.
+    /// Returns `None` only if Nomad answers 404.
     async fn find<T: DeserializeOwned>(&self, path: &str, query: Query<'_>) -> Result<Option<T>> {
         match self.get(path, query).await {
             Err(Error::Refused { code: 404, .. }) => Ok(None),
@@ -148,14 +142,14 @@ impl Nomad {
         self.get(path, query).await.map(Option::unwrap_or_default)
     }
 
-    /// Calls `wake` for each event of a node, or of a service of Holdfast's, until the stream ends.
+    /// Calls `wake` for each event of a node or of a Holdfast service, until the stream ends.
     pub async fn follow_events(&self, wake: impl Fn()) -> Error {
         let follow = async {
             let topics = [("topic", "Node"), ("topic", "Service")];
             let request = self.send(&Method::GET, "/v1/event/stream", &topics, None);
-            let (head, mut body) = timeout(STREAM_SILENCE, request).await??.into_parts();
+            let (head, mut body) = timeout(STREAM_IDLE_TIMEOUT, request).await??.into_parts();
             while head.status.is_success()
-                && let Some(frame) = timeout(STREAM_SILENCE, body.frame()).await?
+                && let Some(frame) = timeout(STREAM_IDLE_TIMEOUT, body.frame()).await?
             {
                 if frame?.data_ref().is_some_and(|data| !matches!(data.trim_ascii(), b"{}" | b"")) {
                     wake();

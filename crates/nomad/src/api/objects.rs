@@ -1,17 +1,18 @@
-//! The parts of Nomad's objects that Holdfast reads.
+//! These types are the parts of Nomad's objects that Holdfast reads.
 
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
 
 use holdfast_csi::DRIVER_NAME;
+use holdfast_model::VolumeId;
 use http::Method;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::{Nomad, segment};
+use super::{Nomad, escape};
 use crate::error::Result;
 
-const EVERYWHERE: (&str, &str) = ("namespace", "*");
+const ALL_NAMESPACES: (&str, &str) = ("namespace", "*");
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(rename_all = "PascalCase")]
@@ -20,7 +21,7 @@ pub struct Node {
     pub id: String,
     pub name: String,
     pub status: String,
-    /// In Unix seconds. A list leaves it out.
+    /// The time is in Unix seconds. Nomad omits it from a list of nodes.
     #[serde(default)]
     pub status_updated_at: u64,
 }
@@ -83,7 +84,7 @@ pub struct Volume {
 
 impl Volume {
     pub fn is_claimed(&self) -> bool {
-        (self.current_readers, self.current_writers) != (0, 0)
+        self.current_readers > 0 || self.current_writers > 0
     }
 
     pub fn key(&self) -> String {
@@ -99,7 +100,7 @@ pub struct Job {
     pub namespace: String,
     pub r#type: String,
     pub stop: bool,
-    /// A list leaves them out.
+    /// Nomad omits the groups from a list of jobs.
     #[serde(default)]
     pub task_groups: Vec<Group>,
 }
@@ -126,7 +127,7 @@ pub struct Disconnect {
     pub stop_on_client_after: Option<u64>,
 }
 
-/// The public half of an RSA key that signs workload identities.
+/// This is the public half of an RSA key that signs workload identities.
 #[derive(Deserialize)]
 pub struct SigningKey {
     pub kid: String,
@@ -142,13 +143,12 @@ impl Nomad {
     }
 
     pub async fn node(&self, id: &str) -> Result<Option<Node>> {
-        self.find(&format!("/v1/node/{}", segment(id)), &[]).await
+        self.find(&format!("/v1/node/{}", escape(id)), &[]).await
     }
 
     pub async fn purge_node(&self, id: &str) -> Result<()> {
-        self.call(Method::PUT, &format!("/v1/node/{}/purge", segment(id)), &[], None)
-            .await
-            .map(drop)
+        let path = format!("/v1/node/{}/purge", escape(id));
+        self.call(Method::PUT, &path, &[], None).await.map(drop)
     }
 
     pub async fn services(&self, name: &str) -> Result<Vec<Service>> {
@@ -156,7 +156,7 @@ impl Nomad {
     }
 
     pub async fn allocation(&self, id: &str) -> Result<Option<Allocation>> {
-        self.find(&format!("/v1/allocation/{}", segment(id)), &[]).await
+        self.find(&format!("/v1/allocation/{}", escape(id)), &[]).await
     }
 
     pub async fn signing_keys(&self) -> Result<Vec<SigningKey>> {
@@ -167,38 +167,36 @@ impl Nomad {
         self.get("/.well-known/jwks.json", &[]).await.map(|set: Set| set.keys)
     }
 
-    /// Holdfast's, in every namespace.
+    /// Returns Holdfast's volumes in every namespace.
     pub async fn volumes(&self) -> Result<Vec<Volume>> {
-        let mut all: Vec<Volume> = self.list("/v1/volumes", &[("type", "csi"), EVERYWHERE]).await?;
+        let mut all: Vec<Volume> =
+            self.list("/v1/volumes", &[("type", "csi"), ALL_NAMESPACES]).await?;
         // Nomad forgets a volume's provider while the plugin is away.
-        all.retain(|volume| {
-            volume.provider == DRIVER_NAME
-                || holdfast_model::VolumeId::parse(&volume.handle).is_some()
-        });
+        all.retain(|one| one.provider == DRIVER_NAME || VolumeId::parse(&one.handle).is_some());
         Ok(all)
     }
 
-    pub async fn volumes_of(&self, id: holdfast_model::VolumeId) -> Result<Vec<Volume>> {
+    pub async fn volumes_of(&self, id: VolumeId) -> Result<Vec<Volume>> {
         let filter = format!("ExternalID == \"{id}\"");
-        let query = [("type", "csi"), EVERYWHERE, ("filter", &filter)];
+        let query = [("type", "csi"), ALL_NAMESPACES, ("filter", &filter)];
         let mut found: Vec<Volume> = self.list("/v1/volumes", &query).await?;
         found.retain(|volume| volume.handle == id.to_string());
         Ok(found)
     }
 
-    /// The allocations that have a claim on it.
+    /// Returns the allocations that have a claim on the volume.
     pub async fn claimants(&self, volume: &Volume) -> Result<Vec<Allocation>> {
         #[derive(Deserialize)]
         #[serde(rename_all = "PascalCase")]
         struct Claims {
             allocations: Option<Vec<Allocation>>,
         }
-        let path = format!("/v1/volume/csi/{}", segment(&volume.id));
+        let path = format!("/v1/volume/csi/{}", escape(&volume.id));
         let found: Option<Claims> = self.find(&path, &[("namespace", &volume.namespace)]).await?;
         Ok(found.and_then(|claims| claims.allocations).unwrap_or_default())
     }
 
-    pub async fn claimants_of(&self, id: holdfast_model::VolumeId) -> Result<Vec<Allocation>> {
+    pub async fn claimants_of(&self, id: VolumeId) -> Result<Vec<Allocation>> {
         let mut all = Vec::new();
         for volume in self.volumes_of(id).await? {
             all.extend(self.claimants(&volume).await?);
@@ -206,7 +204,7 @@ impl Nomad {
         Ok(all)
     }
 
-    /// In Holdfast's own namespace.
+    /// Registers a volume in Holdfast's own namespace, and deregisters it again.
     pub async fn register_and_deregister(&self, plugin: &str, id: &str) -> Result<()> {
         let path = format!("/v1/volume/csi/{id}");
         let capability =
@@ -216,16 +214,16 @@ impl Nomad {
             "RequestedCapabilities": [capability],
         });
         self.call(Method::PUT, &path, &[], Some(&json!({"Volumes": [volume]}))).await?;
-        // Another replica may have been faster. What stays goes the next time.
+        // Another replica may have deregistered it first. If it remains, the next call removes it.
         let _gone = self.call(Method::DELETE, &path, &[], None).await;
         Ok(())
     }
 
     pub async fn jobs(&self) -> Result<Vec<Job>> {
-        self.list("/v1/jobs", &[EVERYWHERE]).await
+        self.list("/v1/jobs", &[ALL_NAMESPACES]).await
     }
 
-    pub async fn whole_job(&self, job: &Job) -> Result<Option<Job>> {
-        self.find(&format!("/v1/job/{}", segment(&job.id)), &[("namespace", &job.namespace)]).await
+    pub async fn full_job(&self, job: &Job) -> Result<Option<Job>> {
+        self.find(&format!("/v1/job/{}", escape(&job.id)), &[("namespace", &job.namespace)]).await
     }
 }

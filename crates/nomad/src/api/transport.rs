@@ -1,4 +1,4 @@
-//! Connections to Nomad's HTTP API, from the settings that its own command line takes.
+//! This module connects to Nomad's HTTP API, with the settings that Nomad's own command line takes.
 
 use std::error::Error as AnyError;
 use std::fmt;
@@ -33,7 +33,7 @@ pub fn setting(name: &str) -> Option<String> {
     std::env::var(name).ok().map(|text| text.trim().to_owned()).filter(|text| !text.is_empty())
 }
 
-fn bad<E: ToString>(name: &'static str) -> impl Fn(E) -> Error {
+fn invalid<E: ToString>(name: &'static str) -> impl Fn(E) -> Error {
     move |problem| Error::BadSetting { name, problem: problem.to_string() }
 }
 
@@ -43,13 +43,15 @@ impl Transport {
         if let Some(path) = text.strip_prefix("unix://") {
             return Ok(Self::Socket(path.into()));
         }
-        let expected = || bad("NOMAD_ADDR")("it must be like https://HOST:4646");
+        let expected = || invalid("NOMAD_ADDR")("it must be like https://HOST:4646");
         let url: http::Uri = text.parse().map_err(|_| expected())?;
         let host = url.host().ok_or_else(expected)?;
         let address = |port| format!("{host}:{}", url.port_u16().unwrap_or(port));
         match url.scheme_str() {
             Some("http") => Ok(Self::Http(address(80))),
-            Some("https") => Ok(Self::Https(address(443), secured(host.trim_matches(['[', ']']))?)),
+            Some("https") => {
+                Ok(Self::Https(address(443), tls_connector(host.trim_matches(['[', ']']))?))
+            }
             _ => Err(expected()),
         }
     }
@@ -62,7 +64,7 @@ impl Transport {
         }
     }
 
-    /// Each request has a connection of its own, so none can meet one that has gone stale.
+    /// Each request has its own connection, so none can meet a stale one.
     pub fn send(&self, request: http::Request<Full<Bytes>>) -> ResponseFuture {
         let client = Client::builder(TokioExecutor::new());
         match self.clone() {
@@ -87,11 +89,12 @@ impl fmt::Display for Transport {
 
 fn certificates(name: &'static str) -> Result<Option<Vec<CertificateDer<'static>>>> {
     let read = |path| CertificateDer::pem_file_iter(path)?.collect();
-    setting(name).map(read).transpose().map_err(bad::<rustls::pki_types::pem::Error>(name))
+    setting(name).map(read).transpose().map_err(invalid::<rustls::pki_types::pem::Error>(name))
 }
 
-/// As for Nomad's own command line, a file outranks a directory, and either replaces the system's.
-fn trusted() -> Result<Vec<CertificateDer<'static>>> {
+/// Returns the trusted roots. As in Nomad's command line, a file takes precedence over a directory,
+/// and either replaces the system's roots.
+fn trusted_roots() -> Result<Vec<CertificateDer<'static>>> {
     if let Some(given) = certificates("NOMAD_CACERT")? {
         return Ok(given);
     }
@@ -100,44 +103,47 @@ fn trusted() -> Result<Vec<CertificateDer<'static>>> {
     };
     let found = rustls_native_certs::load_certs_from_paths(None, Some(directory.as_ref())).certs;
     if found.is_empty() {
-        return Err(bad("NOMAD_CAPATH")("it must be a directory with certificates in PEM files"));
+        return Err(invalid("NOMAD_CAPATH")(
+            "it must be a directory with certificates in PEM files",
+        ));
     }
     Ok(found)
 }
 
-/// Takes the spellings that Nomad's own command line does.
+/// Accepts the same spellings as Nomad's command line.
 fn skips_verification() -> Result<bool> {
     match setting("NOMAD_SKIP_VERIFY").map(|text| text.to_ascii_lowercase()).as_deref() {
         Some("1" | "t" | "true") => Ok(true),
         Some("0" | "f" | "false") | None => Ok(false),
-        Some(_) => Err(bad("NOMAD_SKIP_VERIFY")("it must be true or false")),
+        Some(_) => Err(invalid("NOMAD_SKIP_VERIFY")("it must be true or false")),
     }
 }
 
-fn secured(host: &str) -> Result<HttpsConnector<HttpConnector>> {
+fn tls_connector(host: &str) -> Result<HttpsConnector<HttpConnector>> {
     let provider = holdfast_peer::link::cryptography();
     let builder = ClientConfig::builder_with_provider(Arc::clone(&provider))
         .with_safe_default_protocol_versions()
-        .map_err(bad("TLS"))?;
+        .map_err(invalid("TLS"))?;
     let builder = if skips_verification()? {
         let verifier = AnyCertificate(provider.signature_verification_algorithms);
         builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier))
     } else {
         let mut roots = RootCertStore::empty();
-        roots.add_parsable_certificates(trusted()?);
+        roots.add_parsable_certificates(trusted_roots()?);
         builder.with_root_certificates(roots)
     };
     let config = match certificates("NOMAD_CLIENT_CERT")? {
         Some(chain) => {
             let key = PrivateKeyDer::from_pem_file(setting("NOMAD_CLIENT_KEY").unwrap_or_default());
             builder
-                .with_client_auth_cert(chain, key.map_err(bad("NOMAD_CLIENT_KEY"))?)
-                .map_err(bad("NOMAD_CLIENT_CERT"))?
+                .with_client_auth_cert(chain, key.map_err(invalid("NOMAD_CLIENT_KEY"))?)
+                .map_err(invalid("NOMAD_CLIENT_CERT"))?
         }
         None => builder.with_no_client_auth(),
     };
     let name = setting("NOMAD_TLS_SERVER_NAME").unwrap_or_else(|| host.to_owned());
-    let name = FixedServerNameResolver::new(name.try_into().map_err(bad("NOMAD_TLS_SERVER_NAME"))?);
+    let name =
+        FixedServerNameResolver::new(name.try_into().map_err(invalid("NOMAD_TLS_SERVER_NAME"))?);
     let connector = HttpsConnectorBuilder::new().with_tls_config(config).https_only();
     Ok(connector.with_server_name_resolver(name).enable_http1().build())
 }

@@ -1,4 +1,5 @@
-//! TLS for `NOMAD_SKIP_VERIFY`: the server must hold its certificate's key, whoever signed that.
+//! This verifier implements `NOMAD_SKIP_VERIFY`: the server must hold its certificate's key, but
+//! anyone may have signed the certificate.
 
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::{self, WebPkiSupportedAlgorithms};

@@ -1,4 +1,5 @@
-//! Nomad's variables as versioned documents, changed only by check-and-set.
+//! Holdfast stores versioned documents in Nomad's variables, and changes them only by
+//! check-and-set.
 
 use std::collections::HashMap;
 
@@ -13,7 +14,8 @@ use crate::error::{Error, Result};
 const ROOT: &str = "holdfast/";
 const ITEM: &str = "document";
 
-/// A variable's state, as a write must find it. The default is that it does not exist.
+/// A write succeeds only if the variable still has this version. The default means that it does not
+/// exist.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 pub struct Version(u64);
 
@@ -34,27 +36,28 @@ struct Variable {
 
 impl Nomad {
     pub async fn read<T: Versioned>(&self, name: &str) -> Result<Option<Stored<T>>> {
-        let decode = |Variable { path, modify_index: version, items }| {
-            let document =
-                versioned::decode(items.get(ITEM).map_or(&[], |text: &String| text.as_bytes()));
-            Ok(Stored {
-                document: document.map_err(|flaw| Error::BadVariable(path, flaw))?,
-                version,
-            })
-        };
-        self.find(&format!("/v1/var/{ROOT}{name}"), &[]).await?.map(decode).transpose()
+        let found: Option<Variable> = self.find(&format!("/v1/var/{ROOT}{name}"), &[]).await?;
+        let Some(Variable { path, modify_index: version, items }) = found else { return Ok(None) };
+        let bytes = items.get(ITEM).map_or("", String::as_str).as_bytes();
+        let document = versioned::decode(bytes).map_err(|error| Error::BadVariable(path, error))?;
+        Ok(Some(Stored { document, version }))
     }
 
-    pub async fn write(&self, name: &str, document: &impl Versioned, found: Version) -> Result<()> {
+    pub async fn write(
+        &self,
+        name: &str,
+        document: &impl Versioned,
+        expected: Version,
+    ) -> Result<()> {
         let path = format!("{ROOT}{name}");
         let bytes =
-            versioned::encode(document).map_err(|flaw| Error::BadVariable(path.clone(), flaw))?;
+            versioned::encode(document).map_err(|error| Error::BadVariable(path.clone(), error))?;
         let variable = json!({"Path": path, "Items": {ITEM: String::from_utf8_lossy(&bytes)}});
-        let check = [("cas", &*found.0.to_string())];
+        let check = [("cas", &*expected.0.to_string())];
         self.call(Method::PUT, &format!("/v1/var/{path}"), &check, Some(&variable)).await.map(drop)
     }
 
-    /// One that exists stays as it is.
+    /// Creates the variable, or leaves it unchanged if it exists.
     pub async fn write_once(&self, name: &str, document: &impl Versioned) -> Result<()> {
         match self.write(name, document, Version::default()).await {
             Err(Error::Conflict) => Ok(()),
@@ -62,12 +65,12 @@ impl Nomad {
         }
     }
 
-    pub async fn remove(&self, name: &str, found: Version) -> Result<()> {
-        let check = [("cas", &*found.0.to_string())];
+    pub async fn remove(&self, name: &str, expected: Version) -> Result<()> {
+        let check = [("cas", &*expected.0.to_string())];
         self.call(Method::DELETE, &format!("/v1/var/{ROOT}{name}"), &check, None).await.map(drop)
     }
 
-    /// By what follows the folder's name.
+    /// Returns the version of each variable in the folder, by its name within the folder.
     pub async fn versions(&self, folder: &str) -> Result<HashMap<String, Version>> {
         let prefix = format!("{ROOT}{folder}/");
         let all: Vec<Variable> = self.list("/v1/vars", &[("prefix", &prefix)]).await?;

@@ -1,4 +1,4 @@
-//! Which node a workload identity proves.
+//! This module verifies a workload identity, and finds the node that it belongs to.
 
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
@@ -19,7 +19,7 @@ struct Header {
 
 #[derive(Deserialize)]
 struct Claims {
-    /// One audience, or a list.
+    /// The audience is one string, or a list of them.
     aud: Value,
     exp: u64,
     nomad_namespace: String,
@@ -36,15 +36,15 @@ impl Attestor for IdentityChecker {
             Status::unauthenticated("the token is no identity that Nomad has signed with a ttl")
         })?;
         claims.require_agent(&self.0.namespace, now())?;
-        let allocation = self.0.allocation(&claims.nomad_allocation_id).await?;
-        let running = allocation.filter(|allocation| !allocation.has_ended());
-        Ok(running
-            .ok_or_else(|| Status::permission_denied("the token's allocation has ended"))?
-            .node_name)
+        match self.0.allocation(&claims.nomad_allocation_id).await? {
+            Some(allocation) if !allocation.has_ended() => Ok(allocation.node_name),
+            _ => Err(Status::permission_denied("the token's allocation has ended")),
+        }
     }
 }
 
-/// Always as RS256, whatever the token's header says.
+/// Returns the token's claims if its signature is valid. The algorithm is always RS256, whatever
+/// the header says.
 fn verified(token: &str, keys: &[SigningKey]) -> Option<Claims> {
     let bytes = |text: &str| URL_SAFE_NO_PAD.decode(text).ok();
     let (signed, signature) = token.rsplit_once('.')?;

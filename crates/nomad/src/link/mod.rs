@@ -1,4 +1,4 @@
-//! What the peer link needs from Nomad.
+//! This module implements what the peer link needs from Nomad.
 
 mod identity;
 mod trust;

@@ -1,4 +1,4 @@
-//! The authority that the replicas share, and how an agent learns of it and of them.
+//! This module stores the authority that the replicas share, and lets an agent find it and them.
 
 use std::error::Error as AnyError;
 use std::time::Duration;
@@ -15,11 +15,11 @@ use crate::api::{Nomad, Service, secrets_directory};
 use crate::error::{Error, Result};
 
 const AUTHORITY: &str = "authority";
-/// The certificate alone, which agents may read.
+/// This variable holds only the certificate, so agents may read it.
 const TRUST: &str = "trust";
 const CONTROLLERS: &str = "holdfast-controller";
 const IDENTITY_FILE: &str = "nomad_holdfast.jwt";
-const CONNECT_LIMIT: Duration = Duration::from_secs(5);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Serialize, Deserialize)]
 struct KeyPair {
@@ -36,7 +36,7 @@ struct Trust {
 
 impl Versioned for Trust {}
 
-/// Its certificate and its key.
+/// Returns the authority's certificate and key.
 pub async fn read_authority(nomad: &Nomad) -> Result<(String, String)> {
     let stored = nomad.read::<KeyPair>(AUTHORITY).await?;
     let pair = stored.ok_or_else(|| Error::NotInstalled(nomad.namespace.clone()))?.document;
@@ -80,26 +80,17 @@ impl Introducer for TaskIntroducer {
         // Nomad lists a replica for a while after its node has died.
         let reach =
             |address| Box::pin(async move { TcpStream::connect(address).await.map(|_| address) });
-        let tries: Vec<_> = self
-            .0
-            .services(CONTROLLERS)
-            .await?
-            .iter()
-            .filter_map(Service::address)
-            .map(reach)
-            .collect();
+        let controllers = self.0.services(CONTROLLERS).await?;
+        let tries: Vec<_> = controllers.iter().filter_map(Service::address).map(reach).collect();
         if tries.is_empty() {
             return Err(Error::NoController.into());
         }
         let first =
-            timeout(CONNECT_LIMIT, select_ok(tries)).await.ok().and_then(std::io::Result::ok);
+            timeout(CONNECT_TIMEOUT, select_ok(tries)).await.ok().and_then(std::io::Result::ok);
         let file = secrets_directory()?.join(IDENTITY_FILE);
         let token = Introduction::read_token(&file)?.ok_or(Error::NoIdentity(file))?;
-        Ok(Introduction {
-            controller: first.ok_or(Error::NoController)?.0,
-            authority_pem: trust.document.certificate,
-            token,
-        })
+        let (controller, _) = first.ok_or(Error::NoController)?;
+        Ok(Introduction { controller, authority_pem: trust.document.certificate, token })
     }
 }
 

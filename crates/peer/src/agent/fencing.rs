@@ -1,14 +1,15 @@
-//! `fenceAfter`: a volume may be written only while the controller keeps confirming its owner.
+//! This module enforces `fenceAfter`: a volume may be written only while the controller keeps
+//! confirming its owner.
 //!
-//! A confirmation proves that the node was ready after it was asked for. The node is given up on
-//! no sooner than `lostAfter` from then, and `fenceAfter` is shorter.
+//! A confirmation proves that the node was ready at some time after the request was sent. The node
+//! is declared lost no sooner than `lostAfter` from then, and `fenceAfter` is shorter.
 
 use std::collections::{BTreeSet, HashMap};
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use holdfast_csi::{Kind, Plugin, status_of};
+use holdfast_csi::Plugin;
 use holdfast_engine::{Engine, Lease};
 use holdfast_model::VolumeId;
 use tokio::sync::{Mutex, Semaphore};
@@ -16,75 +17,75 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
 use tonic::Status;
 
-use super::blocking;
 use super::controller_link::{ControllerLink, Renewal};
+use super::{blocking, read_error};
 
-/// Time for the mount that follows an admission, and for a burst of changes.
-const LOOK_AFTER: Duration = Duration::from_secs(1);
-const LOOK_EVERY: Duration = Duration::from_secs(60);
-const PAUSES: std::ops::Range<Duration> = Duration::from_millis(200)..Duration::from_secs(30);
+/// A scan waits this long, for the mount that follows an admission and for a burst of changes to
+/// end. A fenced volume is also renewed at least this often.
+const SHORT_DELAY: Duration = Duration::from_secs(1);
+const POLL_INTERVAL: Duration = Duration::from_secs(60);
+const RENEW_INTERVAL: std::ops::Range<Duration> =
+    Duration::from_millis(200)..Duration::from_secs(30);
 
 type Action = fn(&Engine, VolumeId) -> holdfast_engine::Result<()>;
 
-/// A guard's task, which ends when this is dropped.
-struct Running {
+/// The guard's task ends when this is dropped.
+struct GuardTask {
     guard: Guard,
     _task: JoinSet<Infallible>,
 }
 
 /// Keeps a guard on each mounted volume that has `fenceAfter`.
-pub(super) async fn keep_guard(plugin: Arc<Plugin>, controller_link: ControllerLink) -> Infallible {
-    let mut guards: HashMap<VolumeId, Running> = HashMap::new();
+pub(super) async fn run_guards(plugin: Arc<Plugin>, controller_link: ControllerLink) -> Infallible {
+    let mut guards: HashMap<VolumeId, GuardTask> = HashMap::new();
     let mut changes = plugin.changes.subscribe();
-    let mut looked_at = Instant::now();
+    let mut woken_at = Instant::now();
     loop {
-        let known = guards.values().map(|running| running.guard.lease.clone()).collect();
-        let look =
+        let known = guards.values().map(|task| task.guard.lease.clone()).collect();
+        let scan =
             |plugin: &Plugin| Ok((plugin.engine.leases(known), plugin.engine.leased_volumes()));
-        if let Ok((leases, stored)) = blocking(&plugin, look).await {
+        if let Ok((leases, stored)) = blocking(&plugin, scan).await {
             let mut ended: BTreeSet<_> = guards.keys().copied().chain(stored).collect();
             for lease in leases {
                 ended.remove(&lease.id);
-                let earlier = guards.get(&lease.id).map(|running| &running.guard);
+                let earlier = guards.get(&lease.id).map(|task| &task.guard);
                 if earlier.is_none_or(|earlier| earlier.lease != lease) {
                     let guard = Guard {
                         plugin: Arc::clone(&plugin),
                         controller_link: controller_link.clone(),
-                        acting: earlier
-                            .map(|earlier| Arc::clone(&earlier.acting))
-                            .unwrap_or_default(),
-                        storing: Arc::new(Semaphore::new(1)),
+                        lock: earlier.map(|earlier| Arc::clone(&earlier.lock)).unwrap_or_default(),
+                        store_permit: Arc::new(Semaphore::new(1)),
                         lease,
                     };
-                    let _task = JoinSet::from_iter([guard.clone().run(looked_at)]);
-                    guards.insert(guard.lease.id, Running { guard, _task });
+                    let _task = JoinSet::from_iter([guard.clone().run(woken_at)]);
+                    guards.insert(guard.lease.id, GuardTask { guard, _task });
                 }
             }
             for id in ended {
-                let acting = guards.remove(&id).map(|running| running.guard.acting);
-                act(&plugin, &acting.unwrap_or_default(), id, Engine::end_lease).await;
+                let lock = guards.remove(&id).map(|task| task.guard.lock);
+                act(&plugin, &lock.unwrap_or_default(), id, Engine::end_lease).await;
             }
         }
         tokio::select! {
             _ = changes.changed() => {}
             () = controller_link.admitted.notified() => {}
-            () = sleep(LOOK_EVERY) => {}
+            () = sleep(POLL_INTERVAL) => {}
         }
-        looked_at = Instant::now();
-        sleep(LOOK_AFTER).await;
+        woken_at = Instant::now();
+        sleep(SHORT_DELAY).await;
     }
 }
 
-/// Returns whether it worked. An action outlives a task that is ended, so `acting` keeps the next
-/// one from overtaking it.
-async fn act(plugin: &Arc<Plugin>, acting: &Arc<Mutex<()>>, id: VolumeId, action: Action) -> bool {
-    let turn = Arc::clone(acting).lock_owned().await;
+/// Runs the action, and returns whether it succeeded. An action outlives an aborted task, so
+/// `lock` keeps the next one from overtaking it.
+async fn act(plugin: &Arc<Plugin>, lock: &Arc<Mutex<()>>, id: VolumeId, action: Action) -> bool {
+    let held = Arc::clone(lock).lock_owned().await;
     let work = move |plugin: &Plugin| {
-        let _turn = turn;
-        action(&plugin.engine, id).map_err(|error| status_of(Kind::Read, &error))
+        let _held = held;
+        action(&plugin.engine, id).map_err(read_error)
     };
-    let complain = |status: &Status| tracing::warn!(volume = %id, error = status.message(), "a fence was not set or lifted");
-    blocking(plugin, work).await.inspect_err(complain).is_ok()
+    let warn = |status: &Status| tracing::warn!(volume = %id, error = status.message(), "a fence was not set or lifted");
+    blocking(plugin, work).await.inspect_err(warn).is_ok()
 }
 
 #[derive(Clone)]
@@ -92,29 +93,30 @@ struct Guard {
     plugin: Arc<Plugin>,
     controller_link: ControllerLink,
     lease: Lease,
-    acting: Arc<Mutex<()>>,
-    storing: Arc<Semaphore>,
+    /// The lock orders the actions on this volume, across successive guards.
+    lock: Arc<Mutex<()>>,
+    store_permit: Arc<Semaphore>,
 }
 
 impl Guard {
     async fn act(&self, action: Action) -> bool {
-        act(&self.plugin, &self.acting, self.lease.id, action).await
+        act(&self.plugin, &self.lock, self.lease.id, action).await
     }
 
-    /// Does not wait, since a disk that hangs must not keep the fence from being set.
+    /// Stores the confirmation in the background, since a hung disk must not delay the fence.
     fn store(&self, confirmed_at: Instant) {
-        let Ok(turn) = Arc::clone(&self.storing).try_acquire_owned() else { return };
+        let Ok(held) = Arc::clone(&self.store_permit).try_acquire_owned() else { return };
         let (engine, lease) = (Arc::clone(&self.plugin.engine), self.lease.clone());
         tokio::task::spawn_blocking(move || {
-            let _turn = turn;
+            let _held = held;
             if let Err(error) = engine.renew_lease(&lease, confirmed_at.elapsed()) {
                 tracing::warn!(volume = %lease.id, %error, "a restart may miscount fenceAfter");
             }
         });
     }
 
-    /// The count goes on from the last confirmation that any agent has stored. With none, the
-    /// volume has just been mounted, at `mounted_at`.
+    /// Returns the time of the last confirmation that any run of the agent has stored. If there is
+    /// none, the volume has just been mounted, so this stores and returns `mounted_at`.
     async fn last_confirmation(&self, mounted_at: Instant) -> Instant {
         let id = self.lease.id;
         let age = blocking(&self.plugin, move |plugin| Ok(plugin.engine.lease_age(id))).await;
@@ -127,13 +129,14 @@ impl Guard {
 
     async fn run(self, mounted_at: Instant) -> Infallible {
         let Lease { id, ref name, fence_after } = self.lease;
-        let pause = fence_after.div_f32(4.0).clamp(PAUSES.start, PAUSES.end);
+        let pause = fence_after.div_f32(4.0).clamp(RENEW_INTERVAL.start, RENEW_INTERVAL.end);
         let left = |since: Instant| fence_after.saturating_sub(since.elapsed());
-        let until_due = |since: Instant| {
-            Some(left(since)).filter(|left| !left.is_zero()).map_or(pause, |left| left.min(pause))
+        let until_due = |since: Instant| match left(since) {
+            Duration::ZERO => pause,
+            left => left.min(pause),
         };
         let mut confirmed_at = self.last_confirmation(mounted_at).await;
-        // An earlier agent may have fenced it, or have died before it could.
+        // An earlier run of the agent may have fenced the volume, or have died before it could.
         let mut may_be_fenced = true;
         if left(confirmed_at).is_zero() {
             self.act(Engine::fence).await;
@@ -149,7 +152,7 @@ impl Guard {
                 Ok(Ok(Renewal::NotOwner)) => {
                     self.act(Engine::cut_off).await;
                 }
-                // It has been deleted, and frozen writers could never end.
+                // The volume has been deleted, so frozen writers would never be thawed.
                 Ok(Ok(Renewal::Deleted)) if left(confirmed_at).is_zero() => {
                     self.act(Engine::cut_off).await;
                 }
@@ -161,7 +164,7 @@ impl Guard {
             }
             let was_due = left(confirmed_at).is_zero();
             // A fenced workload should not wait long for a controller that is back.
-            sleep(until_due(confirmed_at).min(if was_due { LOOK_AFTER } else { pause })).await;
+            sleep(until_due(confirmed_at).min(if was_due { SHORT_DELAY } else { pause })).await;
             if !was_due && left(confirmed_at).is_zero() {
                 may_be_fenced = true;
                 self.act(Engine::fence).await;

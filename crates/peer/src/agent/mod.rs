@@ -1,4 +1,4 @@
-//! What a node serves on the peer link.
+//! This module has the services that an agent offers on the peer link.
 
 mod controller_link;
 mod fencing;
@@ -18,7 +18,7 @@ use futures_util::{Stream, stream};
 use holdfast_csi::v1::controller_server::ControllerServer;
 use holdfast_csi::{Kind, MAX_REQUEST_BYTES, Plugin, status_of};
 use holdfast_engine::{Error, NotReserved, Prefer, Reserved};
-use holdfast_model::{State, VolumeId};
+use holdfast_model::{Record, State, VolumeId};
 use tokio::net::TcpListener;
 use tokio::sync::{RwLock, watch};
 use tonic::service::interceptor::InterceptedService;
@@ -37,11 +37,12 @@ use crate::proto::transfer_server::TransferServer;
 use crate::proto::*;
 use crate::wire::id_in;
 
-/// For changes that no call makes: the command line's, and other users of the disk.
-const LOOK_EVERY: Duration = Duration::from_secs(5);
-/// So that a burst of calls is not reported one by one.
-const REPORT_GAP: Duration = Duration::from_millis(200);
-const MAX_VOLUMES_TOGETHER: usize = 256;
+/// Polling finds the changes that no call makes: those of the command line, and of other users of
+/// the disk.
+const POLL_INTERVAL: Duration = Duration::from_secs(5);
+/// The interval merges a burst of changes into one report.
+const MIN_REPORT_INTERVAL: Duration = Duration::from_millis(200);
+const MAX_BATCH_VOLUMES: usize = 256;
 
 pub async fn serve(
     plugin: Arc<Plugin>,
@@ -49,7 +50,8 @@ pub async fn serve(
     controller_link: ControllerLink,
     examiner: Option<Arc<dyn Examiner>>,
 ) -> Result<(), LinkError> {
-    let csi = ControllerServer::new(holdfast_csi::Service(Arc::clone(&plugin)));
+    let csi = ControllerServer::new(holdfast_csi::Service(Arc::clone(&plugin)))
+        .max_decoding_message_size(MAX_REQUEST_BYTES);
     let (reserving, sessions) = (Arc::default(), Arc::clone(&controller_link.transfers.sessions));
     let moves = Moves { plugin: Arc::clone(&plugin), transfers: controller_link.transfers.clone() };
     let preformat = PreformatQueue::start(Arc::clone(&plugin.engine), Arc::clone(&reserving));
@@ -60,36 +62,25 @@ pub async fn serve(
         examiner,
         sessions: Arc::clone(&sessions),
         last_failure: Arc::default(),
-    });
-    let only_the_controller = link::require_controller;
+    })
+    .max_decoding_message_size(MAX_REQUEST_BYTES);
+    let transfer = TransferService { engine: plugin.engine.clone(), sessions };
+    let connections = link::accept(listener, controller_link.identity.clone(), Clients::Certified);
     let server = link::server()
-        .add_service(InterceptedService::new(
-            csi.max_decoding_message_size(MAX_REQUEST_BYTES),
-            only_the_controller,
-        ))
-        .add_service(InterceptedService::new(
-            agent.max_decoding_message_size(MAX_REQUEST_BYTES),
-            only_the_controller,
-        ))
-        .add_service(MovesServer::with_interceptor(moves, only_the_controller))
-        .add_service(TransferServer::new(TransferService {
-            engine: plugin.engine.clone(),
-            sessions,
-        }))
-        .serve_with_incoming(link::accept(
-            listener,
-            controller_link.identity.clone(),
-            Clients::Certified,
-        ));
+        .add_service(InterceptedService::new(csi, link::require_controller))
+        .add_service(InterceptedService::new(agent, link::require_controller))
+        .add_service(MovesServer::with_interceptor(moves, link::require_controller))
+        .add_service(TransferServer::new(transfer))
+        .serve_with_incoming(connections);
     tokio::select! {
         ended = server => Ok(ended?),
-        never = fencing::keep_guard(plugin, controller_link) => match never {},
+        never = fencing::run_guards(plugin, controller_link) => match never {},
     }
 }
 
 struct Service {
     plugin: Arc<Plugin>,
-    /// A reservation of several volumes runs alone, since it may take them back.
+    /// A reservation of several volumes takes this lock exclusively, since it may roll them back.
     reserving: Arc<RwLock<()>>,
     preformat: PreformatQueue,
     examiner: Option<Arc<dyn Examiner>>,
@@ -97,7 +88,7 @@ struct Service {
     last_failure: LastFailure,
 }
 
-/// Runs on a thread that carries on if the caller gives up.
+/// Runs `work` on a thread that continues if the caller gives up.
 pub async fn blocking<S: Send + Sync + 'static, T: Send + 'static>(
     shared: &Arc<S>,
     work: impl FnOnce(&S) -> Result<T, Status> + Send + 'static,
@@ -107,7 +98,12 @@ pub async fn blocking<S: Send + Sync + 'static, T: Send + 'static>(
     done.map_err(|error| Status::internal(error.to_string()))?
 }
 
-/// Why the last copy in the background has failed, with its volume's name, until a call is told.
+fn read_error(error: Error) -> Status {
+    status_of(Kind::Read, &error)
+}
+
+/// This holds the volume's name and the error of the last failed background copy, until a call
+/// reports it.
 type LastFailure = Arc<watch::Sender<Option<(String, String)>>>;
 
 fn reserve(
@@ -115,18 +111,16 @@ fn reserve(
     failure: &LastFailure,
     request: &ReserveRequest,
 ) -> Result<ReserveResponse, Status> {
-    let is_asked_for =
+    let is_requested =
         |(name, _): &(String, String)| request.volumes.iter().any(|volume| volume.name == *name);
-    let earlier = failure.borrow().clone().filter(is_asked_for);
+    let earlier = failure.borrow().clone().filter(is_requested);
     if let Some((_, why)) = earlier {
         failure.send_replace(None);
         return Err(Status::internal(format!("the copy failed, and begins anew: {why}")));
     }
     let wanted = request.volumes.iter().map(holdfast_csi::create_request);
-    match plugin
-        .engine
-        .reserve(&wanted.collect::<Result<Vec<_>, _>>()?, plugin.remote_sources.as_deref())
-    {
+    let wanted = wanted.collect::<Result<Vec<_>, _>>()?;
+    match plugin.engine.reserve(&wanted, plugin.remote_sources.as_deref()) {
         Ok(Reserved { records, to_fill }) if to_fill.is_empty() => Ok(ReserveResponse {
             volumes: records.iter().map(holdfast_csi::created_volume).collect(),
         }),
@@ -150,7 +144,7 @@ fn reserve(
         Err(NotReserved { index, cause }) => {
             let name = request.volumes.get(index).map(|volume| volume.name.as_str());
             tracing::warn!(name, error = %cause, "not reserved");
-            Err(if reports::is_about_this_node(&cause) {
+            Err(if reports::is_node_specific(&cause) {
                 Status::resource_exhausted(cause.to_string())
             } else {
                 status_of(Kind::Create, &cause)
@@ -168,8 +162,8 @@ impl Agent for Service {
         let states = stream::unfold(start, |(plugin, mut changes, last)| async move {
             loop {
                 if last.is_some() {
-                    tokio::time::sleep(REPORT_GAP).await;
-                    let _ = tokio::time::timeout(LOOK_EVERY, changes.changed()).await;
+                    tokio::time::sleep(MIN_REPORT_INTERVAL).await;
+                    let _ = tokio::time::timeout(POLL_INTERVAL, changes.changed()).await;
                 }
                 let count = *changes.borrow_and_update();
                 let state =
@@ -184,7 +178,8 @@ impl Agent for Service {
     }
 
     async fn measure(&self, request: Request<MeasureRequest>) -> Result<Response<Room>, Status> {
-        let measure = move |plugin: &Plugin| Ok(reports::room(&plugin.engine, request.get_ref()));
+        let measure =
+            move |plugin: &Plugin| Ok(reports::capacity(&plugin.engine, request.get_ref()));
         blocking(&self.plugin, measure).await.map(Response::new)
     }
 
@@ -193,18 +188,18 @@ impl Agent for Service {
         request: Request<ReserveRequest>,
     ) -> Result<Response<ReserveResponse>, Status> {
         let lock = Arc::clone(&self.reserving);
-        let turn: Box<dyn Send> = match request.get_ref().volumes.len() {
+        let guard: Box<dyn Send> = match request.get_ref().volumes.len() {
             0 | 1 => Box::new(lock.read_owned().await),
-            ..=MAX_VOLUMES_TOGETHER => Box::new(lock.write_owned().await),
+            ..=MAX_BATCH_VOLUMES => Box::new(lock.write_owned().await),
             _ => {
                 return Err(Status::invalid_argument(format!(
-                    "at most {MAX_VOLUMES_TOGETHER} volumes can be made together; use fewer claims"
+                    "at most {MAX_BATCH_VOLUMES} volumes can be made together; use fewer claims"
                 )));
             }
         };
         let (shared, failure) = (Arc::clone(&self.plugin), Arc::clone(&self.last_failure));
         let work = move |plugin: &Plugin| {
-            let _turn = turn;
+            let _guard = guard;
             let outcome = reserve(&shared, &failure, request.get_ref());
             plugin.note_change();
             outcome
@@ -234,9 +229,7 @@ impl Agent for Service {
     async fn assign(&self, request: Request<AssignRequest>) -> Result<Response<Empty>, Status> {
         let AssignRequest { volume_id, claim_namespace, claim_name } = request.into_inner();
         let (id, claim) = (id_in(&volume_id)?, (claim_namespace, claim_name));
-        let work = move |plugin: &Plugin| {
-            plugin.engine.assign(id, &claim).map_err(|error| status_of(Kind::Read, &error))
-        };
+        let work = move |plugin: &Plugin| plugin.engine.assign(id, &claim).map_err(read_error);
         blocking(&self.plugin, work).await.map(|()| Response::new(Empty {}))
     }
 
@@ -245,27 +238,25 @@ impl Agent for Service {
             let name = &request.get_ref().name;
             let by_id = VolumeId::parse(name).filter(|id| engine.status(*id).is_ok());
             let id = by_id.map_or_else(|| engine.resolve_name(name, Prefer::Ready), Ok);
+            let is_filling = |record: Record| matches!(record.state, State::Filling { .. });
             match id.and_then(|id| engine.status(id)) {
-                Ok(status) => Ok(status.is_live()
-                    || status
-                        .record
-                        .is_some_and(|record| matches!(record.state, State::Filling { .. }))),
+                Ok(status) => Ok(status.is_live() || status.record.is_some_and(is_filling)),
                 Err(Error::NotFound(_) | Error::PoolUnavailable { .. }) => Ok(false),
-                // Several in quarantine, or else the call to make it will say what is wrong.
+                // Several volumes with this name may be in quarantine. If one is live, the create
+                // call will report the conflict.
                 Err(Error::Ambiguous { ids, .. }) => {
                     Ok(ids.iter().any(|id| engine.record(*id).is_ok()))
                 }
-                Err(error) => Err(status_of(Kind::Read, &error)),
+                Err(error) => Err(read_error(error)),
             }
         };
         blocking(&self.plugin, work).await.map(|exists| Response::new(FindResponse { exists }))
     }
 
     async fn examine(&self, _: Request<Empty>) -> Result<Response<Findings>, Status> {
-        let examiner = self
-            .examiner
-            .as_ref()
-            .ok_or_else(|| Status::unimplemented("this agent has no doctor"))?;
+        let Some(examiner) = &self.examiner else {
+            return Err(Status::unimplemented("this agent has no doctor"));
+        };
         Ok(Response::new(Findings { findings: examiner.examine().await? }))
     }
 

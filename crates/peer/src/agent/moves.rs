@@ -1,8 +1,9 @@
-//! The steps of moves and loans that the controller orders, and the copying that they start.
+//! This service runs the steps of moves and remote clones that the controller orders, and starts
+//! the copies.
 
 use std::sync::Arc;
 
-use holdfast_csi::{Kind, Plugin, status_of};
+use holdfast_csi::Plugin;
 use holdfast_engine::Error;
 use holdfast_model::parameters::Parameters;
 use holdfast_model::{Description, IncomingReplica};
@@ -10,7 +11,7 @@ use tonic::{Code, Request, Response, Status};
 
 use super::sessions::GRANT_LIFETIME;
 use super::transfer_client::TransferClient;
-use super::{blocking, reports};
+use super::{blocking, read_error, reports};
 use crate::proto::{
     self, Empty, ExpectRequest, LendRequest, PrepareRequest, SealRequest, SettleRequest, Source,
     VolumeReference,
@@ -23,18 +24,19 @@ pub(super) struct Moves {
 }
 
 impl Moves {
-    /// Starts the copy unless it runs already. If the last try has failed, this gives its error instead.
+    /// Starts the copy unless it is already running. If the last attempt failed, this returns its
+    /// error instead.
     async fn start_copy(
         &self,
         description: Description,
         incoming: IncomingReplica,
         source: Source,
     ) -> Result<(), Status> {
-        let ended = self.transfers.sessions.order(description.id(), |transit| {
-            let ended = transit.copying.take_if(|task| task.is_finished());
-            if ended.is_none() && transit.copying.is_none() {
+        let ended = self.transfers.sessions.order(description.id(), |session| {
+            let ended = session.copying.take_if(|task| task.is_finished());
+            if ended.is_none() && session.copying.is_none() {
                 let (client, engine) = (self.transfers.clone(), self.plugin.engine.clone());
-                transit.copying =
+                session.copying =
                     Some(tokio::spawn(client.receive(engine, description, incoming, source)));
             }
             ended
@@ -60,10 +62,6 @@ impl Moves {
     }
 }
 
-fn failed(error: Error) -> Status {
-    status_of(Kind::Read, &error)
-}
-
 #[tonic::async_trait]
 impl proto::moves_server::Moves for Moves {
     async fn settle(
@@ -76,14 +74,15 @@ impl proto::moves_server::Moves for Moves {
             plugin.engine.reconcile(id, ownership, &Parameters::parse(timeouts)?.timeouts())
         };
         match self.change(reconcile).await? {
-            // A superseded copy that kubelet keeps mounted for the new workload would never go.
+            // Kubelet may keep a superseded copy mounted for the new workload, so waiting would
+            // never remove it.
             Err(error @ Error::InUse(_)) => {
                 Err(Status::resource_exhausted(format!("an old copy is in the way: {error}")))
             }
             Err(error @ Error::PoolUnavailable { .. }) => {
                 Err(Status::resource_exhausted(error.to_string()))
             }
-            settled => wire::replica_status(settled.map_err(failed)?).map(Response::new),
+            reconciled => wire::replica_status(reconciled.map_err(read_error)?).map(Response::new),
         }
     }
 
@@ -93,11 +92,12 @@ impl proto::moves_server::Moves for Moves {
     ) -> Result<Response<proto::Description>, Status> {
         let SealRequest { volume_id, ownership, reader } = request.into_inner();
         let (id, ownership) = (wire::id_in(&volume_id)?, wire::ownership_in(&ownership)?);
-        let sealed =
-            self.change(move |plugin| plugin.engine.seal(id, ownership)).await?.map_err(failed)?;
-        self.transfers
-            .sessions
-            .order(id, |transit| transit.readers.insert(reader, ownership.epoch));
+        let sealed = self
+            .change(move |plugin| plugin.engine.seal(id, ownership))
+            .await?
+            .map_err(read_error)?;
+        let sessions = &self.transfers.sessions;
+        sessions.order(id, |session| session.readers.insert(reader, ownership.epoch));
         wire::description(&sealed).map(Response::new)
     }
 
@@ -106,20 +106,18 @@ impl proto::moves_server::Moves for Moves {
         request: Request<PrepareRequest>,
     ) -> Result<Response<proto::Arrival>, Status> {
         let PrepareRequest { description, ownership, is_empty, source } = request.into_inner();
-        let (description, ownership) = (
-            wire::description_in(description.unwrap_or_default())?,
-            wire::ownership_in(&ownership)?,
-        );
+        let description = wire::description_in(description.unwrap_or_default())?;
+        let ownership = wire::ownership_in(&ownership)?;
         self.transfers.sessions.order(description.id(), |_| {});
         let volume = description.clone();
-        let prepared = self
-            .change(move |plugin| plugin.engine.prepare_incoming(&volume, ownership, is_empty))
-            .await?;
-        let (pool, incoming) =
-            prepared.map_err(|error| match reports::is_about_this_node(&error) {
-                true => Status::resource_exhausted(error.to_string()),
-                false => failed(error),
-            })?;
+        let prepare =
+            move |plugin: &Plugin| plugin.engine.prepare_incoming(&volume, ownership, is_empty);
+        let (pool, incoming) = match self.change(prepare).await? {
+            Err(error) if reports::is_node_specific(&error) => {
+                return Err(Status::resource_exhausted(error.to_string()));
+            }
+            prepared => prepared.map_err(read_error)?,
+        };
         if let Some(source) = source.filter(|_| !incoming.is_complete()) {
             self.start_copy(description, incoming, source).await?;
         }
@@ -128,11 +126,8 @@ impl proto::moves_server::Moves for Moves {
 
     async fn lend(&self, request: Request<LendRequest>) -> Result<Response<Empty>, Status> {
         let LendRequest { source_id, reader } = request.into_inner();
-        self.transfers.sessions.grants.insert(
-            (wire::id_in(&source_id)?, reader),
-            (),
-            GRANT_LIFETIME,
-        );
+        let id = wire::id_in(&source_id)?;
+        self.transfers.sessions.grants.insert((id, reader), (), GRANT_LIFETIME);
         Ok(Response::new(Empty {}))
     }
 
@@ -148,7 +143,7 @@ impl proto::moves_server::Moves for Moves {
 
     async fn forsake(&self, request: Request<VolumeReference>) -> Result<Response<Empty>, Status> {
         let id = wire::id_in(&request.get_ref().volume_id)?;
-        self.change(move |plugin| plugin.engine.discard(id)).await?.map_err(failed)?;
+        self.change(move |plugin| plugin.engine.discard(id)).await?.map_err(read_error)?;
         Ok(Response::new(Empty {}))
     }
 }

@@ -1,4 +1,4 @@
-//! Confirming and formatting new volumes, while the scheduler has yet to notice them.
+//! This queue confirms and formats new volumes before the scheduler has noticed them.
 //!
 //! Nothing depends on it: the first mount does both, and the controller confirms again.
 
@@ -9,18 +9,18 @@ use holdfast_engine::Engine;
 use holdfast_model::VolumeId;
 use tokio::sync::{RwLock, mpsc};
 
-const MAX_WAITING: usize = 1024;
-const LOOK_EVERY: Duration = Duration::from_millis(20);
-const MAX_LOOKS: usize = 25;
+const MAX_QUEUED: usize = 1024;
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
+const MAX_POLLS: usize = 25;
 
 pub(super) struct PreformatQueue(mpsc::Sender<VolumeId>);
 
 impl PreformatQueue {
     pub fn start(engine: Arc<Engine>, reserving: Arc<RwLock<()>>) -> Self {
-        let (sender, mut waiting) = mpsc::channel(MAX_WAITING);
+        let (sender, mut waiting) = mpsc::channel(MAX_QUEUED);
         tokio::spawn(async move {
             while let Some(id) = waiting.recv().await {
-                give_way(&reserving).await;
+                wait_for_reservations(&reserving).await;
                 let engine = Arc::clone(&engine);
                 let work = move || engine.confirm(id).and_then(|()| engine.preformat(id));
                 if let Ok(Err(error)) = tokio::task::spawn_blocking(work).await {
@@ -36,12 +36,12 @@ impl PreformatQueue {
     }
 }
 
-/// Claims that have no volume yet need the disk more.
-async fn give_way(reserving: &RwLock<()>) {
-    for _ in 0..MAX_LOOKS {
+/// Waits briefly for reservations to end, since claims that have no volume yet need the disk more.
+async fn wait_for_reservations(reserving: &RwLock<()>) {
+    for _ in 0..MAX_POLLS {
         if reserving.try_write().is_ok() {
             return;
         }
-        tokio::time::sleep(LOOK_EVERY).await;
+        tokio::time::sleep(POLL_INTERVAL).await;
     }
 }

@@ -1,21 +1,21 @@
-//! From the engine's types to what the controller is told.
+//! These functions convert the engine's types into the reports that the controller receives.
 
 use std::time::SystemTime;
 
-use holdfast_csi::{Kind, status_of};
 use holdfast_engine::{Engine, Error, Listing, PoolStatus, VolumeStatus};
 use holdfast_model::parameters::{Key, Parameters, workload};
 use holdfast_model::{State, VolumeId, WantedAccess};
 use holdfast_pools::PoolError;
 use tonic::Status;
 
+use super::read_error;
 use super::sessions::Sessions;
 use crate::proto::*;
 
-const PAGE: usize = 500;
+const PAGE_SIZE: usize = 500;
 
-/// Whether another node might do what this one cannot.
-pub(super) fn is_about_this_node(error: &Error) -> bool {
+/// Returns whether another node might succeed where this one failed.
+pub(super) fn is_node_specific(error: &Error) -> bool {
     matches!(
         error,
         Error::NoSpace { .. }
@@ -48,13 +48,13 @@ pub(super) fn state(engine: &Engine, changes: u64) -> NodeState {
         |name, problem| Pool { name, problem, unconfigured: true, ..Pool::default() };
     let mut pools: Vec<_> = engine.pool_statuses().into_iter().map(pool).collect();
     match engine.unconfigured_pools() {
-        Ok(locations) => pools.extend(locations.into_iter().map(|location| {
-            unconfigured(
-                location.to_string(),
-                PoolError::Unconfigured(location.to_string()).to_string(),
-            )
-        })),
-        // What the node remembers cannot be read, so it may have any pool.
+        Ok(locations) => {
+            for location in locations.iter().map(ToString::to_string) {
+                let problem = PoolError::Unconfigured(location.clone()).to_string();
+                pools.push(unconfigured(location, problem));
+            }
+        }
+        // The node's list of its earlier pools cannot be read, so it may have any pool.
         Err(error) => pools.push(unconfigured("unknown".to_owned(), error.to_string())),
     }
     let sees_all = pools.iter().all(|pool| !pool.uuid.is_empty());
@@ -62,21 +62,22 @@ pub(super) fn state(engine: &Engine, changes: u64) -> NodeState {
     NodeState { pools, changes, holds_data }
 }
 
-pub(super) fn room(engine: &Engine, request: &MeasureRequest) -> Room {
+pub(super) fn capacity(engine: &Engine, request: &MeasureRequest) -> Room {
     let measure = || -> Result<Room, Error> {
         let parameters = Parameters::parse(&request.parameters)?;
-        let room = engine.capacity_for(WantedAccess::Filesystem(None), &parameters)?;
+        let capacity = engine.capacity_for(WantedAccess::Filesystem(None), &parameters)?;
         Ok(Room {
             pool_uuid: engine.pool_uuid(&parameters.pool_name())?.to_string(),
-            available_bytes: room.available_bytes,
-            largest_bytes: room.largest_bytes,
+            available_bytes: capacity.available_bytes,
+            largest_bytes: capacity.largest_bytes,
             obstacle: String::new(),
         })
     };
     measure().unwrap_or_else(|error| Room { obstacle: error.to_string(), ..Room::default() })
 }
 
-/// A pool that cannot be read is left out; the node's state names it.
+/// Lists a page of volumes or snapshots. It omits a pool that cannot be read, which the node's
+/// state reports.
 pub(super) fn inventory(
     engine: &Engine,
     sessions: &Sessions,
@@ -87,11 +88,11 @@ pub(super) fn inventory(
             engine.status(id).map(|only| Listing { volumes: vec![only], ..Listing::default() })
         }
         None if request.snapshots => {
-            engine.list_snapshots(VolumeId::parse(&request.after), PAGE, |_| true)
+            engine.list_snapshots(VolumeId::parse(&request.after), PAGE_SIZE, |_| true)
         }
-        None => engine.list(VolumeId::parse(&request.after), PAGE, |_| true),
+        None => engine.list(VolumeId::parse(&request.after), PAGE_SIZE, |_| true),
     };
-    let listing = listing.map_err(|error| status_of(Kind::Read, &error))?;
+    let listing = listing.map_err(read_error)?;
     let used_bytes = |status: &VolumeStatus| {
         let mount = status.mounts.first().filter(|_| request.with_usage)?;
         Some(engine.stats(status.id, &mount.path).ok()?.usage?.used_bytes)
@@ -120,12 +121,12 @@ fn volume(status: &VolumeStatus, used_bytes: Option<u64>) -> VolumeReport {
         ..VolumeReport::default()
     };
     let Some(record) = &status.record else { return observed };
-    let named = |key| record.workload.get(key).cloned().unwrap_or_default();
+    let workload_field = |key| record.workload.get(key).cloned().unwrap_or_default();
     let time = |time: SystemTime| {
         humantime::format_rfc3339_seconds(time.max(SystemTime::UNIX_EPOCH)).to_string()
     };
     let (quarantined_until, quarantine_reason) = match &record.state {
-        State::Quarantined(kept) => (time(kept.until), kept.reason.clone()),
+        State::Quarantined(quarantine) => (time(quarantine.until), quarantine.reason.clone()),
         _ => Default::default(),
     };
     VolumeReport {
@@ -141,15 +142,14 @@ fn volume(status: &VolumeStatus, used_bytes: Option<u64>) -> VolumeReport {
         failover_mode: record.parameters.text(Key::FailoverMode).unwrap_or_default(),
         epoch: record.epoch,
         timeouts: record.parameters.timeouts().to_text().into_iter().collect(),
-        copied_bytes: if let State::Incoming(incoming) = record.state {
-            incoming.copied_bytes
-        } else {
-            0
+        copied_bytes: match record.state {
+            State::Incoming(incoming) => incoming.copied_bytes,
+            _ => 0,
         },
         provisional: record.provisional,
         age_seconds: record.created_at.elapsed().unwrap_or_default().as_secs(),
-        claim_namespace: named(workload::NAMESPACE),
-        claim_name: named(workload::CLAIM),
+        claim_namespace: workload_field(workload::NAMESPACE),
+        claim_name: workload_field(workload::CLAIM),
         ..observed
     }
 }

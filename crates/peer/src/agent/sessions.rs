@@ -1,5 +1,5 @@
-//! The transfers that the controller has ordered on this node. A restart forgets them, and the
-//! controller's next step orders them again.
+//! This module tracks the transfers that the controller has ordered on this node. A restart forgets
+//! them, and the controller's next step orders them again.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -14,21 +14,21 @@ use crate::proto;
 
 /// The controller repeats a grant before each attempt at a remote clone.
 pub(super) const GRANT_LIFETIME: Duration = Duration::from_secs(120);
-/// A move that no stage has asked about for this long stops. Its progress is kept.
-const UNWANTED_AFTER: Duration = Duration::from_secs(60);
+/// A move stops when no stage call has asked about it for this long. Its progress is kept.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// A volume that is leaving this node or coming to it.
+/// This is the state of a volume that is moving to or from this node.
 #[derive(Default)]
 pub(super) struct Move {
-    /// The nodes that may read the volume, each with the epoch of the seal.
+    /// These nodes may read the volume, each at the epoch of its seal.
     pub readers: HashMap<String, u64>,
     pub copying: Option<JoinHandle<Result<(), Status>>>,
 }
 
 pub(super) struct Sessions {
-    /// The sources of remote clones that are here, each with a node that may read it.
+    /// Each key is a local source of a remote clone, with a node that may read it.
     pub grants: ExpiringMap<(VolumeId, String), ()>,
-    /// The sources of remote clones that are elsewhere, each with its node.
+    /// This maps each remote source of a clone to the node that has it.
     pub remote_sources: ExpiringMap<VolumeId, proto::Source>,
     /// Each move has the time at which a step was last ordered for it.
     moves: Mutex<HashMap<VolumeId, (Move, Instant)>>,
@@ -41,17 +41,17 @@ impl Sessions {
         Self { grants, remote_sources, moves, started_at: Instant::now() }
     }
 
-    /// Notes that a step of the volume's move was ordered.
+    /// Records that a step of the volume's move was ordered, and applies `change` to the move.
     pub fn order<T>(&self, id: VolumeId, change: impl FnOnce(&mut Move) -> T) -> T {
         let mut moves = self.moves.lock();
-        moves.retain(|_, (one, at)| {
-            at.elapsed() < UNWANTED_AFTER
-                || one.copying.as_ref().is_some_and(|task| !task.is_finished())
+        moves.retain(|_, (session, at)| {
+            at.elapsed() < IDLE_TIMEOUT
+                || session.copying.as_ref().is_some_and(|task| !task.is_finished())
         });
-        let (one, ordered_at) =
+        let (session, ordered_at) =
             moves.entry(id).or_insert_with(|| (Move::default(), Instant::now()));
         *ordered_at = Instant::now();
-        change(one)
+        change(session)
     }
 
     /// Returns the time since a step of a move was last ordered for the volume, as far as is known.
@@ -59,13 +59,16 @@ impl Sessions {
         self.moves.lock().get(&id).map_or(self.started_at, |(_, at)| *at).elapsed()
     }
 
-    pub async fn until_unwanted(&self, id: VolumeId) {
-        while let Some(left) = UNWANTED_AFTER.checked_sub(self.idle_for(id)) {
+    pub async fn until_idle(&self, id: VolumeId) {
+        while let Some(left) = IDLE_TIMEOUT.checked_sub(self.idle_for(id)) {
             tokio::time::sleep(left).await;
         }
     }
 
     pub fn may_read(&self, id: VolumeId, node: &str, epoch: u64) -> bool {
-        self.moves.lock().get(&id).is_some_and(|(one, _)| one.readers.get(node) == Some(&epoch))
+        self.moves
+            .lock()
+            .get(&id)
+            .is_some_and(|(session, _)| session.readers.get(node) == Some(&epoch))
     }
 }

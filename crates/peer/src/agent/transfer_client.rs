@@ -1,4 +1,4 @@
-//! Fetching a volume's frames from another node, for a move or for a remote clone.
+//! This client fetches a volume's frames from another node, for a move or for a remote clone.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -6,6 +6,7 @@ use std::time::{Duration, SystemTime};
 use holdfast_engine::{Engine, Error, Export, FrameStream, RemoteSources};
 use holdfast_model::{Description, IncomingReplica, Source};
 use tokio::runtime::Handle;
+use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tonic::transport::Channel;
 use tonic::{Code, Result, Status, Streaming};
@@ -43,19 +44,16 @@ impl TransferClient {
         source: &proto::Source,
         call: impl AsyncFnOnce(transfer_client::TransferClient<Channel>) -> Result<T>,
     ) -> Result<T> {
-        let address = source
-            .address
-            .parse()
-            .map_err(|_| Status::invalid_argument("that is not an address"))?;
+        let Ok(address) = source.address.parse() else {
+            return Err(Status::invalid_argument("that is not an address"));
+        };
         let dial = async {
             link::dial(address, Peer::Node(&source.node), &*self.identity.current()?).await
         };
         let channel = dial.await.map_err(|error| Status::unavailable(error.to_string()))?;
         let answer =
-            tokio::time::timeout(OPEN_TIMEOUT, call(transfer_client::TransferClient::new(channel)));
-        answer
-            .await
-            .map_err(|_| Status::unavailable("the source does not answer; check its disk"))?
+            timeout(OPEN_TIMEOUT, call(transfer_client::TransferClient::new(channel))).await;
+        answer.map_err(|_| Status::unavailable("the source does not answer; check its disk"))?
     }
 
     /// Turns the messages for `range` into frames, which block while they wait for the network.
@@ -77,7 +75,8 @@ impl TransferClient {
         FrameStream { frames: Box::new(received.flatten()), cancellation }
     }
 
-    /// Copies the rest of a sealed volume to this node, for as long as a stage wants it.
+    /// Copies the rest of a sealed volume to this node, for as long as stage calls keep asking for
+    /// it.
     pub(super) async fn receive(
         self,
         engine: Arc<Engine>,
@@ -97,7 +96,7 @@ impl TransferClient {
         });
         let written = tokio::select! {
             written = &mut writing => written,
-            () = self.sessions.until_unwanted(id) => {
+            () = self.sessions.until_idle(id) => {
                 cancellation.cancel();
                 writing.await
             }
@@ -125,12 +124,8 @@ impl RemoteSources for TransferClient {
             Ok((wire::description_in(first)?, messages))
         }));
         let (description, messages) = opened.map_err(|status| refused(&holder, status))?;
-        let stream = self.frames(
-            holder,
-            messages,
-            |message| message.piece,
-            0..description.record.size_bytes,
-        );
+        let range = 0..description.record.size_bytes;
+        let stream = self.frames(holder, messages, |message| message.piece, range);
         Ok(Some(Export { description, taken_at: SystemTime::now(), stream }))
     }
 }

@@ -1,4 +1,4 @@
-//! Sending a volume's frames to the node that the controller has named.
+//! This service sends a volume's frames to the node that the controller has named.
 
 use std::sync::Arc;
 
@@ -9,11 +9,12 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Result, Status};
 
+use super::read_error;
 use super::sessions::Sessions;
 use crate::proto::{self, BorrowRequest, Loaned, Piece, ReadRequest};
 use crate::{link, wire};
 
-/// Each message has at most a mebibyte.
+/// Each message holds at most 1 MiB.
 const MESSAGES_IN_FLIGHT: usize = 4;
 
 pub(super) struct TransferService {
@@ -22,7 +23,8 @@ pub(super) struct TransferService {
 }
 
 impl TransferService {
-    /// Streams the first message, if there is one, and then the frames, until the reader goes.
+    /// Streams the first message, if there is one, and then the frames, until the reader
+    /// disconnects.
     fn serve<M: Send + 'static>(
         &self,
         is_ordered: bool,
@@ -41,11 +43,8 @@ impl TransferService {
             };
             let pieces = stream.frames.filter_map(|frame| frame.map(wire::piece).transpose());
             let rest = pieces.map(|piece| piece.map(wrap).map_err(|error| status_of(kind, &error)));
-            first
-                .map(Ok)
-                .into_iter()
-                .chain(rest)
-                .try_for_each(|message| sender.blocking_send(message))
+            let mut messages = first.map(Ok).into_iter().chain(rest);
+            messages.try_for_each(|message| sender.blocking_send(message))
         });
         Ok(Response::new(messages.into()))
     }
@@ -60,19 +59,10 @@ impl proto::transfer_server::Transfer for TransferService {
         let ReadRequest { ref node, ref volume_id, epoch, offset } = *request.get_ref();
         link::require_node(&request, node)?;
         let id = wire::id_in(volume_id)?;
-        self.serve(
-            self.sessions.may_read(id, node, epoch),
-            Kind::Read,
-            |piece| piece,
-            move |engine| {
-                Ok((
-                    None,
-                    engine
-                        .send_copy(id, epoch, offset)
-                        .map_err(|error| status_of(Kind::Read, &error))?,
-                ))
-            },
-        )
+        let is_ordered = self.sessions.may_read(id, node, epoch);
+        self.serve(is_ordered, Kind::Read, std::convert::identity, move |engine| {
+            Ok((None, engine.send_copy(id, epoch, offset).map_err(read_error)?))
+        })
     }
 
     async fn borrow(

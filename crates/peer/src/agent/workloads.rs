@@ -1,29 +1,29 @@
-//! What mount recovery asks of the controller, and tells it.
+//! Mount recovery uses these calls to ask the controller about workloads, and to emit events.
 
 use std::time::Duration;
 
-use super::controller_link::{ControllerLink, bounded};
+use super::controller_link::{ControllerLink, with_timeout};
 use crate::CallResult;
 use crate::proto::workloads_client::WorkloadsClient;
 use crate::proto::{Demand, DemandRequest, NodeNews};
 
-const DEMAND_LIMIT: Duration = Duration::from_secs(10);
-const TELL_LIMIT: Duration = Duration::from_secs(2);
+const DEMAND_TIMEOUT: Duration = Duration::from_secs(10);
+const EVENT_TIMEOUT: Duration = Duration::from_secs(2);
 
 impl ControllerLink {
     pub async fn ask_demand(&self, hashes: Vec<String>) -> CallResult<Demand> {
         let request = DemandRequest { node: self.node.clone(), hashes };
         let call = async { WorkloadsClient::new(self.connect().await?).read(request).await };
-        bounded(DEMAND_LIMIT, call).await
+        with_timeout(DEMAND_TIMEOUT, call).await
     }
 
-    /// Logs it, and makes it an event of the node's if the controller can be reached.
-    pub async fn tell(&self, reason: &str, message: String) {
+    /// Logs the message, and emits it as an event on the node if the controller can be reached.
+    pub async fn emit(&self, reason: &str, message: String) {
         tracing::warn!(reason, "{}", message.escape_debug());
-        let news = NodeNews { node: self.node.clone(), reason: reason.to_owned(), message };
-        let call = async { WorkloadsClient::new(self.connect().await?).tell(news).await };
-        if let Err(status) = bounded(TELL_LIMIT, call).await {
-            tracing::info!(error = status.message, "an event was not written");
+        let event = NodeNews { node: self.node.clone(), reason: reason.to_owned(), message };
+        let call = async { WorkloadsClient::new(self.connect().await?).tell(event).await };
+        if let Err(error) = with_timeout(EVENT_TIMEOUT, call).await {
+            tracing::info!(error = error.message, "an event was not written");
         }
     }
 }

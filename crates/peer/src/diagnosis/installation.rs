@@ -1,14 +1,15 @@
-//! The findings that need no orchestrator: pools, tools, the kernel, stray devices.
+//! These checks need no orchestrator. They cover pools, tools, the kernel and stray devices.
 
 use std::collections::HashSet;
 
 use holdfast_engine::{Engine, LVM_FILTER};
-use holdfast_host::{disk, processes, requirements};
+use holdfast_host::{BlockDevice, disk, processes, requirements};
+use holdfast_model::VolumeId;
 use holdfast_pools::{PoolError, devices};
 
 use crate::proto::Finding;
 
-/// It blocks, and changes nothing.
+/// Returns the faults of this node's installation. It blocks, and changes nothing.
 pub fn of_installation(engine: &Engine) -> holdfast_engine::Result<Vec<Finding>> {
     let mut findings = Vec::new();
     // The engine's messages give the cause, and after a semicolon the fix.
@@ -17,22 +18,18 @@ pub fn of_installation(engine: &Engine) -> holdfast_engine::Result<Vec<Finding>>
             message.split_once("; ").unwrap_or((&message, "check the disk, and the agent's log"));
         findings.push(Finding::new(kind, subject, evidence, remedy));
     };
-    for location in engine.unconfigured_pools()? {
-        add(
-            "unconfigured-pool",
-            &location.to_string(),
-            PoolError::Unconfigured(location.to_string()).to_string(),
-        );
+    for location in engine.unconfigured_pools()?.iter().map(ToString::to_string) {
+        add("unconfigured-pool", &location, PoolError::Unconfigured(location.clone()).to_string());
     }
     for pool in engine.pool_statuses() {
-        pool.problems()
-            .into_iter()
-            .for_each(|problem| add("unhealthy-pool", &pool.spec.name, problem));
+        for problem in pool.problems() {
+            add("unhealthy-pool", &pool.spec.name, problem);
+        }
     }
     for volume in engine.list(None, usize::MAX, |volume| !volume.problems.is_empty())?.volumes {
-        volume.problems.iter().for_each(|problem| {
-            add("unhealthy-volume", &volume.id.to_string(), problem.to_string())
-        });
+        for problem in &volume.problems {
+            add("unhealthy-volume", &volume.id.to_string(), problem.to_string());
+        }
     }
     let lvm_pools =
         engine.pool_specs().iter().filter(|spec| spec.location.directory().is_none()).count();
@@ -48,8 +45,9 @@ pub fn of_installation(engine: &Engine) -> holdfast_engine::Result<Vec<Finding>>
     Ok(findings)
 }
 
-/// The host's udev activates any volume group that it finds on a loop device. Raw volumes in file
-/// pools are loop devices, and kubelet puts one over every raw volume.
+/// Finds the unused volume groups that the host has activated inside raw volumes. The host's udev
+/// activates any group that it finds on a loop device. Raw volumes in file pools are loop devices,
+/// and kubelet puts one over every raw volume.
 fn activated_groups(engine: &Engine) -> holdfast_engine::Result<Vec<Finding>> {
     let mut findings = Vec::new();
     let listing = engine.list(None, usize::MAX, |volume| {
@@ -57,10 +55,8 @@ fn activated_groups(engine: &Engine) -> holdfast_engine::Result<Vec<Finding>> {
             && volume.record.as_ref().is_some_and(|record| record.access.filesystem().is_none())
     })?;
     for volume in listing.volumes {
-        let Some(name) = volume.device.as_deref().map(disk::name_behind).transpose()?.flatten()
-        else {
-            continue;
-        };
+        let Some(path) = &volume.device else { continue };
+        let Some(name) = disk::name_behind(path)? else { continue };
         let mut logical = Vec::new();
         for upper in disk::resting_on(&disk::device(&name)?)? {
             logical.extend(disk::logical_volume_name(&upper)?.map(|name| (name, upper)));
@@ -70,7 +66,7 @@ fn activated_groups(engine: &Engine) -> holdfast_engine::Result<Vec<Finding>> {
         }
         // A workload such as Ceph activates its own group, and then uses it.
         let namespaces = processes::namespaces()?;
-        let is_used = |(_, device): &(String, holdfast_host::BlockDevice)| {
+        let is_used = |(_, device): &(String, BlockDevice)| {
             device.is_claimed().unwrap_or(true)
                 || namespaces.iter().any(|one| !one.users_of(device).is_empty())
         };
@@ -95,7 +91,7 @@ fn activated_groups(engine: &Engine) -> holdfast_engine::Result<Vec<Finding>> {
 fn stray_devices(engine: &Engine) -> holdfast_engine::Result<Vec<Finding>> {
     let pools = engine.pool_uuids();
     let mut idle = devices::tagged()?;
-    // The kernel also shows those of other agents.
+    // The kernel also lists the devices of other agents.
     idle.retain(|(device, id)| {
         device.name.starts_with("loop")
             && (pools.contains(&id.first_pool()) || engine.status(*id).is_ok())
@@ -106,19 +102,16 @@ fn stray_devices(engine: &Engine) -> holdfast_engine::Result<Vec<Finding>> {
     }
     let mut used = HashSet::new();
     for namespace in processes::namespaces()? {
-        used.extend(
-            namespace.table.iter().filter_map(|mount| mount.device_file().map(str::to_owned)),
-        );
-        used.extend(
-            namespace
-                .opened(&namespace.table.index())
-                .filter_map(|opened| Some(opened.raw_device?.to_string())),
-        );
+        let table = &namespace.table;
+        used.extend(table.iter().filter_map(|mount| mount.device_file().map(str::to_owned)));
+        for opened in namespace.opened(&table.index()) {
+            used.extend(opened.raw_device.map(|number| number.to_string()));
+        }
     }
     idle.retain(|(device, _)| {
         !used.contains(&device.name) && !used.contains(&device.number.to_string())
     });
-    let finding = |(device, id): &(holdfast_host::BlockDevice, holdfast_model::VolumeId)| Finding {
+    let finding = |(device, id): &(BlockDevice, VolumeId)| Finding {
         volume: id.to_string(),
         ..Finding::new(
             "stray-loop-device",

@@ -1,4 +1,4 @@
-//! What doctor finds.
+//! This module produces the findings of `holdfast doctor`.
 
 mod installation;
 
@@ -10,10 +10,10 @@ use tonic::Status;
 pub use self::installation::of_installation;
 use crate::proto::Finding;
 
-/// Longer than a volume's ordinary set-up or teardown shows.
-const LOOK_AGAIN_AFTER: Duration = Duration::from_secs(3);
+/// The delay outlasts the transient states of an ordinary mount or unmount.
+const RECHECK_AFTER: Duration = Duration::from_secs(3);
 
-/// What an agent runs when the controller asks for its findings.
+/// An agent runs this when the controller asks for its findings.
 #[tonic::async_trait]
 pub trait Examiner: Send + Sync {
     async fn examine(&self) -> Result<Vec<Finding>, Status>;
@@ -35,20 +35,20 @@ impl Finding {
         }
     }
 
-    /// The same for the same fault, from one look to the next.
+    /// Returns a key that stays the same for one fault from one check to the next.
     pub fn key(&self) -> (String, String, String) {
         (self.kind.clone(), self.subject.clone(), self.pod.clone())
     }
 }
 
-/// The findings that two looks, a moment apart, both give.
+/// Runs `check` twice, a moment apart, and returns the findings that both runs report.
 pub async fn lasting<F: Future<Output = Result<Vec<Finding>, E>>, E>(
-    look: impl Fn() -> F,
+    check: impl Fn() -> F,
 ) -> Result<Vec<Finding>, E> {
-    let first: HashSet<_> = look().await?.iter().map(Finding::key).collect();
+    let first: HashSet<_> = check().await?.iter().map(Finding::key).collect();
     if first.is_empty() {
         return Ok(Vec::new());
     }
-    tokio::time::sleep(LOOK_AGAIN_AFTER).await;
-    Ok(look().await?.into_iter().filter(|finding| first.contains(&finding.key())).collect())
+    tokio::time::sleep(RECHECK_AFTER).await;
+    Ok(check().await?.into_iter().filter(|finding| first.contains(&finding.key())).collect())
 }

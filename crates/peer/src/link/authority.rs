@@ -1,4 +1,4 @@
-//! The certificate authority.
+//! The certificate authority signs the certificates of the peer link.
 
 use std::time::{Duration, SystemTime};
 
@@ -20,7 +20,7 @@ pub struct Authority {
 }
 
 impl Authority {
-    /// A new authority's certificate and key, in PEM. It does not expire.
+    /// Returns a new authority's certificate and key, in PEM. The certificate does not expire.
     pub fn generate() -> Result<(String, String), LinkError> {
         let key = KeyPair::generate()?;
         let mut parameters = CertificateParams::default();
@@ -31,7 +31,7 @@ impl Authority {
         Ok((parameters.self_signed(&key)?.pem(), key.serialize_pem()))
     }
 
-    /// `lifetime` is that of the certificates that it signs.
+    /// Loads an authority that signs certificates which are valid for `lifetime`.
     pub fn open(
         certificate_pem: &str,
         key_pem: &str,
@@ -49,23 +49,21 @@ impl Authority {
         self.lifetime
     }
 
-    /// A new key with its certificate, which is also for the DNS names in `aliases`.
+    /// Returns a new key with its certificate, which also covers the DNS names in `aliases`.
     pub fn credentials(&self, peer: Peer, aliases: &[String]) -> Result<Credentials, LinkError> {
         let key = KeyPair::generate()?;
         Credentials::new(&self.certificate_pem, Some((self.sign(peer, aliases, &key)?, key)))
     }
 
-    /// Whatever else the request asks for, such as a name, is ignored.
+    /// Signs the request's key for `peer`. Anything else in the request, such as a name, is
+    /// ignored.
     pub(super) fn sign_request(
         &self,
         peer: Peer,
         request: &[u8],
     ) -> Result<CertificateDer<'static>, LinkError> {
-        self.sign(
-            peer,
-            &[],
-            &CertificateSigningRequestParams::from_der(&request.into())?.public_key,
-        )
+        let request = CertificateSigningRequestParams::from_der(&request.into())?;
+        self.sign(peer, &[], &request.public_key)
     }
 
     fn sign(

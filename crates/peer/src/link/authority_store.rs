@@ -1,4 +1,4 @@
-//! The authority that the replicas of the controller share through the orchestrator.
+//! The controller's replicas share one authority, which the orchestrator stores.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -9,19 +9,20 @@ use tokio::sync::watch;
 use super::{Authority, Identity, LinkError, Peer};
 use crate::{CallResult, Cause};
 
-const LOOK_EVERY: Duration = Duration::from_secs(30);
+const POLL_INTERVAL: Duration = Duration::from_secs(30);
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 
-/// Where the orchestrator keeps it. [`Cause::TryAgain`] means that another replica was faster.
+/// The orchestrator stores the authority. [`Cause::TryAgain`] means that another replica wrote
+/// first.
 #[tonic::async_trait]
 pub trait AuthorityStore {
-    /// The certificate and the key, in PEM.
+    /// Returns the certificate and the key, in PEM, and generates them if there are none.
     async fn read_or_make(&self) -> CallResult<(String, String)>;
-    /// Puts the certificate where those that must trust it find it.
+    /// Publishes the certificate to those that must trust it.
     async fn publish(&self, certificate: &str) -> CallResult<()>;
 }
 
-/// Keeps `latest` as the safe has it, and this replica's own certificate valid.
+/// Keeps `latest` equal to the stored authority, and keeps this replica's own certificate valid.
 pub async fn keep_authority(
     store: &impl AuthorityStore,
     lifetime: Duration,
@@ -44,8 +45,8 @@ pub async fn keep_authority(
     };
     loop {
         let pause = match refresh().await {
-            Ok(()) => LOOK_EVERY.min(renew_after),
-            Err(LinkError::Call(status)) if status.cause == Cause::TryAgain => RETRY_AFTER,
+            Ok(()) => POLL_INTERVAL.min(renew_after),
+            Err(LinkError::Call(error)) if error.cause == Cause::TryAgain => RETRY_AFTER,
             Err(error) => {
                 tracing::warn!(%error, "cannot keep the peer link's authority");
                 RETRY_AFTER

@@ -1,4 +1,4 @@
-//! Who a process is on the link, and whom it trusts.
+//! Credentials say who a process is on the link, and whom it trusts.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -22,7 +22,8 @@ pub enum Peer<'a> {
 }
 
 impl Peer<'_> {
-    /// Never looked up. A node's name need not be a valid one, so its digest stands in.
+    /// Returns the name in the peer's certificate, which is never resolved. A node's name need not
+    /// be a valid DNS name, so its digest is used.
     pub(super) fn dns_name(self) -> String {
         let Self::Node(name) = self else { return "controller.holdfast".to_owned() };
         let digest = Sha256::digest(name).first_chunk().copied().map_or(0, u128::from_be_bytes);
@@ -65,7 +66,7 @@ impl Credentials {
         Ok(Self { roots: roots.into(), own: own.map(|(signed, key)| (signed, key.into())) })
     }
 
-    /// Enough to enroll with.
+    /// Returns credentials without a certificate, which suffice to enroll.
     pub fn anonymous(authority_pem: &str) -> Result<Self, LinkError> {
         Self::new(authority_pem, None)
     }
@@ -104,14 +105,15 @@ impl Credentials {
     }
 }
 
-/// The credentials of this process. Each new connection takes the latest.
+/// This holds the credentials of this process. Each new connection uses the latest.
 #[derive(Clone, Default)]
 pub struct Identity {
     current: watch::Sender<Option<Arc<Credentials>>>,
-    /// Where an agent last found the controller.
+    /// This is the address at which an agent last found the controller.
     pub(super) controller: watch::Sender<Option<SocketAddr>>,
-    /// A handshake has failed, perhaps because the authority or the controller is a new one.
-    pub(crate) doubt: Arc<Notify>,
+    /// This is notified when a connection fails, perhaps because the authority or the controller has
+    /// changed.
+    pub(crate) link_failed: Arc<Notify>,
 }
 
 impl Identity {

@@ -1,4 +1,4 @@
-//! How an agent gets its certificate, and the next one.
+//! An agent enrolls to get its certificate, and again to renew it.
 
 use std::convert::Infallible;
 use std::error::Error;
@@ -20,18 +20,18 @@ use crate::proto::{EnrollRequest, EnrollResponse};
 const MAX_TOKEN_BYTES: u64 = 16 << 10;
 const MAX_REQUEST_BYTES: usize = 32 << 10;
 /// Anybody may ask, and each request costs the orchestrator a call.
-const MAX_AT_ONCE: usize = 4;
-const ATTEMPT_LIMIT: Duration = Duration::from_secs(20);
+const MAX_CONCURRENT: usize = 4;
+const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(20);
 const RETRY_AFTER: Duration = Duration::from_secs(2);
 
-/// The orchestrator, as the controller asks it.
+/// The controller uses this to verify an agent's token with the orchestrator.
 #[tonic::async_trait]
 pub trait Attestor: Send + Sync + 'static {
-    /// The node whose agent was given this token.
+    /// Returns the node whose agent was given this token.
     async fn node_of(&self, token: &str) -> Result<String, Status>;
 }
 
-/// The orchestrator, as an agent asks it.
+/// An agent uses this to get from the orchestrator what it needs to enroll.
 #[tonic::async_trait]
 pub trait Introducer: Send + Sync {
     async fn introduce(&self) -> Result<Introduction, Box<dyn Error + Send + Sync>>;
@@ -50,27 +50,28 @@ impl Introduction {
     }
 }
 
-struct Registrar<A> {
+struct EnrollmentService<A> {
     authority: watch::Receiver<Option<Arc<Authority>>>,
     attestor: A,
-    turns: Semaphore,
+    permits: Semaphore,
 }
 
 pub fn enrollment_service(
     authority: watch::Receiver<Option<Arc<Authority>>>,
     attestor: impl Attestor,
 ) -> EnrollmentServer<impl Enrollment> {
-    let registrar = Registrar { authority, attestor, turns: Semaphore::new(MAX_AT_ONCE) };
-    EnrollmentServer::new(registrar).max_decoding_message_size(MAX_REQUEST_BYTES)
+    let service =
+        EnrollmentService { authority, attestor, permits: Semaphore::new(MAX_CONCURRENT) };
+    EnrollmentServer::new(service).max_decoding_message_size(MAX_REQUEST_BYTES)
 }
 
 #[tonic::async_trait]
-impl<A: Attestor> Enrollment for Registrar<A> {
+impl<A: Attestor> Enrollment for EnrollmentService<A> {
     async fn enroll(
         &self,
         request: Request<EnrollRequest>,
     ) -> Result<Response<EnrollResponse>, Status> {
-        let _turn = self.turns.acquire().await;
+        let _permit = self.permits.acquire().await;
         let EnrollRequest { token, signing_request } = request.into_inner();
         let node = self.attestor.node_of(&token).await.inspect_err(|status| {
             tracing::warn!(error = status.message(), "a certificate was refused");
@@ -86,14 +87,14 @@ impl<A: Attestor> Enrollment for Registrar<A> {
     }
 }
 
-/// The certificate that the agent has.
-struct Held {
+/// This describes the agent's current certificate.
+struct Issued {
     authority_pem: String,
     since: Instant,
     renew_after: Duration,
 }
 
-impl Held {
+impl Issued {
     fn time_to_renewal(&self) -> Duration {
         self.renew_after.saturating_sub(self.since.elapsed())
     }
@@ -101,35 +102,35 @@ impl Held {
 
 /// Keeps `identity` valid: renews it after a third of its life, and when the authority changes.
 pub async fn stay_enrolled(identity: &Identity, introducer: &dyn Introducer) -> Infallible {
-    let (mut held, mut last_complaint) = (None, String::new());
+    let (mut issued, mut last_failure) = (None, String::new());
     loop {
-        let attempt = timeout(ATTEMPT_LIMIT, renew_if_due(identity, introducer, &mut held)).await;
-        let outcome = attempt.unwrap_or_else(|late| Err(late.into()));
-        let complaint = outcome.err().map(|error| crate::explain(&*error)).unwrap_or_default();
-        if !complaint.is_empty() && complaint != last_complaint {
+        let attempt = timeout(ATTEMPT_TIMEOUT, renew_if_due(identity, introducer, &mut issued));
+        let outcome = attempt.await.unwrap_or_else(|elapsed| Err(elapsed.into()));
+        let failure = outcome.err().map(|error| crate::explain(&*error)).unwrap_or_default();
+        if !failure.is_empty() && failure != last_failure {
             tracing::warn!(
-                error = complaint,
+                error = failure,
                 "no new certificate yet; volumes still mount without one"
             );
         }
         sleep(RETRY_AFTER).await;
-        if let Some(held) = held.as_ref().filter(|_| complaint.is_empty()) {
-            let _ = timeout(held.time_to_renewal(), identity.doubt.notified()).await;
+        if let Some(issued) = issued.as_ref().filter(|_| failure.is_empty()) {
+            let _ = timeout(issued.time_to_renewal(), identity.link_failed.notified()).await;
         }
-        last_complaint = complaint;
+        last_failure = failure;
     }
 }
 
 async fn renew_if_due(
     identity: &Identity,
     introducer: &dyn Introducer,
-    held: &mut Option<Held>,
+    issued: &mut Option<Issued>,
 ) -> Result<(), Box<dyn Error + Send + Sync>> {
     let Introduction { controller, authority_pem, token } = introducer.introduce().await?;
     identity.controller.send_replace(Some(controller));
-    let is_good =
-        |held: &Held| held.authority_pem == authority_pem && !held.time_to_renewal().is_zero();
-    if held.as_ref().is_some_and(is_good) {
+    let is_current =
+        |own: &Issued| own.authority_pem == authority_pem && !own.time_to_renewal().is_zero();
+    if issued.as_ref().is_some_and(is_current) {
         return Ok(());
     }
     let key = KeyPair::generate()?;
@@ -143,6 +144,6 @@ async fn renew_if_due(
     identity.replace(Credentials::new(&authority_pem, Some((certificate.into(), key)))?);
     tracing::info!(lifetime_seconds, "has a new certificate");
     let renew_after = Duration::from_secs(lifetime_seconds / 3);
-    *held = Some(Held { authority_pem, since: Instant::now(), renew_after });
+    *issued = Some(Issued { authority_pem, since: Instant::now(), renew_after });
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! The peer link: gRPC over mutual TLS.
+//! The peer link is gRPC over mutual TLS.
 //!
 //! The controller holds the authority. It signs its own certificate, and one for each agent
 //! that proves its node with the orchestrator's token. The orchestrator stores the authority's key;

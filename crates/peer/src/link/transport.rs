@@ -1,4 +1,4 @@
-//! Making and taking connections.
+//! This module opens and accepts the link's connections.
 
 use std::io;
 use std::net::SocketAddr;
@@ -17,17 +17,17 @@ use tonic::{Request, Status};
 
 use super::{Credentials, Identity, LinkError, Peer};
 
-const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
-/// HTTP/2's defaults would hold a copy far below the network's speed.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// HTTP/2's default window and frame sizes would keep a copy far below the network's speed.
 const WINDOW_BYTES: u32 = 8 << 20;
 const FRAME_BYTES: u32 = 256 << 10;
 const MAX_HANDSHAKES: usize = 256;
-/// Together, how long a peer that has lost its power goes unnoticed.
-const PING_EVERY: Duration = Duration::from_secs(5);
-const PING_LIMIT: Duration = Duration::from_secs(10);
+/// A peer that has lost power goes unnoticed for the interval plus the timeout.
+const PING_INTERVAL: Duration = Duration::from_secs(5);
+const PING_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// One connection, which is not made again when it breaks: whatever the peer has said of
-/// itself on this channel is true of the process that answers the next call.
+/// Opens one connection, which is not reopened when it breaks. Whatever the peer has reported on
+/// this channel is therefore true of the process that answers the next call.
 pub async fn dial(
     address: SocketAddr,
     peer: Peer<'_>,
@@ -40,66 +40,67 @@ pub async fn dial(
         plain.set_nodelay(true)?;
         connector.connect(name, plain).await
     };
-    let secured = timeout(HANDSHAKE_LIMIT, handshake).await.unwrap_or_else(|late| Err(late.into()));
+    let secured = timeout(HANDSHAKE_TIMEOUT, handshake).await.map_err(io::Error::from).flatten();
     let mut once = Some(secured.map_err(|cause| LinkError::Connect { address, cause })?);
-    let hand_over = tower::service_fn(move |_| {
+    let connect = tower::service_fn(move |_| {
         let ended = || io::Error::new(io::ErrorKind::NotConnected, "the connection has ended");
         std::future::ready(once.take().map(TokioIo::new).ok_or_else(ended))
     });
     let endpoint = Endpoint::from_static("http://peer.holdfast")
-        .http2_keep_alive_interval(PING_EVERY)
-        .keep_alive_timeout(PING_LIMIT)
+        .http2_keep_alive_interval(PING_INTERVAL)
+        .keep_alive_timeout(PING_TIMEOUT)
         .initial_stream_window_size(WINDOW_BYTES)
         .initial_connection_window_size(WINDOW_BYTES)
         .max_frame_size(FRAME_BYTES);
-    Ok(endpoint.connect_with_connector(hand_over).await?)
+    Ok(endpoint.connect_with_connector(connect).await?)
 }
 
 pub fn server() -> Server {
     Server::builder()
-        .http2_keepalive_interval(Some(PING_EVERY))
-        .http2_keepalive_timeout(Some(PING_LIMIT))
+        .http2_keepalive_interval(Some(PING_INTERVAL))
+        .http2_keepalive_timeout(Some(PING_TIMEOUT))
 }
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Clients {
-    /// The clients are no peers, and show no certificate.
+    /// The clients are not peers, and present no certificate.
     Https,
-    /// With a certificate or without.
+    /// The clients may present a certificate, but need not.
     Anybody,
     Certified,
 }
 
-/// The connections whose handshake succeeds. Callers wait until this process has a certificate.
+/// Yields the connections whose handshake succeeds. Clients wait until this process has a
+/// certificate.
 pub fn accept(
     listener: TcpListener,
     identity: Identity,
     clients: Clients,
 ) -> impl Stream<Item = io::Result<TlsStream<TcpStream>>> {
-    let arrivals = stream::unfold(listener, |listener| async {
+    let connections = stream::unfold(listener, |listener| async {
         loop {
             match listener.accept().await {
-                Ok(arrival) => return Some((arrival, listener)),
-                // Such as having no descriptors left, which passes.
+                Ok(connection) => return Some((connection, listener)),
+                // These errors are temporary, such as running out of file descriptors.
                 Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
             }
         }
     });
-    let greet = move |(plain, from): (TcpStream, SocketAddr)| {
+    let secure = move |(plain, from): (TcpStream, SocketAddr)| {
         let identity = identity.clone();
         async move {
-            let secured = timeout(HANDSHAKE_LIMIT, handshake(plain, &identity, clients)).await;
-            let refusal = |error: &io::Error| {
-                // An agent that only looks for a replica that is up says nothing.
+            let secured = timeout(HANDSHAKE_TIMEOUT, handshake(plain, &identity, clients)).await;
+            let on_failure = |error: &io::Error| {
+                // An agent that only probes for a live replica closes without sending anything.
                 if error.kind() != io::ErrorKind::UnexpectedEof {
                     tracing::warn!(%from, %error, "a peer's handshake failed");
                 }
-                identity.doubt.notify_one();
+                identity.link_failed.notify_one();
             };
-            secured.ok()?.inspect_err(refusal).ok().map(Ok)
+            secured.ok()?.inspect_err(on_failure).ok().map(Ok)
         }
     };
-    arrivals.map(greet).buffer_unordered(MAX_HANDSHAKES).filter_map(std::future::ready)
+    connections.map(secure).buffer_unordered(MAX_HANDSHAKES).filter_map(std::future::ready)
 }
 
 async fn handshake(
@@ -121,7 +122,7 @@ fn is_from<T>(request: &Request<T>, peer: Peer) -> bool {
     chain.first().is_some_and(|certificate| peer.is_named_in(certificate))
 }
 
-/// A node's certificate gives no right to another node's volumes.
+/// Admits only the controller, since a node's certificate gives no right to another node's volumes.
 pub(crate) fn require_controller(request: Request<()>) -> Result<Request<()>, Status> {
     match is_from(&request, Peer::Controller) {
         true => Ok(request),
@@ -130,6 +131,8 @@ pub(crate) fn require_controller(request: Request<()>) -> Result<Request<()>, St
 }
 
 pub fn require_node<T>(request: &Request<T>, node: &str) -> Result<(), Status> {
-    let refusal = || Status::permission_denied("the caller's certificate is not that node's");
-    is_from(request, Peer::Node(node)).then_some(()).ok_or_else(refusal)
+    if !is_from(request, Peer::Node(node)) {
+        return Err(Status::permission_denied("the caller's certificate is not that node's"));
+    }
+    Ok(())
 }

@@ -1,4 +1,4 @@
-//! The claims of one Pod, which get their volumes on one node or not at all.
+//! A group is the claims of one Pod, which get their volumes on one node or not at all.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,8 +9,8 @@ use kube::api::ListParams;
 use crate::api;
 use crate::error::Result;
 use crate::facts::WaitingPod;
-use crate::loops::context::{Context, Turn};
 use crate::provision_request::ProvisionRequest;
+use crate::reconcilers::context::{ClaimLock, Context};
 use crate::stopwatches::Stopwatches;
 use crate::watch::key_of;
 
@@ -20,16 +20,16 @@ const WHILE_BUSY: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
 pub struct Grouper {
-    /// By version of a claim, since it has waited for the Pod's others.
+    /// This measures for how long each version of a claim has waited for the Pod's other claims.
     waits: Stopwatches,
 }
 
 pub struct Group<'a> {
-    /// Those for which the node is selected.
+    /// The node is already selected for these claims.
     pub selected: Vec<ProvisionRequest>,
-    /// Those that will need the same node.
+    /// These claims will need the same node.
     pub expected: Vec<ProvisionRequest>,
-    _turn: Turn<'a>,
+    _lock: ClaimLock<'a>,
 }
 
 impl Group<'_> {
@@ -39,13 +39,13 @@ impl Group<'_> {
 }
 
 impl Grouper {
-    /// The group of a claim that has a node, or else how long to wait for it.
+    /// Returns the group of a claim that has a node, or else how long to wait for the group.
     pub async fn gather<'a>(
         &self,
         cx: &'a Context,
         key: &str,
         request: &ProvisionRequest,
-    ) -> Result<std::result::Result<Group<'a>, Duration>> {
+    ) -> Result<Result<Group<'a>, Duration>> {
         let mut pods = pods_waiting_for(cx, key);
         if !request.class.waits_for_a_pod {
             pods.clear();
@@ -63,22 +63,21 @@ impl Grouper {
                 .filter(|other| other.selected_node().is_none_or(|selected| Some(selected) == node))
                 .partition(|other| other.selected_node().is_some())
         };
-        // Of several Pods that share the claim, the one that the scheduler is placing.
+        // If several Pods share the claim, this picks the one that the scheduler is placing.
         let (selected, expected) =
             pods.iter().map(split).min_by_key(|(_, expected)| expected.len()).unwrap_or_default();
-        let waits = &self.waits;
         let keys: Vec<_> = selected.iter().map(|request| key_of(&request.claim)).collect();
         let has_this_claim = keys.iter().any(|selected| selected == key);
-        let Some(turn) = cx.take_turn(keys).filter(|_| has_this_claim) else {
+        let Some(lock) = cx.try_lock_claims(keys).filter(|_| has_this_claim) else {
             return Ok(Err(WHILE_BUSY));
         };
         if !expected.is_empty() {
             let version = format!("{key}@{}", request.claim.resource_version().unwrap_or_default());
-            if let Some(left) = WAIT_FOR_THE_REST.checked_sub(waits.read(&version)) {
+            if let Some(left) = WAIT_FOR_THE_REST.checked_sub(self.waits.read(&version)) {
                 return Ok(Err(left));
             }
         }
-        Ok(Ok(Group { selected, expected, _turn: turn }))
+        Ok(Ok(Group { selected, expected, _lock: lock }))
     }
 }
 
@@ -87,13 +86,13 @@ pub fn pods_waiting_for(cx: &Context, claim: &str) -> Vec<Arc<WaitingPod>> {
     pods.into_iter().map(|(_, pod)| pod).collect()
 }
 
-/// Those of a Pod's claims that wait for the scheduler's choice of a node.
+/// Returns the requests of the Pod's claims that wait for the scheduler to choose a node.
 pub fn requests_of(cx: &Context, pod: &WaitingPod) -> Vec<ProvisionRequest> {
     let requests = pod.claims.iter().filter_map(|key| cx.provision_request(key)?.ok());
     requests.filter(|request| request.class.waits_for_a_pod).collect()
 }
 
-/// The watch of Pods may lag behind that of claims.
+/// Lists the Pods from the API server, since the watch of Pods may lag behind that of claims.
 async fn read_pods_waiting_for(
     cx: &Context,
     key: &str,

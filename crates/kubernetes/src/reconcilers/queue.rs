@@ -1,4 +1,5 @@
-//! Keys that need work. A key is worked on once at a time, and again later if that fails.
+//! A queue holds the keys that need work. A key is never worked on twice at once, and is retried if
+//! its work fails.
 
 use std::cell::RefCell;
 use std::collections::{BTreeSet, HashMap, HashSet};
@@ -14,13 +15,13 @@ use crate::error::Result;
 
 const MAX_AT_ONCE: usize = 32;
 const FIRST_RETRY: Duration = Duration::from_secs(1);
-const LONGEST_RETRY: Duration = Duration::from_secs(30);
+const MAX_RETRY: Duration = Duration::from_secs(30);
 const AFTER_A_CONFLICT: Duration = Duration::from_millis(100);
 
 pub type Forever<'a> = futures_util::future::LocalBoxFuture<'a, Infallible>;
 
 pub enum Next {
-    /// Until the key is added again.
+    /// The key needs no work until it is added again.
     Done,
     After(Duration),
 }
@@ -42,7 +43,7 @@ impl Queue {
         self.add_after(key, Duration::ZERO);
     }
 
-    /// An earlier time that the key has already stands.
+    /// Queues the key. If it is already due sooner, that time stands.
     pub fn add_after(&self, key: &str, delay: Duration) {
         let Some(time) = Instant::now().checked_add(delay) else { return };
         let Due { by_key, by_time } = &mut *self.due.borrow_mut();
@@ -98,7 +99,7 @@ impl Queue {
                 Err(error) => {
                     let first = if error.is_conflict() { AFTER_A_CONFLICT } else { FIRST_RETRY };
                     let delay =
-                        last_delay.map_or(first, |last| last.saturating_mul(2)).min(LONGEST_RETRY);
+                        last_delay.map_or(first, |last| last.saturating_mul(2)).min(MAX_RETRY);
                     if delay >= FIRST_RETRY {
                         tracing::warn!(job, key, %error, "failed, and will be tried again");
                     }
@@ -115,7 +116,7 @@ mod tests {
     use super::*;
     use crate::Error;
 
-    /// The whole seconds at which the work starts, in the first 100.
+    /// Returns the whole seconds at which the work starts, within the first 100.
     async fn starts(work: impl AsyncFn(&Queue, usize) -> Result<Next>) -> Vec<u64> {
         let (queue, began, starts) = (Queue::default(), Instant::now(), RefCell::new(Vec::new()));
         queue.add_after("key", Duration::from_secs(9));

@@ -1,5 +1,5 @@
-//! The labels of a Node by which the scheduler finds a volume, and avoids a node with no agent.
-//! Kubelet only ever adds a pool's label.
+//! This reconciler maintains the Node labels by which the scheduler finds a volume, and avoids a
+//! node with no agent. Kubelet adds a pool's label, but never removes one.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -7,19 +7,19 @@ use std::time::Duration;
 use holdfast_control::Unroutable;
 use holdfast_csi::topology::{pool_key, pool_of_key};
 use k8s_openapi::api::core::v1::{Node, Pod};
+use kube::ResourceExt;
 use kube::api::{DeleteParams, ListParams, Patch};
-use kube::{Api, ResourceExt};
 use serde_json::json;
 
 use super::queue::Next;
 use crate::admission::ADDED;
 use crate::error::Result;
-use crate::loops::context::Context;
 use crate::names::NO_AGENT;
 use crate::pods::can_be_replaced;
+use crate::reconcilers::context::Context;
 use crate::{api, events};
 
-const LOOK_AGAIN_AFTER: Duration = Duration::from_secs(10);
+const RECHECK_AFTER: Duration = Duration::from_secs(10);
 
 pub async fn correct_labels(cx: &Context, name: &str) -> Result<Next> {
     let Some(node) = cx.caches.nodes.get(name) else { return Ok(Next::Done) };
@@ -40,7 +40,7 @@ pub async fn correct_labels(cx: &Context, name: &str) -> Result<Next> {
             )),
             // Nobody can tell which copy is the current one, so no Pod is sent to either.
             Err(twice) => {
-                next = Next::After(LOOK_AGAIN_AFTER);
+                next = Next::After(RECHECK_AFTER);
                 Some(twice.to_string())
             }
         };
@@ -59,14 +59,14 @@ pub async fn correct_labels(cx: &Context, name: &str) -> Result<Next> {
     // A node that is still starting must not look unfit, or an autoscaler would add another.
     let lacks_agent = match cx.agent(name) {
         Err((Unroutable::NoAgent(_), grace)) if node.is_ready => {
-            grace.inspect(|_| next = Next::After(LOOK_AGAIN_AFTER));
+            grace.inspect(|_| next = Next::After(RECHECK_AFTER));
             grace.is_none().then_some(true)
         }
         Err((Unroutable::NoAgent(_), _)) => None,
         _ => Some(false),
     };
-    if let Some(lacks_agent) =
-        lacks_agent.filter(|lacks| *lacks != node.labels.contains_key(NO_AGENT))
+    if let Some(lacks_agent) = lacks_agent
+        && lacks_agent != node.labels.contains_key(NO_AGENT)
     {
         changes.insert(NO_AGENT.to_owned(), lacks_agent.then_some("true"));
     }
@@ -76,27 +76,24 @@ pub async fn correct_labels(cx: &Context, name: &str) -> Result<Next> {
         api::all::<Node>(&cx.client).patch_metadata(name, &api::as_controller(), &patch).await?;
     }
     if node.labels.contains_key(NO_AGENT) && !node.has_agent() {
-        send_away_from(cx, name).await?;
+        reschedule_pods(cx, name).await?;
     }
     Ok(next)
 }
 
 /// Deletes the Pods that were placed on a new node before it was known to get no agent.
-async fn send_away_from(cx: &Context, node: &str) -> Result<()> {
+async fn reschedule_pods(cx: &Context, node: &str) -> Result<()> {
     let avoids_it = |pod: Pod| {
         let has_rule = pod.annotations().get(ADDED).is_some_and(|rules| rules.contains(NO_AGENT));
         (has_rule && can_be_replaced(&pod)).then_some(pod)
     };
     let waiting =
         ListParams::default().fields(&format!("spec.nodeName={node},status.phase=Pending"));
-    for pod in api::list(&Api::all(cx.client.clone()), waiting, avoids_it).await? {
-        cx.events.warning(
-            &pod,
-            "NodeHasNoAgent",
-            format!(
-                "{node} runs no agent of Holdfast's, so the Pod is deleted, to start elsewhere"
-            ),
+    for pod in api::list(&api::all(&cx.client), waiting, avoids_it).await? {
+        let message = format!(
+            "{node} runs no agent of Holdfast's, so the Pod is deleted, to start elsewhere"
         );
+        cx.events.warning(&pod, "NodeHasNoAgent", message);
         api::delete(&api::beside(&cx.client, &pod), &pod, DeleteParams::default()).await?;
     }
     Ok(())

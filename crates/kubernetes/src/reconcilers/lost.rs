@@ -1,6 +1,6 @@
-//! The volumes of nodes that are silent or lost. None of this calls such a node.
+//! These reconcilers handle the volumes of silent or lost nodes, and never call such a node.
 //!
-//! It frees the Pods that can go elsewhere. Their volumes follow when they are staged.
+//! They delete the Pods that can start elsewhere. The volumes follow when they are staged.
 
 use std::collections::HashSet;
 use std::time::Duration;
@@ -17,10 +17,10 @@ use crate::api;
 use crate::error::Result;
 use crate::facts::{Node, Volume, claim_uid};
 use crate::failover::liveness;
-use crate::loops::context::Context;
 use crate::pods::{self, can_be_replaced};
+use crate::reconcilers::context::Context;
 
-const LOOK_EVERY: Duration = Duration::from_secs(60);
+const RESYNC_EVERY: Duration = Duration::from_secs(60);
 
 /// Wakes the PVs whose owner is not live, or was not when they were last looked at.
 pub fn find_silent_owners(cx: &Context) -> Next {
@@ -29,27 +29,27 @@ pub fn find_silent_owners(cx: &Context) -> Next {
         let labelled = node.labels.keys().filter_map(|key| pool_of_key(key));
         live.extend(labelled.filter(|pool| liveness::has_pool(&cx.registry, &name, &node, *pool)));
     }
-    let needs_a_look = |volume: &Volume| {
+    let needs_check = |volume: &Volume| {
         volume.record.as_ref().is_some_and(|record| {
             !live.contains(&record.ownership.pool)
                 || record.silent_since.is_some()
                 || record.is_abandoned
         })
     };
-    for (name, volume) in cx.caches.volumes.select(needs_a_look) {
+    for (name, volume) in cx.caches.volumes.select(needs_check) {
         let pool = volume.record.as_ref().map(|record| record.ownership.pool);
-        // Each has a timer of its own while it is silent.
+        // A PV whose owner stays silent is already queued by its own timer.
         if pool.is_some_and(|pool| live.contains(&pool))
             || cx.caches.silent.get(&name).is_none_or(|seen| seen != volume)
         {
-            cx.caches.silent.insert(name.clone(), volume, LOOK_EVERY);
+            cx.caches.silent.insert(name.clone(), volume, RESYNC_EVERY);
             cx.queues.lost.add(&name);
         }
     }
     Next::Done
 }
 
-pub async fn attend_to_silent_owner(cx: &Context, name: &str) -> Result<Next> {
+pub async fn reconcile_owner(cx: &Context, name: &str) -> Result<Next> {
     let Some(object) = cx.volume_api().get_opt(name).await? else { return Ok(Next::Done) };
     let Some(Volume { record: Some(record), phase, claim, .. }) = Volume::of(&object) else {
         return Ok(Next::Done);
@@ -66,20 +66,22 @@ pub async fn attend_to_silent_owner(cx: &Context, name: &str) -> Result<Next> {
             return Ok(Next::Done);
         }
         (Liveness::Silent(left), _) => {
-            return Ok(Next::After(left.saturating_add(Duration::from_millis(50)).min(LOOK_EVERY)));
+            return Ok(Next::After(
+                left.saturating_add(Duration::from_millis(50)).min(RESYNC_EVERY),
+            ));
         }
         (Liveness::Undecided, _) => {
             let message = "the volume's node is silent, but so are or were most nodes, so it is not given \
                     up on; check the control plane and the network. If the node is really off, taint it with \
                     node.kubernetes.io/out-of-service";
             claim.inspect(|claim| cx.events.warning(claim, "VolumeNodeSilent", message));
-            return Ok(Next::After(record.timeouts.lost_after().min(LOOK_EVERY)));
+            return Ok(Next::After(record.timeouts.lost_after().min(RESYNC_EVERY)));
         }
         (Liveness::Lost, None) => cx.queues.reclaim.add(name),
         (Liveness::Lost, Some(claim)) if record.is_movable => {
-            free_pods(cx, claim, &pool_key(record.ownership.pool)).await?
+            evict_pods(cx, claim, &pool_key(record.ownership.pool)).await?
         }
-        (Liveness::Lost, Some(claim)) if record.is_abandoned => give_up_claim(cx, claim).await?,
+        (Liveness::Lost, Some(claim)) if record.is_abandoned => abandon_claim(cx, claim).await?,
         (Liveness::Lost, Some(claim)) => {
             let (pool, name) = (record.ownership.pool, claim.name_any());
             let first = pool_failure(cx, pool).unwrap_or_else(|| {
@@ -92,10 +94,10 @@ pub async fn attend_to_silent_owner(cx: &Context, name: &str) -> Result<Next> {
             cx.events.warning(claim, "VolumeNodeLost", message);
         }
     }
-    Ok(Next::After(LOOK_EVERY))
+    Ok(Next::After(RESYNC_EVERY))
 }
 
-/// What the agent says, if the pool's node is there and cannot read one of its pools.
+/// Returns the agent's error, if the pool's node is reachable and cannot read one of its pools.
 fn pool_failure(cx: &Context, pool: Uuid) -> Option<String> {
     let (node, _) =
         cx.caches.nodes.select(|node| node.labels.contains_key(&pool_key(pool))).pop()?;
@@ -103,14 +105,13 @@ fn pool_failure(cx: &Context, pool: Uuid) -> Option<String> {
     agent.pool_failures().next().map(|why| format!("on {node}, {why}"))
 }
 
-/// A lost node cannot confirm that a Pod has ended, and nothing would replace it until then.
+/// Deletes the Pod, by force unless its node is live. A lost node cannot confirm that a Pod has
+/// ended, and nothing would replace the Pod until then.
 async fn remove_pod(cx: &Context, pod: &Pod) -> Result<()> {
     let node = pods::node_of(pod).and_then(|node| cx.caches.nodes.get(node));
-    let how = if node.is_some_and(|node| node.is_live()) {
-        DeleteParams::default()
-    } else {
-        DeleteParams::default().grace_period(0)
-    };
+    let is_live = node.is_some_and(|node| node.is_live());
+    let how =
+        if is_live { DeleteParams::default() } else { DeleteParams::default().grace_period(0) };
     tracing::warn!(
         namespace = pod.namespace(),
         pod = pod.name_any(),
@@ -119,11 +120,11 @@ async fn remove_pod(cx: &Context, pod: &Pod) -> Result<()> {
     api::delete(&api::beside(&cx.client, pod), pod, how).await
 }
 
-async fn free_pods(cx: &Context, claim: &PersistentVolumeClaim, pool_label: &str) -> Result<()> {
+async fn evict_pods(cx: &Context, claim: &PersistentVolumeClaim, pool_label: &str) -> Result<()> {
     let users = pods::users(&cx.client, claim, None).await?;
     for pod in users.iter().filter(|pod| can_be_replaced(pod)) {
         let node = pods::node_of(pod).and_then(|node| cx.caches.nodes.get(node));
-        // Admission may have tied one that has no node yet to the lost one.
+        // Admission may have tied an unscheduled Pod to the lost node.
         let affinity =
             pod.spec.as_ref().and_then(|spec| spec.affinity.as_ref()?.node_affinity.as_ref());
         let mut rules = affinity.into_iter().flat_map(crate::admission::required_rules);
@@ -133,20 +134,17 @@ async fn free_pods(cx: &Context, claim: &PersistentVolumeClaim, pool_label: &str
         );
         if is_stuck && has_only_lost_movable_volumes(cx, pod).await? {
             remove_pod(cx, pod).await?;
-            cx.events.warning(
-                claim,
-                "VolumeNodeLost",
-                format!(
-                    "the volume's node is lost; the Pod {} is deleted, to start elsewhere",
-                    pod.name_any()
-                ),
-            );
+            let name = pod.name_any();
+            let message =
+                format!("the volume's node is lost; the Pod {name} is deleted, to start elsewhere");
+            cx.events.warning(claim, "VolumeNodeLost", message);
         }
     }
     Ok(())
 }
 
-/// Of Holdfast's. With any other, its successor could only wait.
+/// Returns whether each of the Pod's Holdfast volumes can move, and has an owner that is live or
+/// known to be lost. Otherwise the Pod's successor could only wait.
 async fn has_only_lost_movable_volumes(cx: &Context, pod: &Pod) -> Result<bool> {
     let keys = pods::claim_keys(pod);
     let is_its = |volume: &Volume| {
@@ -165,16 +163,12 @@ async fn has_only_lost_movable_volumes(cx: &Context, pod: &Pod) -> Result<bool> 
 }
 
 /// The claim goes first, so that no new Pod is placed with it.
-async fn give_up_claim(cx: &Context, claim: &PersistentVolumeClaim) -> Result<()> {
-    cx.events.warning(
-        claim,
-        "VolumeAbandoned",
-        "an operator has given up its data; the claim and its Pods are deleted",
-    );
+async fn abandon_claim(cx: &Context, claim: &PersistentVolumeClaim) -> Result<()> {
+    let message = "an operator has given up its data; the claim and its Pods are deleted";
+    cx.events.warning(claim, "VolumeAbandoned", message);
     api::delete(&cx.claim_api(claim), claim, DeleteParams::default()).await?;
-    let users = pods::users(&cx.client, claim, None).await?;
-    for pod in &users {
-        remove_pod(cx, pod).await?;
+    for pod in pods::users(&cx.client, claim, None).await? {
+        remove_pod(cx, &pod).await?;
     }
     Ok(())
 }

@@ -1,5 +1,5 @@
-//! Taking and deleting the snapshots that VolumeSnapshotContents ask for. The cluster's own
-//! snapshot-controller makes and binds those.
+//! This reconciler takes and deletes the snapshots that VolumeSnapshotContents ask for. The
+//! cluster's own snapshot-controller creates and binds those objects.
 
 use std::time::Duration;
 
@@ -7,31 +7,31 @@ use holdfast_control::AgentClient;
 use holdfast_control::tombstones::{Tombstone, Tombstones};
 use holdfast_csi::topology::pool_key;
 use holdfast_csi::v1::{CreateSnapshotRequest, GetSnapshotRequest, Snapshot};
-use holdfast_model::VolumeId;
 use holdfast_model::parameters::Parameters;
+use holdfast_model::{NameKey, VolumeId};
 use holdfast_peer::{CallError, Cause};
-use k8s_openapi::api::core::v1::Node;
 use k8s_openapi::jiff::Timestamp;
+use kube::ResourceExt;
 use kube::api::ListParams;
-use kube::{Api, ResourceExt};
 use serde_json::{Value, json};
 use uuid::Uuid;
 
 use super::queue::Next;
 use crate::api;
 use crate::error::{Error, Result};
-use crate::facts::{self, Volume, named};
+use crate::facts::{Node, Volume, named};
 use crate::failover::liveness;
 use crate::failover::tombstones::{TombstoneMap, of_unseen_snapshot};
-use crate::loops::context::Context;
-use crate::loops::snapshot_task::{BEING_CREATED, BOUND_PROTECTION, Task};
+use crate::reconcilers::context::Context;
+use crate::reconcilers::snapshot_task::{BEING_CREATED, BOUND_PROTECTION, Task};
 use crate::snapshot_api::{VolumeSnapshotClass, VolumeSnapshotContent};
 
-/// Beside `BEING_CREATED`: the pool that was asked, and so the only one to ask again.
+/// This annotation goes with `BEING_CREATED`. It names the pool that was asked, which is the only
+/// one that may be asked again.
 const ASKED_POOL: &str = "holdfast.csi/asked-pool";
 const WHILE_COPYING: Duration = Duration::from_secs(2);
 
-pub async fn attend_to_content(cx: &Context, name: &str) -> Result<Next> {
+pub async fn reconcile_content(cx: &Context, name: &str) -> Result<Next> {
     let Some(content) = cx.content_api().get_opt(name).await? else { return Ok(Next::Done) };
     match Task::of(&content) {
         Some(Task::Take) => take_snapshot(cx, content).await,
@@ -86,16 +86,14 @@ async fn take_snapshot(cx: &Context, mut content: VolumeSnapshotContent) -> Resu
         return Err(status.into());
     }
     if status.is_uncertain() && content.spec.deletion_policy == "Delete" {
-        let key = holdfast_model::NameKey::of_snapshot(&snapshot_name(&content));
-        TombstoneMap::new(&cx.client)
-            .record(&of_unseen_snapshot(key), Tombstone::default())
-            .await?;
+        let id = of_unseen_snapshot(NameKey::of_snapshot(&snapshot_name(&content)));
+        TombstoneMap::new(&cx.client).record(&id, Tombstone::default()).await?;
     }
     mark(cx, &content, None).await?;
     Err(status.into())
 }
 
-/// The node that has the volume now, and its pool.
+/// Returns the agent and the pool that have the volume now.
 async fn home_of(cx: &Context, handle: &str) -> Result<(AgentClient, Uuid)> {
     let missing = || Cause::NotFound.error("no PV has the snapshot's source volume");
     let mut volumes = cx.caches.volumes.select(|volume| volume.handle == handle);
@@ -158,24 +156,17 @@ async fn destroy_snapshot(
         Ok(holder) => return Ok(holder.delete_snapshot(&id.to_string()).await?),
         Err(away) => CallError::from(away),
     };
-    let (pool, nodes) = (id.first_pool(), Api::<Node>::all(cx.client.clone()));
-    let home = |node: Node| {
-        let name = node.name_any();
-        facts::Node::of(node).filter(|node| liveness::has_pool(&cx.registry, &name, node, pool))
-    };
+    let (pool, nodes) = (id.first_pool(), api::all(&cx.client));
+    let home = |node| liveness::home_of_pool(&cx.registry, node, pool);
     let homes = api::list(&nodes, ListParams::default().labels(&pool_key(pool)), home).await?;
     let is_given_up = !homes.is_empty() && homes.iter().all(|node| node.is_out_of_service);
-    if homes.iter().any(facts::Node::is_live) || !(is_given_up || is_overdue(content)) {
+    if homes.iter().any(Node::is_live) || !(is_given_up || is_overdue(content)) {
         return Err(away.into());
     }
-    cx.events.warning(
-        content,
-        "SnapshotAbandoned",
-        "its node is lost; if that returns, the snapshot is deleted there",
-    );
-    Ok(TombstoneMap::new(&cx.client)
-        .record(&id.to_string(), Tombstone { deleted_in: Some(pool) })
-        .await?)
+    let message = "its node is lost; if that returns, the snapshot is deleted there";
+    cx.events.warning(content, "SnapshotAbandoned", message);
+    let tombstone = Tombstone { deleted_in: Some(pool) };
+    Ok(TombstoneMap::new(&cx.client).record(&id.to_string(), tombstone).await?)
 }
 
 fn snapshot_name(content: &VolumeSnapshotContent) -> String {
@@ -183,7 +174,8 @@ fn snapshot_name(content: &VolumeSnapshotContent) -> String {
     format!("snapshot-{}", uid.unwrap_or_default())
 }
 
-/// Whether its deletion has waited for as long as a node may be silent by default.
+/// Returns whether the content's deletion has waited for longer than a node may be silent by
+/// default.
 fn is_overdue(content: &VolumeSnapshotContent) -> bool {
     let deleted_at = content.metadata.deletion_timestamp.as_ref();
     let waited = deleted_at.map(|since| Timestamp::now().duration_since(since.0));

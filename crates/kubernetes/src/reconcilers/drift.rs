@@ -1,4 +1,5 @@
-//! What a volume's record and its PV say of each other, and of a delete that never happened.
+//! This module corrects the claim in a volume's record and the last node on its PV, and clears the
+//! tombstone of a delete that never happened.
 
 use holdfast_control::AgentClient;
 use holdfast_model::state_name::READY;
@@ -8,14 +9,14 @@ use serde_json::json;
 use crate::error::Result;
 use crate::facts::Volume;
 use crate::failover::tombstones::TombstoneMap;
-use crate::loops::context::Context;
-use crate::loops::reclaim;
 use crate::owner_record::{self, LAST_NODE};
+use crate::reconcilers::context::Context;
+use crate::reconcilers::reclaim;
 
-/// Where a PV and the copy on its owner's node disagree.
+/// Drift is a disagreement between a PV and the copy on its owner's node.
 #[derive(Default, PartialEq)]
 struct Drift<'a> {
-    /// The namespace and name that the record should have.
+    /// The record should have this claim's namespace and name.
     claim: Option<(&'a str, &'a str)>,
     is_on_other_node: bool,
 }
@@ -25,18 +26,15 @@ fn drift<'a>(agent: &AgentClient, copy: &VolumeReport, volume: &'a Volume) -> Dr
     if copy.state != READY || agent.pools().all(|pool| Some(pool) != owner) {
         return Drift::default();
     }
-    let claim = volume
-        .claim
-        .as_ref()
-        .filter(|_| volume.phase == "Bound")
-        .and_then(|key| key.split_once('/'));
+    let key = volume.claim.as_ref().filter(|_| volume.phase == "Bound");
+    let claim = key.and_then(|key| key.split_once('/'));
     Drift {
         claim: claim.filter(|claim| *claim != (&copy.claim_namespace, &copy.claim_name)),
         is_on_other_node: volume.last_node.as_ref() != Some(&agent.node),
     }
 }
 
-pub async fn reconcile_notes(
+pub async fn correct_drift(
     cx: &Context,
     agent: &AgentClient,
     copy: &VolumeReport,
@@ -50,7 +48,8 @@ pub async fn reconcile_notes(
     let Some(volume) = Volume::of(&object).filter(|volume| volume.handle == copy.id) else {
         return Ok(());
     };
-    // The volume was kept after all, and the debt would send it to quarantine once its PV goes.
+    // The volume was kept after all, and the tombstone would send it to quarantine once its PV
+    // goes.
     if has_tombstone
         && !volume.is_being_deleted
         && reclaim::step(&volume) != Some(reclaim::Step::Destroy)

@@ -1,4 +1,4 @@
-//! Which change wakes which loop.
+//! This module decides which change wakes which reconciler.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -6,23 +6,23 @@ use std::time::Duration;
 
 use holdfast_csi::topology::pool_key;
 use kube::runtime::watcher::Config;
-use kube::{Api, Client, ResourceExt};
+use kube::{Api, Client};
 
 use super::capacity::NEW_NODE;
 use crate::api;
 use crate::facts::{Attributes, Claim, Class, Node, Volume, WaitingPod};
-use crate::loops::context::Context;
-use crate::loops::offer::Offer;
-use crate::loops::queue::Forever;
-use crate::loops::reclaim;
-use crate::loops::snapshot_task::Task;
 use crate::names::KEEPS_SNAPSHOT;
+use crate::reconcilers::capacity_facts::Capacity;
+use crate::reconcilers::context::Context;
+use crate::reconcilers::queue::Forever;
+use crate::reconcilers::reclaim;
+use crate::reconcilers::snapshot_task::Task;
 use crate::snapshot_api::VolumeSnapshot;
 
-/// Time for the scheduler to place a Pod, before its wait needs explaining.
+/// The scheduler gets this long to place a Pod before the wait is explained.
 const EXPLAIN_AFTER: Duration = Duration::from_secs(2);
 
-/// Time for other PVs to be rebound too, since a sweep looks at all of a node's volumes.
+/// The delay lets other PVs be rebound too, since a sweep looks at all of a node's volumes.
 const SWEEP_AFTER: Duration = Duration::from_secs(2);
 
 pub fn triggers<'a>(cx: &'a Context, client: &Client) -> Vec<Forever<'a>> {
@@ -39,8 +39,8 @@ pub fn triggers<'a>(cx: &'a Context, client: &Client) -> Vec<Forever<'a>> {
         }
         cx.caches.just_stored.remove(&name.to_owned());
         wake_owners(cx);
-        if let Some((key, claim)) =
-            volume.claim.as_ref().and_then(|key| Some((key, cx.caches.claims.get(key)?)))
+        if let Some(key) = &volume.claim
+            && let Some(claim) = cx.caches.claims.get(key)
         {
             wake_claim(cx, key, &claim);
         }
@@ -61,19 +61,18 @@ pub fn triggers<'a>(cx: &'a Context, client: &Client) -> Vec<Forever<'a>> {
     let on_pod = |_: &str, pod: &WaitingPod| {
         pod.claims.iter().for_each(|claim| cx.queues.explain.add_after(claim, EXPLAIN_AFTER));
     };
-    let on_offer = |_: &str, offer: &Offer| cx.queues.capacity.add(&offer.node);
+    let on_capacity = |_: &str, capacity: &Capacity| cx.queues.capacity.add(&capacity.node);
     let on_content = |name: &str, task: &Task| {
         if *task != Task::Nothing {
             cx.queues.contents.add(name);
         }
     };
-    let is_kept = |snapshot: VolumeSnapshot| {
-        snapshot.finalizers().iter().any(|own| own == KEEPS_SNAPSHOT).then_some(())
-    };
+    let is_kept = |one: VolumeSnapshot| api::has_finalizer(&one, KEEPS_SNAPSHOT).then_some(());
     let on_kept = |key: &str, (): &()| cx.queues.kept_snapshots.add(key);
     let (caches, all) = (&cx.caches, Config::default);
-    let (waiting, offered) = (all().fields(WaitingPod::SELECTOR), all().labels(Offer::SELECTOR));
-    let offers = Api::default_namespaced(client.clone());
+    let (waiting, published) =
+        (all().fields(WaitingPod::SELECTOR), all().labels(Capacity::SELECTOR));
+    let capacities = Api::default_namespaced(client.clone());
     vec![
         Box::pin(caches.claims.follow(api::all(client), all(), Claim::of, on_claim)),
         Box::pin(caches.volumes.follow(api::all(client), all(), |pv| Volume::of(&pv), on_volume)),
@@ -81,14 +80,14 @@ pub fn triggers<'a>(cx: &'a Context, client: &Client) -> Vec<Forever<'a>> {
         Box::pin(caches.attributes.follow(api::all(client), all(), Attributes::of, on_attributes)),
         Box::pin(caches.nodes.follow(api::all(client), all(), Node::of, on_node)),
         Box::pin(caches.pods.follow(api::all(client), waiting, WaitingPod::of, on_pod)),
-        Box::pin(caches.offers.follow(offers, offered, Offer::of, on_offer)),
+        Box::pin(caches.capacities.follow(capacities, published, Capacity::of, on_capacity)),
         Box::pin(caches.contents.follow(api::all(client), all(), |one| Task::of(&one), on_content)),
         Box::pin(caches.kept_snapshots.follow(api::all(client), all(), is_kept, on_kept)),
         Box::pin(follow_agents(cx)),
     ]
 }
 
-/// Not at once, since it looks at every PV.
+/// Wakes the search for silent owners after a delay, since that looks at every PV.
 fn wake_owners(cx: &Context) {
     cx.queues.owners.add_after("all", Duration::from_millis(300));
 }

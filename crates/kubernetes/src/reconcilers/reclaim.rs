@@ -1,4 +1,5 @@
-//! Deleting the volumes of released PVs, and the finalizer that keeps a PV until then.
+//! This reconciler deletes the volumes of released PVs, and maintains the finalizer that keeps a PV
+//! until then.
 
 use holdfast_control::liveness::Liveness;
 use holdfast_control::tombstones::Tombstones;
@@ -14,9 +15,9 @@ use crate::api;
 use crate::error::Result;
 use crate::facts::Volume;
 use crate::failover::tombstones::TombstoneMap;
-use crate::loops::context::Context;
 use crate::names::FINALIZER;
 use crate::owner_record::OwnerRecord;
+use crate::reconcilers::context::Context;
 
 #[derive(Debug, PartialEq)]
 pub enum Step {
@@ -45,7 +46,7 @@ pub async fn reclaim(cx: &Context, name: &str) -> Result<Next> {
     if cx.caches.volumes.get(name).is_none_or(|cached| step(&cached).is_none()) {
         return Ok(Next::Done);
     }
-    // Not from the cache: the policy may just have been changed to Retain.
+    // The PV is read from the API server, because its policy may just have been changed to Retain.
     let Some(object) = api.get_opt(name).await? else { return Ok(Next::Done) };
     let Some(volume) = Volume::of(&object) else { return Ok(Next::Done) };
     let release = json!({"metadata": {"$deleteFromPrimitiveList/finalizers": [FINALIZER]}});
@@ -73,14 +74,13 @@ pub async fn reclaim(cx: &Context, name: &str) -> Result<Next> {
 
 async fn destroy(cx: &Context, object: &PersistentVolume, handle: &str) -> CallResult<()> {
     let name = object.name_any();
-    // Such a PV never had a volume.
+    // A PV with a malformed handle never had a volume.
     let Some(id) = VolumeId::parse(handle) else { return Ok(()) };
     let is_rival = |other: &Volume| {
         VolumeId::parse(&other.handle) == Some(id) && step(other) != Some(Step::Destroy)
     };
-    if let Some((rival, _)) =
-        cx.caches.volumes.select(is_rival).iter().find(|(other, _)| *other != name)
-    {
+    let rivals = cx.caches.volumes.select(is_rival);
+    if let Some((rival, _)) = rivals.iter().find(|(other, _)| *other != name) {
         return Err(Cause::Refused.error(format!(
             "the PV {rival} names the same volume, which is therefore kept; \
                  set this PV's reclaim policy to Retain and delete it"
@@ -95,7 +95,8 @@ async fn destroy(cx: &Context, object: &PersistentVolume, handle: &str) -> CallR
         return Ok(());
     }
     let holder = cx.registry.holder_of_pool(record.ownership.pool)?;
-    // So that `undelete` finds it by its last claim. The delete does not depend on that.
+    // The record gets the last claim, so that `undelete` finds the volume by it. The delete goes on
+    // if this fails.
     let claim =
         Volume::of(object).filter(|volume| volume.is_rebound).and_then(|volume| volume.claim);
     if let Some((namespace, claim)) = claim.as_ref().and_then(|key| key.split_once('/')) {

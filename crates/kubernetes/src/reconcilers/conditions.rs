@@ -1,4 +1,5 @@
-//! A claim's conditions, as entries of a patch that leaves those of other types alone.
+//! These functions build a claim's conditions as entries of a patch, which leaves conditions of
+//! other types alone.
 
 use k8s_openapi::api::core::v1::{PersistentVolumeClaim, PersistentVolumeClaimCondition};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
@@ -31,7 +32,8 @@ pub fn set(
     })
 }
 
-/// Only those that it has: on a claim without conditions, the directive itself would be stored.
+/// Removes only the conditions that the claim has. On a claim without conditions, the patch
+/// directive itself would be stored.
 pub fn remove(claim: &PersistentVolumeClaim, kinds: &[&str]) -> Vec<Value> {
     let present = kinds.iter().filter(|kind| find(claim, kind).is_some());
     present.map(|kind| json!({"type": kind, "$patch": "delete"})).collect()

@@ -1,4 +1,4 @@
-//! What all reconcilers share: the clients, the caches, and the queues by which they wake each other.
+//! All reconcilers share the clients, the caches, and the queues by which they wake each other.
 
 use std::cell::RefCell;
 use std::collections::HashSet;
@@ -15,20 +15,20 @@ use kube::{Api, Client, ResourceExt};
 use crate::api;
 use crate::error::Result;
 use crate::events::Events;
-use crate::facts::{Attributes, Claim, Class, Node, Volume, WaitingPod, claim_uid};
+use crate::facts::{Attributes, Claim, Class, Node, Volume, WaitingPod, bound_volume, claim_uid};
 use crate::failover::liveness;
-use crate::loops::offer::Offer;
-use crate::loops::queue::Queue;
-use crate::loops::snapshot_task::Task;
 use crate::owner_record::OwnerRecord;
-use crate::provision_request::{ProvisionRequest, Unfit, volume_name};
+use crate::provision_request::{ProvisionRequest, Rejection, volume_name};
+use crate::reconcilers::capacity_facts::Capacity;
+use crate::reconcilers::queue::Queue;
+use crate::reconcilers::snapshot_task::Task;
 use crate::settings::{Gauges, Settings};
 use crate::snapshot_api::VolumeSnapshotContent;
 use crate::stopwatches::Stopwatches;
 use crate::watch::Cache;
 
 /// An agent may be away for this long before anything is done about it. An upgrade takes less.
-pub const AGENT_MAY_BE_AWAY_FOR: Duration = Duration::from_secs(30);
+pub const AGENT_GRACE_PERIOD: Duration = Duration::from_secs(30);
 /// An infeasible request is tried again after this time, since space may have been freed.
 pub const INFEASIBLE_FOR: Duration = Duration::from_secs(300);
 
@@ -40,13 +40,13 @@ pub struct Caches {
     pub attributes: Cache<Attributes>,
     pub nodes: Cache<Node>,
     pub pods: Cache<WaitingPod>,
-    pub offers: Cache<Offer>,
+    pub capacities: Cache<Capacity>,
     pub contents: Cache<Task>,
-    /// Those that have the finalizer that keeps them for a restore.
+    /// These snapshots have the finalizer that protects the source of a restore.
     pub kept_snapshots: Cache<()>,
-    /// The names of the PVs that have been created, and have not reached the cache yet.
+    /// These PVs have been created, and have not reached the cache yet.
     pub just_stored: ExpiringMap<String, ()>,
-    /// The PVs of silent owners, by name, as they were when they were last queued.
+    /// These are the PVs of silent owners, by name, as they were when they were last queued.
     pub silent: ExpiringMap<String, Arc<Volume>>,
 }
 
@@ -62,7 +62,7 @@ pub struct Queues {
     pub protection: Queue,
     pub namespace: Queue,
     pub orphans: Queue,
-    /// Its one key stands for all nodes.
+    /// This queue has one key, which stands for all nodes.
     pub owners: Queue,
     pub lost: Queue,
     pub contents: Queue,
@@ -78,13 +78,13 @@ pub struct Context {
     pub events: Events,
     pub caches: Caches,
     pub queues: Queues,
-    /// The time since each node's agent could last be reached.
+    /// This measures for how long each node's agent has been unreachable.
     pub absences: Stopwatches,
-    /// The keys of the claims that are part of a [`Turn`].
-    pub busy_claims: RefCell<HashSet<String>>,
+    /// These are the keys of the claims that a [`ClaimLock`] holds.
+    pub locked_claims: RefCell<HashSet<String>>,
 }
 
-/// A claim and a PV of Holdfast's that are bound to each other.
+/// This claim and this PV of Holdfast's are bound to each other.
 pub struct Bound {
     pub claim: PersistentVolumeClaim,
     pub volume: PersistentVolume,
@@ -92,34 +92,31 @@ pub struct Bound {
     pub record: Option<OwnerRecord>,
 }
 
-/// While it lasts, no other work reserves or quarantines the volumes of these claims.
-pub struct Turn<'a> {
+/// While this lock is held, no other work reserves or quarantines the volumes of its claims.
+pub struct ClaimLock<'a> {
     claims: Vec<String>,
     busy: &'a RefCell<HashSet<String>>,
 }
 
-impl Drop for Turn<'_> {
+impl Drop for ClaimLock<'_> {
     fn drop(&mut self) {
         self.busy.borrow_mut().retain(|claim| !self.claims.contains(claim));
     }
 }
 
 impl Context {
-    /// Returns `None` if other work has one of these claims.
-    pub fn take_turn(&self, claims: Vec<String>) -> Option<Turn<'_>> {
-        let busy = &self.busy_claims;
+    /// Locks the claims, or returns `None` if other work has locked one of them.
+    pub fn try_lock_claims(&self, claims: Vec<String>) -> Option<ClaimLock<'_>> {
+        let busy = &self.locked_claims;
         if claims.iter().any(|claim| busy.borrow().contains(claim)) {
             return None;
         }
         busy.borrow_mut().extend(claims.iter().cloned());
-        Some(Turn { claims, busy })
+        Some(ClaimLock { claims, busy })
     }
 
     /// Returns what the claim asks of Holdfast, if it asks for anything and has no PV yet.
-    pub fn provision_request(
-        &self,
-        key: &str,
-    ) -> Option<std::result::Result<ProvisionRequest, Unfit>> {
+    pub fn provision_request(&self, key: &str) -> Option<Result<ProvisionRequest, Rejection>> {
         let Caches { claims, classes, volumes, attributes, just_stored, .. } = &self.caches;
         let cached = claims.get(key)?;
         let claim = cached.unbound()?;
@@ -155,18 +152,18 @@ impl Context {
         Ok(Api::namespaced(self.client.clone(), namespace).get_opt(name).await?)
     }
 
-    /// A claim and its PV as they are now, if they are bound to each other and are Holdfast's.
+    /// Reads a claim and its PV from the API server, and returns them if they are bound to each
+    /// other and are Holdfast's.
     pub async fn read_bound(&self, key: &str) -> Result<Option<Bound>> {
         let Some(claim) = self.read_claim(key).await? else { return Ok(None) };
-        let name = claim.spec.as_ref().and_then(|spec| crate::facts::named(&spec.volume_name));
-        let Some(name) = name else { return Ok(None) };
+        let Some(name) = bound_volume(&claim) else { return Ok(None) };
         let Some(volume) = self.volume_api().get_opt(name).await? else { return Ok(None) };
         let is_bound = |ours: &Volume| ours.phase == "Bound" && claim_uid(&volume) == claim.uid();
         let ours = Volume::of(&volume).filter(is_bound);
         Ok(ours.map(|Volume { handle, record, .. }| Bound { claim, volume, handle, record }))
     }
 
-    /// The agent that has the volume's current copy, ready for a change.
+    /// Returns the agent that has the volume's current copy, once that copy is ready for a change.
     pub async fn holder(&self, record: Option<&OwnerRecord>) -> CallResult<AgentClient> {
         let unreadable = || {
             Cause::NotFound.error(
@@ -182,12 +179,10 @@ impl Context {
         Ok(holder)
     }
 
-    /// A node's agent. Or else why there is none, and how much longer that is no cause to act.
-    pub fn agent(
-        &self,
-        node: &str,
-    ) -> std::result::Result<AgentClient, (Unroutable, Option<Duration>)> {
-        let grace = || AGENT_MAY_BE_AWAY_FOR.checked_sub(self.absences.read(node));
+    /// Returns the node's agent, or else the reason that it cannot be reached and what is left of
+    /// its grace period.
+    pub fn agent(&self, node: &str) -> Result<AgentClient, (Unroutable, Option<Duration>)> {
+        let grace = || AGENT_GRACE_PERIOD.checked_sub(self.absences.read(node));
         let found = self.registry.agent(node).map_err(|why| (why, grace()));
         found.inspect(|_| self.absences.reset(node))
     }

@@ -1,19 +1,19 @@
-//! The leader's reconcilers. Watches fill the caches and add keys to the queues, and each queue has
-//! a reconciler that brings one object to its desired state. A reconciler that remembers something
-//! between calls is a struct, and the others are functions. All run in one task, which ends when
-//! this replica stops leading.
+//! The leader runs these reconcilers. Watches fill the caches and add keys to the queues, and each
+//! queue has a reconciler that brings one object to its desired state. A reconciler that remembers
+//! something between calls is a struct, and the others are functions. All run in one task, which
+//! ends when this replica stops leading.
 
 mod capacity;
+mod capacity_facts;
 mod conditions;
 mod context;
 mod copies;
+mod drift;
 mod expand;
 mod labels;
 mod lost;
 mod modify;
 mod namespace;
-mod notes;
-mod offer;
 mod orphans;
 mod protection;
 mod provision;
@@ -38,7 +38,7 @@ use self::modify::Modifier;
 use self::orphans::OrphanSweeper;
 use self::provision::Provisioner;
 use self::sources::release_source;
-use crate::sources::Wanted;
+use crate::sources::SourceRef;
 
 pub async fn run(cx: Context, watches: &Client) -> Infallible {
     let mut all = triggers::triggers(&cx, watches);
@@ -56,7 +56,7 @@ async fn reconcile_all(cx: &Context) -> Infallible {
         tokio::time::timeout(Duration::from_secs(5), caches.attributes.filled()).map(drop),
         caches.nodes.filled(),
         caches.pods.filled(),
-        caches.offers.filled(),
+        caches.capacities.filled(),
     );
     queues.capacity.add(NEW_NODE);
     if cx.settings.labels_namespace {
@@ -78,12 +78,14 @@ async fn reconcile_all(cx: &Context) -> Infallible {
         queues.capacity.run("capacity", async |node| capacity.publish_capacity(cx, node).await),
         queues.labels.run("labels", async |node| labels::correct_labels(cx, node).await),
         queues.owners.run("owners", async |_| Ok(lost::find_silent_owners(cx))),
-        queues.lost.run("lost", async |volume| lost::attend_to_silent_owner(cx, volume).await),
-        queues.contents.run("snapshot", async |name| snapshots::attend_to_content(cx, name).await),
-        queues.kept_claims.run("release", async |key| release_source(cx, key, Wanted::Claim).await),
+        queues.lost.run("lost", async |volume| lost::reconcile_owner(cx, volume).await),
+        queues.contents.run("snapshot", async |name| snapshots::reconcile_content(cx, name).await),
+        queues
+            .kept_claims
+            .run("release", async |key| release_source(cx, key, SourceRef::Claim).await),
         queues.kept_snapshots.run("release", async |key| {
             caches.contents.filled().await;
-            release_source(cx, key, Wanted::Snapshot).await
+            release_source(cx, key, SourceRef::Snapshot).await
         }),
         queues.orphans.run("orphans", async |node| sweeper.sweep(cx, node).await),
     ];

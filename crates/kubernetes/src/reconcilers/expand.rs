@@ -1,5 +1,5 @@
-//! Growing a claim's volume. The size that is being tried is written to the claim first, so
-//! that a new leader goes on with it, and a user can ask for less after a size that failed.
+//! This reconciler grows a claim's volume. It writes the target size to the claim first, so that a
+//! new leader goes on with it, and a user can ask for less after a size has failed.
 
 use holdfast_host::ExpiringMap;
 use holdfast_model::text::size;
@@ -10,8 +10,8 @@ use serde_json::{Value, json};
 
 use super::queue::Next;
 use crate::error::Result;
-use crate::loops::conditions;
-use crate::loops::context::{Bound, Context, INFEASIBLE_FOR};
+use crate::reconcilers::conditions;
+use crate::reconcilers::context::{Bound, Context, INFEASIBLE_FOR};
 use crate::{api, quantity};
 
 const RESIZING: &str = "Resizing";
@@ -22,9 +22,9 @@ const NO_NODE_STEP: &str = "volume.kubernetes.io/node-expansion-not-required";
 
 #[derive(Default)]
 pub struct Expander {
-    /// By claim UID: a size that is not worth trying again yet.
+    /// These sizes, by claim UID, are not worth trying again yet.
     infeasible: ExpiringMap<Option<String>, u64>,
-    /// Claims whose last attempt is known to have ended.
+    /// The last attempt for these claims is known to have ended.
     has_failed: ExpiringMap<Option<String>, ()>,
 }
 
@@ -32,10 +32,10 @@ pub struct Expander {
 struct Progress<'a> {
     state: &'a str,
     requested: u64,
-    /// The size that was last tried.
+    /// This size was tried last.
     allocated: Option<u64>,
     of_volume: u64,
-    /// The size that kubelet last finished with.
+    /// Kubelet last finished growing the volume to this size.
     of_claim: u64,
     last_attempt_has_failed: bool,
 }
@@ -88,11 +88,11 @@ impl Expander {
             claim = announce_growth(cx, &claim, target).await?;
         }
         self.has_failed.remove(&claim.uid());
-        let grown =
-            match async { cx.holder(record.as_ref()).await?.expand(&handle, target).await }.await {
-                Ok(grown) => grown,
-                Err(status) => return self.record_failed_growth(cx, &claim, target, status).await,
-            };
+        let growing = async { cx.holder(record.as_ref()).await?.expand(&handle, target).await };
+        let grown = match growing.await {
+            Ok(grown) => grown,
+            Err(status) => return self.record_failed_growth(cx, &claim, target, status).await,
+        };
         if progress.state == "NodeResizeInfeasible" {
             self.infeasible.insert(claim.uid(), target, INFEASIBLE_FOR);
         }

@@ -1,4 +1,5 @@
-//! The sources of claims: getting them to the chosen node, and keeping them until that is done.
+//! This module makes a claim's source readable by the chosen node, and protects the source until it
+//! is copied.
 
 use std::time::Duration;
 
@@ -12,24 +13,21 @@ use kube::{Api, ResourceExt};
 use crate::api;
 use crate::error::Result;
 use crate::facts::named;
-use crate::loops::context::Context;
-use crate::loops::queue::Next;
 use crate::names::{KEEPS_CLAIM, KEEPS_SNAPSHOT};
 use crate::provision_request::ProvisionRequest;
+use crate::reconcilers::context::Context;
+use crate::reconcilers::queue::Next;
 use crate::snapshot_api::VolumeSnapshot;
-use crate::sources::{self, Found, Wanted};
+use crate::sources::{self, Resolved, SourceRef};
 
-const LOOK_AGAIN_AFTER: Duration = Duration::from_secs(3);
+const RECHECK_AFTER: Duration = Duration::from_secs(3);
 
-pub async fn source_of(
-    cx: &Context,
-    ProvisionRequest { claim, .. }: &ProvisionRequest,
-) -> Result<Option<Found>> {
-    let Some(spec) = &claim.spec else { return Ok(None) };
-    sources::find(&cx.client, &claim.namespace().unwrap_or_default(), spec).await
+pub async fn source_of(cx: &Context, request: &ProvisionRequest) -> Result<Option<Resolved>> {
+    let Some(spec) = &request.claim.spec else { return Ok(None) };
+    sources::find(&cx.client, &request.claim.namespace().unwrap_or_default(), spec).await
 }
 
-/// The order's request, with a source that `agent` can now read.
+/// Returns the CSI request, with a source that `agent` can now read.
 pub async fn request_for(
     cx: &Context,
     request: &ProvisionRequest,
@@ -37,11 +35,11 @@ pub async fn request_for(
 ) -> Result<CreateVolumeRequest> {
     let Some(found) = source_of(cx, request).await? else { return Ok(request.csi.clone()) };
     let source_agent = match &found {
-        Found::Claim(claim, record) => {
+        Resolved::Claim(claim, record) => {
             api::set_finalizer(&cx.claim_api(claim), &**claim, KEEPS_CLAIM, true).await?;
             cx.holder(Some(record)).await?
         }
-        Found::Snapshot(snapshot, id) => {
+        Resolved::Snapshot(snapshot, id) => {
             let api = api::beside(&cx.client, &**snapshot);
             api::set_finalizer(&api, &**snapshot, KEEPS_SNAPSHOT, true).await?;
             cx.registry.holder(*id).map_err(CallError::from)?
@@ -53,23 +51,26 @@ pub async fn request_for(
 }
 
 /// Takes the finalizer off a source once no claim waits for it.
-pub async fn release_source(cx: &Context, key: &str, wanted: fn(String) -> Wanted) -> Result<Next> {
+pub async fn release_source(
+    cx: &Context,
+    key: &str,
+    wanted: fn(String) -> SourceRef,
+) -> Result<Next> {
     let Some((namespace, name)) = key.split_once('/') else { return Ok(Next::Done) };
     let wanted = wanted(name.to_owned());
     let waits = |claim: &PersistentVolumeClaim| {
         let spec = claim.spec.as_ref().filter(|spec| named(&spec.volume_name).is_none());
         claim.namespace().as_deref() == Some(namespace)
-            && spec.is_some_and(|spec| Wanted::by(spec) == Ok(Some(wanted.clone())))
+            && spec.is_some_and(|spec| SourceRef::of(spec) == Ok(Some(wanted.clone())))
     };
     let claims = Api::namespaced(cx.client.clone(), namespace);
+    let waiting = |claim| waits(&claim).then_some(());
     if !cx.caches.claims.select(|claim| claim.unbound().is_some_and(waits)).is_empty()
-        || !api::list(&claims, ListParams::default(), |claim| waits(&claim).then_some(()))
-            .await?
-            .is_empty()
+        || !api::list(&claims, ListParams::default(), waiting).await?.is_empty()
     {
-        return Ok(Next::After(LOOK_AGAIN_AFTER));
+        return Ok(Next::After(RECHECK_AFTER));
     }
-    if let Wanted::Snapshot(_) = wanted {
+    if let SourceRef::Snapshot(_) = wanted {
         let snapshots = Api::<VolumeSnapshot>::namespaced(cx.client.clone(), namespace);
         let Some(snapshot) = snapshots.get_opt(name).await? else { return Ok(Next::Done) };
         let Some(content) = named(&snapshot.status.bound_volume_snapshot_content_name) else {

@@ -1,14 +1,14 @@
-//! The copies of availability volumes on a node, held against their PVs.
+//! This module reconciles a node's copies of availability volumes with their PVs.
 
 use holdfast_control::{AgentClient, migration};
 use holdfast_peer::proto::VolumeReport;
 
 use crate::error::Result;
 use crate::facts::Volume;
-use crate::loops::context::Context;
 use crate::owner_record::{self, OwnerRecord};
+use crate::reconcilers::context::Context;
 
-/// `name` and `cached` are of the copy's PV.
+/// `name` is the name of the copy's PV, and `cached` is its owner record in the cache.
 pub async fn reconcile_copy(
     cx: &Context,
     agent: &AgentClient,
@@ -20,13 +20,13 @@ pub async fn reconcile_copy(
         return Ok(());
     }
     let Some(object) = cx.volume_api().get_opt(name).await? else { return Ok(()) };
-    let (record, claim) =
-        Volume::of(&object).map(|volume| (volume.record, volume.claim)).unwrap_or_default();
-    let Some(OwnerRecord { id, ownership, timeouts, .. }) =
-        record.filter(|now| now.id == cached.id)
-    else {
+    let Some(Volume { record: Some(record), claim, .. }) = Volume::of(&object) else {
         return Ok(());
     };
+    let OwnerRecord { id, ownership, timeouts, .. } = record;
+    if id != cached.id {
+        return Ok(());
+    }
     // The PV was read after the copy was, and its epoch never falls but by a restore.
     if copy.is_ahead_of(ownership.epoch) {
         let message = migration::out_of_date(&agent.node);

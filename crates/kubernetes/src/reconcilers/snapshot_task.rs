@@ -1,8 +1,9 @@
-//! What the cache keeps of a VolumeSnapshotContent.
+//! The cache keeps only the pending task of a VolumeSnapshotContent.
 
 use holdfast_csi::DRIVER_NAME;
 use kube::ResourceExt;
 
+use crate::api::has_finalizer;
 use crate::facts::named;
 use crate::snapshot_api::VolumeSnapshotContent;
 
@@ -12,7 +13,7 @@ pub const BOUND_PROTECTION: &str =
     "snapshot.storage.kubernetes.io/volumesnapshotcontent-bound-protection";
 const GROUP_MEMBER: &str = "groupsnapshot.storage.k8s.io/volumeGroupSnapshotHandle";
 
-/// What one of Holdfast's contents needs.
+/// A task is the work that one of Holdfast's VolumeSnapshotContents needs.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Task {
     Nothing,
@@ -23,16 +24,19 @@ pub enum Task {
 impl Task {
     pub fn of(content: &VolumeSnapshotContent) -> Option<Self> {
         let has = |key| content.annotations().contains_key(key);
-        let is_going = content.metadata.deletion_timestamp.is_some()
+        let is_deleting = content.metadata.deletion_timestamp.is_some()
             && (has(BEING_DELETED) || named(&content.spec.volume_snapshot_ref.uid).is_none());
-        (content.spec.driver == DRIVER_NAME && !has(GROUP_MEMBER)).then(|| match () {
-            // The node may be at work on it, and its handle is not known yet.
-            () if has(BEING_CREATED) => Self::Take,
-            () if is_going && content.finalizers().iter().any(|own| own == BOUND_PROTECTION) => {
-                Self::Remove
-            }
-            () if is_going || content.status.ready_to_use => Self::Nothing,
-            () => Self::Take,
-        })
+        if content.spec.driver != DRIVER_NAME || has(GROUP_MEMBER) {
+            None
+        } else if has(BEING_CREATED) {
+            // The node may be taking the snapshot, whose handle is not known yet.
+            Some(Self::Take)
+        } else if is_deleting && has_finalizer(content, BOUND_PROTECTION) {
+            Some(Self::Remove)
+        } else if is_deleting || content.status.ready_to_use {
+            Some(Self::Nothing)
+        } else {
+            Some(Self::Take)
+        }
     }
 }

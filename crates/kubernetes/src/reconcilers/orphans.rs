@@ -1,7 +1,7 @@
-//! A node's volumes, held against the PVs.
+//! This reconciler compares a node's volumes with the PVs.
 //!
-//! One with no PV that is still provisional was never handed to a claim or mounted, and goes into
-//! quarantine after a grace period. Any other may hold data, and is kept.
+//! A provisional volume with no PV was never handed to a claim or mounted, and goes into quarantine
+//! after a grace period. Any other volume with no PV may hold data, and is kept.
 
 use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
@@ -19,27 +19,27 @@ use kube::ResourceExt;
 use super::queue::Next;
 use crate::error::Result;
 use crate::events;
-use crate::facts::{Volume, named};
+use crate::facts::{Volume, bound_volume};
 use crate::failover::tombstones::{TombstoneMap, of_unseen_snapshot};
-use crate::loops::context::Context;
-use crate::loops::copies::reconcile_copy;
-use crate::loops::notes::reconcile_notes;
 use crate::names::SELECTED_NODE;
 use crate::provision_request::volume_name;
+use crate::reconcilers::context::Context;
+use crate::reconcilers::copies::reconcile_copy;
+use crate::reconcilers::drift::correct_drift;
 
-const LONGEST_PAUSE: Duration = Duration::from_secs(300);
-const SHORTEST_PAUSE: Duration = Duration::from_secs(2);
+const MAX_PAUSE: Duration = Duration::from_secs(300);
+const MIN_PAUSE: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub struct OrphanSweeper {
-    /// By node, the volumes that are kept without a PV.
+    /// These volumes, by node, are kept without a PV.
     kept: RefCell<HashMap<String, HashSet<String>>>,
 }
 
 impl OrphanSweeper {
     pub async fn sweep(&self, cx: &Context, node: &str) -> Result<Next> {
         let Ok(agent) = cx.registry.agent(node) else {
-            self.note_kept(cx, node, Vec::new());
+            self.report_kept(cx, node, Vec::new());
             return Ok(Next::Done);
         };
         let grace = cx.settings.orphan_grace_period;
@@ -53,7 +53,7 @@ impl OrphanSweeper {
         let tombstones = store.read().await?;
         let (mut kept, mut outcome) = (Vec::new(), Ok(()));
         for volume in &volumes {
-            // Volumes that were made by hand are their maker's business.
+            // A volume that was made by hand has no claim, and is left alone.
             let is_overdue = volume.age_seconds > grace.as_secs() && !volume.claim_name.is_empty();
             // Nothing will ever finish a move whose PV has gone.
             let is_stalled = volume.state == INCOMING && volume.idle_seconds > grace.as_secs();
@@ -81,14 +81,14 @@ impl OrphanSweeper {
                     agent.confirm(&volume.id).await.map_err(Into::into)
                 }
                 Some((name, object)) => {
-                    let settled = match object.record.as_ref().filter(|record| record.is_movable) {
+                    let movable = object.record.as_ref().filter(|record| record.is_movable);
+                    let reconciled = match movable {
                         Some(record) => reconcile_copy(cx, &agent, volume, name, record).await,
                         None => Ok(()),
                     };
                     let has_tombstone = tombstones.contains_key(&volume.id);
-                    settled.and(
-                        reconcile_notes(cx, &agent, volume, (name, object), has_tombstone).await,
-                    )
+                    let drift = correct_drift(cx, &agent, volume, (name, object), has_tombstone);
+                    reconciled.and(drift.await)
                 }
                 None if is_overdue && volume.provisional => {
                     quarantine_if_unwanted(cx, &agent, volume).await
@@ -100,16 +100,16 @@ impl OrphanSweeper {
             };
             outcome = outcome.and(swept);
         }
-        self.note_kept(cx, node, kept);
+        self.report_kept(cx, node, kept);
         let has_tombstone = |id: VolumeId| {
             tombstones.contains_key(&id.to_string())
                 || tombstones.contains_key(&of_unseen_snapshot(id.key()))
         };
         tombstones::delete_snapshots(&agent, has_tombstone).await?;
-        outcome.map(|()| Next::After(grace.clamp(SHORTEST_PAUSE, LONGEST_PAUSE)))
+        outcome.map(|()| Next::After(grace.clamp(MIN_PAUSE, MAX_PAUSE)))
     }
 
-    fn note_kept(&self, cx: &Context, node: &str, volumes: Vec<&VolumeReport>) {
+    fn report_kept(&self, cx: &Context, node: &str, volumes: Vec<&VolumeReport>) {
         let mut kept = self.kept.borrow_mut();
         let known = kept.remove(node).unwrap_or_default();
         for volume in volumes.iter().filter(|volume| !known.contains(&volume.id)) {
@@ -128,31 +128,32 @@ impl OrphanSweeper {
     }
 }
 
-/// A read that fails ends this with an error: it does not say that anything is gone.
+/// A failed read ends this with an error, since it does not prove that anything is gone.
 async fn quarantine_if_unwanted(
     cx: &Context,
     agent: &AgentClient,
     volume: &VolumeReport,
 ) -> Result<()> {
     let key = format!("{}/{}", volume.claim_namespace, volume.claim_name);
-    let Some(_turn) = cx.take_turn(vec![key.clone()]) else { return Ok(()) };
+    let Some(_lock) = cx.try_lock_claims(vec![key.clone()]) else { return Ok(()) };
     let claim = cx.read_claim(&key).await?.filter(|claim| volume_name(claim) == volume.name);
     let object = cx.volume_api().get_opt(&volume.name).await?;
     if object.as_ref().and_then(Volume::of).is_some_and(|object| object.handle == volume.id) {
         return Ok(());
     }
-    // It may wait for the copy of another of its Pod's volumes, and copying it again takes long.
+    let is_unbound =
+        |claim: &PersistentVolumeClaim| claim.spec.is_some() && bound_volume(claim).is_none();
+    // The claim may wait for another of its Pod's volumes to be copied, and copying this one again
+    // would take long.
     let is_awaited = |claim: &PersistentVolumeClaim| {
-        claim.annotations().get(SELECTED_NODE) == Some(&agent.node)
-            && claim.spec.as_ref().is_some_and(|spec| named(&spec.volume_name).is_none())
+        claim.annotations().get(SELECTED_NODE) == Some(&agent.node) && is_unbound(claim)
     };
     if object.is_none() && claim.as_ref().is_some_and(is_awaited) {
         return Ok(());
     }
-    // A claim that still waits may need this very room, for a new volume.
-    let is_unbound =
-        claim.and_then(|claim| claim.spec).is_some_and(|spec| named(&spec.volume_name).is_none());
-    let keep_for = (object.is_none() && is_unbound).then_some(cx.settings.orphan_grace_period);
+    // A claim that still waits may need this space for a new volume.
+    let still_waits = object.is_none() && claim.as_ref().is_some_and(is_unbound);
+    let keep_for = still_waits.then_some(cx.settings.orphan_grace_period);
     agent.quarantine_orphan(&volume.id, keep_for).await?;
     let message = format!("{} is in quarantine: the claim {key} never took it", volume.id);
     cx.events.normal(&events::node(&agent.node), "OrphanQuarantined", message);

@@ -1,4 +1,4 @@
-//! Applying the VolumeAttributesClass that a claim names.
+//! This reconciler applies the VolumeAttributesClass that a claim names.
 
 use std::collections::BTreeMap;
 
@@ -13,9 +13,9 @@ use super::queue::Next;
 use crate::api;
 use crate::error::Result;
 use crate::facts::{Attributes, named};
-use crate::loops::conditions;
-use crate::loops::context::{Bound, Context, INFEASIBLE_FOR};
 use crate::owner_record::{self, CHANGED_PARAMETERS};
+use crate::reconcilers::conditions;
+use crate::reconcilers::context::{Bound, Context, INFEASIBLE_FOR};
 
 const MODIFYING: &str = "ModifyingVolume";
 const MODIFY_ERROR: &str = "ModifyVolumeError";
@@ -23,9 +23,9 @@ const FAILED: &str = "VolumeModifyFailed";
 
 #[derive(Default)]
 pub struct Modifier {
-    /// By claim UID: the class that was refused, as it was then.
+    /// These classes were refused. They are kept by claim UID, as they were at the time.
     infeasible: ExpiringMap<Option<String>, std::sync::Arc<Attributes>>,
-    /// Claims whose last attempt is known to have ended.
+    /// The last attempt for these claims is known to have ended.
     has_failed: ExpiringMap<Option<String>, ()>,
 }
 
@@ -58,11 +58,10 @@ impl Modifier {
             cx.events.warning(claim, FAILED, Attributes::missing(target));
             return Ok(Next::After(INFEASIBLE_FOR));
         };
-        let held = self
-            .infeasible
-            .get_with_time_left(&claim.uid())
-            .filter(|(refused, _)| *refused == attributes);
-        if let Some((_, left)) = held.filter(|_| state == "Infeasible" && recorded == Some(target))
+        if let Some((refused, left)) = self.infeasible.get_with_time_left(&claim.uid())
+            && refused == attributes
+            && state == "Infeasible"
+            && recorded == Some(target)
         {
             return Ok(Next::After(left));
         }
@@ -108,17 +107,15 @@ impl Modifier {
     }
 }
 
-/// Gives the volume's parameters as they now are.
+/// Applies the changes, and returns the volume's new parameters.
 async fn apply(
     cx: &Context,
     bound: &Bound,
     changes: &BTreeMap<String, String>,
 ) -> CallResult<Parameters> {
     let invalid = |error: ParameterError| Cause::Invalid.error(error);
-    let (before, parsed) = (
-        owner_record::parameters(&bound.volume).unwrap_or_default(),
-        Parameters::parse_changes(changes).map_err(invalid)?,
-    );
+    let before = owner_record::parameters(&bound.volume).unwrap_or_default();
+    let parsed = Parameters::parse_changes(changes).map_err(invalid)?;
     let after = before.overlaid_with(&parsed);
     let is_silent = bound.record.as_ref().is_some_and(|record| record.silent_since.is_some());
     // The timeouts are the controller's to act on, and the owner learns them when it is back.
@@ -166,7 +163,7 @@ async fn record_change(
         "spec": {"volumeAttributesClassName": target},
     });
     api::patch(&cx.volume_api(), volume, changes).await?;
-    // Read again for its conditions, one of which is new.
+    // The claim is read again, because it has gained a condition.
     let now = cx.claim_api(claim).get(&claim.name_any()).await?;
     if now.uid() == claim.uid() {
         let status = json!({
@@ -175,11 +172,8 @@ async fn record_change(
             "conditions": conditions::remove(&now, &[MODIFYING, MODIFY_ERROR]),
         });
         write_status(cx, &now, status).await?;
-        cx.events.normal(
-            claim,
-            "VolumeModifySuccessful",
-            format!("the VolumeAttributesClass {target} is applied"),
-        );
+        let message = format!("the VolumeAttributesClass {target} is applied");
+        cx.events.normal(claim, "VolumeModifySuccessful", message);
     }
     // The claim may have named another class meanwhile.
     Ok(Next::After(std::time::Duration::ZERO))

@@ -1,4 +1,4 @@
-//! The node's mount namespaces and Pods, as its processes show them.
+//! This module reads the node's mount namespaces and Pods from its processes.
 
 use std::collections::{HashMap, HashSet};
 
@@ -7,12 +7,12 @@ use holdfast_host::processes::{self, Namespace, View};
 
 use crate::error::{Error, Result};
 
-pub struct Scene {
-    pub namespaces: Vec<Namespace>,
+pub struct Namespaces {
+    pub all: Vec<Namespace>,
     pub pods: Pods,
 }
 
-/// The Pod of each process that is in one, by UID.
+/// `Pods` maps each process that runs in a Pod to the UID of that Pod.
 #[derive(Default)]
 pub struct Pods {
     by_process: HashMap<u32, String>,
@@ -44,20 +44,20 @@ impl Pods {
     }
 }
 
-impl Scene {
+impl Namespaces {
     pub fn read() -> Result<Self> {
-        Ok(Self { namespaces: processes::namespaces()?, pods: Pods::read()? })
+        Ok(Self { all: processes::namespaces()?, pods: Pods::read()? })
     }
 }
 
-/// The mounts as kubelet sees them. Fails in a Pod that sees only its own processes, where every
-/// volume would look unused.
+/// Returns the mount table that kubelet sees. It fails in a Pod that sees only its own processes,
+/// because every volume would look unused there.
 pub fn host_table() -> Result<MountTable> {
     let is_in_a_pod = std::env::var_os("KUBERNETES_SERVICE_HOST").is_some();
     match processes::view_of(1) {
-        _ if processes::describe(1).command == "pause" => Err(Error::Blind),
+        _ if processes::describe(1).command == "pause" => Err(Error::NoHostPid),
         View::Other(table) => Ok(table),
         View::Same if !is_in_a_pod => Ok(MountTable::read()?),
-        View::Same | View::Hidden => Err(Error::Blind),
+        View::Same | View::Hidden => Err(Error::NoHostPid),
     }
 }

@@ -1,4 +1,4 @@
-//! Settings as text, read the same way from a flag and from the config file.
+//! This module parses the values of settings, in the same way for a flag and for the config file.
 
 use std::net::{SocketAddr, SocketAddrV4};
 use std::path::{Path, PathBuf};
@@ -6,11 +6,16 @@ use std::path::{Path, PathBuf};
 use holdfast_model::text::{self, BadValue, size};
 use holdfast_pools::{Location, Overcommit, Reserve};
 
-use crate::arguments::LogFormat;
-
 type Result<T> = std::result::Result<T, BadValue>;
 
-/// An absolute path. A relative one starts from `base`, or else from the working directory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LogFormat {
+    Json,
+    Text,
+}
+
+/// Returns an absolute path. A relative one starts from `base` if that is given, and otherwise from
+/// the working directory.
 pub fn path(text: &str, base: Option<&Path>) -> Result<PathBuf> {
     let bad = || BadValue::new(text, "a path (write the home directory out; ~ is not expanded)");
     if text.is_empty() || text.starts_with('~') || text.contains('\0') {
@@ -22,16 +27,17 @@ pub fn path(text: &str, base: Option<&Path>) -> Result<PathBuf> {
 
 pub fn location(text: &str, base: Option<&Path>) -> Result<Location> {
     let bad = || BadValue::new(text, "a pool's location, such as file:/var/lib/holdfast or lvm:VG");
-    let Some((kind, place)) = text.split_once(':') else {
+    let Some((kind, target)) = text.split_once(':') else {
         return Err(bad().suggesting(Some(format!("file:{}", text.trim()))));
     };
     if text::word(kind, "a kind of pool", &["file", "lvm"])? == "lvm" {
-        return Ok(Location::Group { name: group_name(place)?, disks: None });
+        return Ok(Location::Group { name: group_name(target)?, disks: None });
     }
-    Ok(Location::Directory(path(place.trim(), base).map_err(|_| bad())?))
+    Ok(Location::Directory(path(target.trim(), base).map_err(|_| bad())?))
 }
 
-/// Device-mapper's name for a volume holds its group's, with each hyphen doubled, in 127 bytes.
+/// Parses a volume group's name. Its length is limited because a volume's device-mapper name must
+/// hold it, with each hyphen doubled, in 127 bytes.
 fn group_name(text: &str) -> Result<String> {
     let name = text.trim().trim_start_matches("/dev/");
     let is_plain = |letter: char| letter.is_ascii_alphanumeric() || "+_.-".contains(letter);
@@ -48,10 +54,10 @@ fn group_name(text: &str) -> Result<String> {
 }
 
 pub fn pattern(text: &str) -> Result<glob::Pattern> {
-    let pattern = glob::Pattern::new(text.trim())
-        .ok()
-        .filter(|pattern| !pattern.as_str().is_empty() && !text.contains("**"));
-    pattern.ok_or_else(|| BadValue::new(text, "a pattern with *, ? or [...], such as Samsung*"))
+    match glob::Pattern::new(text.trim()) {
+        Ok(pattern) if !pattern.as_str().is_empty() && !text.contains("**") => Ok(pattern),
+        _ => Err(BadValue::new(text, "a pattern with *, ? or [...], such as Samsung*")),
+    }
 }
 
 pub fn device_pattern(text: &str) -> Result<glob::Pattern> {
@@ -63,26 +69,31 @@ pub fn device_pattern(text: &str) -> Result<glob::Pattern> {
 }
 
 pub fn grace_period(text: &str) -> Result<std::time::Duration> {
-    let span = text::duration::parse(text)?;
-    (span.as_secs() > 0)
-        .then_some(span)
-        .ok_or_else(|| BadValue::new(text, "a duration of 1s or more"))
+    let period = text::duration::parse(text)?;
+    if period.as_secs() == 0 {
+        return Err(BadValue::new(text, "a duration of 1s or more"));
+    }
+    Ok(period)
 }
 
 pub fn driver(text: &str) -> Result<String> {
-    let name = Some(text.trim()).filter(|name| holdfast_kubelet::is_driver_name(name));
-    name.map(str::to_owned).ok_or_else(|| {
-        BadValue::new(text, "a CSI driver's name, as `kubectl get csidrivers` shows it")
-    })
+    if !holdfast_kubelet::is_driver_name(text.trim()) {
+        return Err(BadValue::new(
+            text,
+            "a CSI driver's name, as `kubectl get csidrivers` shows it",
+        ));
+    }
+    Ok(text.trim().to_owned())
 }
 
 pub fn claim(text: &str) -> Result<(String, String)> {
-    let parts = text.trim().split_once('/').filter(|(namespace, name)| {
-        [namespace, name].iter().all(|part| (1..=253).contains(&part.len()))
-    });
-    let (namespace, name) =
-        parts.ok_or_else(|| BadValue::new(text, "a claim, as NAMESPACE/NAME"))?;
-    Ok((namespace.to_owned(), name.to_owned()))
+    let is_valid = |part: &str| (1..=253).contains(&part.len());
+    match text.trim().split_once('/') {
+        Some((namespace, name)) if is_valid(namespace) && is_valid(name) => {
+            Ok((namespace.to_owned(), name.to_owned()))
+        }
+        _ => Err(BadValue::new(text, "a claim, as NAMESPACE/NAME")),
+    }
 }
 
 pub fn switch(text: &str) -> Result<bool> {
@@ -90,12 +101,12 @@ pub fn switch(text: &str) -> Result<bool> {
 }
 
 pub fn pool(text: &str) -> Result<(String, Location)> {
-    let Some((name, place)) = text.split_once('=') else {
+    let Some((name, target)) = text.split_once('=') else {
         let expected =
             "NAME=file:DIR or NAME=lvm:VG (to choose a volume's pool, use --parameter pool=NAME)";
         return Err(BadValue::new(text, expected));
     };
-    Ok((text::pool_name(name)?, location(place, None)?))
+    Ok((text::pool_name(name)?, location(target, None)?))
 }
 
 pub fn reserve(text: &str) -> Result<Reserve> {
@@ -113,16 +124,16 @@ pub fn overcommit(text: &str) -> Result<Overcommit> {
 
 pub fn endpoint(text: &str) -> Result<PathBuf> {
     let trimmed = text.trim();
-    let place = match trimmed.split_once(':') {
+    let target = match trimmed.split_once(':') {
         Some((scheme, rest)) if scheme.eq_ignore_ascii_case("unix") => {
             rest.strip_prefix("//").unwrap_or(rest)
         }
         _ => trimmed,
     };
-    if !place.starts_with('/') {
+    if !target.starts_with('/') {
         return Err(BadValue::new(text, "a Unix socket, such as unix:///run/holdfast/csi.sock"));
     }
-    path(place, None)
+    path(target, None)
 }
 
 pub fn node_id(text: &str) -> Result<String> {
@@ -135,7 +146,8 @@ pub fn node_id(text: &str) -> Result<String> {
 
 pub fn address(text: &str) -> Result<SocketAddr> {
     let trimmed = text.trim();
-    // A template can then write `[IP]:PORT` for either family.
+    // An IPv4 address may be in brackets, so that a template can write `[IP]:PORT` for either
+    // family.
     let unbracketed = |_| {
         trimmed.replacen('[', "", 1).replacen("]:", ":", 1).parse::<SocketAddrV4>().map(Into::into)
     };

@@ -1,7 +1,7 @@
-//! Giving claims their volumes.
+//! This reconciler gives claims their volumes.
 //!
 //! The node reserves the volumes of one Pod together, as provisional ones. Each is confirmed once
-//! its PV is stored. Whatever is cut off in between is done again, or found as an orphan.
+//! its PV is stored. If this is interrupted, it is done again, or the volume is found as an orphan.
 
 mod choice;
 mod group;
@@ -20,25 +20,25 @@ use kube::api::PostParams;
 use super::queue::Next;
 use crate::error::Result;
 use crate::facts;
-use crate::loops::capacity::CapacityPublisher;
-use crate::loops::context::{Context, INFEASIBLE_FOR};
-use crate::loops::provision::choice::{FAILED, explain_lack_of_room, objection};
-use crate::loops::provision::group::pods_waiting_for;
-use crate::loops::sources::request_for;
 use crate::owner_record::LAST_NODE;
-use crate::provision_request::{ProvisionRequest, Unfit, volume_name};
-use crate::sources::Wanted;
+use crate::provision_request::{ProvisionRequest, Rejection, volume_name};
+use crate::reconcilers::capacity::CapacityPublisher;
+use crate::reconcilers::context::{Context, INFEASIBLE_FOR};
+use crate::reconcilers::provision::choice::{FAILED, explain_no_capacity, objection};
+use crate::reconcilers::provision::group::pods_waiting_for;
+use crate::reconcilers::sources::request_for;
+use crate::sources::SourceRef;
 
 const AGENT_RETRY: Duration = Duration::from_secs(1);
 const REPORT_PROGRESS_EVERY: Duration = Duration::from_secs(15);
-/// Time for a new PV to reach the cache.
+/// A new PV may take this long to reach the cache.
 const CACHE_LAG: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
 pub struct Provisioner {
     grouper: group::Grouper,
     chooser: choice::NodeChooser,
-    /// The claims whose progress has just been told.
+    /// The progress of these claims has just been reported.
     reported: ExpiringMap<String, ()>,
 }
 
@@ -51,11 +51,10 @@ impl Provisioner {
     ) -> Result<Next> {
         let Some(Ok(request)) = cx.provision_request(key) else { return Ok(Next::Done) };
         let Some(node) = request.selected_node() else {
-            return if request.class.waits_for_a_pod {
-                Ok(Next::Done)
-            } else {
-                self.chooser.choose_node(cx, &request).await
-            };
+            if request.class.waits_for_a_pod {
+                return Ok(Next::Done);
+            }
+            return self.chooser.choose_node(cx, &request).await;
         };
         let group = match self.grouper.gather(cx, key, &request).await? {
             Ok(group) => group,
@@ -81,8 +80,12 @@ impl Provisioner {
                 }
                 Err(error) => {
                     cx.events.warning(&request.claim, FAILED, &error);
-                    let is_hopeless = error.cause() == Some(Cause::Invalid);
-                    return if is_hopeless { Ok(Next::After(INFEASIBLE_FOR)) } else { Err(error) };
+                    let is_infeasible = error.cause() == Some(Cause::Invalid);
+                    return if is_infeasible {
+                        Ok(Next::After(INFEASIBLE_FOR))
+                    } else {
+                        Err(error)
+                    };
                 }
             },
         };
@@ -93,9 +96,9 @@ impl Provisioner {
                  this is tried again; make room, or delete the claim: {refusal}"
             );
             cx.events.warning(&request.claim, FAILED, message);
-            return Ok(Next::After(choice::LOOK_AGAIN_AFTER));
+            return Ok(Next::After(choice::RECHECK_AFTER));
         }
-        self.chooser.give_back(cx, capacity, node, &group, &refusal).await?;
+        self.chooser.reschedule(cx, capacity, node, &group, &refusal).await?;
         Ok(Next::Done)
     }
 }
@@ -106,8 +109,8 @@ async fn reserve(cx: &Context, agent: &AgentClient, group: &group::Group<'_>) ->
     }
     // A clone of another of the Pod's claims waits until that has its volume.
     let waits = |request: &&ProvisionRequest| {
-        let source = request.claim.spec.as_ref().and_then(|spec| Wanted::by(spec).ok()?);
-        group.selected.iter().any(|other| source == Some(Wanted::Claim(other.claim.name_any())))
+        let source = request.claim.spec.as_ref().and_then(|spec| SourceRef::of(spec).ok()?);
+        group.selected.iter().any(|other| source == Some(SourceRef::Claim(other.claim.name_any())))
     };
     let (later, requests): (Vec<_>, Vec<_>) = group.selected.iter().partition(waits);
     let calls =
@@ -119,21 +122,20 @@ async fn reserve(cx: &Context, agent: &AgentClient, group: &group::Group<'_>) ->
             .is_some_and(|id| cx.registry.holder(id).is_ok_and(|holder| holder.node == agent.node))
     };
     if volumes.len() != requests.len() || !volumes.iter().all(is_its_own) {
-        return Err(Cause::NoAnswer
-            .error(format!("{} named a volume outside its pools", agent.node))
-            .into());
+        let message = format!("{} named a volume outside its pools", agent.node);
+        return Err(Cause::NoAnswer.error(message).into());
     }
     let stored =
         requests.iter().zip(&volumes).map(|(request, volume)| store(cx, agent, request, volume));
     join_all(stored).await.into_iter().collect::<Result<()>>()?;
-    if later.is_empty() {
-        Ok(())
-    } else {
-        Err(Cause::TryAgain.error("a clone waits for its source").into())
+    if !later.is_empty() {
+        return Err(Cause::TryAgain.error("a clone waits for its source").into());
     }
+    Ok(())
 }
 
-/// Also if the claim has gone meanwhile: Kubernetes then releases the PV, which reclaims it.
+/// Stores the PV even if the claim has gone meanwhile. Kubernetes then releases the PV, and the
+/// volume is reclaimed.
 async fn store(
     cx: &Context,
     agent: &AgentClient,
@@ -150,11 +152,8 @@ async fn store(
     cx.caches.just_stored.insert(name.clone(), (), CACHE_LAG);
     // If an earlier leader's PV names a volume on another node, this one is an orphan.
     if facts::Volume::of(&stored).is_some_and(|stored| stored.handle == volume.volume_id) {
-        cx.events.normal(
-            &request.claim,
-            "ProvisioningSucceeded",
-            format!("made {name} on {}", agent.node),
-        );
+        let message = format!("made {name} on {}", agent.node);
+        cx.events.normal(&request.claim, "ProvisioningSucceeded", message);
         for warning in request.warnings() {
             cx.events.warning(&request.claim, "DoubtfulParameter", warning);
         }
@@ -163,7 +162,8 @@ async fn store(
     Ok(())
 }
 
-/// Says on a claim why it gets no volume, where the scheduler says little or nothing.
+/// Emits an event that explains why a claim gets no volume, where the scheduler says little or
+/// nothing.
 pub async fn explain_wait(cx: &Context, key: &str) -> Result<Next> {
     let (Some(cached), Some(request)) = (cx.caches.claims.get(key), cx.provision_request(key))
     else {
@@ -171,16 +171,16 @@ pub async fn explain_wait(cx: &Context, key: &str) -> Result<Next> {
     };
     let Some(claim) = cached.unbound() else { return Ok(Next::Done) };
     match request {
-        Err(Unfit::Populated(message)) => {
+        Err(Rejection::Populated(message)) => {
             cx.events.normal(claim, "Provisioning", message);
             Ok(Next::Done)
         }
-        Err(Unfit::Invalid(why)) => {
+        Err(Rejection::Invalid(why)) => {
             cx.events.warning(claim, FAILED, why);
             Ok(Next::After(INFEASIBLE_FOR))
         }
         Ok(request) if request.class.waits_for_a_pod && request.selected_node().is_none() => {
-            Ok(explain_lack_of_room(cx, key, &request).await)
+            Ok(explain_no_capacity(cx, key, &request).await)
         }
         Ok(_) => Ok(Next::Done),
     }

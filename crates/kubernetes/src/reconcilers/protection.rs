@@ -1,4 +1,4 @@
-//! Keeping autoscalers from removing a node that holds data.
+//! This reconciler keeps autoscalers from removing a node that holds data.
 
 use std::collections::BTreeMap;
 
@@ -8,17 +8,18 @@ use super::queue::Next;
 use crate::api;
 use crate::error::Result;
 use crate::facts::Node;
-use crate::loops::context::Context;
 use crate::names::{KEEP_NODE, OWN_ANNOTATIONS};
+use crate::reconcilers::context::Context;
 
-/// The annotations to set or to remove. One that somebody else has set or changed stays theirs.
+/// Returns the annotations to set or remove. One that somebody else has set or changed is left
+/// alone.
 fn changes(node: &Node, is_wanted: bool) -> BTreeMap<&'static str, Option<String>> {
-    let noted = node.annotations.get(OWN_ANNOTATIONS);
+    let recorded = node.annotations.get(OWN_ANNOTATIONS);
     let (mut changes, mut own) = (BTreeMap::new(), Vec::new());
     for key in KEEP_NODE {
         let value = node.annotations.get(key);
         let is_own = value.is_some_and(|value| value == "true")
-            && noted.is_some_and(|keys| keys.split(',').any(|noted| noted == key));
+            && recorded.is_some_and(|keys| keys.split(',').any(|recorded| recorded == key));
         if is_wanted && (is_own || value.is_none()) {
             own.push(key);
         }
@@ -27,7 +28,7 @@ fn changes(node: &Node, is_wanted: bool) -> BTreeMap<&'static str, Option<String
         }
     }
     let own = (!own.is_empty()).then(|| own.join(","));
-    if own.as_ref() != noted {
+    if own.as_ref() != recorded {
         changes.insert(OWN_ANNOTATIONS, own);
     }
     changes
@@ -47,7 +48,7 @@ pub async fn protect(cx: &Context, name: &str) -> Result<Next> {
         && let Some(node) = Node::of(object.clone())
     {
         let changes = json!({"metadata": {"annotations": changes(&node, is_wanted)}});
-        api::patch(&api::all(&cx.client), &object, api::if_unchanged(&object, changes)).await?;
+        api::patch_if_unchanged(&api::all(&cx.client), &object, changes).await?;
     }
     Ok(Next::Done)
 }

@@ -1,4 +1,4 @@
-//! What the cache keeps of a CSIStorageCapacity.
+//! The cache keeps these facts of a CSIStorageCapacity.
 
 use k8s_openapi::api::storage::v1::CSIStorageCapacity;
 use kube::ResourceExt;
@@ -8,13 +8,13 @@ use crate::quantity;
 pub const NODE_ANNOTATION: &str = "holdfast.csi/node";
 
 #[derive(Debug, PartialEq)]
-pub struct Offer {
+pub struct Capacity {
     pub node: String,
     pub available_bytes: u64,
     pub largest_bytes: u64,
 }
 
-impl Offer {
+impl Capacity {
     pub const SELECTOR: &str = "csi.storage.k8s.io/managed-by=holdfast-controller";
 
     pub fn of(object: CSIStorageCapacity) -> Option<Self> {
@@ -28,7 +28,8 @@ impl Offer {
         })
     }
 
-    /// Within a hundredth: a pool that shares its disk drifts all the time.
+    /// Returns whether the figures are within 1% of each other. The free space of a pool that
+    /// shares its disk drifts all the time.
     pub fn is_near(&self, other: &Self) -> bool {
         let near = |one: u64, other: u64| one.abs_diff(other) <= one.max(other) / 100;
         near(self.available_bytes, other.available_bytes)
