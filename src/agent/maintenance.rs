@@ -89,7 +89,7 @@ impl Pool {
         let Self { engine, name } = self.clone();
         let work = move || work(&engine, &name).map_err(|error| error.to_string());
         let outcome = spawn_blocking(work).await;
-        let log = |error: &String| tracing::error!(job, pool = &*self.name, error, "upkeep failed");
+        let log = |error: &String| tracing::error!(job, pool = &*self.name, error, "a job failed");
         outcome.unwrap_or_else(|panic| Err(panic.to_string())).inspect_err(log).is_ok()
     }
 

@@ -182,7 +182,7 @@ impl<'a> Life<'a> {
 }
 
 /// The agent's open descriptors and mounts, and its anonymous memory in KiB.
-fn device_set(agent: &Agent) -> ([usize; 2], usize) {
+fn resource_use(agent: &Agent) -> ([usize; 2], usize) {
     let process = Path::new("/proc").join(agent.process_id().to_string());
     let descriptors = || fs::read_dir(process.join("fd")).unwrap().count();
     // A sweep, or a connection that is closing, has a few for a moment.
@@ -230,9 +230,9 @@ fn life_cycles_follow_the_model_and_leave_nothing() {
         // From here on it is one process.
         agent.restart();
         live_until(total * 4 / 10, false);
-        let (handles, memory) = device_set(&agent);
+        let (handles, memory) = resource_use(&agent);
         live_until(total, false);
-        let after = device_set(&agent);
+        let after = resource_use(&agent);
         println!("{total} life cycles: {counts:?}");
         println!("descriptors and mounts: {handles:?}, then {:?}", after.0);
         println!("anonymous KiB: {memory}, then {}", after.1);
