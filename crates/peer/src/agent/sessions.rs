@@ -59,6 +59,7 @@ impl Sessions {
         self.moves.lock().get(&id).map_or(self.started_at, |(_, at)| *at).elapsed()
     }
 
+    /// Waits until nobody has asked about the volume's move for the idle timeout.
     pub async fn until_idle(&self, id: VolumeId) {
         while let Some(left) = IDLE_TIMEOUT.checked_sub(self.idle_for(id)) {
             tokio::time::sleep(left).await;

@@ -26,6 +26,7 @@ pub struct Selector {
     pub rotational: Option<bool>,
 }
 
+/// This is the reason why a disk is not taken for a pool, as `pool plan` prints it.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Objection {
     #[error("no pool has a selector for disks")]
@@ -68,6 +69,7 @@ impl Machine {
         let mut disks = Disk::all()?;
         let logical = disks.iter().filter(|disk| disk.is_logical_volume);
         let mut volumes: HashSet<_> = logical.map(|disk| disk.name.clone()).collect();
+        // sysfs does not link a loop device to a block device under it, so this adds those links.
         for attached in LoopDevice::all()? {
             if devices::is_volume_tag(attached.tag()) {
                 volumes.insert(attached.device.name.clone());

@@ -14,8 +14,9 @@ use crate::reconcilers::context::{ClaimLock, Context};
 use crate::stopwatches::Stopwatches;
 use crate::watch::key_of;
 
-/// The scheduler marks a Pod's claims one by one, and may fail halfway.
+/// The scheduler selects a node for a Pod's claims one by one, and may fail halfway.
 const WAIT_FOR_THE_REST: Duration = Duration::from_secs(3);
+/// A claim is tried again after this long if another task is working on its group.
 const WHILE_BUSY: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
@@ -52,6 +53,7 @@ impl Grouper {
         } else if pods.is_empty() {
             pods = read_pods_waiting_for(cx, key, request).await?;
         }
+        // A claim that no Pod waits for is a group of its own.
         if pods.is_empty() {
             pods.push(Arc::new(WaitingPod { claims: vec![key.to_owned()] }));
         }
