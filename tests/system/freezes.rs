@@ -102,7 +102,10 @@ fn promise_4_several_filesystems_are_frozen_together_and_all_are_thawed_whatever
             assert_eq!(frozen(), [false; 2]);
         }
         drop(mounts);
-        claims.into_iter().for_each(|claim| claim.finish());
+        let [first, last] = claims;
+        first.stop();
+        first.delete().unwrap();
+        last.finish();
     });
 }
 
