@@ -50,7 +50,7 @@ const RUNS: [Run; 6] = [
         at_once: 6,
         focus: "recreation on different node|immediate-binding",
         skip: &[],
-        passes: 0,
+        passes: 11,
     },
     Run {
         name: "stress",
@@ -58,7 +58,7 @@ const RUNS: [Run; 6] = [
         at_once: 1,
         focus: "volume-stress|snapshottable-stress",
         skip: &[],
-        passes: 0,
+        passes: 4,
     },
     Run {
         name: "disruptive",
@@ -66,7 +66,7 @@ const RUNS: [Run; 6] = [
         at_once: 1,
         focus: "Disruptive",
         skip: &[],
-        passes: 0,
+        passes: 10,
     },
 ];
 
