@@ -111,12 +111,8 @@ fn upgrade_the_jobs_under_writers() {
     }
     let snapshot =
         lab.sh("nomad volume snapshot list -plugin holdfast -verbose | awk 'NR == 2 { print $1 }'");
-    lab.create_on(
-        "node1",
-        "database",
-        &format!(r#"s/database/restored/; 1a snapshot_id = "{snapshot}""#),
-    )
-    .unwrap();
+    let edits = format!(r#"s/cache/restored/; 1a snapshot_id = "{snapshot}""#);
+    lab.create_on("node1", "cache", &edits).unwrap();
     for volume in ["moved", "restored"] {
         assert_eq!(visit(&lab, "node1", volume, Lab::checksum), snapshotted);
     }
