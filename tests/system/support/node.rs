@@ -216,9 +216,13 @@ impl Node {
     /// Whether the volume has no device, not even an unattached one.
     pub fn is_inactive(&self, id: &str) -> bool {
         let mapped = sh("cat /sys/block/*/dm/name 2>/dev/null || true", &[]).replace("--", "-");
-        self.loop_devices(id).is_empty()
-            && !mapped.contains(id)
-            && !devices::has_unattached(VolumeId::parse(id).unwrap()).unwrap()
+        // Volumes share device numbers, so one that is unattached for a moment may be another
+        // test's. A leaked one stays.
+        let stays_unattached = (0..500).all(|attempt| {
+            std::thread::sleep(std::time::Duration::from_millis(attempt.min(10)));
+            devices::has_unattached(VolumeId::parse(id).unwrap()).unwrap()
+        });
+        self.loop_devices(id).is_empty() && !mapped.contains(id) && !stays_unattached
     }
 
     #[track_caller]

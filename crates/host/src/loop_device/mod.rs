@@ -7,6 +7,7 @@ use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use linux_raw_sys::loop_device::{LO_FLAGS_AUTOCLEAR, LO_FLAGS_DIRECT_IO};
@@ -54,6 +55,7 @@ impl LoopDevice {
     }
 
     fn at(index: u32) -> io::Result<Option<Self>> {
+        let Some(seen) = incarnation(index)? else { return Ok(None) };
         if !is_attached(index)? {
             return Ok(None);
         }
@@ -79,7 +81,11 @@ impl LoopDevice {
                 detaches_itself: has_flag(LO_FLAGS_AUTOCLEAR as u32),
             })
         };
-        unless(&VANISHED, read())
+        let found = unless(&VANISHED, read())?;
+        if found.is_none() {
+            remove_if_recreated(index, seen)?;
+        }
+        Ok(found)
     }
 
     pub fn tag(&self) -> &str {
@@ -178,6 +184,21 @@ fn is_attached(index: u32) -> io::Result<bool> {
     sysfs(&name(index)).join("loop").try_exists()
 }
 
+/// Returns a number that differs each time a device with this index is added.
+fn incarnation(index: u32) -> io::Result<Option<u64>> {
+    Ok(unless(&[Errno::NOENT], fs::metadata(sysfs(&name(index))))?.map(|entry| entry.ino()))
+}
+
+/// Opening the file of a device that has just been removed makes most kernels add it again, and
+/// nobody else would ever remove that one.
+fn remove_if_recreated(index: u32, seen: u64) -> io::Result<()> {
+    if incarnation(index)?.is_some_and(|now| now != seen) {
+        let removed = sys::request(&control()?, Request::RemoveLoop(index));
+        unless(&[Errno::BUSY], unless(&VANISHED, removed))?;
+    }
+    Ok(())
+}
+
 fn forbid_discards(index: u32) -> Result<()> {
     let path = sysfs(&name(index)).join(DISCARD_LIMIT);
     step("switch off discards in", &path, || {
@@ -210,4 +231,31 @@ fn remove(index: u32) -> Result<()> {
         }
         Ok(())
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_device_is_removed_only_if_it_was_added_again_since_it_was_seen() {
+        if !crate::is_root() {
+            return eprintln!(
+                "skipped, since adding a loop device needs root; run `cargo xtask test`"
+            );
+        }
+        // No volume's device has an index between the kernel's own and the slots.
+        let index = 4096 + std::process::id() % 4096;
+        let add = || sys::request(&control().unwrap(), Request::AddLoop(index)).unwrap();
+        add();
+        let seen = incarnation(index).unwrap().unwrap();
+        remove_if_recreated(index, seen).unwrap();
+        let kept = incarnation(index).unwrap();
+        remove(index).unwrap();
+        assert_eq!(kept, Some(seen));
+
+        add();
+        remove_if_recreated(index, seen).unwrap();
+        assert_eq!(incarnation(index).unwrap(), None);
+    }
 }
