@@ -1,10 +1,8 @@
 //! This module takes, finds and deletes snapshots.
 
-use std::time::SystemTime;
-
 use holdfast_model::{NameKey, Record, Source, State, VolumeId, text};
 
-use super::{Filling, Progress};
+use super::Progress;
 use crate::store::{Volume, named, refuse_if_sick, unavailable};
 use crate::{Created, Engine, Error, Listing, Result, VolumeStatus};
 
@@ -36,22 +34,11 @@ impl Engine {
             let mut snapshot = Volume::new(locked, record, &self.settings);
             let take = || {
                 snapshot.begin_filling(None)?;
-                if origin.pool().can_share(source, None)? {
-                    snapshot.share_from(&origin, None)?;
-                    let size_bytes = snapshot.record.size_bytes;
-                    return snapshot.mark_ready(size_bytes, SystemTime::now()).map(|()| None);
-                }
-                let export = self.export_from(origin, snapshot.record.size_bytes)?;
-                snapshot.pool().allocate_snapshot(source, snapshot.id())?;
-                Ok(Some(export))
+                let taken_at = self.take_together(vec![(origin, &mut snapshot)], progress)?;
+                snapshot.mark_ready(snapshot.record.size_bytes, taken_at)
             };
             let taken = { take }();
-            match snapshot.undo_create_after(taken)? {
-                Some(export) => {
-                    self.fill(Filling { volume: snapshot, export }, progress).map(Created::New)
-                }
-                None => Ok(Created::New(snapshot.into_record())),
-            }
+            snapshot.undo_create_after(taken).map(|()| Created::New(snapshot.into_record()))
         })
     }
 

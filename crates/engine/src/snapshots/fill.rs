@@ -66,19 +66,11 @@ impl Engine {
     /// Copies the source into the volume. If that fails, the volume is removed.
     pub fn fill(&self, filling: Filling, progress: Progress) -> Result<Record> {
         let Filling { mut volume, export } = filling;
-        let total_bytes = export.description.record.size_bytes;
         let copy = || -> Result<()> {
-            let sink = volume.open_sink()?;
-            let on_checkpoint = |copied_bytes| {
-                progress(copied_bytes, total_bytes);
-                volume.commit(Change::Copied(copied_bytes))
-            };
-            transfer::receive(export.stream, &sink, 0..total_bytes, IDLE_TIMEOUT, on_checkpoint)?;
-            drop(sink);
-            // The pool may have rounded a volume's size up. A snapshot has its source's size.
-            let is_snapshot = volume.record.is_snapshot;
-            let size_bytes = if is_snapshot { total_bytes } else { volume.storage()?.size_bytes };
-            volume.mark_ready(size_bytes, export.taken_at)
+            let taken_at = export.taken_at;
+            volume.receive(export, progress)?;
+            // The pool may have rounded the size up.
+            volume.mark_ready(volume.storage()?.size_bytes, taken_at)
         };
         let filled = copy();
         volume.undo_create_after(filled).map(|()| volume.into_record())
@@ -102,6 +94,15 @@ impl Volume {
         let sector_bytes =
             self.pool().sector_bytes(access != Access::Block, Some(source.sector_bytes))?;
         Ok(Inherited { access, contents, size_bytes, sector_bytes })
+    }
+
+    pub(super) fn receive(&mut self, export: Export, progress: Progress) -> Result<()> {
+        let (sink, total_bytes) = (self.open_sink()?, export.description.record.size_bytes);
+        let on_checkpoint = |copied_bytes| {
+            progress(copied_bytes, total_bytes);
+            self.commit(Change::Copied(copied_bytes))
+        };
+        transfer::receive(export.stream, &sink, 0..total_bytes, IDLE_TIMEOUT, on_checkpoint)
     }
 
     pub(super) fn begin_filling(&mut self, inherited: Option<Inherited>) -> Result<()> {

@@ -9,11 +9,13 @@
 //! | --- | --- |
 //! | `export` | It reads a source as it was at one instant. |
 //! | `fill` | It populates a new volume or snapshot. |
+//! | `take` | It gives snapshots their data. |
 //! | `catalog` | It takes, finds and deletes snapshots. |
 
 mod catalog;
 mod export;
 mod fill;
+mod take;
 
 pub use self::export::{Export, RemoteSources};
 pub use self::fill::{Filling, Progress};
