@@ -17,7 +17,7 @@ const JOBS: [(&str, &str); 5] = [
     ("1M writes in order", "--rw=write --bs=1m --iodepth=4"),
 ];
 
-fn operations_a_second(directory: &Path, job: &str) -> Result<f64> {
+pub fn operations_a_second(directory: &Path, job: &str) -> Result<f64> {
     let common = "--name=job --size=256m --direct=1 --ioengine=libaio --output-format=json";
     let report: Value =
         serde_json::from_str(&program("fio".as_ref(), &format!("{common} {job}"), directory)?)?;

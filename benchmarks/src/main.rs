@@ -1,4 +1,4 @@
-//! Run by `cargo xtask bench`: `node BINARY` in namespaces of its own, `lvm BINARY` in a
+//! Run by `cargo xtask bench`: `node BINARY` and `tracking` in namespaces of their own, `lvm BINARY` in a
 //! virtual machine, and `cluster` on a lab's network.
 
 mod cluster;
@@ -6,6 +6,7 @@ mod copy;
 mod data_path;
 mod doctor;
 mod first_mount;
+mod live_copies;
 mod lvm;
 mod many_claims;
 mod scale;
@@ -21,28 +22,33 @@ const FILE_POOL: &str = "--config /dev/null --pool default=file:pool --state-dir
 
 fn main() -> Result<()> {
     match &std::env::args_os().skip(1).collect::<Vec<_>>()[..] {
-        [part, holdfast] if part == "node" => on_one_node(holdfast.as_ref()),
+        [part, holdfast] if part == "node" => {
+            in_scratch(|scratch| on_one_node(holdfast.as_ref(), scratch))
+        }
+        [part] if part == "tracking" => in_scratch(live_copies::run),
         [part, holdfast] if part == "lvm" => lvm::run(holdfast.as_ref()),
         [part] if part == "cluster" => tokio::runtime::Runtime::new()?.block_on(cluster::run()),
         _ => bail!("run `cargo xtask bench`"),
     }
 }
 
-fn on_one_node(holdfast: &Path) -> Result<()> {
+fn in_scratch(run: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
     let scratch = tempfile::Builder::new().prefix("holdfast-bench-").tempdir_in("/var/tmp")?;
     // After a failure something may still be mounted there, so it is kept.
     let scratch = scratch.keep();
-    let command =
-        |words: &str| first_mount::program(holdfast, &format!("{FILE_POOL} {words}"), &scratch);
-    first_mount::run(&command, &scratch)
-        .and_then(|()| Ok(std::fs::create_dir(scratch.join("bare"))?))
-        .and_then(|()| {
-            data_path::run("I/O in a file pool", &scratch, &command, "provisioning=thick")
-        })
-        .and_then(|()| copy::run(&scratch))
-        .and_then(|()| doctor::run(&scratch))
-        .and_then(|()| snapshots::run(&scratch))
-        .and_then(|()| scale::run(holdfast, &scratch))
+    run(&scratch)
         .with_context(|| format!("the benchmark's files are left in {}", scratch.display()))?;
     Ok(std::fs::remove_dir_all(scratch)?)
+}
+
+fn on_one_node(holdfast: &Path, scratch: &Path) -> Result<()> {
+    let command =
+        |words: &str| first_mount::program(holdfast, &format!("{FILE_POOL} {words}"), scratch);
+    first_mount::run(&command, scratch)?;
+    std::fs::create_dir(scratch.join("bare"))?;
+    data_path::run("I/O in a file pool", scratch, &command, "provisioning=thick")?;
+    copy::run(scratch)?;
+    doctor::run(scratch)?;
+    snapshots::run(scratch)?;
+    scale::run(holdfast, scratch)
 }

@@ -54,7 +54,7 @@ fn request(
     }
 }
 
-fn mounted_source(
+pub fn mounted_source(
     engine: &Engine,
     path: &Path,
     parameters: &Parameters,

@@ -10,7 +10,7 @@ use holdfast_model::{
 };
 
 use crate::arguments::{CreateFlags, MountFlags, Named, VolumeCommand};
-use crate::output::{self, Output, quoted, with_progress};
+use crate::output::{self, ChangedBlocks, Output, quoted, with_progress};
 use crate::{Error, Result};
 
 pub fn run(engine: &Engine, command: VolumeCommand, output: Output) -> Result<()> {
@@ -22,7 +22,12 @@ pub fn run(engine: &Engine, command: VolumeCommand, output: Output) -> Result<()
             output.volumes(&mut listing.volumes)?;
             return listing.failures.pop().map_or(Ok(()), |failure| Err(failure.into()));
         }
-        VolumeCommand::Show(volume) => return output.volume(&engine.status(find(&volume)?)?),
+        VolumeCommand::Show(volume) => {
+            let status = engine.status(find(&volume)?)?;
+            // A damaged volume must still be shown.
+            let changed_blocks = engine.why_untracked(status.id).ok().map(ChangedBlocks::new);
+            return output.volume(&status, changed_blocks);
+        }
         VolumeCommand::Delete { volume, quarantine, purge, end_quarantine } => {
             let how = match (quarantine, purge) {
                 _ if end_quarantine => Deletion::EndQuarantine,

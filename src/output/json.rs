@@ -41,9 +41,26 @@ pub struct Volume {
     pub device: Option<String>,
     /// This is `false` if the host caches the volume's data a second time.
     pub direct_io: Option<bool>,
+    /// Only `volume show` has this.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub changed_blocks: Option<ChangedBlocks>,
     pub mounts: Vec<Mount>,
     pub healthy: bool,
     pub problems: Vec<String>,
+}
+
+/// This says how a copy of the volume in use finds what has changed.
+#[derive(Serialize)]
+pub struct ChangedBlocks {
+    pub method: &'static str,
+    pub reason: Option<String>,
+}
+
+impl ChangedBlocks {
+    pub fn new(why_untracked: Option<String>) -> Self {
+        let method = if why_untracked.is_some() { "hashes" } else { "tracking" };
+        Self { method, reason: why_untracked }
+    }
 }
 
 #[derive(Serialize)]
@@ -86,6 +103,7 @@ impl From<&VolumeStatus> for Volume {
             workload: record.map(|record| record.workload.clone()).unwrap_or_default(),
             device: status.device.as_ref().map(|path| path.to_string_lossy().into_owned()),
             direct_io: status.has_direct_io,
+            changed_blocks: None,
             mounts: status.mounts.iter().map(mount).collect(),
             healthy: status.problems.is_empty(),
             problems: status.problems.iter().map(ToString::to_string).collect(),

@@ -16,6 +16,7 @@ use holdfast_pools::Verdict;
 use serde::Serialize;
 
 pub use self::cluster::Wording;
+pub use self::json::ChangedBlocks;
 pub use self::snapshots::{progress_style, with_progress};
 use crate::arguments::Format;
 use crate::{Error, Result};
@@ -41,15 +42,19 @@ impl Output {
         self.render(&volumes, |volumes| tables::volumes(volumes))
     }
 
-    pub fn volume(self, volume: &VolumeStatus) -> Result<()> {
-        self.render(&json::Volume::from(volume), tables::volume)
+    pub fn volume(
+        self,
+        volume: &VolumeStatus,
+        changed_blocks: Option<ChangedBlocks>,
+    ) -> Result<()> {
+        self.render(&json::Volume { changed_blocks, ..volume.into() }, tables::volume)
     }
 
     /// Prints the message in table format, or the volume's new status in JSON format.
     pub fn changed(self, message: &str, now: impl FnOnce() -> Result<VolumeStatus>) -> Result<()> {
         match self.0 {
             Format::Table => print(message),
-            Format::Json => self.volume(&now()?),
+            Format::Json => self.volume(&now()?, None),
         }
     }
 

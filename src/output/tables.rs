@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use comfy_table::{Table, presets};
 use holdfast_model::text::size;
 
-use super::json::{PlannedDisk, Pool, Volume};
+use super::json::{ChangedBlocks, PlannedDisk, Pool, Volume};
 use super::printable;
 
 const NONE: &str = "-";
@@ -83,6 +83,13 @@ pub fn pairs(map: &BTreeMap<String, String>) -> String {
     map.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(" ")
 }
 
+fn changed_blocks(found: &ChangedBlocks) -> String {
+    match &found.reason {
+        None => "tracked during a copy".to_owned(),
+        Some(why) => format!("found by comparing hashes, since Holdfast {why}"),
+    }
+}
+
 pub fn volume(volume: &Volume) -> String {
     let lines = [
         ("Name", volume.name.clone()),
@@ -102,6 +109,7 @@ pub fn volume(volume: &Volume) -> String {
         ("Workload", Some(pairs(&volume.workload)).filter(|names| !names.is_empty())),
         ("Device", volume.device.clone()),
         ("Direct I/O", (volume.direct_io == Some(false)).then(|| NO_DIRECT_IO.to_owned())),
+        ("Changed blocks", volume.changed_blocks.as_ref().map(changed_blocks)),
         ("Health", Some(health(volume.healthy))),
     ];
     let problems = volume.problems.iter().map(|problem| ("Problem", Some(problem.clone())));

@@ -62,13 +62,21 @@ fn a_snapshot_is_restored_and_a_claim_cloned_on_another_node_also_when_agents_di
     lab.shell("data", "cd /data; head -c 8000000 /dev/urandom >part; for n in $(seq 50); do cat part; done >file; sync file");
     let written = checksum(&lab, "data");
 
-    // The lab's disks have no reflinks.
+    // The lab's disks have no reflinks, so the copies of this volume are made in rounds.
+    lab.shell("data", "while sleep 0.01; do date >/data/clock; sync /data/clock; done </dev/null >/dev/null 2>&1 &");
+    let id = text(&lab.volume_of("data")["id"]).to_owned();
+    let shown = lab.holdfast("node1", &format!("volume show {id}")).unwrap();
+    assert_eq!(shown["changedBlocks"]["method"], "tracking", "{shown}");
+
+    let pool = format!("{}/var/lib/holdfast", lab.run("root node1"));
+    let (image, aside) = (format!("{pool}/thick/{id}.img"), format!("{pool}/aside"));
+    std::fs::rename(&image, &aside).unwrap();
     lab.apply_text(include_str!("../../examples/snapshot.yaml"));
     eventually(|| {
         let status = lab.get("volumesnapshot/data")["status"].to_string();
-        check(status.contains("stop its workload"), status)
+        check(status.contains("storage is missing"), status)
     });
-    lab.run("kubectl delete pod data");
+    std::fs::rename(&aside, &image).unwrap();
     lab.run(
         "kubectl wait --for=jsonpath={.status.readyToUse}=true volumesnapshot/data --timeout=120s",
     );

@@ -56,9 +56,13 @@ fn calls_reach_the_client_that_nomad_does_not_call() {
     assert!(twin.contains("default/database has this name"), "{twin}");
     lab.start("database");
     let written = lab.write("database");
-    lab.sh("nomad job stop -detach database");
-    eventually(|| check(lab.volumes_on(far)[0]["device"].is_null(), "it is mounted"));
+    let id = lab.volumes_on(far)[0]["id"].as_str().unwrap().to_owned();
+    let shown = lab.on_node(far, &format!("holdfast volume show {id}"));
+    assert!(shown.contains("tracked during a copy"), "{shown}");
     lab.sh(manual("Snapshots"));
+    lab.sh("nomad job stop -detach database");
+    let is_unmounted = |volume: &Value| volume["device"].is_null();
+    eventually(|| check(lab.volumes_on(far).iter().all(is_unmounted), "it is mounted"));
     let snapshot =
         lab.sh("nomad volume snapshot list -plugin holdfast -verbose | awk 'NR == 2 { print $1 }'");
     lab.create_on(

@@ -120,6 +120,16 @@ fn a_running_database_restores_whole_from_reflinks() {
 }
 
 #[test]
+fn a_running_database_restores_whole_without_reflinks() {
+    isolated(|node| {
+        node.give_pool_a_disk("ext4", "2G");
+        let agent = node.agent();
+        a_database_restores_whole(&agent, Kind::Ext4, "provisioning=thin");
+        a_database_restores_whole(&agent, Kind::Xfs, "");
+    });
+}
+
+#[test]
 fn a_running_database_restores_whole_on_thin_lvm_and_into_a_file_pool() {
     on_lvm(|node| {
         node.use_lvm(
@@ -143,7 +153,8 @@ fn promise_6_a_running_database_restores_whole_on_thick_lvm_and_leaves_nothing()
         let agent = node.agent();
         a_database_restores_whole(&agent, Kind::Ext4, "");
 
-        // What is overwritten during the copy lands in the cut's space.
+        // Without tracking, what is overwritten during the copy lands in a temporary snapshot.
+        crate::live_copies::hide_btf();
         let source = agent.claim("source", Kind::Block, "");
         source.start();
         let fill = |word| {
@@ -181,14 +192,16 @@ fn promise_6_a_running_database_restores_whole_on_thick_lvm_and_leaves_nothing()
 }
 
 #[test]
-fn without_reflinks_only_a_volume_that_is_not_in_use_is_copied() {
+fn without_reflinks_a_snapshot_takes_only_the_space_of_what_was_written() {
     isolated(|node| {
         node.give_pool_a_disk("ext4", "1G");
         let agent = node.agent();
         for kind in [Kind::Ext4, Kind::Block] {
             let source = agent.claim("source", kind, "");
             let sum = source.fill();
-            assert_refused(source.snapshot("s"), Code::FailedPrecondition, "stop its workload");
+            let in_use = source.snapshot("in use").unwrap();
+            assert!(allocated_bytes(&node.image(&in_use)) < 6 * MIB);
+            agent.forget_snapshot(&in_use).unwrap();
             source.stop();
             let snapshot = source.snapshot("s").unwrap();
             assert!(allocated_bytes(&node.image(&snapshot)) < 6 * MIB);

@@ -13,7 +13,7 @@ use crate::{setup, snapshotter};
 
 /// docs/testing.md gives the reason for each.
 const NEVER: &str = "Feature:Windows|any volume data source";
-const IN_USE: &str = "volume and its clone|default fs.*(while pod is using it|support expansion)";
+const ONLINE_GROWTH: &str = "default fs.*(while pod is using it|support expansion)";
 
 /// Some of the specs, on a StorageClass that suits them.
 struct Run {
@@ -32,10 +32,17 @@ const RUNS: [Run; 6] = [
         class: "holdfast",
         at_once: 8,
         focus: "External",
-        skip: &["Disruptive|Serial|modify-stress", IN_USE],
-        passes: 100,
+        skip: &["Disruptive|Serial|modify-stress", ONLINE_GROWTH],
+        passes: 104,
     },
-    Run { name: "in-use", class: "xfs-on-xfs", at_once: 6, focus: IN_USE, skip: &[], passes: 6 },
+    Run {
+        name: "growth",
+        class: "xfs-on-xfs",
+        at_once: 6,
+        focus: ONLINE_GROWTH,
+        skip: &[],
+        passes: 2,
+    },
     Run {
         name: "immediate",
         class: "immediate",

@@ -30,7 +30,7 @@ usage: cargo xtask COMMAND
   upgrade-test [PART]...     upgrade from the first release: node, cluster and nomad, or only those
   soak [--seed N] [PART]...  the fault campaign: parsers, node, power-cuts and cluster, or only those
   image --output FILE        write a container image archive
-  bench [node|lvm|cluster]   measure Holdfast against its speed targets";
+  bench [PART]               measure speed against its targets: node, tracking, lvm and cluster, or one";
 
 const SCRIPTS: [&str; 9] = [
     ".ci/run",
@@ -69,8 +69,8 @@ fn dispatch() -> Result<()> {
         ["soak", "--seed", seed, parts @ ..] => soak::run_parts(seed, parts),
         ["soak", parts @ ..] => soak::run_parts("1", parts),
         ["image", "--output", file] => image(&started_in.join(file)),
-        ["bench"] => bench(&["node", "lvm", "cluster"]),
-        ["bench", part @ ("node" | "lvm" | "cluster")] => bench(&[part]),
+        ["bench"] => bench(&["node", "tracking", "lvm", "cluster"]),
+        ["bench", part @ ("node" | "tracking" | "lvm" | "cluster")] => bench(&[part]),
         ["help" | "--help" | "-h"] => {
             println!("{USAGE}");
             Ok(())
@@ -201,8 +201,11 @@ fn bench(parts: &[&str]) -> Result<()> {
     ]))?;
     let built = shell::target_directory()?.join("release");
     let (benchmarks, holdfast) = (built.join("holdfast-benchmarks"), built.join("holdfast"));
+    let apart = ["--mount", "--pid", "--fork", "--kill-child", "--mount-proc"];
+    if parts.contains(&"tracking") {
+        run(Command::new("unshare").args(apart).arg(&benchmarks).arg("tracking"))?;
+    }
     if parts.contains(&"node") {
-        let apart = ["--mount", "--pid", "--fork", "--kill-child", "--mount-proc"];
         run(Command::new("unshare").args(apart).arg(&benchmarks).arg("node").arg(&holdfast))?;
     }
     if parts.contains(&"lvm") {

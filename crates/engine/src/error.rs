@@ -10,6 +10,7 @@ use holdfast_pools::{PoolError, Sickness, Unsuitable};
 
 use crate::mounts::{OptionError, Unreachable};
 use crate::stack::Holders;
+use crate::transfer::Outrun;
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -52,10 +53,10 @@ pub enum Error {
     #[error("its data is being copied: {} of {}", size::rough(*.copied_bytes), size::rough(*.size_bytes))]
     Filling { copied_bytes: u64, size_bytes: u64 },
     #[error(
-        "the volume is in use, and the filesystem under the pool {0} has no reflinks; stop its \
-         workload first, or use a pool on XFS, btrfs or LVM"
+        "the volume cannot be copied while it is in use, since {0}; try again when it is quieter, \
+         or stop its workload first"
     )]
-    CannotCopyInUse(String),
+    CannotCopyInUse(Outrun),
     #[error("{node} cannot send the source: {why}")]
     SourceRefused { node: String, why: String, is_passing: bool },
     #[error("the volume was deleted; `holdfast volume undelete {0}` brings it back")]

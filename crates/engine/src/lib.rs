@@ -62,7 +62,7 @@ pub use snapshots::{Export, Filling, Progress, RemoteSources};
 pub use stack::LVM_FILTER;
 pub use status::{ClassCapacity, Listing, MountStatus, PoolStatus, Problem, VolumeStatus};
 pub use store::Prefer;
-pub use transfer::{Frame, FrameStream};
+pub use transfer::{Frame, FrameStream, Outrun, TakenAt};
 
 #[derive(Clone, Debug)]
 pub struct Settings {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use holdfast_host::mount_table::MountTable;
+use holdfast_host::tracking;
 use holdfast_model::{Provisioning, Record, State, VolumeId};
 use holdfast_pools::Pool;
 use holdfast_pools::devices::{self, DeviceSet};
@@ -34,6 +35,8 @@ impl Engine {
         failures: &mut Vec<(Option<VolumeId>, Error)>,
     ) -> Result<()> {
         pool.records().keep_spare();
+        let unpinned = tracking::stop_pinned_of_removed_devices();
+        failures.extend(unpinned.err().map(|error| (None, error.into())));
         let table = MountTable::read()?;
         for key in pool.records().keys()? {
             let ids = self.tidy(&**pool, key).and_then(|()| Ok(pool.records().ids(key)?));

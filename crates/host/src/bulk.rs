@@ -94,7 +94,7 @@ impl Writer {
         })
     }
 
-    /// Zeroes a range. The path must be a device.
+    /// Zeroes a range. In a file this punches a hole.
     pub fn zero(&self, range: Range<u64>) -> Result<()> {
         let length = range.end.saturating_sub(range.start);
         step("zero", &self.path, || crate::block::zero_range(&self.file, range.start, length))

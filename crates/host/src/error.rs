@@ -89,6 +89,16 @@ impl HostError {
         if let Self::Call { source, .. } = self { source.to_string() } else { self.to_string() }
     }
 
+    /// Returns the message without the general remedy, for a caller that knows a better one.
+    pub fn without_remedy(&self) -> String {
+        match self {
+            Self::Call { action, subject, source } => {
+                format!("cannot {action} {subject:?}: {source}")
+            }
+            other => other.to_string(),
+        }
+    }
+
     pub fn is_failed_thaw(&self) -> bool {
         matches!(self, Self::Call { action: "thaw", .. })
     }

@@ -8,6 +8,7 @@
 //! | `block`, `disk`, `loop_device`, `mapper`, `lvm` | They manage block devices. |
 //! | `filesystem`, `mount`, `mount_table` | They format, grow, freeze and mount filesystems. |
 //! | `files`, `image`, `reflink`, `bulk` | They handle small files, and the data of volumes. |
+//! | `tracking` | It tracks the changed blocks of a device. |
 //! | `program`, `container`, `processes`, `cgroup` | They run, move, inspect and limit processes. |
 //! | `stall`, `requirements` | They detect hung storage, and what the node lacks. |
 //! | `lock`, `socket`, `expiring` | They provide file locks, Unix sockets and an expiring map. |
@@ -39,6 +40,7 @@ pub mod socket;
 pub mod stall;
 mod step;
 mod sys;
+pub mod tracking;
 
 pub use block::{BlockDevice, DeviceNumber};
 pub use error::{HostError, Result};

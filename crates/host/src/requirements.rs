@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use crate::filesystem::{ext4, xfs};
-use crate::{HostError, Result, cgroup, files, lvm};
+use crate::{HostError, Result, cgroup, files, lvm, tracking};
 
 const OLDEST_KERNEL: (u32, u32) = (5, 14);
 /// Before this version, a loop device passes discards on even when `discard_max_bytes` is 0.
@@ -25,6 +25,14 @@ pub fn missing_features(
     if files::kind("/dev/loop-control".as_ref())?.is_none() {
         let problem = "/dev/loop-control does not exist; load the kernel module `loop`";
         missing.push(("loop", problem.to_owned()));
+    }
+    if let Err(error) = tracking::check(None) {
+        let problem = format!(
+            "changed blocks are not tracked ({}), so a copy of a volume in use compares hashes of \
+             all of it; use a kernel with BTF and BPF tracing, and let Holdfast call bpf(2)",
+            error.without_remedy()
+        );
+        missing.push(("tracking", problem));
     }
     if let Some(path) = io_cgroup
         && let Some(unfit) = cgroup::unfitness(path)?

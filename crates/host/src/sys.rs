@@ -1,6 +1,7 @@
 //! This module wraps the calls that rustix has no safe form of. All of Holdfast's `unsafe` is here.
 #![allow(unsafe_code)]
 
+pub(crate) mod bpf;
 pub(crate) mod helpers;
 
 use std::ffi::{c_int, c_long, c_ulong};

@@ -79,30 +79,42 @@ pub fn replica_status_in(message: proto::Holding) -> Result<ReplicaStatus, Statu
     }
 }
 
-/// The wire has no message for zeros, which are the gaps between its pieces. An empty piece is a
-/// checkpoint or, at the end of the volume, the commit.
+/// The wire has no message for zeros, which are the gaps between its pieces. A plain empty piece is
+/// a checkpoint or, at the end of the volume, the commit.
 pub fn piece(frame: Frame) -> Option<proto::Piece> {
-    match frame {
+    let at = |offset| proto::Piece { offset, ..Default::default() };
+    Some(match frame {
         Frame::Data { offset, bytes, checksum } => {
-            Some(proto::Piece { offset, data: bytes, checksum })
+            proto::Piece { data: bytes, checksum, ..at(offset) }
         }
-        Frame::Zero(_) => None,
-        Frame::Checkpoint(offset) | Frame::Commit(offset) => {
-            Some(proto::Piece { offset, ..Default::default() })
+        Frame::Zero(_) => return None,
+        Frame::Unchanged(Range { start, end }) => {
+            proto::Piece { unchanged_bytes: Some(end.saturating_sub(start)), ..at(start) }
         }
-    }
+        Frame::Round => at(NEXT_ROUND),
+        Frame::Checkpoint(offset) | Frame::Commit(offset) => at(offset),
+    })
 }
+
+/// A receiver that knows no rounds takes this offset for one past the end, and fails.
+const NEXT_ROUND: u64 = u64::MAX;
 
 /// Returns the frames that a piece stands for, and moves the start of `rest` past them.
 pub fn frames_in(piece: proto::Piece, rest: &mut Range<u64>) -> impl Iterator<Item = Frame> {
-    let proto::Piece { offset, data: bytes, checksum } = piece;
-    let zeros = (rest.start < offset).then_some(Frame::Zero(rest.start..offset));
-    rest.start = offset.saturating_add(bytes.len() as u64);
-    zeros.into_iter().chain([match bytes.is_empty() {
+    let proto::Piece { offset, data: bytes, checksum, unchanged_bytes } = piece;
+    let zeros = rest.start..if offset == NEXT_ROUND { rest.end } else { offset };
+    rest.start = offset.saturating_add(unchanged_bytes.unwrap_or(bytes.len() as u64));
+    let frame = match bytes.is_empty() {
+        _ if offset == NEXT_ROUND => {
+            rest.start = 0;
+            Frame::Round
+        }
+        _ if unchanged_bytes.is_some() => Frame::Unchanged(offset..rest.start),
         true if offset == rest.end => Frame::Commit(offset),
         true => Frame::Checkpoint(offset),
         false => Frame::Data { offset, bytes, checksum },
-    }])
+    };
+    (!zeros.is_empty()).then_some(Frame::Zero(zeros)).into_iter().chain([frame])
 }
 
 impl proto::VolumeReport {
@@ -140,6 +152,24 @@ mod tests {
         let shapes: Vec<_> = pieces.iter().map(|piece| (piece.offset, piece.data.len())).collect();
         assert_eq!(shapes, [(3, 2), (5, 2), (8, 0), (20, 0)]);
         let (mut rest, mut received) = (1..20, Vec::new());
+        pieces.into_iter().for_each(|piece| received.extend(frames_in(piece, &mut rest)));
+        assert_eq!(received, sent);
+    }
+
+    #[test]
+    fn rounds_cross_the_wire_and_lie_past_the_end_for_the_first_release() {
+        let sent = [
+            Frame::Zero(0..20),
+            Frame::Round,
+            Frame::Unchanged(0..4),
+            Frame::Zero(4..6),
+            Frame::Unchanged(6..20),
+            Frame::Unchanged(20..20),
+            Frame::Commit(20),
+        ];
+        let pieces: Vec<_> = sent.iter().cloned().filter_map(piece).collect();
+        assert!(pieces[0].offset > 20);
+        let (mut rest, mut received) = (0..20, Vec::new());
         pieces.into_iter().for_each(|piece| received.extend(frames_in(piece, &mut rest)));
         assert_eq!(received, sent);
     }

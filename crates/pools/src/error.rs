@@ -103,8 +103,10 @@ pub enum PoolError {
 /// A pool cannot serve these requests, however much free space it has.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Unsuitable {
-    #[error("only a thick volume of an LVM pool can be cut")]
+    #[error("only a thick volume of an LVM pool can have a temporary snapshot")]
     NoTemporarySnapshots,
+    #[error("only a snapshot in a file pool with reflinks can be captured again")]
+    NoRecapture,
     #[error("the pool has no LVM thin pool, and only that can be repaired; name another pool")]
     NoThinPool,
     #[error("stripes and stripeSize are only for LVM pools; remove them")]

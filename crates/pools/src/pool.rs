@@ -195,6 +195,17 @@ pub trait Snapshotter {
         volume: Option<(u64, VolumeLayout)>,
     ) -> Result<Capture<'_>>;
 
+    /// Returns whether the pool supports [`Self::prepare_recapture`].
+    fn can_recapture(&self) -> bool {
+        false
+    }
+
+    /// Prepares to bring a snapshot that shares the blocks of `source` up to date. Unlike first
+    /// captures, several may be prepared at once, and they are taken during the caller's freeze.
+    fn prepare_recapture(&self, _source: VolumeId, _snapshot: VolumeId) -> Result<Capture<'_>> {
+        Err(crate::Unsuitable::NoRecapture.into())
+    }
+
     /// Makes storage for a snapshot that will be filled by a copy.
     fn allocate_snapshot(&self, source: VolumeId, new: VolumeId) -> Result<()>;
 

@@ -44,8 +44,6 @@ pub fn run(lab: &Lab, reports: &Reports, is_over: &AtomicBool) -> usize {
             ["source", "restored", "clone"].map(|role| format!("{role}-{round}"));
         start(&source, json!(null));
         let written = checksum(&source);
-        // The lab's disks have no reflinks.
-        remove(&format!("pod/{source}"));
         lab.apply(&[json!({
             "apiVersion": "snapshot.storage.k8s.io/v1", "kind": "VolumeSnapshot", "metadata": {"name": source},
             "spec": {"volumeSnapshotClassName": "holdfast", "source": {"persistentVolumeClaimName": source}},
@@ -61,7 +59,7 @@ pub fn run(lab: &Lab, reports: &Reports, is_over: &AtomicBool) -> usize {
         start(&clone, json!({"kind": "PersistentVolumeClaim", "name": source}));
         assert_eq!([checksum(&restored), checksum(&clone)], [&written; 2].map(String::clone));
         remove(&format!(
-            "pod/{restored} pod/{clone} pvc/{source} pvc/{restored} pvc/{clone} volumesnapshot/{source}"
+            "pod/{source} pod/{restored} pod/{clone} pvc/{source} pvc/{restored} pvc/{clone} volumesnapshot/{source}"
         ));
         if is_over.load(SeqCst) {
             return round;

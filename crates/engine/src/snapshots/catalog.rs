@@ -42,14 +42,6 @@ impl Engine {
         })
     }
 
-    /// Returns a locked snapshot that is not on disk yet. Nothing else may have the name.
-    pub(super) fn new_snapshot(&self, source: &Volume, name: &str) -> Result<Volume> {
-        let record = source.record.snapshot(name, source.pool().uuid());
-        let locked = self.lock_in(source.locked.pool.clone(), record.id)?;
-        source.pool().records().announce(record.id)?;
-        Ok(Volume::new(locked, record, &self.settings))
-    }
-
     /// Returns the snapshots of this name, in any state.
     fn snapshots_named(&self, name: &str) -> Result<Vec<VolumeId>> {
         let found = named(&self.pools.open(), NameKey::of_snapshot(name), name)?;

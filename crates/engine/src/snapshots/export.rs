@@ -1,5 +1,6 @@
 //! This module reads a source as it was at one instant.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
@@ -9,13 +10,13 @@ use uuid::Uuid;
 
 use crate::stack::Quiesce;
 use crate::store::{Locked, Volume};
-use crate::transfer::{DeviceSource, SourceGuard};
+use crate::transfer::{DeviceSource, LiveSource, SourceGuard, TakenAt, send_live};
 use crate::{Engine, Error, FrameStream, Result};
 
 /// An export streams a source as it was at one instant.
 pub struct Export {
     pub description: Description,
-    pub taken_at: SystemTime,
+    pub taken_at: TakenAt,
     pub stream: FrameStream,
 }
 
@@ -73,40 +74,77 @@ impl Engine {
     /// Opens the source for reading. The copy will take `copy_bytes` in the source's own pool.
     pub(super) fn export_from(&self, source: Volume, copy_bytes: u64) -> Result<Export> {
         let (description, size_bytes) = (source.description(), source.record.size_bytes);
-        let can_share = source.pool().can_share(source.id(), None)?;
-        let mut taken_at = SystemTime::now();
         let (opened, guard) = if source.record.is_snapshot {
             let pool = source.locked.pool.clone();
             let opened = source.open_source();
             let id = source.into_record().id;
             (opened, Guard::Snapshot(pool, id, self.settings.lock_timeout))
-        } else if !can_share && source.is_idle()? {
+        } else if source.pool().can_share(source.id(), None)? {
+            let mut temporary = source.new_temporary()?;
+            let shared =
+                temporary.begin_filling(None).and_then(|()| temporary.share_from(&source, None));
+            (shared.and_then(|_| temporary.open_source()), Guard::Temporary(temporary))
+        } else if source.is_idle()? {
             (source.open_source(), Guard::Idle(source))
-        } else if !can_share && !source.pool().has_temporary_snapshots() {
-            return Err(Error::CannotCopyInUse(description.pool_name));
+        } else if let Some(live) = source.open_live(copy_bytes)? {
+            drop(source);
+            let (mut streams, taken_at) = send_live(vec![live]);
+            return Ok(Export { description, taken_at, stream: streams.swap_remove(0) });
         } else {
-            if !can_share {
-                source.require_temporary_snapshot_space(copy_bytes)?;
-            }
-            let mut temporary =
-                self.new_snapshot(&source, &format!("passing-{}", Uuid::new_v4().simple()))?;
-            let opened = temporary.begin_filling(None).and_then(|()| {
-                if can_share {
-                    temporary.share_from(&source, None)?;
-                    return temporary.open_source();
-                }
-                Quiesce::prepare(&[&source])?;
-                let device = source.pool().take_temporary_snapshot(source.id(), temporary.id())?;
-                DeviceSource::open(&device.path(), Vec::new())
-            });
-            taken_at = SystemTime::now();
-            (opened, Guard::Temporary(temporary))
+            let (device, guard) = source.take_temporary_snapshot()?;
+            (DeviceSource::open(&device, Vec::new()), guard)
         };
+        let taken_at = Arc::new(SystemTime::now().into());
         Ok(Export { description, taken_at, stream: opened?.send(0..size_bytes, guard) })
     }
 }
 
 impl Volume {
+    /// Opens a volume that is in use for a copy in rounds. Returns `None` if that may well fail, and
+    /// the pool has room for a temporary snapshot.
+    fn open_live(&self, copy_bytes: u64) -> Result<Option<LiveSource>> {
+        let live = LiveSource::in_use(self);
+        if !self.pool().has_temporary_snapshots() {
+            return live.map(Some);
+        }
+        let has_room = || self.require_temporary_snapshot_space(copy_bytes).is_ok();
+        match live {
+            Ok(live) if live.untracked().is_some() && has_room() => Ok(None),
+            Err(Error::CannotCopyInUse(_)) if has_room() => Ok(None),
+            live => {
+                let mut live = live?;
+                live.last_resort = Some(|volume| {
+                    volume.require_temporary_snapshot_space(0)?;
+                    let (device, guard) = volume.take_temporary_snapshot()?;
+                    Ok((device, Box::new(guard)))
+                });
+                Ok(Some(live))
+            }
+        }
+    }
+
+    /// Returns a locked snapshot with a name of its own, which is not on disk yet.
+    fn new_temporary(&self) -> Result<Self> {
+        let name = format!("passing-{}", Uuid::new_v4().simple());
+        let (record, pool) =
+            (self.record.snapshot(&name, self.pool().uuid()), self.locked.pool.clone());
+        let lock = pool.records().lock(record.id.key(), self.settings.lock_timeout)?;
+        let lock = lock.ok_or(Error::Busy)?;
+        pool.records().announce(record.id)?;
+        Ok(Self::new(Locked { id: record.id, pool, lock }, record, &self.settings))
+    }
+
+    /// Returns a device that shows the volume as it is now, for as long as the guard lives.
+    fn take_temporary_snapshot(&self) -> Result<(PathBuf, Guard)> {
+        let mut temporary = self.new_temporary()?;
+        let device = temporary.begin_filling(None).and_then(|()| {
+            Quiesce::prepare(&[self])?;
+            Ok(self.pool().take_temporary_snapshot(self.id(), temporary.id())?)
+        });
+        let guard = Guard::Temporary(temporary);
+        Ok((device?.path(), guard))
+    }
+
     /// Checks the space first, because a temporary snapshot stalls the writers and leaves space to
     /// be wiped.
     fn require_temporary_snapshot_space(&self, copy_bytes: u64) -> Result<()> {
@@ -119,7 +157,7 @@ impl Volume {
         Ok(())
     }
 
-    fn is_idle(&self) -> Result<bool> {
+    pub(super) fn is_idle(&self) -> Result<bool> {
         match self.prove_unused() {
             Err(Error::InUse(_) | Error::MaybeMounted { .. }) => Ok(false),
             proved => proved.map(|()| true),

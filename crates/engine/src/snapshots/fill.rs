@@ -4,17 +4,17 @@
 use std::time::SystemTime;
 
 use holdfast_model::{
-    Access, Change, Contents, CreateRequest, Inherited, Record, SizeRange, Source, VolumeLayout,
-    WantedAccess,
+    Access, Change, Contents, CreateRequest, Inherited, Provisioning, Record, SizeRange, Source,
+    VolumeLayout, WantedAccess,
 };
-use holdfast_pools::Capture;
+use holdfast_pools::{Capture, Storage};
 
 use super::{Export, RemoteSources};
 use crate::stack::Quiesce;
 use crate::status::sizing::choose_in;
 use crate::store::Volume;
 use crate::transfer::{self, IDLE_TIMEOUT};
-use crate::{Engine, Error, Result};
+use crate::{Engine, Error, FrameStream, Result};
 
 /// The callback receives the number of bytes copied so far, and the total.
 pub type Progress<'a> = &'a (dyn Fn(u64, u64) + Sync);
@@ -67,10 +67,11 @@ impl Engine {
     pub fn fill(&self, filling: Filling, progress: Progress) -> Result<Record> {
         let Filling { mut volume, export } = filling;
         let copy = || -> Result<()> {
-            let taken_at = export.taken_at;
-            volume.receive(export, progress)?;
-            // The pool may have rounded the size up.
-            volume.mark_ready(volume.storage()?.size_bytes, taken_at)
+            let total_bytes = export.description.record.size_bytes;
+            volume.receive(export.stream, total_bytes, false, progress)?;
+            // A later round may have punched holes. The pool may have rounded the size up.
+            volume.pool().finish_writing(volume.id())?;
+            volume.mark_ready(volume.storage()?.size_bytes, SystemTime::now())
         };
         let filled = copy();
         volume.undo_create_after(filled).map(|()| volume.into_record())
@@ -96,13 +97,38 @@ impl Volume {
         Ok(Inherited { access, contents, size_bytes, sector_bytes })
     }
 
-    pub(super) fn receive(&mut self, export: Export, progress: Progress) -> Result<()> {
-        let (sink, total_bytes) = (self.open_sink()?, export.description.record.size_bytes);
+    /// Writes a copy of this size into the storage, which may hold an earlier copy of the source.
+    pub(super) fn receive(
+        &mut self,
+        stream: FrameStream,
+        total_bytes: u64,
+        has_earlier_copy: bool,
+        progress: Progress,
+    ) -> Result<()> {
+        let mut sink = self.open_sink()?;
+        sink.has_earlier_copy = has_earlier_copy;
+        let admitted_bytes = self.storage()?.allocated_bytes.filter(|_| self.record.is_snapshot);
         let on_checkpoint = |copied_bytes| {
+            admitted_bytes.map_or(Ok(()), |bytes| self.require_space_beyond(bytes))?;
             progress(copied_bytes, total_bytes);
             self.commit(Change::Copied(copied_bytes))
         };
-        transfer::receive(export.stream, &sink, 0..total_bytes, IDLE_TIMEOUT, on_checkpoint)
+        transfer::receive(stream, &sink, 0..total_bytes, IDLE_TIMEOUT, on_checkpoint)
+    }
+
+    /// A snapshot's file is admitted for what its source held at the start. What the source writes
+    /// during the copy must not take space that other volumes have a claim on.
+    fn require_space_beyond(&self, admitted_bytes: u64) -> Result<()> {
+        let Storage { allocated_bytes, provisioning, .. } = self.storage()?;
+        let needed_bytes = allocated_bytes.unwrap_or(0);
+        if provisioning == Provisioning::Thick
+            && needed_bytes > admitted_bytes.saturating_add(1 << 20)
+            && self.pool().capacity()?.available(provisioning) == 0
+        {
+            let (pool, available_bytes) = (self.pool().spec().name.clone(), admitted_bytes);
+            return Err(Error::NoSpace { pool, needed_bytes, available_bytes, provisioning });
+        }
+        Ok(())
     }
 
     pub(super) fn begin_filling(&mut self, inherited: Option<Inherited>) -> Result<()> {

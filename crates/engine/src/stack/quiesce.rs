@@ -39,6 +39,15 @@ impl<'a> Quiesce<'a> {
         Ok(Self(mounted))
     }
 
+    /// Returns whether there is nothing to freeze. A raw volume and an unmounted one have nothing.
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn covers(&self, id: VolumeId) -> bool {
+        self.0.iter().any(|(volume, _)| volume.id == id)
+    }
+
     /// Freezes all the filesystems, runs `capture`, and thaws them. It fails if any freeze ended
     /// early.
     pub fn run(&self, capture: impl FnOnce() -> Result<()>) -> Result<()> {

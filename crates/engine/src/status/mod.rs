@@ -9,6 +9,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use holdfast_host::mount_table::MountTable;
+use holdfast_host::tracking;
 use holdfast_model::parameters::{Key, Parameters, workload};
 use holdfast_model::{NameKey, Record, State, VolumeId, WantedAccess};
 use holdfast_pools::devices::DeviceSet;
@@ -71,6 +72,13 @@ impl Engine {
     pub fn status(&self, id: VolumeId) -> Result<VolumeStatus> {
         let status = self.any_status(id)?;
         if status.is_snapshot() { Err(Error::NotFound(id.to_string())) } else { Ok(status) }
+    }
+
+    /// Returns why a copy of the volume in use would have to compare hashes, or `None` if its
+    /// changes would be tracked.
+    pub fn why_untracked(&self, id: VolumeId) -> Result<Option<String>> {
+        let device = Stack::find(&*self.pool_of(id)?, id)?.map(|stack| stack.base.number);
+        Ok(tracking::check(device).err().map(|error| error.without_remedy()))
     }
 
     pub(crate) fn any_status(&self, id: VolumeId) -> Result<VolumeStatus> {

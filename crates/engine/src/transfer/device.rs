@@ -68,7 +68,7 @@ impl<G: SourceGuard> BlockSource for (DeviceSource, G) {
     }
 }
 
-fn read(reader: &Reader, range: Range<u64>) -> Result<Bytes> {
+pub(super) fn read(reader: &Reader, range: Range<u64>) -> Result<Bytes> {
     let length = usize::try_from(range.end.saturating_sub(range.start)).unwrap_or(0);
     let (buffer, part) = reader.read(range.start, length)?;
     Ok(Bytes::from(buffer).slice(part))
@@ -79,6 +79,7 @@ pub(crate) struct DeviceSink {
     reader: Reader,
     /// The storage is new and reads as zeros, so none need be written.
     is_zeroed: bool,
+    pub has_earlier_copy: bool,
 }
 
 impl BlockSink for DeviceSink {
@@ -87,7 +88,15 @@ impl BlockSink for DeviceSink {
     }
 
     fn zero(&self, range: Range<u64>) -> Result<()> {
-        if self.is_zeroed { Ok(()) } else { Ok(self.writer.zero(range)?) }
+        if self.is_zeroed && !self.has_earlier_copy { Ok(()) } else { self.erase(range) }
+    }
+
+    fn erase(&self, range: Range<u64>) -> Result<()> {
+        Ok(self.writer.zero(range)?)
+    }
+
+    fn has_earlier_copy(&self) -> bool {
+        self.has_earlier_copy
     }
 
     fn sync(&self) -> Result<()> {
@@ -107,6 +116,7 @@ impl Volume {
 
     pub(crate) fn open_sink(&self) -> Result<DeviceSink> {
         let Target { path, is_zeroed } = self.pool().data_path(self.id())?;
-        Ok(DeviceSink { writer: Writer::open(&path)?, reader: Reader::open(&path)?, is_zeroed })
+        let (writer, reader) = (Writer::open(&path)?, Reader::open(&path)?);
+        Ok(DeviceSink { writer, reader, is_zeroed, has_earlier_copy: false })
     }
 }

@@ -2,9 +2,11 @@
 //!
 //! [`send`] turns a [`BlockSource`] into [`Frame`]s, and [`receive`] writes those to a
 //! [`BlockSink`]. The frames may cross the network in between. A copy can begin at any checkpoint
-//! of an earlier one, and holds only a few frames in memory.
+//! of an earlier one, and holds only a few frames in memory. [`send_live`] does the same for volumes
+//! that are in use, in rounds.
 
 mod device;
+mod live;
 mod receive;
 mod send;
 #[cfg(test)]
@@ -17,6 +19,8 @@ use bytes::Bytes;
 use tokio_util::sync::CancellationToken;
 
 pub(crate) use self::device::{DeviceSource, SourceGuard};
+pub(crate) use self::live::{LiveSource, send_live};
+pub use self::live::{Outrun, TakenAt};
 pub(crate) use self::receive::{IDLE_TIMEOUT, receive};
 use self::send::send;
 use crate::Result;
@@ -32,10 +36,29 @@ pub enum Frame {
     Data { offset: u64, bytes: Bytes, checksum: u32 },
     /// The range reads as zeros.
     Zero(Range<u64>),
+    /// The receiver has this range already. An empty one only shows that the source is alive.
+    Unchanged(Range<u64>),
+    /// The source has reached its end, and begins again at offset 0 to send what has changed.
+    Round,
     /// The source has reached this offset, and the receiver should store its progress.
     Checkpoint(u64),
-    /// The source ends here, and has not changed while it was read. No copy is complete without it.
+    /// The source ends here, and the frames so far show one instant of it. No copy is complete
+    /// without this.
     Commit(u64),
+}
+
+impl Frame {
+    /// Returns the bytes that the frame covers, or `None` for the beginning of a round.
+    fn range(&self) -> Option<Range<u64>> {
+        Some(match *self {
+            Self::Data { offset, ref bytes, .. } => {
+                offset..offset.saturating_add(bytes.len() as u64)
+            }
+            Self::Zero(ref range) | Self::Unchanged(ref range) => range.clone(),
+            Self::Checkpoint(offset) | Self::Commit(offset) => offset..offset,
+            Self::Round => return None,
+        })
+    }
 }
 
 /// A stream yields the frames of one copy.
@@ -56,7 +79,17 @@ pub(crate) trait BlockSource: Send + 'static {
 
 pub(crate) trait BlockSink: Sync {
     fn write(&self, offset: u64, bytes: &[u8]) -> Result<()>;
+    /// Zeroes a range that this copy has not written.
     fn zero(&self, range: Range<u64>) -> Result<()>;
+    /// Zeroes a range that an earlier round may have written.
+    fn erase(&self, range: Range<u64>) -> Result<()> {
+        self.zero(range)
+    }
+    /// Returns whether the sink begins with an earlier copy of the source, so that even the first
+    /// round may leave ranges unchanged.
+    fn has_earlier_copy(&self) -> bool {
+        false
+    }
     fn sync(&self) -> Result<()>;
     /// Reads from the disk itself, and not from a cache.
     fn read_back(&self, range: Range<u64>) -> Result<Bytes>;

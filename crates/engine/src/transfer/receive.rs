@@ -13,9 +13,16 @@ use crate::{Error, Result};
 pub(crate) const IDLE_TIMEOUT: Duration = Duration::from_secs(600);
 const FRAMES_IN_FLIGHT: usize = 4;
 
-/// A checkpoint has an offset, and the ranges before it that are yet to be read back, with their
-/// checksums.
-type Checkpoint = (u64, Vec<(Range<u64>, u32)>);
+/// A batch is what has been written since the last one.
+#[derive(Default)]
+struct Batch {
+    /// These ranges are yet to be read back, and have these checksums.
+    written: Vec<(Range<u64>, u32)>,
+    /// All up to this offset has been written. Only the first round and the commit have one.
+    checkpoint: Option<u64>,
+    /// The writer may wait for this to be dropped.
+    _verified: Option<mpsc::Sender<()>>,
+}
 
 /// Writes the frames of `range` to the sink. `on_checkpoint` receives each offset up to which all
 /// is synced and verified. That is the end of the range only after the source's commit.
@@ -39,13 +46,14 @@ pub(crate) fn receive(
             Err(Error::CopyBroken("the source has stopped sending; check its disk"))
         }
     };
-    let (checkpoints, to_verify) = mpsc::sync_channel::<Checkpoint>(1);
+    let (batches, to_verify) = mpsc::sync_channel(1);
     let outcome = thread::scope(|scope| {
-        let verify = |(offset, written): Checkpoint| {
-            verify(sink, &written).and_then(|()| on_checkpoint(offset))
+        let verify = |batch: Batch| {
+            verify(sink, &batch.written)?;
+            batch.checkpoint.map_or(Ok(()), &mut on_checkpoint)
         };
         let verifying = scope.spawn(|| to_verify.into_iter().try_for_each(verify));
-        let written = write_all(next, sink, range, checkpoints);
+        let written = write_all(next, sink, range, batches);
         verifying.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).and(written)
     });
     cancellation.cancel();
@@ -61,21 +69,19 @@ fn write_all(
     mut next: impl FnMut() -> Result<Frame>,
     sink: &impl BlockSink,
     Range { start: mut position, end }: Range<u64>,
-    checkpoints: mpsc::SyncSender<Checkpoint>,
+    batches: mpsc::SyncSender<Batch>,
 ) -> Result<()> {
-    let (mut zeros_from, mut written, mut written_bytes) = (position, Vec::new(), 0u64);
+    let (mut zeros_from, mut batch, mut batch_bytes) = (position, Batch::default(), 0u64);
+    let mut is_first_round = true;
     loop {
         let frame = next()?;
-        let range = match frame {
-            Frame::Data { offset, ref bytes, .. } => {
-                offset..offset.saturating_add(bytes.len() as u64)
-            }
-            Frame::Zero(ref range) => range.clone(),
-            Frame::Checkpoint(offset) | Frame::Commit(offset) => offset..offset,
+        let range = frame.range().unwrap_or(end..end);
+        let is_allowed = match frame {
+            Frame::Commit(_) => position == end,
+            Frame::Unchanged(_) => range.is_empty() || !is_first_round || sink.has_earlier_copy(),
+            _ => true,
         };
-        let is_commit = matches!(frame, Frame::Commit(_));
-        let is_next = range.start == position && (position..=end).contains(&range.end);
-        if !is_next || (is_commit && position < end) {
+        if !is_allowed || range.start != position || !(position..=end).contains(&range.end) {
             return Err(Error::CopyBroken("the source sent a frame out of order"));
         }
         position = range.end;
@@ -83,24 +89,38 @@ fn write_all(
         if matches!(frame, Frame::Zero(_)) {
             continue;
         }
-        if zeros_from < range.start {
-            sink.zero(zeros_from..range.start)?;
+        match zeros_from..range.start {
+            zeros if zeros.is_empty() => {}
+            zeros if is_first_round => sink.zero(zeros)?,
+            zeros => sink.erase(zeros)?,
         }
         zeros_from = position;
-        let mut is_due = true;
-        if let Frame::Data { offset, bytes, checksum } = frame {
-            sink.write(offset, &bytes)?;
-            written.push((range, checksum));
-            written_bytes = written_bytes.saturating_add(bytes.len() as u64);
-            is_due = written_bytes >= CHECKPOINT_BYTES;
-        }
-        if is_commit || (is_due && position < end) {
-            written_bytes = 0;
-            // If the verifier has failed, the caller returns its error.
-            if checkpoints.send((position, std::mem::take(&mut written))).is_err() || is_commit {
-                return Ok(());
+        let (mut is_verified, is_commit) = (None, matches!(frame, Frame::Commit(_)));
+        match frame {
+            Frame::Data { offset, bytes, checksum } => {
+                sink.write(offset, &bytes)?;
+                batch.written.push((range, checksum));
+                batch_bytes = batch_bytes.saturating_add(bytes.len() as u64);
+                if batch_bytes < CHECKPOINT_BYTES {
+                    continue;
+                }
             }
+            // The next round may overwrite what is yet to be read back.
+            Frame::Round => {
+                let (sender, receiver) = mpsc::channel();
+                (batch._verified, is_verified) = (Some(sender), Some(receiver));
+                (position, zeros_from, is_first_round) = (0, 0, false);
+            }
+            Frame::Checkpoint(_) | Frame::Commit(_) => {}
+            Frame::Zero(_) | Frame::Unchanged(_) => continue,
         }
+        batch_bytes = 0;
+        batch.checkpoint = (is_commit || (is_first_round && position < end)).then_some(position);
+        // If the verifier has failed, the caller returns its error.
+        if batches.send(std::mem::take(&mut batch)).is_err() || is_commit {
+            return Ok(());
+        }
+        let _dropped = is_verified.map(|receiver| receiver.recv());
     }
 }
 

@@ -1,7 +1,7 @@
 //! This client fetches a volume's frames from another node, for a move or for a remote clone.
 
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use holdfast_engine::{Engine, Error, Export, FrameStream, RemoteSources};
 use holdfast_model::{Description, IncomingReplica, Source};
@@ -126,6 +126,6 @@ impl RemoteSources for TransferClient {
         let (description, messages) = opened.map_err(|status| refused(&holder, status))?;
         let range = 0..description.record.size_bytes;
         let stream = self.frames(holder, messages, |message| message.piece, range);
-        Ok(Some(Export { description, taken_at: SystemTime::now(), stream }))
+        Ok(Some(Export { description, taken_at: Default::default(), stream }))
     }
 }

@@ -134,6 +134,24 @@ impl Snapshotter for FilePool {
         Ok(Capture { needs_freeze: true, take, finish })
     }
 
+    fn can_recapture(&self) -> bool {
+        true
+    }
+
+    fn prepare_recapture(&self, source: VolumeId, snapshot: VolumeId) -> Result<Capture<'_>> {
+        let (source, snapshot) = (self.require(source)?, self.require(snapshot)?);
+        let (admitted, target) = (reflink::shareable_bytes(&snapshot.path)?, snapshot.path.clone());
+        let take = Box::new(move || Ok(reflink::share(&source.path, &target)?));
+        let finish = Box::new(move || {
+            files::sync(&snapshot.path)?;
+            if reflink::shareable_bytes(&snapshot.path)? > admitted {
+                self.space()?.check(1, Provisioning::Thick)?;
+            }
+            Ok(snapshot.image.length)
+        });
+        Ok(Capture { needs_freeze: true, take, finish })
+    }
+
     /// Makes a file as long as the source, and allocates it only where the source has data.
     fn allocate_snapshot(&self, source: VolumeId, new: VolumeId) -> Result<()> {
         let source = self.require(source)?;

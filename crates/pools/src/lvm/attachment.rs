@@ -2,11 +2,17 @@
 
 use holdfast_host::filesystem::Target;
 use holdfast_host::loop_device::LoopDevice;
-use holdfast_host::{BlockDevice, files};
+use holdfast_host::{BlockDevice, HostError, bulk, files};
 use holdfast_model::VolumeId;
 
 use super::{LvmPool, snapshots};
-use crate::{Attacher, Result, devices};
+use crate::{Attacher, PoolError, Result, devices};
+
+impl LvmPool {
+    fn is_being_read(&self, id: VolumeId) -> Result<bool> {
+        self.device(id)?.map_or(Ok(false), |device| Ok(bulk::is_being_read(&device.path())?))
+    }
+}
 
 impl Attacher for LvmPool {
     fn needs_device_for_io(&self) -> bool {
@@ -37,16 +43,24 @@ impl Attacher for LvmPool {
             if let Some(device) = mapping.device()? {
                 devices::views_of(id, &device)?.iter().try_for_each(LoopDevice::detach)?;
             }
+            // A copy that reads the volume must not keep its workload from ending.
             if !snapshots::is_being_copied(&*self.metadata()?, id) {
-                devices::remove_mapping(&mapping)?;
+                match devices::remove_mapping(&mapping) {
+                    Err(PoolError::Host(HostError::DeviceBusy { .. }))
+                        if self.is_being_read(id)? => {}
+                    removed => removed?,
+                }
             }
         }
         devices::remove_unattached(id)
     }
 
     /// Any device that is stacked on a logical volume holds it open, so its removal fails anyway.
-    /// Only a temporary snapshot needs this check.
+    /// Only a copy needs this check.
     fn refuse_foreign_devices(&self, id: VolumeId) -> Result<()> {
+        if self.is_being_read(id)? {
+            return Err(PoolError::BeingCopied);
+        }
         snapshots::refuse_if_being_copied(&*self.metadata()?, id)
     }
 }

@@ -1,0 +1,94 @@
+//! These modules copy volumes that are in use, and end with all of them at one instant.
+//!
+//! The first round sends everything while the workload runs. Each further round sends what has
+//! changed since. The last one is small, and runs while the filesystems are frozen. For a volume
+//! that cannot be frozen, a round is the last if nothing that it read was written meanwhile.
+//!
+//! Tracking says what has changed. Without it, or on any doubt, a round reads the whole volume and
+//! compares it with hashes of what was sent.
+//!
+//! | Module | Job |
+//! | --- | --- |
+//! | `outbox` | It queues the frames for the receivers. |
+//! | `sent` | It remembers what a receiver has, and turns what differs into frames. |
+//! | `witness` | It knows what has changed in a source, and whether a round shows one instant. |
+//! | `source` | It reads one volume, round after round. |
+//! | `pace` | It decides when to freeze, and when to give up. |
+//! | `rounds` | It runs the rounds of all the sources together. |
+
+mod outbox;
+mod pace;
+mod rounds;
+mod sent;
+mod source;
+mod witness;
+
+use std::sync::{Arc, OnceLock, mpsc};
+use std::thread::{self, JoinHandle};
+use std::time::SystemTime;
+
+use self::outbox::Outbox;
+pub(crate) use self::source::LiveSource;
+use super::{Frame, FrameStream};
+use crate::Result;
+
+const FRAMES_IN_FLIGHT: usize = 4;
+
+/// This is the instant that a copy shows. It is set before the copy's commit is sent.
+pub type TakenAt = Arc<OnceLock<SystemTime>>;
+
+/// This is why no instant of a volume in use could be copied.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Outrun {
+    #[error("it changes faster than it can be copied")]
+    TooFast,
+    #[error("a raw volume cannot be paused, and this one's writes never left an instant to copy")]
+    NeverStill,
+    #[error(
+        "comparing all of it would pause its workload too long, and changes are not tracked: {0}"
+    )]
+    Untracked(String),
+}
+
+/// This waits for the sending thread, so that a copy has released its sources when it returns.
+struct Sender(Option<JoinHandle<()>>);
+
+impl Drop for Sender {
+    fn drop(&mut self) {
+        let _reported_its_own_panic = self.0.take().map(JoinHandle::join);
+    }
+}
+
+/// The channel is dropped first, which ends a sender that is still at work.
+struct Frames {
+    channel: mpsc::Receiver<Result<Frame>>,
+    _sender: Arc<Sender>,
+}
+
+impl Iterator for Frames {
+    type Item = Result<Frame>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        self.channel.recv().ok()
+    }
+}
+
+/// Returns a stream for each source. All must be received at the same time. The first has the
+/// cause of any failure, and the others then just end.
+pub(crate) fn send_live(mut sources: Vec<LiveSource>) -> (Vec<FrameStream>, TakenAt) {
+    let (channels, receivers): (Vec<_>, Vec<_>) =
+        sources.iter().map(|_| mpsc::sync_channel(FRAMES_IN_FLIGHT)).unzip();
+    let taken_at = TakenAt::default();
+    let instant = Arc::clone(&taken_at);
+    let sender = Arc::new(Sender(Some(thread::spawn(move || {
+        let mut outbox = Outbox::new(channels);
+        let copied = rounds::run(&mut sources, &mut outbox);
+        sources.into_iter().for_each(LiveSource::close);
+        outbox.end(copied.map(|time| _ = instant.set(time)));
+    }))));
+    let stream = |channel| {
+        let frames = Box::new(Frames { channel, _sender: Arc::clone(&sender) });
+        FrameStream { frames, cancellation: Default::default() }
+    };
+    (receivers.into_iter().map(stream).collect(), taken_at)
+}

@@ -1,0 +1,92 @@
+//! This module queues frames for the receivers, so that a frozen source need not wait for them.
+
+use std::collections::VecDeque;
+use std::sync::mpsc::{SyncSender, TrySendError};
+use std::time::{Duration, Instant};
+
+use crate::transfer::Frame;
+use crate::{Error, Result};
+
+/// While the sources are frozen, this much may wait in memory.
+pub(super) const MAX_QUEUED_BYTES: u64 = 32 << 20;
+/// A receiver whose source has nothing to send must hear something before its timeout.
+const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(30);
+const GONE: Error = Error::CopyBroken("its receiver has stopped");
+
+pub(super) struct Outbox {
+    /// Each receiver has a channel, and an offset at which its next frame begins.
+    receivers: Vec<(SyncSender<Result<Frame>>, u64)>,
+    /// Each frame has its receiver's index, and the memory that is freed once it is sent.
+    queue: VecDeque<(usize, Frame, u64)>,
+    queued_bytes: u64,
+    last_heartbeat: Instant,
+}
+
+impl Outbox {
+    pub fn new(channels: Vec<SyncSender<Result<Frame>>>) -> Self {
+        let receivers = channels.into_iter().map(|channel| (channel, 0)).collect();
+        Self { receivers, queue: VecDeque::new(), queued_bytes: 0, last_heartbeat: Instant::now() }
+    }
+
+    /// Queues frames that share a buffer of this size.
+    pub fn push(&mut self, index: usize, frames: Vec<Frame>, buffer_bytes: u64) {
+        let last_data = frames.iter().rposition(|frame| matches!(frame, Frame::Data { .. }));
+        for (number, frame) in frames.into_iter().enumerate() {
+            if let Some((_, position)) = self.receivers.get_mut(index) {
+                *position = frame.range().map_or(0, |range| range.end);
+            }
+            let bytes = if Some(number) == last_data { buffer_bytes } else { 0 };
+            self.queued_bytes = self.queued_bytes.saturating_add(bytes);
+            self.queue.push_back((index, frame, bytes));
+        }
+    }
+
+    fn push_to_each(&mut self, frame_at: fn(u64) -> Frame) {
+        let frames = self.receivers.iter().map(|(_, position)| frame_at(*position));
+        self.queue.extend(frames.enumerate().map(|(index, frame)| (index, frame, 0)));
+    }
+
+    /// Sends all that is queued, however long that takes.
+    pub fn flush(&mut self) -> Result<()> {
+        if self.last_heartbeat.elapsed() > HEARTBEAT_INTERVAL {
+            self.last_heartbeat = Instant::now();
+            self.push_to_each(|position| Frame::Unchanged(position..position));
+        }
+        self.queued_bytes = 0;
+        self.queue.drain(..).try_for_each(|(index, frame, _)| {
+            self.receivers
+                .get(index)
+                .and_then(|(channel, _)| channel.send(Ok(frame)).ok())
+                .ok_or(GONE)
+        })
+    }
+
+    /// Sends frames until more may be queued, or until the deadline.
+    pub fn make_room(&mut self, deadline: Instant) -> Result<()> {
+        while self.queued_bytes >= MAX_QUEUED_BYTES
+            && Instant::now() < deadline
+            && let Some((index, frame, bytes)) = self.queue.front()
+        {
+            match self.receivers.get(*index).ok_or(GONE)?.0.try_send(Ok(frame.clone())) {
+                Ok(()) => {
+                    self.queued_bytes = self.queued_bytes.saturating_sub(*bytes);
+                    self.queue.pop_front();
+                }
+                Err(TrySendError::Full(_)) => std::thread::sleep(Duration::from_micros(200)),
+                Err(TrySendError::Disconnected(_)) => return Err(GONE),
+            }
+        }
+        Ok(())
+    }
+
+    /// Commits every copy, or tells the first receiver why none is committed.
+    pub fn end(mut self, outcome: Result<()>) {
+        let committed = outcome.and_then(|()| {
+            self.push_to_each(Frame::Commit);
+            self.flush()
+        });
+        if let (Err(error), Some((channel, _))) = (committed, self.receivers.first()) {
+            let _it_has_its_own_error = channel.send(Err(error));
+        }
+    }
+}

@@ -1,0 +1,90 @@
+//! This module decides when a copy freezes its sources, and when it gives up.
+
+use std::time::Duration;
+
+/// Rounds go on for as long as they shrink, until one would take no longer than this.
+const SHORT_ROUND: Duration = Duration::from_millis(100);
+/// A round that is expected to be short is given this long before the sources are thawed.
+const SHORT_FREEZE: Duration = Duration::from_millis(300);
+/// Once the rounds have stopped shrinking, the last one may take this long.
+const LONG_FREEZE: Duration = Duration::from_secs(3);
+/// The rounds have stopped shrinking when this many in a row were no shorter than an earlier one.
+const STALLS: u32 = 3;
+/// Short rounds are cheap, and each is another chance to find a raw volume still.
+const MAX_STALLS: u32 = 50;
+const MAX_FREEZES: u32 = 6;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Next {
+    Run,
+    FreezeFor(Duration),
+    GiveUp,
+}
+
+#[derive(Default)]
+pub(super) struct Pace {
+    shortest: Option<Duration>,
+    stalls: u32,
+    freezes: u32,
+}
+
+impl Pace {
+    /// Notes that no round could begin, because writes were always in flight.
+    pub fn count_long_wait(&mut self) {
+        self.stalls = self.stalls.saturating_add(MAX_STALLS / 4);
+    }
+
+    /// `expected` is how long reading the next round should take.
+    pub fn next(&mut self, expected: Duration, can_freeze: bool) -> Next {
+        if self.shortest.is_none_or(|shortest| expected < shortest.saturating_sub(shortest / 10)) {
+            (self.shortest, self.stalls) = (Some(expected), 0);
+        } else {
+            self.stalls = self.stalls.saturating_add(1);
+        }
+        let (has_stalled, would_fit) = (self.stalls >= STALLS, expected <= LONG_FREEZE / 2);
+        if (has_stalled && !would_fit) || self.stalls > MAX_STALLS || self.freezes >= MAX_FREEZES {
+            return Next::GiveUp;
+        }
+        if !can_freeze || (expected > SHORT_ROUND && !has_stalled) {
+            return Next::Run;
+        }
+        self.freezes = self.freezes.saturating_add(1);
+        let is_long = has_stalled || self.freezes > STALLS;
+        Next::FreezeFor(if is_long { LONG_FREEZE } else { SHORT_FREEZE })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Next::{FreezeFor, GiveUp, Run};
+    use super::*;
+
+    fn steps<const N: usize>(milliseconds: [u64; N], can_freeze: bool) -> [Next; N] {
+        let mut pace = Pace::default();
+        milliseconds.map(|expected| pace.next(Duration::from_millis(expected), can_freeze))
+    }
+
+    #[test]
+    fn a_copy_freezes_briefly_once_little_is_left() {
+        assert_eq!(steps([9000, 900, 200, 60], true), [Run, Run, Run, FreezeFor(SHORT_FREEZE)]);
+    }
+
+    #[test]
+    fn a_copy_that_stops_gaining_freezes_for_longer_or_gives_up() {
+        assert_eq!(steps([800, 790, 810, 800], true), [Run, Run, Run, FreezeFor(LONG_FREEZE)]);
+        assert_eq!(steps([5000, 4900, 5100, 4800], true), [Run, Run, Run, GiveUp]);
+    }
+
+    #[test]
+    fn every_copy_ends_after_few_freezes() {
+        let mut rng = holdfast_test_support::chance(4);
+        for _ in 0..200 {
+            let (mut pace, can_freeze, most) = (Pace::default(), rng.bool(), 1 << rng.u8(..24));
+            let next = || pace.next(Duration::from_micros(rng.u64(..most)), can_freeze);
+            let all: Vec<_> =
+                std::iter::repeat_with(next).take_while(|n| *n != GiveUp).take(9999).collect();
+            let freezes = all.iter().filter(|next| **next != Run).count();
+            assert!(all.len() < 9999 && freezes <= if can_freeze { 6 } else { 0 });
+        }
+    }
+}

@@ -1,0 +1,307 @@
+//! This module reads one volume, round after round. It holds the volume's lock only between
+//! rounds, so that the volume can be mounted and unmounted meanwhile.
+
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use holdfast_host::bulk::Reader;
+use holdfast_host::tracking::BLOCK_BYTES;
+use holdfast_model::{Record, VolumeId};
+use holdfast_pools::Pool;
+
+use super::Outrun;
+use super::sent::{MAX_CHUNK_BYTES, Sent};
+use super::witness::Witness;
+use crate::store::{Locked, Volume, read_record, require_ready};
+use crate::transfer::device::read;
+use crate::transfer::{CHECKPOINT_BYTES, Frame, SourceGuard};
+use crate::{Error, Result, Settings};
+
+/// A long copy should not fail because another call had the volume for a while.
+const LOCK_TIMEOUT: Duration = Duration::from_secs(120);
+/// After tracking has failed this often, the copy goes on with hashes alone.
+const MAX_DOUBTS: u32 = 3;
+
+/// This returns a device that shows the volume as it is now, for when the rounds cannot keep up.
+pub(crate) type LastResort = fn(&Volume) -> Result<(PathBuf, Box<dyn SourceGuard>)>;
+
+pub(crate) struct LiveSource {
+    pool: Arc<dyn Pool>,
+    record: Record,
+    settings: Arc<Settings>,
+    /// The reader comes before the witness, whose guard may remove the device.
+    reader: Reader,
+    sent: Sent,
+    pub(super) witness: Witness,
+    pub last_resort: Option<LastResort>,
+    pub(super) doubts: u32,
+    /// The next round cannot go by tracked changes.
+    must_read_all: bool,
+    round: Round,
+    /// The last round that read everything spent this long reading.
+    time_for_all: Duration,
+    time_per_block: Duration,
+}
+
+#[derive(Default)]
+struct Round {
+    reads_all: bool,
+    position: u64,
+    /// All up to these offsets is known to need reading, and to hold data.
+    wanted_end: u64,
+    data_end: u64,
+    read_bytes: u64,
+    reading_time: Duration,
+    bytes_since_data: u64,
+    has_sent_changes: bool,
+    /// Something that the round has read was written after its instant.
+    is_torn: bool,
+}
+
+impl LiveSource {
+    /// Opens a volume that is in use, and begins to track it.
+    pub fn in_use(volume: &Volume) -> Result<Self> {
+        let stack = volume.locked.stack()?.ok_or(Error::Busy)?;
+        Self::with(volume, Witness::begin(volume, stack.base.number)?)
+    }
+
+    /// Opens a volume that is not in use, and keeps it so.
+    pub fn idle(volume: Volume) -> Result<Self> {
+        let mut source = Self::with(&volume, Witness::Still(Box::new(())))?;
+        source.witness = Witness::Still(Box::new(Idle(volume)));
+        Ok(source)
+    }
+
+    fn with(volume: &Volume, witness: Witness) -> Result<Self> {
+        Ok(Self {
+            pool: Arc::clone(&volume.locked.pool),
+            record: volume.record.clone(),
+            settings: Arc::clone(&volume.settings),
+            reader: Reader::open(&volume.pool().data_path(volume.id())?.path)?,
+            sent: Sent::new(volume.record.size_bytes),
+            witness,
+            last_resort: None,
+            doubts: 0,
+            must_read_all: true,
+            round: Round::default(),
+            time_for_all: Duration::MAX,
+            time_per_block: Duration::from_micros(500),
+        })
+    }
+
+    /// The receiver begins with the copy at this path, which was taken after this source was
+    /// opened.
+    pub fn begin_with(&mut self, earlier: &Path) -> Result<()> {
+        let reader = Reader::open(earlier)?;
+        self.sent.begin_with(Box::new(move |range| read(&reader, range)));
+        self.must_read_all = false;
+        Ok(())
+    }
+
+    pub(super) fn id(&self) -> VolumeId {
+        self.record.id
+    }
+
+    /// Returns why changes are not tracked, if they would be needed.
+    pub fn untracked(&self) -> Option<&str> {
+        if let Witness::Hashed { why, .. } = &self.witness { Some(why) } else { None }
+    }
+
+    fn lock(&self, timeout: Duration) -> Result<Volume> {
+        let (id, pool) = (self.id(), Arc::clone(&self.pool));
+        let lock = pool.records().lock(id.key(), timeout)?.ok_or(Error::Busy)?;
+        let record = read_record(&*pool, id)?.ok_or_else(|| Error::NotFound(id.to_string()))?;
+        Ok(Volume::new(Locked { id, pool, lock }, record, &self.settings))
+    }
+
+    /// Finds out what has happened to the volume, and returns it locked if it is still in use.
+    pub(super) fn review(&mut self) -> Result<Option<Volume>> {
+        if matches!(self.witness, Witness::Still(_)) {
+            return Ok(None);
+        }
+        let volume = self.lock(LOCK_TIMEOUT)?;
+        require_ready(&volume.record)?;
+        if volume.record.epoch != self.record.epoch {
+            return Err(Error::OwnershipChanged);
+        }
+        if volume.record.size_bytes != self.record.size_bytes
+            || volume.record.growing_to_bytes.is_some()
+        {
+            return Err(Error::CopyBroken("the volume grew meanwhile"));
+        }
+        let Some(stack) = volume.locked.stack()? else {
+            volume.prove_unused()?;
+            (self.witness, self.must_read_all) = (Witness::Still(Box::new(Idle(volume))), true);
+            return Ok(None);
+        };
+        if let Some(doubt) = self.witness.doubt()? {
+            self.distrust(&volume, &doubt)?;
+        }
+        if let Witness::Hashed { device, .. } = &mut self.witness {
+            *device = stack.base.number;
+        }
+        Ok(Some(volume))
+    }
+
+    /// Drops the tracked changes. The next round compares everything.
+    pub(super) fn distrust(&mut self, volume: &Volume, doubt: &str) -> Result<()> {
+        tracing::warn!(volume = %self.id(), doubt, "comparing hashes of the whole volume");
+        let device = volume.locked.stack()?.ok_or(Error::Busy)?.base.number;
+        (self.witness, self.must_read_all) = (Witness::hashed(device, &doubt), true);
+        self.doubts = self.doubts.saturating_add(1);
+        if self.doubts < MAX_DOUBTS {
+            self.witness = Witness::begin(volume, device)?;
+        }
+        Ok(())
+    }
+
+    /// Goes on from the last resort's device if there is one, or else fails.
+    pub(super) fn give_up(&mut self, volume: &Volume, why: Outrun) -> Result<()> {
+        let Some(last_resort) = self.last_resort.take() else {
+            return Err(Error::CannotCopyInUse(why));
+        };
+        tracing::warn!(volume = %self.id(), %why, "reading a temporary snapshot");
+        let (device, guard) = match last_resort(volume) {
+            Err(Error::NoSpace { .. }) => return Err(Error::CannotCopyInUse(why)),
+            outcome => outcome?,
+        };
+        self.reader = Reader::open(&device)?;
+        (self.witness, self.must_read_all) = (Witness::Still(guard), true);
+        Ok(())
+    }
+
+    fn will_read_all(&self) -> bool {
+        self.must_read_all || self.untracked().is_some()
+    }
+
+    /// Returns how long the next round should spend reading.
+    pub(super) fn expected_time(&self) -> Duration {
+        match &self.witness {
+            _ if self.will_read_all() => self.time_for_all,
+            Witness::Tracked { watch, .. } => {
+                let blocks = watch.changed_bytes() / BLOCK_BYTES;
+                self.time_per_block.saturating_mul(blocks.try_into().unwrap_or(u32::MAX))
+            }
+            _ => Duration::ZERO,
+        }
+    }
+
+    /// Begins a round from the witness's last take, and returns its first frames.
+    pub(super) fn begin_round(&mut self) -> Vec<Frame> {
+        let is_first = self.round.position == 0;
+        self.round = Round { reads_all: self.will_read_all(), ..Round::default() };
+        if is_first { Vec::new() } else { vec![Frame::Round] }
+    }
+
+    /// Reads a little more of the round. Returns frames and the memory that they hold, or `None`
+    /// when the round is complete.
+    pub(super) fn step(&mut self) -> Result<Option<(Vec<Frame>, u64)>> {
+        let (start, size_bytes, began) =
+            (self.round.position, self.record.size_bytes, Instant::now());
+        if start >= size_bytes {
+            return Ok(None);
+        }
+        let (mut frames, read_bytes) = match self.next_wanted() {
+            wanted if wanted.start > start => {
+                self.round.position = wanted.start;
+                (vec![Frame::Unchanged(start..wanted.start)], 0)
+            }
+            wanted => self.read_from(wanted)?,
+        };
+        let round = &mut self.round;
+        round.read_bytes = round.read_bytes.saturating_add(read_bytes);
+        round.reading_time = round.reading_time.saturating_add(began.elapsed());
+        // Zeros are not sent over the network, so a long run of them would look like silence.
+        let only_zeros = frames.iter().all(|frame| matches!(frame, Frame::Zero(_)));
+        round.bytes_since_data =
+            if only_zeros { round.bytes_since_data.saturating_add(read_bytes) } else { 0 };
+        if round.position >= size_bytes {
+            self.end_round();
+        } else if round.bytes_since_data >= CHECKPOINT_BYTES {
+            round.bytes_since_data = 0;
+            frames.push(Frame::Checkpoint(round.position));
+        }
+        Ok(Some((frames, read_bytes)))
+    }
+
+    /// Returns the next range that the round must read, which is empty at the end of the volume.
+    fn next_wanted(&mut self) -> Range<u64> {
+        let (start, size_bytes) = (self.round.position, self.record.size_bytes);
+        let wanted = match &self.witness {
+            _ if self.round.reads_all => Some(start..size_bytes),
+            _ if start < self.round.wanted_end => Some(start..self.round.wanted_end),
+            Witness::Tracked { watch, .. } => watch.taken(start..size_bytes).next(),
+            _ => None,
+        };
+        wanted
+            .inspect(|wanted| self.round.wanted_end = wanted.end)
+            .unwrap_or(size_bytes..size_bytes)
+    }
+
+    /// Reads the beginning of the range, or passes a hole there.
+    fn read_from(&mut self, wanted: Range<u64>) -> Result<(Vec<Frame>, u64)> {
+        let (chunk_bytes, start) = (self.sent.chunk_bytes, wanted.start);
+        let read_end = start.saturating_add(1).next_multiple_of(MAX_CHUNK_BYTES).min(wanted.end);
+        let mut hole_end = start;
+        // Looking for the end of a file's data can take longer than a small read.
+        if start >= self.round.data_end && read_end < wanted.end {
+            let data = self.reader.next_data(wanted.clone())?;
+            let before = |at: u64| at.saturating_sub(at.checked_rem(chunk_bytes).unwrap_or(0));
+            hole_end = data.as_ref().map_or(wanted.end, |data| before(data.start));
+            self.round.data_end = data.map_or(0, |data| data.end);
+        }
+        let (range, bytes) = if hole_end > start {
+            (start..hole_end, None)
+        } else {
+            (start..read_end, Some(read(&self.reader, start..read_end)?))
+        };
+        let read_bytes = bytes.as_ref().map_or(0, |bytes| bytes.len() as u64);
+        self.round.position = range.end;
+        self.round.is_torn |= self.witness.has_changed(range.clone());
+        let frames = self.sent.update(range, bytes)?;
+        self.round.has_sent_changes |=
+            frames.iter().any(|frame| !matches!(frame, Frame::Unchanged(_)));
+        Ok((frames, read_bytes))
+    }
+
+    fn end_round(&mut self) {
+        let Round { reads_all, read_bytes, reading_time, .. } = self.round;
+        if reads_all {
+            (self.time_for_all, self.must_read_all) = (reading_time, false);
+        }
+        let blocks = u32::try_from(read_bytes / BLOCK_BYTES).unwrap_or(u32::MAX);
+        self.time_per_block = reading_time.checked_div(blocks).unwrap_or(self.time_per_block);
+        self.sent.is_complete = true;
+        if let Witness::Tracked { watch, .. } = &self.witness {
+            watch.clear_taken();
+        }
+    }
+
+    /// Returns whether the completed round has left the receiver with the round's instant.
+    pub(super) fn has_sent_instant(&self, is_frozen: bool) -> Result<bool> {
+        Ok(!self.round.is_torn && self.witness.confirms(is_frozen, self.round.has_sent_changes)?)
+    }
+
+    /// Releases a device that only this copy has kept active.
+    pub(super) fn close(self) {
+        let volume = self.pool.needs_device_for_io().then(|| self.lock(Duration::ZERO).ok());
+        drop(self);
+        drop(volume.flatten().map(Idle));
+    }
+}
+
+/// Nothing can mount a volume whose lock is held.
+struct Idle(Volume);
+
+impl SourceGuard for Idle {}
+impl SourceGuard for () {}
+
+impl Drop for Idle {
+    fn drop(&mut self) {
+        if let Err(error) = self.0.locked.release_if_abandoned(self.0.record.access) {
+            tracing::info!(%error, "what a copy has used is left to the next sweep");
+        }
+    }
+}
