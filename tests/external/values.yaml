@@ -1,5 +1,5 @@
 pools:
-  # It has reflinks, for snapshots and clones of volumes in use.
+  # It has reflinks, so that its snapshots and clones share blocks.
   xfs: {location: "file:/srv/xfs/holdfast"}
 autoscaling:
   # The capacity spec allows no CSIStorageCapacity but those of real nodes.

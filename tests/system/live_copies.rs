@@ -4,7 +4,9 @@
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
+use holdfast_engine::Frame;
 use holdfast_host::tracking::faults::blind;
+use holdfast_model::VolumeId;
 
 use crate::backends::on_lvm;
 use crate::support::*;
@@ -162,6 +164,39 @@ fn promise_7_a_copy_that_cannot_keep_up_says_why_and_leaves_nothing() {
         node.run("volume unmount v");
         node.run("volume delete v");
         node.assert_nothing_is_left(&id);
+    });
+}
+
+#[test]
+fn a_node_that_knows_no_rounds_is_sent_none() {
+    isolated(|node| {
+        node.give_pool_a_disk("ext4", "1G");
+        node.run("volume create v --size 16Mi --mount v");
+        let source = holdfast_model::Source::Volume(VolumeId::parse(&node.id_of("v")).unwrap());
+        let engine = crate::moves::in_files(node, "pool");
+        let refusal = engine.export(source, false).err().unwrap();
+        assert!(refusal.to_string().contains("has yet to be upgraded"), "{refusal}");
+        node.run("volume unmount v");
+        let frames: Vec<_> =
+            engine.export(source, false).unwrap().stream.frames.map(Result::unwrap).collect();
+        assert_eq!(frames.last(), Some(&Frame::Commit(16 << 20)));
+        assert!(!frames.contains(&Frame::Round));
+    });
+}
+
+#[test]
+fn a_snapshot_takes_no_space_that_a_thin_volume_has_a_claim_on() {
+    isolated(|node| {
+        node.give_pool_a_disk("ext4", "512M");
+        let source = Source::new(node, true);
+        let log = source.snapshot(|_| {
+            sh("dd if=/dev/urandom of=\"$1\" bs=1M count=64 oflag=direct", &[&source.data("v")]);
+            let room = node.json("pool list")[0]["availableBytes"].as_i64().unwrap() / MIB - 4;
+            node.run(&format!("volume create filler --size {room}Mi --block -p provisioning=thin"));
+        });
+        assert!(log.unwrap_err().contains("has room for"));
+        assert_eq!(node.json("snapshot list"), serde_json::json!([]));
+        source.remove();
     });
 }
 

@@ -96,7 +96,7 @@ pub fn piece(frame: Frame) -> Option<proto::Piece> {
     })
 }
 
-/// A receiver that knows no rounds takes this offset for one past the end, and fails.
+/// A piece with this offset begins a round.
 const NEXT_ROUND: u64 = u64::MAX;
 
 /// Returns the frames that a piece stands for, and moves the start of `rest` past them.
@@ -157,7 +157,7 @@ mod tests {
     }
 
     #[test]
-    fn rounds_cross_the_wire_and_lie_past_the_end_for_the_first_release() {
+    fn rounds_cross_the_wire() {
         let sent = [
             Frame::Zero(0..20),
             Frame::Round,
@@ -168,7 +168,6 @@ mod tests {
             Frame::Commit(20),
         ];
         let pieces: Vec<_> = sent.iter().cloned().filter_map(piece).collect();
-        assert!(pieces[0].offset > 20);
         let (mut rest, mut received) = (0..20, Vec::new());
         pieces.into_iter().for_each(|piece| received.extend(frames_in(piece, &mut rest)));
         assert_eq!(received, sent);

@@ -10,7 +10,7 @@ use uuid::Uuid;
 
 use crate::stack::Quiesce;
 use crate::store::{Locked, Volume};
-use crate::transfer::{DeviceSource, LiveSource, SourceGuard, TakenAt, send_live};
+use crate::transfer::{DeviceSource, LiveSource, Outrun, SourceGuard, TakenAt, send_live};
 use crate::{Engine, Error, FrameStream, Result};
 
 /// An export streams a source as it was at one instant.
@@ -67,8 +67,22 @@ impl Engine {
         Ok(volume)
     }
 
-    pub fn export(&self, source: Source) -> Result<Export> {
-        self.export_from(self.lock_source(source)?, 0)
+    /// Opens the source for another node, whose release may know only copies of one round.
+    pub fn export(&self, source: Source, knows_rounds: bool) -> Result<Export> {
+        let source = self.lock_source(source)?;
+        let (pool, id) = (source.pool(), source.id());
+        if knows_rounds
+            || source.record.is_snapshot
+            || pool.can_share(id, None)?
+            || source.is_idle()?
+        {
+            return self.export_from(source, 0);
+        }
+        if !pool.has_temporary_snapshots() {
+            return Err(Error::CannotCopyInUse(Outrun::OlderReceiver));
+        }
+        source.require_temporary_snapshot_space(0)?;
+        source.export_temporary_snapshot()
     }
 
     /// Opens the source for reading. The copy will take `copy_bytes` in the source's own pool.
@@ -91,8 +105,7 @@ impl Engine {
             let (mut streams, taken_at) = send_live(vec![live]);
             return Ok(Export { description, taken_at, stream: streams.swap_remove(0) });
         } else {
-            let (device, guard) = source.take_temporary_snapshot()?;
-            (DeviceSource::open(&device, Vec::new()), guard)
+            return source.export_temporary_snapshot();
         };
         let taken_at = Arc::new(SystemTime::now().into());
         Ok(Export { description, taken_at, stream: opened?.send(0..size_bytes, guard) })
@@ -121,6 +134,14 @@ impl Volume {
                 Ok(Some(live))
             }
         }
+    }
+
+    fn export_temporary_snapshot(self) -> Result<Export> {
+        let (device, guard) = self.take_temporary_snapshot()?;
+        let taken_at = Arc::new(SystemTime::now().into());
+        let stream =
+            DeviceSource::open(&device, Vec::new())?.send(0..self.record.size_bytes, guard);
+        Ok(Export { description: self.description(), taken_at, stream })
     }
 
     /// Returns a locked snapshot with a name of its own, which is not on disk yet.

@@ -84,7 +84,9 @@ fn share_in_one_freeze(members: &[Member]) -> Result<SystemTime> {
 }
 
 /// A member that can share its source's blocks begins with them, and receives only what changes.
-fn copy_in_rounds(members: Vec<Member>, progress: Progress) -> Result<SystemTime> {
+fn copy_in_rounds(mut members: Vec<Member>, progress: Progress) -> Result<SystemTime> {
+    // Each round locks the sources again, and two groups must do that in the same order.
+    members.sort_by_key(|(source, _)| source.id());
     let (mut sources, mut snapshots) = (Vec::new(), Vec::new());
     for (source, snapshot) in members {
         // Tracking must begin before the blocks are shared.

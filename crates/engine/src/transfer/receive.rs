@@ -18,14 +18,15 @@ const FRAMES_IN_FLIGHT: usize = 4;
 struct Batch {
     /// These ranges are yet to be read back, and have these checksums.
     written: Vec<(Range<u64>, u32)>,
-    /// All up to this offset has been written. Only the first round and the commit have one.
+    /// All up to this offset has been written.
     checkpoint: Option<u64>,
     /// The writer may wait for this to be dropped.
     _verified: Option<mpsc::Sender<()>>,
 }
 
 /// Writes the frames of `range` to the sink. `on_checkpoint` receives each offset up to which all
-/// is synced and verified. That is the end of the range only after the source's commit.
+/// is synced and verified. That is the end of the range only after the source's commit. Later
+/// rounds repeat the first one's last offset as they write.
 pub(crate) fn receive(
     FrameStream { mut frames, cancellation }: FrameStream,
     sink: &impl BlockSink,
@@ -72,7 +73,7 @@ fn write_all(
     batches: mpsc::SyncSender<Batch>,
 ) -> Result<()> {
     let (mut zeros_from, mut batch, mut batch_bytes) = (position, Batch::default(), 0u64);
-    let mut is_first_round = true;
+    let (mut is_first_round, mut reached) = (true, position);
     loop {
         let frame = next()?;
         let range = frame.range().unwrap_or(end..end);
@@ -115,7 +116,10 @@ fn write_all(
             Frame::Zero(_) | Frame::Unchanged(_) => continue,
         }
         batch_bytes = 0;
-        batch.checkpoint = (is_commit || (is_first_round && position < end)).then_some(position);
+        let has_advanced = is_commit || (is_first_round && position < end);
+        reached = if has_advanced { position } else { reached };
+        batch.checkpoint =
+            (has_advanced || (!is_first_round && !batch.written.is_empty())).then_some(reached);
         // If the verifier has failed, the caller returns its error.
         if batches.send(std::mem::take(&mut batch)).is_err() || is_commit {
             return Ok(());

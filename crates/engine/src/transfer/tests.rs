@@ -117,8 +117,10 @@ impl Sink {
 impl BlockSink for Sink {
     fn write(&self, offset: u64, bytes: &[u8]) -> Result<()> {
         let range = offset..offset + bytes.len() as u64;
-        self.lead
-            .fetch_max(self.source.read_to.load(Ordering::SeqCst) - range.end, Ordering::SeqCst);
+        self.lead.fetch_max(
+            self.source.read_to.load(Ordering::SeqCst).saturating_sub(range.end),
+            Ordering::SeqCst,
+        );
         let firsts: Vec<_> = bytes.iter().step_by(BLOCK as usize).copied().collect();
         self.cached.lock()[blocks_of(&range)].copy_from_slice(&firsts);
         Ok(())
@@ -181,6 +183,35 @@ fn promise_5_no_copy_is_complete_if_a_frame_is_lost_repeated_or_damaged() {
             assert!(!sink.is_complete());
         }
     });
+}
+
+#[test]
+fn a_later_round_overwrites_an_earlier_one_and_only_then_may_leave_a_range_unchanged() {
+    let data = |offset, byte| {
+        let bytes = expand([byte].into_iter());
+        Frame::Data { offset, checksum: crc32fast::hash(&bytes), bytes }
+    };
+    let end = 3 * BLOCK;
+    let first = [data(0, 1), data(BLOCK, 2), data(2 * BLOCK, 3), Frame::Round];
+    let second = [Frame::Zero(0..BLOCK), Frame::Unchanged(BLOCK..2 * BLOCK), data(2 * BLOCK, 4)];
+    let third = [Frame::Round, Frame::Unchanged(0..end), Frame::Commit(end)];
+    let take = |frames: Vec<Frame>| {
+        let (sink, mut offsets) = (Sink::for_copy_of(&Source::of(&[(None, end)])), Vec::new());
+        let note = |offset| {
+            offsets.push(offset);
+            Ok(())
+        };
+        receive(stream(frames), &sink, 0..end, IDLE_TIMEOUT, note)
+            .map(|()| (sink.durable.into_inner(), offsets))
+    };
+    // The caller hears of each round that has written, so that it can check its space.
+    assert_eq!(
+        take([&first[..], &second, &third].concat()).unwrap(),
+        (vec![0, 2, 4], vec![0, 0, end])
+    );
+    take([&second[..], &third].concat()).unwrap_err();
+    take([&first[1..], &second, &third].concat()).unwrap_err();
+    take([&first[..], &second[..2], &third].concat()).unwrap_err();
 }
 
 #[test]

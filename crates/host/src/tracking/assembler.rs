@@ -95,10 +95,14 @@ impl Assembler {
         self.push(0x63 | width as u8, base, source as u8, offset, 0);
     }
 
-    /// Changes a word atomically, in order with all other accesses. It overwrites `source`.
-    pub fn atomic(&mut self, word: (Register, i16), operation: Operation, source: Register) {
+    /// Adds to a word atomically, and before any later access. It overwrites `source`.
+    pub fn atomic_add(&mut self, word: (Register, i16), source: Register) {
         const FETCH: i32 = 1;
-        self.push(0xdb, word.0, source as u8, word.1, operation as i32 | FETCH);
+        self.push(0xdb, word.0, source as u8, word.1, Operation::Add as i32 | FETCH);
+    }
+
+    pub fn atomic_or(&mut self, word: (Register, i16), source: Register) {
+        self.push(0xdb, word.0, source as u8, word.1, Operation::Or as i32);
     }
 
     pub fn set_to_map(&mut self, target: Register, descriptor: u32) {

@@ -33,6 +33,8 @@ pub(super) enum Field {
     /// The kernel had counted this many more when the reader began.
     Baseline,
     HasBaseline,
+    /// An audit has failed. Later writes in flight could make the counts look equal again.
+    HasMissedWrites,
     /// These two tell the device from a later one that has its number.
     Incarnation,
     DiskSequence,

@@ -77,7 +77,7 @@ fn note_for_reader(code: &mut Assembler, bitmaps: u32, reader: u8) {
     code.apply(R1, Set, 0);
     done.push(look_up_entry(code));
     code.load(R1, U64, (Stack, SECTORS));
-    code.atomic((R0, 0), Add, R1);
+    code.atomic_add((R0, 0), R1);
 
     code.load(R7, U64, (Stack, FIRST_BLOCK));
     code.load(R8, U64, (Stack, LAST_BLOCK));
@@ -139,7 +139,7 @@ fn mark_word(code: &mut Assembler, level: Level) -> [Jump; 2] {
         code.apply(R1, ShiftLeft, 3);
         code.apply(R0, Add, R1);
     }
-    code.atomic((R0, 0), Or, R9);
+    code.atomic_or((R0, 0), R9);
     code.apply(R7, Add, 1);
     [has_ended, code.jump_if(R7, Above, R8)]
 }

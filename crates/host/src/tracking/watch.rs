@@ -130,18 +130,21 @@ impl Watch {
         if self.bitmap.field(Field::HasBaseline).load(SeqCst) == 0 {
             return Ok(Audit::Failed(Doubt::NoBaseline));
         }
+        let seen_before = self.seen_sectors();
         let counters = Counters::read(self.device)?;
         let Some(counters) = counters.filter(|now| now.identity == self.bitmap.identity()) else {
             return Ok(Audit::Failed(Doubt::DeviceGone));
         };
-        // The program counts a write before the kernel does, so its count is read last.
+        // The program counts a write before the kernel does, so the kernel can never be ahead.
+        let (seen, has_missed) = (self.seen_sectors(), self.bitmap.field(Field::HasMissedWrites));
         let counted =
             counters.sectors.wrapping_sub(self.bitmap.field(Field::Baseline).load(SeqCst));
-        Ok(match self.seen_sectors() {
-            seen if counted > seen => Audit::Failed(Doubt::MissedWrites),
-            seen if counted == seen && !counters.has_writes_in_flight => Audit::Settled(seen),
-            _ => Audit::Busy,
-        })
+        if counted > seen || has_missed.load(SeqCst) != 0 {
+            has_missed.store(1, SeqCst);
+            return Ok(Audit::Failed(Doubt::MissedWrites));
+        }
+        let is_settled = counted == seen && seen == seen_before && !counters.has_writes_in_flight;
+        Ok(if is_settled { Audit::Settled(seen) } else { Audit::Busy })
     }
 
     /// Adds the blocks that have changed to the taken ones. A block is marked when its write is
@@ -162,7 +165,9 @@ impl Watch {
         self.bitmaps.insert(key(self.device, self.reader), &larger.0)?;
         let smaller = std::mem::replace(&mut self.bitmap, larger);
         self.bitmap.inherit(&smaller, size_of_device(self.device)?);
-        for field in [Field::SeenSectors, Field::Baseline, Field::HasBaseline] {
+        for field in
+            [Field::SeenSectors, Field::HasMissedWrites, Field::Baseline, Field::HasBaseline]
+        {
             self.bitmap.field(field).fetch_add(smaller.field(field).load(SeqCst), SeqCst);
         }
         Ok(())

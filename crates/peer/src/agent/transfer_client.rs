@@ -115,8 +115,8 @@ impl RemoteSources for TransferClient {
     fn open(&self, source: Source) -> holdfast_engine::Result<Option<Export>> {
         let Some(holder) = self.sessions.remote_sources.get(&source.id()) else { return Ok(None) };
         let (node, source_id) = (self.node.clone(), source.id().to_string());
-        let request =
-            BorrowRequest { node, source_id, is_snapshot: matches!(source, Source::Snapshot(_)) };
+        let is_snapshot = matches!(source, Source::Snapshot(_));
+        let request = BorrowRequest { node, source_id, is_snapshot, knows_rounds: true };
         let opened = self.runtime.block_on(self.call(&holder, async |mut client| {
             let mut messages = client.borrow(request).await?.into_inner();
             let first = messages.message().await?.and_then(|first| first.description);

@@ -69,14 +69,17 @@ impl proto::transfer_server::Transfer for TransferService {
         &self,
         request: Request<BorrowRequest>,
     ) -> Result<Response<Self::BorrowStream>> {
-        let BorrowRequest { node, source_id, is_snapshot } = request.get_ref();
+        let BorrowRequest { ref node, ref source_id, is_snapshot, knows_rounds } =
+            *request.get_ref();
         link::require_node(&request, node)?;
         let id = wire::id_in(source_id)?;
-        let source = if *is_snapshot { Source::Snapshot(id) } else { Source::Volume(id) };
+        let source = if is_snapshot { Source::Snapshot(id) } else { Source::Volume(id) };
         let is_granted = self.sessions.grants.get(&(id, node.clone())).is_some();
         let wrap = |piece| Loaned { description: None, piece: Some(piece) };
         self.serve(is_granted, Kind::Create, wrap, move |engine| {
-            let export = engine.export(source).map_err(|error| status_of(Kind::Create, &error))?;
+            let export = engine
+                .export(source, knows_rounds)
+                .map_err(|error| status_of(Kind::Create, &error))?;
             let description = Some(wire::description(&export.description)?);
             Ok((Some(Loaned { description, piece: None }), export.stream))
         })

@@ -48,6 +48,8 @@ pub enum Outrun {
         "comparing all of it would pause its workload too long, and changes are not tracked: {0}"
     )]
     Untracked(String),
+    #[error("the node that wants the copy has yet to be upgraded")]
+    OlderReceiver,
 }
 
 /// This waits for the sending thread, so that a copy has released its sources when it returns.

@@ -8,11 +8,12 @@ const SHORT_ROUND: Duration = Duration::from_millis(100);
 const SHORT_FREEZE: Duration = Duration::from_millis(300);
 /// Once the rounds have stopped shrinking, the last one may take this long.
 const LONG_FREEZE: Duration = Duration::from_secs(3);
-/// The rounds have stopped shrinking when this many in a row were no shorter than an earlier one.
+/// The rounds have stopped shrinking when this many in a row were not a tenth smaller than an earlier one.
 const STALLS: u32 = 3;
 /// Short rounds are cheap, and each is another chance to find a raw volume still.
 const MAX_STALLS: u32 = 50;
 const MAX_FREEZES: u32 = 6;
+const MAX_LONG_WAITS: u32 = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Next {
@@ -23,26 +24,35 @@ pub(super) enum Next {
 
 #[derive(Default)]
 pub(super) struct Pace {
-    shortest: Option<Duration>,
+    smallest_bytes: Option<u64>,
     stalls: u32,
     freezes: u32,
+    long_waits: u32,
+    has_only_waited: bool,
 }
 
 impl Pace {
     /// Notes that no round could begin, because writes were always in flight.
     pub fn count_long_wait(&mut self) {
-        self.stalls = self.stalls.saturating_add(MAX_STALLS / 4);
+        self.long_waits = self.long_waits.saturating_add(1);
+        self.has_only_waited = true;
     }
 
-    /// `expected` is how long reading the next round should take.
-    pub fn next(&mut self, expected: Duration, can_freeze: bool) -> Next {
-        if self.shortest.is_none_or(|shortest| expected < shortest.saturating_sub(shortest / 10)) {
-            (self.shortest, self.stalls) = (Some(expected), 0);
-        } else {
+    /// The next round has `bytes` to read, and should take `expected` for that. Progress is judged
+    /// by the bytes, since the time for scattered blocks is unknown until some have been read.
+    pub fn next(&mut self, bytes: u64, expected: Duration, can_freeze: bool) -> Next {
+        if self.smallest_bytes.is_none_or(|least| bytes < least.saturating_sub(least / 10)) {
+            (self.smallest_bytes, self.stalls) = (Some(bytes), 0);
+        } else if !self.has_only_waited {
             self.stalls = self.stalls.saturating_add(1);
         }
+        self.has_only_waited = false;
         let (has_stalled, would_fit) = (self.stalls >= STALLS, expected <= LONG_FREEZE / 2);
-        if (has_stalled && !would_fit) || self.stalls > MAX_STALLS || self.freezes >= MAX_FREEZES {
+        if (has_stalled && !would_fit)
+            || self.stalls > MAX_STALLS
+            || self.freezes >= MAX_FREEZES
+            || self.long_waits >= MAX_LONG_WAITS
+        {
             return Next::GiveUp;
         }
         if !can_freeze || (expected > SHORT_ROUND && !has_stalled) {
@@ -61,7 +71,8 @@ mod tests {
 
     fn steps<const N: usize>(milliseconds: [u64; N], can_freeze: bool) -> [Next; N] {
         let mut pace = Pace::default();
-        milliseconds.map(|expected| pace.next(Duration::from_millis(expected), can_freeze))
+        milliseconds
+            .map(|expected| pace.next(expected, Duration::from_millis(expected), can_freeze))
     }
 
     #[test]
@@ -76,11 +87,27 @@ mod tests {
     }
 
     #[test]
+    fn a_copy_goes_on_while_its_rounds_shrink_however_slow_they_turn_out() {
+        let mut pace = Pace::default();
+        for (bytes, seconds) in [(900, 2), (700, 20), (500, 15), (400, 12), (300, 9)] {
+            assert_eq!(pace.next(bytes, Duration::from_secs(seconds), true), Run);
+        }
+    }
+
+    #[test]
+    fn a_raw_volume_has_several_chances_to_be_still() {
+        let mut pace = Pace::default();
+        let next = |()| (pace.next(9, Duration::MAX, false), pace.count_long_wait()).0;
+        assert_eq!([(); 5].map(next), [Run, Run, Run, Run, GiveUp]);
+    }
+
+    #[test]
     fn every_copy_ends_after_few_freezes() {
         let mut rng = holdfast_test_support::chance(4);
         for _ in 0..200 {
             let (mut pace, can_freeze, most) = (Pace::default(), rng.bool(), 1 << rng.u8(..24));
-            let next = || pace.next(Duration::from_micros(rng.u64(..most)), can_freeze);
+            let next =
+                || pace.next(rng.u64(..most), Duration::from_micros(rng.u64(..most)), can_freeze);
             let all: Vec<_> =
                 std::iter::repeat_with(next).take_while(|n| *n != GiveUp).take(9999).collect();
             let freezes = all.iter().filter(|next| **next != Run).count();

@@ -13,7 +13,7 @@ use crate::{Error, Result};
 /// Returns the instant at which the queued frames show every source.
 pub(super) fn run(sources: &mut [LiveSource], outbox: &mut Outbox) -> Result<SystemTime> {
     let (mut pace, mut rounds) =
-        (Pace::default(), Rounds { sources, outbox, doubts: 0, has_instant: true });
+        (Pace::default(), Rounds { sources, outbox, setbacks: 0, has_instant: true });
     loop {
         if let Some(instant) = rounds.next(&mut pace)? {
             return Ok(instant);
@@ -24,7 +24,7 @@ pub(super) fn run(sources: &mut [LiveSource], outbox: &mut Outbox) -> Result<Sys
 struct Rounds<'a> {
     sources: &'a mut [LiveSource],
     outbox: &'a mut Outbox,
-    doubts: u32,
+    setbacks: u32,
     /// The last round found a moment with no write in flight.
     has_instant: bool,
 }
@@ -36,28 +36,31 @@ impl Rounds<'_> {
         let volumes =
             self.sources.iter_mut().map(LiveSource::review).collect::<Result<Vec<_>>>()?;
         let quiesce = Quiesce::prepare(&volumes.iter().flatten().collect::<Vec<_>>())?;
-        // Comparing everything is a setback that says nothing about the workload.
-        let doubts = self.sources.iter().map(|source| source.doubts).sum();
-        if std::mem::replace(&mut self.doubts, doubts) != doubts {
+        let setbacks = self.sources.iter().map(LiveSource::setbacks).sum();
+        if std::mem::replace(&mut self.setbacks, setbacks) != setbacks {
             *pace = Pace::default();
         }
-        let times = self.sources.iter().map(LiveSource::expected_time);
-        let expected = times.fold(Duration::ZERO, Duration::saturating_add);
+        let (bytes, expected) = self
+            .sources
+            .iter()
+            .map(LiveSource::backlog)
+            .fold((0_u64, Duration::ZERO), |sum, (bytes, time)| {
+                (sum.0.saturating_add(bytes), sum.1.saturating_add(time))
+            });
         let can_freeze = !quiesce.is_empty();
-        let next = pace.next(expected, can_freeze);
-        tracing::debug!(?expected, ?next, "beginning a round");
+        let next = pace.next(bytes, expected, can_freeze);
+        tracing::debug!(bytes, ?expected, ?next, "beginning a round");
 
         let mut instant = None;
         match next {
             Next::GiveUp => {
-                *pace = Pace::default();
                 return self.give_up(&volumes, &quiesce, expected).map(|()| None);
             }
             Next::Run if !can_freeze => instant = self.begin(RAW_PATIENCE)?,
             Next::Run => instant = self.begin(RUNNING_PATIENCE)?,
             Next::FreezeFor(_) => {}
         }
-        if instant.is_none() && can_freeze {
+        if instant.is_none() && can_freeze && !self.has_doubt()? {
             let (mut is_last, mut unsettled) = (false, Vec::new());
             quiesce.run(|| {
                 let frozen_at = Instant::now();
@@ -101,7 +104,7 @@ impl Rounds<'_> {
     fn begin(&mut self, patience: Duration) -> Result<Option<SystemTime>> {
         let began = Instant::now();
         while !self.take_all()? {
-            if began.elapsed() > patience {
+            if began.elapsed() > patience || self.has_doubt()? {
                 return Ok(None);
             }
             std::thread::sleep(Duration::from_micros(200));
@@ -110,6 +113,13 @@ impl Rounds<'_> {
             self.outbox.push(index, source.begin_round(), 0);
         }
         Ok(Some(SystemTime::now()))
+    }
+
+    /// The next review of the sources deals with a doubt.
+    fn has_doubt(&self) -> Result<bool> {
+        self.sources
+            .iter()
+            .try_fold(false, |so_far, one| Ok(so_far || one.witness.doubt()?.is_some()))
     }
 
     fn take_all(&mut self) -> Result<bool> {

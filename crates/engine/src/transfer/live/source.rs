@@ -36,7 +36,7 @@ pub(crate) struct LiveSource {
     sent: Sent,
     pub(super) witness: Witness,
     pub last_resort: Option<LastResort>,
-    pub(super) doubts: u32,
+    doubts: u32,
     /// The next round cannot go by tracked changes.
     must_read_all: bool,
     round: Round,
@@ -152,7 +152,10 @@ impl LiveSource {
         (self.witness, self.must_read_all) = (Witness::hashed(device, &doubt), true);
         self.doubts = self.doubts.saturating_add(1);
         if self.doubts < MAX_DOUBTS {
-            self.witness = Witness::begin(volume, device)?;
+            match Witness::begin(volume, device) {
+                Err(Error::CannotCopyInUse(why)) => self.give_up(volume, why)?,
+                witness => self.witness = witness?,
+            }
         }
         Ok(())
     }
@@ -172,19 +175,26 @@ impl LiveSource {
         Ok(())
     }
 
+    /// Returns a number that grows whenever the source must be read again for a reason that says
+    /// nothing about its workload.
+    pub(super) fn setbacks(&self) -> u32 {
+        self.doubts.saturating_add(matches!(self.witness, Witness::Still(_)).into())
+    }
+
     fn will_read_all(&self) -> bool {
         self.must_read_all || self.untracked().is_some()
     }
 
-    /// Returns how long the next round should spend reading.
-    pub(super) fn expected_time(&self) -> Duration {
+    /// Returns how many bytes the next round has to read, and how long that should take.
+    pub(super) fn backlog(&self) -> (u64, Duration) {
         match &self.witness {
-            _ if self.will_read_all() => self.time_for_all,
+            _ if self.will_read_all() => (self.record.size_bytes, self.time_for_all),
             Witness::Tracked { watch, .. } => {
-                let blocks = watch.changed_bytes() / BLOCK_BYTES;
-                self.time_per_block.saturating_mul(blocks.try_into().unwrap_or(u32::MAX))
+                let bytes = watch.changed_bytes();
+                let blocks = (bytes / BLOCK_BYTES).try_into().unwrap_or(u32::MAX);
+                (bytes, self.time_per_block.saturating_mul(blocks))
             }
-            _ => Duration::ZERO,
+            _ => (0, Duration::ZERO),
         }
     }
 
