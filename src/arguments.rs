@@ -346,12 +346,25 @@ pub enum SnapshotCommand {
         /// The snapshot's name
         name: String,
     },
+    /// Snapshot several volumes at one instant; each member is named NAME-VOLUME
+    CreateGroup {
+        /// The group's name
+        name: String,
+        /// The names or ids of the volumes
+        #[arg(required = true, value_name = "VOLUME")]
+        volumes: Vec<String>,
+    },
     /// List the snapshots
     List,
     /// Delete a snapshot; volumes that were made from it stay whole
     Delete {
         /// Its name or id
         snapshot: String,
+    },
+    /// Delete a group snapshot with all of its members; volumes that were made from them stay whole
+    DeleteGroup {
+        /// Its name or id
+        group: String,
     },
 }
 

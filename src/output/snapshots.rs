@@ -1,13 +1,13 @@
 //! This module prints the output of `snapshot`. Programs rely on the JSON, so fields may be added,
 //! but never changed or removed.
 
-use holdfast_engine::{Progress, VolumeStatus};
+use holdfast_engine::{GroupSnapshot, Progress, VolumeStatus};
 use holdfast_model::VolumeId;
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 
 use super::tables::{bytes, health, text, with_problems};
-use super::{Output, json};
+use super::{Output, json, quoted, time};
 use crate::Result;
 
 #[derive(Serialize)]
@@ -25,11 +25,24 @@ struct Snapshot {
     created_at: Option<String>,
     healthy: bool,
     problems: Vec<String>,
+    /// These are the name and the id of the group snapshot that this is a member of.
+    group: Option<String>,
+    group_id: Option<String>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Group {
+    id: String,
+    name: String,
+    created_at: String,
+    snapshots: Vec<Snapshot>,
 }
 
 impl From<&VolumeStatus> for Snapshot {
     fn from(status: &VolumeStatus) -> Self {
         let volume = json::Volume::from(status);
+        let group = status.record.as_ref().and_then(|record| record.group.as_ref());
         Self {
             id: volume.id,
             name: volume.name,
@@ -41,6 +54,8 @@ impl From<&VolumeStatus> for Snapshot {
             created_at: volume.created_at,
             healthy: volume.healthy,
             problems: volume.problems,
+            group: group.map(|group| group.name.clone()),
+            group_id: group.map(|group| group.id.to_string()),
         }
     }
 }
@@ -48,6 +63,21 @@ impl From<&VolumeStatus> for Snapshot {
 impl Output {
     pub fn snapshot(self, snapshot: &VolumeStatus, message: &str) -> Result<()> {
         self.render(&Snapshot::from(snapshot), |_| message.to_owned())
+    }
+
+    pub fn group(self, taken: &GroupSnapshot, members: &[VolumeStatus]) -> Result<()> {
+        let mut snapshots: Vec<_> = members.iter().map(Snapshot::from).collect();
+        snapshots.sort_by(|one, other| one.name.cmp(&other.name));
+        let (id, name) = (taken.group.id.to_string(), taken.group.name.clone());
+        self.render(&Group { id, name, created_at: time(taken.taken_at), snapshots }, |group| {
+            let names: Vec<_> =
+                group.snapshots.iter().map(|one| quoted(&text(&one.name))).collect();
+            format!(
+                "{} is a group snapshot of one instant: {}.",
+                quoted(&group.name),
+                names.join(", ")
+            )
+        })
     }
 
     pub fn snapshots(
@@ -68,11 +98,13 @@ impl Output {
                 text(&one.created_at),
                 one.state.to_owned(),
                 health(one.healthy),
+                text(&one.group),
             ];
             (name, row, &one.problems)
         });
         self.render(&all, |_| {
-            with_problems(["NAME", "VOLUME", "POOL", "SIZE", "TAKEN", "STATE", "HEALTH"], rows)
+            let header = ["NAME", "VOLUME", "POOL", "SIZE", "TAKEN", "STATE", "HEALTH", "GROUP"];
+            with_problems(header, rows)
         })
     }
 }

@@ -27,7 +27,7 @@ pub struct AgentClient {
     pub node: String,
     pub(crate) address: SocketAddr,
     pub state: Arc<NodeState>,
-    channel: Channel,
+    pub(crate) channel: Channel,
     /// This caches the capacities that were measured in this state, by volume parameters.
     capacities: Arc<ExpiringMap<BTreeMap<String, String>, Room>>,
 }

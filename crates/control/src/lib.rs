@@ -7,6 +7,7 @@
 //! | Module | Job |
 //! | --- | --- |
 //! | `agent_client`, `registry` | They call one agent, and know which agent has which pool. |
+//! | `groups` | It sends the calls about a group snapshot to the node of its volumes. |
 //! | `placement` | It decides whether volumes fit on a node. |
 //! | `liveness` | It decides whether a node is lost. |
 //! | `migration` | It moves an availability volume, or replaces a lost one. |
@@ -15,6 +16,7 @@
 //! | `report` | It gathers all pools and volumes for the command line. |
 
 mod agent_client;
+mod groups;
 pub mod liveness;
 pub mod migration;
 pub mod placement;
@@ -24,5 +26,6 @@ mod router;
 pub mod tombstones;
 
 pub use agent_client::AgentClient;
+pub use groups::common_holder;
 pub use registry::{AgentRegistry, Unroutable};
 pub use router::Router;

@@ -3,10 +3,12 @@
 //! A copy that the orchestrator does not know may belong to a deleted volume, or to one whose
 //! record was lost. Only a tombstone tells the first from the second.
 
+use std::collections::BTreeMap;
+
 use holdfast_csi::v1::ListSnapshotsRequest;
 use holdfast_model::VolumeId;
 use holdfast_model::versioned::Versioned;
-use holdfast_peer::CallResult;
+use holdfast_peer::{CallResult, Cause};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -71,7 +73,8 @@ pub trait Tombstones: Sync {
     }
 }
 
-/// Deletes each of the node's snapshots that has a tombstone.
+/// Deletes each of the node's snapshots that has a tombstone. A member of a group stays, since it
+/// goes only with its group.
 pub async fn delete_snapshots(
     agent: &AgentClient,
     has_tombstone: impl Fn(VolumeId) -> bool,
@@ -79,8 +82,9 @@ pub async fn delete_snapshots(
     let (mut request, mut outcome) = (ListSnapshotsRequest::default(), Ok(()));
     loop {
         let page = agent.answer(agent.csi().list_snapshots(request.clone())).await?;
-        for id in page.entries.into_iter().filter_map(|entry| Some(entry.snapshot?.snapshot_id)) {
-            if VolumeId::parse(&id).is_some_and(&has_tombstone) {
+        for snapshot in page.entries.into_iter().filter_map(|entry| entry.snapshot) {
+            let (id, is_member) = (snapshot.snapshot_id, !snapshot.group_snapshot_id.is_empty());
+            if !is_member && VolumeId::parse(&id).is_some_and(&has_tombstone) {
                 outcome = outcome.and(agent.delete_snapshot(&id).await);
             }
         }
@@ -89,4 +93,25 @@ pub async fn delete_snapshots(
         }
         request.starting_token = page.next_token;
     }
+}
+
+/// Deletes each of the node's group snapshots that has a tombstone, by its id or by its name.
+pub async fn delete_groups(
+    agent: &AgentClient,
+    has_tombstone: impl Fn(&str, &str) -> bool,
+) -> CallResult<()> {
+    let snapshots = match agent.snapshots().await {
+        // An agent that cannot list its snapshots is too old to have groups.
+        Err(error) if error.cause == Cause::Unsupported => return Ok(()),
+        listed => listed?,
+    };
+    let members = snapshots.into_iter().filter(|snapshot| !snapshot.group_id.is_empty());
+    let groups: BTreeMap<_, _> = members.map(|one| (one.group_id, one.group_name)).collect();
+    let mut outcome = Ok(());
+    for (id, name) in &groups {
+        if has_tombstone(id, name) {
+            outcome = outcome.and(agent.delete_group(id, Vec::new()).await);
+        }
+    }
+    outcome
 }

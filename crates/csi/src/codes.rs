@@ -89,6 +89,11 @@ fn code(kind: Kind, error: &Error) -> Code {
             }
         },
 
+        BadGroup(_) | MemberOfGroup(_) => Code::InvalidArgument,
+        NoGroup(_) => Code::NotFound,
+        GroupExists(_) | MemberNameTaken(_) | NameOfMember { .. } => Code::AlreadyExists,
+        AmbiguousGroup { .. } | MemberMissing { .. } => Code::FailedPrecondition,
+
         NotFound(_) | NoSnapshot(_) | Quarantined(_) | NotMountedAt(_) => Code::NotFound,
         StorageMissing(_) | RecordMissing(_) => match kind {
             Kind::Create | Kind::Delete | Kind::Unmount => Code::FailedPrecondition,

@@ -19,6 +19,7 @@ pub fn plugin_capabilities() -> GetPluginCapabilitiesResponse {
     let service = |kind: service::Type| Type::Service(Service { r#type: kind.into() });
     let capabilities = [
         service(service::Type::ControllerService),
+        service(service::Type::GroupControllerService),
         service(service::Type::VolumeAccessibilityConstraints),
         Type::VolumeExpansion(VolumeExpansion { r#type: volume_expansion::Type::Online.into() }),
     ];

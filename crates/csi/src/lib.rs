@@ -5,7 +5,7 @@
 //! | --- | --- |
 //! | `connections` | It serves HTTP and gRPC on a bounded number of connections. |
 //! | `server`, `metrics` | They dispatch, log and measure every call. |
-//! | `identity`, `controller`, `snapshots`, `node` | They implement the CSI calls. |
+//! | `identity`, `controller`, `snapshots`, `groups`, `node` | They implement the CSI calls. |
 //! | `requests`, `responses` | They convert between CSI messages and the engine's types. |
 //! | `codes` | It chooses the gRPC code for each error. |
 //! | `owner` | It checks that this node may mount a volume. |
@@ -14,6 +14,7 @@
 mod codes;
 pub mod connections;
 mod controller;
+mod groups;
 mod identity;
 mod metrics;
 mod node;
@@ -31,6 +32,7 @@ use tokio::sync::watch;
 
 pub use codes::{Kind, status_of};
 pub use controller::{controller_capabilities, create_request, page_size};
+pub use groups::{group_controller_capabilities, group_sources};
 pub use identity::{plugin_capabilities, plugin_info};
 pub use metrics::CallMetrics;
 pub use requests::page_token;
@@ -46,7 +48,7 @@ pub mod v1 {
 
 pub const DRIVER_NAME: &str = "holdfast.csi";
 
-/// A `Plugin` implements all three CSI services for the pools of one node.
+/// A `Plugin` implements all four CSI services for the pools of one node.
 pub struct Plugin {
     pub engine: Arc<Engine>,
     pub node_id: String,

@@ -13,6 +13,7 @@ use tonic::{Code, Request, Response, Status};
 
 use crate::codes::{self, Kind};
 use crate::v1::controller_server::{Controller, ControllerServer};
+use crate::v1::group_controller_server::{GroupController, GroupControllerServer};
 use crate::v1::identity_server::{Identity, IdentityServer};
 use crate::v1::node_server::{Node, NodeServer};
 use crate::v1::*;
@@ -43,6 +44,10 @@ pub async fn serve(
         )
         .add_service(
             ControllerServer::new(service.clone()).max_decoding_message_size(MAX_REQUEST_BYTES),
+        )
+        .add_service(
+            GroupControllerServer::new(service.clone())
+                .max_decoding_message_size(MAX_REQUEST_BYTES),
         )
         .add_service(NodeServer::new(service).max_decoding_message_size(MAX_REQUEST_BYTES))
         .add_service(reflection().build_v1()?)
@@ -146,6 +151,17 @@ route!(Controller {
     delete_snapshot(DeleteSnapshotRequest) -> DeleteSnapshotResponse, Delete, snapshot_id;
     list_snapshots(ListSnapshotsRequest) -> ListSnapshotsResponse, Read;
     get_snapshot(GetSnapshotRequest) -> GetSnapshotResponse, Read, snapshot_id;
+});
+
+route!(GroupController {
+    group_controller_get_capabilities(GroupControllerGetCapabilitiesRequest)
+        -> GroupControllerGetCapabilitiesResponse, Read;
+    create_volume_group_snapshot(CreateVolumeGroupSnapshotRequest)
+        -> CreateVolumeGroupSnapshotResponse, Create, name;
+    delete_volume_group_snapshot(DeleteVolumeGroupSnapshotRequest)
+        -> DeleteVolumeGroupSnapshotResponse, Delete, group_snapshot_id;
+    get_volume_group_snapshot(GetVolumeGroupSnapshotRequest)
+        -> GetVolumeGroupSnapshotResponse, Read, group_snapshot_id;
 });
 
 route!(Node {

@@ -1,22 +1,37 @@
 //! This module implements the snapshot calls of the Controller service.
 
+use std::collections::HashMap;
+
 use holdfast_engine::{Caller, Error};
+use holdfast_model::parameters::workload;
 use holdfast_model::text::excerpt;
-use holdfast_model::{Record, Source, State, VolumeId};
+use holdfast_model::{Record, Source, VolumeId};
 
 use crate::codes::{Failure, Result};
 use crate::responses::{self, signed};
 use crate::v1::*;
 use crate::{Plugin, page_size, requests};
 
-fn snapshot(record: &Record) -> Snapshot {
+pub(crate) fn snapshot(record: &Record) -> Snapshot {
+    let group = record.group.as_ref();
     Snapshot {
         size_bytes: signed(record.size_bytes),
         snapshot_id: record.id.to_string(),
         source_volume_id: record.source.map(|source| source.id().to_string()).unwrap_or_default(),
         creation_time: Some(record.created_at.into()),
         ready_to_use: true,
-        group_snapshot_id: String::new(),
+        group_snapshot_id: group.map(|group| group.id.to_string()).unwrap_or_default(),
+    }
+}
+
+/// Accepts only the keys by which an orchestrator describes the request.
+pub(crate) fn refuse_parameters(parameters: &HashMap<String, String>) -> Result<()> {
+    let is_unknown = |key: &&String| !key.trim().to_lowercase().starts_with(workload::PREFIX);
+    match parameters.keys().find(is_unknown).map(|key| excerpt(key)) {
+        Some(key) => {
+            Err(Failure::invalid(format!("a snapshot takes no parameters; remove {key:?}")))
+        }
+        None => Ok(()),
     }
 }
 
@@ -28,14 +43,7 @@ impl Plugin {
     ) -> Result<CreateSnapshotResponse> {
         let name = requests::required("name", &request.name)?;
         requests::required("source_volume_id", &request.source_volume_id)?;
-        if let Some(key) = request.parameters.keys().find(|key| {
-            !key.trim().to_lowercase().starts_with(holdfast_model::parameters::workload::PREFIX)
-        }) {
-            return Err(Failure::invalid(format!(
-                "a snapshot takes no parameters; remove {:?}",
-                excerpt(key)
-            )));
-        }
+        refuse_parameters(&request.parameters)?;
         let Some(source) = VolumeId::parse(&request.source_volume_id) else {
             return Err(Error::NotFound(excerpt(&request.source_volume_id)).into());
         };
@@ -66,8 +74,8 @@ impl Plugin {
         let text = requests::required("snapshot_id", &request.snapshot_id)?;
         let missing = || Error::NoSnapshot(excerpt(text));
         let status = self.engine.snapshot_status(VolumeId::parse(text).ok_or_else(missing)?)?;
-        let record =
-            status.record.filter(|record| record.state == State::Ready).ok_or_else(missing)?;
+        let record = status.record.filter(|record| self.engine.is_ready_snapshot(record));
+        let record = record.ok_or_else(missing)?;
         Ok(GetSnapshotResponse { snapshot: Some(snapshot(&record)) })
     }
 
@@ -82,9 +90,9 @@ impl Plugin {
             wanted.is_empty() || VolumeId::parse(wanted).is_some_and(|wanted| Some(wanted) == id)
         };
         let mut listing = self.engine.list_snapshots(after, limit, |record| {
-            record.state == State::Ready
-                && matches(&request.snapshot_id, Some(record.id))
+            matches(&request.snapshot_id, Some(record.id))
                 && matches(&request.source_volume_id, record.source.map(Source::id))
+                && self.engine.is_ready_snapshot(record)
         })?;
         if let Some(failure) = listing.failures.pop() {
             return Err(failure.into());

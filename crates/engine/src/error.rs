@@ -129,6 +129,33 @@ pub enum Error {
     )]
     EntangledMount(PathBuf),
 
+    // The call is about a group snapshot.
+    #[error(transparent)]
+    BadGroup(#[from] holdfast_model::BadGroup),
+    #[error("there is no group snapshot {0:?} in this node's pools")]
+    NoGroup(String),
+    #[error("{name:?} names several group snapshots; give one of their ids: {}", list(.ids))]
+    AmbiguousGroup { name: String, ids: Vec<VolumeId> },
+    #[error("a group snapshot named {0:?} exists, of other volumes; choose another name")]
+    GroupExists(String),
+    #[error(
+        "a member would be named {0:?}, and a snapshot of that name exists; choose another name \
+         for the group"
+    )]
+    MemberNameTaken(String),
+    #[error("{name:?} is a member of the group snapshot {group:?}; choose another name")]
+    NameOfMember { name: String, group: String },
+    #[error(
+        "the snapshot is a member of the group snapshot {0:?}, and cannot be deleted alone; \
+         delete the group, as `holdfast snapshot delete-group` does"
+    )]
+    MemberOfGroup(String),
+    #[error(
+        "the group snapshot {group:?} has lost its member {member}; bring back that member's \
+         pool or files, or delete the group"
+    )]
+    MemberMissing { group: String, member: VolumeId },
+
     // The node cannot do it.
     #[error(transparent)]
     Unsuitable(#[from] Unsuitable),

@@ -58,7 +58,7 @@ pub use mounts::{
 };
 pub use moves::Lease;
 pub use provision::{NotReserved, Reserved};
-pub use snapshots::{Export, Filling, Progress, RemoteSources};
+pub use snapshots::{Export, Filling, GroupSnapshot, Progress, RemoteSources};
 pub use stack::LVM_FILTER;
 pub use status::{ClassCapacity, Listing, MountStatus, PoolStatus, Problem, VolumeStatus};
 pub use store::Prefer;

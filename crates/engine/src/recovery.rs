@@ -59,9 +59,22 @@ impl Engine {
             return Ok(());
         }
         if needs_attention(&record, table)? || has_holes(&**pool, &record)? {
-            self.load(self.lock_in(Arc::clone(pool), id)?)?.recover()?;
+            self.recover_locked(self.load(self.lock_in(Arc::clone(pool), id)?)?)?;
         }
         Ok(())
+    }
+
+    /// The unfinished leader of a group is never removed alone, since only it shows that the
+    /// other members must go too.
+    fn recover_locked(&self, mut volume: Volume) -> Result<()> {
+        match volume.record.group.clone() {
+            Some(group)
+                if group.leader() == Some(volume.id()) && volume.record.state.is_unfinished() =>
+            {
+                self.finish_group_removal(&group, volume)
+            }
+            _ => volume.recover(),
+        }
     }
 
     /// Does the part of [`Self::recover`] that a retry cannot do, for when no agent runs. An
@@ -69,20 +82,25 @@ impl Engine {
     pub fn recover_copies(&self) {
         let is_under_way = |record: &Record| {
             matches!(record.state, State::Filling { .. } | State::Superseded { .. })
+                || (record.group.is_some() && record.state.is_unfinished())
         };
         let finish = |id: VolumeId| -> Result<()> {
             let pool = self.pool_of(id)?;
             let Some(lock) = pool.records().lock(id.key(), std::time::Duration::ZERO)? else {
                 return Ok(());
             };
-            let mut copy = self.load(Locked { id, pool, lock })?;
-            if is_under_way(&copy.record) { copy.recover() } else { Ok(()) }
+            let copy = self.load(Locked { id, pool, lock })?;
+            if is_under_way(&copy.record) { self.recover_locked(copy) } else { Ok(()) }
         };
         let listing = self
             .list_any(None, usize::MAX, |status| status.record.as_ref().is_some_and(is_under_way));
         for VolumeStatus { id, .. } in listing.unwrap_or_default().volumes {
-            if let Err(error) = finish(id) {
-                tracing::warn!(volume = %id, %error, "an interrupted copy stays for now");
+            match finish(id) {
+                // A member goes with its leader.
+                Ok(()) | Err(Error::NotFound(_)) => {}
+                Err(error) => {
+                    tracing::warn!(volume = %id, %error, "an interrupted copy stays for now");
+                }
             }
         }
     }

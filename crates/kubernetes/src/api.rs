@@ -17,6 +17,7 @@ use tower::limit::RateLimitLayer;
 
 use crate::error::{Error, Result};
 use crate::names::{CONTROLLER, TRUST_CONFIG_MAP};
+use crate::{group_snapshot_api, snapshot_api};
 
 const MAX_CALLS_PER_SECOND: u64 = 200;
 const CALL_TIMEOUT: Duration = Duration::from_secs(20);
@@ -144,8 +145,8 @@ pub fn if_unchanged(object: &impl Resource, mut changes: Value) -> Value {
 fn pinned<K: Object>(object: &K, mut changes: Value) -> (&str, Patch<Value>) {
     changes["metadata"]["uid"] = object.meta().uid.clone().into();
     // A custom resource takes no strategic patch.
-    let kind =
-        if K::group(&()) == crate::snapshot_api::GROUP { Patch::Merge } else { Patch::Strategic };
+    let is_custom = [snapshot_api::GROUP, group_snapshot_api::GROUP].contains(&&*K::group(&()));
+    let kind = if is_custom { Patch::Merge } else { Patch::Strategic };
     (object.meta().name.as_deref().unwrap_or_default(), kind(changes))
 }
 

@@ -15,8 +15,8 @@
 //! | `overview` | `kubectl holdfast` | It joins the agents' report with claims. |
 //! | `adoption` | `kubectl holdfast` | It gives volumes their claims and PVs back. |
 //!
-//! The modules `api`, `error`, `names`, `pods`, `quantity`, `snapshot_api` and `stopwatches` are
-//! helpers that these share.
+//! The modules `api`, `error`, `names`, `pods`, `quantity`, `snapshot_api`, `group_snapshot_api`
+//! and `stopwatches` are helpers that these share.
 
 mod admission;
 pub mod adoption;
@@ -27,6 +27,7 @@ mod error;
 mod events;
 mod facts;
 mod failover;
+mod group_snapshot_api;
 mod leader;
 mod link;
 mod names;

@@ -9,11 +9,14 @@ pub const GROUP: &str = "snapshot.storage.k8s.io";
 
 macro_rules! resource {
     ($name:ident, $plural:literal, $scope:ty) => {
+        resource!($name, $plural, $scope, "snapshot.storage.k8s.io", "v1");
+    };
+    ($name:ident, $plural:literal, $scope:ty, $group:literal, $version:literal) => {
         impl k8s_openapi::Resource for $name {
-            const API_VERSION: &'static str = "snapshot.storage.k8s.io/v1";
-            const GROUP: &'static str = GROUP;
+            const API_VERSION: &'static str = concat!($group, "/", $version);
+            const GROUP: &'static str = $group;
             const KIND: &'static str = stringify!($name);
-            const VERSION: &'static str = "v1";
+            const VERSION: &'static str = $version;
             const URL_PATH_SEGMENT: &'static str = $plural;
             type Scope = $scope;
         }
@@ -31,6 +34,7 @@ macro_rules! resource {
         }
     };
 }
+pub(crate) use resource;
 
 resource!(VolumeSnapshot, "volumesnapshots", NamespaceResourceScope);
 resource!(VolumeSnapshotContent, "volumesnapshotcontents", ClusterResourceScope);
@@ -80,6 +84,7 @@ pub struct ContentSource {
 #[serde(default, rename_all = "camelCase")]
 pub struct ContentStatus {
     pub snapshot_handle: Option<String>,
+    pub volume_group_snapshot_handle: Option<String>,
     pub ready_to_use: bool,
     pub restore_size: u64,
     pub error: ContentError,

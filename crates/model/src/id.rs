@@ -22,6 +22,12 @@ impl NameKey {
         Self::of(&format!("\0{name}"))
     }
 
+    /// Groups have a namespace of their own too. Nothing is filed under this key, which is only
+    /// locked.
+    pub fn of_group(name: &str) -> Self {
+        Self::of(&format!("\0\0{name}"))
+    }
+
     pub fn parse(text: &str) -> Option<Self> {
         u64::from_str_radix(text, 16).ok().map(Self).filter(|key| key.to_string() == text)
     }

@@ -8,6 +8,7 @@
 //! | --- | --- |
 //! | `id` | It defines volume ids and name keys. |
 //! | `record`, `transition` | They define a volume's record, and its legal changes. |
+//! | `group` | It describes a group snapshot. |
 //! | `stored`, `versioned` | They define the record's format on disk, and format numbers. |
 //! | `ownership`, `replica` | They decide which copy is current, and describe a node's copy. |
 //! | `request`, `access` | They define a create request, and block or filesystem access. |
@@ -15,6 +16,7 @@
 //! | `text`, `state_name` | They parse and print sizes, durations, names and states. |
 
 mod access;
+mod group;
 mod id;
 mod ownership;
 pub mod parameters;
@@ -29,6 +31,7 @@ mod transition;
 pub mod versioned;
 
 pub use access::{Access, Filesystem, WantedAccess, WrongAccess};
+pub use group::{BadGroup, Group, MAX_GROUP_MEMBERS};
 pub use id::{NameKey, VolumeId};
 pub use ownership::{IncomingReplica, Ownership, ReplicaRole, may_mount};
 pub use record::{Contents, Quarantine, Record, Source, State};

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
 use crate::parameters::Parameters;
-use crate::{Access, IncomingReplica, NameKey, VolumeId};
+use crate::{Access, Group, IncomingReplica, NameKey, VolumeId};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Record {
@@ -32,6 +32,8 @@ pub struct Record {
     pub provisional: bool,
     /// Nothing mounts or changes a snapshot, and no call about volumes sees it.
     pub is_snapshot: bool,
+    /// The snapshot is a member of this group snapshot.
+    pub group: Option<Group>,
     pub source: Option<Source>,
     pub growing_to_bytes: Option<u64>,
     pub changing_to: Option<Parameters>,
@@ -119,6 +121,7 @@ impl Record {
             name: name.to_owned(),
             created_at: SystemTime::now(),
             is_snapshot: true,
+            group: None,
             source: Some(Source::Volume(self.id)),
             parameters: Parameters::default(),
             created_with: Parameters::default(),

@@ -48,6 +48,7 @@ impl CreateRequest {
             is_tracked: false,
             provisional: false,
             is_snapshot: false,
+            group: None,
             source: self.source,
             growing_to_bytes: None,
             changing_to: None,

@@ -9,16 +9,22 @@ use serde::{Deserialize, Serialize};
 use super::{Access, Contents, Quarantine, Record, State};
 use crate::parameters::{Parameters, parse_filesystem};
 use crate::versioned::{self, FormatError, Versioned};
-use crate::{IncomingReplica, Source, VolumeId};
+use crate::{Group, IncomingReplica, Source, VolumeId};
 
 type Text = BTreeMap<String, String>;
 
 impl Versioned for StoredRecord {
-    const NEWEST: u64 = 2;
+    const NEWEST: u64 = 3;
 
-    /// Format 2 adds the parameter `bytesPerInode`.
+    /// Format 2 adds the parameter `bytesPerInode`, and format 3 adds `group`.
     fn format(&self) -> u64 {
-        if self.created_with.contains_key("bytesPerInode") { 2 } else { 1 }
+        if self.group.is_some() {
+            3
+        } else if self.created_with.contains_key("bytesPerInode") {
+            2
+        } else {
+            1
+        }
     }
 }
 
@@ -43,6 +49,8 @@ struct StoredRecord {
     provisional: bool,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     snapshot: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    group: Option<StoredGroup>,
     #[serde(skip_serializing_if = "Option::is_none")]
     source: Option<StoredSource>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -77,6 +85,14 @@ enum StoredContents {
 enum StoredSource {
     Snapshot(VolumeId),
     Volume(VolumeId),
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct StoredGroup {
+    id: VolumeId,
+    name: String,
+    members: Vec<VolumeId>,
 }
 
 pub fn encode(record: &Record) -> Result<Vec<u8>, FormatError> {
@@ -118,6 +134,11 @@ pub fn encode(record: &Record) -> Result<Vec<u8>, FormatError> {
         tracked: record.is_tracked,
         provisional: record.provisional,
         snapshot: record.is_snapshot,
+        group: record.group.clone().map(|Group { id, name, members }| StoredGroup {
+            id,
+            name,
+            members,
+        }),
         source: record.source.map(|source| match source {
             Source::Snapshot(id) => StoredSource::Snapshot(id),
             Source::Volume(id) => StoredSource::Volume(id),
@@ -151,6 +172,14 @@ pub fn decode(id: VolumeId, bytes: &[u8]) -> Result<Record, FormatError> {
         (StoredContents::Raw, Access::Block) => Contents::Raw,
         _ => return Err(damaged("its contents do not suit its access")),
     };
+    if let Some(StoredGroup { members, .. }) = &stored.group {
+        if !stored.snapshot || !members.contains(&id) {
+            return Err(damaged("it is not a member of the group that it names"));
+        }
+        if !members.is_sorted_by(|one, next| one < next) {
+            return Err(damaged("the members of its group are out of order"));
+        }
+    }
     Ok(Record {
         id,
         name: stored.name,
@@ -182,6 +211,7 @@ pub fn decode(id: VolumeId, bytes: &[u8]) -> Result<Record, FormatError> {
         is_tracked: stored.tracked,
         provisional: stored.provisional,
         is_snapshot: stored.snapshot,
+        group: stored.group.map(|StoredGroup { id, name, members }| Group { id, name, members }),
         source: stored.source.map(|source| match source {
             StoredSource::Snapshot(id) => Source::Snapshot(id),
             StoredSource::Volume(id) => Source::Volume(id),
@@ -198,6 +228,7 @@ mod tests {
 
     const ID: &str = "3a6eb0790f39ac87-0badcafe-5f0c1b9e7d2a4c58b3e61a7f9d04c2e8";
     const READY: &str = include_str!("../golden/format-1/record-changing.json");
+    const MEMBER: &str = include_str!("../golden/format-3/record-group-member.json");
     const OTHERS: [&str; 9] = [
         include_str!("../golden/format-1/record-snapshot.json"),
         include_str!("../golden/format-1/record-filling.json"),
@@ -235,6 +266,26 @@ mod tests {
     }
 
     #[test]
+    fn format_3_opens_whole() {
+        let record = read(MEMBER).unwrap();
+        assert_eq!(String::from_utf8(encode(&record).unwrap()).unwrap(), MEMBER);
+        let group = record.group.unwrap();
+        assert_eq!((group.leader(), group.members.len()), (Some(record.id), 2));
+    }
+
+    #[test]
+    fn a_record_that_contradicts_its_group_is_damaged() {
+        let listed = format!("      \"{ID}\",\n");
+        for (right, wrong) in [
+            ("\"snapshot\": true", "\"snapshot\": false"),
+            (&listed, ""),
+            (&listed, &listed.repeat(2)),
+        ] {
+            assert!(matches!(read(&MEMBER.replace(right, wrong)), Err(FormatError::Damaged(_))));
+        }
+    }
+
+    #[test]
     fn a_record_cut_anywhere_is_damaged_and_never_blank() {
         for end in 0..READY.trim_end().len() {
             assert!(matches!(read(&READY[..end]), Err(FormatError::Damaged(_))), "{end}");
@@ -243,8 +294,8 @@ mod tests {
 
     #[test]
     fn a_newer_or_foreign_record_is_refused() {
-        let newer = READY.replace("\"format\": 1", "\"format\": 3");
-        assert!(matches!(read(&newer), Err(FormatError::Newer(3))));
+        let newer = READY.replace("\"format\": 1", "\"format\": 4");
+        assert!(matches!(read(&newer), Err(FormatError::Newer(4))));
         assert!(read(&READY.replace("0badcafe", "0badf00d")).is_err());
         assert!(read(&READY.replace("\"epoch\"", "\"sealed\": true, \"epoch\"")).is_err());
     }
@@ -252,7 +303,7 @@ mod tests {
     #[test]
     fn fuzzed_records_are_refused_or_read_back_the_same() {
         let id = VolumeId::parse(ID).unwrap();
-        holdfast_test_support::fuzz(&[&OTHERS[..], &[READY]].concat(), |bytes| {
+        holdfast_test_support::fuzz(&[&OTHERS[..], &[READY, MEMBER]].concat(), |bytes| {
             let Ok(stored) = decode(id, bytes).map(|record| encode(&record).unwrap()) else {
                 return false;
             };

@@ -8,7 +8,7 @@
 //! | `link` | It finds peers, and proves which node an agent is on. |
 //! | `owner_store` | It keeps owner records and tombstones in Nomad's variables. |
 //! | `liveness` | It decides whether the node that has a pool is lost. |
-//! | `service` | It serves CSI's controller calls, and keeps the owner records up to date. |
+//! | `service`, `groups` | They serve CSI's controller calls, and keep the owner records up to date. |
 //! | `claims` | It makes Nomad release the claims of lost nodes. |
 //! | `sweep` | It reconciles the copies on nodes that have been away. |
 //! | `leftovers` | It removes the mounts that Nomad leaves on such a node. |
@@ -20,6 +20,7 @@ mod claims;
 mod cluster;
 mod controller;
 mod error;
+mod groups;
 pub mod host_volume;
 mod leftovers;
 mod link;

@@ -33,7 +33,7 @@ fn take_existing(parameters: &mut HashMap<String, String>) -> Option<String> {
 }
 
 /// Repeats a call while the node is still working on it.
-async fn retry_while_busy<T, F: Future<Output = CallResult<T>>>(
+pub async fn retry_while_busy<T, F: Future<Output = CallResult<T>>>(
     call: impl Fn() -> F,
 ) -> CallResult<T> {
     let started_at = Instant::now();
@@ -69,7 +69,7 @@ impl Cluster {
     }
 
     /// Returns the owner's agent. A search by id could find an old copy on another node.
-    fn owner_of(&self, entry: &VolumeEntry) -> CallResult<AgentClient> {
+    pub(crate) fn owner_of(&self, entry: &VolumeEntry) -> CallResult<AgentClient> {
         Ok(self.registry.holder_of_pool(entry.ownership().pool)?)
     }
 

@@ -99,7 +99,10 @@ impl Sweeper {
         let mut outcome = Ok(());
         if !tombstones.is_empty() {
             let has_tombstone = |id: VolumeId| tombstones.contains_key(&id.to_string());
-            outcome = tombstones::delete_snapshots(agent, has_tombstone).await.map_err(Into::into);
+            let snapshots = tombstones::delete_snapshots(agent, has_tombstone).await;
+            let groups =
+                tombstones::delete_groups(agent, |id, _| tombstones.contains_key(id)).await;
+            outcome = snapshots.and(groups).map_err(Into::into);
         }
         for copy in agent.inventory(false).await?.iter().filter(|copy| copy.is_a_copy()) {
             if records.contains_key(&copy.id) {

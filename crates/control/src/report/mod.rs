@@ -63,8 +63,8 @@ pub async fn findings(registry: &AgentRegistry) -> Vec<NodeFinding> {
 }
 
 fn without_names(volume: VolumeReport) -> VolumeReport {
-    let (name, claim_namespace, claim_name) = Default::default();
-    VolumeReport { name, claim_namespace, claim_name, ..volume }
+    let (name, group_name, claim_namespace, claim_name) = Default::default();
+    VolumeReport { name, group_name, claim_namespace, claim_name, ..volume }
 }
 
 async fn node_report(name: String, agent: Result<AgentClient, Unroutable>) -> NodeReport {

@@ -110,6 +110,8 @@ pub struct SnapshotRow {
     /// still has one.
     pub source: Option<String>,
     pub source_claim: Option<String>,
+    /// This is the id of the group snapshot that this is a member of.
+    pub group_id: Option<String>,
     pub node: Option<String>,
     pub pool: Option<String>,
     pub size_bytes: Option<u64>,
@@ -124,6 +126,7 @@ impl SnapshotRow {
         node.snapshots.iter().flatten().map(|snapshot| Self {
             id: snapshot.id.clone(),
             source: non_empty(&snapshot.source),
+            group_id: non_empty(&snapshot.group_id),
             node: Some(node.name.clone()),
             pool: non_empty(&snapshot.pool),
             size_bytes: Some(snapshot.size_bytes),

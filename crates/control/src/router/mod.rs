@@ -3,6 +3,7 @@
 
 mod create;
 mod gather;
+mod groups;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -10,6 +11,7 @@ use std::sync::Arc;
 use futures_util::future::try_join_all;
 use holdfast_csi::MAX_REQUEST_BYTES;
 use holdfast_csi::v1::controller_server::{Controller, ControllerServer};
+use holdfast_csi::v1::group_controller_server::{GroupController, GroupControllerServer};
 use holdfast_csi::v1::identity_server::{Identity, IdentityServer};
 use holdfast_csi::v1::*;
 use holdfast_model::VolumeId;
@@ -55,12 +57,16 @@ impl Router {
     /// it.
     pub async fn serve(
         self,
-        controller: impl Controller,
+        controller: impl Controller + GroupController,
         listener: UnixListener,
     ) -> Result<(), LinkError> {
-        let routes = tonic::service::Routes::new(IdentityServer::new(self)).add_service(
-            ControllerServer::new(controller).max_decoding_message_size(MAX_REQUEST_BYTES),
-        );
+        let controller = Arc::new(controller);
+        let groups = GroupControllerServer::from_arc(Arc::clone(&controller));
+        let routes = tonic::service::Routes::new(IdentityServer::new(self))
+            .add_service(
+                ControllerServer::from_arc(controller).max_decoding_message_size(MAX_REQUEST_BYTES),
+            )
+            .add_service(groups.max_decoding_message_size(MAX_REQUEST_BYTES));
         holdfast_csi::serve_grpc(routes, listener, std::future::pending()).await;
         Ok(())
     }
@@ -73,7 +79,8 @@ impl Router {
         }
     }
 
-    async fn holder(&self, volume_id: &str) -> CallResult<AgentClient> {
+    /// Returns the agent that has the volume, by asking the agents.
+    pub async fn holder(&self, volume_id: &str) -> CallResult<AgentClient> {
         let mut agents = self.registry.agents();
         let Some(id) = VolumeId::parse(volume_id) else {
             // No node has a volume with an invalid id, so any of them gives the right answer.

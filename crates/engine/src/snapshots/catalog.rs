@@ -17,6 +17,8 @@ impl Engine {
             let mut name_lock = self.lock_name(&open, NameKey::of_snapshot(name))?;
             for id in self.snapshots_named(name)? {
                 let mut earlier = self.load(name_lock.take(&*self.pool_of(id)?, id)?)?;
+                earlier
+                    .refuse_if_member(|group| Error::NameOfMember { name: name.into(), group })?;
                 match (&earlier.record.state, earlier.record.source) {
                     (State::Ready, Some(of)) if of.id() == source => {
                         return earlier.storage().map(|_| Created::Already(earlier.into_record()));
@@ -90,8 +92,7 @@ impl Engine {
     }
 
     pub(super) fn lock_snapshot(&self, id: VolumeId) -> Result<Volume> {
-        let ready =
-            self.lock_if_snapshot(id)?.filter(|snapshot| snapshot.record.state == State::Ready);
+        let ready = self.lock_if_snapshot(id)?.filter(|one| self.is_ready_snapshot(&one.record));
         ready.ok_or_else(|| Error::NoSnapshot(id.to_string()))
     }
 
@@ -99,10 +100,18 @@ impl Engine {
     pub fn delete_snapshot(&self, id: VolumeId) -> Result<()> {
         match self.lock_if_snapshot(id)? {
             Some(mut snapshot) => {
+                snapshot.refuse_if_member(Error::MemberOfGroup)?;
                 snapshot.pool().refuse_if_being_read(id)?;
                 snapshot.destroy()
             }
             None => self.tidy_after(id),
         }
+    }
+}
+
+impl Volume {
+    /// Fails with the error that `refusal` makes of the group's name, if the snapshot has a group.
+    fn refuse_if_member(&self, refusal: impl FnOnce(String) -> Error) -> Result<()> {
+        self.record.group.as_ref().map_or(Ok(()), |group| Err(refusal(group.name.clone())))
     }
 }

@@ -11,11 +11,14 @@
 //! | `fill` | It populates a new volume or snapshot. |
 //! | `take` | It gives snapshots their data. |
 //! | `catalog` | It takes, finds and deletes snapshots. |
+//! | `group` | It takes, finds and deletes group snapshots. |
 
 mod catalog;
 mod export;
 mod fill;
+mod group;
 mod take;
 
 pub use self::export::{Export, RemoteSources};
 pub use self::fill::{Filling, Progress};
+pub use self::group::GroupSnapshot;

@@ -46,8 +46,10 @@ impl Volume {
         Self { locked, record: ReadOnly(record), settings: Arc::clone(settings) }
     }
 
+    /// The description omits a snapshot's group, so that an agent of an earlier release can read it.
     pub fn description(&self) -> Description {
-        Description { pool_name: self.pool().spec().name.clone(), record: self.record.clone() }
+        let record = Record { group: None, ..self.record.clone() };
+        Description { pool_name: self.pool().spec().name.clone(), record }
     }
 
     pub fn into_record(self) -> Record {

@@ -25,6 +25,11 @@ pub fn of_unseen_snapshot(key: NameKey) -> String {
     format!("snapshot-{key}")
 }
 
+/// Returns the tombstone key for a group snapshot whose node never reported its id.
+pub fn of_unseen_group(name: &str) -> String {
+    format!("group-{}", NameKey::of_group(name))
+}
+
 /// Each piece of work needs its own map, since a map lists the PVs only once.
 pub struct TombstoneMap {
     api: Api<ConfigMap>,

@@ -42,6 +42,7 @@ pub struct Caches {
     pub pods: Cache<WaitingPod>,
     pub capacities: Cache<Capacity>,
     pub contents: Cache<Task>,
+    pub group_contents: Cache<Task>,
     /// These snapshots have the finalizer that protects the source of a restore.
     pub kept_snapshots: Cache<()>,
     /// These PVs have been created, and have not reached the cache yet.
@@ -66,6 +67,7 @@ pub struct Queues {
     pub owners: Queue,
     pub lost: Queue,
     pub contents: Queue,
+    pub group_contents: Queue,
     pub kept_claims: Queue,
     pub kept_snapshots: Queue,
 }

@@ -6,10 +6,12 @@
 mod capacity;
 mod capacity_facts;
 mod conditions;
+mod contents;
 mod context;
 mod copies;
 mod drift;
 mod expand;
+mod group_snapshots;
 mod labels;
 mod lost;
 mod modify;
@@ -80,6 +82,9 @@ async fn reconcile_all(cx: &Context) -> Infallible {
         queues.owners.run("owners", async |_| Ok(lost::find_silent_owners(cx))),
         queues.lost.run("lost", async |volume| lost::reconcile_owner(cx, volume).await),
         queues.contents.run("snapshot", async |name| snapshots::reconcile_content(cx, name).await),
+        queues
+            .group_contents
+            .run("group snapshot", async |name| group_snapshots::reconcile_content(cx, name).await),
         queues
             .kept_claims
             .run("release", async |key| release_source(cx, key, SourceRef::Claim).await),

@@ -20,7 +20,7 @@ use super::queue::Next;
 use crate::error::Result;
 use crate::events;
 use crate::facts::{Volume, bound_volume};
-use crate::failover::tombstones::{TombstoneMap, of_unseen_snapshot};
+use crate::failover::tombstones::{TombstoneMap, of_unseen_group, of_unseen_snapshot};
 use crate::names::SELECTED_NODE;
 use crate::provision_request::volume_name;
 use crate::reconcilers::context::Context;
@@ -105,7 +105,14 @@ impl OrphanSweeper {
             tombstones.contains_key(&id.to_string())
                 || tombstones.contains_key(&of_unseen_snapshot(id.key()))
         };
-        tombstones::delete_snapshots(&agent, has_tombstone).await?;
+        let group_has_tombstone = |id: &str, name: &str| {
+            tombstones.contains_key(id) || tombstones.contains_key(&of_unseen_group(name))
+        };
+        let mut deleted = tombstones::delete_snapshots(&agent, has_tombstone).await;
+        if !tombstones.is_empty() {
+            deleted = deleted.and(tombstones::delete_groups(&agent, group_has_tombstone).await);
+        }
+        deleted?;
         outcome.map(|()| Next::After(grace.clamp(MIN_PAUSE, MAX_PAUSE)))
     }
 

@@ -11,13 +11,14 @@ use kube::{Api, Client};
 use super::capacity::NEW_NODE;
 use crate::api;
 use crate::facts::{Attributes, Claim, Class, Node, Volume, WaitingPod};
+use crate::group_snapshot_api::VolumeGroupSnapshotContent;
 use crate::names::KEEPS_SNAPSHOT;
 use crate::reconcilers::capacity_facts::Capacity;
 use crate::reconcilers::context::Context;
 use crate::reconcilers::queue::Forever;
 use crate::reconcilers::reclaim;
 use crate::reconcilers::snapshot_task::Task;
-use crate::snapshot_api::VolumeSnapshot;
+use crate::snapshot_api::{VolumeSnapshot, VolumeSnapshotContent};
 
 /// The scheduler gets this long to place a Pod before the wait is explained.
 const EXPLAIN_AFTER: Duration = Duration::from_secs(2);
@@ -67,6 +68,13 @@ pub fn triggers<'a>(cx: &'a Context, client: &Client) -> Vec<Forever<'a>> {
             cx.queues.contents.add(name);
         }
     };
+    let on_group_content = |name: &str, task: &Task| {
+        if *task != Task::Nothing {
+            cx.queues.group_contents.add(name);
+        }
+    };
+    let task_of = |content: VolumeSnapshotContent| Task::of(&content);
+    let group_task_of = |content: VolumeGroupSnapshotContent| Task::of(&content);
     let is_kept = |one: VolumeSnapshot| api::has_finalizer(&one, KEEPS_SNAPSHOT).then_some(());
     let on_kept = |key: &str, (): &()| cx.queues.kept_snapshots.add(key);
     let (caches, all) = (&cx.caches, Config::default);
@@ -81,7 +89,13 @@ pub fn triggers<'a>(cx: &'a Context, client: &Client) -> Vec<Forever<'a>> {
         Box::pin(caches.nodes.follow(api::all(client), all(), Node::of, on_node)),
         Box::pin(caches.pods.follow(api::all(client), waiting, WaitingPod::of, on_pod)),
         Box::pin(caches.capacities.follow(capacities, published, Capacity::of, on_capacity)),
-        Box::pin(caches.contents.follow(api::all(client), all(), |one| Task::of(&one), on_content)),
+        Box::pin(caches.contents.follow(api::all(client), all(), task_of, on_content)),
+        Box::pin(caches.group_contents.follow(
+            api::all(client),
+            all(),
+            group_task_of,
+            on_group_content,
+        )),
         Box::pin(caches.kept_snapshots.follow(api::all(client), all(), is_kept, on_kept)),
         Box::pin(follow_agents(cx)),
     ]

@@ -3,6 +3,8 @@
 pub mod duration;
 pub mod size;
 
+pub(crate) const MAX_NAME_BYTES: usize = 128;
+
 /// This error says that a text is not the expected kind of value.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{text:?} is not {expected}{}", suggestion(.likely))]
@@ -81,7 +83,7 @@ pub fn pool_name(text: &str) -> Result<String, BadValue> {
 /// Accepts any text that the CSI specification allows as a name.
 pub fn check_volume_name(name: &str) -> Result<(), BadValue> {
     let banned = |letter: char| letter.is_control() && !"\t\n\r".contains(letter);
-    if name.is_empty() || name.len() > 128 || name.contains(banned) {
+    if name.is_empty() || name.len() > MAX_NAME_BYTES || name.contains(banned) {
         let expected = "a volume's name (1 to 128 bytes, with no control characters)";
         return Err(BadValue::new(name, expected));
     }

@@ -16,6 +16,7 @@ use std::time::Duration;
 
 use futures_util::{Stream, stream};
 use holdfast_csi::v1::controller_server::ControllerServer;
+use holdfast_csi::v1::group_controller_server::GroupControllerServer;
 use holdfast_csi::{Kind, MAX_REQUEST_BYTES, Plugin, status_of};
 use holdfast_engine::{Error, NotReserved, Prefer, Reserved};
 use holdfast_model::{Record, State, VolumeId};
@@ -52,6 +53,8 @@ pub async fn serve(
 ) -> Result<(), LinkError> {
     let csi = ControllerServer::new(holdfast_csi::Service(Arc::clone(&plugin)))
         .max_decoding_message_size(MAX_REQUEST_BYTES);
+    let groups = GroupControllerServer::new(holdfast_csi::Service(Arc::clone(&plugin)))
+        .max_decoding_message_size(MAX_REQUEST_BYTES);
     let (reserving, sessions) = (Arc::default(), Arc::clone(&controller_link.transfers.sessions));
     let moves = Moves { plugin: Arc::clone(&plugin), transfers: controller_link.transfers.clone() };
     let preformat = PreformatQueue::start(Arc::clone(&plugin.engine), Arc::clone(&reserving));
@@ -68,6 +71,7 @@ pub async fn serve(
     let connections = link::accept(listener, controller_link.identity.clone(), Clients::Certified);
     let server = link::server()
         .add_service(InterceptedService::new(csi, link::require_controller))
+        .add_service(InterceptedService::new(groups, link::require_controller))
         .add_service(InterceptedService::new(agent, link::require_controller))
         .add_service(MovesServer::with_interceptor(moves, link::require_controller))
         .add_service(TransferServer::new(transfer))

@@ -129,8 +129,11 @@ fn volume(status: &VolumeStatus, used_bytes: Option<u64>) -> VolumeReport {
         State::Quarantined(quarantine) => (time(quarantine.until), quarantine.reason.clone()),
         _ => Default::default(),
     };
+    let group = record.group.as_ref();
     VolumeReport {
         snapshot: record.is_snapshot,
+        group_id: group.map(|group| group.id.to_string()).unwrap_or_default(),
+        group_name: group.map(|group| group.name.clone()).unwrap_or_default(),
         source: record.source.map(|source| source.id().to_string()).unwrap_or_default(),
         parameters: record.parameters.in_force().into_iter().collect(),
         created_at: time(record.created_at),

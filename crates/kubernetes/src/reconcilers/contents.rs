@@ -1,0 +1,160 @@
+//! The reconcilers of snapshots and of group snapshots share these steps.
+
+use std::time::Duration;
+
+use holdfast_control::AgentClient;
+use holdfast_control::tombstones::{Tombstone, Tombstones};
+use holdfast_csi::topology::pool_key;
+use holdfast_csi::v1::Snapshot;
+use holdfast_model::VolumeId;
+use holdfast_model::parameters::Parameters;
+use holdfast_peer::{CallError, Cause};
+use k8s_openapi::jiff::Timestamp;
+use kube::ResourceExt;
+use kube::api::ListParams;
+use serde_json::{Value, json};
+use uuid::Uuid;
+
+use super::context::Context;
+use super::queue::Next;
+use super::snapshot_task::Content;
+use crate::api;
+use crate::error::{Error, Result};
+use crate::facts::{Node, Volume};
+use crate::failover::liveness;
+use crate::failover::tombstones::TombstoneMap;
+
+/// This annotation goes with `BEING_CREATED`. It names the pool that was asked, which is the only
+/// one that may be asked again.
+const ASKED_POOL: &str = "holdfast.csi/asked-pool";
+const WHILE_COPYING: Duration = Duration::from_secs(2);
+
+/// This is where a source volume is now.
+pub struct Home {
+    pub holder: AgentClient,
+    pub pool: Uuid,
+    /// This names the volume in a message, by its claim if it has one.
+    pub label: String,
+}
+
+pub async fn home_of(cx: &Context, handle: &str) -> Result<Home> {
+    let missing = || Cause::NotFound.error("no PV has the snapshot's source volume");
+    let mut volumes = cx.caches.volumes.select(|volume| volume.handle == handle);
+    let (name, _) = volumes.pop().ok_or_else(missing)?;
+    let volume = Volume::of(&cx.volume_api().get(&name).await?);
+    let (record, claim) = volume.map(|volume| (volume.record, volume.claim)).unwrap_or_default();
+    let holder = cx.holder(record.as_ref()).await?;
+    let label = claim.map_or(name, |claim| format!("the claim {claim}"));
+    Ok(Home { holder, pool: record.ok_or_else(missing)?.ownership.pool, label })
+}
+
+/// Returns the agent and the pool that were asked for the snapshot, if the outcome is not known.
+pub fn asked_before(cx: &Context, content: &impl Content) -> Result<Option<(AgentClient, Uuid)>> {
+    let Some(pool) = content.annotations().get(ASKED_POOL).and_then(|pool| pool.parse().ok())
+    else {
+        return Ok(None);
+    };
+    Ok(Some((cx.registry.holder_of_pool(pool).map_err(CallError::from)?, pool)))
+}
+
+/// Records that the pool is about to be asked, or with `None` that the outcome is known.
+pub async fn mark<C: Content>(cx: &Context, content: &mut C, pool: Option<Uuid>) -> Result<()> {
+    let is_under_way = pool.is_some();
+    if content.annotations().contains_key(C::BEING_CREATED) == is_under_way {
+        return Ok(());
+    }
+    let annotations = json!({C::BEING_CREATED: is_under_way.then_some("yes"), ASKED_POOL: pool});
+    let changes = json!({"metadata": {"annotations": annotations}});
+    // A content that is being deleted must not get a snapshot after all.
+    let changes = if is_under_way { api::if_unchanged(content, changes) } else { changes };
+    *content = api::patch(&api::all(&cx.client), content, changes).await?;
+    Ok(())
+}
+
+async fn set_status(cx: &Context, content: &impl Content, status: Value) -> Result<()> {
+    api::patch_status(&api::all(&cx.client), content, json!({"status": status})).await.map(drop)
+}
+
+/// Stores the status of a snapshot that is ready, or the reason that it is not. `unseen` is the key
+/// of the tombstone for a snapshot that a lost node may have taken.
+pub async fn store_outcome<C: Content>(
+    cx: &Context,
+    content: &mut C,
+    outcome: Result<Value>,
+    unseen: &str,
+) -> Result<Next> {
+    let failure = match outcome {
+        Ok(status) => {
+            set_status(cx, content, status).await?;
+            return mark(cx, content, None).await.map(|()| Next::Done);
+        }
+        Err(Error::Agent(failure)) if failure.cause == Cause::TryAgain => {
+            return Ok(Next::After(WHILE_COPYING));
+        }
+        Err(Error::Agent(failure)) => failure,
+        Err(error) => return Err(error),
+    };
+    if content.error_message() != failure.message {
+        cx.events.warning(content, C::CREATION_FAILED, &failure.message);
+        let error =
+            json!({"message": &failure.message, "time": format!("{:.0}", Timestamp::now())});
+        set_status(cx, content, json!({"readyToUse": false, "error": error})).await?;
+    }
+    if failure.is_uncertain() && !is_overdue(content) {
+        return Err(failure.into());
+    }
+    if failure.is_uncertain() && content.deletes_data() {
+        TombstoneMap::new(&cx.client).record(unseen, Tombstone::default()).await?;
+    }
+    mark(cx, content, None).await?;
+    Err(failure.into())
+}
+
+pub fn nanoseconds_of(snapshot: &Snapshot) -> Option<i64> {
+    let time = snapshot.creation_time?;
+    Some(time.seconds.saturating_mul(1_000_000_000).saturating_add(time.nanos.into()))
+}
+
+/// Returns the agent that must delete the snapshot or the group. If its node is lost, this records
+/// a tombstone instead, and returns `None`.
+pub async fn holder_or_tombstone(
+    cx: &Context,
+    content: &impl Content,
+    id: VolumeId,
+) -> Result<Option<AgentClient>> {
+    let away = match cx.registry.holder(id) {
+        Ok(holder) => return Ok(Some(holder)),
+        Err(away) => CallError::from(away),
+    };
+    let (pool, nodes) = (id.first_pool(), api::all(&cx.client));
+    let home = |node| liveness::home_of_pool(&cx.registry, node, pool);
+    let homes = api::list(&nodes, ListParams::default().labels(&pool_key(pool)), home).await?;
+    let is_given_up = !homes.is_empty() && homes.iter().all(|node| node.is_out_of_service);
+    if homes.iter().any(Node::is_live) || !(is_given_up || is_overdue(content)) {
+        return Err(away.into());
+    }
+    let message = "its node is lost; if that returns, the snapshot is deleted there";
+    cx.events.warning(content, "SnapshotAbandoned", message);
+    let tombstone = Tombstone { deleted_in: Some(pool) };
+    TombstoneMap::new(&cx.client).record(&id.to_string(), tombstone).await?;
+    Ok(None)
+}
+
+pub async fn release<C: Content>(cx: &Context, content: &C) -> Result<()> {
+    api::set_finalizer(&api::all(&cx.client), content, C::BOUND_PROTECTION, false).await
+}
+
+/// Returns the name that the snapshot or the group has on its node.
+pub fn name_on_node(prefix: &str, content: &impl Content) -> String {
+    let uid = content.bound_to().uid.clone().or(content.uid());
+    format!("{prefix}-{}", uid.unwrap_or_default())
+}
+
+/// Returns whether the content's deletion has waited for longer than a node may be silent by
+/// default.
+fn is_overdue(content: &impl Content) -> bool {
+    let deleted_at = content.meta().deletion_timestamp.as_ref();
+    let waited = deleted_at.map(|since| Timestamp::now().duration_since(since.0));
+    waited.and_then(|waited| Duration::try_from(waited).ok())
+        > Some(Parameters::default().lost_after())
+}

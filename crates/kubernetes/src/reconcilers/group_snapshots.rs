@@ -1,0 +1,154 @@
+//! This reconciler takes and deletes the group snapshots that VolumeGroupSnapshotContents ask for.
+//! The cluster's own snapshot-controller creates those objects, and the VolumeSnapshots of the
+//! members once the status lists them.
+
+use holdfast_control::{AgentClient, common_holder};
+use holdfast_csi::v1::{
+    CreateVolumeGroupSnapshotRequest, GetVolumeGroupSnapshotRequest, Snapshot, VolumeGroupSnapshot,
+};
+use holdfast_model::{Group, VolumeId};
+use holdfast_peer::{CallError, Cause};
+use k8s_openapi::jiff::Timestamp;
+use serde_json::{Value, json};
+use uuid::Uuid;
+
+use super::contents::{self, Home, mark};
+use super::context::Context;
+use super::queue::Next;
+use super::snapshot_task::{Content, Task};
+use crate::api;
+use crate::error::{Error, Result};
+use crate::facts::named;
+use crate::failover::tombstones::of_unseen_group;
+use crate::group_snapshot_api::{
+    GroupHandles, VolumeGroupSnapshotClass, VolumeGroupSnapshotContent,
+};
+
+pub async fn reconcile_content(cx: &Context, name: &str) -> Result<Next> {
+    let Some(content) = api::find(&cx.client, name).await? else { return Ok(Next::Done) };
+    match Task::of(&content) {
+        Some(Task::Take) => take_group(cx, content).await,
+        Some(Task::Remove) => remove_group(cx, &content).await.map(|()| Next::Done),
+        Some(Task::Nothing) | None => Ok(Next::Done),
+    }
+}
+
+/// Returns whether a VolumeGroupSnapshotContent has this group, by a fresh read.
+pub async fn has_content(cx: &Context, group: &str) -> Result<bool> {
+    let has_group = |content| (handle_of(&content) == Some(group)).then_some(());
+    match api::list_all(&cx.client, has_group).await {
+        // A cluster need not have the CRDs.
+        Err(error) if error.has_status(404) => Ok(false),
+        listed => Ok(!listed?.is_empty()),
+    }
+}
+
+/// A content that names an existing group has a handle before it has a status.
+fn handle_of(content: &VolumeGroupSnapshotContent) -> Option<&str> {
+    let given = content.spec.source.group_snapshot_handles.as_ref();
+    let given = given.map(|handles| handles.volume_group_snapshot_handle.as_str());
+    content.status.volume_group_snapshot_handle.as_deref().or(given)
+}
+
+async fn take_group(cx: &Context, mut content: VolumeGroupSnapshotContent) -> Result<Next> {
+    if content.status.ready_to_use {
+        return mark(cx, &mut content, None).await.map(|()| Next::Done);
+    }
+    let name = contents::name_on_node("groupsnapshot", &content);
+    let group = match content.spec.source.group_snapshot_handles.clone() {
+        Some(handles) => look_up(cx, handles).await,
+        None => ask_for_group(cx, &mut content, &name).await,
+    };
+    let status = group.map(|group| status_of(&group));
+    contents::store_outcome(cx, &mut content, status, &of_unseen_group(&name)).await
+}
+
+fn status_of(group: &VolumeGroupSnapshot) -> Value {
+    let member = |snapshot: &Snapshot| {
+        json!({
+            "volumeHandle": snapshot.source_volume_id,
+            "snapshotHandle": snapshot.snapshot_id,
+            "creationTime": contents::nanoseconds_of(snapshot),
+            "readyToUse": true,
+            "restoreSize": snapshot.size_bytes,
+        })
+    };
+    let taken_at = group.creation_time.and_then(|time| Timestamp::from_second(time.seconds).ok());
+    json!({
+        "volumeGroupSnapshotHandle": group.group_snapshot_id,
+        "volumeSnapshotInfoList": group.snapshots.iter().map(member).collect::<Vec<_>>(),
+        "creationTime": taken_at.map(|time| time.to_string()),
+        "readyToUse": true,
+        "error": null,
+    })
+}
+
+async fn look_up(cx: &Context, handles: GroupHandles) -> Result<VolumeGroupSnapshot> {
+    let id = VolumeId::parse(&handles.volume_group_snapshot_handle).ok_or_else(|| {
+        Cause::NotFound.error("volumeGroupSnapshotHandle is not the id of a group of Holdfast's")
+    })?;
+    let request = GetVolumeGroupSnapshotRequest {
+        group_snapshot_id: id.to_string(),
+        snapshot_ids: handles.volume_snapshot_handles,
+        ..Default::default()
+    };
+    let holder = cx.registry.holder(id).map_err(CallError::from)?;
+    Ok(holder.get_group(request).await?.group_snapshot.unwrap_or_default())
+}
+
+/// Returns the agent that has all of the volumes now, and one of their pools.
+async fn common_home(cx: &Context, handles: &[String]) -> Result<(AgentClient, Option<Uuid>)> {
+    Group::check_size(handles.len()).map_err(|error| Cause::Invalid.error(error))?;
+    let (mut volumes, mut any_pool) = (Vec::new(), None);
+    for handle in handles {
+        let Home { holder, pool, label } = contents::home_of(cx, handle).await?;
+        volumes.push((label, holder));
+        any_pool = Some(pool);
+    }
+    Ok((common_holder(&volumes)?, any_pool))
+}
+
+async fn ask_for_group(
+    cx: &Context,
+    content: &mut VolumeGroupSnapshotContent,
+    name: &str,
+) -> Result<VolumeGroupSnapshot> {
+    let source_volume_ids = content.spec.source.volume_handles.clone();
+    let (holder, pool) = match contents::asked_before(cx, content)? {
+        Some((holder, pool)) => (holder, Some(pool)),
+        None => common_home(cx, &source_volume_ids).await?,
+    };
+    let class = match named(&content.spec.volume_group_snapshot_class_name) {
+        Some(name) => api::find::<VolumeGroupSnapshotClass>(&cx.client, name).await?,
+        None => None,
+    };
+    mark(cx, content, pool).await?;
+    let request = CreateVolumeGroupSnapshotRequest {
+        name: name.to_owned(),
+        source_volume_ids,
+        parameters: class.unwrap_or_default().parameters,
+        ..Default::default()
+    };
+    Ok(holder.create_group(request).await?.group_snapshot.unwrap_or_default())
+}
+
+async fn remove_group(cx: &Context, content: &VolumeGroupSnapshotContent) -> Result<()> {
+    let id = handle_of(content).and_then(VolumeId::parse);
+    if let Some(id) = id.filter(|_| content.deletes_data()) {
+        let failed = |error: &Error| cx.events.warning(content, "GroupSnapshotDeleteError", error);
+        destroy_group(cx, content, id).await.inspect_err(failed)?;
+    }
+    contents::release(cx, content).await
+}
+
+async fn destroy_group(
+    cx: &Context,
+    content: &VolumeGroupSnapshotContent,
+    id: VolumeId,
+) -> Result<()> {
+    let Some(holder) = contents::holder_or_tombstone(cx, content, id).await? else { return Ok(()) };
+    // A person wrote these handles. If they are not the group's members, the id may be wrong too,
+    // so the node refuses.
+    let given = content.spec.source.group_snapshot_handles.clone().unwrap_or_default();
+    Ok(holder.delete_group(&id.to_string(), given.volume_snapshot_handles).await?)
+}
