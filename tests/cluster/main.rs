@@ -11,6 +11,7 @@ mod day_two;
 mod doctor;
 mod durability;
 mod failover;
+mod groups;
 mod kubelet;
 mod lab;
 mod leaks;

@@ -21,7 +21,13 @@ pub fn start_snapshot_controller(lab: &Lab) -> Beside {
     lab.run("kubectl wait --for=condition=Established crd --all");
     let config = lab.run("exec control printenv KUBECONFIG");
     Beside::start(
-        &[program.to_str().unwrap(), "--kubeconfig", &config, "--retry-interval-max=10s"],
+        &[
+            program.to_str().unwrap(),
+            "--kubeconfig",
+            &config,
+            "--retry-interval-max=10s",
+            "--feature-gates=CSIVolumeGroupSnapshot=true",
+        ],
         &directory,
     )
 }

@@ -11,8 +11,8 @@ use serde_json::Value;
 use crate::support::*;
 
 /// What csi-sanity v5.6.0 runs for Holdfast's capabilities. It skips the rest: attach,
-/// groups, and what CSI 1.13 adds: health calls and snapshots' topology.
-const SPECS_THAT_RUN: usize = 79;
+/// and what CSI 1.13 adds: health calls and snapshots' topology.
+const SPECS_THAT_RUN: usize = 85;
 
 fn provided(variable: &str) -> PathBuf {
     let path = std::env::var_os(variable);
@@ -56,7 +56,6 @@ fn sanity(node: &Node, access: &str, parameters: &str) {
         let lacks = [
             "publish",
             "attach",
-            "group",
             "health",
             "snapshot accessib",
             "snapshot_accessib",
@@ -69,9 +68,14 @@ fn sanity(node: &Node, access: &str, parameters: &str) {
             spec["LeafNodeText"]
         );
     }
-    let modifies =
-        |spec: &&&Value| spec["ContainerHierarchyTexts"].to_string().contains("ModifyVolume");
-    assert_eq!((passed.len(), passed.iter().filter(modifies).count()), (SPECS_THAT_RUN, 6));
+    let about = |topic: &str| {
+        let topics = passed.iter().map(|spec| spec["ContainerHierarchyTexts"].to_string());
+        topics.filter(|topics| topics.contains(topic)).count()
+    };
+    assert_eq!(
+        [passed.len(), about("ModifyVolume"), about("GroupController")],
+        [SPECS_THAT_RUN, 6, 6]
+    );
     node.run("pool wipe");
     assert!(node.mounts().is_empty() && node.volume_files().is_empty());
 }
@@ -142,5 +146,5 @@ fn every_message_that_is_served_is_exactly_the_specifications() {
         ours.symmetric_difference(&theirs).collect::<Vec<_>>(),
         [] as [&(String, String); 0]
     );
-    assert_eq!(served.iter().filter(|owner| owner.contains('/')).count(), 24);
+    assert_eq!(served.iter().filter(|owner| owner.contains('/')).count(), 28);
 }

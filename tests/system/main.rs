@@ -12,6 +12,7 @@ mod doctor;
 mod faults;
 mod fences;
 mod freezes;
+mod groups;
 mod host_volume;
 mod live_copies;
 mod lvm_disks;

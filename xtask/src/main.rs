@@ -28,7 +28,7 @@ usage: cargo xtask COMMAND
   nomad-test [FILTER]...     run the tests that need a Nomad cluster
   external-test [RUN]...     run Kubernetes' external storage suite, or only those runs of it
   upgrade-test [PART]...     upgrade from the first release: node, cluster and nomad, or only those
-  soak [--seed N] [PART]...  the fault campaign: parsers, node, power-cuts and cluster, or only those
+  soak [--seed N] [PART]...  the fault campaign: parsers, node, power-cuts, groups and cluster, or only those
   image --output FILE        write a container image archive
   bench [PART]               measure speed against its targets: node, tracking, lvm and cluster, or one";
 
@@ -125,8 +125,11 @@ fn test(filters: &[&str], environment: &[(&str, &str)]) -> Result<()> {
         command.args(["--workspace", "--locked"]);
         command
     };
-    let csi = thread::scope(|scope| {
-        let tools = scope.spawn(|| setup::virtual_machine().and_then(|()| setup::csi_tools()));
+    let (csi, postgresql) = thread::scope(|scope| {
+        let tools = scope.spawn(|| -> Result<_> {
+            setup::virtual_machine()?;
+            Ok((setup::csi_tools()?, setup::postgresql()?))
+        });
         if filters.iter().all(|filter| filter.starts_with("--skip=")) {
             lint()?;
         }
@@ -140,6 +143,7 @@ fn test(filters: &[&str], environment: &[(&str, &str)]) -> Result<()> {
         .args(["--no-fail-fast", "--"])
         .args(filters)
         .envs(environment.iter().copied())
+        .env("HOLDFAST_TEST_POSTGRESQL", postgresql)
         .env("HOLDFAST_TEST_CSI_SANITY", csi.sanity)
         .env("HOLDFAST_TEST_CSI_SPEC", csi.specification))
 }

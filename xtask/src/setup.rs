@@ -122,6 +122,13 @@ pub fn csi_tools() -> Result<CsiTools> {
     })
 }
 
+/// Gives the directory that has PostgreSQL's `bin`. Debian's package would start a server.
+pub fn postgresql() -> Result<PathBuf> {
+    let server = from_conda_forge("postgres", "postgresql>=15")
+        .context("the tests' PostgreSQL comes from conda-forge; install micromamba")?;
+    Ok(server.ancestors().nth(2).context("PostgreSQL has no directory")?.into())
+}
+
 /// Downloads a Go module, checked against Go's checksum database, and gives its directory.
 pub fn module(go: &Path, name: &str) -> Result<PathBuf> {
     let report = output(Command::new(go).args(["mod", "download", "-json", name]))?;

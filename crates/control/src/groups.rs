@@ -67,3 +67,29 @@ impl AgentClient {
         self.answer_about_group(self.groups().delete_volume_group_snapshot(request)).await.map(drop)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use tonic::service::Routes;
+    use tonic::transport::Endpoint;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn an_agent_that_lacks_the_service_is_named_with_the_fix() {
+        let directory = tempfile::tempdir().unwrap();
+        let socket = directory.path().join("agent");
+        let listener = tokio::net::UnixListener::bind(&socket).unwrap();
+        tokio::spawn(holdfast_csi::serve_grpc(Routes::default(), listener, std::future::pending()));
+        let endpoint = Endpoint::from_shared(format!("unix://{}", socket.display())).unwrap();
+        let unused_address = ([0; 4], 0).into();
+        let agent =
+            AgentClient::new("old", unused_address, Default::default(), endpoint.connect_lazy());
+        let error = agent.create_group(Default::default()).await.unwrap_err();
+        assert_eq!(
+            error.message,
+            "the agent on old is of a release without group snapshots; upgrade it"
+        );
+        assert!(!error.is_uncertain());
+    }
+}

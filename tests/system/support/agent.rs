@@ -11,6 +11,7 @@ use tokio::runtime::Runtime;
 use tonic::transport::{Channel, Endpoint};
 
 use super::controller_client::ControllerClient;
+use super::group_controller_client::GroupControllerClient;
 use super::identity_client::IdentityClient;
 use super::node_client::NodeClient;
 use super::*;
@@ -143,6 +144,13 @@ impl<'a> Agent<'a> {
             -> ValidateVolumeCapabilitiesResponse;
         ControllerClient create_snapshot(CreateSnapshotRequest) -> CreateSnapshotResponse;
         ControllerClient delete_snapshot(DeleteSnapshotRequest) -> DeleteSnapshotResponse;
+        ControllerClient list_snapshots(ListSnapshotsRequest) -> ListSnapshotsResponse;
+        GroupControllerClient create_volume_group_snapshot(CreateVolumeGroupSnapshotRequest)
+            -> CreateVolumeGroupSnapshotResponse;
+        GroupControllerClient delete_volume_group_snapshot(DeleteVolumeGroupSnapshotRequest)
+            -> DeleteVolumeGroupSnapshotResponse;
+        GroupControllerClient get_volume_group_snapshot(GetVolumeGroupSnapshotRequest)
+            -> GetVolumeGroupSnapshotResponse;
         NodeClient node_stage_volume(NodeStageVolumeRequest) -> NodeStageVolumeResponse;
         NodeClient node_unstage_volume(NodeUnstageVolumeRequest) -> NodeUnstageVolumeResponse;
         NodeClient node_publish_volume(NodePublishVolumeRequest) -> NodePublishVolumeResponse;
