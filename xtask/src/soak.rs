@@ -24,7 +24,9 @@ pub fn run_parts(seed: &str, parts: &[&str]) -> Result<()> {
             "parsers" => crate::test(&["::fuzzed_"], &environment),
             "node" => on_the_release_build("soak::life_cycles"),
             "power-cuts" => on_the_release_build("soak::power_cuts"),
-            "groups" => on_the_release_build("groups::"),
+            // The release build has no fault injection.
+            "groups" => on_the_release_build("groups::postgres")
+                .and_then(|()| crate::test(&["--show-output", "groups::faults"], &environment)),
             _ => crate::lab_test("cluster", &["--nocapture", "soak::"], &environment, with_cluster),
         }?;
     }
