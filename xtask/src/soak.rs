@@ -4,7 +4,7 @@ use anyhow::{Context, Result, bail};
 
 use crate::cluster::with_cluster;
 
-const PARTS: [&str; 5] = ["parsers", "node", "power-cuts", "groups", "cluster"];
+const PARTS: [&str; 6] = ["parsers", "node", "power-cuts", "copies", "groups", "cluster"];
 
 pub fn run_parts(seed: &str, parts: &[&str]) -> Result<()> {
     seed.parse::<u64>().with_context(|| format!("the seed {seed:?} is no whole number"))?;
@@ -24,6 +24,7 @@ pub fn run_parts(seed: &str, parts: &[&str]) -> Result<()> {
             "parsers" => crate::test(&["::fuzzed_"], &environment),
             "node" => on_the_release_build("soak::life_cycles"),
             "power-cuts" => on_the_release_build("soak::power_cuts"),
+            "copies" => on_the_release_build("soak::live_copies"),
             // The release build has no fault injection.
             "groups" => on_the_release_build("groups::postgres")
                 .and_then(|()| crate::test(&["--show-output", "groups::faults"], &environment)),

@@ -1,10 +1,11 @@
 //! A watch tells one reader which blocks of one device have changed, and whether to believe that.
 
+use std::collections::HashSet;
 use std::io;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::SeqCst;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::bitmap::{Bitmap, Bitmaps, Field};
 use super::counters::{self, Counters};
@@ -96,26 +97,32 @@ impl Watch {
         self.bitmap.field(Field::SeenSectors).load(SeqCst)
     }
 
-    /// Waits for a moment with no write in flight, and lets audits count from there. Returns
+    /// Waits for moments with no write in flight, and lets audits count from there. Returns
     /// whether there was one. The reader must then read the whole device.
     ///
-    /// A write that was on its way but not yet in flight makes the next audit fail, and so is
-    /// never lost.
+    /// A write that has been submitted but is not yet in flight makes a sample too low, which would
+    /// fail the next audit. The baseline is therefore the highest of several samples.
     pub fn set_baseline(&self, timeout: Duration) -> Result<bool> {
-        let attempt = || {
+        const ENOUGH_MOMENTS: usize = 8;
+        const ENOUGH_TIME: Duration = Duration::from_millis(50);
+        // The program's count tells one moment from another.
+        let (began, mut moments, mut highest) = (Instant::now(), HashSet::new(), None);
+        let sample = || {
             let seen = self.seen_sectors();
             let (first, second) = (Counters::read(self.device)?, Counters::read(self.device)?);
             let is_still = first == second && seen == self.seen_sectors();
-            let idle = second.filter(|counters| is_still && !counters.has_writes_in_flight);
-            Ok(idle.map(|counters| counters.sectors.wrapping_sub(seen)))
+            if let Some(idle) = second.filter(|now| is_still && !now.has_writes_in_flight) {
+                moments.insert(seen);
+                highest = highest.max(Some(idle.sectors.wrapping_sub(seen).cast_signed()));
+            }
+            Ok(highest.filter(|_| moments.len() >= ENOUGH_MOMENTS || began.elapsed() > ENOUGH_TIME))
         };
-        let path = counters::directory(self.device);
-        let baseline = step("count the writes of", &path, || poll(timeout, attempt))?;
-        if let Some(baseline) = baseline {
-            self.bitmap.field(Field::Baseline).store(baseline, SeqCst);
+        step("count the writes of", &counters::directory(self.device), || poll(timeout, sample))?;
+        if let Some(baseline) = highest {
+            self.bitmap.field(Field::Baseline).store(baseline.cast_unsigned(), SeqCst);
             self.bitmap.field(Field::HasBaseline).store(1, SeqCst);
         }
-        Ok(baseline.is_some())
+        Ok(highest.is_some())
     }
 
     /// Compares the program's count with the kernel's, and waits for writes in flight for at most
