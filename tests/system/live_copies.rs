@@ -168,6 +168,46 @@ fn promise_7_a_copy_that_cannot_keep_up_says_why_and_leaves_nothing() {
 }
 
 #[test]
+fn promise_4_a_fault_at_any_step_of_a_copy_in_use_leaves_nothing_and_nothing_frozen() {
+    isolated(|node| {
+        node.give_pool_a_disk("ext4", "1G");
+        node.run("volume create v --size 16Mi -p provisioning=thin --mount v");
+        let mut faults = 0;
+        // The stride is odd, so that the short form has both faults in all parts of the copy.
+        for step in (1..).step_by(holdfast_test_support::size(7, 1)) {
+            for fault in ["fail", "kill"]
+                .into_iter()
+                .cycle()
+                .skip(step % 2)
+                .take(holdfast_test_support::size(1, 2))
+            {
+                let sum = write_data(&node.path("v/data"), step as u64);
+                node.arm(fault, step);
+                let outcome = node.try_run("snapshot create v s");
+                node.disarm();
+                wait_until("the volume is thawed", || !is_frozen(&node.path("v")));
+                node.run("snapshot create v s");
+                node.run("volume create r --from s --mount r");
+                assert_eq!(checksum(&node.path("r/data")), sum, "{fault} {step}: {outcome:?}");
+                for words in ["volume unmount r", "volume delete r", "snapshot delete s"] {
+                    node.run(words);
+                }
+                faults += 1;
+            }
+            if node.steps().len() < step {
+                break;
+            }
+        }
+        println!("{faults} faults");
+        assert!(faults > 10, "faults are not being injected");
+        let id = node.id_of("v");
+        node.run("volume unmount v");
+        node.run("volume delete v");
+        node.assert_nothing_is_left(&id);
+    });
+}
+
+#[test]
 fn a_node_that_knows_no_rounds_is_sent_none() {
     isolated(|node| {
         node.give_pool_a_disk("ext4", "1G");

@@ -119,6 +119,7 @@ fn test(filters: &[&str], environment: &[(&str, &str)]) -> Result<()> {
         "iproute2",
         "shellcheck",
         "sqlite3",
+        "fio",
     ])?;
     let tests = || {
         let mut command = cargo("test");

@@ -19,15 +19,17 @@ pub fn run_parts(seed: &str, parts: &[&str]) -> Result<()> {
             &[environment[0], ("HOLDFAST_TEST_BINARY", &binary)],
         )
     };
+    // The release build has no fault injection.
+    let with_faults = |filter| crate::test(&["--show-output", filter], &environment);
     for part in PARTS.iter().filter(|part| parts.is_empty() || parts.contains(part)) {
         match *part {
             "parsers" => crate::test(&["::fuzzed_"], &environment),
             "node" => on_the_release_build("soak::life_cycles"),
             "power-cuts" => on_the_release_build("soak::power_cuts"),
-            "copies" => on_the_release_build("soak::live_copies"),
-            // The release build has no fault injection.
+            "copies" => on_the_release_build("soak::live_copies")
+                .and_then(|()| with_faults("live_copies::promise_4")),
             "groups" => on_the_release_build("groups::postgres")
-                .and_then(|()| crate::test(&["--show-output", "groups::faults"], &environment)),
+                .and_then(|()| with_faults("groups::faults")),
             _ => crate::lab_test("cluster", &["--nocapture", "soak::"], &environment, with_cluster),
         }?;
     }

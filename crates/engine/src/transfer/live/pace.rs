@@ -47,7 +47,8 @@ impl Pace {
             self.stalls = self.stalls.saturating_add(1);
         }
         self.has_only_waited = false;
-        let (has_stalled, would_fit) = (self.stalls >= STALLS, expected <= LONG_FREEZE / 2);
+        let (has_stalled, would_fit) =
+            (self.stalls >= STALLS, expected.saturating_mul(2) <= LONG_FREEZE);
         if (has_stalled && !would_fit)
             || self.stalls > MAX_STALLS
             || self.freezes >= MAX_FREEZES
