@@ -59,6 +59,7 @@ async fn start(
         metrics,
         controller_link: None,
         changes: Default::default(),
+        late_failures: Default::default(),
     };
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await?;
     let address = listener.local_addr()?;

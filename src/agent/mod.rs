@@ -101,6 +101,7 @@ async fn serve(config: Config) -> Result<()> {
         node_id,
         metrics,
         changes: Default::default(),
+        late_failures: Default::default(),
     });
     let serve_peers = peers.map(|peers| {
         let plugin = Arc::clone(&plugin);

@@ -106,7 +106,6 @@ fn code(kind: Kind, error: &Error) -> Code {
         | MountedDifferently(_) => Code::AlreadyExists,
         Busy
         | Frozen
-        | Host(HostError::FreezeEnded { .. })
         | Moving
         | Filling { .. }
         | SourceRefused { is_passing: true, .. }
@@ -142,7 +141,7 @@ fn code(kind: Kind, error: &Error) -> Code {
         | UnexpectedData
         | NeedsRepair { .. }
         | Pool(_)
-        | Host(HostError::ProgramMissing { .. }) => Code::FailedPrecondition,
+        | Host(HostError::ProgramMissing { .. } | HostError::FreezeEnded { .. }) => Code::FailedPrecondition,
         Host(_) | CopyDiffers | IllegalTransition(_) => Code::Internal,
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use holdfast_engine::{Caller, Error, GroupSnapshot};
 use holdfast_model::text::excerpt;
-use holdfast_model::{Group, VolumeId};
+use holdfast_model::{Group, NameKey, VolumeId};
 use tonic::Status;
 
 use crate::codes::{Failure, Kind, Result};
@@ -76,7 +76,8 @@ impl Plugin {
         _: Caller,
     ) -> Result<CreateVolumeGroupSnapshotResponse> {
         let sources = parse_sources(request)?;
-        let taken = self.engine.snapshot_group(&request.name, &sources, &|_, _| {})?;
+        let take = || self.engine.snapshot_group(&request.name, &sources, &|_, _| {});
+        let taken = self.late_failures.report_or(NameKey::of_group(&request.name), take)?;
         Ok(CreateVolumeGroupSnapshotResponse { group_snapshot: Some(group_snapshot(&taken)) })
     }
 

@@ -8,6 +8,7 @@
 //! | `identity`, `controller`, `snapshots`, `groups`, `node` | They implement the CSI calls. |
 //! | `requests`, `responses` | They convert between CSI messages and the engine's types. |
 //! | `codes` | It chooses the gRPC code for each error. |
+//! | `late_failures` | It keeps the failure of a snapshot whose caller had stopped waiting. |
 //! | `owner` | It checks that this node may mount a volume. |
 //! | `topology` | It describes nodes and pools as topology segments. |
 
@@ -16,6 +17,7 @@ pub mod connections;
 mod controller;
 mod groups;
 mod identity;
+mod late_failures;
 mod metrics;
 mod node;
 pub mod owner;
@@ -34,6 +36,7 @@ pub use codes::{Kind, status_of};
 pub use controller::{controller_capabilities, create_request, page_size};
 pub use groups::{group_controller_capabilities, group_sources};
 pub use identity::{plugin_capabilities, plugin_info};
+pub use late_failures::LateFailures;
 pub use metrics::CallMetrics;
 pub use requests::page_token;
 pub use responses::{content_source, created_volume};
@@ -62,6 +65,7 @@ pub struct Plugin {
     pub before_mount: Option<fn(&std::path::Path) -> holdfast_engine::Result<()>>,
     /// This counts the calls that may have changed a pool's available capacity.
     pub changes: watch::Sender<u64>,
+    pub late_failures: LateFailures,
 }
 
 impl Plugin {

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use holdfast_engine::{Caller, Error};
 use holdfast_model::parameters::workload;
 use holdfast_model::text::excerpt;
-use holdfast_model::{Record, Source, VolumeId};
+use holdfast_model::{NameKey, Record, Source, VolumeId};
 
 use crate::codes::{Failure, Result};
 use crate::responses::{self, signed};
@@ -47,7 +47,8 @@ impl Plugin {
         let Some(source) = VolumeId::parse(&request.source_volume_id) else {
             return Err(Error::NotFound(excerpt(&request.source_volume_id)).into());
         };
-        let id = self.engine.snapshot(source, name, &|_, _| {})?.record().id;
+        let take = || self.engine.snapshot(source, name, &|_, _| {});
+        let id = self.late_failures.report_or(NameKey::of_snapshot(name), take)?.record().id;
         // The record is read back from the pool, so that a retry returns exactly the same time.
         Ok(CreateSnapshotResponse {
             snapshot: self.engine.snapshot_status(id)?.record.as_ref().map(snapshot),

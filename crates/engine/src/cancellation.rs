@@ -19,6 +19,7 @@ pub fn on_behalf_of<T>(caller: CancellationToken, call: impl FnOnce() -> T) -> T
     call()
 }
 
-pub(crate) fn is_cancelled() -> bool {
+/// Returns whether the caller of this thread's call has stopped waiting.
+pub fn is_cancelled() -> bool {
     CALLER.with_borrow(CancellationToken::is_cancelled)
 }

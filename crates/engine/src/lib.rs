@@ -50,7 +50,7 @@ use std::time::Duration;
 
 use holdfast_pools::Pools;
 
-pub use cancellation::on_behalf_of;
+pub use cancellation::{is_cancelled, on_behalf_of};
 pub use error::{Error, Result};
 pub use lifecycle::{Created, Deleted, Deletion};
 pub use mounts::{

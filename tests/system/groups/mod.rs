@@ -343,6 +343,11 @@ fn promise_3_a_lost_or_damaged_member_takes_no_other_with_it() {
             assert_refused(agent.delete_group(id, &[]), Code::FailedPrecondition, "unavailable");
             assert_survives();
             fs::rename(&away, node.path(pool)).unwrap();
+
+            let image = sh("find \"$1\" -name \"$2.img\"", &[&node.path(pool), lost.as_ref()]);
+            sh("mv \"$1\" \"$2\"; truncate -s 1M \"$1\"", &[image.as_ref(), &away]);
+            assert_refused(agent.get_group(id, &[]), Code::FailedPrecondition, "lost its member");
+            fs::rename(&away, image).unwrap();
             assert_eq!(agent.get_group(id, &[]).unwrap().snapshots.len(), 2);
         }
 

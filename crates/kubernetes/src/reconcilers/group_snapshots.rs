@@ -2,6 +2,7 @@
 //! The cluster's own snapshot-controller creates those objects, and the VolumeSnapshots of the
 //! members once the status lists them.
 
+use holdfast_control::tombstones::{Tombstone, Tombstones};
 use holdfast_control::{AgentClient, common_holder};
 use holdfast_csi::v1::{
     CreateVolumeGroupSnapshotRequest, GetVolumeGroupSnapshotRequest, Snapshot, VolumeGroupSnapshot,
@@ -19,7 +20,7 @@ use super::snapshot_task::{Content, Task};
 use crate::api;
 use crate::error::{Error, Result};
 use crate::facts::named;
-use crate::failover::tombstones::of_unseen_group;
+use crate::failover::tombstones::{TombstoneMap, of_unseen_group};
 use crate::group_snapshot_api::{
     GroupHandles, VolumeGroupSnapshotClass, VolumeGroupSnapshotContent,
 };
@@ -137,6 +138,10 @@ async fn remove_group(cx: &Context, content: &VolumeGroupSnapshotContent) -> Res
     if let Some(id) = id.filter(|_| content.deletes_data()) {
         let failed = |error: &Error| cx.events.warning(content, "GroupSnapshotDeleteError", error);
         destroy_group(cx, content, id).await.inspect_err(failed)?;
+    } else if handle_of(content).is_none() && content.deletes_data() {
+        // A create that failed may have left members, as it does when one of them is damaged.
+        let unseen = of_unseen_group(&contents::name_on_node("groupsnapshot", content));
+        TombstoneMap::new(&cx.client).record(&unseen, Tombstone::default()).await?;
     }
     contents::release(cx, content).await
 }
@@ -146,9 +151,14 @@ async fn destroy_group(
     content: &VolumeGroupSnapshotContent,
     id: VolumeId,
 ) -> Result<()> {
-    let Some(holder) = contents::holder_or_tombstone(cx, content, id).await? else { return Ok(()) };
-    // A person wrote these handles. If they are not the group's members, the id may be wrong too,
-    // so the node refuses.
+    // A person wrote the handles of an imported group. If they are not the group's members, the id
+    // may be wrong too, so the node refuses. A tombstone would skip that check.
+    let holder = if content.status.volume_group_snapshot_handle.is_some() {
+        contents::holder_or_tombstone(cx, content, id).await?
+    } else {
+        Some(cx.registry.holder(id).map_err(CallError::from)?)
+    };
+    let Some(holder) = holder else { return Ok(()) };
     let given = content.spec.source.group_snapshot_handles.clone().unwrap_or_default();
     Ok(holder.delete_group(&id.to_string(), given.volume_snapshot_handles).await?)
 }

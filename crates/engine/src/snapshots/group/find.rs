@@ -96,9 +96,9 @@ impl Engine {
             return Err(Error::NoGroup(group.id.to_string()));
         };
         for id in &group.members {
-            let is_ready = members.iter().any(|one| one.id == *id && one.state == State::Ready);
-            let storage = locate(&open, *id)?.map(|pool| pool.storage(*id)).transpose()?;
-            if !is_ready || storage.flatten().is_none() {
+            let ready = members.iter().find(|one| one.id == *id && one.state == State::Ready);
+            let storage = locate(&open, *id)?.map(|pool| pool.storage(*id)).transpose()?.flatten();
+            if ready.zip(storage).is_none_or(|(one, storage)| storage.size_bytes < one.size_bytes) {
                 return Err(Error::MemberMissing { group: group.name.clone(), member: *id });
             }
         }
