@@ -167,6 +167,9 @@ pub struct ControllerFlags {
     /// Keep Karpenter and cluster-autoscaler from removing a node that holds data
     #[arg(long, value_name = "BOOL", default_value = "true", action = ArgAction::Set, value_parser = values::switch)]
     pub protect_nodes: bool,
+    /// How long a drain may wait for a Pod's volumes to be copied to another node; with 0 it never waits
+    #[arg(long, value_name = "DURATION", default_value = "1h", value_parser = duration::parse)]
+    pub max_drain_delay: Duration,
     /// The room that cluster-autoscaler may expect on a new node [default: that of the largest pool, when empty]
     #[arg(long, value_name = "SIZE", value_parser = size::parse)]
     pub new_node_capacity: Option<u64>,
@@ -206,6 +209,17 @@ pub enum NomadCommand {
         /// A parameter, such as writeIops=500
         #[arg(value_name = "KEY=VALUE", value_parser = pair, required = true)]
         changes: Vec<(String, String)>,
+    },
+    /// Copy an availability volume to another client while it is in use, and move it once it is not
+    Move {
+        /// Its id in Nomad, or NAMESPACE/ID
+        volume: String,
+        /// The client's name
+        #[arg(long, value_name = "CLIENT", value_parser = values::node_id)]
+        to: String,
+        /// [default: the name of its pool now]
+        #[arg(long, value_name = "POOL", value_parser = holdfast_model::text::pool_name)]
+        to_pool: Option<String>,
     },
     /// Run `holdfast doctor` on every client that has an agent, and check the jobs
     Doctor,

@@ -26,6 +26,12 @@ pub enum Error {
     NotSafeToStop(usize),
     #[error("the node is not safe to wipe: it has data that no other node has, or may have")]
     NotSafeToWipe,
+    #[error("{0}")]
+    MoveEnded(String),
+    #[error(
+        "the controller has not taken up the request, which stays on the claim; check that it runs, and is of this release"
+    )]
+    MoveNotTakenUp,
     #[error("volumes or nodes that were left as they are: {0}")]
     NotAllAdopted(usize),
     #[error("findings that are not fixed: {0}")]

@@ -7,7 +7,7 @@ use serde_json::json;
 
 use crate::Result;
 use crate::arguments::{NomadCommand, NomadFlags};
-use crate::output::{Output, Wording, quoted};
+use crate::output::{MoveBar, Output, Wording, quoted};
 
 const WORDING: Wording = Wording { claim: "VOLUME", unclaimed: "not registered" };
 
@@ -30,6 +30,17 @@ pub fn run(
                 let key = connect().await?.modify(volume.trim(), &changes).await?;
                 output.render(&json!({"volume": key, "changed": changes}), |_| {
                     format!("Modified {}.", quoted(&key))
+                })
+            }
+            NomadCommand::Move { volume, to, to_pool } => {
+                let (cluster, mut bar) = (connect().await?, MoveBar::default());
+                let mut progress = move |left, total, text: &str| bar.show(left, total, text);
+                let key = cluster
+                    .move_volume(volume.trim(), (&to, to_pool.as_deref()), &mut progress)
+                    .await?;
+                drop(progress);
+                output.render(&json!({"volume": key, "node": to}), |_| {
+                    format!("{} is on {}.", quoted(&key), quoted(&to))
                 })
             }
             NomadCommand::MountHostVolumes { directory } => {

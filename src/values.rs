@@ -122,6 +122,23 @@ pub fn overcommit(text: &str) -> Result<Overcommit> {
     ratio.ok_or_else(|| BadValue::new(text, "a whole number from 1 (off) to 1000"))
 }
 
+/// Returns bytes a second, or `None` for no limit. At less than the minimum, one piece of a copy
+/// would take over a second.
+pub fn bandwidth(text: &str) -> Result<Option<u64>> {
+    if text.trim().eq_ignore_ascii_case("unlimited") {
+        return Ok(None);
+    }
+    let bytes =
+        size::parse(text.trim().trim_end_matches("/s")).ok().filter(|bytes| *bytes >= 1_000_000);
+    bytes.map(Some).ok_or_else(|| {
+        BadValue::new(text, "a size per second from 1M up, such as 200Mi, or unlimited")
+    })
+}
+
+pub fn moves_at_once(text: &str) -> Result<std::num::NonZeroU32> {
+    text.trim().parse().map_err(|_| BadValue::new(text, "a whole number from 1 up"))
+}
+
 pub fn endpoint(text: &str) -> Result<PathBuf> {
     let trimmed = text.trim();
     let target = match trimmed.split_once(':') {

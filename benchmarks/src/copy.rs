@@ -66,7 +66,12 @@ async fn start(
     tokio::spawn(agent::serve(
         plugin.into(),
         listener,
-        ControllerLink::new(name.into(), identity(authority, Peer::Node(name))?, Duration::ZERO),
+        ControllerLink::new(
+            name.into(),
+            identity(authority, Peer::Node(name))?,
+            Duration::ZERO,
+            Default::default(),
+        ),
         None,
     ));
     directory.locate(name, Some(address));

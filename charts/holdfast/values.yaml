@@ -84,7 +84,7 @@ controller:
   resources:
     requests: {cpu: 20m, memory: 64Mi}
 
-# This class provides durability volumes, which stay on their node.
+# This class provides durability volumes, which stay on their node until you move them.
 storageClass:
   create: true
   name: holdfast
@@ -112,6 +112,15 @@ extraStorageClasses: []
 #  - name: holdfast-fast
 #    parameters: {pool: fast, fsType: xfs}
 #    mountOptions: [noatime]
+
+# These limit what moves may cost each node (see docs/moves.md).
+moves:
+  # All copies between nodes together send at most this much a second, and receive as much.
+  bandwidth: unlimited
+  # A node is the source or the target of at most this many moves at a time.
+  atOnce: 2
+  # A drain waits at most this long for a Pod's volumes to be copied. With 0, it never waits.
+  maxDrainDelay: 1h
 
 # The agents clean up mounts that kubelet has forgotten (see docs/doctor.md).
 mountRecovery:

@@ -60,8 +60,12 @@ async fn serve(config: Config) -> Result<()> {
     let kubelet = config.kubelet_directory.as_ref();
     let registration = kubelet.map(|root| Registration::new(root, &endpoint));
     let identity = Identity::default();
-    let controller_link =
-        ControllerLink::new(node_id.clone(), identity.clone(), move_timeout(config.orchestrator));
+    let controller_link = ControllerLink::new(
+        node_id.clone(),
+        identity.clone(),
+        move_timeout(config.orchestrator),
+        config.move_limits,
+    );
     let sweeper = kubelet.filter(|_| config.peer_address.is_some()).map(|root| {
         let policy = config.mount_recovery.clone();
         Sweeper::new(root.clone(), policy, controller_link.clone(), &mut registry)

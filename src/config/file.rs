@@ -4,6 +4,7 @@ use std::path::Path;
 
 use holdfast_kubelet::Policy;
 use holdfast_model::text::{self, BadValue, duration, size};
+use holdfast_peer::agent::Limits;
 use holdfast_pools::{Location, PoolSpec, Selector};
 use toml::{Table, Value};
 
@@ -11,7 +12,7 @@ use super::Config;
 use crate::values;
 
 pub const MAX_BYTES: u64 = 256 << 10;
-const TOP_KEYS: [&str; 12] = [
+const TOP_KEYS: [&str; 13] = [
     "nodeId",
     "endpoint",
     "httpAddress",
@@ -23,9 +24,12 @@ const TOP_KEYS: [&str; 12] = [
     "logLevel",
     "logFormat",
     "mountRecovery",
+    "moves",
     "pools",
 ];
-const POOL_KEYS: [&str; 5] = ["location", "disks", "reserve", "overcommit", "quarantineFor"];
+const POOL_KEYS: [&str; 6] =
+    ["location", "disks", "reserve", "overcommit", "quarantineFor", "keepMovedFor"];
+const MOVE_KEYS: [&str; 2] = ["bandwidth", "atOnce"];
 const RECOVERY_KEYS: [&str; 3] = ["enabled", "gracePeriod", "drivers"];
 const DISK_KEYS: [&str; 5] = ["path", "model", "minSize", "maxSize", "rotational"];
 
@@ -72,6 +76,7 @@ pub fn apply(bytes: &[u8], base: &Path, config: &mut Config) -> Result<()> {
             "logFormat" => config.log_format = Some(scalar(&at, value, values::log_format)?),
             "mountRoots" => config.mount_roots = list(&at, value, path)?,
             "mountRecovery" => config.mount_recovery = recovery(&at, value)?,
+            "moves" => config.move_limits = move_limits(&at, value)?,
             _ => {
                 let pools = section(&at, value, "made of sections such as [pools.default]")?;
                 let pools = pools.iter().map(|(name, settings)| pool(name, settings, base));
@@ -94,6 +99,17 @@ fn recovery(at: &str, value: &Value) -> Result<Policy> {
     Ok(policy)
 }
 
+fn move_limits(at: &str, value: &Value) -> Result<Limits> {
+    let (mut limits, settings) = (Limits::default(), section(at, value, "a section")?);
+    for Entry { key, at, value } in entries(settings, &format!("{at}."), &MOVE_KEYS)? {
+        match key {
+            "bandwidth" => limits.bandwidth = scalar(&at, value, values::bandwidth)?,
+            _ => limits.moves_at_once = scalar(&at, value, values::moves_at_once)?,
+        }
+    }
+    Ok(limits)
+}
+
 fn pool(name: &str, settings: &Value, base: &Path) -> Result<PoolSpec> {
     let name = text::pool_name(name).map_err(|bad| Problem::Value { at: "pools".into(), bad })?;
     let expected = "a section with a line such as location = \"file:/var/lib/holdfast\"";
@@ -114,6 +130,7 @@ fn pool(name: &str, settings: &Value, base: &Path) -> Result<PoolSpec> {
             },
             "overcommit" => spec.overcommit = scalar(at, value, values::overcommit)?,
             "quarantineFor" => spec.quarantine_for = scalar(at, value, duration::parse)?,
+            "keepMovedFor" => spec.keep_moved_for = Some(scalar(at, value, duration::parse)?),
             _ => {}
         }
     }

@@ -12,6 +12,7 @@ use holdfast_host::files;
 use holdfast_kubelet::Policy;
 use holdfast_model::DEFAULT_POOL;
 use holdfast_model::text::size;
+use holdfast_peer::agent::Limits;
 use holdfast_pools::{Location, PoolSpec, Pools, Reserve};
 
 use crate::arguments::{NodeFlags, Options, Orchestrator};
@@ -31,6 +32,7 @@ pub struct Config {
     pub log_level: Option<tracing::Level>,
     pub log_format: Option<LogFormat>,
     pub mount_recovery: Policy,
+    pub move_limits: Limits,
     /// This is true if the file or a flag names a pool, so that the default pool is not used.
     pub has_explicit_pools: bool,
     /// This is true if the pools come from the config file, and no flag has changed them.

@@ -9,9 +9,10 @@ use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use holdfast_control::{AgentRegistry, report};
-use holdfast_kubernetes::Gauges;
+use holdfast_kubernetes::{Gauges, MoveStatus};
 use holdfast_peer::link::Identity;
-use prometheus_client::metrics::gauge::ConstGauge;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::registry::Registry;
 use tokio::sync::Mutex;
 
@@ -79,6 +80,29 @@ async fn scrape(State(shared): State<Arc<Shared>>) -> Response {
         gauge("leader", "Whether this replica runs the loops", is_leader.into());
         let count = gauges.volumes_without_pv.load(Relaxed);
         gauge("volumes_without_pv", "Volumes that are kept though their PV is gone", count);
+        register_moves(&mut registry, gauges);
     }
     serving::metrics(&[&registry])
+}
+
+fn register_moves(registry: &mut Registry, gauges: &Gauges) {
+    let moves = gauges.moves.lock().clone();
+    let mut register = |name: &str, help: &str, value_of: fn(&MoveStatus) -> Option<u64>| {
+        let family = Family::<[(&str, String); 4], Gauge>::default();
+        for (id, status) in &moves {
+            let Some(value) = value_of(status) else { continue };
+            let labels = [
+                ("volume_id", id.to_string()),
+                ("from", status.from.clone().unwrap_or_default()),
+                ("to", status.to.clone().unwrap_or_default()),
+                ("phase", format!("{:?}", status.phase)),
+            ];
+            family.get_or_create(&labels).set(value.try_into().unwrap_or(i64::MAX));
+        }
+        registry.register(name, help, family);
+    };
+    register("move_size_bytes", "The size of the volumes of a move", |it| Some(it.total_bytes));
+    register("move_left_bytes", "What a move has yet to copy", |it| Some(it.left_bytes));
+    register("move_bytes_per_second", "How fast a move copies", |it| it.bytes_per_second);
+    register("move_left_seconds", "How long a move's copy should still take", |it| it.seconds_left);
 }

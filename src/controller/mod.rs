@@ -55,6 +55,7 @@ async fn serve_kubernetes(flags: ControllerFlags) -> Result<()> {
             admission: Rules {
                 missing_claims: flags.deny_missing_claims,
                 require_acceptance: flags.require_acceptance,
+                max_drain_delay: flags.max_drain_delay,
             },
             protects_nodes: flags.protect_nodes,
             new_node_bytes: flags.new_node_capacity,

@@ -2,6 +2,7 @@
 //! `kubectl-holdfast`.
 
 mod departure;
+mod moves;
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -17,7 +18,7 @@ use crate::{Result, serving};
 
 const WORDING: Wording = Wording { claim: "CLAIM", unclaimed: "no PV" };
 
-/// Shows Holdfast's pools and volumes in a Kubernetes cluster
+/// Shows and moves Holdfast's volumes in a Kubernetes cluster
 #[derive(Parser)]
 #[command(name = "kubectl-holdfast", bin_name = "kubectl holdfast", version)]
 pub struct Arguments {
@@ -64,6 +65,15 @@ enum Command {
     },
     /// Run `holdfast doctor` on every node that has an agent
     Doctor(OnNode),
+    /// Move a claim's volume, and the others of its Pods, to another node or pool while they run
+    Move(moves::MoveFlags),
+    /// Cordon a node, and move all of its volumes and snapshots to other nodes
+    Evacuate {
+        node: String,
+        /// Evict Pods that no controller would recreate, too
+        #[arg(long)]
+        evict_bare_pods: bool,
+    },
     /// Wait until a drained node has no volume in use or yet to leave, and name what stays
     Wait {
         node: String,
@@ -158,6 +168,10 @@ pub fn run(arguments: Arguments) -> Result<()> {
                 output.claim(&cluster.describe(namespace, bare(&claim, "pvc/")).await?)
             }
             Command::Doctor(on) => output.findings(&cluster.findings(on.name()).await?),
+            Command::Move(flags) => moves::move_claim(&cluster, namespace, flags, output).await,
+            Command::Evacuate { node, evict_bare_pods } => {
+                moves::evacuate(&cluster, bare(&node, "node/"), evict_bare_pods, output).await
+            }
             Command::Wait { node, timeout, to_wipe } => {
                 departure::wait(&cluster, bare(&node, "node/"), timeout, to_wipe, output).await
             }

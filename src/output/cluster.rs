@@ -158,12 +158,14 @@ impl Output {
             let why = match volume.prospect {
                 Prospect::Moving => "is still moving",
                 Prospect::InUse => "is still in use on the node; drain it",
-                Prospect::Unwanted => "cannot move, since no Pod on another node uses it",
+                Prospect::Unwanted => {
+                    "does not move by itself, since no Pod on another node uses it; run `kubectl holdfast evacuate`"
+                }
                 Prospect::Stays if to_wipe => {
                     "is a durability volume, and has its only copy on the node"
                 }
                 Prospect::Stays => {
-                    "cannot move: it is a durability volume, and its Pods wait for the node"
+                    "stays: it is a durability volume, and its Pods wait for the node"
                 }
                 Prospect::Unclaimed if volume.snapshot => {
                     "is a snapshot, and has its only copy on the node"
@@ -214,6 +216,7 @@ impl Output {
             ]);
             lines.extend(volume.problems.iter().map(|problem| ("Problem", Some(problem.clone()))));
         }
+        lines.push(("Move", claim.r#move.as_ref().map(ToString::to_string)));
         lines.extend(claim.reasons.iter().map(|reason| ("Why", Some(reason.clone()))));
         self.render(claim, |_| facts(lines))
     }

@@ -139,6 +139,7 @@ pub struct Pool {
     pub available_thin_bytes: Option<u64>,
     pub wiping_bytes: Option<u64>,
     pub quarantine_for: String,
+    pub keep_moved_for: String,
     pub healthy: bool,
     pub problems: Vec<String>,
 }
@@ -158,6 +159,7 @@ impl From<&PoolStatus> for Pool {
             available_thin_bytes: capacity.map(|pool| pool.available_thin_bytes),
             wiping_bytes: capacity.map(|pool| pool.wiping_bytes),
             quarantine_for: duration::exact(status.spec.quarantine_for),
+            keep_moved_for: duration::exact(status.spec.keeps_moved_for()),
             healthy: status.problems().is_empty(),
             problems: status.problems(),
         }

@@ -3,6 +3,7 @@
 mod cluster;
 mod findings;
 mod json;
+mod moves;
 mod snapshots;
 mod tables;
 
@@ -17,6 +18,7 @@ use serde::Serialize;
 
 pub use self::cluster::Wording;
 pub use self::json::ChangedBlocks;
+pub use self::moves::MoveBar;
 pub use self::snapshots::{progress_style, with_progress};
 use crate::arguments::Format;
 use crate::{Error, Result};
@@ -25,6 +27,10 @@ use crate::{Error, Result};
 pub struct Output(pub Format);
 
 impl Output {
+    pub fn is_json(self) -> bool {
+        self.0 == Format::Json
+    }
+
     /// Prints the value as JSON, or the text that `to_text` makes of it.
     pub fn render<T: Serialize>(self, value: &T, to_text: impl FnOnce(&T) -> String) -> Result<()> {
         match self.0 {
@@ -95,7 +101,7 @@ fn time(time: SystemTime) -> String {
 }
 
 /// Escapes the characters that would move the cursor or reverse the direction of the text.
-fn printable(text: &str) -> String {
+pub fn printable(text: &str) -> String {
     let is_unsafe = |letter: char| {
         letter.is_control() || matches!(letter, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
     };

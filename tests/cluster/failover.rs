@@ -19,7 +19,7 @@ fn one_current_copy_follows_its_pod_there_and_back() {
     drain(&lab, "node1");
     let said = lab.plugin("wait node1").unwrap();
     assert!(
-        said.contains("data-durable-0 cannot move") && said.contains("node1 is safe to switch off"),
+        said.contains("data-durable-0 stays") && said.contains("node1 is safe to switch off"),
         "{said}"
     );
     runs_on(&lab, "cache", "node2");

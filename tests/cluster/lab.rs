@@ -92,7 +92,11 @@ impl Lab {
     pub fn wait_for_agents(&self) {
         eventually(|| {
             let pools = self.plugin_json("pools")?;
-            check(pools.len() == 3 && pools.iter().all(|pool| pool["healthy"] == true), pools)
+            check(
+                pools.len() == self.list("nodes -l holdfast.csi/node").len().max(2) + 1
+                    && pools.iter().all(|pool| pool["healthy"] == true),
+                pools,
+            )
         });
     }
 
@@ -306,6 +310,8 @@ impl Drop for Lab {
             "start-kubelet node2",
             "heal node1",
             "kubectl uncordon node1 node2",
+            "kubectl delete validatingadmissionpolicybinding steps",
+            "kubectl delete pdb --all",
             "kubectl get events --field-selector type=Warning",
             "kubectl get pods,pvc,pv -A -o wide",
             "kubectl -n holdfast logs --tail=25 -l app.kubernetes.io/name=holdfast",

@@ -18,6 +18,7 @@ mod leaks;
 mod link;
 mod mishaps;
 mod monitoring;
+mod moves;
 #[path = "../system/support/names.rs"]
 mod names;
 mod objects;

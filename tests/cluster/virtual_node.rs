@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 
 use crate::changes::{attributes, request};
 use crate::lab::{Lab, ROOT, check, text};
+use crate::moves::writer::Writer;
 use crate::objects::*;
 use crate::soak::reports::Reports;
 use crate::waiting::within;
@@ -175,6 +176,18 @@ impl Machine<'_> {
         }
     }
 
+    fn takes_and_gives_up_the_volumes_of_a_running_pod(&self) {
+        self.lab.run("kubectl delete statefulset writer --timeout=600s");
+        self.lab.run(&format!("kubectl cordon {NODE}"));
+        let writer = Writer::start(self.lab, "db", ["holdfast", "holdfast"]);
+        self.lab.run(&format!("kubectl uncordon {NODE}"));
+        for node in [NODE, "node1"] {
+            self.lab.plugin(&format!("move data-db-0 --to {node}")).unwrap();
+            writer.goes_on(node);
+        }
+        writer.verify();
+    }
+
     fn leaves_nothing(&self) {
         self.lab.run("kubectl delete statefulsets,pods,pvc --all --timeout=600s");
         within(PATIENCE, || check(self.lab.list("pv").is_empty(), "PVs are left"));
@@ -219,6 +232,8 @@ fn the_chart_works_on_nvme_lvm_udev_and_cgroup_v2() {
     machine.sets_limit("fast", "unlimited");
     step("the writer runs again");
     machine.moves_a_volume_to_a_file_pool_and_back();
+    machine.takes_and_gives_up_the_volumes_of_a_running_pod();
+    step("volumes have moved there and back");
     assert_eq!(lab.plugin(&format!("doctor --node {NODE}")), Ok("No findings.".to_owned()));
     machine.leaves_nothing();
     step("nothing is left");

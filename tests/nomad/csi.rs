@@ -35,6 +35,46 @@ fn the_manual_works_and_data_outlives_restarts_and_follows_a_drain() {
 }
 
 #[test]
+fn a_volume_is_copied_ahead_of_a_drain_and_an_idle_one_just_moves() {
+    let lab = Lab::take();
+    let [from, to] = NODES;
+    ["cache", "database"].into_iter().for_each(|name| drop(lab.create_on(from, name, "").unwrap()));
+    lab.assert_refuses(
+        &format!("holdfast nomad move database --to {to}"),
+        "Nomad ties a durability volume",
+    );
+    lab.assert_refuses("holdfast nomad move cache --to nowhere", "no agent runs on nowhere");
+    lab.assert_refuses(
+        &format!("holdfast nomad move cache --to {to} --to-pool fats"),
+        "no pool named fats",
+    );
+    let [source, target] = NODES.map(|node| lab.node_id(node));
+    lab.sh(&format!("nomad node eligibility -disable {target}"));
+    lab.start("cache");
+    lab.write("cache");
+    lab.sh(&format!("nomad node eligibility -enable {target}"));
+
+    let written = std::thread::scope(|scope| {
+        let moving = scope.spawn(|| lab.sh(&format!("holdfast nomad move cache --to {to}")));
+        eventually(|| {
+            check(lab.volumes_on(to).iter().any(|one| one["state"] == "incoming"), "no replica")
+        });
+        let written = lab.write("cache");
+        assert!(!moving.is_finished());
+        lab.sh(&format!("nomad node drain -enable -ignore-system -yes {source}"));
+        assert!(moving.join().unwrap().contains(&format!("default/cache is on {to}")));
+        written
+    });
+    lab.wait_until_on("cache", to);
+    assert_eq!(lab.checksum("cache"), written);
+    lab.sh(&format!("nomad node eligibility -enable {source}; nomad job stop -purge cache"));
+    lab.sh(&format!("holdfast nomad move cache --to {from}"));
+    assert!(
+        lab.volumes_on(from).iter().any(|one| one["name"] == "cache" && one["state"] == "ready")
+    );
+}
+
+#[test]
 fn calls_reach_the_client_that_nomad_does_not_call() {
     let lab = Lab::take();
     let far = NODES.into_iter().max_by_key(|node| lab.node_id(node)).unwrap();

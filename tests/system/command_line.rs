@@ -47,8 +47,8 @@ fn json_has_the_documented_fields() {
         let keys: Vec<_> = pools[0].as_object().unwrap().keys().cloned().collect();
         assert_eq!(
             keys.join(" "),
-            "availableBytes availableThinBytes freeBytes healthy location name problems \
-             quarantineFor reserveBytes sizeBytes uuid wipingBytes"
+            "availableBytes availableThinBytes freeBytes healthy keepMovedFor location name \
+             problems quarantineFor reserveBytes sizeBytes uuid wipingBytes"
         );
 
         assert_eq!(node.json("volume expand v --size 1Gi")["sizeBytes"], 1024 * MIB);

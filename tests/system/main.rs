@@ -22,6 +22,7 @@ mod mistakes;
 mod mounts;
 mod move_faults;
 mod moves;
+mod moves_ahead;
 mod pools;
 mod promises;
 mod public_names;

@@ -7,29 +7,52 @@ use std::cell::Cell;
 use std::process::{Command, Stdio};
 
 use holdfast_engine::{Engine, Error};
-use holdfast_model::{Ownership, ReplicaStatus, State, VolumeId};
+use holdfast_model::{Description, Ownership, ReplicaStatus, State, VolumeId};
+use holdfast_pools::{Location, PoolSpec};
 
-use crate::moves::{frames, in_files, mount, receive};
+use crate::moves::{engine_of, frames, in_files, mount, receive};
 use crate::support::*;
 
 const OPERATION: &str = "HOLDFAST_TEST_OPERATION";
 const NODES: [&str; 2] = ["pool/source", "pool/target"];
 
+/// If this file exists, both pools belong to one node.
+const ONE_NODE: &str = "one-node";
+
+fn engines(node: &Node) -> [Engine; 2] {
+    if !node.path(ONE_NODE).exists() {
+        return NODES.map(|name| in_files(node, name));
+    }
+    let spec = |(name, place): (&str, _)| {
+        PoolSpec::new(name.into(), Location::Directory(node.path(place)))
+    };
+    [(); 2].map(|()| {
+        engine_of(node, "both", ["default", "other"].into_iter().zip(NODES).map(spec).collect())
+    })
+}
+
+fn recover(engine: &Engine) -> Vec<(Option<VolumeId>, Error)> {
+    engine.pool_statuses().iter().flat_map(|pool| engine.recover(&pool.spec.name)).collect()
+}
+
 fn moved(id: VolumeId, target: &Engine) -> Ownership {
-    Ownership::first(id).moved_to(target.pool_statuses().remove(0).state.unwrap().0)
+    Ownership::first(id).moved_to(target.pool_statuses().pop().unwrap().state.unwrap().0)
 }
 
 /// Each operation begins from what is stored, as the controller's retry would.
 fn perform(node: &Node, operation: &str, id: VolumeId) -> Result<(), Error> {
-    let [source, target] = NODES.map(|name| in_files(node, name));
+    let [source, target] = engines(node);
     let (first, moved) = (Ownership::first(id), moved(id, &target));
+    let pool_name = target.pool_statuses().pop().unwrap().spec.name;
+    let seal =
+        || Ok::<_, Error>(Description { pool_name: pool_name.clone(), ..source.seal(id, first)? });
     let prepare = || {
-        let sealed = source.seal(id, first)?;
+        let sealed = seal()?;
         Ok::<_, Error>((target.prepare_incoming(&sealed, first, false)?.1, sealed))
     };
     let prepared = matches!(operation, "copy").then(prepare).transpose()?;
     let sent = prepared.as_ref().map(|(arrival, sealed)| frames(&source, sealed, *arrival));
-    let sealed = matches!(operation, "prepare").then(|| source.seal(id, first)).transpose()?;
+    let sealed = matches!(operation, "prepare").then(seal).transpose()?;
     // The fault is armed only now, so that its steps count from the operation's first.
     let _unarmed = std::fs::rename(node.path("faults.planned"), node.path("faults"));
     match (operation, prepared.zip(sent), sealed) {
@@ -74,7 +97,7 @@ impl Round<'_> {
         self.faults.set(self.faults.get() + 1);
         if self.step.is_multiple_of(2) {
             for engine in &self.engines {
-                let failures = engine.recover("default");
+                let failures = recover(engine);
                 assert!(failures.is_empty(), "{context}: {failures:?}");
             }
         }
@@ -98,9 +121,13 @@ impl Round<'_> {
     fn finish(&self, data: &std::path::Path, sum: &str, copies: usize) {
         let mut found = 0;
         for engine in &self.engines {
-            assert!(engine.recover("default").is_empty());
+            assert!(recover(engine).is_empty());
             for volume in engine.list(None, 9, |_| true).unwrap().volumes {
-                let record = engine.undelete(volume.id).unwrap();
+                let record = match engine.undelete(volume.id) {
+                    Err(Error::NameTaken { .. }) => engine.undelete_as(volume.id, "old", None),
+                    record => record,
+                };
+                let record = record.unwrap();
                 mount(self.node, engine, record.id, Some(record.epoch)).unwrap();
                 assert_eq!(checksum(data), sum, "step {}", self.step);
                 engine.unmount(record.id, None).unwrap();
@@ -131,7 +158,8 @@ fn a_move(round: &Round) {
     round.survive("promote", id);
     assert_eq!(target.record(id).unwrap().state, State::Ready);
     round.survive("supersede", id);
-    assert_eq!(crate::moves::reconcile(source, id, moved(id, target)), ReplicaStatus::Nothing);
+    let left = crate::moves::reconcile(source, id, moved(id, target));
+    assert_eq!(left == ReplicaStatus::Nothing, !round.node.path(ONE_NODE).exists());
     round.finish(&data, &sum, 2);
 }
 
@@ -160,7 +188,7 @@ fn a_fence(round: &Round) {
     }
 }
 
-fn campaign(fault: &'static str, life: fn(&Round)) {
+fn campaign(fault: &'static str, life: fn(&Round), is_one_node: bool) {
     if let Ok(order) = std::env::var(OPERATION) {
         let (id, operation) = order.split_once(' ').unwrap();
         return perform(&sandbox::node_of_parent(), operation, VolumeId::parse(id).unwrap())
@@ -168,9 +196,9 @@ fn campaign(fault: &'static str, life: fn(&Round)) {
     }
     isolated(|node| {
         node.give_pool_a_disk("xfs", "4G");
+        is_one_node.then(|| std::fs::write(node.path(ONE_NODE), "").unwrap());
         let round = |step| {
-            let engines = NODES.map(|name| in_files(node, name));
-            let round = Round { node, engines, fault, step, faults: Cell::new(0) };
+            let round = Round { node, engines: engines(node), fault, step, faults: Cell::new(0) };
             life(&round);
             round.faults.get()
         };
@@ -182,15 +210,20 @@ fn campaign(fault: &'static str, life: fn(&Round)) {
 
 #[test]
 fn promise_5_one_current_copy_when_a_move_is_killed() {
-    campaign("kill", a_move);
+    campaign("kill", a_move, false);
 }
 
 #[test]
 fn promise_5_one_current_copy_after_a_failure_in_a_move() {
-    campaign("fail", a_move);
+    campaign("fail", a_move, false);
+}
+
+#[test]
+fn promise_5_one_current_copy_when_a_move_between_two_pools_of_a_node_is_killed() {
+    campaign("kill", a_move, true);
 }
 
 #[test]
 fn promise_4_never_leak_when_a_fence_is_killed() {
-    campaign("kill", a_fence);
+    campaign("kill", a_fence, false);
 }

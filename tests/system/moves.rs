@@ -16,12 +16,24 @@ use crate::support::sandbox::on_disks;
 use crate::support::*;
 
 pub fn engine(node: &Node, name: &str, location: Location) -> Engine {
-    let spec = PoolSpec { reserve: Reserve::Bytes(0), ..PoolSpec::new("default".into(), location) };
+    engine_of(node, name, vec![PoolSpec::new("default".into(), location)])
+}
+
+/// This node has several file pools.
+pub fn in_pools(node: &Node, names: &[&str]) -> Engine {
+    let spec = |name: &&str| {
+        PoolSpec::new((*name).into(), Location::Directory(node.path(&format!("pool/{name}"))))
+    };
+    engine_of(node, "pools", names.iter().map(spec).collect())
+}
+
+pub fn engine_of(node: &Node, name: &str, mut specs: Vec<PoolSpec>) -> Engine {
+    specs.iter_mut().for_each(|spec| spec.reserve = Reserve::Bytes(0));
     let settings =
         Settings { io_cgroup: None, mount_roots: Vec::new(), lock_timeout: Duration::from_secs(5) };
     let engine =
-        Engine::new(Pools::new(vec![spec], &node.path(&format!("{name}-state"))), settings);
-    engine.prepare_pool("default").unwrap();
+        Engine::new(Pools::new(specs.clone(), &node.path(&format!("{name}-state"))), settings);
+    specs.iter().for_each(|spec| engine.prepare_pool(&spec.name).unwrap());
     engine
 }
 

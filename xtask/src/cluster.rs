@@ -1,4 +1,4 @@
-//! A Kubernetes cluster of two nodes that have Holdfast's image, for as long as a job takes.
+//! A Kubernetes cluster whose nodes have Holdfast's image, for as long as a job takes.
 
 use std::path::Path;
 use std::process::Command;
@@ -42,12 +42,16 @@ pub fn test(filters: &[&str]) -> Result<()> {
 }
 
 pub fn with_cluster(holdfast: &Path, job: &dyn Fn() -> Result<()>) -> Result<()> {
+    with_nodes("2", holdfast, job)
+}
+
+pub fn with_nodes(count: &str, holdfast: &Path, job: &dyn Fn() -> Result<()>) -> Result<()> {
     setup::lab(lab())?;
     let archive = target_directory()?.join("holdfast-image.tar");
     image::write(holdfast, "dev", &archive)?;
     // In case an earlier run was killed.
     run(lab().arg("down"))?;
-    let outcome = run(lab().args(["up", "2"]))
+    let outcome = run(lab().args(["up", count]))
         .and_then(|()| run(lab().arg("load-image").arg(&archive)))
         .and_then(|()| job());
     outcome.and(run(lab().arg("down")))

@@ -2,9 +2,9 @@
 
 use anyhow::{Context, Result, bail};
 
-use crate::cluster::with_cluster;
+use crate::cluster::{with_cluster, with_nodes};
 
-const PARTS: [&str; 6] = ["parsers", "node", "power-cuts", "copies", "groups", "cluster"];
+const PARTS: [&str; 7] = ["parsers", "node", "power-cuts", "copies", "groups", "moves", "cluster"];
 
 pub fn run_parts(seed: &str, parts: &[&str]) -> Result<()> {
     seed.parse::<u64>().with_context(|| format!("the seed {seed:?} is no whole number"))?;
@@ -30,6 +30,14 @@ pub fn run_parts(seed: &str, parts: &[&str]) -> Result<()> {
                 .and_then(|()| with_faults("live_copies::promise_4")),
             "groups" => on_the_release_build("groups::postgres")
                 .and_then(|()| with_faults("groups::faults")),
+            "moves" => {
+                let postgresql = crate::setup::postgresql()?.to_string_lossy().into_owned();
+                let filters = ["--nocapture", "--ignored", "moves::postgres"];
+                let environment = [("HOLDFAST_TEST_POSTGRESQL", &*postgresql)];
+                crate::lab_test("cluster", &filters, &environment, |binary, job| {
+                    with_nodes("3", binary, job)
+                })
+            }
             _ => crate::lab_test("cluster", &["--nocapture", "soak::"], &environment, with_cluster),
         }?;
     }

@@ -27,6 +27,7 @@ parameters:
   failoverMode: {pattern: '(?i)durability|availability', expected: durability or availability}
   lostAfter: *duration
   fenceAfter: {pattern: '(?i)off', or: duration, expected: '"off" in quotes, or a duration such as 90s'}
+  onDrain: {pattern: '(?i)stay|move', expected: stay or move}
   fsType: {pattern: '(?i)ext4|xfs', expected: ext4 or xfs}
   bytesPerInode: *size
   uid: &number {pattern: '\+?[0-9]+', expected: a whole number}

@@ -8,7 +8,8 @@ metadata:
 webhooks:
   - name: volumes.holdfast.csi
     admissionReviewVersions: [v1]
-    sideEffects: None
+    # An eviction from a node that is being drained asks for a move.
+    sideEffects: NoneOnDryRun
     failurePolicy: Ignore
     timeoutSeconds: 5
     # A later webhook may add volumes or affinity.
@@ -23,7 +24,7 @@ webhooks:
       - apiGroups: [""]
         apiVersions: [v1]
         operations: [CREATE]
-        resources: [pods{{ if .Values.admission.requireAcceptance }}, persistentvolumeclaims{{ end }}]
+        resources: [pods, pods/eviction{{ if .Values.admission.requireAcceptance }}, persistentvolumeclaims{{ end }}]
     matchConditions:
       - name: has-claims
         expression: >-

@@ -6,6 +6,11 @@
   (list "controller.certificateLifetime" .Values.controller.certificateLifetime $spellings.duration)
   (list "controller.orphanGracePeriod" .Values.controller.orphanGracePeriod $spellings.duration)
   (list "mountRecovery.gracePeriod" .Values.mountRecovery.gracePeriod $spellings.duration) }}
+{{- range $key, $spelling := dict "bandwidth" $spellings.parameters.writeBandwidth "maxDrainDelay" $spellings.duration }}
+{{- if hasKey (default (dict) $.Values.moves) $key }}
+{{- $checks = append $checks (list (printf "moves.%s" $key) (get $.Values.moves $key) $spelling) }}
+{{- end }}
+{{- end }}
 {{- with .Values.image.digest }}
 {{- $checks = append $checks (list "image.digest" . $spellings.digest) }}
 {{- end }}
@@ -26,7 +31,7 @@
 {{- range $name, $pool := $pools }}
 {{- with $pool }}
 {{- $poolNames = append $poolNames (trim $name | lower) }}
-{{- range $key, $spelling := dict "location" "location" "reserve" "reserve" "quarantineFor" "duration" }}
+{{- range $key, $spelling := dict "location" "location" "reserve" "reserve" "quarantineFor" "duration" "keepMovedFor" "duration" }}
 {{- if hasKey $pool $key }}
 {{- $checks = append $checks (list (printf "%s.%s.%s" $path $name $key) (get $pool $key) (get $spellings $spelling)) }}
 {{- end }}

@@ -59,6 +59,9 @@ spec:
             {{- with include "holdfast.text" (dig "newNodeCapacity" "" $autoscaling) }}
             - {{ printf "--new-node-capacity=%s" . | quote }}
             {{- end }}
+            {{- with include "holdfast.text" (dig "maxDrainDelay" "" (default (dict) .Values.moves)) }}
+            - {{ printf "--max-drain-delay=%s" . | quote }}
+            {{- end }}
             - --label-namespace={{ include "holdfast.labelsNamespace" . | default false }}
             - {{ printf "--certificate-lifetime=%v" .Values.controller.certificateLifetime | quote }}
             - {{ printf "--orphan-grace-period=%v" .Values.controller.orphanGracePeriod | quote }}
@@ -100,7 +103,7 @@ spec:
     - {name: peer, port: 9810, targetPort: peer}
     - {name: admission, port: 9443, targetPort: admission}
 ---
-# The controller fills these three. They are made here so that it needs no right to any other.
+# The controller fills these three. They are made here so that it needs no right to any other Secret.
 apiVersion: v1
 kind: Secret
 {{ include "holdfast.metadata" (list . "holdfast-peer-authority") }}

@@ -45,6 +45,9 @@
 {{- end }}
 {{- end }}
 {{- $config := dict "kubeletDir" $.Values.kubeletDir "stateDir" $.Values.stateDir "logLevel" $.Values.logLevel "pools" $pools "mountRecovery" $.Values.mountRecovery }}
+{{- with omit (default (dict) $.Values.moves) "maxDrainDelay" }}
+{{- $_ := set $config "moves" (include "holdfast.texts" . | fromJson) }}
+{{- end }}
 {{- with $.Values.ioCgroup }}
 {{- $_ := set $config "ioCgroup" . }}
 {{- end }}

@@ -13,7 +13,8 @@ kind: Role
 {{ include "holdfast.metadata" (list . "holdfast-controller") }}
 rules:
   - {apiGroups: [""], resources: [secrets], resourceNames: [holdfast-peer-authority], verbs: [get, patch]}
-  - {apiGroups: [""], resources: [configmaps], resourceNames: [holdfast-peer-trust, holdfast-abandoned], verbs: [get, patch]}
+  # Each move has a ConfigMap, and so has each PV while it is replaced.
+  - {apiGroups: [""], resources: [configmaps], verbs: [get, list, watch, create, patch, delete]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [holdfast-controller], verbs: [get, patch]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
   - {apiGroups: [storage.k8s.io], resources: [csistoragecapacities], verbs: [list, watch, create, patch, delete]}
@@ -36,7 +37,10 @@ rules:
   - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [get, list, watch, patch, delete]}
   - {apiGroups: [""], resources: [persistentvolumeclaims/status], verbs: [patch]}
   # To know which claims belong together, where the agents are, and to free the Pods of a lost node.
-  - {apiGroups: [""], resources: [pods], verbs: [list, watch, delete]}
+  - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, delete]}
+  # To evict the Pods of a volume that moves, and to lift the scheduling gates of their successors.
+  - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
+  - {apiGroups: [""], resources: [pods], verbs: [patch]}
   # To take a pool's label off a node that no longer has the pool, and to keep autoscalers off data.
   - {apiGroups: [""], resources: [nodes], verbs: [list, watch, patch]}
   - {apiGroups: [""], resources: [events], verbs: [create, patch]}

@@ -51,6 +51,15 @@ impl AgentClient {
         self.pools().any(|held| held == pool)
     }
 
+    pub fn pool_name(&self, pool: Uuid) -> Option<&str> {
+        let found = self.state.pools.iter().find(|held| held.uuid.parse() == Ok(pool));
+        found.map(|pool| pool.name.as_str())
+    }
+
+    pub(crate) fn as_source(&self) -> Source {
+        Source { node: self.node.clone(), address: self.address.to_string() }
+    }
+
     /// Returns whether the agent's settings omit one of its pools, which may then be any pool that
     /// it does not report.
     pub fn is_misconfigured(&self) -> bool {
@@ -178,9 +187,20 @@ impl AgentClient {
         ownership: Ownership,
         timeouts: &Parameters,
     ) -> CallResult<model::ReplicaStatus> {
+        self.settle(id, ownership, timeouts, false).await
+    }
+
+    /// With `has_moved`, a sealed copy is kept only for its pool's `keepMovedFor`.
+    pub(crate) async fn settle(
+        &self,
+        id: VolumeId,
+        ownership: Ownership,
+        timeouts: &Parameters,
+        has_moved: bool,
+    ) -> CallResult<model::ReplicaStatus> {
+        let (volume_id, ownership) = (id.to_string(), ownership.to_string());
         let timeouts = timeouts.to_text().into_iter().collect();
-        let request =
-            SettleRequest { volume_id: id.to_string(), ownership: ownership.to_string(), timeouts };
+        let request = SettleRequest { volume_id, ownership, timeouts, has_moved };
         Ok(wire::replica_status_in(self.answer(self.moves().settle(request)).await?)?)
     }
 
@@ -193,6 +213,28 @@ impl AgentClient {
         let (volume_id, ownership) = (id.to_string(), ownership.to_string());
         let request = SealRequest { volume_id, ownership, reader: reader.into() };
         Ok(wire::description_in(self.answer(self.moves().seal(request)).await?)?)
+    }
+
+    /// Allows the reader to follow the volume, and returns how far behind it is.
+    pub async fn offer(&self, id: VolumeId, ownership: Ownership, reader: &str) -> CallResult<Lag> {
+        let (volume_id, ownership) = (id.to_string(), ownership.to_string());
+        self.answer(self.moves().offer(SealRequest { volume_id, ownership, reader: reader.into() }))
+            .await
+    }
+
+    pub async fn copy_ahead(
+        &self,
+        volume: &model::Description,
+        ownership: Ownership,
+        source: Source,
+    ) -> CallResult<()> {
+        let request = PrepareRequest {
+            description: Some(wire::description(volume)?),
+            ownership: ownership.to_string(),
+            is_empty: false,
+            source: Some(source),
+        };
+        self.answer(self.moves().copy_ahead(request)).await.map(drop)
     }
 
     pub async fn prepare(
@@ -227,9 +269,26 @@ impl AgentClient {
             let request = LendRequest { source_id: source_id.clone(), reader: self.node.clone() };
             holder.answer(holder.moves().lend(request)).await?;
         }
-        let lender = (!is_here)
-            .then(|| Source { node: holder.node.clone(), address: holder.address.to_string() });
+        let lender = (!is_here).then(|| holder.as_source());
         self.answer(self.moves().expect(ExpectRequest { source_id, lender })).await.map(drop)
+    }
+
+    /// Starts to copy the snapshot from `holder`, and returns whether this node has all of it.
+    /// `together` has all members of its group, if it has one.
+    pub async fn import_snapshot(
+        &self,
+        (snapshot, together): (&VolumeReport, &[VolumeReport]),
+        holder: &Self,
+    ) -> CallResult<bool> {
+        self.expect(wire::id_in(&snapshot.id)?, holder).await?;
+        let request = ImportRequest {
+            snapshot_id: snapshot.id.clone(),
+            pool: snapshot.pool.clone(),
+            group_id: snapshot.group_id.clone(),
+            group_name: snapshot.group_name.clone(),
+            members: together.iter().map(|member| member.id.clone()).collect(),
+        };
+        Ok(self.answer(self.moves().import_snapshot(request)).await?.exists)
     }
 
     pub async fn delete_snapshot(&self, id: &str) -> CallResult<()> {

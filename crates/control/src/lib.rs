@@ -10,7 +10,7 @@
 //! | `groups` | It sends the calls about a group snapshot to the node of its volumes. |
 //! | `placement` | It decides whether volumes fit on a node. |
 //! | `liveness` | It decides whether a node is lost. |
-//! | `migration` | It moves an availability volume, or replaces a lost one. |
+//! | `migration` | It moves a volume, or replaces a lost availability volume. |
 //! | `tombstones` | It finishes the deletes that a node has missed. |
 //! | `router` | It serves CSI's controller calls for the whole cluster. |
 //! | `report` | It gathers all pools and volumes for the command line. |

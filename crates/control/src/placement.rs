@@ -3,9 +3,11 @@
 
 use std::collections::BTreeMap;
 
+use holdfast_model::state_name::QUARANTINED;
 use holdfast_model::text::size::rough;
-
 use holdfast_peer::proto::Room;
+
+use crate::AgentClient;
 
 const WHOLE_POOL: u128 = 1 << 60;
 
@@ -45,6 +47,26 @@ pub fn check(volumes: &[(u64, &Room)]) -> Result<(), Misfit> {
         Some((_, wanted_bytes)) => Err(Misfit::OnlyApart { wanted_bytes }),
         None => Ok(()),
     }
+}
+
+/// Returns a sentence to add to a lack of room, if the pool would have enough without what it keeps
+/// in quarantine.
+pub async fn blame_quarantine(
+    agent: &AgentClient,
+    pool: &str,
+    wanted_bytes: u64,
+) -> Option<String> {
+    let available_bytes = agent.state.pools.iter().find(|one| one.name == pool)?.available_bytes;
+    let copies = agent.inventory(false).await.ok()?.into_iter();
+    let kept = copies.filter(|copy| copy.state == QUARANTINED && copy.pool == pool);
+    let kept_bytes = kept.map(|copy| copy.taken_bytes).fold(0, u64::saturating_add);
+    let lacking_bytes = wanted_bytes.saturating_sub(available_bytes);
+    (1..=kept_bytes).contains(&lacking_bytes).then(|| {
+        format!(
+            ", but only because {} are in quarantine there; `kubectl holdfast purge` or `holdfast volume delete --purge` frees that",
+            rough(kept_bytes)
+        )
+    })
 }
 
 /// Joins the reasons of the first few nodes into one sentence.

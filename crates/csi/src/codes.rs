@@ -141,7 +141,9 @@ fn code(kind: Kind, error: &Error) -> Code {
         | UnexpectedData
         | NeedsRepair { .. }
         | Pool(_)
-        | Host(HostError::ProgramMissing { .. } | HostError::FreezeEnded { .. }) => Code::FailedPrecondition,
+        | Host(HostError::ProgramMissing { .. } | HostError::FreezeEnded { .. }) => {
+            Code::FailedPrecondition
+        }
         Host(_) | CopyDiffers | IllegalTransition(_) => Code::Internal,
     }
 }

@@ -12,7 +12,8 @@ use crate::{Plugin, requests};
 
 pub const MODE_KEY: &str = "holdfast.csi/failover-mode";
 pub const FIRST_POOL_KEY: &str = "holdfast.csi/first-pool";
-/// This key gives the name of the volume's owner record. A volume without it never moves.
+/// This key gives the name of the volume's owner record. A volume without it moves only when
+/// an operator asks for that.
 pub const LEDGER_KEY: &str = "holdfast.csi/ledger";
 
 /// An `OwnershipClient` asks the controller for the ownership of a volume.
@@ -48,11 +49,12 @@ impl Plugin {
         match (context.get(LEDGER_KEY), &self.controller_link) {
             (Some(record_name), Some(controller_link)) => Ok((id, Some(controller_link.admit(id, record_name).map_err(Failure::Request)?))),
             (Some(_), None) => refuse("only the controller knows this volume's owner; start the agent with --peer-address".into()),
-            (None, _) if self.engine.pool_uuids().contains(&pool) => Ok((id, None)),
+            // The source of a move is sealed, so a moved volume's copy needs no confirmation.
+            (None, _) if self.engine.pool_uuids().contains(&pool) || self.engine.status(id).is_ok() => Ok((id, None)),
             (None, _) => {
                 self.engine.check_pools()?;
                 let node = &self.node_id;
-                refuse(format!("the volume is in the pool {pool}, which {node} does not have; run the workload on the node that has it"))
+                refuse(format!("the volume was made in the pool {pool}, which {node} does not have, and has not moved here; run the workload on the node that has it"))
             }
         }
     }

@@ -26,7 +26,7 @@
 //! | `transfer` | It copies a volume's bytes, for every kind of copy. |
 //! | `mounts` | It stages and publishes, and undoes both. |
 //! | `snapshots` | It takes snapshots, and fills volumes from a source. |
-//! | `moves` | It seals, receives, reconciles and fences an availability volume. |
+//! | `moves` | It sends, seals, receives, reconciles and fences a volume that moves. |
 //! | `provision` | It creates and reserves volumes. |
 //! | `recovery` | It finishes what a crash interrupted. |
 
@@ -62,7 +62,7 @@ pub use snapshots::{Export, Filling, GroupSnapshot, Progress, RemoteSources};
 pub use stack::LVM_FILTER;
 pub use status::{ClassCapacity, Listing, MountStatus, PoolStatus, Problem, VolumeStatus};
 pub use store::Prefer;
-pub use transfer::{Frame, FrameStream, Outrun, TakenAt};
+pub use transfer::{Frame, FrameStream, Lag, Outrun, SealedAs, Standing, TakenAt};
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -78,12 +78,13 @@ pub struct Settings {
 pub struct Engine {
     pools: Pools,
     settings: Arc<Settings>,
+    followers: transfer::Followers,
 }
 
 impl Engine {
     /// Does no I/O. [`Engine::prepare_pool`] creates a pool that does not exist yet.
     pub fn new(pools: Pools, settings: Settings) -> Self {
-        Self { pools, settings: settings.into() }
+        Self { pools, settings: settings.into(), followers: Default::default() }
     }
 
     pub fn io_cgroup(&self) -> Option<&Path> {

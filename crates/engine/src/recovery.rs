@@ -58,6 +58,10 @@ impl Engine {
         {
             return Ok(());
         }
+        // A move tracks the volume's device, and keeps it for that.
+        if self.followers.follow(id) {
+            return Ok(());
+        }
         if needs_attention(&record, table)? || has_holes(&**pool, &record)? {
             self.recover_locked(self.load(self.lock_in(Arc::clone(pool), id)?)?)?;
         }

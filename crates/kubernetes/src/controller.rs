@@ -69,7 +69,8 @@ impl Controller {
         let service = NodeService { client: api::for_calls(&config)?, events: events.clone() };
         let routes = Routes::new(WorkloadsServer::new(service));
         let (identity, registry) = (self.identity.clone(), self.registry.clone());
-        let serving = serve_agents(listener, identity, latest, reviewer, owners, registry, routes);
+        let serving =
+            serve_agents(listener, identity, latest, reviewer, owners.clone(), registry, routes);
         let lifetime = self.settings.certificate_lifetime;
         let agents = link::AgentPods::default();
         tokio::select! {
@@ -80,7 +81,7 @@ impl Controller {
             never = agents.follow(watches.clone(), &self.registry) => match never {},
             never = async {
                 agents.filled().await;
-                self.lead_when_elected(&mut candidate, &calls, &watches, &events).await
+                self.lead_when_elected(&mut candidate, &calls, &watches, &owners).await
             } => match never {},
             () = stop => {}
         }
@@ -92,7 +93,7 @@ impl Controller {
         candidate: &mut Candidate,
         calls: &Client,
         watches: &Client,
-        events: &Events,
+        owners: &PvOwnerStore,
     ) -> Infallible {
         loop {
             candidate.win().await;
@@ -103,7 +104,8 @@ impl Controller {
                 gauges: Arc::clone(&self.gauges),
                 registry: self.registry.clone(),
                 client: calls.clone(),
-                events: events.clone(),
+                events: owners.events.clone(),
+                owners: PvOwnerStore { client: calls.clone(), ..owners.clone() },
                 caches: Default::default(),
                 queues: Default::default(),
                 absences: Default::default(),
@@ -115,6 +117,7 @@ impl Controller {
             }
             self.gauges.is_leader.store(false, Ordering::Relaxed);
             self.gauges.volumes_without_pv.store(0, Ordering::Relaxed);
+            self.gauges.moves.lock().clear();
         }
     }
 }

@@ -1,5 +1,6 @@
 use holdfast_control::Unroutable;
 use holdfast_model::text::BadValue;
+use holdfast_model::versioned::FormatError;
 use holdfast_peer::link::LinkError;
 use holdfast_peer::{CallError, Cause, explain};
 
@@ -23,6 +24,10 @@ pub enum Error {
     NotStranded { name: String, why: &'static str },
     #[error("{0}")]
     NotAdopted(String),
+    #[error("{0}")]
+    NotMoved(String),
+    #[error("the ConfigMap {0} {1}")]
+    BadDocument(String, FormatError),
     #[error("{0}")]
     NotPurged(String),
     #[error("the cluster has no node {0:?}; see `kubectl get nodes`")]

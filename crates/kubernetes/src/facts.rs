@@ -3,13 +3,18 @@
 use std::collections::BTreeMap;
 
 use holdfast_csi::DRIVER_NAME;
-use holdfast_csi::topology::NODE_KEY;
+use holdfast_csi::topology::{NODE_KEY, pool_key};
+use holdfast_model::Ownership;
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::api::storage::v1::{StorageClass, VolumeAttributesClass};
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 
-use crate::names::{FINALIZER, KEEP_NODE, KEEPS_CLAIM, OWN_ANNOTATIONS, PROVISIONED_BY};
+use crate::moves::Request;
+use crate::names::{
+    DRAIN_TAINTS, FINALIZER, KEEP_NODE, KEEPS_CLAIM, OWN_ANNOTATIONS, PROVISIONED_BY,
+    RECLAIM_POLICY,
+};
 use crate::owner_record::{LAST_NODE, OwnerRecord};
 use crate::{api, pods, quantity};
 
@@ -23,6 +28,7 @@ pub enum Claim {
         wanted_class: Option<String>,
         /// The claim has the finalizer that protects the source of a clone.
         is_kept: bool,
+        move_request: Option<Request>,
     },
 }
 
@@ -53,8 +59,10 @@ impl Claim {
             && status.modify_volume_status.is_none();
         let wanted_class = (!is_reconciled).then(|| wanted.unwrap_or_default().to_owned());
         let is_kept = api::has_finalizer(&claim, KEEPS_CLAIM);
-        let needs_work = growth.is_some() || wanted_class.is_some() || is_kept;
-        needs_work.then_some(Self::Changing { volume, growth, wanted_class, is_kept })
+        let move_request = Request::of(&claim);
+        let needs_work =
+            growth.is_some() || wanted_class.is_some() || is_kept || move_request.is_some();
+        needs_work.then_some(Self::Changing { volume, growth, wanted_class, is_kept, move_request })
     }
 
     pub fn unbound(&self) -> Option<&core::PersistentVolumeClaim> {
@@ -87,6 +95,10 @@ pub struct Volume {
     pub is_ours_to_delete: bool,
     pub has_finalizer: bool,
     pub is_being_deleted: bool,
+    /// The node affinity names another pool than the one that the volume has moved to.
+    pub is_misplaced: bool,
+    /// The PV is retained for the time that it takes to replace it.
+    pub is_being_replaced: bool,
 }
 
 impl Volume {
@@ -96,8 +108,19 @@ impl Volume {
         let phase = volume.status.as_ref().and_then(|status| status.phase.clone());
         let is_ours = volume.annotations().get(PROVISIONED_BY).is_none_or(|by| by == DRIVER_NAME);
         let policy = spec.persistent_volume_reclaim_policy.as_deref();
+        let record = OwnerRecord::of(volume);
+        let moved = record.as_ref().filter(|record| !record.is_movable && record.has_epochs());
+        let required = spec.node_affinity.as_ref().and_then(|affinity| affinity.required.as_ref());
+        let is_misplaced = moved.zip(required).is_some_and(|(record, required)| {
+            let (Ownership { pool, since, .. }, terms) =
+                (record.ownership, &required.node_selector_terms);
+            let mut rules = terms.iter().flat_map(|term| term.match_expressions.iter().flatten());
+            since > 1 && rules.all(|rule| rule.key != pool_key(pool))
+        });
         Some(Self {
-            record: OwnerRecord::of(volume),
+            record,
+            is_misplaced,
+            is_being_replaced: volume.annotations().contains_key(RECLAIM_POLICY),
             handle: source.volume_handle.clone(),
             phase: phase.unwrap_or_default(),
             claim: spec.claim_ref.as_ref().and_then(|claim| {
@@ -175,6 +198,8 @@ pub struct Node {
     /// The node has a taint that keeps Pods away.
     pub is_tainted: bool,
     pub is_cordoned: bool,
+    /// The node is cordoned, or an autoscaler is about to remove it.
+    pub is_being_drained: bool,
     pub is_out_of_service: bool,
     pub is_ready: bool,
     /// The control plane has not heard from the node since this time.
@@ -202,6 +227,8 @@ impl Node {
             labels: node.metadata.labels.unwrap_or_default(),
             is_tainted: taints().any(|taint| taint.effect != "PreferNoSchedule"),
             is_cordoned: spec.unschedulable == Some(true),
+            is_being_drained: spec.unschedulable == Some(true)
+                || taints().any(|taint| DRAIN_TAINTS.contains(&taint.key.as_str())),
             is_out_of_service: taints()
                 .any(|taint| taint.key == "node.kubernetes.io/out-of-service"),
             is_ready: ready.status == "True",
@@ -235,6 +262,7 @@ pub fn claim_uid(volume: &core::PersistentVolume) -> Option<String> {
 pub struct WaitingPod {
     /// The claims are given as `NAMESPACE/NAME`.
     pub claims: Vec<String>,
+    pub is_gated: bool,
 }
 
 impl WaitingPod {
@@ -244,6 +272,7 @@ impl WaitingPod {
         let mut claims = pods::claim_keys(&pod);
         claims.sort();
         claims.dedup();
-        (!claims.is_empty() && pod.metadata.deletion_timestamp.is_none()).then_some(Self { claims })
+        (!claims.is_empty() && pod.metadata.deletion_timestamp.is_none())
+            .then_some(Self { claims, is_gated: pods::is_gated(&pod) })
     }
 }

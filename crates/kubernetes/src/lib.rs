@@ -5,10 +5,11 @@
 //! | `controller`, `settings` | each controller | They run and configure one replica. |
 //! | `link` | every process | It finds peers, and proves who they are. |
 //! | `leader` | each controller | It elects the replica that runs the reconcilers. |
-//! | `admission` | each controller | It places Pods with their volumes. |
+//! | `admission` | each controller | It places Pods with their volumes, and delays a drain for a move. |
 //! | `failover`, `owner_record` | each controller | They store owners, and detect lost nodes. |
 //! | `demand` | each controller, and `doctor` | It finds the volumes that a node's Pods need. |
 //! | `reconcilers` | the leader | They handle claims, PVs, snapshots, capacity and nodes. |
+//! | `moves`, `documents` | the leader | They define and store the plan of a move. |
 //! | `watch`, `facts` | each controller | They cache a few facts of each object. |
 //! | `events` | each controller | It writes events in the background. |
 //! | `provision_request`, `sources` | the leader | They turn a claim into a request and a PV. |
@@ -23,6 +24,7 @@ pub mod adoption;
 mod api;
 mod controller;
 mod demand;
+mod documents;
 mod error;
 mod events;
 mod facts;
@@ -30,6 +32,7 @@ mod failover;
 mod group_snapshot_api;
 mod leader;
 mod link;
+mod moves;
 mod names;
 pub mod overview;
 mod owner_record;
@@ -48,4 +51,9 @@ pub use controller::Controller;
 pub use demand::DirectCluster;
 pub use error::Error;
 pub use link::ClusterIntroducer;
+pub use moves::{Phase as MovePhase, Request as MoveRequest, Status as MoveStatus};
 pub use settings::{Gauges, Settings};
+
+fn time_since(then: k8s_openapi::jiff::Timestamp) -> std::time::Duration {
+    k8s_openapi::jiff::Timestamp::now().duration_since(then).try_into().unwrap_or_default()
+}

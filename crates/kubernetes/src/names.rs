@@ -34,6 +34,11 @@ pub const OWN_ANNOTATIONS: &str = "holdfast.csi/protected-by";
 pub const KEEP_NODE: [&str; 2] =
     ["karpenter.sh/do-not-disrupt", "cluster-autoscaler.kubernetes.io/scale-down-disabled"];
 
+/// Cluster-autoscaler and Karpenter put these taints on a node before they evict its Pods.
+pub const DRAIN_TAINTS: [&str; 2] = ["ToBeDeletedByClusterAutoscaler", "karpenter.sh/disrupted"];
+/// This annotation of a PV has its reclaim policy while the PV is being replaced.
+pub const RECLAIM_POLICY: &str = "holdfast.csi/reclaim-policy";
+
 /// Returns whether an object could have this name, which is then safe as a part of a URL.
 pub fn is_name(text: &str) -> bool {
     let is_plain = |letter: char| letter.is_ascii_lowercase() || letter.is_ascii_digit();

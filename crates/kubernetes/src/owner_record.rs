@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use holdfast_csi::owner::LEDGER_KEY;
-use holdfast_model::parameters::Parameters;
+use holdfast_model::parameters::{Key, Parameters};
 use holdfast_model::{Ownership, VolumeId};
 use k8s_openapi::api::core::v1::PersistentVolume;
 use k8s_openapi::jiff::Timestamp;
@@ -35,6 +35,7 @@ pub struct OwnerRecord {
     pub ownership: Ownership,
     /// The volume follows its Pod to another node.
     pub is_movable: bool,
+    pub moves_on_drain: bool,
     pub timeouts: Parameters,
     pub silent_since: Option<Timestamp>,
     pub is_abandoned: bool,
@@ -48,17 +49,25 @@ impl OwnerRecord {
         let annotation = |key| volume.annotations().get(key);
         let is_movable = attribute(volume, LEDGER_KEY).is_some();
         let ownership = match annotation(OWNER) {
-            Some(text) if is_movable => text.parse().ok()?,
-            _ => Ownership::first(id),
+            Some(text) => text.parse().ok()?,
+            None => Ownership::first(id),
         };
+        let parameters = parameters(volume)?;
         Some(Self {
             id,
             ownership,
             is_movable,
-            timeouts: parameters(volume)?.timeouts(),
+            moves_on_drain: parameters.moves_on_drain(),
+            timeouts: parameters.timeouts(),
             silent_since: annotation(SILENT_SINCE).and_then(|time| time.parse().ok()),
             is_abandoned: annotation(ABANDONED).is_some(),
         })
+    }
+
+    /// Returns whether a copy may have an epoch to catch up with. A durability volume has none
+    /// until a move of it has been tried.
+    pub fn has_epochs(&self) -> bool {
+        self.is_movable || self.ownership.epoch > 1
     }
 }
 
@@ -82,15 +91,24 @@ pub fn refusals(volume: &PersistentVolume) -> BTreeMap<String, Timestamp> {
     all
 }
 
-/// Stores the next ownership, and fails if the PV has changed since it was read.
+/// Stores the next ownership, and fails if the PV has changed since it was read. `place` has the
+/// names of the owner's node and pool.
 pub async fn swap(
     client: &Client,
     volume: &PersistentVolume,
     next: Ownership,
-    node: Option<&str>,
+    place: Option<(&str, &str)>,
 ) -> Result<()> {
     let mut changes = json!({OWNER: next.to_string()});
-    node.inspect(|node| changes[LAST_NODE] = json!(node));
+    if let Some((node, pool)) = place {
+        changes[LAST_NODE] = json!(node);
+        // The replacement of a lost volume is made in the pool that the parameters name.
+        if let Some(before) = parameters(volume).filter(|before| before.pool_name() != pool) {
+            let mut after = before.to_text();
+            after.insert(Key::Pool.to_string(), pool.to_owned());
+            changes[CHANGED_PARAMETERS] = json!(serde_json::to_string(&after)?);
+        }
+    }
     // What was known of the old owner says nothing of the new one.
     if next.since == next.epoch {
         [SILENT_SINCE, ABANDONED, REFUSED_BY]

@@ -1,11 +1,13 @@
-//! These functions answer questions about Pods.
+//! These functions answer questions about Pods, and evict them.
 
 use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod};
-use kube::api::ListParams;
+use kube::api::{ListParams, PostParams};
 use kube::{Client, ResourceExt};
+use serde_json::{Value, json};
 
 use crate::api;
 use crate::error::Result;
+use crate::moves::GATE;
 
 pub fn claims_of(pod: &Pod) -> impl Iterator<Item = String> {
     let volumes = pod.spec.iter().flat_map(|spec| spec.volumes.iter().flatten());
@@ -51,6 +53,39 @@ pub fn is_tied_to_its_node(pod: &Pod) -> bool {
 pub fn can_be_replaced(pod: &Pod) -> bool {
     let has_controller = pod.owner_references().iter().any(|owner| owner.controller == Some(true));
     has_controller && !is_tied_to_its_node(pod)
+}
+
+/// Returns whether the Pod's creator has set its node, as it would for the successor.
+pub fn names_its_node(pod: &Pod) -> bool {
+    let mut fields = pod.managed_fields().iter().filter_map(|entry| entry.fields_v1.as_ref());
+    fields.any(|fields| fields.0.pointer("/f:spec/f:nodeName").is_some())
+}
+
+pub fn is_gated(pod: &Pod) -> bool {
+    let mut gates = pod.spec.iter().flat_map(|spec| spec.scheduling_gates.iter().flatten());
+    gates.any(|gate| gate.name == GATE)
+}
+
+/// Returns the claims that the Pod names, without those that are created and deleted with it.
+pub fn lasting_claims(pod: &Pod) -> impl Iterator<Item = &str> {
+    let volumes = pod.spec.iter().flat_map(|spec| spec.volumes.iter().flatten());
+    volumes.filter_map(|volume| Some(volume.persistent_volume_claim.as_ref()?.claim_name.as_str()))
+}
+
+/// Evicts the Pod with this UID, unless that would break its disruption budget.
+pub async fn evict(client: &Client, pod: &Pod, is_dry_run: bool) -> Result<()> {
+    let eviction = json!({
+        "apiVersion": "policy/v1",
+        "kind": "Eviction",
+        "metadata": {"name": pod.name_any(), "namespace": pod.namespace()},
+        "deleteOptions": {"preconditions": {"uid": pod.uid()}},
+    });
+    let (api, how) = (
+        api::beside::<Pod>(client, pod),
+        PostParams { dry_run: is_dry_run, ..PostParams::default() },
+    );
+    let _: Value = api.create_subresource("eviction", &pod.name_any(), &how, &eviction).await?;
+    Ok(())
 }
 
 pub fn on_node(node: &str) -> ListParams {

@@ -18,6 +18,14 @@ pub fn bytes(Quantity(text): &Quantity) -> Result<u64, BadValue> {
     }
 }
 
+/// Returns any resource's amount in thousandths of its unit, which is how processors are counted.
+pub fn thousandths(Quantity(text): &Quantity) -> Option<u128> {
+    match text.strip_suffix('m') {
+        Some(digits) => digits.parse().ok(),
+        None => u128::from(size::parse(text).ok()?).checked_mul(1000),
+    }
+}
+
 /// Returns the `storage` entry of a list of resources, in bytes.
 pub fn storage(resources: Option<&BTreeMap<String, Quantity>>) -> Option<u64> {
     bytes(resources?.get("storage")?).ok()

@@ -1,9 +1,13 @@
 //! These are the controller's settings, and the gauges that its metrics read.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
-use crate::Rules;
+use holdfast_model::VolumeId;
+use parking_lot::Mutex;
+
+use crate::{MoveStatus, Rules};
 
 #[derive(Clone)]
 pub struct Settings {
@@ -24,4 +28,6 @@ pub struct Gauges {
     /// This counts the volumes that were given to a claim and now have no PV. Only the leader sets
     /// it.
     pub volumes_without_pv: AtomicUsize,
+    /// These are the moves in progress, by the id of their first volume. Only the leader has any.
+    pub moves: Mutex<BTreeMap<VolumeId, MoveStatus>>,
 }

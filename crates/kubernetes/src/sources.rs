@@ -51,21 +51,22 @@ impl SourceRef {
 
 pub enum Resolved {
     Claim(Box<PersistentVolumeClaim>, OwnerRecord),
-    Snapshot(Box<VolumeSnapshot>, VolumeId),
+    /// The snapshot has this id, and is in this pool.
+    Snapshot(Box<VolumeSnapshot>, VolumeId, Uuid),
 }
 
 impl Resolved {
     pub fn source(&self) -> Source {
         match self {
             Self::Claim(_, record) => Source::Volume(record.id),
-            Self::Snapshot(_, id) => Source::Snapshot(*id),
+            Self::Snapshot(_, id, _) => Source::Snapshot(*id),
         }
     }
 
     pub fn pool(&self) -> Uuid {
         match self {
             Self::Claim(_, record) => record.ownership.pool,
-            Self::Snapshot(_, id) => id.first_pool(),
+            Self::Snapshot(_, _, pool) => *pool,
         }
     }
 }
@@ -162,5 +163,5 @@ async fn find_snapshot(
     if requested(wanted) < content.status.restore_size {
         return Err(bad_source(&too_small(content.status.restore_size)));
     }
-    Ok(Resolved::Snapshot(snapshot.into(), id))
+    Ok(Resolved::Snapshot(snapshot.into(), id, crate::moves::snapshot::pool_of(&content, id)))
 }

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
-use uuid::Uuid;
+use uuid::{Builder, Uuid, Version};
 
 /// A key is a digest of a volume's name, so that a name is found without a search and never becomes
 /// a path. Two names may share a key, so the record has the name itself.
@@ -78,6 +78,28 @@ impl VolumeId {
     pub fn first_pool(self) -> Uuid {
         self.first_pool
     }
+
+    /// Returns the id of a replica that is in another pool of the volume's own node. A node has at
+    /// most one copy under each id. No pool's UUID has this version, so no volume has this id.
+    #[must_use]
+    pub fn temporary(self) -> Self {
+        self.with_version(Version::Custom)
+    }
+
+    pub fn is_temporary(self) -> bool {
+        self == self.temporary()
+    }
+
+    /// Returns the id of the volume that a copy with this id belongs to.
+    #[must_use]
+    pub fn permanent(self) -> Self {
+        if self.is_temporary() { self.with_version(Version::Random) } else { self }
+    }
+
+    fn with_version(self, version: Version) -> Self {
+        let first_pool = Builder::from_u128(self.first_pool.as_u128()).with_version(version);
+        Self { first_pool: first_pool.into_uuid(), ..self }
+    }
 }
 
 impl fmt::Display for VolumeId {
@@ -103,6 +125,14 @@ impl TryFrom<String> for VolumeId {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_temporary_id_is_no_volumes_and_leads_back_to_its_volume() {
+        let id = VolumeId::new(NameKey::of("v"), Uuid::new_v4());
+        let temporary = VolumeId::parse(&id.temporary().to_string()).unwrap();
+        assert!(temporary.is_temporary() && !id.is_temporary());
+        assert_eq!([temporary.permanent(), id.permanent()], [id; 2]);
+    }
 
     #[test]
     fn a_name_always_has_the_same_key() {

@@ -1,4 +1,4 @@
-//! This module decides which copy of an availability volume is the current one.
+//! This module decides which copy of a volume is the current one.
 //!
 //! The orchestrator keeps one [`Ownership`] for the volume, and changes it only by
 //! compare-and-swap, each time to a higher epoch. A copy is judged by that alone. An ownership
@@ -29,11 +29,21 @@ pub struct IncomingReplica {
     pub attempt: u32,
     /// This many bytes from the start are on disk and verified.
     pub copied_bytes: u64,
-    /// This is the source's size, or 0 for an empty volume that replaces a lost one.
+    /// This is the source's size, 0 for an empty volume that replaces a lost one, or
+    /// [`Self::OPEN_ENDED`].
     pub total_bytes: u64,
 }
 
 impl IncomingReplica {
+    /// A replica has this total while it follows a source that is still in use. What it holds is
+    /// of no one instant, so only the copy that created it may go on with it. No release takes it
+    /// for a partial copy of a sealed source, since no source has this size.
+    pub const OPEN_ENDED: u64 = u64::MAX;
+
+    pub fn is_open_ended(self) -> bool {
+        self.total_bytes == Self::OPEN_ENDED
+    }
+
     /// A complete replica is never changed or replaced, since a swap to it may be under way.
     pub fn is_complete(self) -> bool {
         self.copied_bytes >= self.total_bytes
@@ -41,7 +51,7 @@ impl IncomingReplica {
 
     /// Returns whether this replica is kept when one of `total_bytes` is requested.
     pub fn serves_for(self, total_bytes: u64) -> bool {
-        self.is_complete() || self.total_bytes == total_bytes
+        self.is_complete() || (self.total_bytes == total_bytes && !self.is_open_ended())
     }
 
     pub fn is_empty(self) -> bool {

@@ -14,11 +14,16 @@ use crate::{Group, IncomingReplica, Source, VolumeId};
 type Text = BTreeMap<String, String>;
 
 impl Versioned for StoredRecord {
-    const NEWEST: u64 = 3;
+    const NEWEST: u64 = 4;
 
-    /// Format 2 adds the parameter `bytesPerInode`, and format 3 adds `group`.
+    /// Format 2 adds the parameter `bytesPerInode`, format 3 adds `group`, and format 4 adds the
+    /// parameter `onDrain`.
     fn format(&self) -> u64 {
-        if self.group.is_some() {
+        let mut parameters =
+            [&self.parameters, &self.created_with].into_iter().chain(&self.changing_to);
+        if parameters.any(|given| given.contains_key("onDrain")) {
+            4
+        } else if self.group.is_some() {
             3
         } else if self.created_with.contains_key("bytesPerInode") {
             2
@@ -274,6 +279,14 @@ mod tests {
     }
 
     #[test]
+    fn format_4_opens_whole() {
+        let sample = include_str!("../golden/format-4/record-on-drain.json");
+        let record = read(sample).unwrap();
+        assert!(record.parameters.moves_on_drain() && !record.created_with.moves_on_drain());
+        assert_eq!(String::from_utf8(encode(&record).unwrap()).unwrap(), sample);
+    }
+
+    #[test]
     fn a_record_that_contradicts_its_group_is_damaged() {
         let listed = format!("      \"{ID}\",\n");
         for (right, wrong) in [
@@ -294,8 +307,8 @@ mod tests {
 
     #[test]
     fn a_newer_or_foreign_record_is_refused() {
-        let newer = READY.replace("\"format\": 1", "\"format\": 4");
-        assert!(matches!(read(&newer), Err(FormatError::Newer(4))));
+        let newer = READY.replace("\"format\": 1", "\"format\": 99");
+        assert!(matches!(read(&newer), Err(FormatError::Newer(99))));
         assert!(read(&READY.replace("0badcafe", "0badf00d")).is_err());
         assert!(read(&READY.replace("\"epoch\"", "\"sealed\": true, \"epoch\"")).is_err());
     }

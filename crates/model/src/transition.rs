@@ -50,8 +50,10 @@ pub enum Change {
     SetTimeouts(Parameters),
 
     Seal,
-    /// The source of a move was sealed with these contents and parameters.
-    SourceSealed(Contents, Parameters),
+    /// The source of a move has these contents and parameters.
+    SourceDescribed(Contents, Parameters),
+    /// An open-ended replica now has all of its sealed source, which has this size.
+    CaughtUp(u64),
     /// The orchestrator names this copy as the current one, at this epoch.
     Promote(u64),
     /// The copy is about to get this id, under its old name or a new one.
@@ -106,11 +108,19 @@ impl Record {
             Change::EndModify => next.parameters = next.changing_to.take().unwrap_or_default(),
             Change::SetTimeouts(given) => next.parameters = self.parameters.overlaid_with(&given),
             Change::Seal => next = Self { state: State::Sealed, is_tracked: true, ..next },
-            Change::SourceSealed(contents, parameters) => {
+            Change::SourceDescribed(contents, parameters) => {
                 next = Self { contents, parameters, ..next };
             }
+            Change::CaughtUp(size_bytes) => {
+                if let State::Incoming(incoming) = &mut next.state {
+                    (incoming.copied_bytes, incoming.total_bytes) = (size_bytes, size_bytes);
+                }
+            }
             Change::Promote(epoch) => {
-                next = Self { state: State::Ready, epoch, is_tracked: true, ..next };
+                // A durability volume moves only from a sealed copy, so one that is ready is
+                // current, and can be mounted without the controller.
+                let is_tracked = self.parameters.is_availability();
+                next = Self { state: State::Ready, epoch, is_tracked, ..next };
             }
             Change::Supersede(kept_as, name, workload) => {
                 next = Self { state: State::Superseded { kept_as }, name, workload, ..next };
@@ -151,7 +161,13 @@ impl Record {
             (Change::Confirm | Change::Assign(_) | Change::Seal, Ready) => true,
             (Change::BeginModify(_) | Change::SetTimeouts(_), Ready) => true,
 
-            (Change::SourceSealed(..), Incoming(incoming)) => !incoming.is_complete(),
+            (Change::SourceDescribed(..), Incoming(incoming)) => !incoming.is_complete(),
+            (Change::CaughtUp(bytes), Incoming(incoming)) => {
+                incoming.is_open_ended() && (1..=self.size_bytes).contains(bytes)
+            }
+            (Change::Copied(bytes), Incoming(incoming)) if incoming.is_open_ended() => {
+                (incoming.copied_bytes..=self.size_bytes).contains(bytes)
+            }
             (Change::Copied(bytes), Incoming(incoming)) => {
                 (incoming.copied_bytes..=incoming.total_bytes).contains(bytes)
             }
@@ -195,7 +211,8 @@ mod tests {
     fn any_change(rng: &mut Rng, record: &Record) -> Change {
         let (number, time) =
             (rng.u64(..5), humantime::parse_rfc3339("2026-01-02T03:04:05Z").unwrap());
-        let incoming = IncomingReplica { attempt: 1, copied_bytes: 0, total_bytes: rng.u64(..3) };
+        let total_bytes = [0, 1, 2, IncomingReplica::OPEN_ENDED][rng.usize(..4)];
+        let incoming = IncomingReplica { attempt: 1, copied_bytes: 0, total_bytes };
         let parameters = Parameters::parse([("lostAfter", "9s")]).unwrap();
         let (access, sector_bytes) = (record.access, 4096);
         let contents = match access {
@@ -219,7 +236,8 @@ mod tests {
             Change::EndModify,
             Change::SetTimeouts(parameters.clone()),
             Change::Seal,
-            Change::SourceSealed(contents, parameters),
+            Change::SourceDescribed(contents, parameters),
+            Change::CaughtUp(number),
             Change::Promote(number),
             Change::Quarantine(Quarantine { since: time, until: time, reason: "r".into() }),
             Change::Undelete,
@@ -247,7 +265,7 @@ mod tests {
                 }
             }
         }
-        assert_eq!(kinds.len(), 21);
+        assert_eq!(kinds.len(), 22);
     }
 
     #[test]

@@ -40,6 +40,8 @@ pub enum Error {
     NoVolume(String),
     #[error("{0:?} is a volume in several namespaces; give it as NAMESPACE/ID")]
     Ambiguous(String),
+    #[error("{0}")]
+    NotMoved(String),
     #[error(transparent)]
     Call(#[from] CallError),
     #[error(transparent)]

@@ -13,6 +13,7 @@
 //! | `sweep` | It reconciles the copies on nodes that have been away. |
 //! | `leftovers` | It removes the mounts that Nomad leaves on such a node. |
 //! | `controller` | It runs one replica of the controller. |
+//! | `moves` | It moves a volume for the command line. |
 //! | `overview` | It reports on the cluster for the command line. |
 
 mod api;
@@ -25,6 +26,7 @@ pub mod host_volume;
 mod leftovers;
 mod link;
 mod liveness;
+mod moves;
 mod overview;
 mod owner_store;
 mod service;

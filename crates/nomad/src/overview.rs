@@ -15,9 +15,11 @@ use crate::api::{Group, Job, Nomad, Volume};
 use crate::cluster::Cluster;
 use crate::error::{Error, Result};
 use crate::link::read_authority;
+use crate::moves::{Move, Progress};
 use crate::owner_store::OWNER_RECORDS;
 
-const CERTIFICATE_LIFETIME: Duration = Duration::from_secs(600);
+/// A move may take this long, and reconnect at any time.
+const CERTIFICATE_LIFETIME: Duration = Duration::from_hours(24);
 
 pub struct Overview(Cluster);
 
@@ -60,20 +62,34 @@ impl Overview {
         Ok(report::join(rows, &report::gather(&self.0.registry).await))
     }
 
-    /// Changes a volume's parameters, and returns its `NAMESPACE/ID`. `name` is that, its id in
-    /// Nomad, or its Holdfast id.
-    pub async fn modify(&self, name: &str, changes: &BTreeMap<String, String>) -> Result<String> {
+    /// Returns a volume's id, and its `NAMESPACE/ID`. `name` is one of those, or its id in Nomad.
+    async fn resolve(&self, name: &str) -> Result<(VolumeId, String)> {
         let mut volumes = self.0.nomad.volumes().await?;
         volumes.retain(|volume| volume.id == name || volume.key() == name || volume.handle == name);
         let missing = || Error::NoVolume(name.to_owned());
         match &volumes[..] {
             [] => Err(missing()),
-            [only] => {
-                self.0.modify(VolumeId::parse(&only.handle).ok_or_else(missing)?, changes).await?;
-                Ok(only.key())
-            }
+            [only] => Ok((VolumeId::parse(&only.handle).ok_or_else(missing)?, only.key())),
             _ => Err(Error::Ambiguous(name.to_owned())),
         }
+    }
+
+    /// Changes a volume's parameters, and returns its `NAMESPACE/ID`.
+    pub async fn modify(&self, name: &str, changes: &BTreeMap<String, String>) -> Result<String> {
+        let (id, key) = self.resolve(name).await?;
+        self.0.modify(id, changes).await?;
+        Ok(key)
+    }
+
+    /// Moves a volume once its allocation has stopped, and returns its `NAMESPACE/ID`.
+    pub async fn move_volume(
+        &self,
+        name: &str,
+        (node, pool): (&str, Option<&str>),
+        progress: Progress<'_>,
+    ) -> Result<String> {
+        let (id, key) = self.resolve(name).await?;
+        Move { cluster: &self.0, id, node, pool }.run(progress).await.map(|()| key)
     }
 
     pub async fn findings(&self) -> Result<Vec<NodeFinding>> {

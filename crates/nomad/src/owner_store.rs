@@ -148,7 +148,15 @@ impl OwnerEntry for VolumeEntry {
         let emptied_at =
             self.is_emptied.load(Ordering::Relaxed).then(now).or(self.record.emptied_at);
         let owner = next.to_string();
-        Ok(self.change(|record| (record.owner, record.emptied_at) = (owner, emptied_at)).await?)
+        let holder = self.cluster.registry.holder_of_pool(next.pool).ok();
+        let pool = holder.as_ref().and_then(|holder| holder.pool_name(next.pool));
+        let change = |record: &mut OwnerRecord| {
+            (record.owner, record.emptied_at) = (owner, emptied_at);
+            // The replacement of a lost volume is made in the pool that the parameters name.
+            let other = pool.filter(|pool| *pool != self.parameters.pool_name());
+            record.parameters.extend(other.map(|pool| ("pool".to_owned(), pool.to_owned())));
+        };
+        Ok(self.change(change).await?)
     }
 
     async fn authorize(&self, node: &str) -> CallResult<()> {

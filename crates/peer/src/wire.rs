@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use holdfast_engine::Frame;
+use holdfast_engine::{Frame, Lag, Standing};
 use holdfast_model::state_name::{INCOMING, READY, SEALED};
 use holdfast_model::versioned::FormatError;
 use holdfast_model::{Description, IncomingReplica, Ownership, ReplicaStatus, VolumeId, stored};
@@ -54,6 +54,11 @@ pub fn incoming_in(message: proto::Arrival) -> Result<(Uuid, IncomingReplica), S
     let proto::Arrival { pool_uuid, attempt, copied_bytes, total_bytes } = message;
     let pool = pool_uuid.parse().map_err(|_| Status::internal("that is not a pool's UUID"))?;
     Ok((pool, IncomingReplica { attempt, copied_bytes, total_bytes }))
+}
+
+pub fn lag(Lag { read_bytes, left_bytes, standing }: Lag) -> proto::Lag {
+    let (has_caught_up, is_outrun) = (standing == Standing::CaughtUp, standing == Standing::Outrun);
+    proto::Lag { is_followed: true, read_bytes, left_bytes, has_caught_up, is_outrun }
 }
 
 pub fn replica_status(replica_status: ReplicaStatus) -> Result<proto::Holding, Status> {

@@ -209,6 +209,10 @@ pub trait Snapshotter {
     /// Makes storage for a snapshot that will be filled by a copy.
     fn allocate_snapshot(&self, source: VolumeId, new: VolumeId) -> Result<()>;
 
+    /// Does the same for a snapshot that comes from another node. Where space is taken only as it
+    /// is written, the caller watches the pool's capacity.
+    fn allocate_foreign_snapshot(&self, new: VolumeId, size_bytes: u64) -> Result<()>;
+
     /// Fails if a copy is reading a snapshot that is about to be freed. A pool whose
     /// [`Allocator::free`] fails in that case needs no check.
     fn refuse_if_being_read(&self, _: VolumeId) -> Result<()> {

@@ -15,6 +15,8 @@ pub struct PoolSpec {
     pub reserve: Reserve,
     pub overcommit: Overcommit,
     pub quarantine_for: Duration,
+    /// The source of a finished move is kept for this long instead, if it is set.
+    pub keep_moved_for: Option<Duration>,
 }
 
 impl PoolSpec {
@@ -30,7 +32,12 @@ impl PoolSpec {
             reserve,
             overcommit: Overcommit::OFF,
             quarantine_for: Duration::from_hours(7 * 24),
+            keep_moved_for: None,
         }
+    }
+
+    pub fn keeps_moved_for(&self) -> Duration {
+        self.keep_moved_for.unwrap_or(self.quarantine_for)
     }
 
     /// Returns whether the pool's [`Maintainer`](crate::Maintainer) can ever have anything to do.

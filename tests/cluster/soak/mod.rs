@@ -21,7 +21,7 @@ use crate::snapshots::start_snapshot_controller;
 /// Faults keep coming meanwhile, and kubelet pauses for up to two minutes between tries.
 const PATIENCE: Duration = Duration::from_secs(900);
 
-struct SetOnDrop<'a>(&'a AtomicBool);
+pub struct SetOnDrop<'a>(pub &'a AtomicBool);
 
 impl Drop for SetOnDrop<'_> {
     fn drop(&mut self) {

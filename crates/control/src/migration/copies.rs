@@ -1,4 +1,4 @@
-//! These functions reconcile a node's copies of availability volumes with their ownership, and
+//! These functions reconcile a node's copies of volumes with their ownership, and
 //! abort moves that no workload waits for.
 
 use std::time::Duration;
@@ -65,9 +65,11 @@ pub async fn reconcile_copy<F: Future<Output = CallResult<()>>>(
 ) -> CallResult<()> {
     let replica_status = agent.reconcile(id, ownership, timeouts).await?;
     let is_stalled = copy.idle_seconds > stalled_after.max(MIN_STALL_TIMEOUT).as_secs();
-    if is_stalled
-        && matches!(replica_status, ReplicaStatus::Sealed(_) | ReplicaStatus::Incoming(..))
-    {
+    // A node that has both ends of a move answers for the source.
+    let is_moving =
+        matches!(replica_status, ReplicaStatus::Sealed(_) | ReplicaStatus::Incoming(..))
+            || copy.id == id.temporary().to_string();
+    if is_stalled && is_moving {
         tracing::info!(volume = %id, "calling off a move that no workload waits for");
         swap(ownership.renewed()).await?;
         agent.reconcile(id, ownership.renewed(), timeouts).await?;

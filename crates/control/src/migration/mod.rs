@@ -5,9 +5,12 @@
 //!
 //! With a live owner, the steps are to reserve space, seal the source, copy, swap the epoch and
 //! quarantine the source. With a lost owner, they are to reserve space and swap the epoch. A move
-//! is also aborted by a swap.
+//! is also aborted by a swap. A [`PlannedMove`] takes the same steps for a volume of either mode,
+//! after most of its data has been copied ahead.
 
+mod cluster;
 mod copies;
+mod planned;
 mod service;
 #[cfg(test)]
 mod simulation;
@@ -16,10 +19,12 @@ use std::time::Duration;
 
 use holdfast_model::text::{duration, size};
 use holdfast_model::{IncomingReplica, Ownership, ReplicaStatus};
+use holdfast_peer::proto::Lag;
 use holdfast_peer::{CallError, CallResult, Cause};
 use uuid::Uuid;
 
 pub use self::copies::{is_reconciled, out_of_date, reconcile_copy, refuse_if_out_of_date};
+pub use self::planned::{Handover, PlannedMove};
 pub use self::service::{Lookup, OwnerEntry, OwnerStore, serve_agents};
 use crate::liveness::Liveness;
 
@@ -74,6 +79,11 @@ pub(crate) trait Cluster {
         node: &str,
         ownership: Ownership,
     ) -> CallResult<ReplicaStatus<Self::Description>>;
+    /// Reconciles the source of the move that has just made this ownership.
+    async fn retire(&self, node: &str, moved: Ownership) -> CallResult<()>;
+    async fn offer(&self, node: &str, reader: &str) -> CallResult<Lag>;
+    /// Makes the node follow the owner's copy. Returns `false` if that has nothing to copy yet.
+    async fn follow(&self, node: &str, volume: Self::Description, owner: &str) -> CallResult<bool>;
     async fn seal(&self, node: &str, reader: &str) -> CallResult<Self::Description>;
     async fn prepare(
         &self,
@@ -128,23 +138,37 @@ async fn try_step(cluster: &impl Cluster, node: &str) -> CallResult<Outcome> {
     }
 }
 
+/// Returns the description of the owner's copy, and whether that is sealed.
+async fn describe<C: Cluster>(cluster: &C, owner: &str) -> CallResult<(C::Description, bool)> {
+    let owner_error = |error: CallError| Cause::TryAgain.error(format!("on {owner}: {error}"));
+    match cluster.reconcile(owner, cluster.ownership()).await.map_err(owner_error)? {
+        ReplicaStatus::Current(description) => Ok((description, false)),
+        ReplicaStatus::Sealed(description) => Ok((description, true)),
+        _ => Err(Cause::NotFound.error(format!(
+            "{owner} has the volume's pool, but not the volume; restore it, or delete the claim"
+        ))),
+    }
+}
+
+/// Reserves the space, seals the source, and starts or continues the copy.
+async fn seal_and_copy(
+    cluster: &impl Cluster,
+    node: &str,
+    owner: &str,
+) -> CallResult<(Uuid, IncomingReplica)> {
+    cluster.prepare(node, Origin::Reserve(describe(cluster, owner).await?.0)).await?;
+    let sealed = cluster.seal(owner, node).await?;
+    cluster.prepare(node, Origin::Copy(sealed, owner.to_owned())).await
+}
+
 async fn copy(cluster: &impl Cluster, node: &str) -> CallResult<Outcome> {
     let owner = cluster.owner()?;
-    let owner_error = |error: CallError| Cause::TryAgain.error(format!("on {owner}: {error}"));
-    match cluster.reconcile(&owner, cluster.ownership()).await.map_err(owner_error)? {
-        ReplicaStatus::Current(description) | ReplicaStatus::Sealed(description) => {
-            cluster.prepare(node, Origin::Reserve(description)).await?;
-        }
-        _ => {
-            return Err(Cause::NotFound.error(format!(
-                "{owner} has the volume's pool, but not the volume; restore it, or delete the claim"
-            )));
-        }
-    }
-    let sealed = cluster.seal(&owner, node).await?;
-    let (_, incoming) = cluster.prepare(node, Origin::Copy(sealed, owner.clone())).await?;
+    let (_, incoming) = seal_and_copy(cluster, node, &owner).await?;
     if incoming.is_complete() {
         return Ok(Outcome::Changed);
+    }
+    if incoming.is_open_ended() {
+        return Ok(Outcome::Waiting(format!("the last changes are being copied from {owner}")));
     }
     let (copied, total) = (size::rough(incoming.copied_bytes), size::rough(incoming.total_bytes));
     cluster.emit(node, MigrationEvent::Copying { from: owner.clone(), incoming }).await?;
@@ -157,7 +181,7 @@ async fn finish_move(cluster: &impl Cluster, node: &str, pool: Uuid) -> CallResu
     cluster.emit(node, MigrationEvent::Moved).await?;
     // If this fails, the source stays sealed until the next sweep reconciles it.
     if let (Ok(Liveness::Live), Ok(source)) = (cluster.liveness().await, cluster.owner())
-        && let Err(error) = cluster.reconcile(&source, moved).await
+        && let Err(error) = cluster.retire(&source, moved).await
     {
         tracing::warn!(
             node = source,

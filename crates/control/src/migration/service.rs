@@ -4,18 +4,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use holdfast_model::parameters::Parameters;
-use holdfast_model::{Description, IncomingReplica, Ownership, ReplicaStatus, VolumeId};
+use holdfast_model::{Description, Ownership, VolumeId};
 use holdfast_peer::link::{self, Attestor, Authority, Clients, Identity, LinkError};
 use holdfast_peer::proto::owners_server::OwnersServer;
-use holdfast_peer::proto::{self, Admission, Claimant, Renewal, Source};
+use holdfast_peer::proto::{self, Admission, Claimant, Renewal};
 use holdfast_peer::{CallError, CallResult, Cause, wire};
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tonic::service::Routes;
 use tonic::{Request, Response};
-use uuid::Uuid;
 
-use super::{Cluster, MigrationEvent, Origin, Outcome, refuse_if_out_of_date, step};
+use super::cluster::LiveCluster;
+use super::{Cluster, MigrationEvent, Outcome, step};
 use crate::AgentRegistry;
 use crate::liveness::Liveness;
 
@@ -33,7 +33,7 @@ pub enum Lookup<E> {
     Missing(String),
 }
 
-/// An orchestrator stores the owner of each availability volume here.
+/// An orchestrator stores the owner of each volume that can move here.
 #[tonic::async_trait]
 pub trait OwnerStore: Send + Sync + 'static {
     type OwnerEntry: OwnerEntry;
@@ -57,82 +57,6 @@ pub trait OwnerEntry: Send + Sync {
     /// After `Live`, the owner's silence counts from no earlier than this call.
     async fn liveness(&self) -> CallResult<Liveness>;
     async fn emit(&self, node: &str, event: MigrationEvent) -> CallResult<()>;
-}
-
-struct LiveCluster<'a, E> {
-    id: VolumeId,
-    entry: E,
-    registry: &'a AgentRegistry,
-}
-
-impl<E: OwnerEntry> LiveCluster<'_, E> {
-    async fn refuse_if_out_of_date(&self) -> CallResult<()> {
-        refuse_if_out_of_date(self.registry, self.id, self.entry.ownership()).await
-    }
-}
-
-impl<E: OwnerEntry> Cluster for LiveCluster<'_, E> {
-    type Description = Description;
-
-    fn ownership(&self) -> Ownership {
-        self.entry.ownership()
-    }
-
-    async fn swap(&self, next: Ownership) -> CallResult<()> {
-        self.refuse_if_out_of_date().await?;
-        self.entry.swap(next).await?;
-        tracing::info!(volume = %self.id, ownership = %next, "swapped the epoch");
-        Ok(())
-    }
-
-    async fn authorize(&self, node: &str) -> CallResult<()> {
-        self.entry.authorize(node).await
-    }
-
-    async fn liveness(&self) -> CallResult<Liveness> {
-        self.entry.liveness().await
-    }
-
-    async fn emit(&self, node: &str, event: MigrationEvent) -> CallResult<()> {
-        if event == MigrationEvent::Emptied {
-            tracing::warn!(volume = %self.id, node, "the owner is lost, so sealing and copying its volume are skipped");
-        }
-        self.entry.emit(node, event).await
-    }
-
-    fn owner(&self) -> CallResult<String> {
-        Ok(self.registry.holder_of_pool(self.ownership().pool)?.node)
-    }
-
-    async fn reconcile(&self, node: &str, ownership: Ownership) -> CallResult<ReplicaStatus> {
-        self.registry.agent(node)?.reconcile(self.id, ownership, &self.entry.timeouts()).await
-    }
-
-    async fn seal(&self, node: &str, reader: &str) -> CallResult<Description> {
-        let sealed = self.registry.agent(node)?.seal(self.id, self.ownership(), reader).await;
-        sealed.map_err(|error| {
-            Cause::TryAgain.error(format!("{node} cannot let go of the volume yet: {error}"))
-        })
-    }
-
-    async fn prepare(
-        &self,
-        node: &str,
-        origin: Origin<Description>,
-    ) -> CallResult<(Uuid, IncomingReplica)> {
-        let (description, is_empty, source) = match origin {
-            Origin::Nothing => {
-                self.refuse_if_out_of_date().await?;
-                (self.entry.replacement()?, true, None)
-            }
-            Origin::Reserve(description) => (description, false, None),
-            Origin::Copy(description, node) => {
-                let address = self.registry.agent(&node)?.address.to_string();
-                (description, false, Some(Source { node, address }))
-            }
-        };
-        self.registry.agent(node)?.prepare(&description, self.ownership(), is_empty, source).await
-    }
 }
 
 /// Enrolls agents, and grants volumes to those that are enrolled. `others` are the orchestrator's
@@ -169,7 +93,9 @@ impl<S: OwnerStore> Owners<S> {
         link::require_node(request, node)?;
         let id = wire::id_in(volume_id)?;
         match self.store.read(record_name, id).await? {
-            Lookup::Found(entry) => Ok(LiveCluster { id, entry, registry: &self.registry }),
+            Lookup::Found(entry) => {
+                Ok(LiveCluster { id, entry, registry: &self.registry, pool_name: None })
+            }
             Lookup::Deleted(why) => Err(Cause::NotFound.error(why)),
             Lookup::Missing(why) => Err(Cause::Refused.error(why)),
         }

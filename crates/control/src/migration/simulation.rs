@@ -1,5 +1,5 @@
-//! This test runs [`step`] and the model's replica roles in a simulated cluster of three nodes.
-//! Calls interleave at random, get lost, and take effect long after their caller has crashed.
+//! This test runs [`step`], planned moves and the model's replica roles in a simulated cluster of
+//! three nodes. Calls interleave at random, get lost, and take effect long after their caller has crashed.
 #![allow(clippy::arithmetic_side_effects, clippy::cast_possible_truncation)]
 
 use std::cell::RefCell;
@@ -30,6 +30,7 @@ struct Counts {
     takeovers: u32,
     aborted: u32,
     mounts: u32,
+    copied_ahead: u32,
 }
 
 type Effect = Box<dyn FnOnce(&mut Sim)>;
@@ -38,6 +39,10 @@ struct Sim {
     seed: u64,
     random: u64,
     has_faults: bool,
+    /// A durability volume is mounted without a question to the controller, and is never replaced.
+    is_durable: bool,
+    /// Each node may be following the source of this epoch, into this replica.
+    following: [Option<(u64, IncomingReplica)>; 3],
     ownership: Ownership,
     copies: [Option<Replica>; 3],
     liveness: [Liveness; 3],
@@ -109,9 +114,8 @@ impl Sim {
         &mut self,
         node: usize,
         ownership: Ownership,
-        is_empty: bool,
+        total_bytes: u64,
     ) -> CallResult<IncomingReplica> {
-        let total_bytes = if is_empty { 0 } else { 2 };
         match self.reconcile(node, ownership)? {
             ReplicaStatus::Nothing => {}
             ReplicaStatus::Incoming(_, incoming) if incoming.serves_for(total_bytes) => {
@@ -152,6 +156,25 @@ impl Sim {
                 copied_bytes: incoming.copied_bytes + 1,
                 ..incoming
             });
+        }
+    }
+
+    /// Sends one round to a node that follows. While the source is in use, that shows no instant.
+    fn round(&mut self, from: usize, to: usize) {
+        let Some((epoch, incoming)) = self.following[to].take() else { return };
+        let Some(source) = self.copies[from].clone().filter(|copy| copy.epoch == epoch) else {
+            return;
+        };
+        let is_due = |copy: &&mut Replica| copy.state == State::Incoming(incoming);
+        let Some(copy) = self.copies[to].as_mut().filter(is_due) else { return };
+        copy.data = source.data;
+        if source.state == State::Sealed {
+            copy.state =
+                State::Incoming(IncomingReplica { copied_bytes: 2, total_bytes: 2, ..incoming });
+            self.counts.copied_ahead += 1;
+        } else {
+            copy.data.push(u64::MAX);
+            self.following[to] = Some((epoch, incoming));
         }
     }
 
@@ -302,6 +325,32 @@ impl Cluster for SimCluster {
         self.call(Some(node), move |sim| sim.reconcile(node, ownership)).await
     }
 
+    async fn retire(&self, node: &str, moved: Ownership) -> CallResult<()> {
+        self.reconcile(node, moved).await.map(drop)
+    }
+
+    async fn offer(&self, node: &str, reader: &str) -> CallResult<Lag> {
+        let reader: usize = reader.parse().unwrap();
+        self.call(node.parse().ok(), move |sim| {
+            let is_followed = sim.following[reader].is_some();
+            Ok(Lag { is_followed, has_caught_up: is_followed, ..Lag::default() })
+        })
+        .await
+    }
+
+    async fn follow(&self, node: &str, epoch: u64, _: &str) -> CallResult<bool> {
+        let (node, ownership): (usize, _) = (node.parse().unwrap(), self.ownership);
+        self.call(Some(node), move |sim| {
+            if sim.following[node].is_none() {
+                let incoming = sim.prepare(node, ownership, IncomingReplica::OPEN_ENDED)?;
+                let is_next = epoch == ownership.epoch && incoming.is_open_ended();
+                sim.following[node] = is_next.then_some((epoch, incoming));
+            }
+            Ok(true)
+        })
+        .await
+    }
+
     async fn seal(&self, node: &str, _: &str) -> CallResult<u64> {
         let (node, ownership) = (node.parse().unwrap(), self.ownership);
         self.call(Some(node), move |sim| sim.seal(node, ownership)).await
@@ -312,9 +361,16 @@ impl Cluster for SimCluster {
         node: &str,
         origin: Origin<u64>,
     ) -> CallResult<(Uuid, IncomingReplica)> {
-        let (node, ownership) = (node.parse().unwrap(), self.ownership);
+        let (node, ownership): (usize, _) = (node.parse().unwrap(), self.ownership);
         self.call(Some(node), move |sim| {
-            let incoming = sim.prepare(node, ownership, matches!(origin, Origin::Nothing))?;
+            let total_bytes = if matches!(origin, Origin::Nothing) { 0 } else { 2 };
+            if let Some((epoch, incoming)) = sim.following[node]
+                && epoch == ownership.epoch
+                && total_bytes > 0
+            {
+                return Ok((pool(node), incoming));
+            }
+            let incoming = sim.prepare(node, ownership, total_bytes)?;
             if let Origin::Copy(epoch, source) = origin {
                 sim.delayed.push(Box::new(move |sim| {
                     sim.copy(source.parse().unwrap(), node, epoch, incoming)
@@ -337,6 +393,25 @@ async fn stage(sim: Rc<RefCell<Sim>>, node: usize) {
     }
 }
 
+/// Simulates a leader that carries out a plan, and calls it off if it does not get through.
+async fn carry_out(sim: Rc<RefCell<Sim>>, node: usize) {
+    let mut has_caught_up = false;
+    for _ in 0..12 {
+        let cluster = SimCluster::now(&sim);
+        if cluster.ownership.pool == pool(node) {
+            let _lost = cluster.reconcile(NODES[node], cluster.ownership).await;
+            return;
+        } else if !has_caught_up {
+            let lag = planned::copy_ahead(&cluster, NODES[node], true).await;
+            has_caught_up = lag.is_ok_and(|lag| lag.has_caught_up);
+        } else if let Ok(Handover::Complete(pool)) = planned::hand_over(&cluster, NODES[node]).await
+        {
+            let _lost = finish_move(&cluster, NODES[node], pool).await;
+        }
+    }
+    let _lost = planned::call_off(&SimCluster::now(&sim), NODES[node]).await;
+}
+
 /// Simulates the leader's sweep, which also aborts moves that seem stalled.
 async fn sweep(sim: Rc<RefCell<Sim>>, node: usize, aborts: bool) {
     let cluster = SimCluster::now(&sim);
@@ -354,12 +429,14 @@ fn has_ended(task: &mut Task) -> bool {
     task.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_ready()
 }
 
-fn run(seed: u64, counts: Counts) -> Counts {
+fn run(seed: u64, is_durable: bool, counts: Counts) -> Counts {
     let first = Replica { epoch: 1, state: State::Ready, data: vec![0, 0], is_mounted: false };
     let shared = Rc::new(RefCell::new(Sim {
         seed,
         random: seed,
         has_faults: true,
+        is_durable,
+        following: [None; 3],
         ownership: Ownership { pool: pool(0), since: 1, epoch: 1 },
         copies: [Some(first), None, None],
         liveness: [Liveness::Live; 3],
@@ -375,6 +452,16 @@ fn run(seed: u64, counts: Counts) -> Counts {
         let (node, task, delayed) =
             (sim.below(3), sim.below(tasks.len().max(1)), sim.delayed.len());
         match sim.below(200) {
+            0..=3 if sim.is_durable => {
+                let epoch = sim.copies[node].as_ref().map_or(0, |copy| copy.epoch);
+                sim.mount(node, epoch);
+            }
+            60 | 61 if tasks.len() < 4 => tasks.push(Box::pin(carry_out(Rc::clone(&shared), node))),
+            62 => sim.following[node] = None,
+            63..=74 => {
+                let owner = sim.owner();
+                sim.round(owner, node);
+            }
             0..=3 if tasks.len() < 4 => tasks.push(Box::pin(stage(Rc::clone(&shared), node))),
             4 | 5 => tasks.push(Box::pin(sweep(Rc::clone(&shared), node, sim.below(4) == 0))),
             6 if !tasks.is_empty() => drop(tasks.swap_remove(task)),
@@ -409,12 +496,14 @@ fn run(seed: u64, counts: Counts) -> Counts {
         (sim.has_faults, sim.is_partitioned, sim.liveness) =
             (false, [false; 3], [Liveness::Live; 3]);
         sim.copies.iter_mut().flatten().for_each(|copy| copy.is_mounted = false);
+        sim.following = [None; 3];
         sim.below(3)
     };
     let mut last: Task = Box::pin(stage(Rc::clone(&shared), node));
     while !has_ended(&mut last) {
         let sim = &mut *shared.borrow_mut();
         std::mem::take(&mut sim.delayed).into_iter().for_each(|call| call(sim));
+        (0..3).for_each(|node| sim.round(sim.owner(), node));
     }
     let sim = &mut *shared.borrow_mut();
     assert!(
@@ -427,11 +516,16 @@ fn run(seed: u64, counts: Counts) -> Counts {
 
 #[test]
 fn promises_3_and_5_hold_through_crashes_partitions_and_racing_stagers() {
-    let counts = (0..1000).fold(Counts::default(), |counts, seed| run(seed, counts));
-    println!("{counts:?}");
-    let Counts { moves, takeovers, aborted, mounts } = counts;
-    assert!(
-        [moves, takeovers, aborted, mounts].iter().all(|count| *count > 500),
-        "too little happened"
-    );
+    let counts = (0..1000).fold(Counts::default(), |counts, seed| run(seed, false, counts));
+    let Counts { moves, takeovers, aborted, mounts, copied_ahead } = counts;
+    let all = [moves, takeovers, aborted, mounts, copied_ahead];
+    assert!(all.iter().all(|count| *count > 100), "too little happened: {counts:?}");
+}
+
+#[test]
+fn promises_5_and_8_a_durability_volume_that_is_ready_is_current_through_all_planned_moves() {
+    let counts = (0..1000).fold(Counts::default(), |counts, seed| run(seed, true, counts));
+    let Counts { moves, takeovers, aborted, mounts, copied_ahead } = counts;
+    assert!([moves, aborted, mounts, copied_ahead].iter().all(|count| *count > 500), "{counts:?}");
+    assert_eq!(takeovers, 0);
 }

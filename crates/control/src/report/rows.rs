@@ -61,7 +61,7 @@ pub struct VolumeRow {
     /// This pool has the volume's current copy.
     #[serde(skip)]
     pub owner: Option<uuid::Uuid>,
-    /// This is the epoch of the ownership, for an availability volume.
+    /// This is the epoch of the ownership, where the orchestrator stores one.
     #[serde(skip)]
     pub epoch: Option<u64>,
     pub namespace: Option<String>,

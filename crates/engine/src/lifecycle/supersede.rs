@@ -1,4 +1,5 @@
-//! This module gives a copy a new id, when it enters quarantine or leaves it under a new name.
+//! This module gives a copy a new id, when it enters quarantine, leaves it under a new name, or
+//! gives up a temporary id.
 
 use std::time::Duration;
 
@@ -29,19 +30,23 @@ impl Volume {
         };
         if pool.records().read(kept_as, Document::Record)?.is_none() && pool.storage(id)?.is_some()
         {
-            let reason = format!("a superseded copy of {id}");
-            // Only an undelete changes the name.
-            let state = if kept_as.key() == id.key() {
-                State::Quarantined(Quarantine::starting_now(keep_for, reason))
+            let reason = format!("a superseded copy of {}", id.permanent());
+            let record = if kept_as == id.permanent() {
+                let is_tracked = self.record.parameters.is_availability();
+                Record { id: kept_as, state: State::Ready, is_tracked, ..self.record.clone() }
+            } else if kept_as.key() == id.key() {
+                let quarantine = Quarantine::starting_now(keep_for, reason);
+                self.record.copy_as(kept_as, State::Quarantined(quarantine))
             } else {
-                State::Ready
+                // Only an undelete changes the name.
+                self.record.copy_as(kept_as, State::Ready)
             };
             pool.records().make_key_directory(kept_as.key())?;
-            self.write(&self.record.copy_as(kept_as, state))?;
+            self.write(&record)?;
         }
         pool.rename(id, kept_as)?;
         pool.records().remove(id)?;
-        tracing::info!(volume = %id, %kept_as, "a copy has become a volume of its own");
+        tracing::info!(volume = %id, %kept_as, "a copy has a new id");
         Ok(())
     }
 }

@@ -30,6 +30,8 @@ struct Teardown<'a> {
     /// The table is read once at the start, since a teardown only removes mounts.
     table: MountTable,
     caller: Caller,
+    /// A move is tracking the device, and will remove it.
+    keeps_device: bool,
 }
 
 impl Engine {
@@ -71,7 +73,8 @@ impl Engine {
             }
             Ok(volume) => (volume, None),
         };
-        steps(&mut Teardown { pool_failure, ..Teardown::begin(id, volume.as_ref(), caller)? })
+        let begun = Teardown::begin(id, volume.as_ref(), caller)?;
+        steps(&mut Teardown { pool_failure, keeps_device: self.followers.follow(id), ..begun })
     }
 }
 
@@ -80,7 +83,15 @@ impl<'a> Teardown<'a> {
         let state = volume.and_then(MountState::read_for_teardown).unwrap_or_default();
         let device_set = DeviceSet::of(id)?;
         let table = MountTable::read()?;
-        Ok(Self { volume, pool_failure: None, device_set, state, table, caller })
+        Ok(Self {
+            volume,
+            pool_failure: None,
+            device_set,
+            state,
+            table,
+            caller,
+            keeps_device: false,
+        })
     }
 
     fn unpublish(&mut self, target: &Path) -> Result<()> {
@@ -282,7 +293,12 @@ impl<'a> Teardown<'a> {
             }
         }
         let record = read_record(&*volume.pool, volume.id).ok().flatten();
-        volume.release(record.map(|record| record.access))?;
+        let access = record.map(|record| record.access);
+        if self.keeps_device {
+            volume.prepare_release(access)?;
+        } else {
+            volume.release(access)?;
+        }
         Ok(volume.pool.records().remove_mount_state(volume.id)?)
     }
 

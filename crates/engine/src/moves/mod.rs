@@ -1,4 +1,4 @@
-//! These modules do one node's part in moving an availability volume, and in giving it up.
+//! These modules do one node's part in moving a volume, and in giving it up.
 //!
 //! The caller brings the [`Ownership`](holdfast_model::Ownership) from the orchestrator. Every step
 //! is idempotent, and none relies on that ownership being the latest.
@@ -8,5 +8,6 @@ mod fence;
 mod incoming;
 mod lease;
 mod reconcile;
+mod temporary;
 
 pub use self::lease::Lease;

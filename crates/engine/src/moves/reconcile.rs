@@ -15,6 +15,7 @@ impl Engine {
         ownership: Ownership,
         timeouts: &Parameters,
     ) -> Result<ReplicaStatus> {
+        self.reconcile_temporary(id, ownership)?;
         let Some(mut volume) = self.lock_if_present(id)? else { return Ok(ReplicaStatus::Nothing) };
         let replica_status = volume.reconcile(ownership)?;
         let parameters = volume.record.parameters.overlaid_with(timeouts);
@@ -33,14 +34,29 @@ impl Engine {
             return Err(Error::OwnershipChanged);
         }
         if volume.record.state != State::Sealed {
-            volume.prove_unused()?;
-            volume.reconcile_growth()?;
-            volume.finish_change()?;
-            volume.storage()?;
-            volume.commit(Change::Seal)?;
+            self.followers.around_seal(id, || {
+                volume.prove_unused()?;
+                volume.reconcile_growth()?;
+                volume.finish_change()?;
+                volume.storage()?;
+                volume.commit(Change::Seal)
+            })?;
             tracing::info!(volume = %id, epoch = ownership.epoch, "sealed");
         }
         Ok(volume.description())
+    }
+
+    /// Quarantines the source of the move that has just made this ownership, for its pool's
+    /// `keepMovedFor`. The caller knows that the new owner has all of its data.
+    pub fn retire(&self, id: VolumeId, moved: Ownership) -> Result<()> {
+        let Some(mut volume) = self.lock_if_present(id)? else { return Ok(()) };
+        if volume.record.state == State::Sealed
+            && volume.record.epoch.checked_add(1) == Some(moved.since)
+            && volume.pool().uuid() != moved.pool
+        {
+            volume.supersede_for(volume.pool().spec().keeps_moved_for())?;
+        }
+        Ok(())
     }
 
     /// Discards a copy that the orchestrator no longer needs.
@@ -77,6 +93,7 @@ impl Volume {
                 return Ok(ReplicaStatus::Incoming(pool, incoming));
             }
             (ReplicaRole::Sealed, _) => return Ok(ReplicaStatus::Sealed(self.description())),
+            (ReplicaRole::Current, _) if self.id().is_temporary() => Err(Error::OwnershipChanged),
             (ReplicaRole::Current, State::Quarantined(_)) => Err(Error::Quarantined(self.id())),
             (ReplicaRole::Current, _) => {
                 if self.record.apply(Change::Promote(ownership.epoch))? != *self.record {

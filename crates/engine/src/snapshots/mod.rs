@@ -10,6 +10,7 @@
 //! | `export` | It reads a source as it was at one instant. |
 //! | `fill` | It populates a new volume or snapshot. |
 //! | `take` | It gives snapshots their data. |
+//! | `import` | It copies a snapshot from another node. |
 //! | `catalog` | It takes, finds and deletes snapshots. |
 //! | `group` | It takes, finds and deletes group snapshots. |
 
@@ -17,6 +18,7 @@ mod catalog;
 mod export;
 mod fill;
 mod group;
+mod import;
 mod take;
 
 pub use self::export::{Export, RemoteSources};

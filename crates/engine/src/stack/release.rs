@@ -32,6 +32,12 @@ impl Locked {
     /// Removes the volume's devices, having proved that nothing uses them. `access` is `None`
     /// if the record cannot be read.
     pub fn release(&self, access: Option<Access>) -> Result<()> {
+        let layers = self.prepare_release(access)?;
+        name_holders(self.pool.deactivate(self.id), &layers)
+    }
+
+    /// Does all of [`Self::release`] but remove the devices, which it returns.
+    pub fn prepare_release(&self, access: Option<Access>) -> Result<Vec<BlockDevice>> {
         let mut layers = Vec::new();
         if let Some(stack) = self.stack()? {
             layers = stack.layers()?;
@@ -47,7 +53,7 @@ impl Locked {
                 stack.set_limits(&cgroup, IoLimits::default())?;
             }
         }
-        name_holders(self.pool.deactivate(self.id), &layers)
+        Ok(layers)
     }
 }
 

@@ -108,7 +108,12 @@ impl Engine {
                 && (record.is_snapshot || !record.workload.contains_key(workload::POD))
         };
         let counts = |status: &VolumeStatus| {
-            status.is_live() && status.record.as_ref().is_none_or(is_lasting)
+            // The drain that would remove the node takes such a volume along.
+            let leaves_with_its_pod = !status.mounts.is_empty()
+                && status.record.as_ref().is_some_and(|record| record.parameters.moves_on_drain());
+            status.is_live()
+                && !leaves_with_its_pod
+                && status.record.as_ref().is_none_or(is_lasting)
         };
         Ok(!self.list_any(None, 1, counts)?.volumes.is_empty())
     }

@@ -19,8 +19,8 @@ use bytes::Bytes;
 use tokio_util::sync::CancellationToken;
 
 pub(crate) use self::device::{DeviceSource, SourceGuard};
-pub(crate) use self::live::{LiveSource, send_live};
-pub use self::live::{Outrun, TakenAt};
+pub(crate) use self::live::{Followers, LiveSource, send_live};
+pub use self::live::{Lag, Outrun, SealedAs, Standing, TakenAt};
 pub(crate) use self::receive::{IDLE_TIMEOUT, receive};
 use self::send::send;
 use crate::Result;

@@ -166,6 +166,11 @@ impl Watch {
         })
     }
 
+    /// Does the same as [`Self::take`], for a device that has been removed.
+    pub fn take_last(&mut self) {
+        self.bitmap.take();
+    }
+
     /// The baseline is copied last, so that a kill in here fails the next audit.
     fn follow_growth(&mut self) -> io::Result<()> {
         let larger = Bitmap::for_device(self.device, self.bitmap.identity())?;

@@ -29,6 +29,8 @@ pub enum Need {
     NotAccepted,
     /// The data is on the nodes that these terms match, and stays there.
     Durable(Vec<Term>),
+    /// The volume is being handed over to another node, and the Pod must wait for the outcome.
+    Arrival,
     /// The volume is yet to be made from a source in this pool, which is quickest on the same node.
     Near(Uuid),
     Movable {
@@ -75,7 +77,7 @@ pub fn decide(
     let (mut owners, mut pins, mut refusers) = (Vec::new(), Vec::new(), Vec::new());
     for (claim, need) in needs {
         match need {
-            Need::Nothing => {}
+            Need::Nothing | Need::Arrival => {}
             Need::Near(pool) => sources.push(with_label(&pool_key(*pool))),
             Need::Missing => return Err(Denial::Missing(claim.clone())),
             Need::NotAccepted => return Err(Denial::NotAccepted(claim.clone())),

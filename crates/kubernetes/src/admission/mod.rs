@@ -3,6 +3,7 @@
 
 mod affinity;
 mod decision;
+mod eviction;
 mod needs;
 mod stale;
 #[cfg(test)]
@@ -10,18 +11,21 @@ mod tests;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::try_join_all;
 use holdfast_model::text::excerpt;
 use k8s_openapi::ByteString;
-use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod};
+use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod, PodSchedulingGate};
 use kube::{Client, ResourceExt};
 use serde_json::{Value, json};
 
+pub(crate) use self::affinity::{matches, with_label};
 use self::decision::Need;
-pub(crate) use self::stale::{ADDED, required_rules};
+pub(crate) use self::stale::{ADDED, own_affinity, pinned_to, required_rules};
 use crate::error::Result;
 use crate::facts::{Node, named};
+use crate::moves::GATE;
 use crate::watch::Cache;
 
 const MAX_CLAIMS: usize = 256;
@@ -40,6 +44,8 @@ pub struct Rules {
     pub missing_claims: MissingClaims,
     /// New claims must say that they accept local storage.
     pub require_acceptance: bool,
+    /// An eviction waits at most this long for its Pod's volumes to be copied.
+    pub max_drain_delay: Duration,
 }
 
 #[derive(Clone)]
@@ -53,6 +59,8 @@ enum Verdict {
     Allow,
     Patch(Vec<Value>),
     Deny(String),
+    /// The client should try again, as after an eviction that a disruption budget refuses.
+    Delay(String),
 }
 
 impl Admission {
@@ -70,6 +78,11 @@ impl Admission {
                 response["allowed"] = json!(false);
                 response["status"] = json!({"code": 403, "message": message});
             }
+            Ok(Verdict::Delay(message)) => {
+                response["allowed"] = json!(false);
+                response["status"] =
+                    json!({"code": 429, "reason": "TooManyRequests", "message": message});
+            }
             Err(error) => {
                 tracing::warn!(%error, "admitted without a look at its volumes");
                 let why = excerpt(&error.to_string());
@@ -85,6 +98,9 @@ impl Admission {
         match (request["kind"]["kind"].as_str(), request["namespace"].as_str()) {
             (Some("Pod"), Some(namespace)) => {
                 self.decide_pod(namespace, serde_json::from_value(object)?).await
+            }
+            (Some("Eviction"), Some(namespace)) => {
+                self.decide_eviction(namespace, request, &object).await
             }
             (Some("PersistentVolumeClaim"), _) => {
                 let claim: PersistentVolumeClaim = serde_json::from_value(object)?;
@@ -155,18 +171,27 @@ impl Admission {
             Ok(affinity) => affinity,
         };
         let added = serde_json::to_string(&stale::added(&own, &affinity))?;
-        if affinity == given && annotation.map_or("[]", String::as_str) == added {
-            return Ok(Verdict::Allow);
-        }
         let add = |path: &str, value| json!({"op": "add", "path": path, "value": value});
+        let mut gates = spec.scheduling_gates.unwrap_or_default();
+        // The API server refuses a Pod that has both a node and a gate.
+        let needs_gate = needs.iter().any(|(_, need)| matches!(need, Need::Arrival))
+            && named(&spec.node_name).is_none()
+            && gates.iter().all(|gate| gate.name != GATE);
+        gates.push(PodSchedulingGate { name: GATE.to_owned() });
+        let mut operations =
+            Vec::from_iter(needs_gate.then(|| add("/spec/schedulingGates", json!(gates))));
+        if affinity == given && annotation.map_or("[]", String::as_str) == added {
+            return Ok(if needs_gate { Verdict::Patch(operations) } else { Verdict::Allow });
+        }
         let mut annotations = annotations.unwrap_or_default();
         annotations.insert(stale::ADDED.to_owned(), added);
-        Ok(Verdict::Patch(vec![
+        operations.extend([
             match spec.affinity {
                 Some(_) => add("/spec/affinity/nodeAffinity", json!(affinity)),
                 None => add("/spec/affinity", json!({"nodeAffinity": affinity})),
             },
             add("/metadata/annotations", json!(annotations)),
-        ]))
+        ]);
+        Ok(Verdict::Patch(operations))
     }
 }

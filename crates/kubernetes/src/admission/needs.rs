@@ -14,6 +14,7 @@ use super::decision::Need;
 use super::{Admission, MissingClaims};
 use crate::error::Result;
 use crate::facts::{Volume, bound_volume, named};
+use crate::moves::Status;
 use crate::names::ACCEPTED;
 use crate::pods::{self, is_running};
 use crate::{api, owner_record};
@@ -46,6 +47,9 @@ impl Admission {
                 self.near_source(namespace, claim.spec.as_ref()).await
             });
         };
+        if Status::of(&claim).is_some_and(|status| status.phase.holds_pods()) {
+            return Ok(Need::Arrival);
+        }
         let Some(object) = api::find(&self.client, volume).await? else { return Ok(Need::Nothing) };
         let Some(ours) = Volume::of(&object) else { return Ok(Need::Nothing) };
         if let Some(record) = ours.record.as_ref().filter(|record| record.is_movable) {
@@ -58,7 +62,10 @@ impl Admission {
             owner_record::attribute(&object, FIRST_POOL_KEY).and_then(|pool| pool.parse().ok());
         let topology = || Some(object.spec.clone()?.node_affinity?.required?.node_selector_terms);
         let of_pool = |pool| vec![with_label(&pool_key(pool))];
-        let place = recorded
+        let moved = ours.record.as_ref().map(|record| record.ownership).filter(|now| now.since > 1);
+        let place = moved
+            .map(|now| now.pool)
+            .or(recorded)
             .map(of_pool)
             .or_else(topology)
             .or(ours.record.map(|record| of_pool(record.ownership.pool)));
@@ -79,7 +86,7 @@ impl Admission {
         for (name, need) in needs {
             let is_ours = match need {
                 Need::Missing => false,
-                Need::Durable(_) | Need::Movable { .. } | Need::NotAccepted => true,
+                Need::Durable(_) | Need::Movable { .. } | Need::Arrival | Need::NotAccepted => true,
                 Need::Nothing | Need::Near(_) => match claims.get_opt(name).await? {
                     Some(claim) => self.has_our_class(&claim).await?,
                     None => false,

@@ -2,11 +2,15 @@
 //! original. This module removes them, since its claims may have other volumes by now, or be in
 //! another cluster.
 
-use holdfast_csi::topology::{NODE_KEY, pool_of_key};
+use holdfast_csi::topology::{NODE_KEY, pool_key, pool_of_key};
 use k8s_openapi::api::core::v1::{
-    NodeAffinity, NodeSelectorRequirement as Rule, NodeSelectorTerm as Term,
+    NodeAffinity, NodeSelector, NodeSelectorRequirement as Rule, NodeSelectorTerm as Term, Pod,
 };
+use kube::ResourceExt;
+use serde_json::{Value, json};
+use uuid::Uuid;
 
+use super::affinity::{narrow, with_label};
 use super::decision::Nodes;
 
 /// This Pod annotation lists, in JSON, the rules that Holdfast added to the node affinity.
@@ -53,6 +57,35 @@ pub fn stale(affinity: &NodeAffinity, annotation: Option<&String>, nodes: &Nodes
     };
     let recorded = annotation.and_then(|annotation| serde_json::from_str(annotation).ok());
     recorded.unwrap_or_else(|| rules(affinity).filter(is_obsolete).cloned().collect())
+}
+
+fn node_affinity(pod: &Pod) -> NodeAffinity {
+    pod.spec
+        .as_ref()
+        .and_then(|spec| spec.affinity.as_ref()?.node_affinity.clone())
+        .unwrap_or_default()
+}
+
+/// Returns the node affinity that the Pod had before it was admitted.
+pub fn own_affinity(pod: &Pod) -> NodeAffinity {
+    let given = node_affinity(pod);
+    let added = stale(&given, pod.annotations().get(ADDED), &[]);
+    without(given, &added)
+}
+
+/// Returns the patch that makes a gated Pod run on the node that has these pools.
+pub fn pinned_to(pod: &Pod, pools: &[Uuid]) -> serde_json::Result<Value> {
+    let mut affinity = node_affinity(pod);
+    for pool in pools {
+        let required = &mut affinity.required_during_scheduling_ignored_during_execution;
+        let terms = required.take().map(|selector| selector.node_selector_terms);
+        let node_selector_terms = narrow(terms, &[with_label(&pool_key(*pool))]);
+        *required = Some(NodeSelector { node_selector_terms });
+    }
+    let added = serde_json::to_string(&added(&own_affinity(pod), &affinity))?;
+    Ok(
+        json!({"metadata": {"annotations": {ADDED: added}}, "spec": {"affinity": {"nodeAffinity": affinity}}}),
+    )
 }
 
 pub fn without(mut affinity: NodeAffinity, stale: &[Rule]) -> NodeAffinity {

@@ -108,6 +108,8 @@ impl VolumeCopy {
     /// Returns the parameters, including `fsType` and `pool`, which a record stores separately.
     pub fn parameters(&self) -> BTreeMap<String, String> {
         let mut parameters = self.parameters.clone();
+        // An earlier release cannot read a PV that names this parameter.
+        parameters.retain(|key, value| (key.as_str(), value.as_str()) != ("onDrain", "stay"));
         if self.kind != "block" {
             parameters.insert("fsType".to_owned(), self.kind.clone());
         }

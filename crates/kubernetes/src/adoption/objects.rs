@@ -147,7 +147,7 @@ impl Objects {
             content_source: None,
         };
         let mut object = request.persistent_volume(&self.volume_name, &volume)?;
-        if copy.is_availability() {
+        if copy.is_availability() || copy.epoch > 1 {
             object.annotations_mut().insert(OWNER.into(), copy.ownership().to_string());
         }
         Ok(object)

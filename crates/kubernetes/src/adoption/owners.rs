@@ -24,8 +24,7 @@ impl Overview {
     ) -> Result<Vec<Adoption>> {
         let behind = |object: PersistentVolume| {
             let Volume { handle, record, claim, .. } = Volume::of(&object)?;
-            let record =
-                record.filter(|record| record.is_movable && only.is_none_or(|id| id == handle))?;
+            let record = record.filter(|_| only.is_none_or(|id| id == handle))?;
             let claim = claim.as_ref().and_then(|key| key.split_once('/'));
             let claim = claim.map(|(namespace, name)| ClaimName {
                 namespace: namespace.into(),
@@ -52,7 +51,15 @@ impl Overview {
                 }
                 Some((node, _)) => Err(Error::NotAdopted(super::plan::may_be_newer(node))),
                 None if is_dry_run => Ok(()),
-                None => owner_record::swap(&self.0, &object, owner, Some(&copy.agent.node)).await,
+                None => {
+                    owner_record::swap(
+                        &self.0,
+                        &object,
+                        owner,
+                        Some((&copy.agent.node, &copy.pool)),
+                    )
+                    .await
+                }
             };
             rows.push(Adoption::of(copy, claim.as_ref(), outcome.map(|()| object.name_any())));
         }

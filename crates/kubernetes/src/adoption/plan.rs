@@ -85,8 +85,10 @@ fn current<'a>(
     let copy = *copies.iter().max_by_key(|copy| copy.epoch)?;
     let claim = if copies.iter().filter(|other| other.epoch == copy.epoch).count() > 1 {
         Err(DUPLICATE_COPIES.into())
-    } else if let Some((node, _)) =
-        inventory.silent.first().filter(|_| copy.is_availability() || !is_chosen)
+    } else if let Some((node, _)) = inventory
+        .silent
+        .first()
+        .filter(|_| copy.is_availability() || copy.state == SEALED || !is_chosen)
     {
         Err(may_be_newer(node))
     } else if copy.is_availability() && copy.volume_name() != copy.name {

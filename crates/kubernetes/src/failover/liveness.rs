@@ -153,6 +153,7 @@ mod tests {
             id,
             ownership: Ownership::first(id),
             is_movable: true,
+            moves_on_drain: false,
             timeouts: Default::default(),
             silent_since: None,
             is_abandoned: false,

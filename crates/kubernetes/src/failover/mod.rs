@@ -4,4 +4,4 @@ pub(crate) mod liveness;
 mod owner_store;
 pub(crate) mod tombstones;
 
-pub(crate) use owner_store::PvOwnerStore;
+pub(crate) use owner_store::{PvOwnerStore, VolumeEntry};

@@ -45,6 +45,12 @@ pub struct VolumeEntry {
     record: OwnerRecord,
 }
 
+impl PvOwnerStore {
+    pub fn entry(&self, volume: PersistentVolume, record: OwnerRecord) -> VolumeEntry {
+        VolumeEntry { store: self.clone(), volume, record }
+    }
+}
+
 #[tonic::async_trait]
 impl OwnerStore for PvOwnerStore {
     type OwnerEntry = VolumeEntry;
@@ -62,7 +68,7 @@ impl OwnerStore for PvOwnerStore {
             owner_record::attribute(&volume, LEDGER_KEY).is_some_and(|own| own == name);
         Ok(match Volume::of(&volume).and_then(|ours| ours.record) {
             Some(record) if is_its_own && record.id == id => {
-                Lookup::Found(VolumeEntry { store: self.clone(), volume, record })
+                Lookup::Found(self.entry(volume, record))
             }
             _ => Lookup::Missing(why),
         })
@@ -140,8 +146,9 @@ impl OwnerEntry for VolumeEntry {
     }
 
     async fn swap(&self, next: Ownership) -> CallResult<()> {
-        let node = self.store.registry.holder_of_pool(next.pool).ok().map(|holder| holder.node);
-        Ok(owner_record::swap(&self.store.client, &self.volume, next, node.as_deref()).await?)
+        let holder = self.store.registry.holder_of_pool(next.pool).ok();
+        let place = holder.as_ref().and_then(|one| Some((&*one.node, one.pool_name(next.pool)?)));
+        Ok(owner_record::swap(&self.store.client, &self.volume, next, place).await?)
     }
 
     async fn authorize(&self, node: &str) -> CallResult<()> {

@@ -13,6 +13,7 @@ use serde::Serialize;
 use super::{Overview, row_of};
 use crate::error::{Error, Result};
 use crate::facts::{Attributes, named};
+use crate::moves::Status;
 use crate::names::{SELECTED_NODE, is_name};
 use crate::{api, pods, quantity};
 
@@ -28,6 +29,8 @@ pub struct Description {
     pub attributes_class: Option<String>,
     pub requested_bytes: Option<u64>,
     pub volume: Option<VolumeRow>,
+    /// This is the move in progress, or the last one.
+    pub r#move: Option<Status>,
     /// These explain why the claim is pending, or does not yet match its spec.
     pub reasons: Vec<String>,
 }
@@ -65,6 +68,9 @@ impl Overview {
                     reasons.extend(self.why_not_mounted(&claim).await?);
                 }
                 Some(None) => reasons.push(format!("its PV {name} is not Holdfast's")),
+                None if Status::of(&claim).is_some_and(|status| status.phase.holds_pods()) => {
+                    reasons.push(format!("its PV {name} is being replaced, to name its new node"));
+                }
                 None => {
                     reasons.push(format!("its PV {name} does not exist; write one for its volume"))
                 }
@@ -86,6 +92,7 @@ impl Overview {
             attributes_class: status.current_volume_attributes_class_name,
             requested_bytes: quantity::requested(&claim).ok(),
             volume,
+            r#move: Status::of(&claim),
             reasons,
         })
     }

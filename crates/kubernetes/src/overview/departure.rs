@@ -19,13 +19,14 @@ use super::Overview;
 use crate::api;
 use crate::error::{Error, Result};
 use crate::facts::{Volume, bound_volume};
+use crate::moves::Status;
 use crate::owner_record::{self, ABANDONED};
 use crate::pods::{claims_of, has_ended, is_running, is_tied_to_its_node};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Prospect {
-    /// A Pod on another node has asked for the volume, or is about to.
+    /// The volume is being moved, or a Pod on another node is about to ask for it.
     Moving,
     /// A Pod on this node still uses the volume, or it is still mounted there.
     InUse,
@@ -172,8 +173,9 @@ impl Overview {
                 // Nothing ends such a Pod but a drain, which begins with a cordon.
                 let will_end = is_cordoned && local.iter().all(|user| !user.outlasts_a_drain);
                 (volume.prospect, volume.is_changing) = (Prospect::InUse, will_end);
-            } else if volume.prospect == Prospect::Unwanted
-                && !(local.is_empty() && remote.is_empty())
+            } else if (volume.prospect == Prospect::Unwanted
+                && !(local.is_empty() && remote.is_empty()))
+                || self.is_being_moved(namespace, claim).await?
             {
                 (volume.prospect, volume.is_changing) = (Prospect::Moving, true);
             } else if is_mounted || (may_hide_mounts && !local.is_empty()) {
@@ -182,6 +184,11 @@ impl Overview {
         }
         remaining.extend(others_on(here, &remaining, &elsewhere, to_wipe));
         Ok(remaining)
+    }
+
+    async fn is_being_moved(&self, namespace: &str, claim: &str) -> Result<bool> {
+        let claim = Api::namespaced(self.0.clone(), namespace).get_opt(claim).await?;
+        Ok(claim.as_ref().and_then(Status::of).is_some_and(|status| !status.phase.has_ended()))
     }
 
     async fn users_in(&self, namespace: &str) -> Result<Vec<User>> {

@@ -4,6 +4,8 @@
 
 mod claim;
 mod departure;
+mod evacuation;
+mod moves;
 mod snapshots;
 
 use std::path::PathBuf;
@@ -23,6 +25,7 @@ use serde::de::DeserializeOwned;
 
 pub use self::claim::Description;
 pub use self::departure::{Prospect, Remaining, Stranded};
+pub use self::evacuation::{Evacuation, Tally};
 use crate::demand::name_pods;
 use crate::error::{Error, Result};
 use crate::facts::Volume;
@@ -150,12 +153,11 @@ impl Overview {
 fn row_of(object: &PersistentVolume) -> Option<VolumeRow> {
     let Volume { handle, phase, record, last_node, .. } = Volume::of(object)?;
     let spec = object.spec.as_ref()?;
-    let movable = record.as_ref().filter(|record| record.is_movable);
     let claim = spec.claim_ref.clone().unwrap_or_default();
     Some(VolumeRow {
         id: handle,
         last_node,
-        epoch: movable.map(|record| record.ownership.epoch),
+        epoch: record.as_ref().map(|record| record.ownership.epoch),
         owner: record.map(|record| record.ownership.pool),
         namespace: claim.namespace,
         claim: claim.name,

@@ -23,6 +23,7 @@ use crate::error::{Error, Result};
 use crate::facts::{Node, Volume};
 use crate::failover::liveness;
 use crate::failover::tombstones::TombstoneMap;
+use crate::moves::snapshot::{OTHER_POOL, pool_in, pool_of};
 
 /// This annotation goes with `BEING_CREATED`. It names the pool that was asked, which is the only
 /// one that may be asked again.
@@ -115,6 +116,15 @@ pub fn nanoseconds_of(snapshot: &Snapshot) -> Option<i64> {
     Some(time.seconds.saturating_mul(1_000_000_000).saturating_add(time.nanos.into()))
 }
 
+/// Returns the agent that has the snapshot or the group.
+pub fn holder(
+    cx: &Context,
+    content: &impl Content,
+    id: VolumeId,
+) -> Result<AgentClient, CallError> {
+    Ok(cx.registry.holder_of_pool(pool_of(content, id))?)
+}
+
 /// Returns the agent that must delete the snapshot or the group. If its node is lost, this records
 /// a tombstone instead, and returns `None`.
 pub async fn holder_or_tombstone(
@@ -122,11 +132,16 @@ pub async fn holder_or_tombstone(
     content: &impl Content,
     id: VolumeId,
 ) -> Result<Option<AgentClient>> {
-    let away = match cx.registry.holder(id) {
+    let (pool, nodes) = (pool_of(content, id), api::all(&cx.client));
+    let tombstone = Tombstone { deleted_in: Some(pool) };
+    // A move has left a second copy, which the sweep of its node deletes.
+    if pool_in(content, OTHER_POOL).is_some() {
+        TombstoneMap::new(&cx.client).record(&id.to_string(), tombstone).await?;
+    }
+    let away = match holder(cx, content, id) {
         Ok(holder) => return Ok(Some(holder)),
-        Err(away) => CallError::from(away),
+        Err(away) => away,
     };
-    let (pool, nodes) = (id.first_pool(), api::all(&cx.client));
     let home = |node| liveness::home_of_pool(&cx.registry, node, pool);
     let homes = api::list(&nodes, ListParams::default().labels(&pool_key(pool)), home).await?;
     let is_given_up = !homes.is_empty() && homes.iter().all(|node| node.is_out_of_service);
@@ -135,7 +150,6 @@ pub async fn holder_or_tombstone(
     }
     let message = "its node is lost; if that returns, the snapshot is deleted there";
     cx.events.warning(content, "SnapshotAbandoned", message);
-    let tombstone = Tombstone { deleted_in: Some(pool) };
     TombstoneMap::new(&cx.client).record(&id.to_string(), tombstone).await?;
     Ok(None)
 }

@@ -16,11 +16,13 @@ use crate::api;
 use crate::error::Result;
 use crate::events::Events;
 use crate::facts::{Attributes, Claim, Class, Node, Volume, WaitingPod, bound_volume, claim_uid};
-use crate::failover::liveness;
+use crate::failover::{PvOwnerStore, liveness};
+use crate::moves::Plan;
 use crate::owner_record::OwnerRecord;
 use crate::provision_request::{ProvisionRequest, Rejection, volume_name};
 use crate::reconcilers::capacity_facts::Capacity;
 use crate::reconcilers::queue::Queue;
+use crate::reconcilers::replace::Successor;
 use crate::reconcilers::snapshot_task::Task;
 use crate::settings::{Gauges, Settings};
 use crate::snapshot_api::VolumeSnapshotContent;
@@ -43,6 +45,8 @@ pub struct Caches {
     pub capacities: Cache<Capacity>,
     pub contents: Cache<Task>,
     pub group_contents: Cache<Task>,
+    pub plans: Cache<Plan>,
+    pub successors: Cache<Successor>,
     /// These snapshots have the finalizer that protects the source of a restore.
     pub kept_snapshots: Cache<()>,
     /// These PVs have been created, and have not reached the cache yet.
@@ -70,6 +74,10 @@ pub struct Queues {
     pub group_contents: Queue,
     pub kept_claims: Queue,
     pub kept_snapshots: Queue,
+    pub move_requests: Queue,
+    pub plans: Queue,
+    pub replace: Queue,
+    pub waiting_pods: Queue,
 }
 
 pub struct Context {
@@ -78,6 +86,7 @@ pub struct Context {
     pub registry: AgentRegistry,
     pub client: Client,
     pub events: Events,
+    pub owners: PvOwnerStore,
     pub caches: Caches,
     pub queues: Queues,
     /// This measures for how long each node's agent has been unreachable.
@@ -172,10 +181,9 @@ impl Context {
                 "the PV's volumeHandle or annotations are not as Holdfast writes them; correct them",
             )
         };
-        let OwnerRecord { id, ownership, timeouts, is_movable, .. } =
-            record.ok_or_else(unreadable)?;
+        let record @ OwnerRecord { id, ownership, timeouts, .. } = record.ok_or_else(unreadable)?;
         let holder = self.registry.holder_of_pool(ownership.pool)?;
-        if *is_movable {
+        if record.has_epochs() {
             holder.reconcile(*id, *ownership, timeouts).await?;
         }
         Ok(holder)

@@ -1,4 +1,4 @@
-//! This module reconciles a node's copies of availability volumes with their PVs.
+//! This module reconciles a node's copies of volumes that can move with their PVs.
 
 use holdfast_control::{AgentClient, migration};
 use holdfast_peer::proto::VolumeReport;

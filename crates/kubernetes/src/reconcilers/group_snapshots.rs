@@ -8,13 +8,14 @@ use holdfast_csi::v1::{
     CreateVolumeGroupSnapshotRequest, GetVolumeGroupSnapshotRequest, Snapshot, VolumeGroupSnapshot,
 };
 use holdfast_model::{Group, VolumeId};
-use holdfast_peer::{CallError, Cause};
+use holdfast_peer::Cause;
 use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
 use uuid::Uuid;
 
 use super::contents::{self, Home, mark};
 use super::context::Context;
+use super::moves::move_snapshot;
 use super::queue::Next;
 use super::snapshot_task::{Content, Task};
 use crate::api;
@@ -29,6 +30,7 @@ pub async fn reconcile_content(cx: &Context, name: &str) -> Result<Next> {
     let Some(content) = api::find(&cx.client, name).await? else { return Ok(Next::Done) };
     match Task::of(&content) {
         Some(Task::Take) => take_group(cx, content).await,
+        Some(Task::Move) => move_snapshot(cx, &content).await,
         Some(Task::Remove) => remove_group(cx, &content).await.map(|()| Next::Done),
         Some(Task::Nothing) | None => Ok(Next::Done),
     }
@@ -36,19 +38,13 @@ pub async fn reconcile_content(cx: &Context, name: &str) -> Result<Next> {
 
 /// Returns whether a VolumeGroupSnapshotContent has this group, by a fresh read.
 pub async fn has_content(cx: &Context, group: &str) -> Result<bool> {
-    let has_group = |content| (handle_of(&content) == Some(group)).then_some(());
+    let has_group =
+        |content: VolumeGroupSnapshotContent| (content.handle() == Some(group)).then_some(());
     match api::list_all(&cx.client, has_group).await {
         // A cluster need not have the CRDs.
         Err(error) if error.has_status(404) => Ok(false),
         listed => Ok(!listed?.is_empty()),
     }
-}
-
-/// A content that names an existing group has a handle before it has a status.
-fn handle_of(content: &VolumeGroupSnapshotContent) -> Option<&str> {
-    let given = content.spec.source.group_snapshot_handles.as_ref();
-    let given = given.map(|handles| handles.volume_group_snapshot_handle.as_str());
-    content.status.volume_group_snapshot_handle.as_deref().or(given)
 }
 
 async fn take_group(cx: &Context, mut content: VolumeGroupSnapshotContent) -> Result<Next> {
@@ -57,7 +53,7 @@ async fn take_group(cx: &Context, mut content: VolumeGroupSnapshotContent) -> Re
     }
     let name = contents::name_on_node("groupsnapshot", &content);
     let group = match content.spec.source.group_snapshot_handles.clone() {
-        Some(handles) => look_up(cx, handles).await,
+        Some(handles) => look_up(cx, &content, handles).await,
         None => ask_for_group(cx, &mut content, &name).await,
     };
     let status = group.map(|group| status_of(&group));
@@ -84,7 +80,11 @@ fn status_of(group: &VolumeGroupSnapshot) -> Value {
     })
 }
 
-async fn look_up(cx: &Context, handles: GroupHandles) -> Result<VolumeGroupSnapshot> {
+async fn look_up(
+    cx: &Context,
+    content: &VolumeGroupSnapshotContent,
+    handles: GroupHandles,
+) -> Result<VolumeGroupSnapshot> {
     let id = VolumeId::parse(&handles.volume_group_snapshot_handle).ok_or_else(|| {
         Cause::NotFound.error("volumeGroupSnapshotHandle is not the id of a group of Holdfast's")
     })?;
@@ -93,7 +93,7 @@ async fn look_up(cx: &Context, handles: GroupHandles) -> Result<VolumeGroupSnaps
         snapshot_ids: handles.volume_snapshot_handles,
         ..Default::default()
     };
-    let holder = cx.registry.holder(id).map_err(CallError::from)?;
+    let holder = contents::holder(cx, content, id)?;
     Ok(holder.get_group(request).await?.group_snapshot.unwrap_or_default())
 }
 
@@ -134,11 +134,11 @@ async fn ask_for_group(
 }
 
 async fn remove_group(cx: &Context, content: &VolumeGroupSnapshotContent) -> Result<()> {
-    let id = handle_of(content).and_then(VolumeId::parse);
+    let id = content.handle().and_then(VolumeId::parse);
     if let Some(id) = id.filter(|_| content.deletes_data()) {
         let failed = |error: &Error| cx.events.warning(content, "GroupSnapshotDeleteError", error);
         destroy_group(cx, content, id).await.inspect_err(failed)?;
-    } else if handle_of(content).is_none() && content.deletes_data() {
+    } else if content.handle().is_none() && content.deletes_data() {
         // A create that failed may have left members, as it does when one of them is damaged.
         let unseen = of_unseen_group(&contents::name_on_node("groupsnapshot", content));
         TombstoneMap::new(&cx.client).record(&unseen, Tombstone::default()).await?;
@@ -156,7 +156,7 @@ async fn destroy_group(
     let holder = if content.status.volume_group_snapshot_handle.is_some() {
         contents::holder_or_tombstone(cx, content, id).await?
     } else {
-        Some(cx.registry.holder(id).map_err(CallError::from)?)
+        Some(contents::holder(cx, content, id)?)
     };
     let Some(holder) = holder else { return Ok(()) };
     let given = content.spec.source.group_snapshot_handles.clone().unwrap_or_default();

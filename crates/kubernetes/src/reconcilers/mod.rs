@@ -15,12 +15,14 @@ mod group_snapshots;
 mod labels;
 mod lost;
 mod modify;
+mod moves;
 mod namespace;
 mod orphans;
 mod protection;
 mod provision;
 mod queue;
 mod reclaim;
+mod replace;
 mod snapshot_task;
 mod snapshots;
 mod sources;
@@ -37,8 +39,10 @@ use self::capacity::{CapacityPublisher, NEW_NODE};
 pub use self::context::Context;
 use self::expand::Expander;
 use self::modify::Modifier;
+use self::moves::{Mover, Planner};
 use self::orphans::OrphanSweeper;
 use self::provision::Provisioner;
+pub use self::snapshot_task::Content;
 use self::sources::release_source;
 use crate::sources::SourceRef;
 
@@ -67,6 +71,7 @@ async fn reconcile_all(cx: &Context) -> Infallible {
     let (provisioner, capacity) = (Provisioner::default(), CapacityPublisher::default());
     let (expander, modifier) = (Expander::default(), Modifier::default());
     let sweeper = OrphanSweeper::default();
+    let (planner, mover) = (Planner::default(), Mover::default());
     let all = [
         queues.protection.run("protect", async |node| protection::protect(cx, node).await),
         queues.namespace.run("namespace", async |name| namespace::label_namespace(cx, name).await),
@@ -92,6 +97,10 @@ async fn reconcile_all(cx: &Context) -> Infallible {
             caches.contents.filled().await;
             release_source(cx, key, SourceRef::Snapshot).await
         }),
+        queues.move_requests.run("plan", async |claim| planner.plan(cx, claim).await),
+        queues.plans.run("move", async |plan| mover.advance(cx, plan).await),
+        queues.replace.run("replace", async |volume| replace::replace(cx, volume).await),
+        queues.waiting_pods.run("gate", async |pod| moves::attend_to_pod(cx, pod).await),
         queues.orphans.run("orphans", async |node| sweeper.sweep(cx, node).await),
     ];
     select_all(all).await.0

@@ -11,7 +11,7 @@ use std::time::Duration;
 use holdfast_control::AgentClient;
 use holdfast_control::tombstones::{self, Tombstone, Tombstones};
 use holdfast_model::VolumeId;
-use holdfast_model::state_name::INCOMING;
+use holdfast_model::state_name::{INCOMING, READY};
 use holdfast_peer::proto::VolumeReport;
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use kube::ResourceExt;
@@ -21,6 +21,7 @@ use crate::error::Result;
 use crate::events;
 use crate::facts::{Volume, bound_volume};
 use crate::failover::tombstones::{TombstoneMap, of_unseen_group, of_unseen_snapshot};
+use crate::moves::Plan;
 use crate::names::SELECTED_NODE;
 use crate::provision_request::volume_name;
 use crate::reconcilers::context::Context;
@@ -45,7 +46,12 @@ impl OrphanSweeper {
         let grace = cx.settings.orphan_grace_period;
         let mut volumes = agent.inventory(false).await?;
         volumes.retain(VolumeReport::is_a_copy);
-        let ids: HashSet<_> = volumes.iter().map(|volume| &volume.id).collect();
+        // The plan of a move looks after its copies, and its PV is absent for a moment.
+        if volumes.iter().any(|copy| copy.state != READY || copy.epoch > 1) {
+            tokio::join!(cx.caches.plans.filled(), cx.caches.successors.filled());
+        }
+        volumes.retain(|copy| !is_being_moved(cx, &handle_of(copy)));
+        let ids: HashSet<_> = volumes.iter().map(handle_of).collect();
         let objects = cx.caches.volumes.select(|object| ids.contains(&object.handle));
         let objects: HashMap<_, _> =
             objects.iter().map(|(name, object)| (&object.handle, (name, object))).collect();
@@ -59,7 +65,8 @@ impl OrphanSweeper {
             let is_stalled = volume.state == INCOMING && volume.idle_seconds > grace.as_secs();
             let tombstone =
                 is_stalled.then(Tombstone::default).or(tombstones.get(&volume.id).copied());
-            if let Some(tombstone) = tombstone.filter(|_| !objects.contains_key(&volume.id)) {
+            let object = objects.get(&handle_of(volume));
+            if let Some(tombstone) = tombstone.filter(|_| object.is_none()) {
                 match store.discard_copy(&agent, &volume.id, tombstone).await {
                     Ok(false) => {}
                     Ok(true) => {
@@ -76,13 +83,15 @@ impl OrphanSweeper {
                     }
                 }
             }
-            let swept = match objects.get(&volume.id) {
+            let swept = match object {
                 Some(_) if volume.provisional => {
                     agent.confirm(&volume.id).await.map_err(Into::into)
                 }
                 Some((name, object)) => {
-                    let movable = object.record.as_ref().filter(|record| record.is_movable);
-                    let reconciled = match movable {
+                    let has_moved = volume.state != READY || volume.epoch > 1;
+                    let record =
+                        object.record.as_ref().filter(|record| has_moved || record.has_epochs());
+                    let reconciled = match record {
                         Some(record) => reconcile_copy(cx, &agent, volume, name, record).await,
                         None => Ok(()),
                     };
@@ -133,6 +142,17 @@ impl OrphanSweeper {
         let count = kept.values().map(HashSet::len).sum();
         cx.gauges.volumes_without_pv.store(count, Ordering::Relaxed);
     }
+}
+
+/// Returns the id by which the copy's PV knows it.
+fn handle_of(copy: &VolumeReport) -> String {
+    VolumeId::parse(&copy.id).map_or_else(|| copy.id.clone(), |id| id.permanent().to_string())
+}
+
+fn is_being_moved(cx: &Context, handle: &str) -> bool {
+    let has_it = |plan: &Plan| plan.members.iter().any(|member| member.id.to_string() == handle);
+    !cx.caches.plans.select(has_it).is_empty()
+        || !cx.caches.successors.select(|successor| successor.handle() == handle).is_empty()
 }
 
 /// A failed read ends this with an error, since it does not prove that anything is gone.

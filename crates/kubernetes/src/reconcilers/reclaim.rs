@@ -128,6 +128,8 @@ mod tests {
                     is_ours_to_delete,
                     has_finalizer,
                     is_being_deleted,
+                    is_misplaced: false,
+                    is_being_replaced: false,
                 };
                 if step(&volume) == Some(Step::Destroy) {
                     destroyed.push((phase, bits));

@@ -8,6 +8,7 @@ use kube::ResourceExt;
 use crate::api::{Object, has_finalizer};
 use crate::facts::named;
 use crate::group_snapshot_api::VolumeGroupSnapshotContent;
+use crate::moves::snapshot;
 use crate::snapshot_api::VolumeSnapshotContent;
 
 const GROUP_MEMBER: &str = "groupsnapshot.storage.k8s.io/volumeGroupSnapshotHandle";
@@ -19,8 +20,12 @@ pub trait Content: Object {
     const BOUND_PROTECTION: &str;
     /// This is the reason of the event that reports a failure to take the snapshot.
     const CREATION_FAILED: &str;
+    const IS_GROUP: bool;
 
     fn driver(&self) -> &str;
+    /// A content that names an existing snapshot has a handle before it has a status.
+    fn handle(&self) -> Option<&str>;
+    fn is_ready(&self) -> bool;
     /// Returns the VolumeSnapshot or the VolumeGroupSnapshot.
     fn bound_to(&self) -> &ObjectReference;
     fn deletes_data(&self) -> bool;
@@ -35,6 +40,15 @@ impl Content for VolumeSnapshotContent {
     const BOUND_PROTECTION: &str =
         "snapshot.storage.kubernetes.io/volumesnapshotcontent-bound-protection";
     const CREATION_FAILED: &str = "SnapshotCreationFailed";
+    const IS_GROUP: bool = false;
+
+    fn handle(&self) -> Option<&str> {
+        self.status.snapshot_handle.as_deref().or(self.spec.source.snapshot_handle.as_deref())
+    }
+
+    fn is_ready(&self) -> bool {
+        self.status.ready_to_use
+    }
 
     fn driver(&self) -> &str {
         &self.spec.driver
@@ -60,7 +74,7 @@ impl Content for VolumeSnapshotContent {
 }
 
 impl VolumeSnapshotContent {
-    fn is_group_member(&self) -> bool {
+    pub fn is_group_member(&self) -> bool {
         self.annotations().contains_key(GROUP_MEMBER)
             || self.status.volume_group_snapshot_handle.is_some()
     }
@@ -74,6 +88,17 @@ impl Content for VolumeGroupSnapshotContent {
     const BOUND_PROTECTION: &str =
         "groupsnapshot.storage.kubernetes.io/volumegroupsnapshotcontent-bound-protection";
     const CREATION_FAILED: &str = "GroupSnapshotCreationFailed";
+    const IS_GROUP: bool = true;
+
+    fn handle(&self) -> Option<&str> {
+        let given = self.spec.source.group_snapshot_handles.as_ref();
+        let given = given.map(|handles| handles.volume_group_snapshot_handle.as_str());
+        self.status.volume_group_snapshot_handle.as_deref().or(given)
+    }
+
+    fn is_ready(&self) -> bool {
+        self.status.ready_to_use
+    }
 
     fn driver(&self) -> &str {
         &self.spec.driver
@@ -103,6 +128,7 @@ impl Content for VolumeGroupSnapshotContent {
 pub enum Task {
     Nothing,
     Take,
+    Move,
     Remove,
 }
 
@@ -118,6 +144,8 @@ impl Task {
             Some(Self::Take)
         } else if is_deleting && has_finalizer(content, C::BOUND_PROTECTION) {
             Some(Self::Remove)
+        } else if !is_deleting && content.is_ready() && snapshot::is_moving(content) {
+            Some(Self::Move)
         } else if is_deleting || !content.awaits_status() {
             Some(Self::Nothing)
         } else {

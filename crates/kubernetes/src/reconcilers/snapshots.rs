@@ -3,12 +3,13 @@
 
 use holdfast_csi::v1::{CreateSnapshotRequest, GetSnapshotRequest, Snapshot};
 use holdfast_model::{NameKey, VolumeId};
-use holdfast_peer::{CallError, Cause};
+use holdfast_peer::Cause;
 use serde_json::{Value, json};
 
 use super::contents::{self, Home, mark};
 use super::context::Context;
 use super::group_snapshots::has_content;
+use super::moves::move_snapshot;
 use super::queue::Next;
 use super::snapshot_task::{Content, Task};
 use crate::api;
@@ -21,6 +22,7 @@ pub async fn reconcile_content(cx: &Context, name: &str) -> Result<Next> {
     let Some(content) = cx.content_api().get_opt(name).await? else { return Ok(Next::Done) };
     match Task::of(&content) {
         Some(Task::Take) => take_snapshot(cx, content).await,
+        Some(Task::Move) => move_snapshot(cx, &content).await,
         Some(Task::Remove) => remove_snapshot(cx, &content).await.map(|()| Next::Done),
         Some(Task::Nothing) | None => Ok(Next::Done),
     }
@@ -64,7 +66,7 @@ async fn ask_for_snapshot(
         let id = VolumeId::parse(&snapshot_id).ok_or_else(|| {
             Cause::NotFound.error("snapshotHandle is not the id of a snapshot of Holdfast's")
         })?;
-        let holder = cx.registry.holder(id).map_err(CallError::from)?;
+        let holder = contents::holder(cx, content, id)?;
         let request = GetSnapshotRequest { snapshot_id, ..Default::default() };
         let answer = holder.answer(holder.csi().get_snapshot(request)).await?;
         return Ok(answer.snapshot.unwrap_or_default());
@@ -92,10 +94,7 @@ async fn ask_for_snapshot(
 }
 
 async fn remove_snapshot(cx: &Context, content: &VolumeSnapshotContent) -> Result<()> {
-    // A content that names an existing snapshot may be deleted before it has a status.
-    let handles = [&content.status.snapshot_handle, &content.spec.source.snapshot_handle];
-    let handle = handles.into_iter().flatten().next();
-    let id = handle.and_then(|handle| VolumeId::parse(handle));
+    let id = content.handle().and_then(VolumeId::parse);
     if let Some(id) = id.filter(|_| content.deletes_data()) {
         let failed = |error: &Error| cx.events.warning(content, "SnapshotDeleteError", error);
         match destroy_snapshot(cx, content, id).await.inspect_err(failed) {

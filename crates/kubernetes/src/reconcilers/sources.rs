@@ -39,7 +39,7 @@ pub async fn request_for(
             api::set_finalizer(&cx.claim_api(claim), &**claim, KEEPS_CLAIM, true).await?;
             cx.holder(Some(record)).await?
         }
-        Resolved::Snapshot(snapshot, id) => {
+        Resolved::Snapshot(snapshot, id, _) => {
             let api = api::beside(&cx.client, &**snapshot);
             api::set_finalizer(&api, &**snapshot, KEEPS_SNAPSHOT, true).await?;
             cx.registry.holder(*id).map_err(CallError::from)?

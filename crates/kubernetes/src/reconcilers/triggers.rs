@@ -10,13 +10,17 @@ use kube::{Api, Client};
 
 use super::capacity::NEW_NODE;
 use crate::api;
+use crate::documents::{self, Document, Stored};
 use crate::facts::{Attributes, Claim, Class, Node, Volume, WaitingPod};
 use crate::group_snapshot_api::VolumeGroupSnapshotContent;
+use crate::moves::Plan;
 use crate::names::KEEPS_SNAPSHOT;
 use crate::reconcilers::capacity_facts::Capacity;
 use crate::reconcilers::context::Context;
+use crate::reconcilers::moves::wake_gated_pods;
 use crate::reconcilers::queue::Forever;
 use crate::reconcilers::reclaim;
+use crate::reconcilers::replace::Successor;
 use crate::reconcilers::snapshot_task::Task;
 use crate::snapshot_api::{VolumeSnapshot, VolumeSnapshotContent};
 
@@ -31,6 +35,9 @@ pub fn triggers<'a>(cx: &'a Context, client: &Client) -> Vec<Forever<'a>> {
     let on_volume = |name: &str, volume: &Volume| {
         if reclaim::step(volume).is_some() {
             cx.queues.reclaim.add(name);
+        }
+        if volume.is_misplaced || volume.is_being_replaced {
+            cx.queues.replace.add(name);
         }
         if volume.is_rebound
             && let Some(record) = &volume.record
@@ -59,7 +66,10 @@ pub fn triggers<'a>(cx: &'a Context, client: &Client) -> Vec<Forever<'a>> {
         cx.queues.protection.add(name);
         cx.queues.capacity.add(name);
     };
-    let on_pod = |_: &str, pod: &WaitingPod| {
+    let on_pod = |key: &str, pod: &WaitingPod| {
+        cx.queues
+            .waiting_pods
+            .add_after(key, if pod.is_gated { Duration::ZERO } else { EXPLAIN_AFTER });
         pod.claims.iter().for_each(|claim| cx.queues.explain.add_after(claim, EXPLAIN_AFTER));
     };
     let on_capacity = |_: &str, capacity: &Capacity| cx.queues.capacity.add(&capacity.node);
@@ -73,6 +83,11 @@ pub fn triggers<'a>(cx: &'a Context, client: &Client) -> Vec<Forever<'a>> {
             cx.queues.group_contents.add(name);
         }
     };
+    let on_plan = |key: &str, _: &Plan| {
+        cx.queues.plans.add(key);
+        wake_gated_pods(cx);
+    };
+    let on_successor = |_: &str, successor: &Successor| cx.queues.replace.add(successor.name());
     let task_of = |content: VolumeSnapshotContent| Task::of(&content);
     let group_task_of = |content: VolumeGroupSnapshotContent| Task::of(&content);
     let is_kept = |one: VolumeSnapshot| api::has_finalizer(&one, KEEPS_SNAPSHOT).then_some(());
@@ -97,6 +112,18 @@ pub fn triggers<'a>(cx: &'a Context, client: &Client) -> Vec<Forever<'a>> {
             on_group_content,
         )),
         Box::pin(caches.kept_snapshots.follow(api::all(client), all(), is_kept, on_kept)),
+        Box::pin(caches.plans.follow(
+            documents::api(client),
+            all().labels(&Plan::selector()),
+            Stored::facts,
+            on_plan,
+        )),
+        Box::pin(caches.successors.follow(
+            documents::api(client),
+            all().labels(&Successor::selector()),
+            Stored::facts,
+            on_successor,
+        )),
         Box::pin(follow_agents(cx)),
     ]
 }
@@ -112,10 +139,13 @@ fn wake_claim(cx: &Context, key: &str, claim: &Claim) {
             cx.queues.provision.add(key);
             cx.queues.explain.add_after(key, EXPLAIN_AFTER);
         }
-        Claim::Changing { volume, growth, wanted_class, is_kept } => {
+        Claim::Changing { volume, growth, wanted_class, is_kept, move_request } => {
             let is_ours = cx.caches.volumes.get(volume).is_some();
             if is_ours && *is_kept {
                 cx.queues.kept_claims.add(key);
+            }
+            if is_ours && move_request.is_some() {
+                cx.queues.move_requests.add(key);
             }
             if is_ours && growth.is_some() {
                 cx.queues.expand.add(key);

@@ -12,6 +12,7 @@ pub enum Key {
     FailoverMode,
     LostAfter,
     FenceAfter,
+    OnDrain,
     FsType,
     BytesPerInode,
     Uid,
@@ -29,11 +30,12 @@ pub enum Key {
 }
 
 /// Each row has a key, its name and its default.
-pub(super) const KEYS: [(Key, &str, Option<&str>); 18] = [
+pub(super) const KEYS: [(Key, &str, Option<&str>); 19] = [
     (Key::Pool, "pool", None),
     (Key::FailoverMode, "failoverMode", Some("durability")),
     (Key::LostAfter, "lostAfter", Some("5m")),
     (Key::FenceAfter, "fenceAfter", Some("off")),
+    (Key::OnDrain, "onDrain", Some("stay")),
     (Key::FsType, "fsType", None),
     (Key::BytesPerInode, "bytesPerInode", None),
     (Key::Uid, "uid", Some("0")),
@@ -72,8 +74,8 @@ impl Key {
         match self {
             Pool | FailoverMode | FsType | BytesPerInode | Uid | Gid | Mode | Stripes
             | StripeSize => false,
-            LostAfter | FenceAfter | Provisioning | ReadIops | WriteIops | ReadBandwidth
-            | WriteBandwidth | ReadAhead | UndeleteWindow => true,
+            LostAfter | FenceAfter | OnDrain | Provisioning | ReadIops | WriteIops
+            | ReadBandwidth | WriteBandwidth | ReadAhead | UndeleteWindow => true,
         }
     }
 
@@ -83,6 +85,7 @@ impl Key {
         match self {
             Self::Pool => text::pool_name(text).map(Value::Word),
             Self::FailoverMode => word(&["durability", "availability"]),
+            Self::OnDrain => word(&["stay", "move"]),
             Self::FsType => word(&["ext4", "xfs"]),
             Self::Provisioning => word(&["thick", "thin"]),
             Self::LostAfter => positive_duration(text),

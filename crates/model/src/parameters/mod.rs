@@ -37,6 +37,8 @@ pub enum ParameterError {
         duration::exact(*.fence_after), duration::exact(*.lost_after)
     )]
     FenceTooLate { fence_after: Duration, lost_after: Duration },
+    #[error("an availability volume follows its workload, so onDrain cannot be stay; remove it")]
+    CannotStay,
     #[error("a thick volume cannot become thin; copy its data to a new thin volume")]
     ThickToThin,
     #[error("no parameters were given; name at least one to change")]
@@ -105,6 +107,12 @@ impl Parameters {
         {
             return Err(ParameterError::OnlyForFilesystems(key));
         }
+        if self.is_availability()
+            && first_given(&[Key::OnDrain]).is_some()
+            && !self.moves_on_drain()
+        {
+            return Err(ParameterError::CannotStay);
+        }
         match (self.duration(Key::FenceAfter), self.duration(Key::LostAfter)) {
             (Some(fence_after), Some(lost_after)) if fence_after >= lost_after => {
                 Err(ParameterError::FenceTooLate { fence_after, lost_after })
@@ -138,6 +146,7 @@ impl Parameters {
     /// Returns the given parameters, and the defaults of the rest.
     pub fn in_force(&self) -> BTreeMap<String, String> {
         KEYS.iter()
+            .filter(|(key, ..)| *key != Key::OnDrain || !self.is_availability())
             .filter_map(|(key, name, _)| Some(((*name).to_owned(), self.text(*key)?)))
             .collect()
     }
@@ -180,6 +189,10 @@ impl Parameters {
     /// Returns whether the volume follows its workload to other nodes.
     pub fn is_availability(&self) -> bool {
         self.text(Key::FailoverMode).as_deref() == Some("availability")
+    }
+
+    pub fn moves_on_drain(&self) -> bool {
+        self.text(Key::OnDrain).as_deref() == Some("move")
     }
 
     pub fn lost_after(&self) -> Duration {
@@ -301,8 +314,8 @@ mod tests {
     #[test]
     fn a_word_that_is_near_none_gets_the_list_and_no_guess() {
         for (key, value, listed) in [
-            ("encrypted", "true", "fenceAfter, fsType"),
-            ("replicas", "3", "fenceAfter, fsType"),
+            ("encrypted", "true", "lostAfter, fenceAfter"),
+            ("replicas", "3", "lostAfter, fenceAfter"),
             ("fsType", "btrfs", "ext4, xfs"),
             ("failoverMode", "auto", "durability, availability"),
         ] {

@@ -13,6 +13,7 @@ use tokio::time::{sleep, timeout};
 use tonic::transport::Channel;
 use tonic::{Response, Status};
 
+use super::Limits;
 use super::transfer_client::TransferClient;
 use crate::link::{self, Identity, Peer};
 use crate::proto::owners_client::OwnersClient;
@@ -54,9 +55,9 @@ pub struct ControllerLink {
 
 impl ControllerLink {
     /// This must be called within the Tokio runtime.
-    pub fn new(node: String, identity: Identity, move_timeout: Duration) -> Self {
+    pub fn new(node: String, identity: Identity, move_timeout: Duration, limits: Limits) -> Self {
         Self {
-            transfers: TransferClient::new(node.clone(), identity.clone()),
+            transfers: TransferClient::new(node.clone(), identity.clone(), limits),
             node,
             move_timeout,
             identity,

@@ -2,6 +2,7 @@
 
 mod controller_link;
 mod fencing;
+mod limits;
 mod moves;
 mod preformat;
 mod reports;
@@ -26,6 +27,8 @@ use tonic::service::interceptor::InterceptedService;
 use tonic::{Request, Response, Status};
 
 pub use self::controller_link::ControllerLink;
+pub use self::limits::Limits;
+use self::limits::Throttle;
 use self::moves::Moves;
 use self::preformat::PreformatQueue;
 use self::sessions::Sessions;
@@ -65,9 +68,11 @@ pub async fn serve(
         examiner,
         sessions: Arc::clone(&sessions),
         last_failure: Arc::default(),
+        limits: controller_link.transfers.limits,
     })
     .max_decoding_message_size(MAX_REQUEST_BYTES);
-    let transfer = TransferService { engine: plugin.engine.clone(), sessions };
+    let throttle = Throttle::new(controller_link.transfers.limits);
+    let transfer = TransferService { engine: plugin.engine.clone(), sessions, throttle };
     let connections = link::accept(listener, controller_link.identity.clone(), Clients::Certified);
     let server = link::server()
         .add_service(InterceptedService::new(csi, link::require_controller))
@@ -90,6 +95,7 @@ struct Service {
     examiner: Option<Arc<dyn Examiner>>,
     sessions: Arc<Sessions>,
     last_failure: LastFailure,
+    limits: Limits,
 }
 
 /// Runs `work` on a thread that continues if the caller gives up.
@@ -163,15 +169,17 @@ impl Agent for Service {
 
     async fn watch(&self, _: Request<Empty>) -> Result<Response<Self::WatchStream>, Status> {
         let start = (Arc::clone(&self.plugin), self.plugin.changes.subscribe(), None);
-        let states = stream::unfold(start, |(plugin, mut changes, last)| async move {
+        let limits = self.limits;
+        let states = stream::unfold(start, move |(plugin, mut changes, last)| async move {
             loop {
                 if last.is_some() {
                     tokio::time::sleep(MIN_REPORT_INTERVAL).await;
                     let _ = tokio::time::timeout(POLL_INTERVAL, changes.changed()).await;
                 }
                 let count = *changes.borrow_and_update();
-                let state =
-                    blocking(&plugin, move |plugin| Ok(reports::state(&plugin.engine, count)));
+                let state = blocking(&plugin, move |plugin| {
+                    Ok(reports::state(&plugin.engine, count, limits))
+                });
                 let state = state.await.ok()?;
                 if last.as_ref() != Some(&state) {
                     return Some((Ok(state.clone()), (plugin, changes, Some(state))));

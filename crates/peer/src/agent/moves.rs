@@ -1,23 +1,25 @@
 //! This service runs the steps of moves and remote clones that the controller orders, and starts
 //! the copies.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use holdfast_csi::Plugin;
-use holdfast_engine::Error;
+use holdfast_engine::{Engine, Error};
 use holdfast_model::parameters::Parameters;
-use holdfast_model::{Description, IncomingReplica};
+use holdfast_model::{Group, VolumeId};
 use tonic::{Code, Request, Response, Status};
 
 use super::sessions::GRANT_LIFETIME;
 use super::transfer_client::TransferClient;
 use super::{blocking, read_error, reports};
 use crate::proto::{
-    self, Empty, ExpectRequest, LendRequest, PrepareRequest, SealRequest, SettleRequest, Source,
-    VolumeReference,
+    self, Empty, ExpectRequest, FindResponse, ImportRequest, LendRequest, PrepareRequest,
+    SealRequest, SettleRequest, VolumeReference,
 };
 use crate::wire;
 
+#[derive(Clone)]
 pub(super) struct Moves {
     pub plugin: Arc<Plugin>,
     pub transfers: TransferClient,
@@ -28,16 +30,14 @@ impl Moves {
     /// error instead.
     async fn start_copy(
         &self,
-        description: Description,
-        incoming: IncomingReplica,
-        source: Source,
+        id: VolumeId,
+        ahead_of: Option<u64>,
+        copy: impl Future<Output = Result<(), Status>> + Send + 'static,
     ) -> Result<(), Status> {
-        let ended = self.transfers.sessions.order(description.id(), |session| {
+        let ended = self.transfers.sessions.order(id, |session| {
             let ended = session.copying.take_if(|task| task.is_finished());
             if ended.is_none() && session.copying.is_none() {
-                let (client, engine) = (self.transfers.clone(), self.plugin.engine.clone());
-                session.copying =
-                    Some(tokio::spawn(client.receive(engine, description, incoming, source)));
+                (session.copying, session.ahead_of) = (Some(tokio::spawn(copy)), ahead_of);
             }
             ended
         });
@@ -47,6 +47,19 @@ impl Moves {
             Code::ResourceExhausted => status,
             _ => Status::aborted(format!("the copy was interrupted: {}", status.message())),
         })
+    }
+
+    /// Creates a copy. RESOURCE_EXHAUSTED says that another node might do better.
+    async fn reserve<T: Send + 'static>(
+        &self,
+        create: impl FnOnce(&Engine) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Status> {
+        match self.change(|plugin| create(&plugin.engine)).await? {
+            Err(error) if reports::is_node_specific(&error) => {
+                Err(Status::resource_exhausted(error.to_string()))
+            }
+            created => created.map_err(read_error),
+        }
     }
 
     async fn change<T: Send + 'static>(
@@ -68,9 +81,12 @@ impl proto::moves_server::Moves for Moves {
         &self,
         request: Request<SettleRequest>,
     ) -> Result<Response<proto::Holding>, Status> {
-        let SettleRequest { volume_id, ownership, timeouts } = request.into_inner();
+        let SettleRequest { volume_id, ownership, timeouts, has_moved } = request.into_inner();
         let (id, ownership) = (wire::id_in(&volume_id)?, wire::ownership_in(&ownership)?);
         let reconcile = move |plugin: &Plugin| {
+            if has_moved {
+                plugin.engine.retire(id, ownership)?;
+            }
             plugin.engine.reconcile(id, ownership, &Parameters::parse(timeouts)?.timeouts())
         };
         match self.change(reconcile).await? {
@@ -108,20 +124,62 @@ impl proto::moves_server::Moves for Moves {
         let PrepareRequest { description, ownership, is_empty, source } = request.into_inner();
         let description = wire::description_in(description.unwrap_or_default())?;
         let ownership = wire::ownership_in(&ownership)?;
-        self.transfers.sessions.order(description.id(), |_| {});
+        let id = description.id();
+        let is_ahead = self
+            .transfers
+            .sessions
+            .order(id, |session| session.is_copying() && session.ahead_of == Some(ownership.epoch));
+        // A copy that began before the seal goes on to its end.
+        if is_ahead && !is_empty {
+            let found = blocking(&self.plugin, move |plugin| {
+                let found = plugin.engine.incoming(id, ownership);
+                found.map_err(|error| Status::aborted(error.to_string()))
+            });
+            return found
+                .await
+                .map(|(pool, incoming)| Response::new(wire::incoming(pool, incoming)));
+        }
         let volume = description.clone();
-        let prepare =
-            move |plugin: &Plugin| plugin.engine.prepare_incoming(&volume, ownership, is_empty);
-        let (pool, incoming) = match self.change(prepare).await? {
-            Err(error) if reports::is_node_specific(&error) => {
-                return Err(Status::resource_exhausted(error.to_string()));
-            }
-            prepared => prepared.map_err(read_error)?,
-        };
+        let (pool, incoming) = self
+            .reserve(move |engine| engine.prepare_incoming(&volume, ownership, is_empty))
+            .await?;
         if let Some(source) = source.filter(|_| !incoming.is_complete()) {
-            self.start_copy(description, incoming, source).await?;
+            let (client, engine) = (self.transfers.clone(), self.plugin.engine.clone());
+            self.start_copy(id, None, client.receive(engine, description, incoming, source))
+                .await?;
         }
         Ok(Response::new(wire::incoming(pool, incoming)))
+    }
+
+    async fn offer(&self, request: Request<SealRequest>) -> Result<Response<proto::Lag>, Status> {
+        let SealRequest { volume_id, ownership, reader } = request.into_inner();
+        let (id, ownership) = (wire::id_in(&volume_id)?, wire::ownership_in(&ownership)?);
+        let sessions = &self.transfers.sessions;
+        sessions.order(id, |session| session.readers.insert(reader, ownership.epoch));
+        Ok(Response::new(
+            self.plugin.engine.lag(id, ownership.epoch).map(wire::lag).unwrap_or_default(),
+        ))
+    }
+
+    async fn copy_ahead(
+        &self,
+        request: Request<PrepareRequest>,
+    ) -> Result<Response<Empty>, Status> {
+        let PrepareRequest { description, ownership, source, .. } = request.into_inner();
+        let description = wire::description_in(description.unwrap_or_default())?;
+        let (id, ownership) = (description.id(), wire::ownership_in(&ownership)?);
+        let (moves, volume) = (self.clone(), description.clone());
+        let copy = async move {
+            let (_, incoming) =
+                moves.reserve(move |engine| engine.prepare_ahead(&volume, ownership)).await?;
+            if incoming.is_complete() {
+                return Ok(());
+            }
+            let engine = moves.plugin.engine.clone();
+            moves.transfers.follow(engine, description, incoming, source.unwrap_or_default()).await
+        };
+        self.start_copy(id, Some(ownership.epoch), copy).await?;
+        Ok(Response::new(Empty {}))
     }
 
     async fn lend(&self, request: Request<LendRequest>) -> Result<Response<Empty>, Status> {
@@ -139,6 +197,34 @@ impl proto::moves_server::Moves for Moves {
             None => sources.remove(&id),
         }
         Ok(Response::new(Empty {}))
+    }
+
+    async fn import_snapshot(
+        &self,
+        request: Request<ImportRequest>,
+    ) -> Result<Response<FindResponse>, Status> {
+        let ImportRequest { snapshot_id, pool, group_id, group_name: name, members } =
+            request.into_inner();
+        let id = wire::id_in(&snapshot_id)?;
+        let members: BTreeSet<_> =
+            members.iter().map(|id| wire::id_in(id)).collect::<Result<_, _>>()?;
+        let group = VolumeId::parse(&group_id).map(|id| Group {
+            id,
+            name,
+            members: Vec::from_iter(members),
+        });
+        let is_here = move |plugin: &Plugin| {
+            let found = plugin.engine.snapshot_status(id);
+            Ok(found.is_ok_and(|status| status.is_live() && status.problems.is_empty()))
+        };
+        let exists = blocking(&self.plugin, is_here).await?;
+        if !exists {
+            let (moves, sources) = (self.clone(), self.transfers.clone());
+            let import =
+                move |engine: &Engine| engine.import_snapshot((id, group), &pool, &sources);
+            self.start_copy(id, None, async move { moves.reserve(import).await }).await?;
+        }
+        Ok(Response::new(FindResponse { exists }))
     }
 
     async fn forsake(&self, request: Request<VolumeReference>) -> Result<Response<Empty>, Status> {

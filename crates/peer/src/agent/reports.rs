@@ -8,8 +8,8 @@ use holdfast_model::{State, VolumeId, WantedAccess};
 use holdfast_pools::PoolError;
 use tonic::Status;
 
-use super::read_error;
 use super::sessions::Sessions;
+use super::{Limits, read_error};
 use crate::proto::*;
 
 const PAGE_SIZE: usize = 500;
@@ -30,7 +30,7 @@ pub(super) fn is_node_specific(error: &Error) -> bool {
     )
 }
 
-pub(super) fn state(engine: &Engine, changes: u64) -> NodeState {
+pub(super) fn state(engine: &Engine, changes: u64, limits: Limits) -> NodeState {
     let pool = |PoolStatus { spec, state }| match state {
         Ok((uuid, capacity)) => Pool {
             name: spec.name,
@@ -59,7 +59,7 @@ pub(super) fn state(engine: &Engine, changes: u64) -> NodeState {
     }
     let sees_all = pools.iter().all(|pool| !pool.uuid.is_empty());
     let holds_data = engine.holds_data().ok().filter(|holds| *holds || sees_all);
-    NodeState { pools, changes, holds_data }
+    NodeState { pools, changes, holds_data, moves_at_once: limits.moves_at_once.get() }
 }
 
 pub(super) fn capacity(engine: &Engine, request: &MeasureRequest) -> Room {

@@ -14,7 +14,7 @@ use crate::proto;
 
 /// The controller repeats a grant before each attempt at a remote clone.
 pub(super) const GRANT_LIFETIME: Duration = Duration::from_secs(120);
-/// A move stops when no stage call has asked about it for this long. Its progress is kept.
+/// A move stops when no step has been ordered for this long. A sealed source's copy can resume.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// This is the state of a volume that is moving to or from this node.
@@ -23,6 +23,14 @@ pub(super) struct Move {
     /// These nodes may read the volume, each at the epoch of its seal.
     pub readers: HashMap<String, u64>,
     pub copying: Option<JoinHandle<Result<(), Status>>>,
+    /// That task follows a source at this epoch, and owns the open-ended replica.
+    pub ahead_of: Option<u64>,
+}
+
+impl Move {
+    pub fn is_copying(&self) -> bool {
+        self.copying.as_ref().is_some_and(|task| !task.is_finished())
+    }
 }
 
 pub(super) struct Sessions {
@@ -44,10 +52,7 @@ impl Sessions {
     /// Records that a step of the volume's move was ordered, and applies `change` to the move.
     pub fn order<T>(&self, id: VolumeId, change: impl FnOnce(&mut Move) -> T) -> T {
         let mut moves = self.moves.lock();
-        moves.retain(|_, (session, at)| {
-            at.elapsed() < IDLE_TIMEOUT
-                || session.copying.as_ref().is_some_and(|task| !task.is_finished())
-        });
+        moves.retain(|_, (session, at)| at.elapsed() < IDLE_TIMEOUT || session.is_copying());
         let (session, ordered_at) =
             moves.entry(id).or_insert_with(|| (Move::default(), Instant::now()));
         *ordered_at = Instant::now();
@@ -56,7 +61,7 @@ impl Sessions {
 
     /// Returns the time since a step of a move was last ordered for the volume, as far as is known.
     pub fn idle_for(&self, id: VolumeId) -> Duration {
-        self.moves.lock().get(&id).map_or(self.started_at, |(_, at)| *at).elapsed()
+        self.moves.lock().get(&id.permanent()).map_or(self.started_at, |(_, at)| *at).elapsed()
     }
 
     /// Waits until nobody has asked about the volume's move for the idle timeout.

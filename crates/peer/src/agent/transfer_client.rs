@@ -3,17 +3,18 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use holdfast_engine::{Engine, Error, Export, FrameStream, RemoteSources};
-use holdfast_model::{Description, IncomingReplica, Source};
+use holdfast_engine::{Engine, Error, Export, FrameStream, RemoteSources, SealedAs};
+use holdfast_model::{Description, IncomingReplica, Source, VolumeId};
 use tokio::runtime::Handle;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tonic::transport::Channel;
 use tonic::{Code, Result, Status, Streaming};
 
+use super::limits::{Limits, Throttle};
 use super::sessions::Sessions;
 use crate::link::{self, Identity, Peer};
-use crate::proto::{self, BorrowRequest, Piece, ReadRequest, transfer_client};
+use crate::proto::{self, BorrowRequest, Loaned, Piece, ReadRequest, transfer_client};
 use crate::{CallError, Cause, wire};
 
 /// Other reservations on this node may wait while a transfer is opened.
@@ -25,6 +26,8 @@ pub struct TransferClient {
     identity: Identity,
     runtime: Handle,
     pub(super) sessions: Arc<Sessions>,
+    pub(super) limits: Limits,
+    throttle: Throttle,
 }
 
 fn refused(source: &proto::Source, status: Status) -> Error {
@@ -35,8 +38,9 @@ fn refused(source: &proto::Source, status: Status) -> Error {
 }
 
 impl TransferClient {
-    pub(super) fn new(node: String, identity: Identity) -> Self {
-        Self { node, identity, runtime: Handle::current(), sessions: Sessions::new().into() }
+    pub(super) fn new(node: String, identity: Identity, limits: Limits) -> Self {
+        let (sessions, throttle) = (Sessions::new().into(), Throttle::new(limits));
+        Self { node, identity, runtime: Handle::current(), sessions, limits, throttle }
     }
 
     async fn call<T>(
@@ -61,22 +65,25 @@ impl TransferClient {
         &self,
         source: proto::Source,
         mut messages: Streaming<M>,
-        unwrap: fn(M) -> Option<Piece>,
+        unwrap: impl Fn(M) -> Option<Piece> + Send + 'static,
         mut range: std::ops::Range<u64>,
     ) -> FrameStream {
         let (runtime, cancellation) = (self.runtime.clone(), CancellationToken::new());
-        let token = cancellation.clone();
+        let (token, throttle) = (cancellation.clone(), self.throttle.clone());
         let received = std::iter::from_fn(move || {
             Some(match runtime.block_on(token.run_until_cancelled(messages.message()))? {
-                Ok(message) => wire::frames_in(unwrap(message?)?, &mut range).map(Ok).collect(),
+                Ok(message) => {
+                    let piece = unwrap(message?)?;
+                    throttle.pass(&piece);
+                    wire::frames_in(piece, &mut range).map(Ok).collect()
+                }
                 Err(status) => vec![Err(refused(&source, status))],
             })
         });
         FrameStream { frames: Box::new(received.flatten()), cancellation }
     }
 
-    /// Copies the rest of a sealed volume to this node, for as long as stage calls keep asking for
-    /// it.
+    /// Copies the rest of a sealed volume to this node.
     pub(super) async fn receive(
         self,
         engine: Arc<Engine>,
@@ -90,10 +97,46 @@ impl TransferClient {
         let pieces = self.call(&source, async |mut client| client.read(request).await).await?;
         tracing::info!(volume = %id, from = source.node, offset, "copying");
         let stream = self.frames(source, pieces.into_inner(), Some, offset..incoming.total_bytes);
+        self.write(id, stream, move |stream| engine.receive_copy(&description, incoming, stream))
+            .await
+    }
+
+    /// Copies a volume that may be in use to a new replica, and then its changes until it is sealed.
+    pub(super) async fn follow(
+        self,
+        engine: Arc<Engine>,
+        description: Description,
+        incoming: IncomingReplica,
+        source: proto::Source,
+    ) -> Result<()> {
+        let (id, epoch) = (description.id(), description.epoch());
+        let request =
+            ReadRequest { node: self.node.clone(), volume_id: id.to_string(), epoch, offset: 0 };
+        let messages = self.call(&source, async |mut client| client.follow(request).await).await?;
+        tracing::info!(volume = %id, from = source.node, "copying ahead");
+        let sealed_as = SealedAs::default();
+        let sealed = Arc::clone(&sealed_as);
+        let unwrap = move |Loaned { description, piece }| {
+            if let Some(description) = description {
+                let _is_set_already = sealed.set(wire::description_in(description).ok()?);
+            }
+            piece
+        };
+        let range = 0..description.record.size_bytes;
+        let stream = self.frames(source, messages.into_inner(), unwrap, range);
+        let write = move |stream| engine.receive_ahead(&description, incoming, (stream, sealed_as));
+        self.write(id, stream, write).await
+    }
+
+    /// Runs `write` for as long as the controller keeps ordering steps of the volume's move.
+    async fn write(
+        &self,
+        id: VolumeId,
+        stream: FrameStream,
+        write: impl FnOnce(FrameStream) -> holdfast_engine::Result<()> + Send + 'static,
+    ) -> Result<()> {
         let cancellation = stream.cancellation.clone();
-        let mut writing = tokio::task::spawn_blocking(move || {
-            engine.receive_copy(&description, incoming, stream)
-        });
+        let mut writing = tokio::task::spawn_blocking(move || write(stream));
         let written = tokio::select! {
             written = &mut writing => written,
             () = self.sessions.until_idle(id) => {
@@ -103,9 +146,10 @@ impl TransferClient {
         };
         written.map_err(|error| Status::internal(error.to_string()))?.map_err(|error| match error {
             // This node's disk is full or failing.
-            Error::Host(_) | Error::PoolUnavailable { .. } | Error::CopyDiffers => {
-                Status::resource_exhausted(error.to_string())
-            }
+            Error::Host(_)
+            | Error::NoSpace { .. }
+            | Error::PoolUnavailable { .. }
+            | Error::CopyDiffers => Status::resource_exhausted(error.to_string()),
             _ => Status::aborted(error.to_string()),
         })
     }

@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use holdfast_csi::{Kind, status_of};
 use holdfast_engine::{Engine, FrameStream};
-use holdfast_model::Source;
+use holdfast_model::{Source, VolumeId};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Result, Status};
 
+use super::limits::Throttle;
 use super::read_error;
 use super::sessions::Sessions;
 use crate::proto::{self, BorrowRequest, Loaned, Piece, ReadRequest};
@@ -20,48 +21,74 @@ const MESSAGES_IN_FLIGHT: usize = 4;
 pub(super) struct TransferService {
     pub engine: Arc<Engine>,
     pub sessions: Arc<Sessions>,
+    pub throttle: Throttle,
 }
 
+/// This has the first message if there is one, the frames, and what makes a message of a piece.
+type Opened<M> = (Option<M>, FrameStream, Box<dyn Fn(Piece) -> Result<M>>);
+
 impl TransferService {
-    /// Streams the first message, if there is one, and then the frames, until the reader
-    /// disconnects.
+    /// Streams what `open` returns, until the reader disconnects.
     fn serve<M: Send + 'static>(
         &self,
         is_ordered: bool,
         kind: Kind,
-        wrap: fn(Piece) -> M,
-        open: impl FnOnce(&Engine) -> Result<(Option<M>, FrameStream)> + Send + 'static,
+        open: impl FnOnce(&Engine) -> Result<Opened<M>> + Send + 'static,
     ) -> Result<Response<ReceiverStream<Result<M>>>> {
         if !is_ordered {
             return Err(Status::permission_denied("the controller has ordered no such transfer"));
         }
-        let ((sender, messages), engine) = (mpsc::channel(MESSAGES_IN_FLIGHT), self.engine.clone());
+        let (sender, messages) = mpsc::channel(MESSAGES_IN_FLIGHT);
+        let (engine, throttle) = (self.engine.clone(), self.throttle.clone());
         tokio::task::spawn_blocking(move || {
-            let (first, stream) = match open(&engine) {
+            let (first, stream, wrap) = match open(&engine) {
                 Ok(opened) => opened,
                 Err(status) => return sender.blocking_send(Err(status)),
             };
             let pieces = stream.frames.filter_map(|frame| frame.map(wire::piece).transpose());
-            let rest = pieces.map(|piece| piece.map(wrap).map_err(|error| status_of(kind, &error)));
+            let rest = pieces.map(|piece| {
+                let piece = piece.map_err(|error| status_of(kind, &error))?;
+                throttle.pass(&piece);
+                wrap(piece)
+            });
             let mut messages = first.map(Ok).into_iter().chain(rest);
             messages.try_for_each(|message| sender.blocking_send(message))
         });
         Ok(Response::new(messages.into()))
+    }
+
+    /// Returns the volume, and whether the caller may read it.
+    fn authorize(&self, request: &Request<ReadRequest>) -> Result<(VolumeId, bool)> {
+        let ReadRequest { node, volume_id, epoch, .. } = request.get_ref();
+        link::require_node(request, node)?;
+        let id = wire::id_in(volume_id)?;
+        Ok((id, self.sessions.may_read(id, node, *epoch)))
     }
 }
 
 #[tonic::async_trait]
 impl proto::transfer_server::Transfer for TransferService {
     type ReadStream = ReceiverStream<Result<Piece>>;
+    type FollowStream = ReceiverStream<Result<Loaned>>;
     type BorrowStream = ReceiverStream<Result<Loaned>>;
 
     async fn read(&self, request: Request<ReadRequest>) -> Result<Response<Self::ReadStream>> {
-        let ReadRequest { ref node, ref volume_id, epoch, offset } = *request.get_ref();
-        link::require_node(&request, node)?;
-        let id = wire::id_in(volume_id)?;
-        let is_ordered = self.sessions.may_read(id, node, epoch);
-        self.serve(is_ordered, Kind::Read, std::convert::identity, move |engine| {
-            Ok((None, engine.send_copy(id, epoch, offset).map_err(read_error)?))
+        let (id, is_ordered) = self.authorize(&request)?;
+        let ReadRequest { epoch, offset, .. } = request.into_inner();
+        self.serve(is_ordered, Kind::Read, move |engine| {
+            Ok((None, engine.send_copy(id, epoch, offset).map_err(read_error)?, Box::new(Ok)))
+        })
+    }
+
+    async fn follow(&self, request: Request<ReadRequest>) -> Result<Response<Self::FollowStream>> {
+        let ((id, is_ordered), epoch) = (self.authorize(&request)?, request.get_ref().epoch);
+        self.serve(is_ordered, Kind::Read, move |engine| {
+            let (stream, sealed_as) = engine.send_ahead(id, epoch).map_err(read_error)?;
+            let wrap = move |piece| {
+                let description = sealed_as.get().map(wire::description).transpose()?;
+                Ok(Loaned { description, piece: Some(piece) })
+            };
+            Ok((None, stream, Box::new(wrap)))
         })
     }
 
@@ -75,13 +102,13 @@ impl proto::transfer_server::Transfer for TransferService {
         let id = wire::id_in(source_id)?;
         let source = if is_snapshot { Source::Snapshot(id) } else { Source::Volume(id) };
         let is_granted = self.sessions.grants.get(&(id, node.clone())).is_some();
-        let wrap = |piece| Loaned { description: None, piece: Some(piece) };
-        self.serve(is_granted, Kind::Create, wrap, move |engine| {
+        let wrap = |piece| Ok(Loaned { description: None, piece: Some(piece) });
+        self.serve(is_granted, Kind::Create, move |engine| {
             let export = engine
                 .export(source, knows_rounds)
                 .map_err(|error| status_of(Kind::Create, &error))?;
             let description = Some(wire::description(&export.description)?);
-            Ok((Some(Loaned { description, piece: None }), export.stream))
+            Ok((Some(Loaned { description, piece: None }), export.stream, Box::new(wrap)))
         })
     }
 }

@@ -170,6 +170,13 @@ impl Snapshotter for FilePool {
         Ok(files::sync(&image_directory(&self.directory, SNAPSHOTS))?)
     }
 
+    fn allocate_foreign_snapshot(&self, new: VolumeId, size_bytes: u64) -> Result<()> {
+        let path = image_path(&self.directory, new, SNAPSHOTS);
+        image::create(&path)?;
+        image::set_length(&path, size_bytes)?;
+        Ok(files::sync(&image_directory(&self.directory, SNAPSHOTS))?)
+    }
+
     /// An open file would go on sharing its blocks, with no claim on space for that.
     fn refuse_if_being_read(&self, id: VolumeId) -> Result<()> {
         match self.find(id)? {

@@ -76,6 +76,10 @@ impl Snapshotter for LvmPool {
         self.allocate_thick(new, size_bytes, size_bytes, VolumeLayout::default())
     }
 
+    fn allocate_foreign_snapshot(&self, new: VolumeId, size_bytes: u64) -> Result<()> {
+        self.allocate_thick(new, size_bytes, u64::MAX, VolumeLayout::default())
+    }
+
     fn has_temporary_snapshots(&self) -> bool {
         true
     }

@@ -12,10 +12,14 @@
 //! | `outbox` | It queues the frames for the receivers. |
 //! | `sent` | It remembers what a receiver has, and turns what differs into frames. |
 //! | `witness` | It knows what has changed in a source, and whether a round shows one instant. |
-//! | `source` | It reads one volume, round after round. |
+//! | `origin`, `source` | They lock and read one volume, round after round. |
 //! | `pace` | It decides when to freeze, and when to give up. |
 //! | `rounds` | It runs the rounds of all the sources together. |
+//! | `lag`, `follower` | They run the rounds of a move, whose last one follows the seal instead of a freeze. |
 
+mod follower;
+mod lag;
+mod origin;
 mod outbox;
 mod pace;
 mod rounds;
@@ -27,6 +31,9 @@ use std::sync::{Arc, OnceLock, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::SystemTime;
 
+pub(crate) use self::follower::Followers;
+pub use self::follower::SealedAs;
+pub use self::lag::{Lag, Standing};
 use self::outbox::Outbox;
 pub(crate) use self::source::LiveSource;
 use super::{Frame, FrameStream};
@@ -78,19 +85,24 @@ impl Iterator for Frames {
 /// Returns a stream for each source. All must be received at the same time. The first has the
 /// cause of any failure, and the others then just end.
 pub(crate) fn send_live(mut sources: Vec<LiveSource>) -> (Vec<FrameStream>, TakenAt) {
-    let (channels, receivers): (Vec<_>, Vec<_>) =
-        sources.iter().map(|_| mpsc::sync_channel(FRAMES_IN_FLIGHT)).unzip();
     let taken_at = TakenAt::default();
     let instant = Arc::clone(&taken_at);
-    let sender = Arc::new(Sender(Some(thread::spawn(move || {
-        let mut outbox = Outbox::new(channels);
+    let streams = in_thread(sources.len(), move |mut outbox| {
         let copied = rounds::run(&mut sources, &mut outbox);
         sources.into_iter().for_each(LiveSource::close);
         outbox.end(copied.map(|time| _ = instant.set(time)));
-    }))));
+    });
+    (streams, taken_at)
+}
+
+/// Returns this many streams, which `send` fills from a thread of its own.
+fn in_thread(count: usize, send: impl FnOnce(Outbox) + Send + 'static) -> Vec<FrameStream> {
+    let (channels, receivers): (Vec<_>, Vec<_>) =
+        (0..count).map(|_| mpsc::sync_channel(FRAMES_IN_FLIGHT)).unzip();
+    let sender = Arc::new(Sender(Some(thread::spawn(move || send(Outbox::new(channels))))));
     let stream = |channel| {
         let frames = Box::new(Frames { channel, _sender: Arc::clone(&sender) });
         FrameStream { frames, cancellation: Default::default() }
     };
-    (receivers.into_iter().map(stream).collect(), taken_at)
+    receivers.into_iter().map(stream).collect()
 }

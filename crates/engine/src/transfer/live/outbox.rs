@@ -20,12 +20,20 @@ pub(super) struct Outbox {
     queue: VecDeque<(usize, Frame, u64)>,
     queued_bytes: u64,
     last_heartbeat: Instant,
+    /// A heartbeat also shows whether the receivers are still there.
+    pub heartbeat_interval: Duration,
 }
 
 impl Outbox {
     pub fn new(channels: Vec<SyncSender<Result<Frame>>>) -> Self {
         let receivers = channels.into_iter().map(|channel| (channel, 0)).collect();
-        Self { receivers, queue: VecDeque::new(), queued_bytes: 0, last_heartbeat: Instant::now() }
+        Self {
+            receivers,
+            queue: VecDeque::new(),
+            queued_bytes: 0,
+            last_heartbeat: Instant::now(),
+            heartbeat_interval: HEARTBEAT_INTERVAL,
+        }
     }
 
     /// Queues frames that share a buffer of this size.
@@ -48,7 +56,7 @@ impl Outbox {
 
     /// Sends all that is queued, however long that takes.
     pub fn flush(&mut self) -> Result<()> {
-        if self.last_heartbeat.elapsed() > HEARTBEAT_INTERVAL {
+        if self.last_heartbeat.elapsed() > self.heartbeat_interval {
             self.last_heartbeat = Instant::now();
             self.push_to_each(|position| Frame::Unchanged(position..position));
         }

@@ -3,24 +3,21 @@
 
 use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use holdfast_host::bulk::Reader;
 use holdfast_host::tracking::BLOCK_BYTES;
-use holdfast_model::{Record, VolumeId};
-use holdfast_pools::Pool;
+use holdfast_model::VolumeId;
 
 use super::Outrun;
+use super::origin::Origin;
 use super::sent::{MAX_CHUNK_BYTES, Sent};
 use super::witness::Witness;
-use crate::store::{Locked, Volume, read_record, require_ready};
+use crate::store::{Volume, require_ready};
 use crate::transfer::device::read;
 use crate::transfer::{CHECKPOINT_BYTES, Frame, SourceGuard};
-use crate::{Error, Result, Settings};
+use crate::{Error, Result};
 
-/// A long copy should not fail because another call had the volume for a while.
-const LOCK_TIMEOUT: Duration = Duration::from_secs(120);
 /// After tracking has failed this often, the copy goes on with hashes alone.
 const MAX_DOUBTS: u32 = 3;
 
@@ -28,17 +25,18 @@ const MAX_DOUBTS: u32 = 3;
 pub(crate) type LastResort = fn(&Volume) -> Result<(PathBuf, Box<dyn SourceGuard>)>;
 
 pub(crate) struct LiveSource {
-    pool: Arc<dyn Pool>,
-    record: Record,
-    settings: Arc<Settings>,
-    /// The reader comes before the witness, whose guard may remove the device.
-    reader: Reader,
+    pub(super) origin: Origin,
+    /// The reader comes before the witness, whose guard may remove the device. A move closes it
+    /// between rounds, since an open device cannot be sealed.
+    pub(super) reader: Option<Reader>,
     sent: Sent,
     pub(super) witness: Witness,
     pub last_resort: Option<LastResort>,
     doubts: u32,
     /// The next round cannot go by tracked changes.
-    must_read_all: bool,
+    pub(super) must_read_all: bool,
+    /// The round began with writes in flight, so its changes must be read once more.
+    pub(super) keeps_changes: bool,
     round: Round,
     /// The last round that read everything spent this long reading.
     time_for_all: Duration,
@@ -74,17 +72,16 @@ impl LiveSource {
         Ok(source)
     }
 
-    fn with(volume: &Volume, witness: Witness) -> Result<Self> {
+    pub(super) fn with(volume: &Volume, witness: Witness) -> Result<Self> {
         Ok(Self {
-            pool: Arc::clone(&volume.locked.pool),
-            record: volume.record.clone(),
-            settings: Arc::clone(&volume.settings),
-            reader: Reader::open(&volume.pool().data_path(volume.id())?.path)?,
+            origin: Origin::of(volume),
+            reader: Some(open_reader(volume)?),
             sent: Sent::new(volume.record.size_bytes),
             witness,
             last_resort: None,
             doubts: 0,
             must_read_all: true,
+            keeps_changes: false,
             round: Round::default(),
             time_for_all: Duration::MAX,
             time_per_block: Duration::from_micros(500),
@@ -101,7 +98,7 @@ impl LiveSource {
     }
 
     pub(super) fn id(&self) -> VolumeId {
-        self.record.id
+        self.origin.id
     }
 
     /// Returns why changes are not tracked, if they would be needed.
@@ -109,28 +106,13 @@ impl LiveSource {
         if let Witness::Hashed { why, .. } = &self.witness { Some(why) } else { None }
     }
 
-    fn lock(&self, timeout: Duration) -> Result<Volume> {
-        let (id, pool) = (self.id(), Arc::clone(&self.pool));
-        let lock = pool.records().lock(id.key(), timeout)?.ok_or(Error::Busy)?;
-        let record = read_record(&*pool, id)?.ok_or_else(|| Error::NotFound(id.to_string()))?;
-        Ok(Volume::new(Locked { id, pool, lock }, record, &self.settings))
-    }
-
     /// Finds out what has happened to the volume, and returns it locked if it is still in use.
     pub(super) fn review(&mut self) -> Result<Option<Volume>> {
         if matches!(self.witness, Witness::Still(_)) {
             return Ok(None);
         }
-        let volume = self.lock(LOCK_TIMEOUT)?;
+        let volume = self.origin.lock_unchanged()?;
         require_ready(&volume.record)?;
-        if volume.record.epoch != self.record.epoch {
-            return Err(Error::OwnershipChanged);
-        }
-        if volume.record.size_bytes != self.record.size_bytes
-            || volume.record.growing_to_bytes.is_some()
-        {
-            return Err(Error::CopyBroken("the volume grew meanwhile"));
-        }
         let Some(stack) = volume.locked.stack()? else {
             volume.prove_unused()?;
             (self.witness, self.must_read_all) = (Witness::Still(Box::new(Idle(volume))), true);
@@ -170,7 +152,7 @@ impl LiveSource {
             Err(Error::NoSpace { .. }) => return Err(Error::CannotCopyInUse(why)),
             outcome => outcome?,
         };
-        self.reader = Reader::open(&device)?;
+        self.reader = Some(Reader::open(&device)?);
         (self.witness, self.must_read_all) = (Witness::Still(guard), true);
         Ok(())
     }
@@ -181,14 +163,14 @@ impl LiveSource {
         self.doubts.saturating_add(matches!(self.witness, Witness::Still(_)).into())
     }
 
-    fn will_read_all(&self) -> bool {
+    pub(super) fn will_read_all(&self) -> bool {
         self.must_read_all || self.untracked().is_some()
     }
 
     /// Returns how many bytes the next round has to read, and how long that should take.
     pub(super) fn backlog(&self) -> (u64, Duration) {
         match &self.witness {
-            _ if self.will_read_all() => (self.record.size_bytes, self.time_for_all),
+            _ if self.will_read_all() => (self.origin.size_bytes, self.time_for_all),
             Witness::Tracked { watch, .. } => {
                 let bytes = watch.changed_bytes();
                 let blocks = (bytes / BLOCK_BYTES).try_into().unwrap_or(u32::MAX);
@@ -209,7 +191,7 @@ impl LiveSource {
     /// when the round is complete.
     pub(super) fn step(&mut self) -> Result<Option<(Vec<Frame>, u64)>> {
         let (start, size_bytes, began) =
-            (self.round.position, self.record.size_bytes, Instant::now());
+            (self.round.position, self.origin.size_bytes, Instant::now());
         if start >= size_bytes {
             return Ok(None);
         }
@@ -238,7 +220,7 @@ impl LiveSource {
 
     /// Returns the next range that the round must read, which is empty at the end of the volume.
     fn next_wanted(&mut self) -> Range<u64> {
-        let (start, size_bytes) = (self.round.position, self.record.size_bytes);
+        let (start, size_bytes) = (self.round.position, self.origin.size_bytes);
         let wanted = match &self.witness {
             _ if self.round.reads_all => Some(start..size_bytes),
             _ if start < self.round.wanted_end => Some(start..self.round.wanted_end),
@@ -254,10 +236,11 @@ impl LiveSource {
     fn read_from(&mut self, wanted: Range<u64>) -> Result<(Vec<Frame>, u64)> {
         let (chunk_bytes, start) = (self.sent.chunk_bytes, wanted.start);
         let read_end = start.saturating_add(1).next_multiple_of(MAX_CHUNK_BYTES).min(wanted.end);
+        let reader = self.reader.as_ref().ok_or(Error::CopyBroken("its source is not open"))?;
         let mut hole_end = start;
         // Looking for the end of a file's data can take longer than a small read.
         if start >= self.round.data_end && read_end < wanted.end {
-            let data = self.reader.next_data(wanted.clone())?;
+            let data = reader.next_data(wanted.clone())?;
             let before = |at: u64| at.saturating_sub(at.checked_rem(chunk_bytes).unwrap_or(0));
             hole_end = data.as_ref().map_or(wanted.end, |data| before(data.start));
             self.round.data_end = data.map_or(0, |data| data.end);
@@ -265,7 +248,7 @@ impl LiveSource {
         let (range, bytes) = if hole_end > start {
             (start..hole_end, None)
         } else {
-            (start..read_end, Some(read(&self.reader, start..read_end)?))
+            (start..read_end, Some(read(reader, start..read_end)?))
         };
         let read_bytes = bytes.as_ref().map_or(0, |bytes| bytes.len() as u64);
         self.round.position = range.end;
@@ -284,7 +267,9 @@ impl LiveSource {
         let blocks = u32::try_from(read_bytes / BLOCK_BYTES).unwrap_or(u32::MAX);
         self.time_per_block = reading_time.checked_div(blocks).unwrap_or(self.time_per_block);
         self.sent.is_complete = true;
-        if let Witness::Tracked { watch, .. } = &self.witness {
+        if let Witness::Tracked { watch, .. } = &self.witness
+            && !self.keeps_changes
+        {
             watch.clear_taken();
         }
     }
@@ -296,14 +281,24 @@ impl LiveSource {
 
     /// Releases a device that only this copy has kept active.
     pub(super) fn close(self) {
-        let volume = self.pool.needs_device_for_io().then(|| self.lock(Duration::ZERO).ok());
+        let origin = &self.origin;
+        let volume = origin.pool.needs_device_for_io().then(|| origin.lock(Duration::ZERO).ok());
         drop(self);
         drop(volume.flatten().map(Idle));
     }
+
+    /// Returns how much the round has yet to pass.
+    pub(super) fn rest_of_round(&self) -> u64 {
+        self.origin.size_bytes.saturating_sub(self.round.position)
+    }
+}
+
+pub(super) fn open_reader(volume: &Volume) -> Result<Reader> {
+    Ok(Reader::open(&volume.pool().data_path(volume.id())?.path)?)
 }
 
 /// Nothing can mount a volume whose lock is held.
-struct Idle(Volume);
+pub(super) struct Idle(pub Volume);
 
 impl SourceGuard for Idle {}
 impl SourceGuard for () {}

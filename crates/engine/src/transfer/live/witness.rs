@@ -93,6 +93,25 @@ impl Witness {
         Ok(true)
     }
 
+    /// Takes the last changes of a device that has been removed.
+    pub fn take_last(&mut self) {
+        if let Self::Tracked { watch, .. } = self {
+            watch.take_last();
+        }
+    }
+
+    /// Returns the size of the tracked changes, whether they have been taken or not.
+    pub fn changed_bytes(&self) -> u64 {
+        if let Self::Tracked { watch, .. } = self { watch.changed_bytes() } else { 0 }
+    }
+
+    /// Returns whether tracking has seen every write so far. Writes in flight could make up for
+    /// unseen ones in the count, so this waits for them.
+    pub fn has_seen_all(&self, patience: Duration) -> Result<bool> {
+        let Self::Tracked { watch, .. } = self else { return Ok(false) };
+        Ok(matches!(watch.audit(patience)?, Audit::Settled(_)) && self.doubt()?.is_none())
+    }
+
     pub fn is_at_instant(&self) -> bool {
         !matches!(self, Self::Tracked { watch, seen, .. } if watch.seen_sectors() != *seen)
     }
@@ -105,11 +124,7 @@ impl Witness {
     /// Returns whether a round that saw no such write has read the source as it was at the instant.
     pub fn confirms(&self, is_frozen: bool, has_sent_changes: bool) -> Result<bool> {
         Ok(match self {
-            // Writes in flight could make up for unseen ones in the count.
-            Self::Tracked { watch, .. } => {
-                matches!(watch.audit(FROZEN_PATIENCE)?, Audit::Settled(_))
-                    && self.doubt()?.is_none()
-            }
+            Self::Tracked { .. } => self.has_seen_all(FROZEN_PATIENCE)?,
             // The kernel's counters can be switched off, so the hashes must agree with them.
             Self::Hashed { device, counters, .. } if !is_frozen => {
                 !has_sent_changes

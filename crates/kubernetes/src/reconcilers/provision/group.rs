@@ -55,7 +55,7 @@ impl Grouper {
         }
         // A claim that no Pod waits for is a group of its own.
         if pods.is_empty() {
-            pods.push(Arc::new(WaitingPod { claims: vec![key.to_owned()] }));
+            pods.push(Arc::new(WaitingPod { is_gated: false, claims: vec![key.to_owned()] }));
         }
         let node = request.selected_node();
         let split = |pod: &Arc<WaitingPod>| -> (Vec<_>, Vec<_>) {

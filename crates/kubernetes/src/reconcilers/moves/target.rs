@@ -1,0 +1,215 @@
+//! This module chooses a node that has room for a group's volumes, and on which its Pods can run.
+
+use holdfast_control::{AgentClient, placement};
+use holdfast_model::parameters::Key;
+use holdfast_model::text::{self, excerpt};
+use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
+
+use super::group::{Group, Traveller};
+use crate::admission::matches;
+use crate::error::{Error, Result};
+use crate::moves::fit::{Cluster, Host, Tenant};
+use crate::moves::{Member, Plan, Request};
+use crate::reconcilers::context::Context;
+use crate::{api, owner_record, quantity};
+
+pub enum Choice {
+    Target(String, Vec<Member>),
+    /// A node that is needed has as many moves as it may.
+    Later(String),
+    /// The volume is where the request wants it, on this node.
+    Already(String),
+}
+
+/// This is a volume with the agent that has it now, and the name of its pool there.
+struct Located<'a> {
+    volume: &'a Traveller,
+    holder: AgentClient,
+    pool_name: String,
+}
+
+fn has_pool(agent: &AgentClient, name: &str) -> bool {
+    agent.state.pools.iter().any(|pool| pool.name == name)
+}
+
+fn require_upgraded(agent: &AgentClient) -> Result<()> {
+    if agent.state.moves_at_once == 0 {
+        let why = format!("the agent on {} is of an earlier release; upgrade it", agent.node);
+        return Err(Error::NotMoved(why));
+    }
+    Ok(())
+}
+
+/// Returns why the node must not begin another move yet.
+pub fn busy(agent: &AgentClient, plans: &[Plan]) -> Option<String> {
+    let (node, count) =
+        (&agent.node, plans.iter().filter(|plan| plan.involves(&agent.node)).count());
+    (count > 0 && count >= agent.state.moves_at_once as usize)
+        .then(|| format!("{node} takes part in as many moves as its moves.atOnce allows"))
+}
+
+pub async fn choose(
+    cx: &Context,
+    group: &Group,
+    request: &Request,
+    plans: &[Plan],
+) -> Result<Choice> {
+    let mut volumes = Vec::new();
+    for volume in &group.volumes {
+        let holder = cx.registry.holder_of_pool(volume.record.ownership.pool)?;
+        require_upgraded(&holder)?;
+        let pool_name =
+            holder.pool_name(volume.record.ownership.pool).unwrap_or_default().to_owned();
+        volumes.push(Located { volume, holder, pool_name });
+    }
+    let lead = volumes.first().ok_or_else(|| Error::NotMoved("the claim has no volume".into()))?;
+    let (home, pool) = (&lead.holder.node, request.pool.as_ref().unwrap_or(&lead.pool_name));
+    let named = match request.node.as_deref() {
+        Some(Request::ELSEWHERE) => None,
+        None => has_pool(&lead.holder, pool).then_some(home.as_str()),
+        named => named,
+    };
+    if named == Some(home) && *pool == lead.pool_name {
+        return Ok(Choice::Already(home.clone()));
+    }
+    if let Some(why) = volumes.iter().find_map(|one| busy(&one.holder, plans)) {
+        return Ok(Choice::Later(why));
+    }
+    let cluster = survey(cx, &group.pods, plans).await?;
+    if let Some(node) = named.filter(|node| !cluster.hosts.contains_key(*node)) {
+        let likely = text::nearest(node, cluster.hosts.keys().map(String::as_str));
+        let fix = likely
+            .map_or("see `kubectl get nodes`".to_owned(), |name| format!("did you mean {name}?"));
+        return Err(Error::NotMoved(format!("the cluster has no node {:?}; {fix}", excerpt(node))));
+    }
+    let is_candidate = |host: &&Host| {
+        named.map_or(host.name != *home && host.facts.has_agent(), |node| host.name == node)
+    };
+    let (mut fitting, mut reasons, mut later) = (Vec::new(), Vec::new(), None);
+    for host in cluster.hosts.values().filter(is_candidate) {
+        let placed = async {
+            let agent = cx.registry.agent(&host.name)?;
+            require_upgraded(&agent)?;
+            let why = unfit(cx, group, &cluster, host, named.is_some());
+            why.map_or(Ok(()), |why| Err(Error::NotMoved(why)))?;
+            Ok::<_, Error>((place(&volumes, request, &agent).await?, agent))
+        };
+        match placed.await {
+            Ok((placed, agent)) => match busy(&agent, plans) {
+                None => fitting.push((placed, agent.node)),
+                why => later = why,
+            },
+            Err(error @ Error::Unroutable(_)) if named.is_some() => return Err(error),
+            Err(error) => reasons.push((host.name.clone(), error.to_string())),
+        }
+    }
+    match (fitting.into_iter().max_by_key(|((_, room), _)| *room), later) {
+        (Some(((members, _), node)), _) => Ok(Choice::Target(node, members)),
+        (None, Some(why)) => Ok(Choice::Later(why)),
+        (None, None) if reasons.is_empty() => {
+            Err(Error::NotMoved("no other node runs Holdfast's agent".into()))
+        }
+        (None, None) => {
+            Err(Error::NotMoved(format!("no node can take it: {}", placement::summarize(&reasons))))
+        }
+    }
+}
+
+/// Reads the cluster as it will be when the other plans have ended, without the moving Pods.
+async fn survey(cx: &Context, moving: &[Pod], plans: &[Plan]) -> Result<Cluster> {
+    let hosts = api::list_all(&cx.client, Host::of).await?;
+    let tenant = |pod: Pod| {
+        let mut tenant =
+            Tenant::of(&pod).filter(|_| moving.iter().all(|own| own.uid() != pod.uid()))?;
+        let takes_it =
+            |plan: &&Plan| plan.namespace == tenant.namespace && plan.pods.contains(&tenant.name);
+        if let Some(plan) = plans.iter().find(takes_it) {
+            tenant.node.clone_from(&plan.node);
+        }
+        (!tenant.node.is_empty()).then_some(tenant)
+    };
+    Ok(Cluster {
+        hosts: hosts.into_iter().map(|host| (host.name.clone(), host)).collect(),
+        tenants: if moving.is_empty() {
+            Vec::new()
+        } else {
+            api::list_all(&cx.client, tenant).await?
+        },
+    })
+}
+
+fn unfit(
+    cx: &Context,
+    group: &Group,
+    cluster: &Cluster,
+    host: &Host,
+    is_named: bool,
+) -> Option<String> {
+    let (Host { name, facts, .. }, is_idle) = (host, group.pods.is_empty());
+    let forbids = |one: &&Traveller| {
+        let class = one.volume.spec.as_ref().and_then(|spec| spec.storage_class_name.as_ref());
+        class
+            .and_then(|class| cx.caches.classes.get(class))
+            .is_some_and(|class| !class.allows(facts))
+    };
+    if !facts.is_live() {
+        Some("it is not ready".to_owned())
+    } else if facts.is_being_drained && !(is_idle && is_named) {
+        Some("it is cordoned".to_owned())
+    } else if facts.is_tainted && is_idle && !is_named {
+        Some(
+            "it has a taint, and no Pod shows whether the claim's users tolerate that; name it"
+                .to_owned(),
+        )
+    } else if let Some(one) = group.volumes.iter().find(forbids) {
+        Some(format!("the allowedTopologies of the class of {} rule it out", one.claim))
+    } else if let Some((claim, _)) =
+        group.anchors.iter().find(|(_, terms)| !matches(terms, name, facts))
+    {
+        Some(format!("it cannot reach the volume of {claim}, which is not Holdfast's"))
+    } else {
+        cluster.misfit(&group.pods, host)
+    }
+}
+
+/// Returns the volumes that would move to the agent's node, and the room in the first one's pool.
+async fn place(
+    volumes: &[Located<'_>],
+    request: &Request,
+    agent: &AgentClient,
+) -> Result<(Vec<Member>, u64)> {
+    let (mut members, mut rooms) = (Vec::new(), Vec::new());
+    for (index, Located { volume, holder, pool_name }) in volumes.iter().enumerate() {
+        // The other volumes keep their pool's name if they can.
+        let wanted = request.pool.as_ref().filter(|_| index == 0 || !has_pool(agent, pool_name));
+        let wanted = wanted.unwrap_or(pool_name);
+        if holder.node == agent.node && wanted == pool_name {
+            continue;
+        }
+        let mut parameters = owner_record::parameters(&volume.volume).unwrap_or_default().to_text();
+        parameters.insert(Key::Pool.to_string(), wanted.clone());
+        let room = agent.measure(&parameters).await?;
+        let capacity = volume.volume.spec.as_ref().and_then(|spec| spec.capacity.as_ref());
+        members.push(Member {
+            claim: volume.claim.clone(),
+            persistent_volume: volume.volume.name_any(),
+            id: volume.record.id,
+            size_bytes: quantity::storage(capacity).unwrap_or(0),
+            from_node: holder.node.clone(),
+            from_pool: volume.record.ownership.pool,
+            to_pool: room.pool_uuid.parse().unwrap_or_default(),
+            to_pool_name: wanted.clone(),
+        });
+        rooms.push(room);
+    }
+    let sizes: Vec<_> = members.iter().map(|member| member.size_bytes).zip(&rooms).collect();
+    if let Err(misfit) = placement::check(&sizes) {
+        let pool = members.first().map_or("", |member| &member.to_pool_name);
+        let in_pool = members.iter().filter(|member| member.to_pool_name == pool);
+        let wanted_bytes = in_pool.map(|member| member.size_bytes).fold(0, u64::saturating_add);
+        let blame = placement::blame_quarantine(agent, pool, wanted_bytes).await;
+        return Err(Error::NotMoved(format!("{misfit}{}", blame.unwrap_or_default())));
+    }
+    Ok((members, rooms.first().map_or(0, |room| room.available_bytes)))
+}

@@ -1,0 +1,38 @@
+//! These settings limit what copies between nodes may cost a node.
+
+use std::num::NonZeroU32;
+
+use async_speed_limit::Limiter;
+
+use crate::proto::Piece;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Limits {
+    /// All copies together send at most this many bytes a second, and receive as many.
+    pub bandwidth: Option<u64>,
+    /// The controller plans at most this many moves that begin or end on the node.
+    pub moves_at_once: NonZeroU32,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self { bandwidth: None, moves_at_once: NonZeroU32::MIN.saturating_add(1) }
+    }
+}
+
+/// The copies of one direction share a throttle.
+#[derive(Clone)]
+pub(super) struct Throttle(Option<Limiter>);
+
+impl Throttle {
+    pub fn new(limits: Limits) -> Self {
+        Self(limits.bandwidth.map(|bytes| Limiter::new(bytes as f64)))
+    }
+
+    /// Blocks until the piece is within the limit.
+    pub fn pass(&self, piece: &Piece) {
+        if let Some(limiter) = &self.0 {
+            limiter.blocking_consume(piece.data.len());
+        }
+    }
+}
