@@ -51,7 +51,7 @@ impl Sightings {
     }
 }
 
-async fn poll<T>(what: &str, look: impl AsyncFn() -> Option<T>) -> Result<T> {
+pub async fn poll<T>(what: &str, look: impl AsyncFn() -> Option<T>) -> Result<T> {
     for _ in 0..600 {
         if let Some(found) = look().await {
             return Ok(found);

@@ -13,7 +13,9 @@ use holdfast_control::AgentRegistry;
 use holdfast_csi::{CallMetrics, Plugin};
 use holdfast_engine::{Caller, Deletion, Engine, MountRequest, Settings};
 use holdfast_model::parameters::Parameters;
-use holdfast_model::{CreateRequest, DEFAULT_POOL, Ownership, SizeRange, VolumeId, WantedAccess};
+use holdfast_model::{
+    CreateRequest, DEFAULT_POOL, Ownership, ReplicaStatus, SizeRange, VolumeId, WantedAccess,
+};
 use holdfast_peer::agent::{self, ControllerLink};
 use holdfast_peer::link::{Authority, Identity, Peer};
 use holdfast_peer::proto::Source;
@@ -128,6 +130,23 @@ async fn copy(directory: &AgentRegistry, id: VolumeId, address: &str) -> Result<
     Ok(())
 }
 
+/// The volume is idle, so that this measures the first round. A mounted one would show in the
+/// target's mount table too.
+async fn copy_ahead(directory: &AgentRegistry, id: VolumeId, address: &str) -> Result<()> {
+    let (ownership, from) = (Ownership::first(id), directory.agent("from")?);
+    let ReplicaStatus::Current(volume) =
+        from.reconcile(id, ownership, &Parameters::default()).await?
+    else {
+        anyhow::bail!("the source does not have the volume");
+    };
+    while !from.offer(id, ownership, "to").await?.has_caught_up {
+        let source = Source { node: "from".into(), address: address.into() };
+        directory.agent("to")?.copy_ahead(&volume, ownership, source).await?;
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+    copy(directory, id, address).await
+}
+
 fn copy_plainly(from: &Path, to: &Path) -> Result<()> {
     let listener = TcpListener::bind("127.0.0.1:0")?;
     let (mut socket, mut source) = (TcpStream::connect(listener.local_addr()?)?, File::open(from)?);
@@ -151,24 +170,33 @@ pub fn run(scratch: &Path) -> Result<()> {
         program("dd".as_ref(), "if=plain iflag=nocache count=0", scratch)?;
         samples.time("plain", || copy_plainly(&plain, &copied))?;
         std::fs::remove_file(&copied)?;
-        for (name, gibibytes, data) in
-            [("full", 2, DATA_MEBIBYTES), ("small", 1, 128), ("large", 100, 128)]
-        {
+        for (name, gibibytes, data) in [
+            ("full", 2, DATA_MEBIBYTES),
+            ("ahead", 2, DATA_MEBIBYTES),
+            ("small", 1, 128),
+            ("large", 100, 128),
+        ] {
             let id = make_volume(&from.engine, scratch, gibibytes, data)?;
-            samples.time(name, || runtime.block_on(copy(&directory, id, &from.address)))?;
+            samples.time(name, || match name {
+                "ahead" => runtime.block_on(copy_ahead(&directory, id, &from.address)),
+                _ => runtime.block_on(copy(&directory, id, &from.address)),
+            })?;
             [&from, &to]
                 .into_iter()
                 .try_for_each(|node| node.engine.delete(id, &Deletion::Purge).map(drop))?;
         }
     }
     let medians: Vec<_> = samples.medians().map(|(_, time)| time).collect();
-    let [plain, full, small, large] = medians[..] else { anyhow::bail!("nothing was measured") };
+    let [plain, full, ahead, small, large] = medians[..] else {
+        anyhow::bail!("nothing was measured")
+    };
     timing::heading(
-        "Move a volume with 1 GiB of data (0.7 of the speed is 1.43 of the time)",
+        "Move a volume with 1 GiB of data (0.85 of the speed is 1.18 of the time)",
         "plain TCP",
         "holdfast",
     );
-    timing::row("copy", plain, full, 1.0 / 0.7);
+    timing::row("sealed", plain, full, 1.0 / 0.85);
+    timing::row("in rounds", plain, ahead, 1.0 / 0.85);
     timing::heading("Move a volume with 128 MiB of data", "of 1 GiB", "of 100 GiB");
     timing::row("copy", small, large, 1.5);
     Ok(())

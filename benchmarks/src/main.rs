@@ -1,5 +1,5 @@
-//! Run by `cargo xtask bench`: `node BINARY` and `tracking` in namespaces of their own, `lvm BINARY` in a
-//! virtual machine, and `cluster` on a lab's network.
+//! Run by `cargo xtask bench`: `node BINARY`, `tracking` and `copy` in namespaces of their own,
+//! `lvm BINARY` in a virtual machine, and `cluster` and `pauses` on a lab's network.
 
 mod cluster;
 mod copy;
@@ -9,6 +9,7 @@ mod first_mount;
 mod live_copies;
 mod lvm;
 mod many_claims;
+mod pauses;
 mod scale;
 mod snapshots;
 mod timing;
@@ -28,6 +29,8 @@ fn main() -> Result<()> {
         [part] if part == "tracking" => in_scratch(live_copies::run),
         [part, holdfast] if part == "lvm" => lvm::run(holdfast.as_ref()),
         [part] if part == "cluster" => tokio::runtime::Runtime::new()?.block_on(cluster::run()),
+        [part] if part == "copy" => in_scratch(copy::run),
+        [part] if part == "pauses" => tokio::runtime::Runtime::new()?.block_on(pauses::run()),
         _ => bail!("run `cargo xtask bench`"),
     }
 }
@@ -47,7 +50,6 @@ fn on_one_node(holdfast: &Path, scratch: &Path) -> Result<()> {
     first_mount::run(&command, scratch)?;
     std::fs::create_dir(scratch.join("bare"))?;
     data_path::run("I/O in a file pool", scratch, &command, "provisioning=thick")?;
-    copy::run(scratch)?;
     doctor::run(scratch)?;
     snapshots::run(scratch)?;
     scale::run(holdfast, scratch)

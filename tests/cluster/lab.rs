@@ -312,6 +312,7 @@ impl Drop for Lab {
             "kubectl uncordon node1 node2",
             "kubectl delete validatingadmissionpolicybinding steps",
             "kubectl delete pdb --all",
+            "kubectl delete volumegroupsnapshots,volumesnapshots --all --wait=false",
             "kubectl get events --field-selector type=Warning",
             "kubectl get pods,pvc,pv -A -o wide",
             "kubectl -n holdfast logs --tail=25 -l app.kubernetes.io/name=holdfast",

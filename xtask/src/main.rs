@@ -30,12 +30,13 @@ usage: cargo xtask COMMAND
   upgrade-test [PART]...     upgrade from the first release: node, cluster and nomad, or only those
   soak [--seed N] [PART]...  the fault campaign: parsers, node, power-cuts, copies, groups, moves and cluster, or only those
   image --output FILE        write a container image archive
-  bench [PART]               measure speed against its targets: node, tracking, lvm and cluster, or one";
+  bench [PART]               measure speed against its targets: node, tracking, moves, lvm and cluster, or one";
 
-const SCRIPTS: [&str; 9] = [
+const SCRIPTS: [&str; 10] = [
     ".ci/run",
     "tests/external/prepare",
     "tests/lab/kube-lab",
+    "tests/lab/load-programs",
     "tests/lab/machines.sh",
     "tests/lab/nomad-lab",
     "tests/lab/node-init",
@@ -69,8 +70,8 @@ fn dispatch() -> Result<()> {
         ["soak", "--seed", seed, parts @ ..] => soak::run_parts(seed, parts),
         ["soak", parts @ ..] => soak::run_parts("1", parts),
         ["image", "--output", file] => image(&started_in.join(file)),
-        ["bench"] => bench(&["node", "tracking", "lvm", "cluster"]),
-        ["bench", part @ ("node" | "tracking" | "lvm" | "cluster")] => bench(&[part]),
+        ["bench"] => bench(&["node", "tracking", "moves", "lvm", "cluster"]),
+        ["bench", part @ ("node" | "tracking" | "moves" | "lvm" | "cluster")] => bench(&[part]),
         ["help" | "--help" | "-h"] => {
             println!("{USAGE}");
             Ok(())
@@ -223,13 +224,23 @@ fn bench(parts: &[&str]) -> Result<()> {
         run(machine.args(["--timeout", "2400", "--"]).arg(&benchmarks).arg("lvm").arg(&holdfast))?;
         disks.iter().try_for_each(std::fs::remove_file)?;
     }
-    if parts.contains(&"cluster") {
+    let in_cluster = |part: &str, flags: &str| {
+        let install = "helm install holdfast charts/holdfast -n holdfast --create-namespace --wait";
+        let words = install.split(' ').chain(flags.split_whitespace());
+        run(cluster::lab().args(["exec", "control"]).args(words))?;
+        run(cluster::lab().args(["exec", "control"]).arg(&benchmarks).arg(part))
+    };
+    if parts.contains(&"moves") {
+        run(Command::new("unshare").args(apart).arg(&benchmarks).arg("copy"))?;
         with_cluster(&holdfast, &|| {
-            let install =
-                "helm install holdfast charts/holdfast -n holdfast --create-namespace --wait";
-            run(cluster::lab().args(["exec", "control"]).args(install.split(' ')))?;
-            run(cluster::lab().args(["exec", "control"]).arg(&benchmarks).arg("cluster"))
+            run(Command::new("tests/lab/load-programs")
+                .envs([cluster::NAME])
+                .args(["localhost/fio:lab", "/usr/bin/fio"]))?;
+            in_cluster("pauses", "--set pools.default.keepMovedFor=0")
         })?;
+    }
+    if parts.contains(&"cluster") {
+        with_cluster(&holdfast, &|| in_cluster("cluster", ""))?;
     }
     Ok(())
 }

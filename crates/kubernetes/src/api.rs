@@ -47,6 +47,14 @@ pub fn for_calls(config: &Config) -> Result<Client> {
     Ok(ClientBuilder::try_from(config)?.with_layer(&limit).build())
 }
 
+/// Returns a client that does not repeat a call. A disruption budget answers "too many requests",
+/// and an eviction that succeeded minutes later would stop a workload whose move has ended.
+pub fn for_evictions(config: &Config) -> Result<Client> {
+    let mut config = config.clone();
+    config.default_retry = false;
+    for_calls(&config)
+}
+
 /// Connects as kubectl would, with this kubeconfig and context if they are given.
 pub async fn for_user(file: Option<PathBuf>, context: Option<String>) -> Result<Client> {
     let options = KubeConfigOptions { context, ..KubeConfigOptions::default() };

@@ -50,6 +50,7 @@ impl Controller {
         let for_admission = [format!("{CONTROLLER}.{}.svc", config.default_namespace)];
         let mut candidate = Candidate::new(api::for_calls(&config)?, self.settings.name.clone());
         let (calls, watches) = (api::for_calls(&config)?, Client::try_from(config.clone())?);
+        let evictions = api::for_evictions(&config)?;
         let (authority, latest) = watch::channel(None);
         let reviewer = link::TokenReviewer(api::for_calls(&config)?);
         let nodes = Arc::new(Cache::default());
@@ -81,7 +82,7 @@ impl Controller {
             never = agents.follow(watches.clone(), &self.registry) => match never {},
             never = async {
                 agents.filled().await;
-                self.lead_when_elected(&mut candidate, &calls, &watches, &owners).await
+                self.lead_when_elected(&mut candidate, [&calls, &watches, &evictions], &owners).await
             } => match never {},
             () = stop => {}
         }
@@ -91,8 +92,7 @@ impl Controller {
     async fn lead_when_elected(
         &self,
         candidate: &mut Candidate,
-        calls: &Client,
-        watches: &Client,
+        [calls, watches, evictions]: [&Client; 3],
         owners: &PvOwnerStore,
     ) -> Infallible {
         loop {
@@ -104,6 +104,7 @@ impl Controller {
                 gauges: Arc::clone(&self.gauges),
                 registry: self.registry.clone(),
                 client: calls.clone(),
+                evictions: evictions.clone(),
                 events: owners.events.clone(),
                 owners: PvOwnerStore { client: calls.clone(), ..owners.clone() },
                 caches: Default::default(),

@@ -35,7 +35,7 @@ pub const STEPS: [(&str, &str, &str); 14] = [
     ),
     ("delete", VOLUME, "operation == 'DELETE'"),
     ("finalize", VOLUME, "operation == 'UPDATE' && !has(object.metadata.finalizers)"),
-    ("create", VOLUME, "operation == 'CREATE'"),
+    ("create", VOLUME, "operation == 'CREATE' && !request.dryRun"),
     ("forget", SUCCESSOR, "operation == 'DELETE'"),
     (
         "policy",

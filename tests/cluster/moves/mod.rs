@@ -134,7 +134,7 @@ fn promise_8_a_running_pods_volumes_move_to_a_node_and_to_a_pool_and_mount_with_
         ["extra", "default"]
     );
     wait_until_settled(&lab);
-    assert_eq!(lab.findings(), [] as [Value; 0]);
+    assert_eq!(lab.plugin("doctor --node node2").unwrap(), "No findings.");
 
     lab.run("kubectl -n holdfast scale deployment holdfast-controller --replicas=0");
     lab.run("kubectl -n holdfast wait --for=delete pods -l app.kubernetes.io/component=controller --timeout=60s");

@@ -21,16 +21,9 @@ const IMAGE: &str = "localhost/postgres:lab";
 const NODES: [&str; 3] = ["node1", "node2", "node3"];
 const CLAIM: &str = "data-pg-0";
 
-/// The image has the tests' PostgreSQL at its own path, with this machine's C library and busybox.
-const MAKE_ROOT: &str = r#"
-    mkdir -p "$2/bin" "$2/etc" "$2$1" && mkdir -m 1777 "$2/tmp" && cp -a "$1/bin" "$1/lib" "$1/share" "$2$1"
-    cp /bin/busybox "$2/bin" && ln -s busybox "$2/bin/sh"
-    ldd "$1"/bin/postgres "$1"/bin/initdb | grep -o '/[^ ]*[^ :] ' | grep -v "^$1" | sort -u | xargs cp -L --parents -t "$2"
-    echo postgres:x:1000:1000::/tmp:/bin/sh >"$2/etc/passwd"; chmod -R a+rX "$2""#;
-
 const START: &str = r#"
     [ -e /data/pg/PG_VERSION ] || {
-        initdb -D /data/pg -X /wal/pg -A trust; echo 'host all all all trust' >>/data/pg/pg_hba.conf
+        initdb -D /data/pg -X /wal/pg -A trust -U postgres; echo 'host all all all trust' >>/data/pg/pg_hba.conf
     }
     busybox chmod 0700 /data/pg; busybox rm -f /data/pg/postmaster.pid
     exec postgres -D /data/pg -k /tmp -c listen_addresses='*' -c max_wal_size=64MB"#;
@@ -51,18 +44,10 @@ impl<'a> Database<'a> {
         let prefix =
             std::env::var("HOLDFAST_TEST_POSTGRESQL").expect("run `cargo xtask soak moves`");
         let prefix = Path::new(&prefix).canonicalize().unwrap().to_str().unwrap().to_owned();
-        let scratch = tempfile::tempdir().unwrap();
-        let script = format!(
-            "{MAKE_ROOT}; \"$3\" make-image {IMAGE} \"$2\" >\"$2.tar\"; \"$3\" load-image \"$2.tar\""
-        );
-        let mut make = Command::new("sh");
-        make.args(["-ec", &script, "sh", &prefix]).arg(scratch.path().join("root"));
-        assert!(
-            make.arg(format!("{}/tests/lab/kube-lab", crate::lab::ROOT))
-                .status()
-                .unwrap()
-                .success()
-        );
+        let files = ["bin", "lib", "share", "bin/postgres", "bin/initdb"]
+            .map(|part| format!("{prefix}/{part}"));
+        let mut load = Command::new(format!("{}/tests/lab/load-programs", crate::lab::ROOT));
+        assert!(load.arg(IMAGE).args(files).status().unwrap().success());
 
         let mut template = with(
             pod("", &["data", "wal"]),
@@ -73,7 +58,7 @@ impl<'a> Database<'a> {
             json!({"image": IMAGE, "command": ["/bin/sh", "-ec", START], "env": environment});
         template["spec"]["containers"][0] =
             with(template["spec"]["containers"][0].take(), container);
-        // The steps are held for the claim with this mode, so the data's claim gets a sibling of it.
+        // The faults strike at the steps of a raw volume, so the Pod has one that it does not use.
         template["spec"]["containers"][0]["volumeDevices"] =
             json!([{"name": "raw", "devicePath": "/dev/raw"}]);
         let claims = [

@@ -58,6 +58,8 @@ pub enum Ending {
     Retry,
     Fail,
     Cancel,
+    /// Some volumes have arrived, and the others cannot follow.
+    Split,
 }
 
 impl Versioned for Plan {}

@@ -85,11 +85,13 @@ pub struct Context {
     pub gauges: Arc<Gauges>,
     pub registry: AgentRegistry,
     pub client: Client,
+    pub evictions: Client,
     pub events: Events,
     pub owners: PvOwnerStore,
     pub caches: Caches,
     pub queues: Queues,
-    /// This measures for how long each node's agent has been unreachable.
+    /// This measures for how long an agent has been unreachable, by its node or by the id of a
+    /// snapshot that waits for it.
     pub absences: Stopwatches,
     /// These are the keys of the claims that a [`ClaimLock`] holds.
     pub locked_claims: RefCell<HashSet<String>>,

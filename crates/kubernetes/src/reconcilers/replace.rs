@@ -5,7 +5,7 @@
 //!
 //! 1. The PV is set to `Retain`, so that nothing that happens to it can destroy the volume.
 //! 2. Its successor is stored in a ConfigMap, with every field and the claim's UID.
-//! 3. The PV is deleted, and its finalizers are cleared.
+//! 3. If a dry run accepts the successor, the PV is deleted, and its finalizers are cleared.
 //! 4. The successor is created, and the ConfigMap is deleted.
 //! 5. The claim is bound again, and the reclaim policy is put back.
 
@@ -27,7 +27,7 @@ use super::reclaim;
 use crate::admission::with_label;
 use crate::api;
 use crate::documents::{Document, Stored};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::facts::Volume;
 use crate::names::{FINALIZER, RECLAIM_POLICY};
 
@@ -79,13 +79,33 @@ fn untyped(cx: &Context) -> kube::Api<kube::api::DynamicObject> {
     kube::Api::all_with(cx.client.clone(), &kube::api::ApiResource::erase::<PersistentVolume>(&()))
 }
 
+/// Creates the successor, and tells the claim if that is refused.
+async fn create(cx: &Context, successor: &Successor, dry_run: bool) -> Result<()> {
+    let object = serde_json::from_value(successor.persistent_volume.clone())?;
+    let created =
+        untyped(cx).create(&PostParams { dry_run, ..PostParams::default() }, &object).await;
+    // The API server looks for an object of the same name only after admission.
+    let Some(error) = created.err().map(Error::from).filter(|error| !error.has_status(409)) else {
+        return Ok(());
+    };
+    let volume = Volume::of(&serde_json::from_value(successor.persistent_volume.clone())?);
+    if let Some(claim) =
+        cx.read_claim(&volume.and_then(|volume| volume.claim).unwrap_or_default()).await?
+    {
+        let message = format!(
+            "the volume has moved, but a PV that names its new pool cannot be created: {error}"
+        );
+        cx.events.warning(&claim, "VolumeMoveStuck", message);
+    }
+    Err(error)
+}
+
 pub async fn replace(cx: &Context, name: &str) -> Result<Next> {
     let key = Successor::name_for(name);
     let stored = Stored::<Successor>::read(&cx.client, &key).await?;
     let Some(whole) = untyped(cx).get_opt(name).await? else {
         let Some(stored) = stored else { return Ok(Next::Done) };
-        let successor = serde_json::from_value(stored.document.persistent_volume)?;
-        untyped(cx).create(&PostParams::default(), &successor).await?;
+        create(cx, &stored.document, false).await?;
         tracing::info!(name, "replaced a PV");
         return Ok(AT_ONCE);
     };
@@ -120,6 +140,7 @@ pub async fn replace(cx: &Context, name: &str) -> Result<Next> {
             stored.replace(&cx.client, &successor).await?
         }
         Some(_) if !volume.is_being_deleted => {
+            create(cx, &successor, true).await?;
             api::delete(&api, &object, DeleteParams::default()).await?
         }
         Some(_) => {

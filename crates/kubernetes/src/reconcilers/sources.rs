@@ -39,10 +39,10 @@ pub async fn request_for(
             api::set_finalizer(&cx.claim_api(claim), &**claim, KEEPS_CLAIM, true).await?;
             cx.holder(Some(record)).await?
         }
-        Resolved::Snapshot(snapshot, id, _) => {
+        Resolved::Snapshot(snapshot, _, pool) => {
             let api = api::beside(&cx.client, &**snapshot);
             api::set_finalizer(&api, &**snapshot, KEEPS_SNAPSHOT, true).await?;
-            cx.registry.holder(*id).map_err(CallError::from)?
+            cx.registry.holder_of_pool(*pool).map_err(CallError::from)?
         }
     };
     agent.expect(found.source().id(), &source_agent).await?;

@@ -48,6 +48,7 @@ struct Memory {
     interruptions: u32,
     evictions: u32,
     awaits_drain_since: Option<Instant>,
+    awaits_pv_since: Option<Instant>,
 }
 
 #[derive(Default)]
@@ -97,12 +98,17 @@ impl Turn<'_> {
         let is_wanted = lead.and_then(Request::of).as_ref() == Some(&self.plan.request);
         let is_stuck = self.memory.failing_since.is_some_and(|at| at.elapsed() > STOP_PATIENCE);
         let outcome = match (&self.plan.step, obstacle) {
+            // A swap that seemed to fail has taken effect.
+            (Step::Undo { then, .. }, _) if !arrived.is_empty() && *then != Ending::Split => {
+                return self.go_to(Step::Stop).await;
+            }
             (Step::Undo { then, why }, _) => return self.undo(*then, why).await,
             (_, Some(why)) if arrived.is_empty() => return self.give_up(Ending::Fail, why).await,
             _ if pending.is_empty() => self.finish().await,
             // Once one volume has arrived, the others must follow, or their Pod could run nowhere.
-            _ if !is_wanted && (arrived.is_empty() || is_stuck) => {
-                return self.give_up(Ending::Cancel, "").await;
+            _ if !is_wanted && arrived.is_empty() => return self.give_up(Ending::Cancel, "").await,
+            _ if !is_wanted && is_stuck => {
+                return self.give_up(Ending::Split, "it was cancelled").await;
             }
             (Step::Copy, _) if !arrived.is_empty() => return self.go_to(Step::Stop).await,
             (Step::Copy, _) => self.copy().await,
@@ -161,7 +167,8 @@ impl Turn<'_> {
                 Cause::NodeUnsuitable | Cause::Invalid | Cause::NotFound | Cause::Unsupported
             );
         let ending = match self.phase() {
-            Phase::Switching => None,
+            Phase::Switching => (failing_for > COPY_PATIENCE && !self.members.pending.is_empty())
+                .then_some(Ending::Split),
             _ if is_lasting => Some(Ending::Fail),
             Phase::Copying => (failing_for > COPY_PATIENCE).then_some(Ending::Fail),
             _ if failing_for < STOP_PATIENCE => None,
@@ -190,7 +197,9 @@ impl Turn<'_> {
                 left_bytes.saturating_add(if lag.is_followed { left } else { member.size_bytes });
         }
         self.memory.progress.measure(read_bytes, left_bytes);
-        if lags.iter().all(|lag| lag.is_followed || lag.has_caught_up) {
+        if self.plan.step == Step::Copy
+            && lags.iter().all(|lag| lag.is_followed || lag.has_caught_up)
+        {
             self.memory.failing_since = None;
         }
         let outrun = "it changes as fast as it is copied; the move ends once the workload is quieter or stopped";
@@ -209,19 +218,20 @@ impl Turn<'_> {
     }
 
     /// Evicts the Pods, and returns the reason if one of them may not be evicted now.
-    async fn evict(&self, users: &[Pod], is_dry_run: bool) -> Result<Option<String>> {
+    async fn evict(&mut self, users: &[Pod], is_dry_run: bool) -> Result<Option<String>> {
         if let Some(why) = users.iter().find_map(|pod| objection(pod, &self.plan.request)) {
             return Err(Error::NotMoved(why));
         }
+        let once_more = self.memory.evictions.saturating_add((!is_dry_run).into());
         for pod in users.iter().filter(|_| self.plan.request.drained_at.is_none()) {
-            match pods::evict(&self.cx.client, pod, is_dry_run).await {
+            match pods::evict(&self.cx.evictions, pod, is_dry_run).await {
                 Err(error) if !error.has_status(404) && !error.is_conflict() => {
                     return Ok(Some(format!(
                         "the Pod {} cannot be evicted yet: {error}",
                         pod.name_any()
                     )));
                 }
-                _ => {}
+                _ => self.memory.evictions = once_more,
             }
         }
         Ok(None)
@@ -229,7 +239,8 @@ impl Turn<'_> {
 
     async fn copy(&mut self) -> Result<Next> {
         let mut users = users_at_source(self.cx, self.plan).await?;
-        let is_in_use = !users.is_empty();
+        // After a setback the workload is about to start again.
+        let is_in_use = !users.is_empty() || self.plan.setbacks > 0;
         users.retain(pods::is_running);
         if self.drain_has_ended(&users) {
             return self.give_up(Ending::Cancel, "the node is no longer being drained").await;
@@ -286,16 +297,19 @@ impl Turn<'_> {
             }
             handovers => handovers?,
         };
-        self.memory.failing_since = None;
         let complete = |handover: &Handover| {
             if let Handover::Complete(pool) = handover { Some(*pool) } else { None }
         };
         if let Some(pools) = handovers.iter().map(complete).collect::<Option<Vec<_>>>() {
             let swaps =
                 join_all(pending.iter().zip(pools).map(|((_, one), pool)| one.swap(pool))).await;
-            swaps.into_iter().collect::<Result<(), _>>()?;
+            if swaps.iter().all(Result::is_err) {
+                swaps.into_iter().collect::<Result<(), _>>()?;
+            }
+            self.memory.failing_since = None;
             return Ok(Next::After(Duration::ZERO));
         }
+        self.memory.failing_since = None;
         let left = |handover: &Handover| {
             if let Handover::Copying { left_bytes } = handover { *left_bytes } else { None }
         };
@@ -324,11 +338,14 @@ impl Turn<'_> {
             return Err(Error::NotMoved(why.to_owned()));
         }
         self.report(None).await?;
-        if let Some(why) = self.evict(users, false).await? {
+        let Some(why) = self.evict(users, false).await? else { return Ok(WHILE_STOPPED) };
+        if self.memory.evictions > 0 || !self.members.arrived.is_empty() {
             return Err(Cause::Refused.error(why).into());
         }
-        self.memory.evictions = self.memory.evictions.saturating_add(1);
-        Ok(WHILE_STOPPED)
+        // Another Pod has taken the budget since the dry run. Nothing has been stopped.
+        tracing::info!(claim = self.plan.requested_by, why, "a move waits");
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        self.go_to(Step::Copy).await
     }
 
     /// Waits until the volumes can be mounted on the target, and lets their Pods start.
@@ -337,8 +354,17 @@ impl Turn<'_> {
         let Some(records) =
             arrived.iter().map(|(_, record)| record.as_ref()).collect::<Option<Vec<_>>>()
         else {
-            self.report(None).await?;
-            return Ok(Next::After(Duration::from_millis(50)));
+            let is_late = self.memory.awaits_pv_since.get_or_insert_with(Instant::now).elapsed()
+                > Duration::from_secs(5);
+            self.report(
+                is_late.then(|| "a PV has yet to be replaced; see the claim's events".to_owned()),
+            )
+            .await?;
+            return Ok(if is_late {
+                WHILE_COPYING
+            } else {
+                Next::After(Duration::from_millis(50))
+            });
         };
         let promoted = try_join_all(records.iter().map(|record| cx.holder(Some(record)))).await;
         let has_waited = self.memory.failing_since.is_some_and(|at| at.elapsed() > STOP_PATIENCE);
@@ -362,6 +388,11 @@ impl Turn<'_> {
         let message = (!why.is_empty()).then(|| why.to_owned());
         match then {
             Ending::Fail => self.end(Phase::Failed, message).await,
+            Ending::Split => {
+                let message =
+                    format!("only some of the volumes have arrived, so move them again: {why}");
+                self.end(Phase::Failed, Some(message)).await
+            }
             Ending::Cancel => self.end(Phase::Cancelled, message).await,
             Ending::Retry => {
                 let message = format!(

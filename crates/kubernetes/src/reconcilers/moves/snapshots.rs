@@ -24,23 +24,37 @@ use crate::snapshot_api::VolumeSnapshotContent;
 
 const AT_ONCE: Next = Next::After(Duration::ZERO);
 const WHILE_COPYING: Next = Next::After(Duration::from_millis(500));
+/// A move is given up when one of its nodes has been away for this long.
+const PATIENCE: Duration = Duration::from_secs(600);
 
 pub async fn move_snapshot<C: Content>(cx: &Context, content: &C) -> Result<Next> {
     let Some(id) = content.handle().and_then(VolumeId::parse) else { return Ok(Next::Done) };
-    let why = match step(cx, content, id).await {
+    // Two contents may name one snapshot, and must not delete each other's copies.
+    let Some(_lock) = cx.try_lock_claims(vec![id.to_string()]) else { return Ok(WHILE_COPYING) };
+    let (outcome, is_wanted) =
+        (step(cx, content, id).await, content.annotations().contains_key(MOVE_TO));
+    let mut changes = json!({MOVE_TO: null});
+    let why = match outcome {
         Err(Error::NotMoved(why)) => why,
-        Err(Error::Agent(error))
-            if !error.is_uncertain() && content.annotations().contains_key(MOVE_TO) =>
-        {
-            error.message
+        Err(Error::Agent(error)) if is_wanted && !error.is_uncertain() => error.message,
+        Err(Error::Unroutable(error)) if cx.absences.read(&id.to_string()) > PATIENCE => {
+            changes[OTHER_POOL] = Value::Null;
+            format!(
+                "{error}. `kubectl holdfast snapshots` shows any second copy when that node is back"
+            )
         }
-        outcome => {
-            return outcome
-                .inspect_err(|error| cx.events.warning(content, "SnapshotMoveDelayed", error));
+        Err(error) => {
+            cx.events.warning(content, "SnapshotMoveDelayed", &error);
+            return Err(error);
+        }
+        Ok(next) => {
+            cx.absences.reset(&id.to_string());
+            return Ok(next);
         }
     };
     cx.events.warning(content, "SnapshotMoveFailed", &why);
-    annotate(cx, content, json!({MOVE_TO: null, MOVE_ERROR: why})).await
+    changes[MOVE_ERROR] = why.into();
+    annotate(cx, content, changes).await
 }
 
 async fn annotate(cx: &Context, content: &impl Content, changes: Value) -> Result<Next> {
@@ -76,7 +90,11 @@ async fn step<C: Content>(cx: &Context, content: &C, id: VolumeId) -> Result<Nex
     let other = pool_in(content, OTHER_POOL);
     let Some(wanted) = content.annotations().get(MOVE_TO) else {
         if let Some(other) = other {
-            point_members_at(cx, &snapshots, pool, C::IS_GROUP).await?;
+            let is_member = |handle: &str| snapshots.iter().any(|one| one.id == handle);
+            point_at::<VolumeSnapshotContent>(cx, pool, is_member).await?;
+            if C::IS_GROUP {
+                point_at::<C>(cx, pool, |handle| handle == id.to_string()).await?;
+            }
             delete_other_copy::<C>(cx, id, &holder, other).await?;
         }
         return annotate(cx, content, json!({OTHER_POOL: null})).await;
@@ -148,22 +166,23 @@ fn choose(
     fitting.into_iter().max().map(|(_, pool)| pool).ok_or_else(none)
 }
 
-/// A restore finds a group's member through the member's own content.
-async fn point_members_at(
+/// Tells every content that has one of these handles where the data is now.
+async fn point_at<C: Content>(
     cx: &Context,
-    members: &[VolumeReport],
     pool: Uuid,
-    is_group: bool,
+    has_moved: impl Fn(&str) -> bool,
 ) -> Result<()> {
-    if !is_group {
-        return Ok(());
-    }
-    let is_member = |content: VolumeSnapshotContent| {
-        members.iter().any(|member| content.handle() == Some(&member.id)).then_some(content)
+    let is_behind = |content: C| {
+        (content.handle().is_some_and(&has_moved) && pool_in(&content, POOL) != Some(pool))
+            .then_some(content)
     };
-    for content in api::list_all(&cx.client, is_member).await? {
-        api::patch(&cx.content_api(), &content, json!({"metadata": {"annotations": {POOL: pool}}}))
-            .await?;
+    for content in api::list_all(&cx.client, is_behind).await? {
+        api::patch(
+            &api::all(&cx.client),
+            &content,
+            json!({"metadata": {"annotations": {POOL: pool}}}),
+        )
+        .await?;
     }
     Ok(())
 }

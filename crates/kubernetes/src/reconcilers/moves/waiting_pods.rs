@@ -54,17 +54,18 @@ async fn lift_gate(cx: &Context, key: &str) -> Result<()> {
     let (namespace, name) = key.split_once('/').unwrap_or_default();
     let api = Api::<Pod>::namespaced(cx.client.clone(), namespace);
     let Some(pod) = api.get_opt(name).await?.filter(pods::is_gated) else { return Ok(()) };
-    let mut pools = Vec::new();
+    let mut records = Vec::new();
     for claim in pods::claim_keys(&pod) {
-        let Some(bound) = cx.read_bound(&claim).await? else { continue };
-        let has_arrived = Status::of(&bound.claim)
-            .is_some_and(|status| status.phase == crate::moves::Phase::Moved);
-        let record = bound.record.filter(|record| {
-            has_arrived
-                && (!record.is_movable || has_node(cx, record.ownership.pool, Node::is_open))
-        });
-        pools.extend(record.map(|record| record.ownership.pool));
+        records.extend(cx.read_bound(&claim).await?.and_then(|bound| bound.record));
     }
+    let has_all = |node: &Node| {
+        node.is_open()
+            && records.iter().all(|one| node.labels.contains_key(&pool_key(one.ownership.pool)))
+    };
+    // An availability volume is no reason for a Pod to fit nowhere.
+    let can_join_all = !cx.caches.nodes.select(has_all).is_empty();
+    let binding = records.iter().filter(|record| can_join_all || !record.is_movable);
+    let pools: Vec<_> = binding.map(|record| record.ownership.pool).collect();
     let mut changes = if pools.is_empty() { json!({}) } else { pinned_to(&pod, &pools)? };
     changes["spec"]["schedulingGates"] = json!([{"name": GATE, "$patch": "delete"}]);
     api::patch(&api, &pod, changes).await.map(drop)
