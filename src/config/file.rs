@@ -275,6 +275,10 @@ mod tests {
             ("[pools.a]\nlocation = '/x'", "did you mean \"file:/x\"?"),
             ("[pools.a]\nlocation = 'file:/x'\nreserve = '10g'", "pools.a.reserve: \"10g\""),
             ("[pools.a]\nlocation = 'file:/x'\nreserve = 0.1", "pools.a.reserve must be"),
+            ("[pools.a]\nlocation = 'file:/x'\nkeepMovedFor = 7", "pools.a.keepMovedFor: \"7\""),
+            ("moves.bandwidth = 200", "a size per second from 1M up"),
+            ("moves.atOnce = 0", "moves.atOnce: \"0\""),
+            ("moves.bandwith = '1Gi'", "did you mean \"bandwidth\"?"),
         ] {
             let error = read(text.as_bytes()).unwrap_err().to_string();
             assert!(error.contains(message), "{error}");

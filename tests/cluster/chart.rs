@@ -55,6 +55,9 @@ fn the_chart_refuses_what_holdfast_would_and_says_why() {
             "storageClass: {parameters: {encrypted: 'yes'}}",
             "encrypted is not a parameter; use one of",
         ),
+        ("moves: {bandwidth: fast}", "moves.bandwidth is \"fast\"; it must be"),
+        ("moves: {bandwidth: 200}", "give a unit, as in 200Mi"),
+        ("moves: {maxDrainDelay: 7}", "it must be a duration"),
         ("extraStorageClasses: [{name: holdfast}]", "two StorageClasses are named holdfast"),
         ("node: {updateStrategy: {rollingUpdate: {maxSurge: 1}}}", "only one agent at a time"),
     ] {
@@ -97,6 +100,7 @@ fn the_chart_refuses_what_holdfast_would_and_says_why() {
         "XFS",
         "thin ",
         "Availability",
+        "Move",
         "",
     ];
     let mut accepted = Vec::new();

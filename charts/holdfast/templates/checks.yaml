@@ -11,6 +11,10 @@
 {{- $checks = append $checks (list (printf "moves.%s" $key) (get $.Values.moves $key) $spelling) }}
 {{- end }}
 {{- end }}
+{{- $bandwidth := include "holdfast.text" (get (default (dict) .Values.moves) "bandwidth") }}
+{{- if regexMatch `(?i)^\s*(\d{1,6}|\d{1,2}\s*ki?)\s*b?(/s)?\s*$` $bandwidth }}
+{{- fail (printf "moves.bandwidth is %q, which is below 1M a second; give a unit, as in 200Mi" $bandwidth) }}
+{{- end }}
 {{- with .Values.image.digest }}
 {{- $checks = append $checks (list "image.digest" . $spellings.digest) }}
 {{- end }}

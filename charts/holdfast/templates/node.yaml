@@ -45,8 +45,12 @@
 {{- end }}
 {{- end }}
 {{- $config := dict "kubeletDir" $.Values.kubeletDir "stateDir" $.Values.stateDir "logLevel" $.Values.logLevel "pools" $pools "mountRecovery" $.Values.mountRecovery }}
-{{- with omit (default (dict) $.Values.moves) "maxDrainDelay" }}
-{{- $_ := set $config "moves" (include "holdfast.texts" . | fromJson) }}
+{{- /* Defaults are left out, because an older agent that restarts during an upgrade refuses unknown keys. */}}
+{{- $moves := include "holdfast.texts" (default (dict) $.Values.moves) | fromJson }}
+{{- range $key, $default := dict "bandwidth" "unlimited" "atOnce" "2" }}
+{{- if ne (default $default (get $moves $key)) $default }}
+{{- $_ := merge $config (dict "moves" (pick $moves $key)) }}
+{{- end }}
 {{- end }}
 {{- with $.Values.ioCgroup }}
 {{- $_ := set $config "ioCgroup" . }}

@@ -10,7 +10,7 @@ use k8s_openapi::api::storage::v1::{StorageClass, VolumeAttributesClass};
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 
-use crate::moves::Request;
+use crate::moves::{Request, Status};
 use crate::names::{
     DRAIN_TAINTS, FINALIZER, KEEP_NODE, KEEPS_CLAIM, OWN_ANNOTATIONS, PROVISIONED_BY,
     RECLAIM_POLICY,
@@ -29,6 +29,8 @@ pub enum Claim {
         /// The claim has the finalizer that protects the source of a clone.
         is_kept: bool,
         move_request: Option<Request>,
+        /// The claim shows a move that has not ended.
+        is_moving: bool,
     },
 }
 
@@ -60,9 +62,20 @@ impl Claim {
         let wanted_class = (!is_reconciled).then(|| wanted.unwrap_or_default().to_owned());
         let is_kept = api::has_finalizer(&claim, KEEPS_CLAIM);
         let move_request = Request::of(&claim);
-        let needs_work =
-            growth.is_some() || wanted_class.is_some() || is_kept || move_request.is_some();
-        needs_work.then_some(Self::Changing { volume, growth, wanted_class, is_kept, move_request })
+        let is_moving = Status::of(&claim).is_some_and(|status| !status.phase.has_ended());
+        let needs_work = growth.is_some()
+            || wanted_class.is_some()
+            || is_kept
+            || move_request.is_some()
+            || is_moving;
+        needs_work.then_some(Self::Changing {
+            volume,
+            growth,
+            wanted_class,
+            is_kept,
+            move_request,
+            is_moving,
+        })
     }
 
     pub fn unbound(&self) -> Option<&core::PersistentVolumeClaim> {

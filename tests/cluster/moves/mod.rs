@@ -186,6 +186,14 @@ fn a_bare_pod_is_evicted_only_on_request_and_a_moved_volume_is_adopted_where_it_
     lab.wait("pvc/data", "/status/phase", "Bound");
     lab.stop_retaining();
     lab.plugin("move data --to node1").unwrap();
+
+    // This status is as a restore of the claim alone would bring it back.
+    let status = json!({"holdfast.csi/move-status": r#"{"phase": "Stopping"}"#});
+    lab.patch("pvc/data", json!({"metadata": {"annotations": status}}));
+    eventually(|| {
+        let annotations = lab.get("pvc/data")["metadata"]["annotations"].to_string();
+        check(annotations.contains("Cancelled"), annotations)
+    });
     lab.apply(&[pod("bare", &["data"])]);
     assert_eq!(lab.shell("bare", READ), written);
 }

@@ -83,8 +83,12 @@ pub fn triggers<'a>(cx: &'a Context, client: &Client) -> Vec<Forever<'a>> {
             cx.queues.group_contents.add(name);
         }
     };
-    let on_plan = |key: &str, _: &Plan| {
+    let on_plan = |key: &str, plan: &Plan| {
         cx.queues.plans.add(key);
+        if cx.caches.plans.get(key).is_none() {
+            plan.claim_keys().for_each(|claim| cx.queues.move_requests.add(&claim));
+            cx.gauges.moves.lock().retain(|id, _| plan.members.iter().all(|one| one.id != *id));
+        }
         wake_gated_pods(cx);
     };
     let on_successor = |_: &str, successor: &Successor| cx.queues.replace.add(successor.name());
@@ -139,12 +143,12 @@ fn wake_claim(cx: &Context, key: &str, claim: &Claim) {
             cx.queues.provision.add(key);
             cx.queues.explain.add_after(key, EXPLAIN_AFTER);
         }
-        Claim::Changing { volume, growth, wanted_class, is_kept, move_request } => {
+        Claim::Changing { volume, growth, wanted_class, is_kept, move_request, is_moving } => {
             let is_ours = cx.caches.volumes.get(volume).is_some();
             if is_ours && *is_kept {
                 cx.queues.kept_claims.add(key);
             }
-            if is_ours && move_request.is_some() {
+            if is_ours && (move_request.is_some() || *is_moving) {
                 cx.queues.move_requests.add(key);
             }
             if is_ours && growth.is_some() {

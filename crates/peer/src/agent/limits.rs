@@ -36,3 +36,25 @@ impl Throttle {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::{Duration, Instant};
+
+    use super::*;
+
+    /// A slow machine can only make this test pass, since it sets no upper bound.
+    #[test]
+    fn copies_that_share_a_throttle_stay_within_its_bandwidth_together() {
+        let throttle = Throttle::new(Limits { bandwidth: Some(4_000_000), ..Limits::default() });
+        let piece = Piece { data: vec![0; 100_000].into(), ..Piece::default() };
+        let began = Instant::now();
+        std::thread::scope(|scope| {
+            for throttle in [throttle.clone(), throttle] {
+                let piece = &piece;
+                scope.spawn(move || (0..10).for_each(|_| throttle.pass(piece)));
+            }
+        });
+        assert!(began.elapsed() > Duration::from_millis(380), "{:?}", began.elapsed());
+    }
+}

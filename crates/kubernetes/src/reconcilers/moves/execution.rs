@@ -420,7 +420,6 @@ impl Turn<'_> {
         try_join_all(self.members.claims.iter().map(conclude_on)).await?;
         self.stored.remove(&cx.client).await?;
         for member in &plan.members {
-            cx.gauges.moves.lock().remove(&member.id);
             for node in [&member.from_node, &plan.node] {
                 cx.queues.orphans.add_after(node, Duration::from_secs(2));
             }

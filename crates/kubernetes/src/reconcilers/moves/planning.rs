@@ -32,6 +32,8 @@ impl Planner {
         let plans = Stored::<Plan>::list(&cx.client).await?;
         let Some(bound) = cx.read_bound(key).await? else { return Ok(Next::Done) };
         let (claim, earlier) = (&bound.claim, Status::of(&bound.claim));
+        // A status outlives its plan if someone deletes the ConfigMap, or restores the claim alone.
+        let is_moving = earlier.as_ref().is_some_and(|status| !status.phase.has_ended());
         let waiting = earlier.filter(|status| status.phase == Phase::Waiting);
         let request = Request::of(claim);
         if plans.iter().any(|plan| plan.claim_keys().any(|own| own == key)) {
@@ -48,7 +50,7 @@ impl Planner {
             ..Status::default()
         };
         let Some(request) = request else {
-            if waiting.is_some() {
+            if is_moving {
                 show(cx, claim, &status(Phase::Cancelled, None)).await?;
             }
             return Ok(Next::Done);
