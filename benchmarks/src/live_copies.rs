@@ -5,7 +5,7 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use holdfast_engine::{Deletion, Engine};
+use holdfast_engine::{Deletion, Engine, Error};
 use holdfast_host::files;
 use holdfast_host::tracking::{Audit, Watch};
 use holdfast_model::parameters::Parameters;
@@ -82,14 +82,20 @@ fn stalls(engine: &Engine, path: &Path, gibibytes: u64) -> Result<(f64, f64)> {
     for _ in 0..SNAPSHOT_ROUNDS {
         stalls.push(longest_write(path, || {
             let began = Instant::now();
-            engine.snapshot(id, "s", &|_, _| {})?;
-            times.push(began.elapsed().as_secs_f64());
+            match engine.snapshot(id, "s", &|_, _| {}) {
+                Ok(_) => times.push(began.elapsed().as_secs_f64()),
+                Err(error @ Error::CannotCopyInUse(_)) => println!("MISSED: {error}"),
+                Err(error) => return Err(error.into()),
+            }
             Ok(())
         })?);
-        engine.delete_snapshot(engine.resolve_snapshot("s")?)?;
+        if let Ok(snapshot) = engine.resolve_snapshot("s") {
+            engine.delete_snapshot(snapshot)?;
+        }
     }
     engine.unmount(id, None)?;
     engine.delete(id, &Deletion::Purge)?;
+    ensure!(!times.is_empty(), "the writer has outrun every snapshot");
     println!("A snapshot of {gibibytes} GiB of data takes {:.1} s.", median(times));
     Ok((median(stalls.clone()), stalls.into_iter().fold(0.0, f64::max)))
 }

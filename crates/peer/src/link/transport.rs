@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use futures_util::{Stream, StreamExt, stream};
 use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::timeout;
 use tokio_rustls::server::TlsStream;
@@ -41,7 +42,13 @@ pub async fn dial(
         connector.connect(name, plain).await
     };
     let secured = timeout(HANDSHAKE_TIMEOUT, handshake).await.map_err(io::Error::from).flatten();
-    let mut once = Some(secured.map_err(|cause| LinkError::Connect { address, cause })?);
+    channel_on(secured.map_err(|cause| LinkError::Connect { address, cause })?).await
+}
+
+async fn channel_on(
+    connection: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+) -> Result<Channel, LinkError> {
+    let mut once = Some(connection);
     let connect = tower::service_fn(move |_| {
         let ended = || io::Error::new(io::ErrorKind::NotConnected, "the connection has ended");
         std::future::ready(once.take().map(TokioIo::new).ok_or_else(ended))
@@ -49,6 +56,8 @@ pub async fn dial(
     let endpoint = Endpoint::from_static("http://peer.holdfast")
         .http2_keep_alive_interval(PING_INTERVAL)
         .keep_alive_timeout(PING_TIMEOUT)
+        // A connection whose only stream has outlived its channel counts as idle.
+        .keep_alive_while_idle(true)
         .initial_stream_window_size(WINDOW_BYTES)
         .initial_connection_window_size(WINDOW_BYTES)
         .max_frame_size(FRAME_BYTES);
@@ -135,4 +144,56 @@ pub fn require_node<T>(request: &Request<T>, node: &str) -> Result<(), Status> {
         return Err(Status::permission_denied("the caller's certificate is not that node's"));
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::{copy_bidirectional, duplex};
+    use tonic::{Response, Result};
+
+    use super::*;
+    use crate::proto::transfer_client::TransferClient;
+    use crate::proto::transfer_server::{Transfer, TransferServer};
+    use crate::proto::{BorrowRequest, Loaned, Piece, ReadRequest};
+
+    type Silence<T> = stream::Pending<Result<T>>;
+
+    struct SilentSource;
+
+    #[tonic::async_trait]
+    impl Transfer for SilentSource {
+        type BorrowStream = Silence<Loaned>;
+        type FollowStream = Silence<Loaned>;
+        type ReadStream = Silence<Piece>;
+
+        async fn read(&self, _: Request<ReadRequest>) -> Result<Response<Silence<Piece>>> {
+            Ok(Response::new(stream::pending()))
+        }
+
+        async fn follow(&self, _: Request<ReadRequest>) -> Result<Response<Silence<Loaned>>> {
+            Ok(Response::new(stream::pending()))
+        }
+
+        async fn borrow(&self, _: Request<BorrowRequest>) -> Result<Response<Silence<Loaned>>> {
+            Ok(Response::new(stream::pending()))
+        }
+    }
+
+    #[tokio::test]
+    async fn a_stream_that_outlives_its_channel_fails_when_its_peer_loses_power() {
+        let ((client, mut near), (mut far, source)) = (duplex(1 << 16), duplex(1 << 16));
+        let incoming = stream::iter([io::Result::Ok(source)]).chain(stream::pending());
+        let router = server().add_service(TransferServer::new(SilentSource));
+        tokio::spawn(router.serve_with_incoming(incoming));
+        let open = async {
+            let mut client = TransferClient::new(channel_on(client).await.unwrap());
+            client.follow(ReadRequest::default()).await.unwrap().into_inner()
+        };
+        // Both ends stay open afterwards, but nothing passes between them.
+        let mut messages = tokio::select! {
+            messages = open => messages,
+            ended = copy_bidirectional(&mut near, &mut far) => panic!("{ended:?}"),
+        };
+        assert!(timeout(Duration::from_secs(120), messages.message()).await.unwrap().is_err());
+    }
 }
