@@ -59,7 +59,7 @@ spec:
             {{- with include "holdfast.text" (dig "newNodeCapacity" "" $autoscaling) }}
             - {{ printf "--new-node-capacity=%s" . | quote }}
             {{- end }}
-            {{- with include "holdfast.text" (dig "maxDrainDelay" "" (default (dict) .Values.moves)) }}
+            {{- with include "holdfast.text" (dig "maxDrainDelay" "1h" (default (dict) .Values.moves)) }}
             - {{ printf "--max-drain-delay=%s" . | quote }}
             {{- end }}
             - --label-namespace={{ include "holdfast.labelsNamespace" . | default false }}
