@@ -90,7 +90,7 @@ fn never_fake_a_volume_on_another_node_or_in_place_of_missing_storage() {
     // One after the other, since kubelet takes two PVs of one volume for the same.
     for (name, refusal) in [
         ("first", "NodeAffinity check failed"),
-        ("bare", "FailedPrecondition desc = the volume is in the pool"),
+        ("bare", "FailedPrecondition desc = the volume was made in the pool"),
     ] {
         point_at(1);
         eventually(|| {
