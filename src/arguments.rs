@@ -221,6 +221,14 @@ pub enum NomadCommand {
         #[arg(long, value_name = "POOL", value_parser = holdfast_model::text::pool_name)]
         to_pool: Option<String>,
     },
+    /// Go on from the standby of a volume whose client is lost; later writes are lost
+    Promote {
+        /// Its id in Nomad, or NAMESPACE/ID
+        volume: String,
+        /// Do not ask
+        #[arg(long)]
+        yes: bool,
+    },
     /// Run `holdfast doctor` on every client that has an agent, and check the jobs
     Doctor,
     /// Mount this client's host volumes before Nomad starts, which would give them under a minute

@@ -36,7 +36,7 @@ pub enum Error {
     NotAllAdopted(usize),
     #[error("findings that are not fixed: {0}")]
     Findings(usize),
-    #[error("nothing was changed; type the claim's name, or pass --yes")]
+    #[error("nothing was changed; type the name, or pass --yes")]
     NotConfirmed,
     #[error("Nomad has given no CSI socket; give the task a csi_plugin block, or pass --endpoint")]
     NoEndpoint,

@@ -2,12 +2,12 @@
 
 use holdfast_engine::Engine;
 use holdfast_model::parameters::Parameters;
-use holdfast_nomad::{Overview, host_volume};
+use holdfast_nomad::{Overview, PromotedVolume, host_volume};
 use serde_json::json;
 
 use crate::Result;
 use crate::arguments::{NomadCommand, NomadFlags};
-use crate::output::{MoveBar, Output, Wording, quoted};
+use crate::output::{self, MoveBar, Output, Promotion, Wording, quoted};
 
 const WORDING: Wording = Wording { claim: "VOLUME", unclaimed: "not registered" };
 
@@ -43,6 +43,9 @@ pub fn run(
                     format!("{} is on {}.", quoted(&key), quoted(&to))
                 })
             }
+            NomadCommand::Promote { volume, yes } => {
+                promote(&connect().await?, volume.trim(), yes, output).await
+            }
             NomadCommand::MountHostVolumes { directory } => {
                 let paths = host_volume::mount_all(&engine()?, &directory)?;
                 output.render(&paths, |paths| {
@@ -51,4 +54,31 @@ pub fn run(
             }
         }
     })
+}
+
+async fn promote(
+    cluster: &Overview,
+    volume: &str,
+    is_confirmed: bool,
+    output: Output,
+) -> Result<()> {
+    let found = cluster.promotable(volume).await?;
+    let names: Vec<_> = found.volumes.iter().map(|volume| volume.name.clone()).collect();
+    let promotion = Promotion { volumes: &names, node: &found.node, instant: found.instant };
+    let create_again = |PromotedVolume { id, name, .. }: &PromotedVolume| {
+        format!(
+            "Nomad cannot give {} another client, so it is deregistered. Run `nomad volume create` \
+             with its file, and with the parameter existingVolume = \"{id}\".",
+            quoted(name)
+        )
+    };
+    let steps: Vec<_> =
+        found.volumes.iter().filter(|one| one.is_durability).map(create_again).collect();
+    if !is_confirmed {
+        output::confirm(&[&[promotion.warning()], &steps[..]].concat().join("\n"), volume)?;
+    }
+    // The ids are needed to go on after a failure, since Nomad may no longer know the names.
+    let remind = |_: &_| steps.iter().for_each(|step| output::remark(step));
+    cluster.promote(&found).await.inspect_err(remind)?;
+    output.promoted(&promotion, &steps)
 }

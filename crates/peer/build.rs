@@ -9,6 +9,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let builder = builder
         .type_attribute(".holdfast.peer.v1.Pool", as_json)
         .type_attribute(".holdfast.peer.v1.Finding", as_json)
+        .type_attribute(".holdfast.peer.v1.ProtectionReport", as_json)
+        .type_attribute(".holdfast.peer.v1.StandbyReport", as_json)
         .type_attribute(".holdfast.peer.v1.VolumeReport", as_json);
     Ok(builder.compile_fds(descriptors)?)
 }

@@ -85,6 +85,10 @@ fn measure_volumes(engine: &Engine, volumes: &[VolumeStatus], registry: &mut Reg
     let allocated = gauges("volume_allocated_bytes", "Space that the volume takes in its pool");
     let healthy = gauges("volume_healthy", "Whether nothing is known to be wrong with the volume");
     let info = gauges("volume_info", "The Kubernetes claim that the volume is for");
+    let protected =
+        gauges("volume_protected", "Whether the standby that the volume asks for has a commit");
+    let lag = gauges("volume_standby_lag_seconds", "How far the volume's standby is behind");
+    let interval = gauges("volume_standby_interval_seconds", "The volume's standbyEvery");
     for pool in readable_pools(engine) {
         mounts.add(&[("pool", pool)], 0);
         state_name::ALL.iter().for_each(|state| counts.add(&[("pool", pool), ("state", state)], 0));
@@ -102,6 +106,11 @@ fn measure_volumes(engine: &Engine, volumes: &[VolumeStatus], registry: &mut Reg
         };
         if let Some((namespace, claim)) = name(workload::NAMESPACE).zip(name(workload::CLAIM)) {
             info.add(&[pool, ("volume", &id), ("claim_namespace", namespace), ("claim", claim)], 1);
+        }
+        if let Some(protection) = &volume.protection {
+            protected.add(&labels, protection.lag.is_some().into());
+            protection.lag.iter().for_each(|behind| lag.add(&labels, behind.as_secs()));
+            interval.add(&labels, protection.every.as_secs());
         }
         volume.allocated_bytes.iter().for_each(|bytes| allocated.add(&labels, *bytes));
     }

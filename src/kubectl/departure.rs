@@ -1,12 +1,11 @@
-//! This module implements `kubectl holdfast wait` and `abandon`.
+//! This module implements `kubectl holdfast wait`, `abandon` and `promote`.
 
-use std::io::{self, IsTerminal};
 use std::time::{Duration, Instant};
 
 use holdfast_kubernetes::overview::{Overview, Prospect, Remaining};
 use indicatif::ProgressBar;
 
-use crate::output::{self, Output, quoted};
+use crate::output::{self, Output, Promotion, quoted};
 use crate::{Error, Result};
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
@@ -71,22 +70,43 @@ pub async fn abandon(
 ) -> Result<()> {
     let stranded = cluster.stranded(namespace, claim).await?;
     let name = quoted(claim);
-    let outcome = if stranded.is_movable {
-        "Its Pods restart elsewhere, with an empty volume."
-    } else {
-        "The claim and its Pods are deleted; a StatefulSet makes both anew, empty."
+    let outcome = match (stranded.is_movable, stranded.has_standby) {
+        (true, false) => "Its Pods restart elsewhere, with an empty volume.",
+        (true, true) => {
+            "Its Pods restart elsewhere, from its standby if that can be reached, or else empty."
+        }
+        (false, false) => {
+            "The claim and its Pods are deleted; a StatefulSet makes both anew, empty."
+        }
+        (false, true) => {
+            "The claim and its Pods are deleted, though `kubectl holdfast promote` would go on from its standby."
+        }
     };
     if !is_confirmed {
-        eprint!("This gives up the data of {name}. {outcome}\nType the claim's name to go on: ");
-        let mut answer = String::new();
-        io::stdin().read_line(&mut answer).map_err(Error::Output)?;
-        if !io::stdin().is_terminal() {
-            eprintln!();
-        }
-        if answer.trim() != claim {
-            return Err(Error::NotConfirmed);
-        }
+        output::confirm(&format!("This gives up the data of {name}. {outcome}"), claim)?;
     }
     cluster.abandon(&stranded).await?;
     output::print(&format!("Abandoned {name}. {outcome}"))
+}
+
+pub async fn promote(
+    cluster: &Overview,
+    (namespace, claim): (Option<&str>, &str),
+    is_confirmed: bool,
+    output: Output,
+) -> Result<()> {
+    let found = cluster.promotable(namespace, claim).await?;
+    let promotion = Promotion { volumes: &found.claims, node: &found.node, instant: found.instant };
+    let stays = |other: &String| {
+        format!(
+            "The claim {other} stays on the lost node, so its Pods wait until it is promoted or abandoned too."
+        )
+    };
+    let notes: Vec<_> = found.left_behind.iter().map(stays).collect();
+    if !is_confirmed {
+        let pods = "The Pods that use them are deleted, to start there.".to_owned();
+        output::confirm(&[&[promotion.warning(), pods], &notes[..]].concat().join("\n"), claim)?;
+    }
+    cluster.promote(&found).await?;
+    output.promoted(&promotion, &notes)
 }

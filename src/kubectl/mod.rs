@@ -67,7 +67,7 @@ enum Command {
     Doctor(OnNode),
     /// Move a claim's volume, and the others of its Pods, to another node or pool while they run
     Move(moves::MoveFlags),
-    /// Cordon a node, and move all of its volumes and snapshots to other nodes
+    /// Cordon a node, and move all of its volumes, standbys and snapshots to other nodes
     Evacuate {
         node: String,
         /// Evict Pods that no controller would recreate, too
@@ -83,6 +83,14 @@ enum Command {
         /// Give up after this long [default: never]
         #[arg(long, value_name = "DURATION", value_parser = duration::parse)]
         timeout: Option<Duration>,
+    },
+    /// Go on from the standby of a claim whose node is lost; later writes are lost
+    Promote {
+        /// The name of a PersistentVolumeClaim
+        claim: String,
+        /// Do not ask
+        #[arg(long)]
+        yes: bool,
     },
     /// Give up the data of a claim whose node is gone
     Abandon {
@@ -174,6 +182,9 @@ pub fn run(arguments: Arguments) -> Result<()> {
             }
             Command::Wait { node, timeout, to_wipe } => {
                 departure::wait(&cluster, bare(&node, "node/"), timeout, to_wipe, output).await
+            }
+            Command::Promote { claim, yes } => {
+                departure::promote(&cluster, (namespace, bare(&claim, "pvc/")), yes, output).await
             }
             Command::Abandon { claim, yes } => {
                 departure::abandon(&cluster, namespace, bare(&claim, "pvc/"), yes).await

@@ -112,6 +112,7 @@ impl Output {
                 text(&volume.kind),
                 text(&volume.failover_mode),
                 status(volume, wording),
+                volume.standby.as_ref().map(ToString::to_string).unwrap_or_default(),
                 health(volume.healthy),
             ];
             (name, row, notes)
@@ -126,6 +127,7 @@ impl Output {
             "TYPE",
             "MODE",
             "STATUS",
+            "STANDBY",
             "HEALTH",
         ];
         self.render(&volumes, |_| with_problems(header, rows))
@@ -176,6 +178,9 @@ impl Output {
                 Prospect::Quarantined => {
                     "is in quarantine, and cannot be brought back after a wipe"
                 }
+                Prospect::Standby => {
+                    "is a standby, and its volume is unprotected after a wipe until it has another"
+                }
                 Prospect::Unknown => {
                     return format!("Not all that {node} holds is known: {}.", volume.id);
                 }
@@ -212,6 +217,7 @@ impl Output {
                     "Mounted",
                     volume.mounted.map(|mounted| if mounted { "yes" } else { "no" }.to_owned()),
                 ),
+                ("Standby", volume.standby.as_ref().map(ToString::to_string)),
                 ("Health", Some(health(volume.healthy))),
             ]);
             lines.extend(volume.problems.iter().map(|problem| ("Problem", Some(problem.clone()))));
@@ -233,9 +239,10 @@ fn history(volume: &VolumeRow) -> Option<String> {
 
 fn status(volume: &VolumeRow, wording: Wording) -> String {
     match (&volume.phase, volume.state.as_deref()) {
-        (Some(phase), _) => match &volume.emptied_at {
-            Some(time) => format!("{phase}, emptied {time}"),
-            None => phase.clone(),
+        (Some(phase), _) => match (&volume.emptied_at, &volume.promoted_from) {
+            (Some(time), _) => format!("{phase}, emptied {time}"),
+            (None, Some(instant)) => format!("{phase}, promoted as of {instant}"),
+            (None, None) => phase.clone(),
         },
         (None, Some(READY)) => wording.unclaimed.to_owned(),
         (None, _) => text(&volume.state),

@@ -4,11 +4,12 @@
 use std::collections::BTreeMap;
 use std::time::SystemTime;
 
+use holdfast_control::report::StandbyRow;
 use holdfast_engine::{PoolStatus, VolumeStatus};
 use holdfast_host::disk::Disk;
 use holdfast_model::parameters::Key;
 use holdfast_model::text::duration;
-use holdfast_model::{State, VolumeId};
+use holdfast_model::{Record, State, VolumeId};
 use holdfast_pools::Verdict;
 use serde::Serialize;
 
@@ -44,6 +45,9 @@ pub struct Volume {
     /// Only `volume show` has this.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub changed_blocks: Option<ChangedBlocks>,
+    /// This is set for a standby, and for a volume that should have one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub standby: Option<StandbyRow>,
     pub mounts: Vec<Mount>,
     pub healthy: bool,
     pub problems: Vec<String>,
@@ -104,6 +108,17 @@ impl From<&VolumeStatus> for Volume {
             device: status.device.as_ref().map(|path| path.to_string_lossy().into_owned()),
             direct_io: status.has_direct_io,
             changed_blocks: None,
+            standby: match (&status.protection, record.and_then(Record::standby)) {
+                (Some(protection), _) => Some(StandbyRow {
+                    node: protection.assignment.node.clone(),
+                    instant: protection.assignment.instant.map(time),
+                    lag_seconds: protection.lag.map(|lag| lag.as_secs()),
+                }),
+                (None, standby) => standby.map(|standby| StandbyRow {
+                    instant: standby.latest().map(|commit| time(commit.instant)),
+                    ..StandbyRow::default()
+                }),
+            },
             mounts: status.mounts.iter().map(mount).collect(),
             healthy: status.problems.is_empty(),
             problems: status.problems.iter().map(ToString::to_string).collect(),

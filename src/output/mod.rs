@@ -4,21 +4,24 @@ mod cluster;
 mod findings;
 mod json;
 mod moves;
+mod promotion;
 mod snapshots;
 mod tables;
 
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 use std::time::SystemTime;
 
 use holdfast_engine::{PoolStatus, VolumeStatus};
 use holdfast_host::disk::Disk;
 use holdfast_model::VolumeId;
+use holdfast_model::text::time::rfc3339 as time;
 use holdfast_pools::Verdict;
 use serde::Serialize;
 
 pub use self::cluster::Wording;
 pub use self::json::ChangedBlocks;
 pub use self::moves::MoveBar;
+pub use self::promotion::Promotion;
 pub use self::snapshots::{progress_style, with_progress};
 use crate::arguments::Format;
 use crate::{Error, Result};
@@ -96,8 +99,15 @@ pub fn remark(text: &str) {
     let _ = writeln!(io::stderr().lock(), "holdfast: {}", printable(text));
 }
 
-fn time(time: SystemTime) -> String {
-    humantime::format_rfc3339_seconds(time.max(SystemTime::UNIX_EPOCH)).to_string()
+/// Shows the warning on standard error, and fails unless the user then types the name.
+pub fn confirm(warning: &str, name: &str) -> Result<()> {
+    eprint!("{warning}\nType {} to go on: ", quoted(name));
+    let mut answer = String::new();
+    io::stdin().read_line(&mut answer).map_err(Error::Output)?;
+    if !io::stdin().is_terminal() {
+        eprintln!();
+    }
+    if answer.trim() == name { Ok(()) } else { Err(Error::NotConfirmed) }
 }
 
 /// Escapes the characters that would move the cursor or reverse the direction of the text.

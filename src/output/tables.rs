@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use comfy_table::{Table, presets};
+use holdfast_model::state_name::STANDBY;
 use holdfast_model::text::size;
 
 use super::json::{ChangedBlocks, PlannedDisk, Pool, Volume};
@@ -110,6 +111,11 @@ pub fn volume(volume: &Volume) -> String {
         ("Device", volume.device.clone()),
         ("Direct I/O", (volume.direct_io == Some(false)).then(|| NO_DIRECT_IO.to_owned())),
         ("Changed blocks", volume.changed_blocks.as_ref().map(changed_blocks)),
+        (
+            "Standby",
+            volume.standby.as_ref().filter(|_| volume.state != STANDBY).map(ToString::to_string),
+        ),
+        ("Last commit", volume.standby.as_ref().and_then(|standby| standby.instant.clone())),
         ("Health", Some(health(volume.healthy))),
     ];
     let problems = volume.problems.iter().map(|problem| ("Problem", Some(problem.clone())));

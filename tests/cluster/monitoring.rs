@@ -49,8 +49,12 @@ fn has_series(lab: &Lab, expression: &str) -> Vec<Value> {
 #[test]
 fn the_alerts_and_the_dashboard_use_metrics_that_are_exported() {
     let lab = Lab::take();
-    lab.apply(&[claim("data", "holdfast", "64Mi"), on("node1", pod("data", &["data"]))]);
+    let class =
+        class("safe", "WaitForFirstConsumer", json!({"parameters": {"standbyEvery": "5s"}}));
+    lab.run("kubectl cordon node2");
+    lab.apply(&[class, claim("data", "safe", "64Mi"), pod("data", &["data"])]);
     lab.shell("data", "true");
+    lab.run("kubectl uncordon node2");
     let (rules, directory) = (rendered(&lab, "spec: "), tempfile::tempdir().unwrap());
     let target = |pod: &Value| {
         let address =
@@ -101,7 +105,7 @@ fn the_alerts_and_the_dashboard_use_metrics_that_are_exported() {
     let id = lab.volume_of("data")["id"].take();
     lab.run("kubectl delete pod data");
     lab.run(&format!("exec node1 rm /var/lib/holdfast/thick/{}.img", text(&id)));
-    let alert = has_series(&lab, "ALERTS").remove(0)["metric"].take();
+    let alert = has_series(&lab, "ALERTS{severity='critical'}").remove(0)["metric"].take();
     assert_eq!(
         [&alert["alertname"], &alert["node"], &alert["volume"]],
         [&json!("HoldfastVolumeUnhealthy"), &json!("node1"), &id]

@@ -7,6 +7,7 @@ mod failover;
 mod host_volumes;
 mod lab;
 mod mishaps;
+mod standbys;
 mod upgrade;
 #[path = "../cluster/waiting.rs"]
 mod waiting;

@@ -30,6 +30,7 @@ mod settings;
 mod sick_pools;
 mod snapshots;
 mod soak;
+mod standbys;
 mod support;
 mod tracking;
 mod upgrade;

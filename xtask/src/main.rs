@@ -28,7 +28,7 @@ usage: cargo xtask COMMAND
   nomad-test [FILTER]...     run the tests that need a Nomad cluster
   external-test [RUN]...     run Kubernetes' external storage suite, or only those runs of it
   upgrade-test [PART]...     upgrade from the first release: node, cluster and nomad, or only those
-  soak [--seed N] [PART]...  the fault campaign: parsers, node, power-cuts, copies, groups, moves and cluster, or only those
+  soak [--seed N] [PART]...  the fault campaign: parsers, node, power-cuts, copies, groups, moves, standbys and cluster, or only those
   image --output FILE        write a container image archive
   bench [PART]               measure speed against its targets: node, tracking, moves, lvm and cluster, or one";
 

@@ -4,7 +4,8 @@ use anyhow::{Context, Result, bail};
 
 use crate::cluster::{with_cluster, with_nodes};
 
-const PARTS: [&str; 7] = ["parsers", "node", "power-cuts", "copies", "groups", "moves", "cluster"];
+const PARTS: [&str; 8] =
+    ["parsers", "node", "power-cuts", "copies", "groups", "moves", "standbys", "cluster"];
 
 pub fn run_parts(seed: &str, parts: &[&str]) -> Result<()> {
     seed.parse::<u64>().with_context(|| format!("the seed {seed:?} is no whole number"))?;
@@ -15,12 +16,22 @@ pub fn run_parts(seed: &str, parts: &[&str]) -> Result<()> {
     let on_the_release_build = |filter| {
         let binary = crate::build_release()?.to_string_lossy().into_owned();
         crate::test(
-            &["--show-output", filter],
+            &["--show-output", "--include-ignored", filter],
             &[environment[0], ("HOLDFAST_TEST_BINARY", &binary)],
         )
     };
     // The release build has no fault injection.
     let with_faults = |filter| crate::test(&["--show-output", filter], &environment);
+    let on_three_nodes = |filter| {
+        let postgresql = crate::setup::postgresql()?.to_string_lossy().into_owned();
+        let environment = [environment[0], ("HOLDFAST_TEST_POSTGRESQL", &*postgresql)];
+        crate::lab_test(
+            "cluster",
+            &["--nocapture", "--ignored", filter],
+            &environment,
+            |binary, job| with_nodes("3", binary, job),
+        )
+    };
     for part in PARTS.iter().filter(|part| parts.is_empty() || parts.contains(part)) {
         match *part {
             "parsers" => crate::test(&["::fuzzed_"], &environment),
@@ -30,14 +41,10 @@ pub fn run_parts(seed: &str, parts: &[&str]) -> Result<()> {
                 .and_then(|()| with_faults("live_copies::promise_4")),
             "groups" => on_the_release_build("groups::postgres")
                 .and_then(|()| with_faults("groups::faults")),
-            "moves" => {
-                let postgresql = crate::setup::postgresql()?.to_string_lossy().into_owned();
-                let filters = ["--nocapture", "--ignored", "moves::postgres"];
-                let environment = [("HOLDFAST_TEST_POSTGRESQL", &*postgresql)];
-                crate::lab_test("cluster", &filters, &environment, |binary, job| {
-                    with_nodes("3", binary, job)
-                })
-            }
+            "moves" => on_three_nodes("moves::postgres"),
+            "standbys" => with_faults("standbys::faults")
+                .and_then(|()| with_faults("simulation"))
+                .and_then(|()| on_three_nodes("standbys::postgres")),
             _ => crate::lab_test("cluster", &["--nocapture", "soak::"], &environment, with_cluster),
         }?;
     }

@@ -44,6 +44,20 @@ groups:
         annotations:
           summary: The volume {{ $labels.volume }} on {{ $labels.node }} has a problem.
           description: "`kubectl holdfast volumes` names its claim, the problem and the fix."
+      - alert: HoldfastVolumeUnprotected
+        expr: holdfast_volume_protected == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: The volume {{ $labels.volume }} on {{ $labels.node }} asks for a standby, and has none with a commit.
+          description: Its data would be lost with its node. `kubectl holdfast volumes` says why.
+      - alert: HoldfastStandbyIsBehind
+        expr: holdfast_volume_standby_lag_seconds > 2 * holdfast_volume_standby_interval_seconds + 20
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: The standby of {{ $labels.volume }} on {{ $labels.node }} is {{ $value }} seconds behind.
+          description: Those writes would be lost with the node. `kubectl holdfast volumes` says why.
       - alert: HoldfastCallsFail
         expr: sum by (node, method) (rate(holdfast_csi_calls_total{code="Internal"}[5m])) > 0
         for: 15m

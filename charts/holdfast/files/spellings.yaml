@@ -28,6 +28,7 @@ parameters:
   lostAfter: *duration
   fenceAfter: {pattern: '(?i)off', or: duration, expected: '"off" in quotes, or a duration such as 90s'}
   onDrain: {pattern: '(?i)stay|move', expected: stay or move}
+  standbyEvery: {pattern: '(?i)off', or: duration, expected: '"off" in quotes, or a duration from 5s'}
   fsType: {pattern: '(?i)ext4|xfs', expected: ext4 or xfs}
   bytesPerInode: *size
   uid: &number {pattern: '\+?[0-9]+', expected: a whole number}

@@ -13,6 +13,7 @@ use holdfast_model::parameters::Parameters;
 use holdfast_model::{Ownership, VolumeId};
 use holdfast_peer::proto::agent_client::AgentClient as AgentStub;
 use holdfast_peer::proto::moves_client::MovesClient;
+use holdfast_peer::proto::standbys_client::StandbysClient;
 use holdfast_peer::proto::*;
 use holdfast_peer::{CallError, CallResult, Cause, wire};
 use tonic::Response;
@@ -30,6 +31,14 @@ pub struct AgentClient {
     pub(crate) channel: Channel,
     /// This caches the capacities that were measured in this state, by volume parameters.
     capacities: Arc<ExpiringMap<BTreeMap<String, String>, Room>>,
+}
+
+fn about(id: VolumeId, ownership: Ownership) -> SettleRequest {
+    SettleRequest {
+        volume_id: id.to_string(),
+        ownership: ownership.to_string(),
+        ..Default::default()
+    }
 }
 
 impl AgentClient {
@@ -56,7 +65,7 @@ impl AgentClient {
         found.map(|pool| pool.name.as_str())
     }
 
-    pub(crate) fn as_source(&self) -> Source {
+    pub fn as_source(&self) -> Source {
         Source { node: self.node.clone(), address: self.address.to_string() }
     }
 
@@ -190,7 +199,7 @@ impl AgentClient {
         self.settle(id, ownership, timeouts, false).await
     }
 
-    /// With `has_moved`, a sealed copy is kept only for its pool's `keepMovedFor`.
+    /// With `has_moved`, a sealed copy or a replaced standby is kept only for its pool's `keepMovedFor`.
     pub(crate) async fn settle(
         &self,
         id: VolumeId,
@@ -198,9 +207,8 @@ impl AgentClient {
         timeouts: &Parameters,
         has_moved: bool,
     ) -> CallResult<model::ReplicaStatus> {
-        let (volume_id, ownership) = (id.to_string(), ownership.to_string());
         let timeouts = timeouts.to_text().into_iter().collect();
-        let request = SettleRequest { volume_id, ownership, timeouts, has_moved };
+        let request = SettleRequest { timeouts, has_moved, ..about(id, ownership) };
         Ok(wire::replica_status_in(self.answer(self.moves().settle(request)).await?)?)
     }
 
@@ -258,6 +266,42 @@ impl AgentClient {
         Ok((pool, incoming))
     }
 
+    fn standbys(&self) -> StandbysClient<Channel> {
+        StandbysClient::new(self.channel.clone())
+    }
+
+    /// Creates or grows the standby, and lets the node `source` commit to it.
+    pub async fn keep_standby(
+        &self,
+        volume: &model::Description,
+        ownership: Ownership,
+        source: &str,
+    ) -> CallResult<()> {
+        let (description, ownership) = (Some(wire::description(volume)?), ownership.to_string());
+        let request = KeepRequest { description, ownership, source: source.into() };
+        let kept = self.answer(self.standbys().keep(request)).await;
+        self.capacities.clear();
+        kept.map(drop)
+    }
+
+    /// Stops the commits to the standby, and reconciles it.
+    pub async fn hold_standby(
+        &self,
+        id: VolumeId,
+        ownership: Ownership,
+    ) -> CallResult<model::ReplicaStatus> {
+        let held = self.answer(self.standbys().hold(about(id, ownership))).await?;
+        Ok(wire::replica_status_in(held)?)
+    }
+
+    pub async fn remove_standby(&self, id: VolumeId, ownership: Ownership) -> CallResult<()> {
+        self.answer(self.standbys().remove(about(id, ownership))).await.map(drop)
+    }
+
+    pub async fn protect(&self, groups: Vec<ProtectedGroup>) -> CallResult<()> {
+        self.answer(self.standbys().protect(ProtectRequest { groups })).await.map(drop)
+    }
+
     pub async fn discard(&self, id: &str) -> CallResult<()> {
         self.answer(self.moves().forsake(VolumeReference { volume_id: id.into() })).await.map(drop)
     }
@@ -308,7 +352,7 @@ impl AgentClient {
         let pool = self.state.pools.iter().find(|pool| pool.name == copy.pool);
         let pool = pool.and_then(|pool| pool.uuid.parse().ok());
         let pool = pool.ok_or_else(|| self.unreported_pool())?;
-        Ok(Ownership { pool, since: copy.epoch, epoch: copy.epoch })
+        Ok(Ownership::new(pool, copy.epoch))
     }
 
     pub async fn examine(&self) -> CallResult<Vec<Finding>> {

@@ -10,7 +10,8 @@
 //! | `groups` | It sends the calls about a group snapshot to the node of its volumes. |
 //! | `placement` | It decides whether volumes fit on a node. |
 //! | `liveness` | It decides whether a node is lost. |
-//! | `migration` | It moves a volume, or replaces a lost availability volume. |
+//! | `migration` | It moves a volume, or replaces a lost one. |
+//! | `standby` | It gives volumes their standbys, and orders the commits. |
 //! | `tombstones` | It finishes the deletes that a node has missed. |
 //! | `router` | It serves CSI's controller calls for the whole cluster. |
 //! | `report` | It gathers all pools and volumes for the command line. |
@@ -23,6 +24,7 @@ pub mod placement;
 mod registry;
 pub mod report;
 mod router;
+pub mod standby;
 pub mod tombstones;
 
 pub use agent_client::AgentClient;

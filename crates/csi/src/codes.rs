@@ -118,6 +118,9 @@ fn code(kind: Kind, error: &Error) -> Code {
         | CannotCopyInUse(_)
         | SourceRefused { .. }
         | OwnerNotConfirmed
+        | Standby
+        | Journal
+        | StandbyFailed { .. }
         | MaybeMounted { .. }
         | StillPublished(_)
         | Exclusive(_)

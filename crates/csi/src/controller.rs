@@ -174,7 +174,10 @@ impl Plugin {
             volume: Some(responses::volume(status.id, status.pool_uuid, status.record.as_ref())),
             status: Some(list_volumes_response::VolumeStatus {
                 published_node_ids: Vec::new(),
-                volume_condition: Some(responses::condition(&status.problems)),
+                volume_condition: Some(responses::condition(
+                    &status.problems,
+                    status.protection.as_ref(),
+                )),
             }),
         };
         Ok(ListVolumesResponse {
@@ -189,14 +192,15 @@ impl Plugin {
         _: Caller,
     ) -> Result<ControllerGetVolumeResponse> {
         let id = requests::id(&request.volume_id)?;
-        let (volume, problems) = match self.engine.status(id) {
+        let (volume, condition) = match self.engine.status(id) {
             Ok(status) if status.is_live() => {
-                (responses::volume(id, status.pool_uuid, status.record.as_ref()), status.problems)
+                let condition = responses::condition(&status.problems, status.protection.as_ref());
+                (responses::volume(id, status.pool_uuid, status.record.as_ref()), condition)
             }
             Ok(_) => return Err(Error::NotFound(id.to_string()).into()),
             Err(error) if error.is_stalled_pool() => (
                 responses::volume(id, id.first_pool(), None),
-                vec![Problem::Unusable(error.to_string())],
+                responses::condition(&[Problem::Unusable(error.to_string())], None),
             ),
             Err(error) => return Err(error.into()),
         };
@@ -204,7 +208,7 @@ impl Plugin {
             volume: Some(volume),
             status: Some(controller_get_volume_response::VolumeStatus {
                 published_node_ids: Vec::new(),
-                volume_condition: Some(responses::condition(&problems)),
+                volume_condition: Some(condition),
             }),
         })
     }

@@ -113,7 +113,8 @@ impl Plugin {
             }
             None => vec![measure(Unit::Bytes, stats.size_bytes, 0, 0)],
         };
-        let volume_condition = Some(responses::condition(&stats.problems));
+        let volume_condition =
+            Some(responses::condition(&stats.problems, stats.protection.as_ref()));
         Ok(NodeGetVolumeStatsResponse { usage, volume_condition })
     }
 

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use holdfast_engine::{Listing, Problem};
+use holdfast_engine::{Listing, Problem, Protection};
 use holdfast_model::parameters::Key;
 use holdfast_model::{Record, Source, VolumeId};
 use uuid::Uuid;
@@ -54,10 +54,12 @@ pub fn created_volume(record: &Record) -> Volume {
     volume(record.id, record.id.first_pool(), Some(record))
 }
 
-pub(crate) fn condition(problems: &[Problem]) -> VolumeCondition {
+pub(crate) fn condition(problems: &[Problem], protection: Option<&Protection>) -> VolumeCondition {
+    let healthy =
+        protection.map_or("healthy".to_owned(), |it| format!("healthy; its standby is {it}"));
     let messages: Vec<_> = problems.iter().map(Problem::to_string).collect();
     VolumeCondition {
         abnormal: !problems.is_empty(),
-        message: if problems.is_empty() { "healthy".to_owned() } else { messages.join(". ") },
+        message: if problems.is_empty() { healthy } else { messages.join(". ") },
     }
 }

@@ -74,6 +74,15 @@ pub enum Error {
     NameTaken { name: String, holder: VolumeId },
     #[error("the volume is moving to another node; try again when it has")]
     Moving,
+    #[error(
+        "this is the standby of a volume on another node; use the volume there, or promote the \
+         standby if that node is lost"
+    )]
+    Standby,
+    #[error("this is the journal of a standby, and goes only with it; set standbyEvery to off")]
+    Journal,
+    #[error("{why}")]
+    StandbyFailed { why: String, is_node_specific: bool },
     #[error("the volume's owner has changed meanwhile; try again")]
     OwnershipChanged,
     #[error(

@@ -27,6 +27,7 @@
 //! | `mounts` | It stages and publishes, and undoes both. |
 //! | `snapshots` | It takes snapshots, and fills volumes from a source. |
 //! | `moves` | It sends, seals, receives, reconciles and fences a volume that moves. |
+//! | `standby` | It commits a volume to its standby, and keeps a standby for another node. |
 //! | `provision` | It creates and reserves volumes. |
 //! | `recovery` | It finishes what a crash interrupted. |
 
@@ -40,15 +41,19 @@ mod provision;
 mod recovery;
 mod snapshots;
 mod stack;
+mod standby;
 mod status;
 mod store;
 mod transfer;
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use holdfast_model::VolumeId;
 use holdfast_pools::Pools;
+use parking_lot::Mutex;
 
 pub use cancellation::{is_cancelled, on_behalf_of};
 pub use error::{Error, Result};
@@ -60,9 +65,10 @@ pub use moves::Lease;
 pub use provision::{NotReserved, Reserved};
 pub use snapshots::{Export, Filling, GroupSnapshot, Progress, RemoteSources};
 pub use stack::LVM_FILTER;
+pub use standby::{Assignment, FromStandby, Link, Need, Protected, Protection, ToStandby};
 pub use status::{ClassCapacity, Listing, MountStatus, PoolStatus, Problem, VolumeStatus};
 pub use store::Prefer;
-pub use transfer::{Frame, FrameStream, Lag, Outrun, SealedAs, Standing, TakenAt};
+pub use transfer::{Frame, FrameStream, Lag, Outrun, SealedAs, Standing, TakenAt, Work};
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -79,12 +85,17 @@ pub struct Engine {
     pools: Pools,
     settings: Arc<Settings>,
     followers: transfer::Followers,
+    trackers: transfer::Trackers,
+    statuses: standby::Statuses,
+    /// A commit is being received for these standbys.
+    receiving: Mutex<HashSet<VolumeId>>,
 }
 
 impl Engine {
     /// Does no I/O. [`Engine::prepare_pool`] creates a pool that does not exist yet.
     pub fn new(pools: Pools, settings: Settings) -> Self {
-        Self { pools, settings: settings.into(), followers: Default::default() }
+        let (followers, trackers, statuses, receiving) = Default::default();
+        Self { pools, settings: settings.into(), followers, trackers, statuses, receiving }
     }
 
     pub fn io_cgroup(&self) -> Option<&Path> {

@@ -37,6 +37,7 @@ impl Engine {
         pool.records().keep_spare();
         let unpinned = tracking::stop_pinned_of_removed_devices();
         failures.extend(unpinned.err().map(|error| (None, error.into())));
+        failures.extend(self.tidy_protection().err().map(|error| (None, error)));
         let table = MountTable::read()?;
         for key in pool.records().keys()? {
             let ids = self.tidy(&**pool, key).and_then(|()| Ok(pool.records().ids(key)?));
@@ -57,6 +58,16 @@ impl Engine {
             && pool.records().lock(id.key(), std::time::Duration::ZERO)?.is_none()
         {
             return Ok(());
+        }
+        // The lock of a standby is mostly held by a commit that is still running.
+        let unless_busy = |outcome| if let Err(Error::Busy) = outcome { Ok(()) } else { outcome };
+        match record.state {
+            State::Standby(_) => return unless_busy(self.finish_commit(id)),
+            State::Journal if !has_standby(&**pool, id)? => {
+                let mut journal = self.load(self.lock_in(Arc::clone(pool), id)?)?;
+                return if has_standby(&**pool, id)? { Ok(()) } else { journal.destroy() };
+            }
+            _ => {}
         }
         // A move tracks the volume's device, and keeps it for that.
         if self.followers.follow(id) {
@@ -110,6 +121,10 @@ impl Engine {
     }
 }
 
+fn has_standby(pool: &dyn Pool, journal: VolumeId) -> Result<bool> {
+    Ok(read_record(pool, journal.permanent())?.is_some_and(|record| record.standby().is_some()))
+}
+
 /// Returns whether a thick volume has unallocated blocks. A sparse copy of the pool causes that,
 /// and so can zeroing on an old kernel.
 fn has_holes(pool: &dyn Pool, record: &Record) -> Result<bool> {
@@ -126,6 +141,7 @@ fn needs_attention(record: &Record, table: &MountTable) -> Result<bool> {
             return Ok(true);
         }
         State::Quarantined(_) => return Ok(record.quarantine_is_over()),
+        State::Standby(_) | State::Journal => return Ok(false),
         State::Ready | State::Sealed | State::Incoming(_) => {}
     }
     if record.growing_to_bytes.is_some()
@@ -152,7 +168,7 @@ impl Volume {
         match self.record.state {
             State::Creating | State::Filling { .. } | State::Deleting => self.finish_removal(),
             State::Quarantined(_) if self.record.quarantine_is_over() => self.destroy(),
-            State::Quarantined(_) => Ok(()),
+            State::Quarantined(_) | State::Standby(_) | State::Journal => Ok(()),
             State::Superseded { .. } => self.supersede(),
             State::Ready if !self.record.is_snapshot => {
                 self.locked.release_if_abandoned(self.record.access)?;

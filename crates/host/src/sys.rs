@@ -299,6 +299,15 @@ pub(crate) fn with_own_descriptors(
     on_own_thread(|| unsafe { unshare_descriptors() }.and_then(|()| work(path)))
 }
 
+/// Gives freed memory back to the kernel. glibc would otherwise keep the buffers of a finished copy.
+pub fn release_freed_memory() {
+    // SAFETY: The call takes no pointer, and is safe beside other threads.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
 /// Returns the time since the boot. It is the same in every process, and never jumps.
 pub fn uptime() -> Duration {
     let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };

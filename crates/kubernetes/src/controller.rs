@@ -109,6 +109,7 @@ impl Controller {
                 owners: PvOwnerStore { client: calls.clone(), ..owners.clone() },
                 caches: Default::default(),
                 queues: Default::default(),
+                protector: Default::default(),
                 absences: Default::default(),
                 locked_claims: Default::default(),
             };

@@ -26,6 +26,8 @@ pub enum Error {
     NotAdopted(String),
     #[error("{0}")]
     NotMoved(String),
+    #[error("{0}")]
+    NotPromoted(String),
     #[error("the ConfigMap {0} {1}")]
     BadDocument(String, FormatError),
     #[error("{0}")]

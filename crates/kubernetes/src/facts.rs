@@ -104,6 +104,7 @@ pub struct Volume {
     /// The PV is bound to another claim than the one that it was made for.
     pub is_rebound: bool,
     pub last_node: Option<String>,
+    pub size_bytes: Option<u64>,
     /// The reclaim policy is Delete, and no other provisioner claims to have made the PV.
     pub is_ours_to_delete: bool,
     pub has_finalizer: bool,
@@ -141,6 +142,7 @@ impl Volume {
             }),
             is_rebound: claim_uid(volume)
                 .is_some_and(|uid| volume.name_any() != format!("pvc-{uid}")),
+            size_bytes: quantity::storage(spec.capacity.as_ref()),
             last_node: volume.annotations().get(LAST_NODE).cloned(),
             is_ours_to_delete: is_ours && policy == Some("Delete"),
             has_finalizer: api::has_finalizer(volume, FINALIZER),

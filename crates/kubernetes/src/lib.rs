@@ -8,7 +8,7 @@
 //! | `admission` | each controller | It places Pods with their volumes, and delays a drain for a move. |
 //! | `failover`, `owner_record` | each controller | They store owners, and detect lost nodes. |
 //! | `demand` | each controller, and `doctor` | It finds the volumes that a node's Pods need. |
-//! | `reconcilers` | the leader | They handle claims, PVs, snapshots, capacity and nodes. |
+//! | `reconcilers` | the leader | They handle claims, PVs, snapshots, standbys, capacity and nodes. |
 //! | `moves`, `documents` | the leader | They define and store the plan of a move. |
 //! | `watch`, `facts` | each controller | They cache a few facts of each object. |
 //! | `events` | each controller | It writes events in the background. |

@@ -9,6 +9,7 @@ use k8s_openapi::api::core::v1::PersistentVolume;
 use k8s_openapi::jiff::Timestamp;
 use kube::{Client, ResourceExt};
 use serde_json::{Value, json};
+use uuid::Uuid;
 
 use crate::api;
 use crate::error::Result;
@@ -25,6 +26,10 @@ pub const LAST_NODE: &str = "holdfast.csi/last-node";
 pub const SILENT_SINCE: &str = "holdfast.csi/silent-since";
 /// This says that an operator has given up on the owner.
 pub const ABANDONED: &str = "holdfast.csi/abandoned";
+/// This has the ownership that an operator wants to end by promoting the standby.
+pub const PROMOTE: &str = "holdfast.csi/promote";
+/// This has a pool that an operator wants the volume's standby to leave.
+pub const STANDBY_LEAVES: &str = "holdfast.csi/standby-leaves";
 /// This has the time at which each node could not take the volume, in JSON.
 pub const REFUSED_BY: &str = "holdfast.csi/refused-by";
 const REFUSAL_COUNTS_SECONDS: i64 = 600;
@@ -39,6 +44,10 @@ pub struct OwnerRecord {
     pub timeouts: Parameters,
     pub silent_since: Option<Timestamp>,
     pub is_abandoned: bool,
+    /// The volume has a standby, or asks for one.
+    pub is_protected: bool,
+    pub promotion: Option<Ownership>,
+    pub standby_leaves: Option<Uuid>,
 }
 
 impl OwnerRecord {
@@ -48,7 +57,7 @@ impl OwnerRecord {
         let id = VolumeId::parse(&volume.spec.as_ref()?.csi.as_ref()?.volume_handle)?;
         let annotation = |key| volume.annotations().get(key);
         let is_movable = attribute(volume, LEDGER_KEY).is_some();
-        let ownership = match annotation(OWNER) {
+        let ownership: Ownership = match annotation(OWNER) {
             Some(text) => text.parse().ok()?,
             None => Ownership::first(id),
         };
@@ -61,11 +70,14 @@ impl OwnerRecord {
             timeouts: parameters.timeouts(),
             silent_since: annotation(SILENT_SINCE).and_then(|time| time.parse().ok()),
             is_abandoned: annotation(ABANDONED).is_some(),
+            is_protected: parameters.standby_every().is_some() || ownership.standbys().count() > 0,
+            promotion: annotation(PROMOTE).and_then(|text| text.parse().ok()),
+            standby_leaves: annotation(STANDBY_LEAVES).and_then(|pool| pool.parse().ok()),
         })
     }
 
     /// Returns whether a copy may have an epoch to catch up with. A durability volume has none
-    /// until a move of it has been tried.
+    /// until a move of it has been tried, or it has had a standby.
     pub fn has_epochs(&self) -> bool {
         self.is_movable || self.ownership.epoch > 1
     }
@@ -114,6 +126,10 @@ pub async fn swap(
         [SILENT_SINCE, ABANDONED, REFUSED_BY]
             .into_iter()
             .for_each(|key| changes[key] = json!(null));
+    }
+    let leaves = volume.annotations().get(STANDBY_LEAVES).and_then(|pool| pool.parse().ok());
+    if leaves.is_some_and(|pool| !next.has_standby_in(pool)) {
+        changes[STANDBY_LEAVES] = json!(null);
     }
     annotate(client, volume, changes).await
 }

@@ -50,7 +50,7 @@ impl SourceRef {
 }
 
 pub enum Resolved {
-    Claim(Box<PersistentVolumeClaim>, OwnerRecord),
+    Claim(Box<PersistentVolumeClaim>, Box<OwnerRecord>),
     /// The snapshot has this id, and is in this pool.
     Snapshot(Box<VolumeSnapshot>, VolumeId, Uuid),
 }
@@ -126,7 +126,7 @@ async fn find_claim(
     if requested(wanted) < requested(&spec) {
         return Err(bad_source(&too_small(requested(&spec))));
     }
-    Ok(Resolved::Claim(claim.into(), record))
+    Ok(Resolved::Claim(claim.into(), record.into()))
 }
 
 async fn find_snapshot(

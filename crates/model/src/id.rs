@@ -86,14 +86,21 @@ impl VolumeId {
         self.with_version(Version::Custom)
     }
 
+    /// Returns the id of the journal of this volume's standby. No volume has this id either.
+    #[must_use]
+    pub fn journal(self) -> Self {
+        self.with_version(Version::Sha1)
+    }
+
     pub fn is_temporary(self) -> bool {
         self == self.temporary()
     }
 
-    /// Returns the id of the volume that a copy with this id belongs to.
+    /// Returns the id of the volume that a copy or a journal with this id belongs to.
     #[must_use]
     pub fn permanent(self) -> Self {
-        if self.is_temporary() { self.with_version(Version::Random) } else { self }
+        let is_derived = self.is_temporary() || self == self.journal();
+        if is_derived { self.with_version(Version::Random) } else { self }
     }
 
     fn with_version(self, version: Version) -> Self {

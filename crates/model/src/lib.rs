@@ -9,11 +9,12 @@
 //! | `id` | It defines volume ids and name keys. |
 //! | `record`, `transition` | They define a volume's record, and its legal changes. |
 //! | `group` | It describes a group snapshot. |
+//! | `standby` | It describes a standby copy and its commits. |
 //! | `stored`, `versioned` | They define the record's format on disk, and format numbers. |
 //! | `ownership`, `replica` | They decide which copy is current, and describe a node's copy. |
 //! | `request`, `access` | They define a create request, and block or filesystem access. |
 //! | `parameters`, `settings` | They parse and check parameters, and give them types. |
-//! | `text`, `state_name` | They parse and print sizes, durations, names and states. |
+//! | `text`, `state_name` | They parse and print sizes, durations, times, names and states. |
 
 mod access;
 mod group;
@@ -24,6 +25,7 @@ mod record;
 mod replica;
 mod request;
 mod settings;
+mod standby;
 pub mod state_name;
 pub mod stored;
 pub mod text;
@@ -38,6 +40,10 @@ pub use record::{Contents, Quarantine, Record, Source, State};
 pub use replica::{Description, ReplicaStatus};
 pub use request::{CreateRequest, SizeRange};
 pub use settings::{IoLimits, Provisioning, Root, VolumeLayout};
+pub use standby::{
+    Commit, CommitId, JournalIndex, PendingCommit, Standby, StandbyChange, max_journal_bytes,
+    usual_journal_bytes,
+};
 pub use transition::{Change, IllegalTransition, Inherited};
 
 /// A volume goes to this pool if it names none.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
 use crate::parameters::Parameters;
-use crate::{Access, Group, IncomingReplica, NameKey, VolumeId};
+use crate::{Access, Group, IncomingReplica, NameKey, Standby, VolumeId};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Record {
@@ -51,6 +51,10 @@ pub enum State {
     Sealed,
     /// The copy is the target of a move, and is not current yet.
     Incoming(IncomingReplica),
+    /// The copy follows a volume on another node, and can take its place.
+    Standby(Standby),
+    /// The storage holds the changes that a standby has yet to apply.
+    Journal,
     /// The copy is getting another id, to enter quarantine or to leave it under a new name.
     Superseded { kept_as: VolumeId },
     /// The volume cannot be mounted, but can be undeleted until its quarantine expires.
@@ -98,6 +102,17 @@ impl Record {
 
     pub fn is_blank(&self) -> bool {
         matches!(self.contents, Contents::Blank { .. })
+    }
+
+    pub fn standby(&self) -> Option<&Standby> {
+        if let State::Standby(standby) = &self.state { Some(standby) } else { None }
+    }
+
+    /// Returns how often this copy is to be committed to a standby, if it is. A blank volume has
+    /// nothing to protect.
+    pub fn protected_every(&self) -> Option<Duration> {
+        let is_source = matches!(self.state, State::Ready | State::Sealed) && !self.is_blank();
+        self.parameters.standby_every().filter(|_| is_source)
     }
 
     pub fn was_never_written(&self) -> bool {

@@ -1,5 +1,7 @@
 //! These types describe one node's copy of a volume to other processes.
 
+use std::time::SystemTime;
+
 use uuid::Uuid;
 
 use crate::{CreateRequest, IncomingReplica, Record, VolumeId};
@@ -11,6 +13,8 @@ pub enum ReplicaStatus<D = Description> {
     Current(D),
     Sealed(D),
     Incoming(Uuid, IncomingReplica),
+    /// The standby in this pool shows this instant, if it has had a commit.
+    Standby(Uuid, Option<SystemTime>),
 }
 
 /// A description has all that another node needs in order to create the volume.

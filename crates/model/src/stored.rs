@@ -1,11 +1,14 @@
 //! This module defines a record's format on disk. Its types are separate from [`Record`], so that
 //! no change to the code changes the format by accident.
 
+mod standby;
+
 use std::collections::BTreeMap;
 use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
+use self::standby::StoredStandby;
 use super::{Access, Contents, Quarantine, Record, State};
 use crate::parameters::{Parameters, parse_filesystem};
 use crate::versioned::{self, FormatError, Versioned};
@@ -14,14 +17,21 @@ use crate::{Group, IncomingReplica, Source, VolumeId};
 type Text = BTreeMap<String, String>;
 
 impl Versioned for StoredRecord {
-    const NEWEST: u64 = 4;
+    const NEWEST: u64 = 5;
 
     /// Format 2 adds the parameter `bytesPerInode`, format 3 adds `group`, and format 4 adds the
-    /// parameter `onDrain`.
+    /// parameter `onDrain`. Format 5 adds the parameter `standbyEvery`, standbys and journals.
     fn format(&self) -> u64 {
-        let mut parameters =
-            [&self.parameters, &self.created_with].into_iter().chain(&self.changing_to);
-        if parameters.any(|given| given.contains_key("onDrain")) {
+        let has = |key| {
+            let mut all =
+                [&self.parameters, &self.created_with].into_iter().chain(&self.changing_to);
+            all.any(|given| given.contains_key(key))
+        };
+        if has("standbyEvery")
+            || matches!(self.state, StoredState::Standby(_) | StoredState::Journal)
+        {
+            5
+        } else if has("onDrain") {
             4
         } else if self.group.is_some() {
             3
@@ -72,6 +82,8 @@ enum StoredState {
     Ready,
     Sealed,
     Incoming { attempt: u32, copied_bytes: u64, total_bytes: u64 },
+    Standby(StoredStandby),
+    Journal,
     Superseded { kept_as: VolumeId },
     Quarantined { since: String, until: String, reason: String },
     Deleting,
@@ -100,10 +112,11 @@ struct StoredGroup {
     members: Vec<VolumeId>,
 }
 
+fn time(time: SystemTime) -> String {
+    humantime::format_rfc3339_millis(time.max(SystemTime::UNIX_EPOCH)).to_string()
+}
+
 pub fn encode(record: &Record) -> Result<Vec<u8>, FormatError> {
-    let time = |time: SystemTime| {
-        humantime::format_rfc3339_millis(time.max(SystemTime::UNIX_EPOCH)).to_string()
-    };
     versioned::encode(&StoredRecord {
         id: record.id,
         name: record.name.clone(),
@@ -121,6 +134,8 @@ pub fn encode(record: &Record) -> Result<Vec<u8>, FormatError> {
             &State::Incoming(IncomingReplica { attempt, copied_bytes, total_bytes }) => {
                 StoredState::Incoming { attempt, copied_bytes, total_bytes }
             }
+            State::Standby(standby) => StoredState::Standby(standby.into()),
+            State::Journal => StoredState::Journal,
             &State::Superseded { kept_as } => StoredState::Superseded { kept_as },
             State::Deleting => StoredState::Deleting,
         },
@@ -202,6 +217,8 @@ pub fn decode(id: VolumeId, bytes: &[u8]) -> Result<Record, FormatError> {
             StoredState::Incoming { attempt, copied_bytes, total_bytes } => {
                 State::Incoming(IncomingReplica { attempt, copied_bytes, total_bytes })
             }
+            StoredState::Standby(standby) => State::Standby(standby.decode(id)?),
+            StoredState::Journal => State::Journal,
             StoredState::Superseded { kept_as } => State::Superseded { kept_as },
             StoredState::Deleting => State::Deleting,
         },
@@ -234,6 +251,7 @@ mod tests {
     const ID: &str = "3a6eb0790f39ac87-0badcafe-5f0c1b9e7d2a4c58b3e61a7f9d04c2e8";
     const READY: &str = include_str!("../golden/format-1/record-changing.json");
     const MEMBER: &str = include_str!("../golden/format-3/record-group-member.json");
+    const STANDBY: &str = include_str!("../golden/format-5/record-standby.json");
     const OTHERS: [&str; 9] = [
         include_str!("../golden/format-1/record-snapshot.json"),
         include_str!("../golden/format-1/record-filling.json"),
@@ -287,6 +305,24 @@ mod tests {
     }
 
     #[test]
+    fn format_5_opens_whole() {
+        let journal = include_str!("../golden/format-5/record-journal.json");
+        let id = VolumeId::parse(ID).unwrap();
+        let record = decode(id.journal(), journal.as_bytes()).unwrap();
+        assert_eq!(String::from_utf8(encode(&record).unwrap()).unwrap(), journal);
+        assert_eq!((record.state, record.id.permanent()), (State::Journal, id));
+
+        let record = read(STANDBY).unwrap();
+        assert_eq!(String::from_utf8(encode(&record).unwrap()).unwrap(), STANDBY);
+        assert_eq!(record.parameters.standby_every().unwrap().as_secs(), 30);
+        assert_eq!(record.standby().unwrap().latest().unwrap().id.number, 42);
+        assert!(
+            read(&STANDBY.replace(&format!("  \"{ID}\""), &format!("  \"{}\"", id.journal())))
+                .is_err()
+        );
+    }
+
+    #[test]
     fn a_record_that_contradicts_its_group_is_damaged() {
         let listed = format!("      \"{ID}\",\n");
         for (right, wrong) in [
@@ -316,7 +352,7 @@ mod tests {
     #[test]
     fn fuzzed_records_are_refused_or_read_back_the_same() {
         let id = VolumeId::parse(ID).unwrap();
-        holdfast_test_support::fuzz(&[&OTHERS[..], &[READY, MEMBER]].concat(), |bytes| {
+        holdfast_test_support::fuzz(&[&OTHERS[..], &[READY, MEMBER, STANDBY]].concat(), |bytes| {
             let Ok(stored) = decode(id, bytes).map(|record| encode(&record).unwrap()) else {
                 return false;
             };

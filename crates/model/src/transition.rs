@@ -3,14 +3,17 @@
 //! ```text
 //! Creating -> Ready <-> Sealed              Ready, Sealed <-> Quarantined
 //! Creating -> Filling -> Ready              a complete copy -> Superseded, and so to a new id
-//! Creating -> Incoming -> Ready             any other state -> Deleting
+//! Creating -> Incoming -> Ready             Creating -> Journal
+//! Creating, Sealed -> Standby -> Ready      any other state -> Deleting
 //! ```
 
 use std::collections::BTreeMap;
 use std::time::SystemTime;
 
 use crate::parameters::Parameters;
-use crate::{Access, Contents, IncomingReplica, Quarantine, Record, State, VolumeId};
+use crate::{
+    Access, Commit, Contents, Quarantine, Record, Standby, StandbyChange, State, VolumeId,
+};
 
 /// A restored or cloned volume takes these properties from its source.
 #[derive(Clone, Copy, Debug)]
@@ -23,8 +26,8 @@ pub struct Inherited {
 
 #[derive(Clone, Debug)]
 pub enum Change {
-    /// The pool has allocated this many bytes. If the volume is the target of a move, it is incoming.
-    Allocated(u64, Option<IncomingReplica>),
+    /// The pool has allocated this many bytes, for a copy that begins in this state.
+    Allocated(u64, State),
     /// The copy from a source begins. A snapshot's record already has its source's properties.
     BeginFill(Option<Inherited>),
     /// This many bytes of a copy are synced and verified.
@@ -50,10 +53,15 @@ pub enum Change {
     SetTimeouts(Parameters),
 
     Seal,
-    /// The source of a move has these contents and parameters.
+    /// The source of a move or of a standby has these contents and parameters.
     SourceDescribed(Contents, Parameters),
     /// An open-ended replica now has all of its sealed source, which has this size.
     CaughtUp(u64),
+    Standby(StandbyChange),
+    /// The orchestrator still names this standby, at this epoch.
+    RenewStandby(u64),
+    /// The source of a move to its standby becomes the standby at this epoch.
+    BecomeStandby(u64, Commit),
     /// The orchestrator names this copy as the current one, at this epoch.
     Promote(u64),
     /// The copy is about to get this id, under its old name or a new one.
@@ -75,9 +83,20 @@ impl Record {
         }
         let mut next = self.clone();
         match change {
-            Change::Allocated(size_bytes, incoming) => {
-                next.size_bytes = size_bytes;
-                next.state = incoming.map_or(State::Ready, State::Incoming);
+            Change::Allocated(size_bytes, state) => {
+                // The space of a blank volume would not be wiped.
+                let contents = if state == State::Journal { Contents::Raw } else { self.contents };
+                next = Self { size_bytes, state, contents, ..next };
+            }
+            Change::Standby(change) => {
+                if let Some(standby) = self.standby().and_then(|now| now.apply(&change)) {
+                    next.state = State::Standby(standby);
+                }
+            }
+            Change::RenewStandby(epoch) => next.epoch = epoch,
+            Change::BecomeStandby(epoch, commit) => {
+                let state = State::Standby(Standby { commit: Some(commit), pending: None });
+                next = Self { state, epoch, ..next };
             }
             Change::BeginFill(inherited) => {
                 if let Some(Inherited { access, contents, size_bytes, sector_bytes }) = inherited {
@@ -149,14 +168,23 @@ impl Record {
             (Change::Filled(bytes, _), Filling { .. }) => *bytes >= self.size_bytes,
             // Nothing else ever happens to a snapshot.
             _ if self.is_snapshot => false,
-            (Change::Allocated(bytes, _), Creating) => *bytes >= self.size_bytes,
+            (Change::Allocated(bytes, first), Creating) => {
+                let may_begin_so = match first {
+                    Ready | Incoming(_) => true,
+                    State::Standby(standby) => *standby == Standby::default(),
+                    State::Journal => !has_filesystem,
+                    _ => false,
+                };
+                may_begin_so && *bytes >= self.size_bytes
+            }
 
             (Change::BeginFormat, Ready) => has_filesystem && self.is_blank(),
             (Change::FilesystemSized, Ready) => has_filesystem && !self.was_never_written(),
             (Change::MarkRaw, Ready) => !has_filesystem,
-            (Change::BeginGrowth(bytes) | Change::EndGrowth(bytes), Ready) => {
-                *bytes >= self.size_bytes
-            }
+            (
+                Change::BeginGrowth(bytes) | Change::EndGrowth(bytes),
+                Ready | State::Standby(_) | State::Journal,
+            ) => *bytes >= self.size_bytes,
             (Change::EndModify, Ready) => self.changing_to.is_some(),
             (Change::Confirm | Change::Assign(_) | Change::Seal, Ready) => true,
             (Change::BeginModify(_) | Change::SetTimeouts(_), Ready) => true,
@@ -171,6 +199,18 @@ impl Record {
             (Change::Copied(bytes), Incoming(incoming)) => {
                 (incoming.copied_bytes..=incoming.total_bytes).contains(bytes)
             }
+            (Change::SourceDescribed(contents, _), State::Standby(_)) => {
+                !matches!(contents, Contents::Blank { .. })
+            }
+            (Change::Standby(change), State::Standby(standby)) => {
+                !self.is_blank() && standby.apply(change).is_some()
+            }
+            (Change::RenewStandby(epoch), State::Standby(_)) => *epoch >= self.epoch,
+            (Change::BecomeStandby(epoch, _), Sealed) => *epoch > self.epoch && !self.is_blank(),
+            (Change::Promote(epoch), State::Standby(standby)) => {
+                standby.is_whole() && *epoch > self.epoch
+            }
+            (Change::Supersede(..), State::Standby(standby)) => standby.is_whole(),
             // A partial copy is never kept, and never becomes the volume.
             (_, Incoming(incoming)) if !incoming.is_complete() => false,
             (Change::Promote(epoch), Ready | Incoming(_)) => *epoch >= self.epoch,
@@ -190,7 +230,10 @@ mod tests {
     use uuid::Uuid;
 
     use super::*;
-    use crate::{CreateRequest, NameKey, SizeRange, WantedAccess, may_mount, stored};
+    use crate::{
+        CommitId, CreateRequest, IncomingReplica, JournalIndex, NameKey, SizeRange, WantedAccess,
+        may_mount, stored,
+    };
 
     fn new_record(rng: &mut Rng) -> Record {
         let request = CreateRequest {
@@ -220,8 +263,32 @@ mod tests {
             Access::Filesystem(_) => Contents::Filesystem { size_bytes: 1 },
         };
         let inherited = Inherited { access, contents, size_bytes: 3, sector_bytes };
+        let first = [
+            State::Ready,
+            State::Ready,
+            State::Incoming(incoming),
+            State::Standby(Standby::default()),
+            State::Journal,
+        ];
+        let commit = Commit {
+            id: CommitId { series: 7, number },
+            instant: time,
+            size_bytes: 2,
+            members: vec![record.id],
+            sealed_at: rng.bool().then_some(number),
+        };
+        let index = JournalIndex { slots: number, zero_ranges: 1, checksum: 9 };
         let changes = [
-            Change::Allocated(number, rng.bool().then_some(incoming)),
+            Change::Allocated(number, first[rng.usize(..5)].clone()),
+            Change::Standby(StandbyChange::Prepare(commit.clone(), rng.bool().then_some(index))),
+            Change::Standby(if rng.bool() { StandbyChange::Decide } else { StandbyChange::Abort }),
+            Change::Standby(if rng.bool() {
+                StandbyChange::Applied
+            } else {
+                StandbyChange::Damaged
+            }),
+            Change::RenewStandby(number),
+            Change::BecomeStandby(number, commit),
             Change::BeginFill(Some(inherited)),
             Change::Copied(number),
             Change::Filled(number, time),
@@ -265,7 +332,7 @@ mod tests {
                 }
             }
         }
-        assert_eq!(kinds.len(), 22);
+        assert_eq!(kinds.len(), 25);
     }
 
     #[test]
@@ -278,6 +345,15 @@ mod tests {
         for_each_step(|before, after| {
             if matches!(before.state, State::Incoming(incoming) if !incoming.is_complete()) {
                 assert!(matches!(after.state, State::Incoming(_) | State::Deleting), "{after:?}");
+            }
+        });
+    }
+
+    #[test]
+    fn promise_5_a_standby_is_kept_or_promoted_only_while_it_shows_one_instant() {
+        for_each_step(|before, after| {
+            if before.standby().is_some_and(|standby| !standby.is_whole()) {
+                assert!(matches!(after.state, State::Standby(_) | State::Deleting), "{after:?}");
             }
         });
     }
@@ -316,10 +392,12 @@ mod tests {
     }
 
     #[test]
-    fn every_record_that_can_arise_is_stored_in_format_1_and_read_back_whole() {
+    fn every_record_that_can_arise_is_stored_in_the_oldest_format_and_read_back_whole() {
         for_each_step(|_, after| {
             let bytes = stored::encode(after).unwrap();
-            assert!(bytes.starts_with(b"{\n  \"format\": 1,"));
+            let is_new = matches!(after.state, State::Standby(_) | State::Journal);
+            let start = format!("{{\n  \"format\": {},", if is_new { 5 } else { 1 });
+            assert!(bytes.starts_with(start.as_bytes()));
             assert_eq!(stored::decode(after.id, &bytes).unwrap(), *after);
         });
     }

@@ -118,7 +118,9 @@ impl Watcher {
     /// is purged.
     async fn purge_if_overdue(&mut self, volume: &Volume, allocation: &Allocation) -> Result<()> {
         let Some(id) = VolumeId::parse(&volume.handle) else { return Ok(()) };
-        let Some(entry) = self.cluster.entry(id).await? else { return Ok(()) };
+        let entry =
+            self.cluster.entry(id).await?.filter(|entry| entry.parameters.is_availability());
+        let Some(entry) = entry else { return Ok(()) };
         let node = self.cluster.nomad.node(&allocation.node_id).await?;
         // The client need not be the volume's owner, so its own silence is checked too.
         let is_overdue = |node: Node| {

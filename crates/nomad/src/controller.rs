@@ -17,6 +17,7 @@ use crate::cluster::Cluster;
 use crate::error::Result;
 use crate::link::IdentityChecker;
 use crate::service::Service;
+use crate::standbys::Standbys;
 use crate::sweep::Sweeper;
 
 pub struct Controller {
@@ -57,6 +58,7 @@ impl Controller {
             ended = routing => Ok(ended?),
             never = keep_authority(&nomad, self.certificate_lifetime, &[], &self.identity, authority) => match never {},
             never = Watcher::new(cluster.clone(), self.purges_disconnected).run() => match never {},
+            never = Standbys::new(cluster.clone()).run() => match never {},
             never = Sweeper::new(cluster.clone(), self.stalled_after).run() => match never {},
         }
     }

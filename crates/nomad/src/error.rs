@@ -42,6 +42,8 @@ pub enum Error {
     Ambiguous(String),
     #[error("{0}")]
     NotMoved(String),
+    #[error("{0}")]
+    NotPromoted(String),
     #[error(transparent)]
     Call(#[from] CallError),
     #[error(transparent)]

@@ -13,7 +13,8 @@
 //! | `sweep` | It reconciles the copies on nodes that have been away. |
 //! | `leftovers` | It removes the mounts that Nomad leaves on such a node. |
 //! | `controller` | It runs one replica of the controller. |
-//! | `moves` | It moves a volume for the command line. |
+//! | `standbys` | It gives volumes their standbys. |
+//! | `moves`, `promotion` | They move a volume, or promote its standby, for the command line. |
 //! | `overview` | It reports on the cluster for the command line. |
 
 mod api;
@@ -29,7 +30,9 @@ mod liveness;
 mod moves;
 mod overview;
 mod owner_store;
+mod promotion;
 mod service;
+mod standbys;
 mod sweep;
 
 pub use controller::Controller;
@@ -37,3 +40,4 @@ pub use error::Error;
 pub use leftovers::clear_leftovers;
 pub use link::TaskIntroducer;
 pub use overview::Overview;
+pub use promotion::{Promotable, PromotedVolume};

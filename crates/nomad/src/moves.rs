@@ -29,7 +29,9 @@ impl Move<'_> {
     async fn entry(&self) -> Result<crate::owner_store::VolumeEntry> {
         let why = "Nomad ties a durability volume to the client that it was created on; clone it \
             to another client, and register the clone in its place";
-        self.cluster.entry(self.id).await?.ok_or_else(|| Error::NotMoved(why.to_owned()))
+        let entry =
+            self.cluster.entry(self.id).await?.filter(|entry| entry.parameters.is_availability());
+        entry.ok_or_else(|| Error::NotMoved(why.to_owned()))
     }
 
     /// Returns when the volume is on the node. A failure leaves it where it was.

@@ -2,12 +2,13 @@
 //! controller would.
 
 use std::collections::{BTreeMap, HashSet};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use holdfast_control::AgentRegistry;
 use holdfast_control::migration::OwnerEntry;
 use holdfast_control::report::{self, NodeFinding, PoolRow, VolumeRow};
 use holdfast_model::VolumeId;
+use holdfast_model::text::time::{from_unix_millis, rfc3339};
 use holdfast_peer::link::{Authority, Identity, Peer};
 use holdfast_peer::proto::Finding;
 
@@ -17,6 +18,7 @@ use crate::error::{Error, Result};
 use crate::link::read_authority;
 use crate::moves::{Move, Progress};
 use crate::owner_store::OWNER_RECORDS;
+use crate::promotion::Promotable;
 
 /// A move may take this long, and reconnect at any time.
 const CERTIFICATE_LIFETIME: Duration = Duration::from_hours(24);
@@ -46,9 +48,17 @@ impl Overview {
             let Some(id) = VolumeId::parse(&volume.handle) else { continue };
             let entry =
                 if records.contains_key(&volume.handle) { self.0.entry(id).await? } else { None };
-            let emptied_at = entry.as_ref().and_then(|entry| rfc3339(entry.record.emptied_at?));
+            let record = entry.as_ref().map(|entry| &entry.record);
+            let time = |unix_millis| rfc3339(from_unix_millis(unix_millis));
+            let emptied_at = record.and_then(|it| Some(time(it.emptied_at?.saturating_mul(1000))));
+            let promoted_from = record.and_then(|it| it.promoted_from.map(time));
             let problem = "no node that can be reached has this volume; see `holdfast nomad pools`";
             rows.push(VolumeRow {
+                standby_pools: entry
+                    .iter()
+                    .flat_map(|entry| entry.ownership().standbys())
+                    .collect(),
+                promoted_from,
                 owner: Some(entry.map_or(id.first_pool(), |entry| entry.ownership().pool)),
                 phase: Some(if volume.is_claimed() { "Claimed" } else { "Registered" }.to_owned()),
                 emptied_at,
@@ -92,16 +102,40 @@ impl Overview {
         Move { cluster: &self.0, id, node, pool }.run(progress).await.map(|()| key)
     }
 
+    /// An earlier attempt may have deregistered the volume, so its own id is taken as it is.
+    pub async fn promotable(&self, name: &str) -> Result<Promotable> {
+        match VolumeId::parse(name) {
+            Some(id) => self.0.promotable(id).await,
+            None => self.0.promotable(self.resolve(name).await?.0).await,
+        }
+    }
+
+    pub async fn promote(&self, promotable: &Promotable) -> Result<()> {
+        self.0.promote(promotable).await
+    }
+
     pub async fn findings(&self) -> Result<Vec<NodeFinding>> {
         let (nomad, mut findings) = (&self.0.nomad, report::findings(&self.0.registry).await);
-        let (records, mut movable) = (nomad.versions(OWNER_RECORDS).await?, nomad.volumes().await?);
-        movable.retain(|volume| records.contains_key(&volume.handle));
+        let (records, mut movable) = (nomad.versions(OWNER_RECORDS).await?, Vec::new());
+        for volume in nomad.volumes().await? {
+            let id =
+                VolumeId::parse(&volume.handle).filter(|_| records.contains_key(&volume.handle));
+            let Some(id) = id else { continue };
+            let entry = self.0.entry(id).await?;
+            movable
+                .extend(entry.filter(|entry| entry.parameters.is_availability()).map(|_| volume));
+        }
         let namespaces: HashSet<_> = movable.iter().map(|volume| &volume.namespace).collect();
         let mut jobs = nomad.jobs().await?;
         // Nomad allows `stop_on_client_after` only in these types of job.
         jobs.retain(|job| ["service", "batch"].contains(&job.r#type.as_str()));
         for job in jobs.iter().filter(|job| !job.stop && namespaces.contains(&job.namespace)) {
-            for group in nomad.full_job(job).await?.iter().flat_map(|job| &job.task_groups) {
+            for group in nomad
+                .full_job(&job.namespace, &job.id)
+                .await?
+                .iter()
+                .flat_map(|job| &job.task_groups)
+            {
                 let finding = movable.iter().find_map(|one| missing_stop_rule(job, group, one));
                 if let Some(finding) = finding {
                     findings.push(NodeFinding { finding, ..NodeFinding::default() });
@@ -110,11 +144,6 @@ impl Overview {
         }
         Ok(findings)
     }
-}
-
-fn rfc3339(unix_seconds: u64) -> Option<String> {
-    let time = SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(unix_seconds))?;
-    Some(humantime::format_rfc3339_seconds(time).to_string())
 }
 
 /// Returns a finding if the group uses the volume, and would keep running on a disconnected client.

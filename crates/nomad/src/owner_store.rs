@@ -1,6 +1,7 @@
 //! This module keeps owner records and tombstones in Nomad's variables.
 
 use std::collections::BTreeMap;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use holdfast_control::AgentClient;
@@ -8,10 +9,12 @@ use holdfast_control::liveness::Liveness;
 use holdfast_control::migration::{Lookup, MigrationEvent, OwnerEntry, OwnerStore};
 use holdfast_control::tombstones::{Tombstone, Tombstones};
 use holdfast_model::parameters::Parameters;
+use holdfast_model::text::time::{rfc3339, to_unix_millis};
 use holdfast_model::versioned::{FormatError, Versioned};
 use holdfast_model::{CreateRequest, Description, Ownership, SizeRange, VolumeId, WantedAccess};
 use holdfast_peer::{CallResult, Cause};
 use serde::{Deserialize, Serialize};
+use uuid::Uuid;
 
 use crate::api::{Stored, Version};
 use crate::cluster::{Cluster, now};
@@ -20,8 +23,8 @@ use crate::error::{Error, Result};
 pub const OWNER_RECORDS: &str = "volumes";
 pub const TOMBSTONES: &str = "deleted";
 
-/// This records an availability volume's owner, and what to create in its place if the owner is
-/// lost.
+/// This records a volume's owner, and what to create in its place if the owner is lost. A durability
+/// volume has one only once it has asked for a standby.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub struct OwnerRecord {
@@ -32,9 +35,23 @@ pub struct OwnerRecord {
     pub parameters: BTreeMap<String, String>,
     /// This is when the volume last restarted empty, in Unix seconds.
     pub emptied_at: Option<u64>,
+    /// The volume last restarted from a standby of this instant, in Unix milliseconds.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub promoted_from: Option<u64>,
 }
 
-impl Versioned for OwnerRecord {}
+impl Versioned for OwnerRecord {
+    const NEWEST: u64 = 2;
+
+    /// Format 2 adds standbys. No volume has one without the parameter.
+    fn format(&self) -> u64 {
+        if self.parameters.contains_key("standbyEvery") || self.promoted_from.is_some() {
+            2
+        } else {
+            1
+        }
+    }
+}
 
 pub struct VolumeEntry {
     cluster: Cluster,
@@ -44,10 +61,11 @@ pub struct VolumeEntry {
     pub version: Version,
     ownership: Ownership,
     is_emptied: AtomicBool,
+    promoted_from: OnceLock<u64>,
 }
 
 impl Cluster {
-    /// Reads the volume's owner record. A durability volume has none.
+    /// Reads the volume's owner record, if it has one.
     pub async fn entry(&self, id: VolumeId) -> Result<Option<VolumeEntry>> {
         let name = format!("{OWNER_RECORDS}/{id}");
         let stored = self.nomad.read::<OwnerRecord>(&name).await?;
@@ -62,6 +80,7 @@ impl Cluster {
             record,
             version,
             is_emptied: false.into(),
+            promoted_from: OnceLock::new(),
         }))
     }
 
@@ -152,6 +171,11 @@ impl OwnerEntry for VolumeEntry {
         let pool = holder.as_ref().and_then(|holder| holder.pool_name(next.pool));
         let change = |record: &mut OwnerRecord| {
             (record.owner, record.emptied_at) = (owner, emptied_at);
+            // Only the later of the two restarts says what the volume holds.
+            if let Some(instant) = self.promoted_from.get() {
+                (record.emptied_at, record.promoted_from) = (None, Some(*instant));
+            }
+            record.promoted_from.take_if(|_| self.is_emptied.load(Ordering::Relaxed));
             // The replacement of a lost volume is made in the pool that the parameters name.
             let other = pool.filter(|pool| *pool != self.parameters.pool_name());
             record.parameters.extend(other.map(|pool| ("pool".to_owned(), pool.to_owned())));
@@ -172,6 +196,11 @@ impl OwnerEntry for VolumeEntry {
         Ok(self.cluster.liveness(self.ownership.pool, self.parameters.lost_after()).await?)
     }
 
+    async fn is_lost(&self, pool: Uuid) -> CallResult<bool> {
+        let silence = self.cluster.silence(pool).await?;
+        Ok(silence.is_some_and(|silence| silence >= self.parameters.lost_after()))
+    }
+
     async fn emit(&self, node: &str, event: MigrationEvent) -> CallResult<()> {
         let name = &self.record.name;
         match event {
@@ -184,6 +213,16 @@ impl OwnerEntry for VolumeEntry {
             MigrationEvent::Emptied => {
                 tracing::warn!(name, node, "the volume's node is lost, so it restarts empty");
                 self.is_emptied.store(true, Ordering::Relaxed);
+            }
+            MigrationEvent::Promoted(instant) => {
+                let data_as_of = rfc3339(instant);
+                tracing::warn!(
+                    name,
+                    node,
+                    data_as_of,
+                    "the volume's node is lost, so it restarts from its standby"
+                );
+                self.promoted_from.get_or_init(|| to_unix_millis(instant));
             }
             MigrationEvent::Refused(why) => tracing::warn!(
                 name,

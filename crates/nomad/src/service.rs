@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
 use holdfast_control::migration::OwnerEntry;
+use holdfast_control::standby::remove_standbys;
 use holdfast_control::tombstones::{Tombstone, Tombstones};
 use holdfast_control::{AgentClient, Router};
 use holdfast_csi::owner::LEDGER_KEY;
@@ -73,8 +74,8 @@ impl Cluster {
         Ok(self.registry.holder_of_pool(entry.ownership().pool)?)
     }
 
-    /// Writes the owner record of a new availability volume, and lets it be used on any allowed
-    /// node.
+    /// Writes the owner record of a new volume that needs one, and lets an availability volume be
+    /// used on any allowed node.
     async fn record_owner(
         &self,
         holder: &AgentClient,
@@ -83,8 +84,14 @@ impl Cluster {
         volume: &mut Volume,
     ) -> CallResult<()> {
         let wanted = holdfast_csi::create_request(request)?;
-        if !wanted.parameters.is_availability() {
-            return Ok(());
+        let is_availability = wanted.parameters.is_availability();
+        if !is_availability {
+            // A volume that is taken over may have been promoted in another pool.
+            let pool = holder.ownership_of(id).await?.pool;
+            volume.accessible_topology = vec![holdfast_csi::topology::of_pool(pool)];
+            if wanted.parameters.standby_every().is_none() {
+                return Ok(());
+            }
         }
         let filesystem = wanted.access.resolve(&wanted.parameters).filesystem();
         let mut parameters = wanted.parameters.to_text();
@@ -96,12 +103,43 @@ impl Cluster {
             block: filesystem.is_none(),
             parameters,
             emptied_at: None,
+            promoted_from: None,
         };
         self.nomad.write_once(&format!("{OWNER_RECORDS}/{id}"), &record).await?;
-        volume.volume_context.insert(LEDGER_KEY.to_owned(), wanted.name);
-        volume.accessible_topology =
-            request.accessibility_requirements.clone().unwrap_or_default().requisite;
+        if is_availability {
+            volume.volume_context.insert(LEDGER_KEY.to_owned(), wanted.name);
+            volume.accessible_topology =
+                request.accessibility_requirements.clone().unwrap_or_default().requisite;
+        }
         Ok(())
+    }
+
+    /// Changes a volume that has no owner record, and gives it one if it now wants a standby.
+    async fn modify_unrecorded(
+        &self,
+        id: VolumeId,
+        changes: &BTreeMap<String, String>,
+    ) -> CallResult<()> {
+        let holder = self.registry.holder(id)?;
+        holder.modify(&id.to_string(), changes).await?;
+        if Parameters::parse_changes(changes).is_ok_and(|parsed| parsed.standby_every().is_none()) {
+            return Ok(());
+        }
+        let copy = holder.copy_of(id).await?;
+        let mut parameters = BTreeMap::from_iter(copy.parameters);
+        parameters.insert("pool".to_owned(), copy.pool);
+        // The report has the defaults too, and those of the root are refused for a block volume.
+        parameters.retain(|key, _| !["uid", "gid", "mode"].contains(&key.as_str()));
+        let record = OwnerRecord {
+            name: copy.name,
+            owner: holder.ownership_of(id).await?.to_string(),
+            size_bytes: copy.size_bytes,
+            block: copy.r#type == "block",
+            parameters,
+            emptied_at: None,
+            promoted_from: None,
+        };
+        Ok(self.nomad.write_once(&format!("{OWNER_RECORDS}/{id}"), &record).await?)
     }
 
     async fn delete(&self, id: VolumeId) -> CallResult<()> {
@@ -130,6 +168,10 @@ impl Cluster {
         };
         let owner = owner.as_ref().map(|agent| (agent, ownership.pool));
         self.delete_volume(&id.to_string(), owner, entry.is_some()).await?;
+        // Without the owner's copy, the sweep quarantines a standby instead.
+        if owner.is_some() {
+            remove_standbys(&self.registry, id, ownership).await;
+        }
         match entry {
             Some(entry) => Ok(entry.remove().await?),
             None => Ok(()),
@@ -138,7 +180,7 @@ impl Cluster {
 
     pub async fn modify(&self, id: VolumeId, changes: &BTreeMap<String, String>) -> CallResult<()> {
         let Some(entry) = self.entry(id).await? else {
-            return self.registry.holder(id)?.modify(&id.to_string(), changes).await;
+            return self.modify_unrecorded(id, changes).await;
         };
         let invalid = |error: ParameterError| Cause::Invalid.error(error);
         let parsed = Parameters::parse_changes(changes).map_err(invalid)?;

@@ -4,7 +4,7 @@
 //! | --- | --- |
 //! | `link` | It issues certificates, and runs gRPC over mutual TLS. |
 //! | `proto`, `wire`, `error` | They define the messages, and convert them to Holdfast's own types. |
-//! | `agent` | It serves a node on the link, transfers volumes, and fences them. |
+//! | `agent` | It serves a node on the link, transfers volumes, commits them to standbys, and fences them. |
 //! | `diagnosis` | It checks Holdfast's own installation for `holdfast doctor`. |
 
 pub mod agent;

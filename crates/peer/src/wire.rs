@@ -3,7 +3,8 @@
 use std::ops::Range;
 
 use holdfast_engine::{Frame, Lag, Standing};
-use holdfast_model::state_name::{INCOMING, READY, SEALED};
+use holdfast_model::state_name::{INCOMING, READY, SEALED, STANDBY};
+use holdfast_model::text::time::{from_unix_millis, to_unix_millis};
 use holdfast_model::versioned::FormatError;
 use holdfast_model::{Description, IncomingReplica, Ownership, ReplicaStatus, VolumeId, stored};
 use tonic::Status;
@@ -13,6 +14,10 @@ use crate::proto;
 
 pub fn id_in(text: &str) -> Result<VolumeId, Status> {
     VolumeId::parse(text).ok_or_else(|| Status::invalid_argument("that is not a volume's id"))
+}
+
+pub fn pool_in(text: &str) -> Result<Uuid, Status> {
+    text.parse().map_err(|_| Status::internal("that is not a pool's UUID"))
 }
 
 pub fn ownership_in(text: &str) -> Result<Ownership, Status> {
@@ -52,8 +57,7 @@ pub fn incoming(
 
 pub fn incoming_in(message: proto::Arrival) -> Result<(Uuid, IncomingReplica), Status> {
     let proto::Arrival { pool_uuid, attempt, copied_bytes, total_bytes } = message;
-    let pool = pool_uuid.parse().map_err(|_| Status::internal("that is not a pool's UUID"))?;
-    Ok((pool, IncomingReplica { attempt, copied_bytes, total_bytes }))
+    Ok((pool_in(&pool_uuid)?, IncomingReplica { attempt, copied_bytes, total_bytes }))
 }
 
 pub fn lag(Lag { read_bytes, left_bytes, standing }: Lag) -> proto::Lag {
@@ -68,6 +72,10 @@ pub fn replica_status(replica_status: ReplicaStatus) -> Result<proto::Holding, S
         ReplicaStatus::Current(volume) => Some(Copy::Current(description(&volume)?)),
         ReplicaStatus::Sealed(volume) => Some(Copy::Sealed(description(&volume)?)),
         ReplicaStatus::Incoming(pool, progress) => Some(Copy::Incoming(incoming(pool, progress))),
+        ReplicaStatus::Standby(pool, instant) => Some(Copy::Standby(proto::StandbyCopy {
+            pool_uuid: pool.to_string(),
+            instant: instant.map(to_unix_millis),
+        })),
     };
     Ok(proto::Holding { copy })
 }
@@ -80,6 +88,9 @@ pub fn replica_status_in(message: proto::Holding) -> Result<ReplicaStatus, Statu
         Some(Copy::Sealed(volume)) => description_in(volume).map(ReplicaStatus::Sealed),
         Some(Copy::Incoming(progress)) => {
             incoming_in(progress).map(|(pool, incoming)| ReplicaStatus::Incoming(pool, incoming))
+        }
+        Some(Copy::Standby(proto::StandbyCopy { pool_uuid, instant })) => {
+            Ok(ReplicaStatus::Standby(pool_in(&pool_uuid)?, instant.map(from_unix_millis)))
         }
     }
 }
@@ -125,7 +136,7 @@ pub fn frames_in(piece: proto::Piece, rest: &mut Range<u64>) -> impl Iterator<It
 impl proto::VolumeReport {
     /// Returns whether this is a copy that is current or may become current.
     pub fn is_a_copy(&self) -> bool {
-        [READY, SEALED, INCOMING].contains(&self.state.as_str())
+        [READY, SEALED, INCOMING, STANDBY].contains(&self.state.as_str())
     }
 
     /// Returns whether this copy has been the current one at an epoch later than `epoch`.

@@ -20,6 +20,8 @@ pub enum NodeFile {
     MountFailure,
     /// This file says when the controller last confirmed that this node owns the volume.
     Lease,
+    /// This file says where the volume's standby is, and how far behind.
+    Protection,
 }
 
 impl NodeFile {
@@ -28,6 +30,7 @@ impl NodeFile {
             Self::MountState => ".mounts",
             Self::MountFailure => ".failure",
             Self::Lease => ".lease",
+            Self::Protection => ".protection",
         }
     }
 }

@@ -210,6 +210,7 @@ impl Records {
     pub fn remove(&self, id: VolumeId) -> Result<()> {
         self.remove_mount_state(id)?;
         self.node_files.remove(id, NodeFile::MountFailure)?;
+        self.node_files.remove(id, NodeFile::Protection)?;
         files::remove_file(&self.path(id, Document::Record))?;
         self.flush(id.key())?;
         self.tidy(id.key())

@@ -1,22 +1,17 @@
 //! The pool's disk as a power cut would leave it at each flush, and recovery from there.
-//!
-//! The first disk is written through a log, which lies on the second. The third gets the replay,
-//! and the fourth takes what a recovery writes, so that the replay can go on.
 
 use std::collections::BTreeMap;
 use std::fs::File;
 
 use holdfast_test_support::{chance, size};
 
+use super::logged_disk::{Disk, flush_points, mark, nth_disk};
 use super::write_log;
 use crate::support::sandbox::on_disks;
 use crate::support::*;
 
 /// By name: the state, the size and the checksum, if anything has been written.
 type Contents = BTreeMap<String, (String, i64, Option<String>)>;
-
-/// It hides the label on the disks beneath from LVM.
-const OFFSET_SECTORS: u64 = 1 << 16;
 
 const COMMANDS: [&str; 16] = [
     "pool list",
@@ -37,44 +32,6 @@ const COMMANDS: [&str; 16] = [
     "pool wipe",
 ];
 
-struct Disk<'a> {
-    node: &'a Node,
-    is_lvm: bool,
-}
-
-impl Disk<'_> {
-    fn show(&self, disk: &str, target: &str) {
-        let table = format!("0 {} ", 768 << 11);
-        sh(
-            &format!(
-                "dmsetup create lower --table '{table} linear {disk} {OFFSET_SECTORS}'
-                 dmsetup create disk --table '{table} {target}'"
-            ),
-            &[],
-        );
-    }
-
-    fn mount(&self) {
-        if !self.is_lvm {
-            sh("mkdir -p \"$1\"; mount /dev/mapper/disk \"$1\"", &[&self.node.pool()]);
-        }
-    }
-
-    fn remove(&self) {
-        let unmount = "umount \"$1\"/pool \"$1\"/state/groups/pool/records 2>/dev/null || true";
-        let mappings = "for name in $(ls -t /dev/mapper | grep ^pool-) ; do dmsetup remove $name 2>/dev/null || true; done";
-        let script = format!(
-            "{unmount}; {mappings}; {mappings}; {mappings}
-             dmsetup remove disk; dmsetup remove lower; rm -rf \"$1/state\" /dev/pool"
-        );
-        sh(&script, &[&self.node.path("")]);
-    }
-}
-
-fn nth_disk(index: usize) -> String {
-    std::env::var("VM_DISKS").unwrap().split(' ').nth(index).unwrap().to_owned()
-}
-
 fn data_of(node: &Node, name: &str) -> std::path::PathBuf {
     if node.path(name).is_dir() { node.path(name).join("data") } else { node.path(name) }
 }
@@ -94,15 +51,7 @@ fn listed(node: &Node) -> (Contents, Vec<String>) {
 /// Gives what there is before the first command and after each, with a mark in the log for each.
 fn record(disk: &Disk) -> Vec<Contents> {
     let node = disk.node;
-    disk.show(&nth_disk(0), &format!("log-writes /dev/mapper/lower {}", nth_disk(1)));
-    let make = match disk.is_lvm {
-        true => "vgcreate -q pool /dev/mapper/disk",
-        false => "mkfs.ext4 -q -E nodiscard,assume_storage_prezeroed=1 /dev/mapper/disk",
-    };
-    sh(make, &[]);
-    disk.mount();
-    let mark = || sh("dmsetup message disk 0 mark done", &[]);
-    mark();
+    disk.begin_log();
     let (mut history, mut checksums) = (vec![Contents::new()], BTreeMap::new());
     for command in COMMANDS {
         match command.strip_prefix("write ") {
@@ -136,8 +85,6 @@ fn assert_the_thin_pool_has_no_backlog() {
 /// `before` has been acknowledged, and `after` is what the command under way makes of it.
 fn recover(disk: &Disk, before: &Contents, after: &Contents) {
     let node = disk.node;
-    disk.show(&nth_disk(2), &format!("snapshot /dev/mapper/lower {} N 8", nth_disk(3)));
-    disk.mount();
     let agent = node.agent();
     agent.kill();
     assert!(!agent.log().contains("recovery left something"));
@@ -179,7 +126,6 @@ fn recover(disk: &Disk, before: &Contents, after: &Contents) {
             .for_each(|written| assert_eq!(&checksum(&data_of(node, &place)), written, "{name}"));
         node.run(&format!("volume unmount {name}"));
     }
-    disk.remove();
 }
 
 /// The flush points at which LVM and the kernel disagree about the thin pool. Even a short run
@@ -218,29 +164,11 @@ fn replay(is_lvm: bool) {
         if is_lvm {
             node.use_lvm("");
         }
-        sh("modprobe -a dm-log-writes dm-snapshot", &[]);
         let history = record(&disk);
         let log = File::open(nth_disk(1)).unwrap();
         let entries = write_log::read(&log);
 
-        // Each with the marks up to the next write, since those hold for it too.
-        let (mut points, mut marks, mut is_new) = (BTreeMap::new(), 0, false);
-        let mut last = None;
-        for (index, entry) in entries.iter().enumerate() {
-            // The kernel adds one at the end.
-            marks = history.len().min(marks + usize::from(entry.is_mark));
-            if entry.has_data() {
-                (is_new, last) = (true, None);
-            }
-            if entry.is_flush_point && std::mem::take(&mut is_new) {
-                last = Some(index);
-            }
-            points.extend(last.filter(|_| marks > 0).map(|index| (index, marks)));
-        }
-        assert!(
-            marks == history.len() && points.len() > COMMANDS.len(),
-            "{marks} marks, {points:?}"
-        );
+        let points = flush_points(&entries, history.len());
         let always = is_lvm.then(|| points_within_thin_changes(&entries, &log, &points));
         let (all, mut chosen) = (points.len(), points.into_iter().collect::<Vec<_>>());
         chance(0).shuffle(&mut chosen);
@@ -251,16 +179,10 @@ fn replay(is_lvm: bool) {
         chosen.truncate(size(if is_lvm { 5 } else { 3 }, usize::MAX));
         chosen.sort_unstable();
 
-        let (mut done, replayed) = (0, File::options().write(true).open(nth_disk(2)).unwrap());
-        for (index, marks) in &chosen {
-            entries[done..=*index]
-                .iter()
-                .for_each(|entry| entry.replay(&log, &replayed, OFFSET_SECTORS << 9));
-            replayed.sync_all().unwrap();
-            done = index + 1;
-            println!("entry {index}, during {:?}", COMMANDS.get(marks - 1));
-            recover(&disk, &history[marks - 1], history.get(*marks).unwrap_or(&history[marks - 1]));
-        }
+        disk.replay(&entries, &chosen, |marks| {
+            println!("during {:?}", COMMANDS.get(marks - 1));
+            recover(&disk, &history[marks - 1], history.get(marks).unwrap_or(&history[marks - 1]));
+        });
         println!("recovered at {} of {all} flush points", chosen.len());
     });
 }

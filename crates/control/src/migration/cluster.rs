@@ -73,6 +73,22 @@ impl<E: OwnerEntry> Cluster for LiveCluster<'_, E> {
         self.registry.agent(node)?.reconcile(self.id, ownership, &self.entry.timeouts()).await
     }
 
+    async fn hold(&self, pool: Uuid) -> CallResult<(String, ReplicaStatus)> {
+        let agent = self.registry.holder_of_pool(pool)?;
+        let held = agent.hold_standby(self.id, self.ownership()).await?;
+        Ok((agent.node, held))
+    }
+
+    async fn is_lost(&self, pool: Uuid) -> CallResult<bool> {
+        self.entry.is_lost(pool).await
+    }
+
+    fn is_target(&self, node: &str, pool: Uuid) -> bool {
+        let is_named =
+            |name| self.registry.agent(node).is_ok_and(|it| it.pool_name(pool) == Some(name));
+        self.pool_name.is_none_or(is_named)
+    }
+
     async fn retire(&self, node: &str, moved: Ownership) -> CallResult<()> {
         self.registry
             .agent(node)?

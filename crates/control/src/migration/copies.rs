@@ -48,6 +48,10 @@ pub fn is_reconciled(
     ownership: Ownership,
     timeouts: &Parameters,
 ) -> bool {
+    if copy.standby.is_some() {
+        return ownership.standbys().any(|pool| agent.has_pool(pool))
+            && copy.epoch == ownership.epoch;
+    }
     agent.has_pool(ownership.pool)
         && timeouts.to_text().iter().all(|(key, value)| copy.timeouts.get(key) == Some(value))
         && copy.state == READY
@@ -69,7 +73,8 @@ pub async fn reconcile_copy<F: Future<Output = CallResult<()>>>(
     let is_moving =
         matches!(replica_status, ReplicaStatus::Sealed(_) | ReplicaStatus::Incoming(..))
             || copy.id == id.temporary().to_string();
-    if is_stalled && is_moving {
+    // The steps of a move to a standby are ordered on its source.
+    if is_stalled && is_moving && copy.standby.is_none() {
         tracing::info!(volume = %id, "calling off a move that no workload waits for");
         swap(ownership.renewed()).await?;
         agent.reconcile(id, ownership.renewed(), timeouts).await?;

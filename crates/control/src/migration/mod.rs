@@ -4,18 +4,20 @@
 //! replica can continue after any crash, and any number of them may race.
 //!
 //! With a live owner, the steps are to reserve space, seal the source, copy, swap the epoch and
-//! quarantine the source. With a lost owner, they are to reserve space and swap the epoch. A move
-//! is also aborted by a swap. A [`PlannedMove`] takes the same steps for a volume of either mode,
-//! after most of its data has been copied ahead.
+//! quarantine the source. With a lost owner, the epoch is swapped to a standby, or else to an empty
+//! volume. A move is also aborted by a swap. A [`PlannedMove`] takes the same steps for a volume of
+//! either mode, after most of its data has been copied ahead. A move to the volume's standby copies
+//! nothing itself, and waits for a commit of the sealed source.
 
 mod cluster;
 mod copies;
 mod planned;
+mod promotion;
 mod service;
 #[cfg(test)]
 mod simulation;
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use holdfast_model::text::{duration, size};
 use holdfast_model::{IncomingReplica, Ownership, ReplicaStatus};
@@ -25,6 +27,7 @@ use uuid::Uuid;
 
 pub use self::copies::{is_reconciled, out_of_date, reconcile_copy, refuse_if_out_of_date};
 pub use self::planned::{Handover, PlannedMove};
+pub use self::promotion::{Promotion, promote};
 pub use self::service::{Lookup, OwnerEntry, OwnerStore, serve_agents};
 use crate::liveness::Liveness;
 
@@ -38,6 +41,9 @@ pub enum MigrationEvent {
     Moved,
     /// The volume restarts empty. The event is emitted beforehand, so that no crash can lose it.
     Emptied,
+    /// The volume restarts from its standby, which shows this instant. The event is emitted
+    /// beforehand too.
+    Promoted(SystemTime),
     /// The node cannot take the volume, for this reason.
     Refused(String),
 }
@@ -79,6 +85,12 @@ pub(crate) trait Cluster {
         node: &str,
         ownership: Ownership,
     ) -> CallResult<ReplicaStatus<Self::Description>>;
+    /// Stops the commits to the standby in this pool, and returns its node and its status.
+    async fn hold(&self, pool: Uuid) -> CallResult<(String, ReplicaStatus<Self::Description>)>;
+    /// Returns whether the node of a standby that cannot be reached is lost too.
+    async fn is_lost(&self, pool: Uuid) -> CallResult<bool>;
+    /// Returns whether a move to this node may end in this pool.
+    fn is_target(&self, node: &str, pool: Uuid) -> bool;
     /// Reconciles the source of the move that has just made this ownership.
     async fn retire(&self, node: &str, moved: Ownership) -> CallResult<()>;
     async fn offer(&self, node: &str, reader: &str) -> CallResult<Lag>;
@@ -111,7 +123,7 @@ async fn try_step(cluster: &impl Cluster, node: &str) -> CallResult<Outcome> {
         ReplicaStatus::Incoming(pool, incoming) => {
             incoming.is_complete().then_some((pool, incoming))
         }
-        ReplicaStatus::Nothing => None,
+        ReplicaStatus::Nothing | ReplicaStatus::Standby(..) => None,
     };
     cluster.authorize(node).await?;
     if let Some((pool, _)) = complete.filter(|(_, incoming)| !incoming.is_empty()) {
@@ -119,22 +131,64 @@ async fn try_step(cluster: &impl Cluster, node: &str) -> CallResult<Outcome> {
     }
     match cluster.liveness().await? {
         Liveness::Silent(left) => Ok(Outcome::Waiting(format!(
-            "the node that has the volume is silent; unless it returns within {}, the volume restarts empty here",
-            duration::exact(Duration::from_secs(left.as_secs().saturating_add(1)))
+            "the node that has the volume is silent; unless it returns within {}, the volume restarts {}",
+            duration::exact(Duration::from_secs(left.as_secs().saturating_add(1))),
+            if ownership.standbys().next().is_some() { "from its standby" } else { "empty here" }
         ))),
         Liveness::Undecided => Ok(Outcome::Waiting(
             "the node that has the volume is silent, but so are or were most nodes, so it is not given up on yet".to_owned(),
         )),
-        Liveness::Lost => match cluster.prepare(node, Origin::Nothing).await? {
-            (pool, incoming) if incoming.is_empty() => {
-                cluster.emit(node, MigrationEvent::Emptied).await?;
-                cluster.swap(ownership.moved_to(pool)).await.map(|()| Outcome::Changed)
-            }
-            (pool, _) => finish_move(cluster, node, pool).await,
+        Liveness::Lost => match promotion::promote_standby(cluster).await? {
+            Promotion::Done => Ok(Outcome::Changed),
+            Promotion::Waiting(why) => Ok(Outcome::Waiting(why)),
+            Promotion::NoStandby => restart_empty(cluster, node).await,
         },
         // The owner is back. Only a new epoch can discard the empty volume that was to replace it.
         Liveness::Live if complete.is_some() => abort_move().await,
         Liveness::Live => copy(cluster, node).await,
+    }
+}
+
+async fn restart_empty(cluster: &impl Cluster, node: &str) -> CallResult<Outcome> {
+    match cluster.prepare(node, Origin::Nothing).await? {
+        (pool, incoming) if incoming.is_empty() => {
+            cluster.emit(node, MigrationEvent::Emptied).await?;
+            cluster.swap(cluster.ownership().replaced_by(pool)).await.map(|()| Outcome::Changed)
+        }
+        (pool, _) => finish_move(cluster, node, pool).await,
+    }
+}
+
+/// Returns the pool of the node's standby and how far behind that is, if the move can end there.
+/// Any other standby on the node is in the way, and is given up.
+async fn standby_on(
+    cluster: &impl Cluster,
+    node: &str,
+    owner: &str,
+) -> CallResult<Option<(Uuid, Lag)>> {
+    let ownership = cluster.ownership();
+    if ownership.standbys().next().is_none() {
+        return Ok(None);
+    }
+    // The offer also keeps the volume from getting another standby during the move.
+    let lag = cluster.offer(owner, node).await;
+    let pool = match cluster.reconcile(node, ownership).await? {
+        ReplicaStatus::Standby(pool, _) => pool,
+        ReplicaStatus::Incoming(pool, incoming)
+            if ownership.standby == Some(pool) && incoming.is_complete() =>
+        {
+            return Ok(Some((pool, Lag { has_caught_up: true, ..Lag::default() })));
+        }
+        _ => return Ok(None),
+    };
+    if ownership.standby != Some(pool) || !cluster.is_target(node, pool) {
+        cluster.swap(ownership.without_standby_in(pool)).await?;
+        return Err(Cause::TryAgain.error(format!("the standby on {node} makes way for the move")));
+    }
+    match lag? {
+        lag if lag.is_followed => Ok(Some((pool, lag))),
+        _ => Err(Cause::TryAgain
+            .error(format!("the commits to the standby on {node} have yet to begin"))),
     }
 }
 
@@ -156,7 +210,13 @@ async fn seal_and_copy(
     node: &str,
     owner: &str,
 ) -> CallResult<(Uuid, IncomingReplica)> {
-    cluster.prepare(node, Origin::Reserve(describe(cluster, owner).await?.0)).await?;
+    let (volume, _) = describe(cluster, owner).await?;
+    if let Some((pool, _)) = standby_on(cluster, node, owner).await? {
+        cluster.seal(owner, node).await?;
+        let total_bytes = IncomingReplica::OPEN_ENDED;
+        return Ok((pool, IncomingReplica { attempt: 0, copied_bytes: 0, total_bytes }));
+    }
+    cluster.prepare(node, Origin::Reserve(volume)).await?;
     let sealed = cluster.seal(owner, node).await?;
     cluster.prepare(node, Origin::Copy(sealed, owner.to_owned())).await
 }

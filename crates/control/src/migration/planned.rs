@@ -8,7 +8,7 @@ use holdfast_peer::{CallResult, Cause};
 use uuid::Uuid;
 
 use super::cluster::LiveCluster;
-use super::{Cluster, OwnerEntry, describe, finish_move, seal_and_copy};
+use super::{Cluster, OwnerEntry, describe, finish_move, seal_and_copy, standby_on};
 use crate::AgentRegistry;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,6 +27,9 @@ pub(super) async fn copy_ahead(
 ) -> CallResult<Lag> {
     let owner = cluster.owner()?;
     if let (volume, false) = describe(cluster, &owner).await? {
+        if let Some((_, lag)) = standby_on(cluster, node, &owner).await? {
+            return Ok(lag);
+        }
         let lag = cluster.offer(&owner, node).await?;
         if (is_in_use || lag.is_followed) && cluster.follow(node, volume, &owner).await? {
             return Ok(lag);

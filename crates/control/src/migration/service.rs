@@ -13,6 +13,7 @@ use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tonic::service::Routes;
 use tonic::{Request, Response};
+use uuid::Uuid;
 
 use super::cluster::LiveCluster;
 use super::{Cluster, MigrationEvent, Outcome, step};
@@ -56,6 +57,8 @@ pub trait OwnerEntry: Send + Sync {
     async fn authorize(&self, node: &str) -> CallResult<()>;
     /// After `Live`, the owner's silence counts from no earlier than this call.
     async fn liveness(&self) -> CallResult<Liveness>;
+    /// Returns whether the node that has this pool of a standby is lost.
+    async fn is_lost(&self, pool: Uuid) -> CallResult<bool>;
     async fn emit(&self, node: &str, event: MigrationEvent) -> CallResult<()>;
 }
 

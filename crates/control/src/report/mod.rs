@@ -7,7 +7,7 @@ mod space;
 use futures_util::{StreamExt, stream};
 use serde::{Deserialize, Serialize};
 
-pub use self::rows::{PoolRow, SnapshotRow, VolumeRow, join};
+pub use self::rows::{PoolRow, SnapshotRow, StandbyRow, VolumeRow, join};
 pub use self::space::SpaceRow;
 use crate::{AgentClient, AgentRegistry, Unroutable};
 use holdfast_peer::proto::{Finding, Pool, VolumeReport};

@@ -3,13 +3,16 @@
 //! Programs rely on these types as JSON: fields may be added, never changed or removed.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::fmt;
+use std::time::Duration;
 
-use holdfast_model::state_name::QUARANTINED;
+use holdfast_model::state_name::{JOURNAL, QUARANTINED};
+use holdfast_model::text::{duration, time};
 use serde::Serialize;
 
 use super::NodeReport;
 use crate::migration::out_of_date;
-use holdfast_peer::proto::{Pool, VolumeReport};
+use holdfast_peer::proto::{Pool, StandbyReport, VolumeReport};
 
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -39,7 +42,11 @@ impl PoolRow {
             if pool.uuid.is_empty() {
                 return named;
             }
-            let volumes = node.volumes.iter().filter(|volume| volume.pool == pool.name).count();
+            let volumes = node
+                .volumes
+                .iter()
+                .filter(|volume| volume.pool == pool.name && volume.state != JOURNAL)
+                .count();
             Self {
                 uuid: Some(pool.uuid.clone()),
                 size_bytes: Some(pool.size_bytes),
@@ -83,6 +90,15 @@ pub struct VolumeRow {
     /// This is when the volume last restarted empty, on an orchestrator that has no events.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub emptied_at: Option<String>,
+    /// The volume last restarted from a standby of this instant, on such an orchestrator.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub promoted_from: Option<String>,
+    /// These pools have the volume's standbys.
+    #[serde(skip)]
+    pub standby_pools: Vec<uuid::Uuid>,
+    /// This is set if the volume has a standby, or should have one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub standby: Option<StandbyRow>,
     /// These are the parameters in force, including the defaults.
     pub parameters: Option<BTreeMap<String, String>>,
     /// This is the node that last had the volume, if no reachable node has it now.
@@ -93,6 +109,41 @@ pub struct VolumeRow {
     pub quarantine_reason: Option<String>,
     pub healthy: bool,
     pub problems: Vec<String>,
+}
+
+#[derive(Clone, Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct StandbyRow {
+    pub node: Option<String>,
+    /// The standby has all that was written before this time.
+    pub instant: Option<String>,
+    /// Only the volume's own node knows the lag, since an idle volume needs no commits.
+    pub lag_seconds: Option<u64>,
+}
+
+impl StandbyRow {
+    fn of(node: &NodeReport, standby: &StandbyReport) -> Self {
+        Self {
+            node: Some(node.name.clone()),
+            instant: standby.instant.map(time),
+            lag_seconds: None,
+        }
+    }
+}
+
+impl fmt::Display for StandbyRow {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let Some(node) = &self.node else { return formatter.write_str("none") };
+        match (self.lag_seconds.map(Duration::from_secs), &self.instant) {
+            (Some(lag), _) => write!(formatter, "{node}, {} behind", duration::rough(lag)),
+            (None, Some(instant)) => write!(formatter, "{node}, as of {instant}"),
+            (None, None) => write!(formatter, "{node}, no commit yet"),
+        }
+    }
+}
+
+fn time(unix_millis: u64) -> String {
+    time::rfc3339(time::from_unix_millis(unix_millis))
 }
 
 fn non_empty(text: &str) -> Option<String> {
@@ -159,6 +210,14 @@ impl VolumeRow {
             mounted: Some(volume.mounted),
             parameters: Some(volume.parameters.clone().into_iter().collect()),
             last_node: None,
+            standby: match (&volume.protection, &volume.standby) {
+                (Some(protection), _) => Some(StandbyRow {
+                    node: non_empty(&protection.node),
+                    instant: protection.instant.map(time),
+                    lag_seconds: protection.lag_seconds,
+                }),
+                (None, standby) => standby.as_ref().map(|standby| StandbyRow::of(node, standby)),
+            },
             quarantined_until: non_empty(&volume.quarantined_until),
             quarantine_reason: non_empty(&volume.quarantine_reason),
             healthy: problems.is_empty(),
@@ -189,6 +248,21 @@ pub fn join(mut rows: Vec<VolumeRow>, nodes: &[NodeReport]) -> Vec<VolumeRow> {
             }
             None => row,
         };
+        let pools = std::mem::take(&mut row.standby_pools);
+        let is_listed = |node: &NodeReport| {
+            node.pools.iter().any(|pool| pool.uuid.parse().is_ok_and(|uuid| pools.contains(&uuid)))
+        };
+        let mut standbys: Vec<_> = own_copies
+            .iter()
+            .filter_map(|(node, copy)| {
+                Some((*node, *copy, copy.standby.as_ref().filter(|_| is_listed(node))?))
+            })
+            .collect();
+        standbys.sort_by_key(|(.., standby)| std::cmp::Reverse(standby.instant));
+        for (node, copy, standby) in standbys {
+            known.insert((&node.name, &copy.id));
+            row.standby.get_or_insert_with(|| StandbyRow::of(node, standby));
+        }
         if let Some((node, _)) = newer {
             row.problems.insert(0, out_of_date(&node.name));
             row.healthy = false;
@@ -196,7 +270,9 @@ pub fn join(mut rows: Vec<VolumeRow>, nodes: &[NodeReport]) -> Vec<VolumeRow> {
         row
     };
     let mut rows: Vec<_> = rows.into_iter().map(&mut complete).collect();
-    let others = reported().filter(|(node, volume)| !known.contains(&(&node.name, &volume.id)));
+    let others = reported().filter(|(node, volume)| {
+        !known.contains(&(&node.name, &volume.id)) && volume.state != JOURNAL
+    });
     rows.extend(others.map(|(node, volume)| VolumeRow::default().with(node, volume)));
     rows
 }

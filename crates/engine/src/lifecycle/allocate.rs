@@ -1,6 +1,6 @@
 //! This module allocates a new volume's storage.
 
-use holdfast_model::{Change, IncomingReplica, Record, SizeRange};
+use holdfast_model::{Change, Record, SizeRange, State};
 
 use crate::Result;
 use crate::store::Volume;
@@ -19,27 +19,19 @@ impl Created {
 }
 
 impl Volume {
-    pub(crate) fn allocate(
-        &mut self,
-        size: SizeRange,
-        incoming: Option<IncomingReplica>,
-    ) -> Result<()> {
+    pub(crate) fn allocate(&mut self, size: SizeRange, state: State) -> Result<()> {
         let Record { id, size_bytes, .. } = *self.record;
         self.pool().records().make_key_directory(id.key())?;
         self.write(&self.record)?;
         let layout = self.record.parameters.layout();
         let size_bytes = self.pool().allocate(id, size_bytes, size.limit_bytes(), layout)?;
-        self.commit(Change::Allocated(size_bytes, incoming))?;
+        self.commit(Change::Allocated(size_bytes, state))?;
         tracing::info!(volume = %id, name = self.record.name, size_bytes, "created");
         Ok(())
     }
 
-    pub(crate) fn finish_create(
-        &mut self,
-        size: SizeRange,
-        incoming: Option<IncomingReplica>,
-    ) -> Result<()> {
-        let made = self.allocate(size, incoming).map(|()| self.try_release());
+    pub(crate) fn finish_create(&mut self, size: SizeRange, state: State) -> Result<()> {
+        let made = self.allocate(size, state).map(|()| self.try_release());
         self.undo_create_after(made)
     }
 

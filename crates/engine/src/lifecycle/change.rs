@@ -24,12 +24,7 @@ impl Engine {
             if size.limit.is_some_and(|limit| limit < size_bytes) {
                 return Err(Error::CannotShrink { size_bytes });
             }
-            if !size.contains(size_bytes) {
-                let Record { access, parameters, .. } = &*volume.record;
-                let target = choose_in(size, volume.pool(), *access, parameters.layout())?;
-                volume.commit(Change::BeginGrowth(target))?;
-                volume.finish_growth(size.limit_bytes())?;
-            }
+            volume.grow_into(size)?;
             volume.resize_device()?;
             Ok(volume.into_record())
         })
@@ -55,6 +50,22 @@ impl Volume {
             self.commit(Change::Confirm)?;
         }
         Ok(())
+    }
+
+    fn grow_into(&mut self, size: SizeRange) -> Result<()> {
+        if size.contains(self.record.size_bytes) {
+            return Ok(());
+        }
+        let target =
+            choose_in(size, self.pool(), self.record.access, self.record.parameters.layout())?;
+        self.commit(Change::BeginGrowth(target))?;
+        self.finish_growth(size.limit_bytes())
+    }
+
+    /// Grows the storage alone, unless it has this size already.
+    pub(crate) fn grow_to(&mut self, bytes: u64) -> Result<()> {
+        self.reconcile_growth()?;
+        self.grow_into(SizeRange { required: Some(bytes), limit: None })
     }
 
     /// Finishes the recorded growth or, if the pool cannot, undoes it.

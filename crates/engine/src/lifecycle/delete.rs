@@ -30,6 +30,12 @@ pub enum Deleted {
 
 impl Engine {
     pub fn delete(&self, id: VolumeId, how: &Deletion) -> Result<Deleted> {
+        if how != &Deletion::Purge {
+            self.finish_commit(id)?;
+        }
+        // A commit may have the volume's device open.
+        let shared = self.trackers.get(id).filter(|_| !self.is_mounted(id));
+        let _no_commit = shared.as_ref().map(|shared| shared.seize()).transpose()?;
         let mut volume = match self.lock(id) {
             Err(Error::NotFound(_)) => return self.tidy_after(id).map(|()| Deleted::AlreadyGone),
             held => held?,
@@ -49,6 +55,10 @@ impl Engine {
             (State::Incoming(incoming), _) if !incoming.is_complete() => {
                 return volume.destroy().map(|()| Deleted::Destroyed);
             }
+            (State::Standby(standby), _) if standby.latest().is_none() => {
+                return volume.destroy().map(|()| Deleted::Destroyed);
+            }
+            (State::Journal, _) => return Err(Error::Journal),
             (_, Deletion::Purge) => (Duration::ZERO, ""),
             (State::Quarantined(kept), _) => return Ok(Deleted::Quarantined { until: kept.until }),
             (_, Deletion::AsConfigured) => (window, "deleted"),
@@ -59,7 +69,7 @@ impl Engine {
         if keep_for.is_zero() && !matches!(how, Deletion::Quarantine { .. }) {
             return volume.destroy().map(|()| Deleted::Destroyed);
         }
-        if matches!(volume.record.state, State::Incoming(_)) {
+        if matches!(volume.record.state, State::Incoming(_) | State::Standby(_)) {
             // The copy could still become current at its epoch, so an undelete must not restore it
             // under this id.
             let until = SystemTime::now().checked_add(keep_for);
@@ -101,6 +111,7 @@ impl Volume {
 
     pub(crate) fn destroy(&mut self) -> Result<()> {
         self.prove_unused()?;
+        let has_journal = self.record.standby().is_some();
         if self.record.state != State::Deleting {
             match self.commit(Change::Delete) {
                 // A delete must work on a full disk, to free space. A retry copes with missing
@@ -112,6 +123,9 @@ impl Volume {
         self.pool().free(self.id(), self.record.was_never_written())?;
         self.pool().records().remove(self.id())?;
         tracing::info!(volume = %self.id(), name = self.record.name, "destroyed");
+        if has_journal {
+            self.drop_journal();
+        }
         Ok(())
     }
 

@@ -25,6 +25,7 @@ impl Volume {
                 let kept_as = VolumeId::new(id.key(), pool.uuid());
                 let Record { name, workload, .. } = self.record.clone();
                 self.commit(Change::Supersede(kept_as, name, workload))?;
+                self.drop_journal();
                 kept_as
             }
         };

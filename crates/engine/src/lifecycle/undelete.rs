@@ -75,8 +75,9 @@ impl Engine {
 }
 
 fn require_free(open: &OpenPools, name: &str) -> Result<()> {
-    let is_live =
-        |record: &Record| !matches!(record.state, State::Quarantined(_) | State::Deleting);
+    let is_live = |record: &Record| {
+        !matches!(record.state, State::Quarantined(_) | State::Deleting | State::Journal)
+    };
     match named(open, NameKey::of(name), name)?.into_iter().find(|(_, other)| is_live(other)) {
         Some((_, holder)) => Err(Error::NameTaken { name: holder.name, holder: holder.id }),
         None => Ok(()),

@@ -8,13 +8,14 @@ use holdfast_pools::devices::DeviceSet;
 
 use super::paths;
 use crate::status::{LazyTable, Problem};
-use crate::{Engine, Error, Result};
+use crate::{Engine, Error, Protection, Result};
 
 #[derive(Clone, Debug)]
 pub struct Stats {
     pub size_bytes: u64,
     /// This is `None` for a block volume.
     pub usage: Option<Usage>,
+    pub protection: Option<Protection>,
     pub problems: Vec<Problem>,
 }
 
@@ -22,11 +23,11 @@ impl Engine {
     /// Measures the volume where it is staged or published.
     pub fn stats(&self, id: VolumeId, path: &Path) -> Result<Stats> {
         let mut table = LazyTable::default();
-        let problems = match self.status_by(id, &mut table) {
-            Ok(status) => status.problems,
+        let (protection, problems) = match self.status_by(id, &mut table) {
+            Ok(status) => (status.protection, status.problems),
             // The mount is still there, so the problem is reported as the volume's condition.
             Err(error @ Error::PoolUnavailable { .. }) => {
-                vec![Problem::Unusable(error.to_string())]
+                (None, vec![Problem::Unusable(error.to_string())])
             }
             Err(error) => return Err(error),
         };
@@ -38,6 +39,6 @@ impl Engine {
             Err(_) if !problems.is_empty() => None,
             usage => usage?,
         };
-        Ok(Stats { size_bytes: device.size()?, usage, problems })
+        Ok(Stats { size_bytes: device.size()?, usage, protection, problems })
     }
 }

@@ -74,7 +74,9 @@ impl Engine {
             Ok(volume) => (volume, None),
         };
         let begun = Teardown::begin(id, volume.as_ref(), caller)?;
-        steps(&mut Teardown { pool_failure, keeps_device: self.followers.follow(id), ..begun })
+        let keeps_device =
+            self.followers.follow(id) || volume.as_ref().is_some_and(Locked::has_standby);
+        steps(&mut Teardown { pool_failure, keeps_device, ..begun })
     }
 }
 

@@ -51,6 +51,7 @@ impl Engine {
     ) -> Result<(Uuid, IncomingReplica)> {
         self.check_new_volume(source.access, &source.parameters)?;
         self.reconcile_temporary(source.id, ownership)?;
+        self.finish_commit(source.id)?;
         self.with_reclaim(|| {
             let open = self.pools.open();
             let pool = self.pool_named(&open, pool_name)?;
@@ -63,7 +64,10 @@ impl Engine {
                     ReplicaStatus::Incoming(pool, incoming) if incoming.serves_for(total_bytes) => {
                         return Ok((pool, incoming));
                     }
-                    ReplicaStatus::Incoming(..) => earlier.destroy()?,
+                    ReplicaStatus::Incoming(..) | ReplicaStatus::Standby(_, None) => {
+                        earlier.destroy()?
+                    }
+                    ReplicaStatus::Standby(..) => return Err(Error::OwnershipChanged),
                     // The volume moves between two pools of this node.
                     _ if id == source.id && holding.uuid() != pool.uuid() && total_bytes > 0 => {
                         (id, holder) = (id.temporary(), pool_of_temporary(&open, id));
@@ -77,22 +81,29 @@ impl Engine {
             let locked = name_lock.take(&*pool, id)?;
             let attempt = Uuid::new_v4().as_fields().0;
             let incoming = IncomingReplica { attempt, copied_bytes: 0, total_bytes };
-            self.make_incoming(locked, source, ownership, incoming)?;
+            self.create_replica(
+                locked,
+                source,
+                ownership.renewed().epoch,
+                State::Incoming(incoming),
+            )?;
             Ok((pool.uuid(), incoming))
         })
     }
 
-    fn make_incoming(
+    /// Allocates a blank copy of `source`, which begins at this epoch and in this state.
+    pub(crate) fn create_replica(
         &self,
         locked: Locked,
         source: &Record,
-        ownership: Ownership,
-        incoming: IncomingReplica,
-    ) -> Result<()> {
+        epoch: u64,
+        state: State,
+    ) -> Result<Volume> {
         let pool = locked.pool.clone();
         refuse_if_sick(&*pool, |_| true)?;
         let size = SizeRange { required: Some(source.size_bytes), limit: None };
-        let of_source = (!incoming.is_empty()).then_some(source.sector_bytes);
+        let is_empty = matches!(state, State::Incoming(incoming) if incoming.is_empty());
+        let of_source = (!is_empty).then_some(source.sector_bytes);
         let sector_bytes = pool.sector_bytes(source.access != Access::Block, of_source)?;
         let record = Record {
             id: locked.id,
@@ -100,7 +111,7 @@ impl Engine {
             size_bytes: choose_in(size, &*pool, source.access, source.parameters.layout())?,
             sector_bytes,
             contents: Contents::Blank { format_begun: false },
-            epoch: ownership.renewed().epoch,
+            epoch,
             is_tracked: true,
             provisional: false,
             growing_to_bytes: None,
@@ -109,6 +120,7 @@ impl Engine {
         };
         pool.records().tidy(source.id.key())?;
         pool.records().announce(record.id)?;
-        Volume::new(locked, record, &self.settings).finish_create(size, Some(incoming))
+        let mut replica = Volume::new(locked, record, &self.settings);
+        replica.finish_create(size, state).map(|()| replica)
     }
 }

@@ -29,7 +29,7 @@ impl Engine {
 
     /// Removes a replica with the temporary id that is out of date, or gives a current one the
     /// volume's id.
-    pub(super) fn reconcile_temporary(&self, id: VolumeId, ownership: Ownership) -> Result<()> {
+    pub(crate) fn reconcile_temporary(&self, id: VolumeId, ownership: Ownership) -> Result<()> {
         let open = self.pools.open();
         let Some(pool) = pool_of_temporary(&open, id) else { return Ok(()) };
         let mut name_lock = self.lock_name(&open, id.key())?;

@@ -52,7 +52,7 @@ impl Engine {
                         self.allocate_from(&mut volume, request, source, remote_sources);
                     volume.undo_create_after(allocated)?
                 }
-                None => volume.finish_create(request.size, None).map(|()| None)?,
+                None => volume.finish_create(request.size, State::Ready).map(|()| None)?,
             };
             Ok(match export {
                 Some(export) => Creation::Filling(Filling { volume, export }),
@@ -75,7 +75,7 @@ impl Engine {
             let is_new = volume.record.state == State::Creating;
             if is_new {
                 let made = volume.while_preparing_device(|volume| {
-                    volume.allocate(request.size, None)?;
+                    volume.allocate(request.size, State::Ready)?;
                     volume.format_if_blank()
                 });
                 volume.undo_create_after(made)?;
@@ -123,7 +123,8 @@ impl Engine {
         let mut name_lock = self.lock_name(&open, key)?;
         for (holder, record) in named(&open, key, &request.name)? {
             match record.state {
-                State::Quarantined(_) | State::Superseded { .. } => continue,
+                State::Quarantined(_) | State::Superseded { .. } | State::Journal => continue,
+                State::Standby(_) => return Err(Error::Standby),
                 State::Sealed | State::Incoming(_) => return Err(Error::Moving),
                 State::Creating | State::Filling { .. } | State::Ready | State::Deleting => {}
             }

@@ -45,9 +45,9 @@ impl Locked {
     }
 
     /// Releases a device that a crash left without a mount. In any doubt it leaves the device
-    /// alone.
+    /// alone, and so it does if the volume's changes are tracked for a standby.
     pub(crate) fn release_if_abandoned(&self, access: Access) -> Result<()> {
-        if self.is_claimed()? {
+        if self.is_claimed()? || self.has_standby() {
             return Ok(());
         }
         match self.release_if_idle(access) {

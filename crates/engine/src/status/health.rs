@@ -1,8 +1,11 @@
 //! This module detects a volume's problems.
 
+use std::time::Duration;
+
 use holdfast_host::filesystem::ext4;
 use holdfast_host::mount_table::{Mount, MountTable};
 use holdfast_host::{BlockDevice, files};
+use holdfast_model::text::duration;
 use holdfast_model::{Contents, Provisioning, Record};
 use holdfast_pools::{Pool, Sickness, Storage};
 
@@ -37,6 +40,10 @@ pub enum Problem {
     Fenced,
     #[error("its filesystem has met errors; check the disk, then unmount and mount the volume")]
     FilesystemErrors,
+    #[error("it is unprotected: {0}")]
+    Unprotected(String),
+    #[error("its standby on {node} is {} behind: {why}", duration::rough(*.lag))]
+    StandbyBehind { node: String, lag: Duration, why: String },
 }
 
 pub(super) fn of_storage(
@@ -50,7 +57,8 @@ pub(super) fn of_storage(
         _ if storage.size_bytes < record.size_bytes => Some(Problem::StorageShort),
         _ if record.is_snapshot => None,
         Provisioning::Thick if storage.allocated_bytes < Some(record.size_bytes) => {
-            (!is_being_formatted).then_some(Problem::NotReserved)
+            // A standby has holes for a moment, while a commit zeroes blocks.
+            (!is_being_formatted && record.standby().is_none()).then_some(Problem::NotReserved)
         }
         Provisioning::Thick => {
             pool.lacks_room_to_overwrite(record.id, storage)?.then_some(Problem::NoRoomToOverwrite)

@@ -20,7 +20,7 @@ pub use self::health::Problem;
 pub use self::pools::{ClassCapacity, PoolStatus};
 use crate::stack::Stack;
 use crate::store::{MountState, mount_failure, read_record, require_ready, unavailable};
-use crate::{Engine, Error, Result};
+use crate::{Engine, Error, Protection, Result};
 
 #[derive(Clone, Debug)]
 pub struct VolumeStatus {
@@ -34,6 +34,8 @@ pub struct VolumeStatus {
     /// This is `false` if the host caches the volume's data a second time.
     pub has_direct_io: Option<bool>,
     pub mounts: Vec<MountStatus>,
+    /// This is set if the volume should have a standby.
+    pub protection: Option<Protection>,
     pub problems: Vec<Problem>,
 }
 
@@ -81,6 +83,10 @@ impl Engine {
         Ok(tracking::check(device).err().map(|error| error.without_remedy()))
     }
 
+    pub(crate) fn is_mounted(&self, id: VolumeId) -> bool {
+        self.status(id).is_ok_and(|status| !status.mounts.is_empty())
+    }
+
     pub(crate) fn any_status(&self, id: VolumeId) -> Result<VolumeStatus> {
         self.status_by(id, &mut LazyTable::default())
     }
@@ -100,7 +106,7 @@ impl Engine {
         self.list_any(after, limit, |status| !status.is_snapshot() && wanted(status))
     }
 
-    /// Returns whether a readable pool has a snapshot, or a volume that may hold data and is meant
+    /// Returns whether a readable pool has a snapshot, a standby, or a volume that may hold data and is meant
     /// to outlive its Pod.
     pub fn holds_data(&self) -> Result<bool> {
         let is_lasting = |record: &Record| {
@@ -111,7 +117,10 @@ impl Engine {
             // The drain that would remove the node takes such a volume along.
             let leaves_with_its_pod = !status.mounts.is_empty()
                 && status.record.as_ref().is_some_and(|record| record.parameters.moves_on_drain());
-            status.is_live()
+            // A standby is the only copy as soon as its volume's node is lost.
+            let is_standby =
+                status.record.as_ref().is_some_and(|record| record.standby().is_some());
+            (status.is_live() || is_standby)
                 && !leaves_with_its_pod
                 && status.record.as_ref().is_none_or(is_lasting)
         };
@@ -222,6 +231,7 @@ fn status_in(pool: &dyn Pool, id: VolumeId, table: &mut LazyTable) -> Result<Opt
         device: None,
         has_direct_io: None,
         mounts: Vec::new(),
+        protection: None,
         problems: Vec::new(),
     };
     match read_record(pool, id) {
@@ -239,6 +249,10 @@ fn status_in(pool: &dyn Pool, id: VolumeId, table: &mut LazyTable) -> Result<Opt
 fn observe(pool: &dyn Pool, status: &mut VolumeStatus, table: &mut LazyTable) -> Result<()> {
     status.problems.extend(pool.records().sickness()?.cloned().map(Problem::SickPool));
     status.problems.extend(mount_failure::last_failure(pool, status.id)?.map(Problem::MountFailed));
+    let every = status.record.as_ref().and_then(Record::protected_every);
+    let files = pool.records().node_files();
+    status.protection = every.map(|every| Protection::read(files, status.id, every));
+    status.problems.extend(status.protection.as_ref().and_then(Protection::problem));
     let storage = pool.storage(status.id)?;
     status.allocated_bytes = storage.as_ref().and_then(|storage| storage.allocated_bytes);
     if let Some(record) = &status.record

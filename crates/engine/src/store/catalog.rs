@@ -158,7 +158,10 @@ impl Engine {
             for id in ids_under(&**pool, NameKey::of(name))? {
                 match read_record(&**pool, id) {
                     Ok(Some(record)) if record.name == name => match record.state {
-                        State::Ready | State::Sealed | State::Incoming(_) => ready.push(id),
+                        State::Ready | State::Sealed | State::Incoming(_) | State::Standby(_) => {
+                            ready.push(id)
+                        }
+                        State::Journal => {}
                         State::Quarantined(_) => deleted.push(id),
                         State::Creating
                         | State::Filling { .. }
@@ -228,6 +231,13 @@ impl Engine {
     pub(crate) fn lock(&self, id: VolumeId) -> Result<Volume> {
         let volume = self.lock_any(id)?;
         if volume.record.is_snapshot { Err(Error::NotFound(id.to_string())) } else { Ok(volume) }
+    }
+
+    pub(crate) fn lock_if_present(&self, id: VolumeId) -> Result<Option<Volume>> {
+        match self.lock(id) {
+            Err(Error::NotFound(_)) => Ok(None),
+            held => held.map(Some),
+        }
     }
 
     /// Fails at once with the progress of another call's copy, instead of waiting for its lock.

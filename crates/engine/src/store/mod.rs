@@ -64,6 +64,15 @@ impl Volume {
         &*self.locked.pool
     }
 
+    /// Runs `work` on another id of this pool that has the same key, and so the same lock.
+    pub fn with_sibling<T>(&mut self, record: Record, work: impl FnOnce(&mut Self) -> T) -> T {
+        self.locked.id = record.id;
+        let own = std::mem::replace(&mut self.record.0, record);
+        let outcome = work(self);
+        (self.locked.id, self.record.0) = (own.id, own);
+        outcome
+    }
+
     /// Applies and stores the change. After a failure it may or may not be on disk, so the caller
     /// must assume neither.
     pub fn commit(&mut self, change: Change) -> Result<()> {
@@ -103,6 +112,8 @@ pub(crate) fn require_ready(record: &Record) -> Result<()> {
         }
         State::Quarantined(_) => Err(Error::Quarantined(record.id)),
         State::Sealed | State::Incoming(_) => Err(Error::Moving),
+        State::Standby(_) => Err(Error::Standby),
+        State::Journal => Err(Error::Journal),
         State::Creating | State::Deleting | State::Superseded { .. } => {
             Err(Error::NotFound(record.id.to_string()))
         }

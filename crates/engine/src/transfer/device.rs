@@ -68,7 +68,7 @@ impl<G: SourceGuard> BlockSource for (DeviceSource, G) {
     }
 }
 
-pub(super) fn read(reader: &Reader, range: Range<u64>) -> Result<Bytes> {
+pub(crate) fn read(reader: &Reader, range: Range<u64>) -> Result<Bytes> {
     let length = usize::try_from(range.end.saturating_sub(range.start)).unwrap_or(0);
     let (buffer, part) = reader.read(range.start, length)?;
     Ok(Bytes::from(buffer).slice(part))

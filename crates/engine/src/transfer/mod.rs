@@ -1,4 +1,4 @@
-//! These modules copy a volume's bytes for every move, clone and restore.
+//! These modules copy a volume's bytes for every move, standby, clone and restore.
 //!
 //! [`send`] turns a [`BlockSource`] into [`Frame`]s, and [`receive`] writes those to a
 //! [`BlockSink`]. The frames may cross the network in between. A copy can begin at any checkpoint
@@ -18,16 +18,18 @@ use std::ops::Range;
 use bytes::Bytes;
 use tokio_util::sync::CancellationToken;
 
-pub(crate) use self::device::{DeviceSource, SourceGuard};
-pub(crate) use self::live::{Followers, LiveSource, send_live};
-pub use self::live::{Lag, Outrun, SealedAs, Standing, TakenAt};
-pub(crate) use self::receive::{IDLE_TIMEOUT, receive};
+pub(crate) use self::device::{DeviceSink, DeviceSource, SourceGuard};
+pub(crate) use self::live::{
+    Followers, LiveSource, SharedTracker, Tracker, Trackers, hash_all, send_live, send_to_standby,
+};
+pub use self::live::{Hash, Lag, Outrun, SealedAs, Standing, TakenAt, Work};
+pub(crate) use self::receive::{IDLE_TIMEOUT, receive, verify};
 use self::send::send;
 use crate::Result;
 
 /// The receiver syncs and verifies after writing this much. The sender sends a checkpoint after
 /// reading this many zeros.
-const CHECKPOINT_BYTES: u64 = 64 << 20;
+pub(crate) const CHECKPOINT_BYTES: u64 = 64 << 20;
 
 /// Each frame begins where the one before it ended.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -128,7 +128,8 @@ fn write_all(
     }
 }
 
-fn verify(sink: &impl BlockSink, written: &[(Range<u64>, u32)]) -> Result<()> {
+/// Syncs the sink, and checks these ranges against their checksums.
+pub(crate) fn verify(sink: &impl BlockSink, written: &[(Range<u64>, u32)]) -> Result<()> {
     sink.sync()?;
     for (range, checksum) in written {
         if crc32fast::hash(&sink.read_back(range.clone())?) != *checksum {

@@ -1,14 +1,15 @@
 //! A bitmap holds what one reader has yet to copy of one device.
 //!
-//! Its first entry is a header. Each further entry covers 256 MiB of the device, with three parts:
+//! Its first entry is a header. Each further entry covers 256 MiB of the device, with four parts:
 //!
 //! | Words | Set by | A bit stands for |
 //! | --- | --- | --- |
 //! | 1 coarse | the program, for a bio of more than 64 blocks | 64 blocks |
 //! | 64 fine | the program | a block |
 //! | 64 taken | the reader, from the other two | a block |
+//! | 64 cleared | the reader, from the taken ones | a block |
 //!
-//! A bit is set among the taken ones before it is cleared where it was, so a reader that is killed
+//! A bit is set in its new place before it is cleared where it was, so a reader that is killed
 //! at any point loses none.
 
 use std::io;
@@ -19,7 +20,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use super::BLOCK_BYTES;
 use crate::sys::bpf::{Array, Table};
 
-const ENTRY_WORDS: usize = 129;
+const ENTRY_WORDS: usize = 193;
 const WORD_BYTES: u64 = 64 * BLOCK_BYTES;
 const ENTRY_BYTES: u64 = 64 * WORD_BYTES;
 
@@ -38,6 +39,9 @@ pub(super) enum Field {
     /// These two tell the device from a later one that has its number.
     Incarnation,
     DiskSequence,
+    /// The reader keeps these two, to name what the changes are relative to.
+    Series,
+    Number,
 }
 
 pub(super) struct Bitmap(pub Array<ENTRY_WORDS>);
@@ -49,6 +53,7 @@ struct Group<'a> {
     coarse_bit: u64,
     fine: &'a AtomicU64,
     taken: &'a AtomicU64,
+    cleared: &'a AtomicU64,
 }
 
 impl Group<'_> {
@@ -89,14 +94,15 @@ impl Bitmap {
         (range.start / WORD_BYTES..range.end.div_ceil(WORD_BYTES)).map_while(|index| {
             let entry = self.0.entries().get(1..)?.get(usize::try_from(index / 64).ok()?)?;
             let (coarse, words) = entry.split_first()?;
-            let ((fine, taken), word) = (words.split_at_checked(64)?, (index % 64) as usize);
-            let (start, coarse_bit) = (index.saturating_mul(WORD_BYTES), 1 << word);
+            let word = |part: usize| words.chunks(64).nth(part)?.get((index % 64) as usize);
+            let (start, coarse_bit) = (index.saturating_mul(WORD_BYTES), 1 << (index % 64));
             Some(Group {
                 start,
                 coarse,
                 coarse_bit,
-                fine: fine.get(word)?,
-                taken: taken.get(word)?,
+                fine: word(0)?,
+                taken: word(1)?,
+                cleared: word(2)?,
             })
         })
     }
@@ -123,6 +129,7 @@ impl Bitmap {
     pub fn inherit(&self, smaller: &Self, size_bytes: u64) {
         for (group, old) in self.all_groups().zip(smaller.all_groups()) {
             group.taken.fetch_or(old.marked() | old.taken.load(SeqCst), SeqCst);
+            group.cleared.fetch_or(old.cleared.load(SeqCst), SeqCst);
         }
         let unseen = self.groups(smaller.covered_bytes()..size_bytes);
         unseen.for_each(|group| group.taken.store(u64::MAX, SeqCst));
@@ -136,7 +143,20 @@ impl Bitmap {
     }
 
     pub fn clear_taken(&self) {
-        self.all_groups().for_each(|group| group.taken.store(0, SeqCst));
+        for group in self.all_groups() {
+            group.cleared.fetch_or(group.taken.load(SeqCst), SeqCst);
+            group.taken.store(0, SeqCst);
+        }
+    }
+
+    pub fn retake_cleared(&self) {
+        for group in self.all_groups() {
+            group.taken.fetch_or(group.cleared.load(SeqCst), SeqCst);
+        }
+    }
+
+    pub fn forget_cleared(&self) {
+        self.all_groups().for_each(|group| group.cleared.store(0, SeqCst));
     }
 
     /// Counts the blocks that are marked or taken.

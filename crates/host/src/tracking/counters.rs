@@ -43,6 +43,11 @@ impl Counters {
         step("read the statistics in", &directory(device), || Self::read(device))
     }
 
+    /// Returns whether the kernel counts the device's I/O.
+    pub fn are_kept(device: DeviceNumber) -> bool {
+        require_enabled(device).is_ok()
+    }
+
     pub(super) fn read(device: DeviceNumber) -> io::Result<Option<Self>> {
         let directory = directory(device);
         let numbers = |file: &str| -> io::Result<Vec<u64>> {

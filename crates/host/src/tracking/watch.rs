@@ -171,7 +171,8 @@ impl Watch {
         self.bitmap.take();
     }
 
-    /// The baseline is copied last, so that a kill in here fails the next audit.
+    /// The baseline is copied last, so that a kill in here fails the next audit. The base is not
+    /// copied, since it named a smaller device.
     fn follow_growth(&mut self) -> io::Result<()> {
         let larger = Bitmap::for_device(self.device, self.bitmap.identity())?;
         self.bitmaps.insert(key(self.device, self.reader), &larger.0)?;
@@ -198,9 +199,32 @@ impl Watch {
         })
     }
 
-    /// Forgets the taken blocks. The reader calls this once it will not need them again.
+    /// Clears the taken blocks. The reader calls this once it has read them.
     pub fn clear_taken(&self) {
         self.bitmap.clear_taken();
+    }
+
+    /// Takes again what has been cleared since the last [`Self::set_base`]. A reader calls this
+    /// when its receiver may have dropped those blocks.
+    pub fn retake_cleared(&self) {
+        self.bitmap.retake_cleared();
+    }
+
+    /// Returns the series and the number that the reader has last set.
+    pub fn base(&self) -> Option<(u64, u64)> {
+        let [series, number] =
+            [Field::Series, Field::Number].map(|at| self.bitmap.field(at).load(SeqCst));
+        (series != 0).then_some((series, number))
+    }
+
+    /// Notes what the changes are now relative to, and forgets the cleared blocks. A kill in here
+    /// leaves no base.
+    pub fn set_base(&self, base: Option<(u64, u64)>) {
+        let (series, number) = base.unwrap_or_default();
+        self.bitmap.field(Field::Series).store(0, SeqCst);
+        self.bitmap.forget_cleared();
+        self.bitmap.field(Field::Number).store(number, SeqCst);
+        self.bitmap.field(Field::Series).store(series, SeqCst);
     }
 
     /// Returns how much would be among the taken blocks after a [`Self::take`].

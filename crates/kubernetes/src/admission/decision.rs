@@ -14,6 +14,7 @@ use crate::facts::Node;
 use crate::names::{ACCEPTED, NO_AGENT};
 
 const OWNER_WEIGHT: i32 = 100;
+const STANDBY_WEIGHT: i32 = 50;
 const MAX_TERMS: usize = 512;
 const MAX_NODES_NAMED: usize = 3;
 
@@ -35,6 +36,7 @@ pub enum Need {
     Near(Uuid),
     Movable {
         owner: Uuid,
+        standby: Option<Uuid>,
         is_in_use: bool,
         refused_by: Vec<String>,
     },
@@ -73,7 +75,7 @@ pub fn decide(
 ) -> Result<NodeAffinity, Denial> {
     let mut needs: Vec<_> = needs.iter().collect();
     needs.sort_by_key(|(claim, _)| claim);
-    let (mut places, mut sources) = (Vec::new(), Vec::new());
+    let (mut places, mut sources, mut standbys) = (Vec::new(), Vec::new(), Vec::new());
     let (mut owners, mut pins, mut refusers) = (Vec::new(), Vec::new(), Vec::new());
     for (claim, need) in needs {
         match need {
@@ -82,7 +84,8 @@ pub fn decide(
             Need::Missing => return Err(Denial::Missing(claim.clone())),
             Need::NotAccepted => return Err(Denial::NotAccepted(claim.clone())),
             Need::Durable(terms) => places.push((claim.as_str(), terms.clone())),
-            Need::Movable { owner, is_in_use, refused_by } => {
+            Need::Movable { owner, standby, is_in_use, refused_by } => {
+                standbys.extend(standby.map(|pool| (with_label(&pool_key(pool)), STANDBY_WEIGHT)));
                 owners.push(with_label(&pool_key(*owner)));
                 pins.extend(is_in_use.then(|| vec![with_label(&pool_key(*owner))]));
                 refusers.extend(refused_by);
@@ -126,10 +129,11 @@ pub fn decide(
         if_possible(&labels.map(avoid).collect::<Vec<_>>());
         if_possible(&[vec![term(NO_AGENT, "DoesNotExist", None)]]);
     }
-    for preference in owners.into_iter().chain(sources).filter(|_| node_name.is_none()) {
+    let preferences = owners.into_iter().chain(sources).map(|term| (term, OWNER_WEIGHT));
+    for (preference, weight) in preferences.chain(standbys).filter(|_| node_name.is_none()) {
         let preferred =
             affinity.preferred_during_scheduling_ignored_during_execution.get_or_insert_default();
-        let term = PreferredSchedulingTerm { preference, weight: OWNER_WEIGHT };
+        let term = PreferredSchedulingTerm { preference, weight };
         if !preferred.contains(&term) {
             preferred.push(term);
         }

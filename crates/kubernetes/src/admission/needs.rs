@@ -53,10 +53,10 @@ impl Admission {
         let Some(object) = api::find(&self.client, volume).await? else { return Ok(Need::Nothing) };
         let Some(ours) = Volume::of(&object) else { return Ok(Need::Nothing) };
         if let Some(record) = ours.record.as_ref().filter(|record| record.is_movable) {
-            let owner = record.ownership.pool;
+            let (owner, standby) = (record.ownership.pool, record.ownership.standby);
             let is_in_use = self.is_in_use(&claim, owner).await?;
             let refused_by = owner_record::refusals(&object).into_keys().collect();
-            return Ok(Need::Movable { owner, is_in_use, refused_by });
+            return Ok(Need::Movable { owner, standby, is_in_use, refused_by });
         }
         let recorded =
             owner_record::attribute(&object, FIRST_POOL_KEY).and_then(|pool| pool.parse().ok());

@@ -43,7 +43,12 @@ fn durable(number: u128) -> Need {
 }
 
 fn movable(number: u128, is_in_use: bool) -> Need {
-    Need::Movable { owner: Uuid::from_u128(number), is_in_use, refused_by: Vec::new() }
+    Need::Movable {
+        owner: Uuid::from_u128(number),
+        is_in_use,
+        refused_by: Vec::new(),
+        standby: None,
+    }
 }
 
 fn requiring(node_selector_terms: Vec<Term>) -> NodeAffinity {
@@ -161,6 +166,7 @@ fn a_pod_avoids_nodes_that_cannot_take_its_volume_unless_there_is_no_other() {
         owner: Uuid::from_u128(9),
         is_in_use: false,
         refused_by: nodes.iter().map(ToString::to_string).collect(),
+        standby: None,
     };
     assert_eq!(places(&[refused_by(&["n0", "n2"])]), ["n1", "n3"]);
     assert_eq!(places(&[refused_by(&["n0", "n1", "n2", "n3"])]).len(), 4);
@@ -223,7 +229,8 @@ fn any_need() -> impl Strategy<Value = Need> {
             .prop_map(|(number, is_in_use, refused_by)| Need::Movable {
                 owner: Uuid::from_u128(number),
                 is_in_use,
-                refused_by
+                refused_by,
+                standby: None,
             }),
     ]
 }

@@ -119,7 +119,7 @@ impl VolumeCopy {
 
     /// Returns the ownership that makes this copy the current one.
     pub fn ownership(&self) -> Ownership {
-        Ownership { pool: self.pool_uuid, since: self.epoch, epoch: self.epoch }
+        Ownership::new(self.pool_uuid, self.epoch)
     }
 
     pub fn is_ephemeral(&self) -> bool {

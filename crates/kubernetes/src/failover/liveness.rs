@@ -66,6 +66,23 @@ async fn judge(
         .await
 }
 
+/// Returns whether no node has the pool of a standby, or has been heard from within `lostAfter`.
+pub async fn is_standby_lost(
+    client: &Client,
+    registry: &AgentRegistry,
+    pool: Uuid,
+    record: &OwnerRecord,
+) -> Result<bool> {
+    let (nodes, labelled) =
+        (Api::<core::Node>::all(client.clone()), ListParams::default().labels(&pool_key(pool)));
+    let homes = api::list(&nodes, labelled, |node| home_of_pool(registry, node, pool)).await?;
+    let is_overdue = |since| crate::time_since(since) > record.timeouts.lost_after();
+    let is_lost =
+        |node: &Node| node.is_out_of_service || node.unheard_since.is_some_and(is_overdue);
+    let is_reachable = registry.holder_of_pool(pool).is_ok();
+    Ok(record.is_abandoned || (!is_reachable && homes.iter().all(is_lost)))
+}
+
 /// Returns the owner's liveness. It reads the pool's Nodes from the API server, and the others from
 /// `all_nodes`. It records on the PV since when the owner has been silent, because a deleted Node
 /// takes its conditions along.
@@ -157,6 +174,9 @@ mod tests {
             timeouts: Default::default(),
             silent_since: None,
             is_abandoned: false,
+            is_protected: false,
+            promotion: None,
+            standby_leaves: None,
         };
         let (noted, abandoned) = (
             OwnerRecord { silent_since: Some(at(0)), ..fresh.clone() },

@@ -10,6 +10,7 @@ use holdfast_csi::owner::LEDGER_KEY;
 use holdfast_host::ExpiringMap;
 use holdfast_model::parameters::Parameters;
 use holdfast_model::text::size::rough;
+use holdfast_model::text::time::rfc3339;
 use holdfast_model::{CreateRequest, Description, Ownership, SizeRange, VolumeId, WantedAccess};
 use holdfast_peer::{CallResult, Cause};
 use k8s_openapi::api::core::v1::{ObjectReference, PersistentVolume, PersistentVolumeClaim, Pod};
@@ -17,6 +18,7 @@ use k8s_openapi::jiff::Timestamp;
 use kube::api::{DeleteParams, ObjectMeta};
 use kube::{Client, ResourceExt};
 use serde_json::json;
+use uuid::Uuid;
 
 use super::liveness;
 use super::tombstones::TombstoneMap;
@@ -164,6 +166,11 @@ impl OwnerEntry for VolumeEntry {
         Ok(liveness::observe(client, registry, nodes, &self.volume, &self.record).await?)
     }
 
+    async fn is_lost(&self, pool: Uuid) -> CallResult<bool> {
+        let PvOwnerStore { client, registry, .. } = &self.store;
+        Ok(liveness::is_standby_lost(client, registry, pool, &self.record).await?)
+    }
+
     async fn emit(&self, node: &str, event: MigrationEvent) -> CallResult<()> {
         let (PvOwnerStore { client, events, reported, .. }, claim) = (&self.store, self.claim());
         match event {
@@ -185,6 +192,14 @@ impl OwnerEntry for VolumeEntry {
                     "the volume's node is lost, so it restarts empty on {node}; if that node returns, its copy goes into quarantine"
                 );
                 events::warn_now(client, &claim, "VolumeEmptied", message).await?;
+            }
+            MigrationEvent::Promoted(instant) => {
+                let message = format!(
+                    "the volume's node is lost, so it restarts from its standby on {node}, with the data as of {}; \
+                     if that node returns, its copy has the later writes, and goes into quarantine",
+                    rfc3339(instant)
+                );
+                events::warn_now(client, &claim, "VolumeStandbyPromoted", message).await?;
             }
             MigrationEvent::Refused(why) => {
                 let message =

@@ -15,6 +15,7 @@ use crate::{pods, quantity};
 /// These are amounts of resources, in thousandths of their units.
 type Amounts = BTreeMap<String, u128>;
 
+#[derive(Clone)]
 pub struct Host {
     pub name: String,
     pub facts: Node,
@@ -23,7 +24,8 @@ pub struct Host {
 }
 
 /// This is what placement needs to know of any Pod.
-pub struct Tenant {
+#[derive(Clone)]
+pub struct PlacedPod {
     pub namespace: String,
     pub name: String,
     pub node: String,
@@ -71,7 +73,7 @@ impl Host {
     }
 }
 
-impl Tenant {
+impl PlacedPod {
     pub fn of(pod: &Pod) -> Option<Self> {
         let spec = pod.spec.as_ref().filter(|_| !pods::has_ended(pod))?;
         let ports = spec.containers.iter().flat_map(|one| one.ports.iter().flatten());
@@ -117,28 +119,38 @@ fn tolerates(spec: &PodSpec, taint: &Taint) -> bool {
     })
 }
 
-/// This is the cluster without the Pods that are to move.
+/// These are the nodes, and the Pods that are on them. Those that are to move must be left out.
+#[derive(Clone)]
 pub struct Cluster {
     pub hosts: BTreeMap<String, Host>,
-    pub tenants: Vec<Tenant>,
+    pub pods: Vec<PlacedPod>,
 }
 
 impl Cluster {
+    #[must_use]
+    pub fn without(mut self, moving: &[Pod]) -> Self {
+        let is_same = |placed: &PlacedPod, pod: &Pod| {
+            pod.name_any() == placed.name && pod.namespace().as_ref() == Some(&placed.namespace)
+        };
+        self.pods.retain(|placed| !moving.iter().any(|pod| is_same(placed, pod)));
+        self
+    }
+
     /// Returns why the successors of these Pods could not all run on the host.
     pub fn misfit(&self, moving: &[Pod], host: &Host) -> Option<String> {
-        let own: Vec<_> = moving.iter().filter_map(Tenant::of).collect();
-        let here: Vec<_> = self.tenants.iter().filter(|other| other.node == host.name).collect();
-        for (pod, tenant) in moving.iter().zip(&own) {
+        let own: Vec<_> = moving.iter().filter_map(PlacedPod::of).collect();
+        let here: Vec<_> = self.pods.iter().filter(|other| other.node == host.name).collect();
+        for (pod, successor) in moving.iter().zip(&own) {
             let is_taken =
                 |port: &&(i32, _)| here.iter().any(|other| other.host_ports.contains(port));
             let why = rules_against(pod, host)
-                .or_else(|| self.neighbours_against(pod, tenant, &own, host))
+                .or_else(|| self.neighbours_against(pod, successor, &own, host))
                 .or_else(|| {
-                    let (port, _) = tenant.host_ports.iter().find(is_taken)?;
+                    let (port, _) = successor.host_ports.iter().find(is_taken)?;
                     Some(format!("needs the host port {port}, which is taken"))
                 });
             if let Some(why) = why {
-                return Some(format!("the Pod {} {why}", tenant.name));
+                return Some(format!("the Pod {} {why}", successor.name));
             }
         }
         let used = sum(here.iter().map(|other| other.requests.clone()));
@@ -153,28 +165,28 @@ impl Cluster {
     fn neighbours_against(
         &self,
         pod: &Pod,
-        tenant: &Tenant,
-        own: &[Tenant],
+        successor: &PlacedPod,
+        own: &[PlacedPod],
         host: &Host,
     ) -> Option<String> {
-        let is_near = |term: &PodAffinityTerm, other: &Tenant| {
+        let is_near = |term: &PodAffinityTerm, other: &PlacedPod| {
             let of = |host: &Host| host.facts.labels.get(&term.topology_key).cloned();
             of(host).is_some() && of(host) == self.hosts.get(&other.node).and_then(of)
         };
-        let repels = |one: &Tenant, other: &Tenant, placed: &Tenant| {
+        let repels = |one: &PlacedPod, other: &PlacedPod, placed: &PlacedPod| {
             one.shuns.iter().any(|term| is_near(term, placed) && one.selects(term, other))
         };
         let clashes =
-            |other: &&Tenant| repels(tenant, other, other) || repels(other, tenant, other);
-        if let Some(other) = self.tenants.iter().find(clashes) {
+            |other: &&PlacedPod| repels(successor, other, other) || repels(other, successor, other);
+        if let Some(other) = self.pods.iter().find(clashes) {
             return Some(format!("must not run near {}, by an anti-affinity", other.name));
         }
         let affinity = pod.spec.as_ref()?.affinity.as_ref()?.pod_affinity.as_ref()?;
         let is_met = |term: &PodAffinityTerm| {
             let mut placed =
-                self.tenants.iter().filter(|other| tenant.selects(term, other)).peekable();
+                self.pods.iter().filter(|other| successor.selects(term, other)).peekable();
             // The first of a set of Pods that select each other may go anywhere.
-            (placed.peek().is_none() && own.iter().any(|other| tenant.selects(term, other)))
+            (placed.peek().is_none() && own.iter().any(|other| successor.selects(term, other)))
                 || placed.any(|other| is_near(term, other))
         };
         let mut terms =

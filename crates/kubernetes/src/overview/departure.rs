@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 
 use holdfast_control::report::NodeReport;
 use holdfast_csi::topology::pool_of_key;
-use holdfast_model::state_name::{INCOMING, QUARANTINED};
+use holdfast_model::state_name::{INCOMING, JOURNAL, QUARANTINED, STANDBY};
 use holdfast_peer::proto::VolumeReport;
 use k8s_openapi::api::core::v1::{PersistentVolume, Pod};
 use k8s_openapi::jiff::Timestamp;
@@ -42,11 +42,14 @@ pub enum Prospect {
     /// This is a deleted volume or an old copy. It is listed only before a wipe, and does not
     /// prevent one.
     Quarantined,
+    /// This is the standby of a volume whose own node has it. It is listed only before a wipe, and
+    /// does not prevent one.
+    Standby,
 }
 
 impl Prospect {
     pub fn is_safe(self, to_wipe: bool) -> bool {
-        self == Self::Quarantined || (self == Self::Stays && !to_wipe)
+        matches!(self, Self::Quarantined | Self::Standby) || (self == Self::Stays && !to_wipe)
     }
 }
 
@@ -84,17 +87,26 @@ struct User {
 /// Returns what the node has besides the bound volumes that it owns. `elsewhere` has the ids of
 /// those that another node owns.
 fn others_on(
-    node: &NodeReport,
+    (node, report): (&NodeReport, &[NodeReport]),
     owned: &[Remaining],
     elsewhere: &HashSet<String>,
     to_wipe: bool,
 ) -> Vec<Remaining> {
+    let has_current_copy = |standby: &VolumeReport| {
+        let is_current = |copy: &VolumeReport| {
+            copy.id == standby.id && copy.protection.is_some() && copy.epoch >= standby.epoch
+        };
+        elsewhere.contains(&standby.id)
+            && report.iter().flat_map(|other| &other.volumes).any(is_current)
+    };
     let row = |copy: &VolumeReport| {
         let prospect = match &*copy.state {
             _ if owned.iter().any(|volume| volume.id == copy.id) => return None,
             _ if copy.mounted => Prospect::InUse,
             _ if !to_wipe || copy.provisional => return None,
             QUARANTINED => Prospect::Quarantined,
+            JOURNAL => return None,
+            STANDBY if has_current_copy(copy) => Prospect::Standby,
             // A copy that is ready may be newer than the PV says, and otherwise is soon in quarantine.
             INCOMING if elsewhere.contains(&copy.id) => return None,
             _ => Prospect::Unclaimed,
@@ -120,6 +132,7 @@ fn others_on(
 pub struct Stranded {
     volume: PersistentVolume,
     pub is_movable: bool,
+    pub has_standby: bool,
 }
 
 impl Overview {
@@ -182,7 +195,7 @@ impl Overview {
                 (volume.prospect, volume.is_changing) = (Prospect::InUse, !local.is_empty());
             }
         }
-        remaining.extend(others_on(here, &remaining, &elsewhere, to_wipe));
+        remaining.extend(others_on((here, &report), &remaining, &elsewhere, to_wipe));
         Ok(remaining)
     }
 
@@ -213,7 +226,8 @@ impl Overview {
             let why = "its node is not silent; to be rid of the volume, delete the claim";
             return Err(refuse(why));
         }
-        Ok(Stranded { volume, is_movable: record.is_movable })
+        let has_standby = record.ownership.standbys().next().is_some();
+        Ok(Stranded { volume, is_movable: record.is_movable, has_standby })
     }
 
     /// Fails if the PV has changed since it was found stranded, as when its node is back.

@@ -18,6 +18,7 @@ use crate::facts::Volume;
 use crate::group_snapshot_api::VolumeGroupSnapshotContent;
 use crate::moves::snapshot::{MOVE_ERROR, MOVE_TO, OTHER_POOL, is_moving, pool_in, pool_of};
 use crate::moves::{Phase, Request};
+use crate::owner_record::{self, STANDBY_LEAVES};
 use crate::reconcilers::Content;
 use crate::snapshot_api::VolumeSnapshotContent;
 use crate::watch::key_of;
@@ -35,7 +36,7 @@ pub struct Evacuation<'a> {
 
 #[derive(Default)]
 pub struct Tally {
-    /// This many volumes and snapshots have yet to leave, and may do so.
+    /// This many volumes, standbys and snapshots have yet to leave, and may do so.
     pub moving: usize,
     pub left_bytes: u64,
     /// This is the status of one move that has something to say.
@@ -72,10 +73,11 @@ fn unless_conflict(outcome: Result<()>) -> Result<bool> {
 }
 
 impl Evacuation<'_> {
-    /// Asks once for the move of each claim and each snapshot that is still on the node.
+    /// Asks once for the move of each claim, standby and snapshot that is still on the node.
     pub async fn advance(&mut self) -> Result<Tally> {
         let mut tally = Tally::default();
         self.advance_claims(&mut tally).await?;
+        self.advance_standbys(&mut tally).await?;
         self.advance_contents::<VolumeGroupSnapshotContent>(&mut tally, |_| true).await?;
         let is_single = |content: &VolumeSnapshotContent| !content.is_group_member();
         self.advance_contents(&mut tally, is_single).await?;
@@ -126,6 +128,32 @@ impl Evacuation<'_> {
             if is_measured && (tally.news.is_none() || status.message.is_some()) {
                 tally.news = Some(format!("{key}: {status}"));
             }
+        }
+        Ok(())
+    }
+
+    /// The controller makes another standby first. With nowhere to put one, it gives this one up.
+    async fn advance_standbys(&self, tally: &mut Tally) -> Result<()> {
+        let here = |object: PersistentVolume| {
+            let Volume { record, claim, .. } = Volume::of(&object)?;
+            let record = record?;
+            let pool = record.ownership.standbys().find(|pool| self.pools.contains(pool))?;
+            Some((claim.unwrap_or_else(|| object.name_any()), object, record, pool))
+        };
+        for (name, object, record, pool) in api::list_all(&self.cluster.0, here).await? {
+            if record.silent_since.is_some() {
+                let why = "its node is silent, so its standby here may be its only copy";
+                tally.failures.push(format!("{name}: {why}"));
+                continue;
+            }
+            if record.standby_leaves != Some(pool) {
+                let changes = json!({STANDBY_LEAVES: pool});
+                unless_conflict(owner_record::annotate(&self.cluster.0, &object, changes).await)?;
+            }
+            tally.moving = tally.moving.saturating_add(1);
+            tally
+                .news
+                .get_or_insert_with(|| format!("{name}: its standby is being made elsewhere"));
         }
         Ok(())
     }

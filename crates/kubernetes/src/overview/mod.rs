@@ -6,6 +6,7 @@ mod claim;
 mod departure;
 mod evacuation;
 mod moves;
+mod promotion;
 mod snapshots;
 
 use std::path::PathBuf;
@@ -26,6 +27,7 @@ use serde::de::DeserializeOwned;
 pub use self::claim::Description;
 pub use self::departure::{Prospect, Remaining, Stranded};
 pub use self::evacuation::{Evacuation, Tally};
+pub use self::promotion::Promotable;
 use crate::demand::name_pods;
 use crate::error::{Error, Result};
 use crate::facts::Volume;
@@ -158,6 +160,7 @@ fn row_of(object: &PersistentVolume) -> Option<VolumeRow> {
         id: handle,
         last_node,
         epoch: record.as_ref().map(|record| record.ownership.epoch),
+        standby_pools: record.iter().flat_map(|record| record.ownership.standbys()).collect(),
         owner: record.map(|record| record.ownership.pool),
         namespace: claim.namespace,
         claim: claim.name,

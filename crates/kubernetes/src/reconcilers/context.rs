@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use holdfast_control::liveness::Liveness;
+use holdfast_control::standby::Protector;
 use holdfast_control::{AgentClient, AgentRegistry, Unroutable};
 use holdfast_host::ExpiringMap;
 use holdfast_peer::{CallResult, Cause};
@@ -78,6 +79,10 @@ pub struct Queues {
     pub plans: Queue,
     pub replace: Queue,
     pub waiting_pods: Queue,
+    pub standbys: Queue,
+    /// This queue has one key, which stands for all nodes.
+    pub all_standbys: Queue,
+    pub promotions: Queue,
 }
 
 pub struct Context {
@@ -90,6 +95,7 @@ pub struct Context {
     pub owners: PvOwnerStore,
     pub caches: Caches,
     pub queues: Queues,
+    pub protector: Protector,
     /// This measures for how long an agent has been unreachable, by its node or by the id of a
     /// snapshot that waits for it.
     pub absences: Stopwatches,

@@ -87,9 +87,14 @@ pub async fn reconcile_owner(cx: &Context, name: &str) -> Result<Next> {
             let first = pool_failure(cx, pool).unwrap_or_else(|| {
                     format!("the node that has the pool {pool} is lost; bring it back, or attach its disks to another")
                 });
+            let last_resort = match record.ownership.standbys().next() {
+                Some(_) => {
+                    format!("To go on from its standby, run `kubectl holdfast promote {name}`")
+                }
+                None => format!("Only to give up its data, run `kubectl holdfast abandon {name}`"),
+            };
             let message = format!(
-                "{first}. The volume waits until its disks return, under any node name. Only to give up its \
-                     data, run `kubectl holdfast abandon {name}`"
+                "{first}. The volume waits until its disks return, under any node name. {last_resort}"
             );
             cx.events.warning(claim, "VolumeNodeLost", message);
         }
@@ -107,7 +112,7 @@ fn pool_failure(cx: &Context, pool: Uuid) -> Option<String> {
 
 /// Deletes the Pod, by force unless its node is live. A lost node cannot confirm that a Pod has
 /// ended, and nothing would replace the Pod until then.
-async fn remove_pod(cx: &Context, pod: &Pod) -> Result<()> {
+pub async fn remove_pod(cx: &Context, pod: &Pod) -> Result<()> {
     let node = pods::node_of(pod).and_then(|node| cx.caches.nodes.get(node));
     let is_live = node.is_some_and(|node| node.is_live());
     let how =
@@ -120,19 +125,21 @@ async fn remove_pod(cx: &Context, pod: &Pod) -> Result<()> {
     api::delete(&api::beside(&cx.client, pod), pod, how).await
 }
 
+/// Returns whether the Pod is on the pool's node, or admission has tied it to that node.
+pub fn is_tied_to(cx: &Context, pod: &Pod, pool_label: &str) -> bool {
+    let affinity =
+        pod.spec.as_ref().and_then(|spec| spec.affinity.as_ref()?.node_affinity.as_ref());
+    let mut rules = affinity.into_iter().flat_map(crate::admission::required_rules);
+    match pods::node_of(pod).and_then(|node| cx.caches.nodes.get(node)) {
+        Some(node) => node.labels.contains_key(pool_label),
+        None => rules.any(|rule| rule.key == pool_label),
+    }
+}
+
 async fn evict_pods(cx: &Context, claim: &PersistentVolumeClaim, pool_label: &str) -> Result<()> {
     let users = pods::users(&cx.client, claim, None).await?;
     for pod in users.iter().filter(|pod| can_be_replaced(pod)) {
-        let node = pods::node_of(pod).and_then(|node| cx.caches.nodes.get(node));
-        // Admission may have tied an unscheduled Pod to the lost node.
-        let affinity =
-            pod.spec.as_ref().and_then(|spec| spec.affinity.as_ref()?.node_affinity.as_ref());
-        let mut rules = affinity.into_iter().flat_map(crate::admission::required_rules);
-        let is_stuck = node.map_or_else(
-            || rules.any(|rule| rule.key == pool_label),
-            |node| node.labels.contains_key(pool_label),
-        );
-        if is_stuck && has_only_lost_movable_volumes(cx, pod).await? {
+        if is_tied_to(cx, pod, pool_label) && has_only_lost_movable_volumes(cx, pod).await? {
             remove_pod(cx, pod).await?;
             let name = pod.name_any();
             let message =

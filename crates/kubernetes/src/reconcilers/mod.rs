@@ -18,6 +18,7 @@ mod modify;
 mod moves;
 mod namespace;
 mod orphans;
+mod promotion;
 mod protection;
 mod provision;
 mod queue;
@@ -26,6 +27,7 @@ mod replace;
 mod snapshot_task;
 mod snapshots;
 mod sources;
+mod standbys;
 mod triggers;
 
 use std::convert::Infallible;
@@ -101,6 +103,9 @@ async fn reconcile_all(cx: &Context) -> Infallible {
         queues.plans.run("move", async |plan| mover.advance(cx, plan).await),
         queues.replace.run("replace", async |volume| replace::replace(cx, volume).await),
         queues.waiting_pods.run("gate", async |pod| moves::attend_to_pod(cx, pod).await),
+        queues.standbys.run("standbys", async |node| standbys::protect(cx, node).await),
+        queues.all_standbys.run("standbys", async |_| Ok(standbys::wake_all(cx))),
+        queues.promotions.run("promote", async |volume| promotion::promote(cx, volume).await),
         queues.orphans.run("orphans", async |node| sweeper.sweep(cx, node).await),
     ];
     select_all(all).await.0

@@ -59,8 +59,11 @@ impl OrphanSweeper {
         let tombstones = store.read().await?;
         let (mut kept, mut outcome) = (Vec::new(), Ok(()));
         for volume in &volumes {
-            // A volume that was made by hand has no claim, and is left alone.
-            let is_overdue = volume.age_seconds > grace.as_secs() && !volume.claim_name.is_empty();
+            // A volume that was made by hand has no claim, and is left alone. A standby without a
+            // PV is kept too, but its volume's node reports that.
+            let is_overdue = volume.age_seconds > grace.as_secs()
+                && !volume.claim_name.is_empty()
+                && volume.standby.is_none();
             // Nothing will ever finish a move whose PV has gone.
             let is_stalled = volume.state == INCOMING && volume.idle_seconds > grace.as_secs();
             let tombstone =

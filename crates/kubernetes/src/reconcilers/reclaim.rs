@@ -2,6 +2,7 @@
 //! until then.
 
 use holdfast_control::liveness::Liveness;
+use holdfast_control::standby::remove_standbys;
 use holdfast_control::tombstones::Tombstones;
 use holdfast_model::VolumeId;
 use holdfast_peer::{CallError, CallResult, Cause};
@@ -104,7 +105,9 @@ async fn destroy(cx: &Context, object: &PersistentVolume, handle: &str) -> CallR
     }
     // A node that was away at a change of owner has a copy too.
     let (owner, has_moved) = ((&holder, record.ownership.pool), record.ownership.epoch > 1);
-    TombstoneMap::new(&cx.client).delete_volume(handle, Some(owner), has_moved).await
+    TombstoneMap::new(&cx.client).delete_volume(handle, Some(owner), has_moved).await?;
+    remove_standbys(&cx.registry, id, record.ownership).await;
+    Ok(())
 }
 
 #[cfg(test)]
@@ -124,6 +127,7 @@ mod tests {
                     is_rebound: false,
                     last_node: None,
                     record: None,
+                    size_bytes: None,
                     phase: phase.into(),
                     is_ours_to_delete,
                     has_finalizer,

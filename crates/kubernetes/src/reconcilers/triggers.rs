@@ -19,9 +19,9 @@ use crate::reconcilers::capacity_facts::Capacity;
 use crate::reconcilers::context::Context;
 use crate::reconcilers::moves::wake_gated_pods;
 use crate::reconcilers::queue::Forever;
-use crate::reconcilers::reclaim;
 use crate::reconcilers::replace::Successor;
 use crate::reconcilers::snapshot_task::Task;
+use crate::reconcilers::{reclaim, standbys};
 use crate::snapshot_api::{VolumeSnapshot, VolumeSnapshotContent};
 
 /// The scheduler gets this long to place a Pod before the wait is explained.
@@ -45,6 +45,10 @@ pub fn triggers<'a>(cx: &'a Context, client: &Client) -> Vec<Forever<'a>> {
         {
             cx.queues.orphans.add_after(&holder.node, SWEEP_AFTER);
         }
+        if volume.record.as_ref().is_some_and(|record| record.promotion.is_some()) {
+            cx.queues.promotions.add(name);
+        }
+        standbys::wake_for(cx, volume);
         cx.caches.just_stored.remove(&name.to_owned());
         wake_owners(cx);
         if let Some(key) = &volume.claim
@@ -61,6 +65,7 @@ pub fn triggers<'a>(cx: &'a Context, client: &Client) -> Vec<Forever<'a>> {
     let on_attributes = |_: &str, _: &Attributes| wake_claims(cx, |_| true);
     let on_node = |name: &str, _: &Node| {
         cx.caches.silent.clear();
+        wake_standbys(cx);
         wake_owners(cx);
         cx.queues.labels.add(name);
         cx.queues.protection.add(name);
@@ -137,6 +142,10 @@ fn wake_owners(cx: &Context) {
     cx.queues.owners.add_after("all", Duration::from_millis(300));
 }
 
+fn wake_standbys(cx: &Context) {
+    cx.queues.all_standbys.add_after("all", Duration::from_millis(300));
+}
+
 fn wake_claim(cx: &Context, key: &str, claim: &Claim) {
     match claim {
         Claim::Unbound(_) => {
@@ -182,6 +191,7 @@ async fn follow_agents(cx: &Context) -> Infallible {
             let pools: Vec<_> = agent.state.pools.iter().map(|pool| pool.uuid.clone()).collect();
             if known_pools.insert(node.clone(), pools.clone()) != Some(pools) {
                 wake_owners(cx);
+                wake_standbys(cx);
                 cx.queues.capacity.add(NEW_NODE);
                 cx.queues.orphans.add(&node);
                 cx.queues.labels.add(&node);

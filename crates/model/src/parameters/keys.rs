@@ -13,6 +13,7 @@ pub enum Key {
     LostAfter,
     FenceAfter,
     OnDrain,
+    StandbyEvery,
     FsType,
     BytesPerInode,
     Uid,
@@ -30,12 +31,13 @@ pub enum Key {
 }
 
 /// Each row has a key, its name and its default.
-pub(super) const KEYS: [(Key, &str, Option<&str>); 19] = [
+pub(super) const KEYS: [(Key, &str, Option<&str>); 20] = [
     (Key::Pool, "pool", None),
     (Key::FailoverMode, "failoverMode", Some("durability")),
     (Key::LostAfter, "lostAfter", Some("5m")),
     (Key::FenceAfter, "fenceAfter", Some("off")),
     (Key::OnDrain, "onDrain", Some("stay")),
+    (Key::StandbyEvery, "standbyEvery", Some("off")),
     (Key::FsType, "fsType", None),
     (Key::BytesPerInode, "bytesPerInode", None),
     (Key::Uid, "uid", Some("0")),
@@ -74,8 +76,8 @@ impl Key {
         match self {
             Pool | FailoverMode | FsType | BytesPerInode | Uid | Gid | Mode | Stripes
             | StripeSize => false,
-            LostAfter | FenceAfter | OnDrain | Provisioning | ReadIops | WriteIops
-            | ReadBandwidth | WriteBandwidth | ReadAhead | UndeleteWindow => true,
+            LostAfter | FenceAfter | OnDrain | StandbyEvery | Provisioning | ReadIops
+            | WriteIops | ReadBandwidth | WriteBandwidth | ReadAhead | UndeleteWindow => true,
         }
     }
 
@@ -90,6 +92,7 @@ impl Key {
             Self::Provisioning => word(&["thick", "thin"]),
             Self::LostAfter => positive_duration(text),
             Self::FenceAfter => or_word(text, "off", positive_duration(text)),
+            Self::StandbyEvery => or_word(text, "off", standby_interval(text)),
             Self::UndeleteWindow => duration::parse(text).map(Value::Duration),
             Self::Uid | Self::Gid => count(text, text.trim().parse().ok(), 0..=below_u32_max),
             Self::Stripes => count(text, text.trim().parse().ok(), 1..=128),
@@ -124,6 +127,13 @@ fn positive_duration(text: &str) -> Result<Value, BadValue> {
     match duration::parse(text)? {
         Duration::ZERO => Err(BadValue::new(text, "a duration of 1s or more")),
         duration => Ok(Value::Duration(duration)),
+    }
+}
+
+fn standby_interval(text: &str) -> Result<Value, BadValue> {
+    match duration::parse(text)? {
+        interval if interval.as_secs() >= 5 => Ok(Value::Duration(interval)),
+        _ => Err(BadValue::new(text, "a duration of 5s or more")),
     }
 }
 

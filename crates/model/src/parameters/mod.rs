@@ -195,6 +195,10 @@ impl Parameters {
         self.text(Key::OnDrain).as_deref() == Some("move")
     }
 
+    pub fn standby_every(&self) -> Option<Duration> {
+        self.duration(Key::StandbyEvery)
+    }
+
     pub fn lost_after(&self) -> Duration {
         self.duration(Key::LostAfter).unwrap_or(Duration::MAX)
     }

@@ -22,6 +22,12 @@ pub fn parse(text: &str) -> Result<Duration, BadValue> {
     })
 }
 
+/// Returns a short spelling in at most two units, such as `3m20s`.
+pub fn rough(duration: Duration) -> String {
+    let text = humantime::format_duration(Duration::from_secs(duration.as_secs())).to_string();
+    text.split(' ').take(2).collect()
+}
+
 /// Returns a spelling that [`parse`] turns back into the same duration.
 pub fn exact(duration: Duration) -> String {
     let seconds = duration.as_secs();

@@ -2,6 +2,7 @@
 
 pub mod duration;
 pub mod size;
+pub mod time;
 
 pub(crate) const MAX_NAME_BYTES: usize = 128;
 

@@ -21,6 +21,12 @@ pub struct Node {
     pub id: String,
     pub name: String,
     pub status: String,
+    #[serde(default)]
+    pub datacenter: String,
+    #[serde(default)]
+    pub node_pool: String,
+    #[serde(default)]
+    pub scheduling_eligibility: String,
     /// The time is in Unix seconds. Nomad omits it from a list of nodes.
     #[serde(default)]
     pub status_updated_at: u64,
@@ -56,6 +62,10 @@ pub struct Allocation {
     #[serde(rename = "NodeID")]
     pub node_id: String,
     pub node_name: String,
+    #[serde(default, rename = "JobID")]
+    pub job_id: String,
+    #[serde(default)]
+    pub namespace: String,
     pub client_status: String,
     pub desired_status: String,
 }
@@ -100,6 +110,11 @@ pub struct Job {
     pub namespace: String,
     pub r#type: String,
     pub stop: bool,
+    /// Each may have wildcards.
+    #[serde(default)]
+    pub datacenters: Option<Vec<String>>,
+    #[serde(default)]
+    pub node_pool: String,
     /// Nomad omits the groups from a list of jobs.
     #[serde(default)]
     pub task_groups: Vec<Group>,
@@ -219,11 +234,19 @@ impl Nomad {
         Ok(())
     }
 
+    /// Deregisters the volume, unless an allocation that has not ended has a claim on it.
+    pub async fn deregister(&self, volume: &Volume) -> Result<()> {
+        let query = [("namespace", volume.namespace.as_str()), ("force", "true")];
+        self.call(Method::DELETE, &format!("/v1/volume/csi/{}", escape(&volume.id)), &query, None)
+            .await
+            .map(drop)
+    }
+
     pub async fn jobs(&self) -> Result<Vec<Job>> {
         self.list("/v1/jobs", &[ALL_NAMESPACES]).await
     }
 
-    pub async fn full_job(&self, job: &Job) -> Result<Option<Job>> {
-        self.find(&format!("/v1/job/{}", escape(&job.id)), &[("namespace", &job.namespace)]).await
+    pub async fn full_job(&self, namespace: &str, id: &str) -> Result<Option<Job>> {
+        self.find(&format!("/v1/job/{}", escape(id)), &[("namespace", namespace)]).await
     }
 }

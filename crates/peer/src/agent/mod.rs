@@ -7,6 +7,7 @@ mod moves;
 mod preformat;
 mod reports;
 mod sessions;
+mod standby;
 mod transfer_client;
 mod transfer_server;
 mod workloads;
@@ -32,11 +33,13 @@ use self::limits::Throttle;
 use self::moves::Moves;
 use self::preformat::PreformatQueue;
 use self::sessions::Sessions;
+use self::standby::{Committers, Standbys};
 use self::transfer_server::TransferService;
 use crate::diagnosis::Examiner;
 use crate::link::{self, Clients, LinkError};
 use crate::proto::agent_server::{Agent, AgentServer};
 use crate::proto::moves_server::MovesServer;
+use crate::proto::standbys_server::StandbysServer;
 use crate::proto::transfer_server::TransferServer;
 use crate::proto::*;
 use crate::wire::id_in;
@@ -59,7 +62,12 @@ pub async fn serve(
     let groups = GroupControllerServer::new(holdfast_csi::Service(Arc::clone(&plugin)))
         .max_decoding_message_size(MAX_REQUEST_BYTES);
     let (reserving, sessions) = (Arc::default(), Arc::clone(&controller_link.transfers.sessions));
-    let moves = Moves { plugin: Arc::clone(&plugin), transfers: controller_link.transfers.clone() };
+    let (transfers, engine) = (controller_link.transfers.clone(), Arc::clone(&plugin.engine));
+    let sending = Throttle::new(transfers.limits);
+    let committers =
+        Committers::new(Arc::clone(&engine), transfers.clone(), sending.clone()).into();
+    let receiving = transfers.throttle.clone();
+    let moves = Moves { plugin: Arc::clone(&plugin), transfers, committers };
     let preformat = PreformatQueue::start(Arc::clone(&plugin.engine), Arc::clone(&reserving));
     let agent = AgentServer::new(Service {
         plugin: Arc::clone(&plugin),
@@ -71,13 +79,16 @@ pub async fn serve(
         limits: controller_link.transfers.limits,
     })
     .max_decoding_message_size(MAX_REQUEST_BYTES);
-    let throttle = Throttle::new(controller_link.transfers.limits);
-    let transfer = TransferService { engine: plugin.engine.clone(), sessions, throttle };
+    let transfer = TransferService { engine, sessions, sending, receiving };
     let connections = link::accept(listener, controller_link.identity.clone(), Clients::Certified);
-    let server = link::server()
+    let server = link::server_for_copies()
         .add_service(InterceptedService::new(csi, link::require_controller))
         .add_service(InterceptedService::new(groups, link::require_controller))
         .add_service(InterceptedService::new(agent, link::require_controller))
+        .add_service(StandbysServer::with_interceptor(
+            Standbys(moves.clone()),
+            link::require_controller,
+        ))
         .add_service(MovesServer::with_interceptor(moves, link::require_controller))
         .add_service(TransferServer::new(transfer))
         .serve_with_incoming(connections);

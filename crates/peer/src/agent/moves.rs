@@ -11,6 +11,7 @@ use holdfast_model::{Group, VolumeId};
 use tonic::{Code, Request, Response, Status};
 
 use super::sessions::GRANT_LIFETIME;
+use super::standby::Committers;
 use super::transfer_client::TransferClient;
 use super::{blocking, read_error, reports};
 use crate::proto::{
@@ -23,6 +24,7 @@ use crate::wire;
 pub(super) struct Moves {
     pub plugin: Arc<Plugin>,
     pub transfers: TransferClient,
+    pub committers: Arc<Committers>,
 }
 
 impl Moves {
@@ -50,7 +52,7 @@ impl Moves {
     }
 
     /// Creates a copy. RESOURCE_EXHAUSTED says that another node might do better.
-    async fn reserve<T: Send + 'static>(
+    pub async fn reserve<T: Send + 'static>(
         &self,
         create: impl FnOnce(&Engine) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Status> {
@@ -62,7 +64,7 @@ impl Moves {
         }
     }
 
-    async fn change<T: Send + 'static>(
+    pub async fn change<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Plugin) -> Result<T, Error> + Send + 'static,
     ) -> Result<Result<T, Error>, Status> {
@@ -83,6 +85,8 @@ impl proto::moves_server::Moves for Moves {
     ) -> Result<Response<proto::Holding>, Status> {
         let SettleRequest { volume_id, ownership, timeouts, has_moved } = request.into_inner();
         let (id, ownership) = (wire::id_in(&volume_id)?, wire::ownership_in(&ownership)?);
+        // A commit of an earlier epoch would fail in the end, and keeps the standby open until then.
+        self.transfers.sessions.standbys.revoke_up_to(id, ownership.epoch.saturating_sub(1));
         let reconcile = move |plugin: &Plugin| {
             if has_moved {
                 plugin.engine.retire(id, ownership)?;
@@ -112,6 +116,7 @@ impl proto::moves_server::Moves for Moves {
             .change(move |plugin| plugin.engine.seal(id, ownership))
             .await?
             .map_err(read_error)?;
+        self.committers.wake(id, ownership.epoch, &reader);
         let sessions = &self.transfers.sessions;
         sessions.order(id, |session| session.readers.insert(reader, ownership.epoch));
         wire::description(&sealed).map(Response::new)
@@ -154,11 +159,11 @@ impl proto::moves_server::Moves for Moves {
     async fn offer(&self, request: Request<SealRequest>) -> Result<Response<proto::Lag>, Status> {
         let SealRequest { volume_id, ownership, reader } = request.into_inner();
         let (id, ownership) = (wire::id_in(&volume_id)?, wire::ownership_in(&ownership)?);
+        let of_standby = self.committers.hurry(id, ownership.epoch, &reader);
         let sessions = &self.transfers.sessions;
         sessions.order(id, |session| session.readers.insert(reader, ownership.epoch));
-        Ok(Response::new(
-            self.plugin.engine.lag(id, ownership.epoch).map(wire::lag).unwrap_or_default(),
-        ))
+        let of_follower = || self.plugin.engine.lag(id, ownership.epoch).map(wire::lag);
+        Ok(Response::new(of_standby.transpose()?.or_else(of_follower).unwrap_or_default()))
     }
 
     async fn copy_ahead(

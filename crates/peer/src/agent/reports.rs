@@ -1,9 +1,8 @@
 //! These functions convert the engine's types into the reports that the controller receives.
 
-use std::time::SystemTime;
-
-use holdfast_engine::{Engine, Error, Listing, PoolStatus, VolumeStatus};
+use holdfast_engine::{Assignment, Engine, Error, Listing, PoolStatus, VolumeStatus};
 use holdfast_model::parameters::{Key, Parameters, workload};
+use holdfast_model::text::time::{rfc3339, to_unix_millis};
 use holdfast_model::{State, VolumeId, WantedAccess};
 use holdfast_pools::PoolError;
 use tonic::Status;
@@ -59,7 +58,8 @@ pub(super) fn state(engine: &Engine, changes: u64, limits: Limits) -> NodeState 
     }
     let sees_all = pools.iter().all(|pool| !pool.uuid.is_empty());
     let holds_data = engine.holds_data().ok().filter(|holds| *holds || sees_all);
-    NodeState { pools, changes, holds_data, moves_at_once: limits.moves_at_once.get() }
+    let moves_at_once = limits.moves_at_once.get();
+    NodeState { pools, changes, holds_data, moves_at_once, knows_standbys: true }
 }
 
 pub(super) fn capacity(engine: &Engine, request: &MeasureRequest) -> Room {
@@ -100,12 +100,42 @@ pub(super) fn inventory(
     let volumes = listing.volumes.iter().map(|status| VolumeReport {
         idle_seconds: sessions.idle_for(status.id).as_secs(),
         taken_bytes: engine.space_taken_by(status),
+        protection: protection(status, sessions),
+        standby: standby(status, sessions),
         ..volume(status, used_bytes(status))
     });
     Ok(InventoryResponse {
         volumes: volumes.collect(),
         has_more: listing.has_more,
         snapshots: request.snapshots,
+    })
+}
+
+fn protection(status: &VolumeStatus, sessions: &Sessions) -> Option<ProtectionReport> {
+    let (protection, record) = (status.protection.as_ref()?, status.record.as_ref()?);
+    let Assignment { node, group, instant, .. } = protection.assignment.clone();
+    Some(ProtectionReport {
+        every_seconds: protection.every.as_secs(),
+        node: node.unwrap_or_default(),
+        group: group.map(|id| id.to_string()).unwrap_or_default(),
+        instant: instant.map(to_unix_millis),
+        lag_seconds: protection.lag.map(|lag| lag.as_secs()),
+        is_healthy: protection.problem().is_none(),
+        is_moving: record.state == State::Sealed || sessions.is_being_read(record.id, record.epoch),
+    })
+}
+
+fn standby(status: &VolumeStatus, sessions: &Sessions) -> Option<StandbyReport> {
+    let record = status.record.as_ref()?;
+    let commit = record.standby()?.latest();
+    Some(StandbyReport {
+        instant: commit.map(|commit| to_unix_millis(commit.instant)),
+        members: commit
+            .iter()
+            .flat_map(|commit| &commit.members)
+            .map(VolumeId::to_string)
+            .collect(),
+        source: sessions.standbys.source_of(record.id, record.epoch).unwrap_or_default(),
     })
 }
 
@@ -122,11 +152,8 @@ fn volume(status: &VolumeStatus, used_bytes: Option<u64>) -> VolumeReport {
     };
     let Some(record) = &status.record else { return observed };
     let workload_field = |key| record.workload.get(key).cloned().unwrap_or_default();
-    let time = |time: SystemTime| {
-        humantime::format_rfc3339_seconds(time.max(SystemTime::UNIX_EPOCH)).to_string()
-    };
     let (quarantined_until, quarantine_reason) = match &record.state {
-        State::Quarantined(quarantine) => (time(quarantine.until), quarantine.reason.clone()),
+        State::Quarantined(quarantine) => (rfc3339(quarantine.until), quarantine.reason.clone()),
         _ => Default::default(),
     };
     let group = record.group.as_ref();
@@ -136,7 +163,7 @@ fn volume(status: &VolumeStatus, used_bytes: Option<u64>) -> VolumeReport {
         group_name: group.map(|group| group.name.clone()).unwrap_or_default(),
         source: record.source.map(|source| source.id().to_string()).unwrap_or_default(),
         parameters: record.parameters.in_force().into_iter().collect(),
-        created_at: time(record.created_at),
+        created_at: rfc3339(record.created_at),
         quarantined_until,
         quarantine_reason,
         name: record.name.clone(),

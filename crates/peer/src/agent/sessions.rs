@@ -2,6 +2,7 @@
 //! them, and the controller's next step orders them again.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use holdfast_host::ExpiringMap;
@@ -10,12 +11,16 @@ use parking_lot::Mutex;
 use tokio::task::JoinHandle;
 use tonic::Status;
 
+use super::standby::Grants;
 use crate::proto;
 
 /// The controller repeats a grant before each attempt at a remote clone.
 pub(super) const GRANT_LIFETIME: Duration = Duration::from_secs(120);
 /// A move stops when no step has been ordered for this long. A sealed source's copy can resume.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// A move that goes on orders its next step well within this time.
+const STEP_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// This is the state of a volume that is moving to or from this node.
 #[derive(Default)]
@@ -38,6 +43,7 @@ pub(super) struct Sessions {
     pub grants: ExpiringMap<(VolumeId, String), ()>,
     /// This maps each remote source of a clone to the node that has it.
     pub remote_sources: ExpiringMap<VolumeId, proto::Source>,
+    pub standbys: Arc<Grants>,
     /// Each move has the time at which a step was last ordered for it.
     moves: Mutex<HashMap<VolumeId, (Move, Instant)>>,
     started_at: Instant,
@@ -45,8 +51,8 @@ pub(super) struct Sessions {
 
 impl Sessions {
     pub fn new() -> Self {
-        let (grants, remote_sources, moves) = Default::default();
-        Self { grants, remote_sources, moves, started_at: Instant::now() }
+        let (grants, remote_sources, standbys, moves) = Default::default();
+        Self { grants, remote_sources, standbys, moves, started_at: Instant::now() }
     }
 
     /// Records that a step of the volume's move was ordered, and applies `change` to the move.
@@ -69,6 +75,14 @@ impl Sessions {
         while let Some(left) = IDLE_TIMEOUT.checked_sub(self.idle_for(id)) {
             tokio::time::sleep(left).await;
         }
+    }
+
+    /// Returns whether a move has lately asked for this node's copy, at this epoch or the last.
+    pub fn is_being_read(&self, id: VolumeId, epoch: u64) -> bool {
+        self.moves.lock().get(&id).is_some_and(|(session, at)| {
+            at.elapsed() < STEP_TIMEOUT
+                && session.readers.values().any(|read| read.saturating_add(1) >= epoch)
+        })
     }
 
     pub fn may_read(&self, id: VolumeId, node: &str, epoch: u64) -> bool {

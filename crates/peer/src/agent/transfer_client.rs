@@ -22,12 +22,12 @@ const OPEN_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Clone)]
 pub struct TransferClient {
-    node: String,
+    pub(super) node: String,
     identity: Identity,
     runtime: Handle,
     pub(super) sessions: Arc<Sessions>,
     pub(super) limits: Limits,
-    throttle: Throttle,
+    pub(super) throttle: Throttle,
 }
 
 fn refused(source: &proto::Source, status: Status) -> Error {
@@ -43,7 +43,7 @@ impl TransferClient {
         Self { node, identity, runtime: Handle::current(), sessions, limits, throttle }
     }
 
-    async fn call<T>(
+    pub(super) async fn call<T>(
         &self,
         source: &proto::Source,
         call: impl AsyncFnOnce(transfer_client::TransferClient<Channel>) -> Result<T>,
@@ -57,7 +57,7 @@ impl TransferClient {
         let channel = dial.await.map_err(|error| Status::unavailable(error.to_string()))?;
         let answer =
             timeout(OPEN_TIMEOUT, call(transfer_client::TransferClient::new(channel))).await;
-        answer.map_err(|_| Status::unavailable("the source does not answer; check its disk"))?
+        answer.map_err(|_| Status::unavailable("it does not answer; check its disk"))?
     }
 
     /// Turns the messages for `range` into frames, which block while they wait for the network.
@@ -83,6 +83,11 @@ impl TransferClient {
         FrameStream { frames: Box::new(received.flatten()), cancellation }
     }
 
+    fn request_for(&self, volume: &Description, offset: u64) -> ReadRequest {
+        let (volume_id, epoch) = (volume.id().to_string(), volume.epoch());
+        ReadRequest { node: self.node.clone(), volume_id, epoch, offset }
+    }
+
     /// Copies the rest of a sealed volume to this node.
     pub(super) async fn receive(
         self,
@@ -91,9 +96,8 @@ impl TransferClient {
         incoming: IncomingReplica,
         source: proto::Source,
     ) -> Result<()> {
-        let (id, epoch, offset) = (description.id(), description.epoch(), incoming.copied_bytes);
-        let request =
-            ReadRequest { node: self.node.clone(), volume_id: id.to_string(), epoch, offset };
+        let (id, offset) = (description.id(), incoming.copied_bytes);
+        let request = self.request_for(&description, offset);
         let pieces = self.call(&source, async |mut client| client.read(request).await).await?;
         tracing::info!(volume = %id, from = source.node, offset, "copying");
         let stream = self.frames(source, pieces.into_inner(), Some, offset..incoming.total_bytes);
@@ -109,9 +113,7 @@ impl TransferClient {
         incoming: IncomingReplica,
         source: proto::Source,
     ) -> Result<()> {
-        let (id, epoch) = (description.id(), description.epoch());
-        let request =
-            ReadRequest { node: self.node.clone(), volume_id: id.to_string(), epoch, offset: 0 };
+        let (id, request) = (description.id(), self.request_for(&description, 0));
         let messages = self.call(&source, async |mut client| client.follow(request).await).await?;
         tracing::info!(volume = %id, from = source.node, "copying ahead");
         let sealed_as = SealedAs::default();
@@ -136,7 +138,11 @@ impl TransferClient {
         write: impl FnOnce(FrameStream) -> holdfast_engine::Result<()> + Send + 'static,
     ) -> Result<()> {
         let cancellation = stream.cancellation.clone();
-        let mut writing = tokio::task::spawn_blocking(move || write(stream));
+        let mut writing = tokio::task::spawn_blocking(move || {
+            let written = write(stream);
+            holdfast_host::release_freed_memory();
+            written
+        });
         let written = tokio::select! {
             written = &mut writing => written,
             () = self.sessions.until_idle(id) => {

@@ -1,4 +1,5 @@
-//! This service sends a volume's frames to the node that the controller has named.
+//! This service sends a volume's frames to the node that the controller has named, and takes those
+//! of a standby from it.
 
 use std::sync::Arc;
 
@@ -7,7 +8,7 @@ use holdfast_engine::{Engine, FrameStream};
 use holdfast_model::{Source, VolumeId};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::{Request, Response, Result, Status};
+use tonic::{Request, Response, Result, Status, Streaming};
 
 use super::limits::Throttle;
 use super::read_error;
@@ -21,7 +22,8 @@ const MESSAGES_IN_FLIGHT: usize = 4;
 pub(super) struct TransferService {
     pub engine: Arc<Engine>,
     pub sessions: Arc<Sessions>,
-    pub throttle: Throttle,
+    pub sending: Throttle,
+    pub receiving: Throttle,
 }
 
 /// This has the first message if there is one, the frames, and what makes a message of a piece.
@@ -39,7 +41,7 @@ impl TransferService {
             return Err(Status::permission_denied("the controller has ordered no such transfer"));
         }
         let (sender, messages) = mpsc::channel(MESSAGES_IN_FLIGHT);
-        let (engine, throttle) = (self.engine.clone(), self.throttle.clone());
+        let (engine, throttle) = (self.engine.clone(), self.sending.clone());
         tokio::task::spawn_blocking(move || {
             let (first, stream, wrap) = match open(&engine) {
                 Ok(opened) => opened,
@@ -51,8 +53,10 @@ impl TransferService {
                 throttle.pass(&piece);
                 wrap(piece)
             });
-            let mut messages = first.map(Ok).into_iter().chain(rest);
-            messages.try_for_each(|message| sender.blocking_send(message))
+            let sent =
+                first.map(Ok).into_iter().chain(rest).try_for_each(|one| sender.blocking_send(one));
+            holdfast_host::release_freed_memory();
+            sent
         });
         Ok(Response::new(messages.into()))
     }
@@ -71,6 +75,15 @@ impl proto::transfer_server::Transfer for TransferService {
     type ReadStream = ReceiverStream<Result<Piece>>;
     type FollowStream = ReceiverStream<Result<Loaned>>;
     type BorrowStream = ReceiverStream<Result<Loaned>>;
+    type CommitStream = ReceiverStream<Result<proto::FromStandby>>;
+
+    async fn commit(
+        &self,
+        request: Request<Streaming<proto::ToStandby>>,
+    ) -> Result<Response<Self::CommitStream>> {
+        let grants = Arc::clone(&self.sessions.standbys);
+        Ok(Response::new(grants.receive(self.engine.clone(), self.receiving.clone(), request)))
+    }
 
     async fn read(&self, request: Request<ReadRequest>) -> Result<Response<Self::ReadStream>> {
         let (id, is_ordered) = self.authorize(&request)?;

@@ -15,8 +15,8 @@ pub use authority::Authority;
 pub use authority_store::{AuthorityStore, keep_authority};
 pub use credentials::{Credentials, Identity, Peer, cryptography};
 pub use enrollment::{Attestor, Introducer, Introduction, enrollment_service, stay_enrolled};
-pub(crate) use transport::require_controller;
 pub use transport::{Clients, accept, dial, require_node, server};
+pub(crate) use transport::{require_controller, server_for_copies};
 
 #[derive(Debug, thiserror::Error)]
 pub enum LinkError {

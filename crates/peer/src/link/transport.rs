@@ -70,6 +70,15 @@ pub fn server() -> Server {
         .http2_keepalive_timeout(Some(PING_TIMEOUT))
 }
 
+/// Returns a server whose clients may send a volume's data. They must all have certificates, since
+/// each connection may buffer much.
+pub(crate) fn server_for_copies() -> Server {
+    server()
+        .initial_stream_window_size(WINDOW_BYTES / 2)
+        .initial_connection_window_size(WINDOW_BYTES / 2)
+        .max_frame_size(FRAME_BYTES)
+}
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum Clients {
     /// The clients are not peers, and present no certificate.
@@ -149,12 +158,12 @@ pub fn require_node<T>(request: &Request<T>, node: &str) -> Result<(), Status> {
 #[cfg(test)]
 mod tests {
     use tokio::io::{copy_bidirectional, duplex};
-    use tonic::{Response, Result};
+    use tonic::{Response, Result, Streaming};
 
     use super::*;
     use crate::proto::transfer_client::TransferClient;
     use crate::proto::transfer_server::{Transfer, TransferServer};
-    use crate::proto::{BorrowRequest, Loaned, Piece, ReadRequest};
+    use crate::proto::{BorrowRequest, FromStandby, Loaned, Piece, ReadRequest, ToStandby};
 
     type Silence<T> = stream::Pending<Result<T>>;
 
@@ -163,6 +172,7 @@ mod tests {
     #[tonic::async_trait]
     impl Transfer for SilentSource {
         type BorrowStream = Silence<Loaned>;
+        type CommitStream = Silence<FromStandby>;
         type FollowStream = Silence<Loaned>;
         type ReadStream = Silence<Piece>;
 
@@ -171,6 +181,13 @@ mod tests {
         }
 
         async fn follow(&self, _: Request<ReadRequest>) -> Result<Response<Silence<Loaned>>> {
+            Ok(Response::new(stream::pending()))
+        }
+
+        async fn commit(
+            &self,
+            _: Request<Streaming<ToStandby>>,
+        ) -> Result<Response<Silence<FromStandby>>> {
             Ok(Response::new(stream::pending()))
         }
 

@@ -16,6 +16,7 @@
 //! | `pace` | It decides when to freeze, and when to give up. |
 //! | `rounds` | It runs the rounds of all the sources together. |
 //! | `lag`, `follower` | They run the rounds of a move, whose last one follows the seal instead of a freeze. |
+//! | `tracker` | It keeps a source's changes from one commit to its standby to the next. |
 
 mod follower;
 mod lag;
@@ -25,17 +26,22 @@ mod pace;
 mod rounds;
 mod sent;
 mod source;
+mod tracker;
 mod witness;
 
 use std::sync::{Arc, OnceLock, mpsc};
 use std::thread::{self, JoinHandle};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 pub(crate) use self::follower::Followers;
 pub use self::follower::SealedAs;
 pub use self::lag::{Lag, Standing};
 use self::outbox::Outbox;
+pub use self::sent::Hash;
+pub(crate) use self::sent::hash_all;
 pub(crate) use self::source::LiveSource;
+pub use self::tracker::Work;
+pub(crate) use self::tracker::{SharedTracker, Tracker, Trackers};
 use super::{Frame, FrameStream};
 use crate::Result;
 
@@ -93,6 +99,36 @@ pub(crate) fn send_live(mut sources: Vec<LiveSource>) -> (Vec<FrameStream>, Take
         outbox.end(copied.map(|time| _ = instant.set(time)));
     });
     (streams, taken_at)
+}
+
+/// Passes the frames of each source to `send`, with the source's position. Returns the instant that
+/// they show.
+pub(crate) fn send_to_standby(
+    sources: &mut [LiveSource],
+    (synced_at, freeze_limit): (SystemTime, Duration),
+    send: impl Fn(usize, Frame) -> Result<()> + Sync,
+) -> Result<SystemTime> {
+    thread::scope(|scope| {
+        let (send, mut channels, mut senders) = (&send, Vec::new(), Vec::new());
+        for index in 0..sources.len() {
+            let (channel, frames) = mpsc::sync_channel::<Result<Frame>>(FRAMES_IN_FLIGHT);
+            channels.push(channel);
+            senders
+                .push(scope.spawn(move || frames.iter().try_for_each(|frame| send(index, frame?))));
+        }
+        let mut outbox = Outbox::new(channels);
+        let instant = rounds::run_for_standby(sources, &mut outbox, synced_at, freeze_limit);
+        if instant.is_ok() {
+            outbox.end(Ok(()));
+        } else {
+            drop(outbox);
+        }
+        // The rounds know only that a sender has stopped, and the sender knows why.
+        let join = |sender: thread::ScopedJoinHandle<_>| {
+            sender.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        };
+        senders.into_iter().map(join).fold(Ok(()), Result::and).and(instant)
+    })
 }
 
 /// Returns this many streams, which `send` fills from a thread of its own.

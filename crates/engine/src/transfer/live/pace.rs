@@ -24,6 +24,8 @@ pub(super) enum Next {
 
 #[derive(Default)]
 pub(super) struct Pace {
+    /// A copy that is repeated may freeze for less than the usual limit.
+    freeze_limit: Option<Duration>,
     smallest_bytes: Option<u64>,
     stalls: u32,
     freezes: u32,
@@ -32,6 +34,14 @@ pub(super) struct Pace {
 }
 
 impl Pace {
+    pub fn freezing_at_most(limit: Duration) -> Self {
+        Self { freeze_limit: Some(limit.min(LONG_FREEZE)), ..Self::default() }
+    }
+
+    pub fn restart(&mut self) {
+        *self = Self { freeze_limit: self.freeze_limit, ..Self::default() };
+    }
+
     /// Notes that no round could begin, because writes were always in flight.
     pub fn count_long_wait(&mut self) {
         self.long_waits = self.long_waits.saturating_add(1);
@@ -47,8 +57,9 @@ impl Pace {
             self.stalls = self.stalls.saturating_add(1);
         }
         self.has_only_waited = false;
+        let long_freeze = self.freeze_limit.unwrap_or(LONG_FREEZE);
         let (has_stalled, would_fit) =
-            (self.stalls >= STALLS, expected.saturating_mul(2) <= LONG_FREEZE);
+            (self.stalls >= STALLS, expected.saturating_mul(2) <= long_freeze);
         if (has_stalled && !would_fit)
             || self.stalls > MAX_STALLS
             || self.freezes >= MAX_FREEZES
@@ -61,7 +72,7 @@ impl Pace {
         }
         self.freezes = self.freezes.saturating_add(1);
         let is_long = has_stalled || self.freezes > STALLS;
-        Next::FreezeFor(if is_long { LONG_FREEZE } else { SHORT_FREEZE })
+        Next::FreezeFor(if is_long { long_freeze } else { SHORT_FREEZE })
     }
 }
 
@@ -85,6 +96,16 @@ mod tests {
     fn a_copy_that_stops_gaining_freezes_for_longer_or_gives_up() {
         assert_eq!(steps([800, 790, 810, 800], true), [Run, Run, Run, FreezeFor(LONG_FREEZE)]);
         assert_eq!(steps([5000, 4900, 5100, 4800], true), [Run, Run, Run, GiveUp]);
+    }
+
+    #[test]
+    fn a_repeated_copy_gives_up_rather_than_freeze_for_longer_than_its_limit() {
+        let last = |expected| {
+            let mut pace = Pace::freezing_at_most(Duration::from_secs(1));
+            pace.restart();
+            [(); 4].map(|()| pace.next(9, Duration::from_millis(expected), true))[3]
+        };
+        assert_eq!([last(400), last(800)], [FreezeFor(Duration::from_secs(1)), GiveUp]);
     }
 
     #[test]

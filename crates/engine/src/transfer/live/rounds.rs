@@ -12,13 +12,27 @@ use crate::{Error, Result};
 
 /// Returns the instant at which the queued frames show every source.
 pub(super) fn run(sources: &mut [LiveSource], outbox: &mut Outbox) -> Result<SystemTime> {
-    let (mut pace, mut rounds) =
-        (Pace::default(), Rounds { sources, outbox, setbacks: 0, has_instant: true });
-    loop {
-        if let Some(instant) = rounds.next(&mut pace)? {
-            return Ok(instant);
-        }
+    Rounds { sources, outbox, setbacks: 0, has_instant: true }.finish(Pace::default())
+}
+
+/// Does the same as [`run`], but first tries one round with no freeze. A thaw writes to the
+/// volume, so a volume that was frozen for every commit would never be idle.
+///
+/// The filesystems were synced after `synced_at`, so that round has all that was written before.
+pub(super) fn run_for_standby(
+    sources: &mut [LiveSource],
+    outbox: &mut Outbox,
+    synced_at: SystemTime,
+    freeze_limit: Duration,
+) -> Result<SystemTime> {
+    let mut rounds = Rounds { sources, outbox, setbacks: 0, has_instant: true };
+    if rounds.begin(RUNNING_PATIENCE)?.is_some()
+        && rounds.send(None)?
+        && rounds.has_sent_instant(None)?
+    {
+        return Ok(synced_at);
     }
+    rounds.finish(Pace::freezing_at_most(freeze_limit))
 }
 
 struct Rounds<'a> {
@@ -30,6 +44,14 @@ struct Rounds<'a> {
 }
 
 impl Rounds<'_> {
+    fn finish(&mut self, mut pace: Pace) -> Result<SystemTime> {
+        loop {
+            if let Some(instant) = self.next(&mut pace)? {
+                return Ok(instant);
+            }
+        }
+    }
+
     /// Runs one round, and returns its instant if it was the last.
     fn next(&mut self, pace: &mut Pace) -> Result<Option<SystemTime>> {
         self.outbox.flush()?;
@@ -38,7 +60,7 @@ impl Rounds<'_> {
         let quiesce = Quiesce::prepare(&volumes.iter().flatten().collect::<Vec<_>>())?;
         let setbacks = self.sources.iter().map(LiveSource::setbacks).sum();
         if std::mem::replace(&mut self.setbacks, setbacks) != setbacks {
-            *pace = Pace::default();
+            pace.restart();
         }
         let (bytes, expected) = self
             .sources
@@ -102,17 +124,18 @@ impl Rounds<'_> {
 
     /// Waits for an instant at which no source has a write in flight, and begins a round from it.
     fn begin(&mut self, patience: Duration) -> Result<Option<SystemTime>> {
-        let began = Instant::now();
+        let (began, mut instant) = (Instant::now(), SystemTime::now());
         while !self.take_all()? {
             if began.elapsed() > patience || self.has_doubt()? {
                 return Ok(None);
             }
             std::thread::sleep(Duration::from_micros(200));
+            instant = SystemTime::now();
         }
         for (index, source) in self.sources.iter_mut().enumerate() {
             self.outbox.push(index, source.begin_round(), 0);
         }
-        Ok(Some(SystemTime::now()))
+        Ok(Some(instant))
     }
 
     /// The next review of the sources deals with a doubt.

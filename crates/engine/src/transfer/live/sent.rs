@@ -4,26 +4,29 @@
 use std::ops::Range;
 
 use bytes::Bytes;
+use holdfast_host::bulk::Reader;
 use holdfast_host::tracking::BLOCK_BYTES;
 
 use crate::Result;
 use crate::transfer::Frame;
+use crate::transfer::device::read;
 
 /// A chunk is one block in a small volume. It grows with the volume up to this size, so that the
 /// hashes take 4 MiB, or 16 MiB for each TiB if that is more.
 pub(super) const MAX_CHUNK_BYTES: u64 = 1 << 20;
 const USUAL_CHUNKS: u64 = 1 << 18;
 
-/// A hash has 128 bits of BLAKE3, or is one of the three values below.
-type Hash = u128;
+/// A hash has 128 bits of BLAKE3, or is one of the three values below. A standby sends its hashes
+/// to its source, so releases must agree on them and on the size of a chunk.
+pub type Hash = u128;
 const ZEROS: Hash = 0;
 /// A part of the chunk was sent, so its hash is not known.
 const UNKNOWN: Hash = 1;
 /// The chunk is still as it was in the earlier copy that the receiver began with.
 const AS_BEGUN: Hash = 2;
 
-/// This reads a range of the receiver's earlier copy.
-pub(super) type EarlierCopy = Box<dyn Fn(Range<u64>) -> Result<Bytes> + Send>;
+/// This returns the hash of a chunk of the receiver's earlier copy.
+pub(crate) type EarlierCopy = Box<dyn FnMut(Range<u64>) -> Result<Hash> + Send>;
 
 pub(super) struct Sent {
     size_bytes: u64,
@@ -45,7 +48,7 @@ fn is_zero(bytes: &[u8]) -> bool {
     bytes.chunks(4096).all(|page| page == &[0; 4096][..page.len()])
 }
 
-fn hash(bytes: &[u8]) -> Hash {
+pub(super) fn hash(bytes: &[u8]) -> Hash {
     if is_zero(bytes) {
         return ZEROS;
     }
@@ -62,13 +65,43 @@ fn split(range: Range<u64>, step: u64) -> impl Iterator<Item = Range<u64>> {
     std::iter::successors(from(range.start), move |part| from(part.end))
 }
 
+fn chunk_bytes(size_bytes: u64) -> u64 {
+    size_bytes.div_ceil(USUAL_CHUNKS).next_power_of_two().clamp(BLOCK_BYTES, MAX_CHUNK_BYTES)
+}
+
+/// Passes on the hash of each chunk of an earlier copy, in order.
+pub(crate) fn hash_all(
+    reader: &Reader,
+    size_bytes: u64,
+    mut pass_on: impl FnMut(Hash) -> Result<()>,
+) -> Result<()> {
+    let (chunk_bytes, mut data) = (chunk_bytes(size_bytes), 0..0);
+    for part in split(0..size_bytes, MAX_CHUNK_BYTES) {
+        if part.start >= data.end {
+            data = reader.next_data(part.start..size_bytes)?.unwrap_or(size_bytes..size_bytes);
+        }
+        if part.end <= data.start {
+            split(part, chunk_bytes).try_for_each(|_| pass_on(ZEROS))?;
+        } else {
+            let chunk_length = usize::try_from(chunk_bytes).unwrap_or(usize::MAX);
+            read(reader, part)?.chunks(chunk_length).map(hash).try_for_each(&mut pass_on)?;
+        }
+    }
+    Ok(())
+}
+
 impl Sent {
     pub fn new(size_bytes: u64) -> Self {
-        let chunk_bytes = size_bytes
-            .div_ceil(USUAL_CHUNKS)
-            .next_power_of_two()
-            .clamp(BLOCK_BYTES, MAX_CHUNK_BYTES);
-        Self::in_chunks(size_bytes, chunk_bytes)
+        Self::in_chunks(size_bytes, chunk_bytes(size_bytes))
+    }
+
+    /// The receiver lacks only what was tracked, so all that is read is sent, and no hash is kept.
+    pub fn drop_hashes(&mut self) {
+        (self.hashes, self.is_complete) = (Vec::new(), true);
+    }
+
+    pub fn has_hashes(&self) -> bool {
+        !self.hashes.is_empty()
     }
 
     fn in_chunks(size_bytes: u64, chunk_bytes: u64) -> Self {
@@ -119,8 +152,8 @@ impl Sent {
         let chunk = start..start.saturating_add(self.chunk_bytes).min(self.size_bytes);
         let slot = usize::try_from(index).ok().and_then(|index| self.hashes.get_mut(index));
         let Some(slot) = slot else { return Ok(true) };
-        let old = match &self.earlier {
-            Some(read) if *slot == AS_BEGUN => hash(&read(chunk.clone())?),
+        let old = match &mut self.earlier {
+            Some(hash_of) if *slot == AS_BEGUN => hash_of(chunk.clone())?,
             _ => *slot,
         };
         let new = match bytes {
@@ -175,7 +208,7 @@ mod tests {
                 let earlier = Bytes::from(source.clone());
                 copy.clone_from(&source);
                 sent.begin_with(Box::new(move |at| {
-                    Ok(earlier.slice(at.start as usize..at.end as usize))
+                    Ok(hash(&earlier[at.start as usize..at.end as usize]))
                 }));
             } else {
                 send(&mut sent, &source, &mut copy, 0..size);

@@ -11,7 +11,7 @@ use holdfast_model::VolumeId;
 
 use super::Outrun;
 use super::origin::Origin;
-use super::sent::{MAX_CHUNK_BYTES, Sent};
+use super::sent::{EarlierCopy, MAX_CHUNK_BYTES, Sent, hash};
 use super::witness::Witness;
 use crate::store::{Volume, require_ready};
 use crate::transfer::device::read;
@@ -92,9 +92,36 @@ impl LiveSource {
     /// opened.
     pub fn begin_with(&mut self, earlier: &Path) -> Result<()> {
         let reader = Reader::open(earlier)?;
-        self.sent.begin_with(Box::new(move |range| read(&reader, range)));
+        self.sent.begin_with(Box::new(move |range| Ok(hash(&read(&reader, range)?))));
         self.must_read_all = false;
         Ok(())
+    }
+
+    /// The first round compares everything with the receiver's earlier copy, chunk by chunk in order.
+    pub fn compare_with(&mut self, earlier: EarlierCopy) {
+        self.sent.begin_with(earlier);
+    }
+
+    /// The receiver lacks nothing but the tracked changes.
+    pub fn send_only_changes(&mut self) {
+        self.sent.drop_hashes();
+        self.must_read_all = false;
+    }
+
+    /// Ties the tracked changes to a series that begins with this copy. No receiver has that series
+    /// until it has the copy, so this is right even if its answer is lost.
+    pub fn begin_series(&self, series: u64) {
+        self.witness.watch().inspect(|watch| watch.set_base(Some((series, 0))));
+    }
+
+    /// Prepares to compare everything, which needs the hashes of what the receiver has.
+    fn fall_back_on_hashes(&mut self) -> Result<()> {
+        self.witness.watch().inspect(|watch| watch.set_base(None));
+        self.must_read_all = true;
+        match self.sent.has_hashes() {
+            true => Ok(()),
+            false => Err(Error::CopyBroken("its tracked changes cannot be trusted")),
+        }
     }
 
     pub(super) fn id(&self) -> VolumeId {
@@ -108,14 +135,15 @@ impl LiveSource {
 
     /// Finds out what has happened to the volume, and returns it locked if it is still in use.
     pub(super) fn review(&mut self) -> Result<Option<Volume>> {
-        if matches!(self.witness, Witness::Still(_)) {
+        if matches!(self.witness, Witness::Ended(_) | Witness::Still(_)) {
             return Ok(None);
         }
         let volume = self.origin.lock_unchanged()?;
         require_ready(&volume.record)?;
         let Some(stack) = volume.locked.stack()? else {
             volume.prove_unused()?;
-            (self.witness, self.must_read_all) = (Witness::Still(Box::new(Idle(volume))), true);
+            self.fall_back_on_hashes()?;
+            self.witness = Witness::Still(Box::new(Idle(volume)));
             return Ok(None);
         };
         if let Some(doubt) = self.witness.doubt()? {
@@ -131,7 +159,8 @@ impl LiveSource {
     pub(super) fn distrust(&mut self, volume: &Volume, doubt: &str) -> Result<()> {
         tracing::warn!(volume = %self.id(), doubt, "comparing hashes of the whole volume");
         let device = volume.locked.stack()?.ok_or(Error::Busy)?.base.number;
-        (self.witness, self.must_read_all) = (Witness::hashed(device, &doubt), true);
+        self.fall_back_on_hashes()?;
+        self.witness = Witness::hashed(device, &doubt);
         self.doubts = self.doubts.saturating_add(1);
         if self.doubts < MAX_DOUBTS {
             match Witness::begin(volume, device) {
@@ -169,15 +198,12 @@ impl LiveSource {
 
     /// Returns how many bytes the next round has to read, and how long that should take.
     pub(super) fn backlog(&self) -> (u64, Duration) {
-        match &self.witness {
-            _ if self.will_read_all() => (self.origin.size_bytes, self.time_for_all),
-            Witness::Tracked { watch, .. } => {
-                let bytes = watch.changed_bytes();
-                let blocks = (bytes / BLOCK_BYTES).try_into().unwrap_or(u32::MAX);
-                (bytes, self.time_per_block.saturating_mul(blocks))
-            }
-            _ => (0, Duration::ZERO),
+        if self.will_read_all() {
+            return (self.origin.size_bytes, self.time_for_all);
         }
+        let bytes = self.witness.changed_bytes();
+        let blocks = (bytes / BLOCK_BYTES).try_into().unwrap_or(u32::MAX);
+        (bytes, self.time_per_block.saturating_mul(blocks))
     }
 
     /// Begins a round from the witness's last take, and returns its first frames.
@@ -221,11 +247,10 @@ impl LiveSource {
     /// Returns the next range that the round must read, which is empty at the end of the volume.
     fn next_wanted(&mut self) -> Range<u64> {
         let (start, size_bytes) = (self.round.position, self.origin.size_bytes);
-        let wanted = match &self.witness {
+        let wanted = match self.witness.watch() {
             _ if self.round.reads_all => Some(start..size_bytes),
             _ if start < self.round.wanted_end => Some(start..self.round.wanted_end),
-            Witness::Tracked { watch, .. } => watch.taken(start..size_bytes).next(),
-            _ => None,
+            watch => watch.and_then(|watch| watch.taken(start..size_bytes).next()),
         };
         wanted
             .inspect(|wanted| self.round.wanted_end = wanted.end)
@@ -267,7 +292,7 @@ impl LiveSource {
         let blocks = u32::try_from(read_bytes / BLOCK_BYTES).unwrap_or(u32::MAX);
         self.time_per_block = reading_time.checked_div(blocks).unwrap_or(self.time_per_block);
         self.sent.is_complete = true;
-        if let Witness::Tracked { watch, .. } = &self.witness
+        if let Some(watch) = self.witness.watch()
             && !self.keeps_changes
         {
             watch.clear_taken();

@@ -24,8 +24,22 @@ pub(super) enum Witness {
     Tracked { watch: Watch, direct_writes: Option<DirectWrites>, seen: u64 },
     /// Every round compares everything. `counters` are the kernel's at the round's instant.
     Hashed { device: DeviceNumber, why: String, counters: Option<Counters> },
+    /// The volume is sealed, and the watch has all of its changes up to then.
+    Ended(Watch),
     /// Nothing can write to what is read, for as long as the guard lives.
     Still(#[expect(dead_code, reason = "it is only dropped")] Box<dyn SourceGuard>),
+}
+
+fn watch_file(volume: &Volume) -> Result<Option<DirectWrites>> {
+    let (pool, id) = (volume.pool(), volume.id());
+    if pool.needs_device_for_io() {
+        return Ok(None);
+    }
+    let has_direct_io = pool.has_direct_io(id, volume.record.sector_bytes)?;
+    // Nodes do run out of inotify instances, and only a foreign program writes to the file.
+    let watched = DirectWrites::watch(&pool.data_path(id)?.path, has_direct_io);
+    let warn = |error: &_| tracing::warn!(volume = %id, %error, "its file is not watched");
+    Ok(watched.inspect_err(warn).ok())
 }
 
 impl Witness {
@@ -35,21 +49,19 @@ impl Witness {
 
     /// Begins to track the volume if this node can. The next round must read all of it.
     pub fn begin(volume: &Volume, device: DeviceNumber) -> Result<Self> {
-        let watch = match Watch::start(device) {
+        Self::begin_with(volume, device, Watch::start(device))
+    }
+
+    pub fn begin_with(
+        volume: &Volume,
+        device: DeviceNumber,
+        started: holdfast_host::Result<Watch>,
+    ) -> Result<Self> {
+        let watch = match started {
             Ok(watch) => watch,
             Err(error) => return Ok(Self::hashed(device, &error.without_remedy())),
         };
-        let (pool, id) = (volume.pool(), volume.id());
-        let mut direct_writes = None;
-        if !pool.needs_device_for_io() {
-            let has_direct_io = pool.has_direct_io(id, volume.record.sector_bytes)?;
-            // Nodes do run out of inotify instances, and only a foreign program writes to the file.
-            direct_writes = DirectWrites::watch(&pool.data_path(id)?.path, has_direct_io)
-                .inspect_err(
-                    |error| tracing::warn!(volume = %id, %error, "its file is not watched"),
-                )
-                .ok();
-        }
+        let direct_writes = watch_file(volume)?;
         let mut has_baseline = watch.set_baseline(RUNNING_PATIENCE)?;
         if !has_baseline {
             let quiesce = Quiesce::prepare(&[volume])?;
@@ -64,6 +76,18 @@ impl Witness {
             }
         }
         Ok(Self::Tracked { watch, direct_writes, seen: 0 })
+    }
+
+    /// Goes on with a watch that an earlier process has pinned.
+    pub fn resume(volume: &Volume, watch: Watch) -> Result<Self> {
+        Ok(Self::Tracked { watch, direct_writes: watch_file(volume)?, seen: 0 })
+    }
+
+    pub fn watch(&self) -> Option<&Watch> {
+        match self {
+            Self::Tracked { watch, .. } | Self::Ended(watch) => Some(watch),
+            Self::Hashed { .. } | Self::Still(_) => None,
+        }
     }
 
     /// Returns why the tracked changes must not be believed.
@@ -88,7 +112,7 @@ impl Witness {
                 watch.take()?;
             }
             Self::Hashed { device, counters, .. } => *counters = Counters::of(*device)?,
-            Self::Still(_) => {}
+            Self::Ended(_) | Self::Still(_) => {}
         }
         Ok(true)
     }
@@ -102,7 +126,7 @@ impl Witness {
 
     /// Returns the size of the tracked changes, whether they have been taken or not.
     pub fn changed_bytes(&self) -> u64 {
-        if let Self::Tracked { watch, .. } = self { watch.changed_bytes() } else { 0 }
+        self.watch().map_or(0, Watch::changed_bytes)
     }
 
     /// Returns whether tracking has seen every write so far. Writes in flight could make up for
@@ -131,7 +155,7 @@ impl Witness {
                     && counters.is_some_and(|then| !then.has_writes_in_flight)
                     && Counters::of(*device)? == *counters
             }
-            Self::Hashed { .. } | Self::Still(_) => true,
+            Self::Hashed { .. } | Self::Ended(_) | Self::Still(_) => true,
         })
     }
 }

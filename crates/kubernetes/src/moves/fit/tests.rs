@@ -31,7 +31,7 @@ fn nodes_for(spec: Value, other: Value) -> String {
     let hard = json!([{"key": "gpu", "value": "yes", "effect": "NoSchedule"}]);
     let cluster = Cluster {
         hosts: [("a", "1", soft), ("b", "1", json!([])), ("c", "2", hard)].map(host).into(),
-        tenants: Vec::from_iter(Tenant::of(&pod("other", "b", other))),
+        pods: Vec::from_iter(PlacedPod::of(&pod("other", "b", other))),
     };
     let moving = [pod("db", "old", spec)];
     let fitting = cluster.hosts.values().filter(|host| cluster.misfit(&moving, host).is_none());

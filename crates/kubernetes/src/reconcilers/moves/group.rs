@@ -14,7 +14,7 @@ use crate::owner_record::OwnerRecord;
 use crate::reconcilers::context::Context;
 use crate::{api, pods};
 
-pub struct Traveller {
+pub struct ClaimedVolume {
     pub claim: String,
     pub volume: PersistentVolume,
     pub record: OwnerRecord,
@@ -23,10 +23,10 @@ pub struct Traveller {
 #[derive(Default)]
 pub struct Group {
     /// The claim that has the request comes first.
-    pub volumes: Vec<Traveller>,
+    pub volumes: Vec<ClaimedVolume>,
     pub pods: Vec<Pod>,
     /// These claims of the Pods have another driver's volumes, which only some nodes can reach.
-    pub anchors: Vec<(String, Vec<NodeSelectorTerm>)>,
+    pub other_drivers: Vec<(String, Vec<NodeSelectorTerm>)>,
 }
 
 impl Group {
@@ -47,7 +47,9 @@ impl Group {
             let volume = cx.volume_api().get(volume).await?;
             let Some(ours) = Volume::of(&volume) else {
                 let required = volume.spec.and_then(|spec| spec.node_affinity?.required);
-                group.anchors.extend(required.map(|selector| (name, selector.node_selector_terms)));
+                group
+                    .other_drivers
+                    .extend(required.map(|selector| (name, selector.node_selector_terms)));
                 continue;
             };
             let record = ours.record.ok_or_else(|| {
@@ -60,7 +62,7 @@ impl Group {
                 pending.extend(pods::lasting_claims(&pod).map(str::to_owned));
                 group.pods.push(pod);
             }
-            group.volumes.push(Traveller { claim: name, volume, record });
+            group.volumes.push(ClaimedVolume { claim: name, volume, record });
         }
         Ok(group)
     }

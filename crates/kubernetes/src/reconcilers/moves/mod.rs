@@ -3,6 +3,7 @@
 //! | Module | Job |
 //! | --- | --- |
 //! | `group` | It finds the claims and the Pods that must move together. |
+//! | `hosts` | It finds the nodes on which those Pods could run. |
 //! | `planning`, `target` | They turn a claim's request into a plan, or say why not. |
 //! | `execution` | It takes a plan's next step. |
 //! | `members` | It reads where a plan's volumes are now, and which Pods use them. |
@@ -11,7 +12,8 @@
 //! | `waiting_pods` | It lets held Pods start, and asks for the move that a drain has missed. |
 
 mod execution;
-mod group;
+pub mod group;
+pub mod hosts;
 mod members;
 mod planning;
 mod progress;

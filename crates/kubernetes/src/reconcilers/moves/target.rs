@@ -3,16 +3,16 @@
 use holdfast_control::{AgentClient, placement};
 use holdfast_model::parameters::Key;
 use holdfast_model::text::{self, excerpt};
-use k8s_openapi::api::core::v1::Pod;
+use holdfast_peer::{CallError, wire};
 use kube::ResourceExt;
 
-use super::group::{Group, Traveller};
-use crate::admission::matches;
+use super::group::{ClaimedVolume, Group};
+use super::hosts::{survey, unfit};
 use crate::error::{Error, Result};
-use crate::moves::fit::{Cluster, Host, Tenant};
+use crate::moves::fit::Host;
 use crate::moves::{Member, Plan, Request};
 use crate::reconcilers::context::Context;
-use crate::{api, owner_record, quantity};
+use crate::{owner_record, quantity};
 
 pub enum Choice {
     Target(String, Vec<Member>),
@@ -24,7 +24,7 @@ pub enum Choice {
 
 /// This is a volume with the agent that has it now, and the name of its pool there.
 struct Located<'a> {
-    volume: &'a Traveller,
+    volume: &'a ClaimedVolume,
     holder: AgentClient,
     pool_name: String,
 }
@@ -76,7 +76,7 @@ pub async fn choose(
     if let Some(why) = volumes.iter().find_map(|one| busy(&one.holder, plans)) {
         return Ok(Choice::Later(why));
     }
-    let cluster = survey(cx, &group.pods, plans).await?;
+    let cluster = survey(cx, !group.pods.is_empty(), plans).await?.without(&group.pods);
     if let Some(node) = named.filter(|node| !cluster.hosts.contains_key(*node)) {
         let likely = text::nearest(node, cluster.hosts.keys().map(String::as_str));
         let fix = likely
@@ -104,7 +104,7 @@ pub async fn choose(
             Err(error) => reasons.push((host.name.clone(), error.to_string())),
         }
     }
-    match (fitting.into_iter().max_by_key(|((_, room), _)| *room), later) {
+    match (fitting.into_iter().max_by_key(|((_, rank), _)| *rank), later) {
         (Some(((members, _), node)), _) => Ok(Choice::Target(node, members)),
         (None, Some(why)) => Ok(Choice::Later(why)),
         (None, None) if reasons.is_empty() => {
@@ -116,70 +116,14 @@ pub async fn choose(
     }
 }
 
-/// Reads the cluster as it will be when the other plans have ended, without the moving Pods.
-async fn survey(cx: &Context, moving: &[Pod], plans: &[Plan]) -> Result<Cluster> {
-    let hosts = api::list_all(&cx.client, Host::of).await?;
-    let tenant = |pod: Pod| {
-        let mut tenant =
-            Tenant::of(&pod).filter(|_| moving.iter().all(|own| own.uid() != pod.uid()))?;
-        let takes_it =
-            |plan: &&Plan| plan.namespace == tenant.namespace && plan.pods.contains(&tenant.name);
-        if let Some(plan) = plans.iter().find(takes_it) {
-            tenant.node.clone_from(&plan.node);
-        }
-        (!tenant.node.is_empty()).then_some(tenant)
-    };
-    Ok(Cluster {
-        hosts: hosts.into_iter().map(|host| (host.name.clone(), host)).collect(),
-        tenants: if moving.is_empty() {
-            Vec::new()
-        } else {
-            api::list_all(&cx.client, tenant).await?
-        },
-    })
-}
-
-fn unfit(
-    cx: &Context,
-    group: &Group,
-    cluster: &Cluster,
-    host: &Host,
-    is_named: bool,
-) -> Option<String> {
-    let (Host { name, facts, .. }, is_idle) = (host, group.pods.is_empty());
-    let forbids = |one: &&Traveller| {
-        let class = one.volume.spec.as_ref().and_then(|spec| spec.storage_class_name.as_ref());
-        class
-            .and_then(|class| cx.caches.classes.get(class))
-            .is_some_and(|class| !class.allows(facts))
-    };
-    if !facts.is_live() {
-        Some("it is not ready".to_owned())
-    } else if facts.is_being_drained && !(is_idle && is_named) {
-        Some("it is cordoned".to_owned())
-    } else if facts.is_tainted && is_idle && !is_named {
-        Some(
-            "it has a taint, and no Pod shows whether the claim's users tolerate that; name it"
-                .to_owned(),
-        )
-    } else if let Some(one) = group.volumes.iter().find(forbids) {
-        Some(format!("the allowedTopologies of the class of {} rule it out", one.claim))
-    } else if let Some((claim, _)) =
-        group.anchors.iter().find(|(_, terms)| !matches(terms, name, facts))
-    {
-        Some(format!("it cannot reach the volume of {claim}, which is not Holdfast's"))
-    } else {
-        cluster.misfit(&group.pods, host)
-    }
-}
-
-/// Returns the volumes that would move to the agent's node, and the room in the first one's pool.
+/// Returns the volumes that would move to the agent's node, and the node's rank: first by the data
+/// that its standbys have already, and then by the room in the first volume's pool.
 async fn place(
     volumes: &[Located<'_>],
     request: &Request,
     agent: &AgentClient,
-) -> Result<(Vec<Member>, u64)> {
-    let (mut members, mut rooms) = (Vec::new(), Vec::new());
+) -> Result<(Vec<Member>, (u64, u64))> {
+    let (mut members, mut rooms, mut standby_bytes) = (Vec::new(), Vec::new(), 0_u64);
     for (index, Located { volume, holder, pool_name }) in volumes.iter().enumerate() {
         // The other volumes keep their pool's name if they can.
         let wanted = request.pool.as_ref().filter(|_| index == 0 || !has_pool(agent, pool_name));
@@ -190,20 +134,28 @@ async fn place(
         let mut parameters = owner_record::parameters(&volume.volume).unwrap_or_default().to_text();
         parameters.insert(Key::Pool.to_string(), wanted.clone());
         let room = agent.measure(&parameters).await?;
+        if !room.obstacle.is_empty() {
+            return Err(Error::NotMoved(room.obstacle));
+        }
+        let to_pool = wire::pool_in(&room.pool_uuid).map_err(CallError::from)?;
         let capacity = volume.volume.spec.as_ref().and_then(|spec| spec.capacity.as_ref());
+        let no_size = || Error::NotMoved(format!("the PV of {} states no capacity", volume.claim));
+        let size_bytes = quantity::storage(capacity).ok_or_else(no_size)?;
+        let has_standby = volume.record.ownership.standby == Some(to_pool);
+        standby_bytes = standby_bytes.saturating_add(if has_standby { size_bytes } else { 0 });
         members.push(Member {
             claim: volume.claim.clone(),
             persistent_volume: volume.volume.name_any(),
             id: volume.record.id,
-            size_bytes: quantity::storage(capacity).unwrap_or(0),
+            size_bytes,
             from_node: holder.node.clone(),
             from_pool: volume.record.ownership.pool,
-            to_pool: room.pool_uuid.parse().unwrap_or_default(),
+            to_pool,
             to_pool_name: wanted.clone(),
         });
-        rooms.push(room);
+        rooms.push((if has_standby { 0 } else { size_bytes }, room));
     }
-    let sizes: Vec<_> = members.iter().map(|member| member.size_bytes).zip(&rooms).collect();
+    let sizes: Vec<_> = rooms.iter().map(|(bytes, room)| (*bytes, room)).collect();
     if let Err(misfit) = placement::check(&sizes) {
         let pool = members.first().map_or("", |member| &member.to_pool_name);
         let in_pool = members.iter().filter(|member| member.to_pool_name == pool);
@@ -211,5 +163,5 @@ async fn place(
         let blame = placement::blame_quarantine(agent, pool, wanted_bytes).await;
         return Err(Error::NotMoved(format!("{misfit}{}", blame.unwrap_or_default())));
     }
-    Ok((members, rooms.first().map_or(0, |room| room.available_bytes)))
+    Ok((members, (standby_bytes, rooms.first().map_or(0, |(_, room)| room.available_bytes))))
 }

@@ -43,11 +43,6 @@ pub async fn attend_to_pod(cx: &Context, key: &str) -> Result<Next> {
     Ok(Next::Done)
 }
 
-fn has_node(cx: &Context, pool: uuid::Uuid, is_wanted: impl Fn(&Node) -> bool) -> bool {
-    let label = pool_key(pool);
-    !cx.caches.nodes.select(|node| node.labels.contains_key(&label) && is_wanted(node)).is_empty()
-}
-
 /// The Pod is tied to its volumes' node in the same step, since the scheduler may still have an old
 /// PV in its cache, and an availability volume's PV names no node.
 async fn lift_gate(cx: &Context, key: &str) -> Result<()> {
@@ -74,7 +69,8 @@ async fn lift_gate(cx: &Context, key: &str) -> Result<()> {
 /// An eviction that came while Holdfast was down, or that could not wait any longer, leaves the
 /// successor waiting for a node that is cordoned.
 async fn follow_drain(cx: &Context, pod: &WaitingPod) -> Result<Next> {
-    if cx.caches.nodes.select(|node| node.is_being_drained).is_empty() {
+    let drained = cx.caches.nodes.select(|node| node.is_being_drained && node.is_live());
+    if drained.is_empty() {
         return Ok(Next::Done);
     }
     let is_its =
@@ -85,7 +81,8 @@ async fn follow_drain(cx: &Context, pod: &WaitingPod) -> Result<Next> {
         .filter_map(|(_, volume)| Some((volume.claim.as_ref()?, volume.record.as_ref()?)))
         .filter(|(_, record)| !record.is_movable)
         .collect();
-    let is_drained = |pool| has_node(cx, pool, |node| node.is_being_drained && node.is_live());
+    let is_drained =
+        |pool| drained.iter().any(|(_, node)| node.labels.contains_key(&pool_key(pool)));
     let Some((claim, record)) = tied.first() else { return Ok(Next::Done) };
     if !tied.iter().all(|(_, record)| record.moves_on_drain) || !is_drained(record.ownership.pool) {
         return Ok(Next::Done);

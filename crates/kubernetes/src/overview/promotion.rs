@@ -1,0 +1,121 @@
+//! This module finds the standbys that would be promoted for a claim, and asks for that.
+
+use std::time::{Duration, Instant, SystemTime};
+
+use holdfast_control::report::NodeReport;
+use holdfast_model::Ownership;
+use holdfast_model::text::time::from_unix_millis;
+use k8s_openapi::api::core::v1::PersistentVolume;
+use kube::ResourceExt;
+use serde_json::json;
+
+use super::Overview;
+use crate::error::{Error, Result};
+use crate::facts::{Volume, bound_volume};
+use crate::owner_record::{OwnerRecord, PROMOTE};
+use crate::{api, pods};
+
+const POLL_INTERVAL: Duration = Duration::from_millis(300);
+const PROMOTION_TIMEOUT: Duration = Duration::from_secs(120);
+
+/// These standbys share an instant, and are promoted together.
+pub struct Promotable {
+    pub node: String,
+    pub instant: SystemTime,
+    /// The claims are given as `NAMESPACE/NAME`.
+    pub claims: Vec<String>,
+    /// These claims of the same Pods are on the lost node too, and have no part in that instant.
+    pub left_behind: Vec<String>,
+    volumes: Vec<(PersistentVolume, Ownership)>,
+}
+
+/// Returns the instant, the node and the members of the volume's newest standby.
+fn newest_standby(
+    record: &OwnerRecord,
+    report: &[NodeReport],
+) -> Option<(u64, String, Vec<String>)> {
+    let is_listed =
+        |uuid: &str| uuid.parse().is_ok_and(|pool| record.ownership.has_standby_in(pool));
+    let nodes = report.iter().filter(|node| node.pools.iter().any(|pool| is_listed(&pool.uuid)));
+    let standby_on = |node: &NodeReport| {
+        let copy = node.volumes.iter().find(|copy| copy.id == record.id.to_string())?;
+        let standby = copy.standby.as_ref()?;
+        Some((standby.instant?, node.name.clone(), standby.members.clone()))
+    };
+    nodes.filter_map(standby_on).max()
+}
+
+impl Overview {
+    pub async fn promotable(&self, namespace: Option<&str>, name: &str) -> Result<Promotable> {
+        let claim = self.claim(namespace, name).await?;
+        let refuse =
+            |why: &str| Error::NotPromoted(format!("the claim {} {why}", claim.name_any()));
+        let name = bound_volume(&claim).ok_or_else(|| refuse("has no volume"))?;
+        let object = api::find::<PersistentVolume>(&self.0, name).await?;
+        let record = object.as_ref().and_then(Volume::of).and_then(|ours| ours.record);
+        let record = record.ok_or_else(|| refuse("is not bound to a volume of Holdfast's"))?;
+        if record.ownership.standbys().next().is_none() {
+            return Err(refuse("has no standby; `kubectl holdfast describe` says more"));
+        }
+        if record.silent_since.is_none() {
+            return Err(refuse(
+                "is on a node that is not silent; to go to its standby and lose nothing, run `kubectl holdfast move`",
+            ));
+        }
+        let (instant, node, members) = newest_standby(&record, &self.report().await?).ok_or_else(|| {
+            refuse("has no standby that can be reached and has had a commit; bring back either node")
+        })?;
+        let users = pods::users(&self.0, &claim, None).await?;
+        let neighbours: Vec<_> = users.iter().flat_map(pods::claim_keys).collect();
+        let on_lost_node = |object: PersistentVolume| {
+            let Volume { record: own, claim, .. } = Volume::of(&object)?;
+            let own = own.filter(|own| {
+                own.silent_since.is_some() || own.ownership.pool == record.ownership.pool
+            })?;
+            let claim = claim.unwrap_or_else(|| object.name_any());
+            Some((object, own, claim))
+        };
+        let (mut claims, mut left_behind, mut volumes) = (Vec::new(), Vec::new(), Vec::new());
+        for (object, own, claim) in api::list_all(&self.0, on_lost_node).await? {
+            if members.contains(&own.id.to_string()) {
+                claims.push(claim);
+                volumes.push((object, own.ownership));
+            } else if neighbours.contains(&claim) && !own.is_movable {
+                left_behind.push(claim);
+            }
+        }
+        Ok(Promotable { node, instant: from_unix_millis(instant), claims, left_behind, volumes })
+    }
+
+    /// Asks for the promotions, and waits for them. The controller refuses them if the node is back.
+    pub async fn promote(&self, Promotable { volumes, .. }: &Promotable) -> Result<()> {
+        for (object, ownership) in volumes {
+            let changes = json!({"metadata": {"annotations": {PROMOTE: ownership.to_string()}}});
+            api::patch(&api::all(&self.0), object, changes).await?;
+        }
+        let began = Instant::now();
+        for (object, before) in volumes {
+            loop {
+                // The PV of a durability volume is absent for a moment, while it is replaced.
+                let now = api::find(&self.0, &object.name_any()).await?;
+                let why = match now
+                    .as_ref()
+                    .and_then(OwnerRecord::of)
+                    .filter(|it| it.promotion.is_none())
+                {
+                    Some(record) if record.ownership.since != before.since => break,
+                    Some(_) => "the controller has refused",
+                    None if began.elapsed() > PROMOTION_TIMEOUT => {
+                        "the controller has not finished, and goes on trying"
+                    }
+                    None => {
+                        tokio::time::sleep(POLL_INTERVAL).await;
+                        continue;
+                    }
+                };
+                return Err(Error::NotPromoted(format!("{why}; see the claim's events")));
+            }
+        }
+        Ok(())
+    }
+}
