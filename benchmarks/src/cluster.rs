@@ -212,22 +212,31 @@ impl Cluster {
 
     /// Resident and anonymous MiB.
     async fn largest_agent(&self) -> Result<(f64, f64)> {
-        let script = "for id in $(pidof holdfast); do grep -q node-id /proc/$id/cmdline && cat /proc/$id/status; done; echo started";
         let mut largest = (0.0_f64, 0.0_f64);
         for node in ["node1", "node2"] {
-            let mut reader = pod(node, script, false);
-            (reader["spec"]["hostPID"], reader["spec"]["nodeName"]) = (true.into(), node.into());
-            create(&self.pods, reader).await?;
-            let status = self.log(node, false).await?;
-            let mebibytes = |field: &str| -> Result<f64> {
-                let line = status
-                    .lines()
-                    .find_map(|line| line.strip_prefix(field))
-                    .context("no agent runs")?;
-                Ok(line.trim().trim_end_matches(" kB").parse::<f64>()? / 1024.0)
-            };
-            largest = (largest.0.max(mebibytes("VmRSS:")?), largest.1.max(mebibytes("RssAnon:")?));
+            let status = agent_file(&self.pods, node, "status").await?;
+            largest.0 = largest.0.max(mebibytes(&status, "VmRSS:")?);
+            largest.1 = largest.1.max(mebibytes(&status, "RssAnon:")?);
         }
         Ok(largest)
     }
+}
+
+/// Reads a file in the `/proc` directory of the node's agent.
+pub async fn agent_file(pods: &Api<Pod>, node: &str, file: &str) -> Result<String> {
+    let script = format!(
+        "for id in $(pidof holdfast); do grep -q node-id /proc/$id/cmdline && cat /proc/$id/{file}; done; echo started"
+    );
+    let mut reader = pod("", &script, false);
+    reader["metadata"] = json!({"generateName": "reader-"});
+    (reader["spec"]["hostPID"], reader["spec"]["nodeName"]) = (true.into(), node.into());
+    let name = pods.create(&PostParams::default(), &serde_json::from_value(reader)?).await?.name_any();
+    let log = async || pods.logs(&name, &LogParams::default()).await.ok().filter(|log| log.contains("started"));
+    poll(&name, log).await
+}
+
+/// Returns a field of a process's `status` file.
+pub fn mebibytes(status: &str, field: &str) -> Result<f64> {
+    let line = status.lines().find_map(|line| line.strip_prefix(field)).context("no agent runs")?;
+    Ok(line.trim().trim_end_matches(" kB").parse::<f64>()? / 1024.0)
 }

@@ -1,5 +1,5 @@
 //! Run by `cargo xtask bench`: `node BINARY`, `tracking` and `copy` in namespaces of their own,
-//! `lvm BINARY` in a virtual machine, and `cluster` and `pauses` on a lab's network.
+//! `lvm BINARY` in a virtual machine, and `cluster`, `pauses` and `standbys POSTGRESQL` on a lab's network.
 
 mod cluster;
 mod copy;
@@ -12,6 +12,7 @@ mod many_claims;
 mod pauses;
 mod scale;
 mod snapshots;
+mod standbys;
 mod timing;
 
 use std::path::Path;
@@ -31,6 +32,9 @@ fn main() -> Result<()> {
         [part] if part == "cluster" => tokio::runtime::Runtime::new()?.block_on(cluster::run()),
         [part] if part == "copy" => in_scratch(copy::run),
         [part] if part == "pauses" => tokio::runtime::Runtime::new()?.block_on(pauses::run()),
+        [part, postgresql] if part == "standbys" => {
+            tokio::runtime::Runtime::new()?.block_on(standbys::run(&postgresql.to_string_lossy()))
+        }
         _ => bail!("run `cargo xtask bench`"),
     }
 }

@@ -1,5 +1,6 @@
 //! `cargo xtask`: commands that install what they need, and then do their job.
 
+mod bench;
 mod cluster;
 mod external;
 mod image;
@@ -16,7 +17,6 @@ use std::thread;
 
 use anyhow::{Context, Result, anyhow, bail};
 
-use crate::cluster::with_cluster;
 use crate::shell::{cargo, run};
 
 const USAGE: &str = "\
@@ -30,7 +30,7 @@ usage: cargo xtask COMMAND
   upgrade-test [PART]...     upgrade from the first release: node, cluster and nomad, or only those
   soak [--seed N] [PART]...  the fault campaign: parsers, node, power-cuts, copies, groups, moves, standbys and cluster, or only those
   image --output FILE        write a container image archive
-  bench [PART]               measure speed against its targets: node, tracking, moves, lvm and cluster, or one";
+  bench [PART]               measure speed against its targets: node, tracking, moves, standbys, lvm and cluster, or one";
 
 const SCRIPTS: [&str; 10] = [
     ".ci/run",
@@ -70,8 +70,8 @@ fn dispatch() -> Result<()> {
         ["soak", "--seed", seed, parts @ ..] => soak::run_parts(seed, parts),
         ["soak", parts @ ..] => soak::run_parts("1", parts),
         ["image", "--output", file] => image(&started_in.join(file)),
-        ["bench"] => bench(&["node", "tracking", "moves", "lvm", "cluster"]),
-        ["bench", part @ ("node" | "tracking" | "moves" | "lvm" | "cluster")] => bench(&[part]),
+        ["bench"] => bench::measure(&bench::PARTS),
+        ["bench", part] if bench::PARTS.contains(part) => bench::measure(&[part]),
         ["help" | "--help" | "-h"] => {
             println!("{USAGE}");
             Ok(())
@@ -192,55 +192,4 @@ fn lab_test(
     with_lab(&stripped, &|| {
         run(tests().envs(provided.clone()).args(["--", "--test-threads=1"]).args(filters))
     })
-}
-
-fn bench(parts: &[&str]) -> Result<()> {
-    setup::require_root("bench")?;
-    setup::packages(&["e2fsprogs", "xfsprogs", "util-linux", "mount", "fio"])?;
-    run(cargo("build").args([
-        "--release",
-        "--locked",
-        "-p",
-        "holdfast",
-        "-p",
-        "holdfast-benchmarks",
-    ]))?;
-    let built = shell::target_directory()?.join("release");
-    let (benchmarks, holdfast) = (built.join("holdfast-benchmarks"), built.join("holdfast"));
-    let apart = ["--mount", "--pid", "--fork", "--kill-child", "--mount-proc"];
-    if parts.contains(&"tracking") {
-        run(Command::new("unshare").args(apart).arg(&benchmarks).arg("tracking"))?;
-    }
-    if parts.contains(&"node") {
-        run(Command::new("unshare").args(apart).arg(&benchmarks).arg("node").arg(&holdfast))?;
-    }
-    if parts.contains(&"lvm") {
-        setup::virtual_machine()?;
-        let disks = ["a", "b", "c"].map(|name| built.join(format!("bench-disk-{name}")));
-        run(Command::new("truncate").args(["-s", "0"]).args(&disks))?;
-        run(Command::new("truncate").args(["-s", "4G"]).args(&disks))?;
-        let mut machine = Command::new("tests/lab/vm-run");
-        machine.args(disks.iter().flat_map(|disk| ["--disk".as_ref(), disk.as_os_str()]));
-        run(machine.args(["--timeout", "2400", "--"]).arg(&benchmarks).arg("lvm").arg(&holdfast))?;
-        disks.iter().try_for_each(std::fs::remove_file)?;
-    }
-    let in_cluster = |part: &str, flags: &str| {
-        let install = "helm install holdfast charts/holdfast -n holdfast --create-namespace --wait";
-        let words = install.split(' ').chain(flags.split_whitespace());
-        run(cluster::lab().args(["exec", "control"]).args(words))?;
-        run(cluster::lab().args(["exec", "control"]).arg(&benchmarks).arg(part))
-    };
-    if parts.contains(&"moves") {
-        run(Command::new("unshare").args(apart).arg(&benchmarks).arg("copy"))?;
-        with_cluster(&holdfast, &|| {
-            run(Command::new("tests/lab/load-programs")
-                .envs([cluster::NAME])
-                .args(["localhost/fio:lab", "/usr/bin/fio"]))?;
-            in_cluster("pauses", "--set pools.default.keepMovedFor=0")
-        })?;
-    }
-    if parts.contains(&"cluster") {
-        with_cluster(&holdfast, &|| in_cluster("cluster", ""))?;
-    }
-    Ok(())
 }

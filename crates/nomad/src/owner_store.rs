@@ -251,4 +251,12 @@ mod tests {
         assert_eq!(encode(&decode::<OwnerRecord>(record).unwrap()).unwrap(), record);
         assert_eq!(encode(&decode::<Tombstone>(tombstone).unwrap()).unwrap(), tombstone);
     }
+
+    #[test]
+    fn format_2_opens_whole() {
+        let sample = include_bytes!("../golden/format-2/volume.json");
+        let record: OwnerRecord = decode(sample).unwrap();
+        assert_eq!(record.owner.parse::<Ownership>().unwrap().standbys().count(), 2);
+        assert_eq!(encode(&record).unwrap(), sample);
+    }
 }

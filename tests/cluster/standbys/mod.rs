@@ -10,7 +10,6 @@ use crate::changes::attributes;
 use crate::lab::{Lab, check, eventually, text};
 use crate::moves::wait_until_settled;
 use crate::moves::writer::Writer;
-use crate::objects::*;
 use crate::workloads::*;
 
 /// Waits until the claim's standby is on the node, with all that has been written so far.

@@ -143,7 +143,7 @@ fn a_new_agent_goes_on_with_the_pinned_changes_and_any_doubt_compares_everything
         let mut pair = in_file_pools(node, &[(RAW, 32, "thick")]);
         pair.commit();
         let file = sh("find \"$1\" -name '*.img'", &[&node.path("source")]);
-        for case in 0..6 {
+        for case in 0..5 {
             let write = || pair.write(case, 4);
             match case {
                 1 => assert_eq!(blind(std::process::id(), false, write).unwrap(), 1),
@@ -160,9 +160,6 @@ fn a_new_agent_goes_on_with_the_pinned_changes_and_any_doubt_compares_everything
             if case == 1 || case == 4 {
                 sh("umount -l /sys/fs/bpf || true", &[]);
             }
-            if case == 5 {
-                hide_btf();
-            }
             if case != 1 && case != 2 {
                 pair.source = in_files(node, "source");
             }
@@ -174,9 +171,23 @@ fn a_new_agent_goes_on_with_the_pinned_changes_and_any_doubt_compares_everything
             assert_eq!(pair.commit(), 64 << 10, "{case}");
             assert_eq!((pair.standby_sums(), pair.work()), (pair.sums(), Work::Nothing), "{case}");
         }
-        pair.write(7, 4);
-        assert_eq!((pair.work(), pair.commit()), (Work::Comparison, 64 << 10));
-        assert_eq!(pair.standby_sums(), pair.sums());
+        pair.unmount(&pair.source);
+        pair.finish();
+    });
+}
+
+#[test]
+fn without_tracking_each_commit_compares_everything_and_an_idle_volume_still_costs_nothing() {
+    isolated(|node| {
+        hide_btf();
+        let pair = in_file_pools(node, &[(RAW, 32, "thick")]);
+        pair.commit();
+        for at in [3, 20] {
+            assert_eq!(pair.work(), Work::Nothing);
+            pair.write(at, 4);
+            assert_eq!((pair.work(), pair.commit()), (Work::Comparison, 64 << 10));
+            assert_eq!(pair.standby_sums(), pair.sums());
+        }
         pair.unmount(&pair.source);
         pair.finish();
     });
