@@ -62,7 +62,12 @@ impl Engine {
         // The lock of a standby is mostly held by a commit that is still running.
         let unless_busy = |outcome| if let Err(Error::Busy) = outcome { Ok(()) } else { outcome };
         match record.state {
-            State::Standby(_) => return unless_busy(self.finish_commit(id)),
+            State::Standby(_) => {
+                let finished = self.finish_commit(id);
+                return unless_busy(
+                    finished.and_then(|()| self.shrink_idle_journal(&**pool, &record)),
+                );
+            }
             State::Journal if !has_standby(&**pool, id)? => {
                 let mut journal = self.load(self.lock_in(Arc::clone(pool), id)?)?;
                 return if has_standby(&**pool, id)? { Ok(()) } else { journal.destroy() };

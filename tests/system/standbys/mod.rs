@@ -259,6 +259,61 @@ fn a_journal_grows_within_its_pool_and_a_standby_follows_growth() {
     });
 }
 
+#[test]
+fn promise_5_a_thin_standby_keeps_its_commit_if_its_pool_has_room_only_for_the_journal() {
+    isolated(|node| {
+        node.give_pool_a_disk("ext4", "400M");
+        let pair = in_file_pools(node, &[(RAW, 100, "thin")]);
+        pair.commit();
+        let previous = pair.sums();
+        let free = pair.standby.pool_statuses().remove(0).state.unwrap().1.free_bytes;
+        sh(&format!("fallocate -l {} \"$1/filler\"", free - (60 << 20)), &[&node.pool()]);
+        pair.write(20, 40 << 10);
+        assert!(pair.try_commit(Some, Some).unwrap_err().contains("has room for"));
+        assert_eq!(pair.standby_sums(), previous);
+        sh("rm \"$1/filler\"; sync -f \"$1\"", &[&node.pool()]);
+        pair.commit();
+        assert_eq!(pair.standby_sums(), pair.sums());
+        pair.unmount(&pair.source);
+        pair.finish();
+        node.unmount_pool_disk();
+    });
+}
+
+#[test]
+fn the_sweep_shrinks_the_journal_of_an_idle_volume() {
+    isolated(|node| {
+        let pair = in_file_pools(node, &[(RAW, 150, "thick")]);
+        let journal = pair.ids[0].journal();
+        let size = || pair.standby.status(journal).unwrap().record.unwrap().size_bytes;
+        pair.commit();
+        let usual = size();
+        pair.write(0, 70 << 10);
+        pair.commit();
+        for id in [journal, pair.ids[0]] {
+            assert!(pair.standby.recover("default").is_empty() && size() >= 2 * usual);
+            let path = node.record(&id.to_string());
+            let mut record =
+                holdfast_model::stored::decode(id, &std::fs::read(&path).unwrap()).unwrap();
+            let long_ago = record.created_at - std::time::Duration::from_secs(7200);
+            match &mut record.state {
+                holdfast_model::State::Standby(standby) => {
+                    standby.commit.as_mut().unwrap().instant = long_ago
+                }
+                _ => record.created_at = long_ago,
+            }
+            std::fs::write(path, holdfast_model::stored::encode(&record).unwrap()).unwrap();
+        }
+        assert!(pair.standby.recover("default").is_empty());
+        assert_eq!(size(), usual);
+        pair.write(0, 64);
+        pair.commit();
+        assert_eq!(pair.standby_sums(), pair.sums());
+        pair.unmount(&pair.source);
+        pair.finish();
+    });
+}
+
 /// Moves the volumes to their standbys, which must need only the last changes.
 fn change_roles(pair: &mut Pair) {
     pair.write(2, 4);
@@ -322,6 +377,34 @@ fn a_standby_works_between_a_file_pool_and_lvm() {
             [in_files(node, "first"), lvm],
             &[(EXT4, 32, "thick"), (RAW, 16, "thin")],
         ));
+    });
+}
+
+#[test]
+fn promise_5_a_commit_from_lvm_does_not_count_if_the_volume_has_grown_meanwhile() {
+    on_disks(&["1G", "1G"], &[&[0, 1]], |node, _| {
+        sh("vgcreate -q pool /dev/vda", &[]);
+        sh("mkfs.ext4 -q /dev/vdb; mkdir \"$1\"; mount /dev/vdb \"$1\"", &[&node.path("second")]);
+        mount_bpffs();
+        let lvm = || engine(node, "first", Location::Group { name: "pool".into(), disks: None });
+        let mut pair = Pair::new(node, [lvm(), in_files(node, "second")], &[(RAW, 8, "thick")]);
+        pair.commit();
+        let (id, other, previous) = (pair.ids[0], lvm(), pair.standby_sums());
+        pair.write(0, 64);
+        let grow = move |message| {
+            if let holdfast_engine::FromStandby::Needs(_) = message {
+                other
+                    .expand(id, SizeRange { required: Some(16 << 20), limit: None }, None)
+                    .unwrap();
+            }
+            Some(message)
+        };
+        assert!(pair.try_commit(Some, grow).unwrap_err().contains("grew meanwhile"));
+        assert_eq!(pair.standby_sums(), previous);
+        pair.commit();
+        let sums = pair.sums();
+        pair.unmount(&pair.source);
+        assert_eq!(pair.promote(), sums);
     });
 }
 

@@ -3,10 +3,14 @@
 //! The first record that is marked as decided is the commit point. No volume applies a commit until
 //! all have that mark, so after a crash a prepared commit counts exactly if another volume has it.
 
-use holdfast_model::{Change, Commit, JournalIndex, PendingCommit, StandbyChange, VolumeId};
+use std::collections::HashMap;
+
+use holdfast_model::{
+    Change, Commit, JournalIndex, PendingCommit, Provisioning, StandbyChange, VolumeId,
+};
 
 use super::journal;
-use crate::store::{Volume, read_record};
+use crate::store::{Volume, read_record, unavailable};
 use crate::{Engine, Error, Result};
 
 impl Volume {
@@ -49,6 +53,32 @@ impl Volume {
     }
 }
 
+/// Fails unless the pools of the thin standbys have room for their journals' blocks. A commit that
+/// stops halfway has overwritten a part of the previous one.
+pub(super) fn require_room(standbys: &[Volume], indexes: &[Option<JournalIndex>]) -> Result<()> {
+    let mut needs = HashMap::<_, u64>::new();
+    for (standby, index) in standbys.iter().zip(indexes).filter(|(_, index)| index.is_some()) {
+        let (storage, pool) = (standby.storage()?, standby.pool());
+        if storage.provisioning != Provisioning::Thin {
+            continue;
+        }
+        let holes = storage.size_bytes.saturating_sub(storage.allocated_bytes.unwrap_or(0));
+        let needed_bytes = needs.entry(pool.uuid()).or_default();
+        *needed_bytes = needed_bytes.saturating_add(journal::used_bytes(*index).min(holes));
+        let available_bytes = pool.capacity()?.free_bytes;
+        if *needed_bytes > available_bytes {
+            let (pool, provisioning) = (pool.spec().name.clone(), Provisioning::Thin);
+            return Err(Error::NoSpace {
+                pool,
+                needed_bytes: *needed_bytes,
+                available_bytes,
+                provisioning,
+            });
+        }
+    }
+    Ok(())
+}
+
 /// Prepares and decides the commit of each standby. Their changes are synced and verified.
 pub(super) fn decide(
     standbys: &mut [Volume],
@@ -63,6 +93,10 @@ pub(super) fn decide(
 impl Engine {
     /// Finishes or undoes the commit that a crash has left in this node's standby, if there is one.
     pub(crate) fn finish_commit(&self, id: VolumeId) -> Result<()> {
+        self.with_reclaim(|| self.try_finish_commit(id))
+    }
+
+    fn try_finish_commit(&self, id: VolumeId) -> Result<()> {
         // The caller's own look at the volume reports whatever is wrong with it.
         let record = self.pool_of(id).and_then(|pool| read_record(&*pool, id)).ok().flatten();
         let Some(PendingCommit { commit, .. }) =
@@ -78,10 +112,19 @@ impl Engine {
         };
         let mut members = Vec::new();
         for id in &commit.members {
-            members.extend(self.lock_if_present(*id)?.filter(is_member));
+            members.extend(self.lock_if_present(*id)?);
         }
+        let lacks_some = members.len() < commit.members.len();
+        members.retain(is_member);
         let is_decided = |volume: &Volume| volume.pending().is_some_and(|own| own.is_decided);
         let counts = members.iter().any(is_decided);
+        // The volume that has decided the commit may be in a pool that cannot be read.
+        if lacks_some
+            && !counts
+            && let Some(failed) = self.pools.open().failed.first()
+        {
+            return Err(unavailable(failed));
+        }
         for member in members.iter_mut().filter(|member| !is_decided(member)) {
             member.change_standby(if counts {
                 StandbyChange::Decide

@@ -10,6 +10,7 @@ use holdfast_model::{
     Access, Change, Commit, CommitId, Contents, Description, Ownership, Record, ReplicaStatus,
     SizeRange, State, VolumeId, usual_journal_bytes,
 };
+use holdfast_pools::Pool;
 
 use crate::status::sizing::choose_in;
 use crate::store::{Volume, locate, read_record};
@@ -17,6 +18,14 @@ use crate::{Engine, Error, Result};
 
 /// A journal that has grown keeps its size for at least this long.
 const KEEP_LARGE_JOURNAL_FOR: Duration = Duration::from_secs(3600);
+
+fn is_old(time: SystemTime) -> bool {
+    time.elapsed().is_ok_and(|age| age > KEEP_LARGE_JOURNAL_FOR)
+}
+
+fn is_oversized(journal: &Record, volume_bytes: u64) -> bool {
+    journal.size_bytes / 2 >= usual_journal_bytes(volume_bytes) && is_old(journal.created_at)
+}
 
 impl Engine {
     /// Creates the standby that the ownership names, or grows it to its source's size.
@@ -48,6 +57,22 @@ impl Engine {
             let made = standby.make_room_for(source);
             standby.undo_create_after(made)
         })
+    }
+
+    /// Shrinks the journal of a standby whose volume is idle, since no commit comes to do so.
+    pub(crate) fn shrink_idle_journal(&self, pool: &dyn Pool, record: &Record) -> Result<()> {
+        let last = record.standby().and_then(|standby| standby.latest());
+        let is_idle = last.is_some_and(|commit| is_old(commit.instant));
+        let is_large = |journal: Record| is_oversized(&journal, record.size_bytes);
+        if !is_idle || !read_record(pool, record.id.journal())?.is_some_and(is_large) {
+            return Ok(());
+        }
+        let ids = [record.id];
+        let (_alone, mut volume) = (self.begin_receiving(&ids)?, self.lock(record.id)?);
+        match volume.record.standby() {
+            Some(standby) if standby.pending.is_none() => volume.shrink_journal(0),
+            _ => Ok(()),
+        }
     }
 
     /// Destroys a standby that its user has turned off, or whose volume has been deleted. It leaves
@@ -109,15 +134,17 @@ impl Volume {
 
     /// Gives back the space that a rare large commit has taken. The last one used `used_bytes`.
     pub(super) fn shrink_journal(&mut self, used_bytes: u64) -> Result<()> {
-        let usual_bytes = usual_journal_bytes(self.record.size_bytes);
+        let size_bytes = self.record.size_bytes;
         let has_removed = self.with_journal(|journal| {
-            let Record { size_bytes, created_at, .. } = *journal.record;
-            let is_due = size_bytes / 2 >= usual_bytes
-                && used_bytes < size_bytes / 8
-                && created_at.elapsed().is_ok_and(|age| age > KEEP_LARGE_JOURNAL_FOR);
+            let is_due = is_oversized(&journal.record, size_bytes)
+                && used_bytes < journal.record.size_bytes / 8;
             if is_due { journal.destroy().map(|()| true) } else { Ok(false) }
         })?;
-        if has_removed == Some(true) { self.create_journal(usual_bytes) } else { Ok(()) }
+        if has_removed == Some(true) {
+            self.create_journal(usual_journal_bytes(size_bytes))
+        } else {
+            Ok(())
+        }
     }
 
     /// Removes the journal of a copy that is no longer a standby. The sweep repeats a failure.

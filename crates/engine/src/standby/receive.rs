@@ -70,6 +70,7 @@ impl Engine {
         for standby in standbys.iter().filter(|one| !one.has_commit()) {
             standby.pool().finish_writing(standby.id())?;
         }
+        commit::require_room(&standbys, &indexes)?;
         let numbers =
             records.iter().filter_map(|record| Some(record.standby()?.latest()?.id.number));
         let number = numbers.max().unwrap_or(0).saturating_add(1);
@@ -93,7 +94,7 @@ impl Engine {
     }
 
     /// Keeps any other commit from these volumes, until the returned guard is dropped.
-    fn begin_receiving<'a>(&'a self, ids: &'a [VolumeId]) -> Result<impl Drop + 'a> {
+    pub(super) fn begin_receiving<'a>(&'a self, ids: &'a [VolumeId]) -> Result<impl Drop + 'a> {
         let mut receiving = self.receiving.lock();
         if ids.iter().any(|id| receiving.contains(id)) {
             return Err(Error::Busy);

@@ -4,14 +4,14 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use holdfast_model::{CommitId, Description, State, VolumeId};
+use holdfast_model::{CommitId, Description, Record, State, VolumeId};
 use parking_lot::{Mutex, MutexGuard};
 use uuid::Uuid;
 
 use super::{FromStandby, Link, Need, OUT_OF_ORDER, ToStandby};
 use crate::stack::Quiesce;
-use crate::store::Volume;
-use crate::transfer::{LiveSource, SharedTracker, Tracker, Work, send_to_standby};
+use crate::store::{Volume, read_record};
+use crate::transfer::{LiveSource, SharedTracker, Tracker, Work, require_size, send_to_standby};
 use crate::{Engine, Error, Result};
 
 /// A commit may freeze for a tenth of its interval, and in any case for this long.
@@ -132,15 +132,21 @@ impl Engine {
             }
             link.send(ToStandby::Frame(index, frame))
         })?;
-        // Nothing watches a sealed volume, and only a new epoch ends a seal.
-        for Description { record, .. } in members.iter().map(|member| &member.description) {
-            if record.state == State::Sealed && *self.lock(record.id)?.record != *record {
-                return Err(Error::OwnershipChanged);
-            }
-        }
+        members.iter().try_for_each(|member| self.require_unchanged(&member.description.record))?;
         link.send(ToStandby::Commit { instant, series: series.clone() })?;
         let FromStandby::Committed(number) = link.receive()? else { return Err(OUT_OF_ORDER) };
         Ok((instant, series.into_iter().map(|series| CommitId { series, number }).collect()))
+    }
+
+    /// Fails if the frames that were read may not be all of the volume that the record describes.
+    fn require_unchanged(&self, record: &Record) -> Result<()> {
+        // Nothing watches a sealed volume, and only a new epoch ends a seal.
+        if record.state == State::Sealed && *self.lock(record.id)?.record != *record {
+            return Err(Error::OwnershipChanged);
+        }
+        // A filesystem that has grown would be cut off at its old size.
+        let now = read_record(&*self.pool_of(record.id)?, record.id)?;
+        require_size(&now.ok_or(Error::OwnershipChanged)?, record.size_bytes)
     }
 }
 

@@ -36,6 +36,7 @@ use std::time::{Duration, SystemTime};
 pub(crate) use self::follower::Followers;
 pub use self::follower::SealedAs;
 pub use self::lag::{Lag, Standing};
+pub(crate) use self::origin::require_size;
 use self::outbox::Outbox;
 pub use self::sent::Hash;
 pub(crate) use self::sent::hash_all;

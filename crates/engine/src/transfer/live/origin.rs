@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use holdfast_model::VolumeId;
+use holdfast_model::{Record, VolumeId};
 use holdfast_pools::Pool;
 
 use crate::store::{Locked, Volume, read_record};
@@ -46,9 +46,14 @@ impl Origin {
         if volume.record.epoch != self.epoch {
             return Err(Error::OwnershipChanged);
         }
-        if volume.record.size_bytes != self.size_bytes || volume.record.growing_to_bytes.is_some() {
-            return Err(Error::CopyBroken("the volume grew meanwhile"));
-        }
-        Ok(volume)
+        require_size(&volume.record, self.size_bytes).map(|()| volume)
     }
+}
+
+/// Fails if a source has begun to grow since it had this size.
+pub(crate) fn require_size(record: &Record, size_bytes: u64) -> Result<()> {
+    if record.size_bytes != size_bytes || record.growing_to_bytes.is_some() {
+        return Err(Error::CopyBroken("the volume grew meanwhile"));
+    }
+    Ok(())
 }
