@@ -197,8 +197,7 @@ impl OwnerEntry for VolumeEntry {
     }
 
     async fn is_lost(&self, pool: Uuid) -> CallResult<bool> {
-        let silence = self.cluster.silence(pool).await?;
-        Ok(silence.is_some_and(|silence| silence >= self.parameters.lost_after()))
+        Ok(self.cluster.liveness(pool, self.parameters.lost_after()).await? == Liveness::Lost)
     }
 
     async fn emit(&self, node: &str, event: MigrationEvent) -> CallResult<()> {

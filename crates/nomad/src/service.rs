@@ -333,6 +333,17 @@ impl Service {
                 "a deleted volume of this name was still on a client that has been away; try again",
             ));
         }
+        if self
+            .cluster
+            .entry(id)
+            .await?
+            .is_some_and(|entry| !holder.has_pool(entry.ownership().pool))
+        {
+            return Err(Cause::TryAgain.error(format!(
+                "{} still has an old copy of the volume; try again once nothing uses it there, and it is in quarantine",
+                holder.node
+            )));
+        }
         // Nomad sends the name without its namespace, and never asks again for a volume that it has.
         if let Some(other) = self.cluster.nomad.volumes_of(id).await?.first() {
             return Err(Cause::Other(Code::AlreadyExists)

@@ -160,7 +160,7 @@ async fn restart_empty(cluster: &impl Cluster, node: &str) -> CallResult<Outcome
 }
 
 /// Returns the pool of the node's standby and how far behind that is, if the move can end there.
-/// Any other standby on the node is in the way, and is given up.
+/// A standby in another pool of the node is in the way, and is given up.
 async fn standby_on(
     cluster: &impl Cluster,
     node: &str,
@@ -181,9 +181,14 @@ async fn standby_on(
         }
         _ => return Ok(None),
     };
-    if ownership.standby != Some(pool) || !cluster.is_target(node, pool) {
+    if !cluster.is_target(node, pool) {
         cluster.swap(ownership.without_standby_in(pool)).await?;
         return Err(Cause::TryAgain.error(format!("the standby on {node} makes way for the move")));
+    }
+    // A standby that is being replaced may be the only one that has a commit.
+    if ownership.standby != Some(pool) {
+        cluster.swap(ownership.with_standbys(Some(pool), ownership.standby)).await?;
+        return Err(Cause::TryAgain.error(format!("the standby on {node} is taken into use again")));
     }
     match lag? {
         lag if lag.is_followed => Ok(Some((pool, lag))),

@@ -188,7 +188,10 @@ impl<O: Orchestrator> Pass<'_, O> {
         for (member, pool) in group.iter_mut().zip(pools) {
             let Ownership { standby, former_standby, .. } = member.ownership;
             if standby != Some(pool) {
-                let has_commit = member.protection.instant.is_some();
+                // The owner reports on the former standby until it has been told of the present one.
+                let holder = former_standby.and_then(|it| self.registry.holder_of_pool(it).ok());
+                let has_commit = member.protection.instant.is_some()
+                    && holder.is_none_or(|holder| holder.node != member.protection.node);
                 let former = if has_commit {
                     standby.or(former_standby)
                 } else {

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use holdfast_control::AgentRegistry;
 use holdfast_control::liveness::{self, Liveness};
+use holdfast_control::{AgentRegistry, Unroutable};
 use holdfast_csi::topology::pool_key;
 use k8s_openapi::api::core::v1::{self as core, PersistentVolume};
 use k8s_openapi::jiff::Timestamp;
@@ -66,21 +66,36 @@ async fn judge(
         .await
 }
 
-/// Returns whether no node has the pool of a standby, or has been heard from within `lostAfter`.
+async fn is_outage_now(all_nodes: &Cache<Node>, span: Duration) -> Result<bool> {
+    all_nodes.filled().await;
+    let all = all_nodes.select(|_| true);
+    let all: Vec<_> = all.iter().map(|(_, node)| &**node).collect();
+    Ok(is_outage(&all, span, Timestamp::now()))
+}
+
+/// Returns the record by which a standby's node is judged. Nothing records since when its pool has
+/// been missing, so that counts from the time at which the owner was lost.
+fn for_standby(record: &OwnerRecord) -> OwnerRecord {
+    let lost_at = |since: Timestamp| since.checked_add(record.timeouts.lost_after()).ok();
+    OwnerRecord { silent_since: record.silent_since.and_then(lost_at), ..record.clone() }
+}
+
+/// Returns whether the node that has the pool of a standby is lost, by the same rules as an owner.
 pub async fn is_standby_lost(
     client: &Client,
     registry: &AgentRegistry,
+    all_nodes: &Cache<Node>,
     pool: Uuid,
     record: &OwnerRecord,
 ) -> Result<bool> {
+    if record.is_abandoned || !matches!(registry.holder_of_pool(pool), Err(Unroutable::NoPool(_))) {
+        return Ok(record.is_abandoned);
+    }
     let (nodes, labelled) =
         (Api::<core::Node>::all(client.clone()), ListParams::default().labels(&pool_key(pool)));
     let homes = api::list(&nodes, labelled, |node| home_of_pool(registry, node, pool)).await?;
-    let is_overdue = |since| crate::time_since(since) > record.timeouts.lost_after();
-    let is_lost =
-        |node: &Node| node.is_out_of_service || node.unheard_since.is_some_and(is_overdue);
-    let is_reachable = registry.holder_of_pool(pool).is_ok();
-    Ok(record.is_abandoned || (!is_reachable && homes.iter().all(is_lost)))
+    let outage = is_outage_now(all_nodes, record.timeouts.lost_after());
+    Ok(judge(&homes, &for_standby(record), Timestamp::now(), outage).await? == Liveness::Lost)
 }
 
 /// Returns the owner's liveness. It reads the pool's Nodes from the API server, and the others from
@@ -101,7 +116,7 @@ pub async fn observe(
         found.extend(api::find_node(client, &holder).await?);
     }
     // A pool that two nodes report has had its labels removed, but is not lost.
-    if matches!(registry.holder_of_pool(pool), Err(holdfast_control::Unroutable::Twice { .. })) {
+    if matches!(registry.holder_of_pool(pool), Err(Unroutable::Twice { .. })) {
         return Ok(Liveness::Live);
     }
     let home = |node| home_of_pool(registry, node, pool);
@@ -115,13 +130,7 @@ pub async fn observe(
         }
         owner_record::annotate(client, volume, changes).await?;
     }
-    let outage = async {
-        all_nodes.filled().await;
-        let all = all_nodes.select(|_| true);
-        let all: Vec<_> = all.iter().map(|(_, node)| &**node).collect();
-        Ok(is_outage(&all, record.timeouts.lost_after(), Timestamp::now()))
-    };
-    judge(&homes, record, now, outage).await
+    judge(&homes, record, now, is_outage_now(all_nodes, record.timeouts.lost_after())).await
 }
 
 #[cfg(test)]
@@ -182,6 +191,7 @@ mod tests {
             OwnerRecord { silent_since: Some(at(0)), ..fresh.clone() },
             OwnerRecord { is_abandoned: true, ..fresh.clone() },
         );
+        let just_lost = OwnerRecord { silent_since: Some(at(699)), ..fresh.clone() };
         let ready = Node { is_ready: true, ..Node::default() };
         let unheard = |second| Node { unheard_since: Some(at(second)), ..Node::default() };
         let silent = |left| Liveness::Silent(Duration::from_secs(left));
@@ -196,6 +206,10 @@ mod tests {
             (vec![], &fresh, silent(300)),
             (vec![], &noted, Liveness::Lost),
             (vec![], &abandoned, Liveness::Lost),
+            (vec![], &for_standby(&fresh), silent(300)),
+            (vec![], &for_standby(&just_lost), silent(299)),
+            (vec![], &for_standby(&noted), Liveness::Lost),
+            (vec![unheard(699)], &for_standby(&just_lost), Liveness::Lost),
         ] {
             let verdict =
                 futures_util::FutureExt::now_or_never(judge(&homes, record, at(1000), async {

@@ -167,8 +167,8 @@ impl OwnerEntry for VolumeEntry {
     }
 
     async fn is_lost(&self, pool: Uuid) -> CallResult<bool> {
-        let PvOwnerStore { client, registry, .. } = &self.store;
-        Ok(liveness::is_standby_lost(client, registry, pool, &self.record).await?)
+        let PvOwnerStore { client, registry, nodes, .. } = &self.store;
+        Ok(liveness::is_standby_lost(client, registry, nodes, pool, &self.record).await?)
     }
 
     async fn emit(&self, node: &str, event: MigrationEvent) -> CallResult<()> {

@@ -59,11 +59,8 @@ impl OrphanSweeper {
         let tombstones = store.read().await?;
         let (mut kept, mut outcome) = (Vec::new(), Ok(()));
         for volume in &volumes {
-            // A volume that was made by hand has no claim, and is left alone. A standby without a
-            // PV is kept too, but its volume's node reports that.
-            let is_overdue = volume.age_seconds > grace.as_secs()
-                && !volume.claim_name.is_empty()
-                && volume.standby.is_none();
+            // A volume that was made by hand has no claim, and is left alone.
+            let is_overdue = volume.age_seconds > grace.as_secs() && !volume.claim_name.is_empty();
             // Nothing will ever finish a move whose PV has gone.
             let is_stalled = volume.state == INCOMING && volume.idle_seconds > grace.as_secs();
             let tombstone =
@@ -102,7 +99,7 @@ impl OrphanSweeper {
                     let drift = correct_drift(cx, &agent, volume, (name, object), has_tombstone);
                     reconciled.and(drift.await)
                 }
-                None if is_overdue && volume.provisional => {
+                None if is_overdue && volume.provisional && volume.standby.is_none() => {
                     quarantine_if_unwanted(cx, &agent, volume).await
                 }
                 None => {
@@ -133,16 +130,20 @@ impl OrphanSweeper {
         let known = kept.remove(node).unwrap_or_default();
         for volume in volumes.iter().filter(|volume| !known.contains(&volume.id)) {
             let VolumeReport { id, claim_namespace, claim_name, .. } = volume;
+            let (what, remedy) = match volume.standby {
+                Some(_) => ("the standby of ", "if the volume is gone for good,"),
+                None => ("", "run `kubectl holdfast adopt`, or"),
+            };
             let message = format!(
-                "{id}, made for the claim {claim_namespace}/{claim_name}, has no PV and is kept; \
-                 run `kubectl holdfast adopt`, or delete it on the node with `holdfast volume delete`"
+                "{what}{id}, made for the claim {claim_namespace}/{claim_name}, has no PV and is kept; \
+                 {remedy} delete it on the node with `holdfast volume delete`"
             );
             cx.events.warning(&events::node(node), "VolumeWithoutPV", message);
         }
         if !volumes.is_empty() {
             kept.insert(node.to_owned(), volumes.iter().map(|volume| volume.id.clone()).collect());
         }
-        let count = kept.values().map(HashSet::len).sum();
+        let count = kept.values().flatten().collect::<HashSet<_>>().len();
         cx.gauges.volumes_without_pv.store(count, Ordering::Relaxed);
     }
 }
