@@ -36,6 +36,7 @@ fn move_timeout(orchestrator: Orchestrator) -> Duration {
 }
 
 pub fn run(config: Config) -> Result<()> {
+    holdfast_host::limit_heaps();
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(2)
         .max_blocking_threads(MAX_CONCURRENT_CALLS)

@@ -46,7 +46,7 @@ pub use block::{BlockDevice, DeviceNumber};
 pub use error::{HostError, Result};
 pub use expiring::ExpiringMap;
 pub use lock::Lock;
-pub use sys::{release_freed_memory, uptime};
+pub use sys::{limit_heaps, release_freed_memory, uptime};
 
 pub fn is_root() -> bool {
     rustix::process::geteuid().is_root()

@@ -308,6 +308,16 @@ pub fn release_freed_memory() {
     }
 }
 
+/// Makes all threads share two heaps. glibc would otherwise make eight for each processor, and keep
+/// several mebibytes of a finished copy's buffers in each. Call it before any thread is started.
+pub fn limit_heaps() {
+    // SAFETY: The call takes no pointer.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 2);
+    }
+}
+
 /// Returns the time since the boot. It is the same in every process, and never jumps.
 pub fn uptime() -> Duration {
     let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
