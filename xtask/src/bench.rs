@@ -5,8 +5,8 @@ use std::process::Command;
 use anyhow::Result;
 
 use crate::cluster::{self, with_cluster};
-use crate::shell::{self, cargo, run};
 use crate::setup;
+use crate::shell::{self, cargo, run};
 
 pub const PARTS: [&str; 6] = ["node", "tracking", "moves", "standbys", "lvm", "cluster"];
 
@@ -66,7 +66,9 @@ pub fn measure(parts: &[&str]) -> Result<()> {
         let files = "bin lib share bin/postgres bin/initdb bin/pgbench".split(' ');
         with_cluster(&holdfast, &|| {
             run(load_programs().args(FIO))?;
-            run(load_programs().arg("localhost/postgres:lab").args(files.clone().map(|part| prefix.join(part))))?;
+            run(load_programs()
+                .arg("localhost/postgres:lab")
+                .args(files.clone().map(|part| prefix.join(part))))?;
             in_cluster(&["standbys", &prefix.to_string_lossy()], "")
         })?;
     }

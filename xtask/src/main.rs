@@ -24,6 +24,7 @@ usage: cargo xtask COMMAND
 
   quickstart                 build Holdfast, and mount a volume at /mnt/data
   test [FILTER]...           check the code and run the tests; with filters, only those tests
+  test --no-run              only check the code, and build the tests and their tools
   cluster-test [FILTER]...   run the tests that need a Kubernetes cluster
   nomad-test [FILTER]...     run the tests that need a Nomad cluster
   external-test [RUN]...     run Kubernetes' external storage suite, or only those runs of it
@@ -127,17 +128,21 @@ fn test(filters: &[&str], environment: &[(&str, &str)]) -> Result<()> {
         command.args(["--workspace", "--locked"]);
         command
     };
+    let only_builds = filters == ["--no-run"];
     let (csi, postgresql) = thread::scope(|scope| {
         let tools = scope.spawn(|| -> Result<_> {
             setup::virtual_machine()?;
             Ok((setup::csi_tools()?, setup::postgresql()?))
         });
-        if filters.iter().all(|filter| filter.starts_with("--skip=")) {
+        if only_builds || filters.is_empty() {
             lint()?;
         }
         run(tests().arg("--no-run"))?;
         tools.join().map_err(|_| anyhow!("installing the tests' tools ended in a panic"))?
     })?;
+    if only_builds {
+        return Ok(());
+    }
     // One more than the cores, since many tests wait for the kernel.
     let at_once = thread::available_parallelism()?.saturating_add(1).to_string();
     run(tests()
