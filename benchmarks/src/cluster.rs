@@ -230,8 +230,11 @@ pub async fn agent_file(pods: &Api<Pod>, node: &str, file: &str) -> Result<Strin
     let mut reader = pod("", &script, false);
     reader["metadata"] = json!({"generateName": "reader-"});
     (reader["spec"]["hostPID"], reader["spec"]["nodeName"]) = (true.into(), node.into());
-    let name = pods.create(&PostParams::default(), &serde_json::from_value(reader)?).await?.name_any();
-    let log = async || pods.logs(&name, &LogParams::default()).await.ok().filter(|log| log.contains("started"));
+    let name =
+        pods.create(&PostParams::default(), &serde_json::from_value(reader)?).await?.name_any();
+    let log = async || {
+        pods.logs(&name, &LogParams::default()).await.ok().filter(|log| log.contains("started"))
+    };
     poll(&name, log).await
 }
 

@@ -63,7 +63,8 @@ impl Bench {
             mounts.push(json!({"name": claim, "mountPath": format!("/v{index}")}));
         }
         (container["name"], container["volumeMounts"]) = ("main".into(), mounts.into());
-        let on_node1 = json!({"key": "kubernetes.io/hostname", "operator": "In", "values": ["node1"]});
+        let on_node1 =
+            json!({"key": "kubernetes.io/hostname", "operator": "In", "values": ["node1"]});
         let preference = json!({"weight": 100, "preference": {"matchExpressions": [on_node1]}});
         let spec = json!({
             "affinity": {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [preference]}},
@@ -112,7 +113,9 @@ impl Bench {
     async fn clear(&self) -> Result<()> {
         self.pods.delete_collection(&DeleteParams::default(), &Default::default()).await?;
         self.claims.delete_collection(&DeleteParams::default(), &Default::default()).await?;
-        let is_clear = async || self.claims.list(&Default::default()).await.ok()?.items.is_empty().then_some(());
+        let is_clear = async || {
+            self.claims.list(&Default::default()).await.ok()?.items.is_empty().then_some(())
+        };
         poll("the claims to go", is_clear).await
     }
 
@@ -136,7 +139,12 @@ impl Bench {
         let sent = self.sent_bytes(&node).await? - sent_before;
         limit_heading("A standby every 5 s, under 1,000 random writes of 4 KiB a second in 1 GiB");
         // The metric is rounded down.
-        limit_row("the largest lag", lags.iter().fold(0.0, |most, lag| lag.max(most)) + 1.0, 10.0, "s");
+        limit_row(
+            "the largest lag",
+            lags.iter().fold(0.0, |most, lag| lag.max(most)) + 1.0,
+            10.0,
+            "s",
+        );
         println!(
             "The median lag is {:.0} s, and the longest write takes {:.0} ms. {:.1} bytes are sent for each one written.",
             median(lags),
@@ -164,12 +172,14 @@ impl Bench {
 
     async fn with_many_volumes(&self) -> Result<()> {
         let names: Vec<_> = (0..MANY / 4).map(|number| format!("many-{number}")).collect();
-        let is_cordoned = |is: bool| kube::api::Patch::Merge(json!({"spec": {"unschedulable": is}}));
+        let is_cordoned =
+            |is: bool| kube::api::Patch::Merge(json!({"spec": {"unschedulable": is}}));
         let nodes = Api::<k8s_openapi::api::core::v1::Node>::all(self.client.clone());
         nodes.patch("node2", &Default::default(), &is_cordoned(true)).await?;
         for name in &names {
             let script = format!("echo started; sleep 60; {TRICKLE}");
-            self.start(name, program("localhost/busybox:lab", &script), &[("every-5s", "32Mi"); 4]).await?;
+            self.start(name, program("localhost/busybox:lab", &script), &[("every-5s", "32Mi"); 4])
+                .await?;
         }
         for name in &names {
             self.log_until(name, "started").await?;
@@ -183,7 +193,9 @@ impl Bench {
             (values.iter().filter(|value| **value > 0.0).count() == MANY).then_some(())
         };
         poll("a commit of each volume", are_protected).await?;
-        limit_heading("An agent with 100 protected volumes, all written, and the one with their standbys");
+        limit_heading(
+            "An agent with 100 protected volumes, all written, and the one with their standbys",
+        );
         for (role, node) in [("source", "node1"), ("standby", "node2")] {
             let status = agent_file(&self.pods, node, "status").await?;
             limit_row(&format!("{role}, peak"), mebibytes(&status, "VmHWM:")?, 64.0, "MiB");
@@ -210,7 +222,8 @@ pub async fn run(postgresql: &str) -> Result<()> {
         });
         create(&Api::<StorageClass>::all(client.clone()), class).await?;
     }
-    let (pods, claims) = (Api::default_namespaced(client.clone()), Api::default_namespaced(client.clone()));
+    let (pods, claims) =
+        (Api::default_namespaced(client.clone()), Api::default_namespaced(client.clone()));
     let bench = Bench { client, pods, claims };
     // The peak of an agent's memory cannot be reset, so this comes first.
     bench.with_many_volumes().await?;
