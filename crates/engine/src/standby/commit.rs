@@ -97,8 +97,10 @@ impl Engine {
     }
 
     fn try_finish_commit(&self, id: VolumeId) -> Result<()> {
-        // The caller's own look at the volume reports whatever is wrong with it.
-        let record = self.pool_of(id).and_then(|pool| read_record(&*pool, id)).ok().flatten();
+        let record = match self.pool_of(id) {
+            Err(Error::NotFound(_)) => None,
+            pool => read_record(&*pool?, id)?,
+        };
         let Some(PendingCommit { commit, .. }) =
             record.and_then(|it| it.standby()?.pending.clone())
         else {
