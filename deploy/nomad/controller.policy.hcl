@@ -1,7 +1,7 @@
 namespace "holdfast" {
   # To tell an agent's client from its allocation, and to write the volume that prompts Nomad
   # to release claims.
-  capabilities = ["read-job", "csi-list-volume", "csi-read-volume", "csi-write-volume"]
+  capabilities = ["list-jobs", "read-job", "csi-list-volume", "csi-read-volume", "csi-write-volume"]
 
   variables {
     path "holdfast/*" {
@@ -10,9 +10,9 @@ namespace "holdfast" {
   }
 }
 
-# To see who has claimed a volume.
+# To see who has claimed a volume, and in which datacenters a standby is of use to that job.
 namespace "*" {
-  capabilities = ["csi-list-volume", "csi-read-volume"]
+  capabilities = ["list-jobs", "csi-list-volume", "csi-read-volume"]
 }
 
 node {

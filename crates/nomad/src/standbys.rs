@@ -144,8 +144,15 @@ impl Orchestrator for Pass<'_> {
         volumes: &[&Protected],
     ) -> CallResult<HashMap<String, std::result::Result<Candidate, String>>> {
         let (nomad, mut jobs) = (&self.standbys.cluster.nomad, Vec::new());
+        // Unlike a whole job, its entry in the list has no secrets.
+        let listed = nomad.jobs().await?;
         for user in volumes.iter().flat_map(|volume| self.standbys.claimants_of(volume.id)) {
-            jobs.extend(nomad.full_job(&user.namespace, &user.job_id).await?);
+            let is_it = |job: &&Job| job.namespace == user.namespace && job.id == user.job_id;
+            // Nomad leaves out the namespaces that a token may not list.
+            jobs.push(listed.iter().find(is_it).ok_or_else(|| {
+                Cause::Denied
+                    .error("the controller cannot list its job; apply the policies in deploy/nomad")
+            })?);
         }
         let mut nodes = nomad.nodes().await?;
         nodes.retain(Node::is_ready);
