@@ -112,8 +112,8 @@ impl Output {
                 text(&volume.kind),
                 text(&volume.failover_mode),
                 status(volume, wording),
-                volume.standby.as_ref().map(ToString::to_string).unwrap_or_default(),
                 health(volume.healthy),
+                volume.standby.as_ref().map(ToString::to_string).unwrap_or_default(),
             ];
             (name, row, notes)
         });
@@ -127,8 +127,8 @@ impl Output {
             "TYPE",
             "MODE",
             "STATUS",
-            "STANDBY",
             "HEALTH",
+            "STANDBY",
         ];
         self.render(&volumes, |_| with_problems(header, rows))
     }
