@@ -29,7 +29,11 @@ fn never_destroy_on_a_guess_after_a_typo_in_a_pools_location() {
     lab.run("kubectl cordon node1");
     lab.run("kubectl delete pod cache-0 --force");
     lab.wait_for_event("cache-0", "FailedMount", "");
+    // If node1's agent were corrected first, the volume would move into node2's mistyped pool.
+    lab.run("kubectl scale statefulset cache --replicas=0");
+    lab.run("kubectl delete pod cache-0 --force --ignore-not-found");
     lab.helm_upgrade(&[]);
+    lab.run("kubectl scale statefulset cache --replicas=1");
     runs_on(&lab, "cache", "node2");
     lab.run("kubectl uncordon node1");
     assert_eq!(lab.shell("cache-0", READ), written);
