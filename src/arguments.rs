@@ -82,6 +82,8 @@ pub enum Command {
     /// Take, list and delete snapshots
     #[command(subcommand)]
     Snapshot(SnapshotCommand),
+    /// Keep volumes in a restic repository; it reads RESTIC_REPOSITORY, RESTIC_PASSWORD and AWS_*
+    Backup(BackupFlags),
     /// Show and look after this node's pools
     #[command(subcommand)]
     Pool(PoolCommand),
@@ -117,6 +119,8 @@ pub struct NodeFlags {
     /// A directory under which the orchestrator mounts volumes, for Probe to check; may repeat
     #[arg(long, value_name = "DIR", value_parser = absolute)]
     pub mount_root: Vec<PathBuf>,
+    #[arg(long = holdfast_backup::worker::FLAG, hide = true)]
+    pub is_backup_worker: bool,
 }
 
 #[derive(Args)]
@@ -202,6 +206,8 @@ pub enum NomadCommand {
     Pools,
     /// List the volumes, with their clients, use and health
     Volumes,
+    /// List the backups in the agents' repositories
+    Backups,
     /// Change a CSI volume's parameters; those not named stay as they are
     Modify {
         /// Its id in Nomad, or NAMESPACE/ID
@@ -321,12 +327,15 @@ pub struct Named {
 pub struct CreateFlags {
     /// Any text of up to 128 bytes
     pub name: String,
-    /// Such as 10Gi or 1.5G [default with --from: the source's]
-    #[arg(long, value_parser = positive_size, required_unless_present = "from")]
+    /// Such as 10Gi or 1.5G [default with --from or --from-backup: the source's]
+    #[arg(long, value_parser = positive_size, required_unless_present_any = ["from", "from_backup"])]
     pub size: Option<u64>,
     /// Fill it from the snapshot or volume of this name or id
     #[arg(long, value_name = "SOURCE")]
     pub from: Option<String>,
+    /// Fill it from the backup of this name or id
+    #[arg(long, value_name = "BACKUP", conflicts_with = "from")]
+    pub from_backup: Option<String>,
     /// Make a raw block device, with no filesystem
     #[arg(long)]
     pub block: bool,
@@ -388,6 +397,41 @@ pub enum SnapshotCommand {
         /// Its name or id
         group: String,
     },
+}
+
+#[derive(Args)]
+pub struct BackupFlags {
+    /// A repository's name in the settings [default: the volume's for `create`, or else all]
+    #[arg(long, global = true, value_name = "NAME", value_parser = holdfast_model::text::repository_name)]
+    pub repository: Option<String>,
+    #[command(subcommand)]
+    pub command: BackupCommand,
+}
+
+#[derive(Subcommand)]
+pub enum BackupCommand {
+    /// Upload a volume's data as it is now; `volume create --from-backup` restores it
+    Create {
+        #[command(flatten)]
+        volume: Named,
+        /// The backup's name
+        name: String,
+    },
+    /// List the backups, of every node
+    List,
+    /// Delete a backup, and free the space that no other one uses
+    Delete {
+        /// Its name or id
+        backup: String,
+    },
+    /// Read the repository, and report what is damaged
+    Check {
+        /// Check only that nothing is missing, without downloading the data
+        #[arg(long)]
+        quick: bool,
+    },
+    /// Free the space that no backup uses
+    Prune,
 }
 
 #[derive(Subcommand)]

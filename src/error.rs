@@ -34,6 +34,14 @@ pub enum Error {
     MoveNotTakenUp,
     #[error("volumes or nodes that were left as they are: {0}")]
     NotAllAdopted(usize),
+    #[error("{name:?} fits several backups, or volumes of one; give one of the ids {ids}")]
+    AmbiguousBackup { name: String, ids: String },
+    #[error("{0:?} is a backup of several volumes, which is deleted only whole; give its name")]
+    PartOfBackup(String),
+    #[error(
+        "the repository is damaged; `restic repair` can drop what is lost, and later backups then upload it again"
+    )]
+    DamagedRepository,
     #[error("findings that are not fixed: {0}")]
     Findings(usize),
     #[error("nothing was changed; type the name, or pass --yes")]

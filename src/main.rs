@@ -27,8 +27,10 @@ mod values;
 
 use std::io::ErrorKind;
 use std::process::ExitCode;
+use std::sync::Arc;
 
 use clap::{CommandFactory, Parser};
+use holdfast_backup::Direct;
 use holdfast_engine::Engine;
 
 use crate::arguments::{Arguments, Command, Options};
@@ -64,12 +66,21 @@ fn start(options: &Options, is_server: bool) -> Result<Config> {
     Ok(config)
 }
 
+/// Returns a command's engine, which works on repositories in this process.
+fn with_repositories(config: &Config) -> (Engine, Arc<Direct>) {
+    let repositories = Arc::new(Direct::new(config.backup_settings()));
+    (config.engine(commands::LOCK_TIMEOUT).with_repositories(repositories.clone()), repositories)
+}
+
 fn run(arguments: Arguments) -> Result<()> {
     let Arguments { options, command } = arguments;
     let start = |is_server| start(&options, is_server);
-    let for_command = || -> Result<Engine> { Ok(start(false)?.engine(commands::LOCK_TIMEOUT)) };
+    let for_command = || Ok(with_repositories(&start(false)?).0);
     let output = Output(options.output);
     match command {
+        Command::Node(node) if node.is_backup_worker => {
+            agent::work(&start(true)?.with_node_flags(node))
+        }
         Command::Node(node) => agent::run(start(true)?.with_node_flags(node)),
         Command::Controller(flags) => {
             logging::start(&Config::load(&options)?, true);
@@ -77,6 +88,10 @@ fn run(arguments: Arguments) -> Result<()> {
         }
         Command::Volume(command) => commands::volume::run(&for_command()?, command, output),
         Command::Snapshot(command) => commands::snapshot::run(&for_command()?, command, output),
+        Command::Backup(flags) => {
+            let (engine, repositories) = with_repositories(&start(false)?);
+            commands::backup::run(&engine, &repositories, flags, output)
+        }
         Command::Pool(command) => commands::pool::run(&for_command()?, command, output),
         Command::Doctor(flags) => doctor::run(start(false)?, flags, output),
         Command::Nomad(flags) => nomad::run(flags, for_command, output),

@@ -24,6 +24,7 @@ pub fn run(
             NomadCommand::Volumes => {
                 output.cluster_volumes(&connect().await?.volumes().await?, WORDING)
             }
+            NomadCommand::Backups => output.backups(&connect().await?.backups().await?),
             NomadCommand::Doctor => output.findings(&connect().await?.findings().await?),
             NomadCommand::Modify { volume, changes } => {
                 let changes = Parameters::parse_changes(changes)?.to_text();

@@ -62,6 +62,7 @@ async fn start(
         controller_link: None,
         changes: Default::default(),
         late_failures: Default::default(),
+        uploads: Default::default(),
     };
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await?;
     let address = listener.local_addr()?;

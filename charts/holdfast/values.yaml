@@ -122,6 +122,15 @@ moves:
   # A drain waits at most this long for a Pod's volumes to be copied. With 0, it never waits.
   maxDrainDelay: 1h
 
+# Each entry names a restic repository for backups (see docs/backups.md).
+backupRepositories: {}
+#  default:
+#    # This Secret, in Holdfast's namespace, has RESTIC_PASSWORD and the AWS_* keys.
+#    secretName: holdfast-backups
+#    # Without this, the Secret has RESTIC_REPOSITORY.
+#    location: s3:https://s3.example.com/BUCKET/PREFIX
+#    bandwidth: unlimited
+
 # The agents clean up mounts that kubelet has forgotten (see docs/doctor.md).
 mountRecovery:
   # With false, the agents only report such mounts.

@@ -11,6 +11,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         .type_attribute(".holdfast.peer.v1.Finding", as_json)
         .type_attribute(".holdfast.peer.v1.ProtectionReport", as_json)
         .type_attribute(".holdfast.peer.v1.StandbyReport", as_json)
+        .type_attribute(".holdfast.peer.v1.BackupReport", as_json)
         .type_attribute(".holdfast.peer.v1.VolumeReport", as_json);
     Ok(builder.compile_fds(descriptors)?)
 }

@@ -89,6 +89,9 @@ fn measure_volumes(engine: &Engine, volumes: &[VolumeStatus], registry: &mut Reg
         gauges("volume_protected", "Whether the standby that the volume asks for has a commit");
     let lag = gauges("volume_standby_lag_seconds", "How far the volume's standby is behind");
     let interval = gauges("volume_standby_interval_seconds", "The volume's standbyEvery");
+    let backup_age =
+        gauges("volume_backup_age_seconds", "The age of the volume's last good backup");
+    let backup_interval = gauges("volume_backup_interval_seconds", "The volume's backupEvery");
     for pool in readable_pools(engine) {
         mounts.add(&[("pool", pool)], 0);
         state_name::ALL.iter().for_each(|state| counts.add(&[("pool", pool), ("state", state)], 0));
@@ -111,6 +114,10 @@ fn measure_volumes(engine: &Engine, volumes: &[VolumeStatus], registry: &mut Reg
             protected.add(&labels, protection.lag.is_some().into());
             protection.lag.iter().for_each(|behind| lag.add(&labels, behind.as_secs()));
             interval.add(&labels, protection.every.as_secs());
+        }
+        if let Some(backup) = &volume.backup {
+            backup_age.add(&labels, backup.age.as_secs());
+            backup.every.iter().for_each(|every| backup_interval.add(&labels, every.as_secs()));
         }
         volume.allocated_bytes.iter().for_each(|bytes| allocated.add(&labels, *bytes));
     }

@@ -7,6 +7,8 @@ mod metrics;
 use std::sync::Arc;
 use std::time::Duration;
 
+use holdfast_backup::worker::{self, Workers};
+use holdfast_backup::{Direct, schedule};
 use holdfast_csi::{CallMetrics, Plugin};
 use holdfast_host::files;
 use holdfast_kubelet::{Registration, Sweeper};
@@ -48,11 +50,19 @@ pub fn run(config: Config) -> Result<()> {
     outcome
 }
 
+/// Does one job on a backup repository, for the agent that has started this process.
+pub fn work(config: &Config) -> Result<()> {
+    let engine = config.agent_engine(crate::commands::LOCK_TIMEOUT);
+    worker::serve(&engine, &Direct::new(config.backup_settings())).map_err(Error::Output)
+}
+
 async fn serve(config: Config) -> Result<()> {
     let stop_signal = serving::stop_signal()?;
-    let engine = Arc::new(config.agent_engine(LOCK_TIMEOUT));
+    let workers = Arc::new(Workers::new(config.backup_settings().names()));
+    let engine = Arc::new(config.agent_engine(LOCK_TIMEOUT).with_repositories(workers.clone()));
     holdfast_host::raise_descriptor_limit();
     maintenance::start(&engine).await;
+    schedule::start(Arc::clone(&engine), workers);
 
     let mut registry = Registry::with_prefix("holdfast");
     let node_id = config.node_id.clone().unwrap_or_else(holdfast_host::host_name);
@@ -107,6 +117,7 @@ async fn serve(config: Config) -> Result<()> {
         metrics,
         changes: Default::default(),
         late_failures: Default::default(),
+        uploads: Default::default(),
     });
     let serve_peers = peers.map(|peers| {
         let plugin = Arc::clone(&plugin);

@@ -1,6 +1,7 @@
 //! This module has the commands for one node. They work on the pools directly, under the same locks
 //! as the agent, so it does not matter whether an agent is running.
 
+pub mod backup;
 pub mod pool;
 pub mod snapshot;
 pub mod volume;

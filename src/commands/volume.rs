@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use holdfast_engine::{Caller, Created, Deleted, Deletion, Engine, MountRequest, Prefer};
-use holdfast_model::parameters::{self, ParameterError, Parameters};
+use holdfast_model::parameters::{self, Key, ParameterError, Parameters};
 use holdfast_model::text::{BadValue, size};
 use holdfast_model::{
     Access, CreateRequest, Record, SizeRange, Source, State, VolumeId, WantedAccess,
@@ -117,7 +117,8 @@ fn mount_request(path: PathBuf, how: MountFlags) -> MountRequest {
 }
 
 fn create(engine: &Engine, flags: CreateFlags) -> Result<(VolumeId, String)> {
-    let CreateFlags { name, size, from, block, fs_type, mount, how, parameters } = flags;
+    let CreateFlags { name, size, from, from_backup, block, fs_type, mount, how, parameters } =
+        flags;
     if mount.is_none() && (how.read_only || !how.options.is_empty()) {
         let flag = if how.read_only { "--read-only" } else { "--options" };
         return Err(BadValue::new(flag, "of use without --mount; add that, or remove it").into());
@@ -125,17 +126,24 @@ fn create(engine: &Engine, flags: CreateFlags) -> Result<(VolumeId, String)> {
     warn(size.and_then(|bytes| size::lacks_unit("--size", bytes)));
     warn(parameters::warnings(parameters.parameter.iter().cloned()));
     let fs_type = fs_type.map(|name| ("fsType".to_owned(), name));
-    let parameters = Parameters::parse(parameters.parameter.into_iter().chain(fs_type))?;
-    if from.is_some() {
+    let mut parameters = Parameters::parse(parameters.parameter.into_iter().chain(fs_type))?;
+    if from.is_some() || from_backup.is_some() {
         engine.recover_copies();
     }
     let origin = from.map(|from| find_source(engine, &from)).transpose()?;
-    let min_size = origin.as_ref().map_or(0, |(_, record)| record.size_bytes);
-    let (size, source) = (size.unwrap_or(min_size), origin.as_ref().map(|(source, _)| *source));
+    let mut origin = origin.map(|(source, record)| (source, record.size_bytes, record.access));
+    if let Some(backup) = from_backup {
+        let (id, volume) = super::backup::find_volume(engine, &backup)?;
+        let provisioning = volume.parameters.get_key_value(&Key::Provisioning.to_string());
+        parameters = Parameters::parse(provisioning)?.overlaid_with(&parameters);
+        origin = Some((Source::Snapshot(id), volume.size_bytes, volume.access));
+    }
+    let min_size = origin.map_or(0, |(_, size_bytes, _)| size_bytes);
+    let (size, source) = (size.unwrap_or(min_size), origin.map(|(source, ..)| source));
     if size < min_size {
         return Err(holdfast_engine::Error::SmallerThanSource { size_bytes: min_size }.into());
     }
-    let block = block || origin.is_some_and(|(_, record)| record.access == Access::Block);
+    let block = block || origin.is_some_and(|(.., access)| access == Access::Block);
     let access = if block { WantedAccess::Block } else { WantedAccess::Filesystem(None) };
     let pool = parameters.pool_name();
     engine.prepare_pool(&pool)?;

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use holdfast_backup::RepositorySpec;
 use holdfast_kubelet::Policy;
 use holdfast_model::text::{self, BadValue, duration, size};
 use holdfast_peer::agent::Limits;
@@ -12,7 +13,7 @@ use super::Config;
 use crate::values;
 
 pub const MAX_BYTES: u64 = 256 << 10;
-const TOP_KEYS: [&str; 13] = [
+const TOP_KEYS: [&str; 14] = [
     "nodeId",
     "endpoint",
     "httpAddress",
@@ -25,11 +26,13 @@ const TOP_KEYS: [&str; 13] = [
     "logFormat",
     "mountRecovery",
     "moves",
+    "backupRepositories",
     "pools",
 ];
 const POOL_KEYS: [&str; 6] =
     ["location", "disks", "reserve", "overcommit", "quarantineFor", "keepMovedFor"];
 const MOVE_KEYS: [&str; 2] = ["bandwidth", "atOnce"];
+const REPOSITORY_KEYS: [&str; 3] = ["location", "secretDir", "bandwidth"];
 const RECOVERY_KEYS: [&str; 3] = ["enabled", "gracePeriod", "drivers"];
 const DISK_KEYS: [&str; 5] = ["path", "model", "minSize", "maxSize", "rotational"];
 
@@ -77,6 +80,7 @@ pub fn apply(bytes: &[u8], base: &Path, config: &mut Config) -> Result<()> {
             "mountRoots" => config.mount_roots = list(&at, value, path)?,
             "mountRecovery" => config.mount_recovery = recovery(&at, value)?,
             "moves" => config.move_limits = move_limits(&at, value)?,
+            "backupRepositories" => config.repositories = repositories(&at, value, base)?,
             _ => {
                 let pools = section(&at, value, "made of sections such as [pools.default]")?;
                 let pools = pools.iter().map(|(name, settings)| pool(name, settings, base));
@@ -108,6 +112,37 @@ fn move_limits(at: &str, value: &Value) -> Result<Limits> {
         }
     }
     Ok(limits)
+}
+
+fn repositories(at: &str, value: &Value, base: &Path) -> Result<Vec<RepositorySpec>> {
+    let mut all: Vec<RepositorySpec> = Vec::new();
+    for (name, value) in
+        section(at, value, "made of sections such as [backupRepositories.default]")?
+    {
+        let name =
+            text::repository_name(name).map_err(|bad| Problem::Value { at: at.into(), bad })?;
+        let at = format!("{at}.{name}");
+        if all.iter().any(|earlier| earlier.name == name) {
+            return Err(Problem::Twice(at));
+        }
+        let (mut spec, settings) =
+            (RepositorySpec { name, ..Default::default() }, section(&at, value, "a section")?);
+        let path = |text: &str| values::path(text.trim(), Some(base));
+        // A location with a colon is a URL, which the repository's own code checks.
+        let location = |text: &str| match text.contains(':') {
+            true => Ok(text.to_owned()),
+            false => path(text).map(|path| path.to_string_lossy().into_owned()),
+        };
+        for Entry { key, at, value } in entries(settings, &format!("{at}."), &REPOSITORY_KEYS)? {
+            match key {
+                "location" => spec.location = Some(scalar(&at, value, location)?),
+                "secretDir" => spec.secret_directory = Some(scalar(&at, value, path)?),
+                _ => spec.bandwidth = scalar(&at, value, values::bandwidth)?,
+            }
+        }
+        all.push(spec);
+    }
+    Ok(all)
 }
 
 fn pool(name: &str, settings: &Value, base: &Path) -> Result<PoolSpec> {

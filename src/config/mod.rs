@@ -7,6 +7,7 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use holdfast_backup::RepositorySpec;
 use holdfast_engine::{Engine, Settings};
 use holdfast_host::files;
 use holdfast_kubelet::Policy;
@@ -42,6 +43,7 @@ pub struct Config {
     io_cgroup: Option<PathBuf>,
     state_directory: Option<PathBuf>,
     pools: Vec<PoolSpec>,
+    repositories: Vec<RepositorySpec>,
 }
 
 impl Config {
@@ -154,9 +156,17 @@ impl Config {
         self.engine_on(self.pool_set().suspecting_typos(), lock_timeout)
     }
 
+    pub fn backup_settings(&self) -> holdfast_backup::Settings {
+        let node = self.node_id.clone().unwrap_or_else(holdfast_host::host_name);
+        holdfast_backup::Settings::new(self.repositories.clone(), node, self.state_directory())
+    }
+
+    fn state_directory(&self) -> &Path {
+        self.state_directory.as_deref().unwrap_or(Path::new(DEFAULT_STATE_DIRECTORY))
+    }
+
     fn pool_set(&self) -> Pools {
-        let state = self.state_directory.as_deref().unwrap_or(Path::new(DEFAULT_STATE_DIRECTORY));
-        Pools::new(self.pools.clone(), state)
+        Pools::new(self.pools.clone(), self.state_directory())
     }
 
     fn engine_on(&self, pools: Pools, lock_timeout: Duration) -> Engine {

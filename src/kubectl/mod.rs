@@ -22,7 +22,7 @@ const WORDING: Wording = Wording { claim: "CLAIM", unclaimed: "no PV" };
 #[derive(Parser)]
 #[command(name = "kubectl-holdfast", bin_name = "kubectl holdfast", version)]
 pub struct Arguments {
-    /// The claim's namespace; for `volumes`, `snapshots` and `adopt`, only its claims
+    /// The claim's namespace; for `volumes`, `snapshots`, `backups` and `adopt`, only its claims
     #[arg(short, long, global = true)]
     namespace: Option<String>,
     /// Show the volumes of every namespace, as without -n
@@ -58,6 +58,19 @@ enum Command {
     Volumes(OnNode),
     /// List the snapshots, with their sources and nodes
     Snapshots(OnNode),
+    /// List the backups in the agents' repositories, with the claims that they were made of
+    Backups,
+    /// Make a claim for each volume in a backup; it is filled once a Pod needs it
+    Restore {
+        /// The backup's name, or the id of one of its volumes
+        backup: String,
+        /// The name of the claim [default: the one that it had]
+        #[arg(long, value_name = "NAME")]
+        claim: Option<String>,
+        /// The claim's StorageClass [default: one with the volume's parameters, which is made if need be]
+        #[arg(long, value_name = "NAME")]
+        class: Option<String>,
+    },
     /// Show a claim and its volume, or why it has none yet
     Describe {
         /// The name of a PersistentVolumeClaim
@@ -165,6 +178,18 @@ pub fn run(arguments: Arguments) -> Result<()> {
             }
             Command::Snapshots(on) => {
                 output.cluster_snapshots(&cluster.snapshots(namespace, on.name()).await?)
+            }
+            Command::Backups => output.backups(&cluster.backups(namespace).await?),
+            Command::Restore { backup, claim, class } => {
+                let claim = claim.as_deref().map(|name| bare(name, "pvc/"));
+                let claims =
+                    cluster.restore(namespace, backup.trim(), claim, class.as_deref()).await?;
+                output.render(&json!({"claims": claims}), |_| {
+                    format!(
+                        "These claims are filled from the backup once a Pod needs them: {}.",
+                        claims.join(", ")
+                    )
+                })
             }
             Command::Purge { id } => {
                 let (id, node) = (id.trim(), cluster.purge(id.trim()).await?);

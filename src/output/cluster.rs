@@ -114,6 +114,7 @@ impl Output {
                 status(volume, wording),
                 health(volume.healthy),
                 volume.standby.as_ref().map(ToString::to_string).unwrap_or_default(),
+                volume.backup.as_ref().map(ToString::to_string).unwrap_or_default(),
             ];
             (name, row, notes)
         });
@@ -129,6 +130,7 @@ impl Output {
             "STATUS",
             "HEALTH",
             "STANDBY",
+            "BACKUP",
         ];
         self.render(&volumes, |_| with_problems(header, rows))
     }

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::time::SystemTime;
 
-use holdfast_control::report::StandbyRow;
+use holdfast_control::report::{LastBackup, StandbyRow};
 use holdfast_engine::{PoolStatus, VolumeStatus};
 use holdfast_host::disk::Disk;
 use holdfast_model::parameters::Key;
@@ -48,6 +48,9 @@ pub struct Volume {
     /// This is set for a standby, and for a volume that should have one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub standby: Option<StandbyRow>,
+    /// This is set if the volume has been backed up, or should have been.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub backup: Option<LastBackup>,
     pub mounts: Vec<Mount>,
     pub healthy: bool,
     pub problems: Vec<String>,
@@ -119,6 +122,10 @@ impl From<&VolumeStatus> for Volume {
                     ..StandbyRow::default()
                 }),
             },
+            backup: status
+                .backup
+                .as_ref()
+                .map(|backup| (&holdfast_peer::wire::backup_report(backup)).into()),
             mounts: status.mounts.iter().map(mount).collect(),
             healthy: status.problems.is_empty(),
             problems: status.problems.iter().map(ToString::to_string).collect(),

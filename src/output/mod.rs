@@ -1,5 +1,6 @@
 //! This module prints the output of commands, as tables or as JSON.
 
+mod backups;
 mod cluster;
 mod findings;
 mod json;
@@ -18,6 +19,7 @@ use holdfast_model::text::time::rfc3339 as time;
 use holdfast_pools::Verdict;
 use serde::Serialize;
 
+pub use self::backups::Check;
 pub use self::cluster::Wording;
 pub use self::json::ChangedBlocks;
 pub use self::moves::MoveBar;

@@ -116,6 +116,7 @@ pub fn volume(volume: &Volume) -> String {
             volume.standby.as_ref().filter(|_| volume.state != STANDBY).map(ToString::to_string),
         ),
         ("Last commit", volume.standby.as_ref().and_then(|standby| standby.instant.clone())),
+        ("Last backup", volume.backup.as_ref().map(ToString::to_string)),
         ("Health", Some(health(volume.healthy))),
     ];
     let problems = volume.problems.iter().map(|problem| ("Problem", Some(problem.clone())));

@@ -106,7 +106,7 @@ fn the_examples_work_and_the_plugin_shows_them() {
     let cells: Vec<_> = row.split_whitespace().collect();
     assert_eq!(
         [&cells[2..5], &cells[6..]].concat(),
-        [node.as_str().unwrap(), "default", "2Gi", "ext4", "durability", "Bound", "ok", "-"]
+        [node.as_str().unwrap(), "default", "2Gi", "ext4", "durability", "Bound", "ok", "-", "-"]
     );
     assert!(lab.plugin("describe nothing").unwrap_err().contains("there is no claim"));
 }

@@ -4,6 +4,7 @@
 
 mod agent;
 mod backends;
+mod backups;
 mod command_line;
 mod conformance;
 mod controller;

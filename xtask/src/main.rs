@@ -129,10 +129,10 @@ fn test(filters: &[&str], environment: &[(&str, &str)]) -> Result<()> {
         command
     };
     let only_builds = filters == ["--no-run"];
-    let (csi, postgresql) = thread::scope(|scope| {
+    let (csi, postgresql, backups) = thread::scope(|scope| {
         let tools = scope.spawn(|| -> Result<_> {
             setup::virtual_machine()?;
-            Ok((setup::csi_tools()?, setup::postgresql()?))
+            Ok((setup::csi_tools()?, setup::postgresql()?, setup::backup_tools()?))
         });
         if only_builds || filters.is_empty() {
             lint()?;
@@ -150,6 +150,7 @@ fn test(filters: &[&str], environment: &[(&str, &str)]) -> Result<()> {
         .args(["--no-fail-fast", "--"])
         .args(filters)
         .envs(environment.iter().copied())
+        .envs(backups)
         .env("HOLDFAST_TEST_POSTGRESQL", postgresql)
         .env("HOLDFAST_TEST_CSI_SANITY", csi.sanity)
         .env("HOLDFAST_TEST_CSI_SPEC", csi.specification))

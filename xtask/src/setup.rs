@@ -129,6 +129,14 @@ pub fn postgresql() -> Result<PathBuf> {
     Ok(server.ancestors().nth(2).context("PostgreSQL has no directory")?.into())
 }
 
+/// Gives restic and an S3 server, each with the variable by which the tests find it.
+pub fn backup_tools() -> Result<[(&'static str, PathBuf); 2]> {
+    Ok([
+        ("HOLDFAST_TEST_RESTIC", from_conda_forge("restic", "restic>=0.17")?),
+        ("HOLDFAST_TEST_S3_SERVER", from_conda_forge("minio", "minio-server")?),
+    ])
+}
+
 /// Downloads a Go module, checked against Go's checksum database, and gives its directory.
 pub fn module(go: &Path, name: &str) -> Result<PathBuf> {
     let report = output(Command::new(go).args(["mod", "download", "-json", name]))?;

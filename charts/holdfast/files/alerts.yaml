@@ -58,6 +58,13 @@ groups:
         annotations:
           summary: The standby of {{ $labels.volume }} on {{ $labels.node }} is {{ $value }} seconds behind.
           description: Those writes would be lost with the node. `kubectl holdfast volumes` says why.
+      - alert: HoldfastBackupIsOverdue
+        expr: holdfast_volume_backup_age_seconds > 2 * holdfast_volume_backup_interval_seconds + 600
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: The last good backup of {{ $labels.volume }} on {{ $labels.node }} is {{ $value }} seconds old.
+          description: Later writes would be lost with the node. `kubectl holdfast volumes` says why.
       - alert: HoldfastCallsFail
         expr: sum by (node, method) (rate(holdfast_csi_calls_total{code="Internal"}[5m])) > 0
         for: 15m

@@ -29,6 +29,9 @@ parameters:
   fenceAfter: {pattern: '(?i)off', or: duration, expected: '"off" in quotes, or a duration such as 90s'}
   onDrain: {pattern: '(?i)stay|move', expected: stay or move}
   standbyEvery: {pattern: '(?i)off', or: duration, expected: '"off" in quotes, or a duration from 5s'}
+  backupRepository: {pattern: '.+', expected: the name of a repository}
+  backupEvery: {pattern: '(?i)off', or: duration, expected: '"off" in quotes, or a duration from 10s'}
+  backupKeep: {pattern: '\+?0*[1-9][0-9]*', expected: a whole number from 1}
   fsType: {pattern: '(?i)ext4|xfs', expected: ext4 or xfs}
   bytesPerInode: *size
   uid: &number {pattern: '\+?[0-9]+', expected: a whole number}

@@ -52,6 +52,14 @@
 {{- $_ := merge $config (dict "moves" (pick $moves $key)) }}
 {{- end }}
 {{- end }}
+{{- $repositories := dict }}
+{{- range $repository, $settings := $.Values.backupRepositories }}
+{{- with $settings }}
+{{- $_ := set $repositories $repository . }}
+{{- $entry := set (include "holdfast.texts" (omit . "secretName") | fromJson) "secretDir" (printf "/var/run/secrets/holdfast-backups/%s" $repository) }}
+{{- $_ := merge $config (dict "backupRepositories" (dict $repository $entry)) }}
+{{- end }}
+{{- end }}
 {{- with $.Values.ioCgroup }}
 {{- $_ := set $config "ioCgroup" . }}
 {{- end }}
@@ -132,6 +140,13 @@ spec:
             # HostToContainer, so that a disk that is mounted there late is seen.
             - {name: pool-{{ $index }}, mountPath: {{ trim $directory | clean | quote }}, mountPropagation: HostToContainer}
             {{- end }}
+            {{- range $repository, $settings := $repositories }}
+            {{- $key := sha256sum $repository | trunc 12 }}
+            - {name: backup-secret-{{ $key }}, mountPath: {{ printf "/var/run/secrets/holdfast-backups/%s" $repository | quote }}, readOnly: true}
+            {{- if hasPrefix "/" (default "" $settings.location) }}
+            - {name: backup-{{ $key }}, mountPath: {{ clean $settings.location | quote }}, mountPropagation: HostToContainer}
+            {{- end }}
+            {{- end }}
       volumes:
         - name: config
           configMap: {name: {{ $name }}}
@@ -156,6 +171,16 @@ spec:
         {{- range $index, $directory := $directories }}
         - name: pool-{{ $index }}
           hostPath: {path: {{ trim $directory | clean | quote }}, type: DirectoryOrCreate}
+        {{- end }}
+        {{- range $repository, $settings := $repositories }}
+        {{- $key := sha256sum $repository | trunc 12 }}
+        # A missing Secret must fail backups, and not keep the agent from starting.
+        - name: backup-secret-{{ $key }}
+          secret: {secretName: {{ $settings.secretName | quote }}, optional: true, defaultMode: 256}
+        {{- if hasPrefix "/" (default "" $settings.location) }}
+        - name: backup-{{ $key }}
+          hostPath: {path: {{ clean $settings.location | quote }}, type: DirectoryOrCreate}
+        {{- end }}
         {{- end }}
 {{- end }}
 {{- $outside = $beyond }}

@@ -91,7 +91,7 @@ impl AgentClient {
         ControllerClient::new(self.channel.clone())
     }
 
-    fn stub(&self) -> AgentStub<Channel> {
+    pub(crate) fn stub(&self) -> AgentStub<Channel> {
         AgentStub::new(self.channel.clone())
     }
 

@@ -7,6 +7,7 @@
 //! | Module | Job |
 //! | --- | --- |
 //! | `agent_client`, `registry` | They call one agent, and know which agent has which pool. |
+//! | `backups` | It finds an agent that can reach a backup, and lists backups through it. |
 //! | `groups` | It sends the calls about a group snapshot to the node of its volumes. |
 //! | `placement` | It decides whether volumes fit on a node. |
 //! | `liveness` | It decides whether a node is lost. |
@@ -17,6 +18,7 @@
 //! | `report` | It gathers all pools and volumes for the command line. |
 
 mod agent_client;
+mod backups;
 mod groups;
 pub mod liveness;
 pub mod migration;

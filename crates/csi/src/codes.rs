@@ -1,7 +1,7 @@
 //! This module chooses the gRPC code for each error. Orchestrators act on the code, and the same
 //! cause needs a different action in different calls.
 
-use holdfast_engine::Error;
+use holdfast_engine::{BackupFault, Error};
 use holdfast_host::HostError;
 use tonic::{Code, Status};
 
@@ -91,6 +91,18 @@ fn code(kind: Kind, error: &Error) -> Code {
 
         BadGroup(_) | MemberOfGroup(_) => Code::InvalidArgument,
         NoGroup(_) => Code::NotFound,
+        UnknownRepository(_) => match kind {
+            Kind::Create | Kind::Modify => Code::InvalidArgument,
+            _ => Code::FailedPrecondition,
+        },
+        Backup { fault, .. } => match fault {
+            BackupFault::Busy => Code::Aborted,
+            BackupFault::NotFound => Code::NotFound,
+            BackupFault::NameTaken => Code::AlreadyExists,
+            BackupFault::Store | BackupFault::NoRepository | BackupFault::Refused => {
+                Code::FailedPrecondition
+            }
+        },
         GroupExists(_) | MemberNameTaken(_) | NameOfMember { .. } => Code::AlreadyExists,
         AmbiguousGroup { .. } | MemberMissing { .. } => Code::FailedPrecondition,
 

@@ -4,14 +4,14 @@ use std::collections::BTreeSet;
 
 use holdfast_engine::{Caller, Error, GroupSnapshot};
 use holdfast_model::text::excerpt;
-use holdfast_model::{Group, NameKey, VolumeId};
+use holdfast_model::{Backup, BackupKind, Group, NameKey, VolumeId};
 use tonic::Status;
 
 use crate::codes::{Failure, Kind, Result};
-use crate::snapshots::{refuse_parameters, snapshot};
+use crate::snapshots::snapshot;
 use crate::v1::group_controller_service_capability::{Rpc, Type, rpc};
 use crate::v1::*;
-use crate::{Plugin, requests};
+use crate::{Plugin, backups, requests};
 
 pub fn group_controller_capabilities() -> GroupControllerGetCapabilitiesResponse {
     let rpc = Rpc { r#type: rpc::Type::CreateDeleteGetVolumeGroupSnapshot.into() };
@@ -28,7 +28,7 @@ pub fn group_sources(
 
 fn parse_sources(request: &CreateVolumeGroupSnapshotRequest) -> Result<Vec<VolumeId>> {
     requests::required("name", &request.name)?;
-    refuse_parameters(&request.parameters)?;
+    backups::repository_in(&request.parameters)?;
     Group::check_size(request.source_volume_ids.len())?;
     let sources = request.source_volume_ids.iter().map(|id| requests::id(id));
     Ok(Group::sort_sources(sources.collect::<Result<_>>()?)?)
@@ -43,15 +43,27 @@ fn group_snapshot(taken: &GroupSnapshot) -> VolumeGroupSnapshot {
     }
 }
 
+enum Found {
+    Group(Group),
+    Backup(Backup),
+}
+
 impl Plugin {
     /// Finds the group, and checks that its members are those that the caller expects, if it names
     /// any.
-    fn find_group(&self, id: &str, snapshot_ids: &[String]) -> Result<Option<Group>> {
-        let Some(id) = VolumeId::parse(requests::required("group_snapshot_id", id)?) else {
-            return Ok(None);
+    fn find_group(&self, id: &str, snapshot_ids: &[String]) -> Result<Option<Found>> {
+        let found = match VolumeId::parse(requests::required("group_snapshot_id", id)?) {
+            Some(id) if id.is_backup() => {
+                self.engine.find_backup(id)?.filter(|backup| backup.id == id).map(Found::Backup)
+            }
+            Some(id) => self.engine.find_group(id)?.map(Found::Group),
+            None => None,
         };
-        let Some(group) = self.engine.find_group(id)? else { return Ok(None) };
-        let members: Vec<_> = group.members.iter().map(VolumeId::to_string).collect();
+        let members: Vec<_> = match &found {
+            Some(Found::Group(group)) => group.members.iter().map(VolumeId::to_string).collect(),
+            Some(Found::Backup(backup)) => backup.members().map(|(id, _)| id.to_string()).collect(),
+            None => return Ok(None),
+        };
         let expected: BTreeSet<_> = snapshot_ids.iter().collect();
         if !expected.is_empty() && expected != members.iter().collect() {
             return Err(Failure::invalid(format!(
@@ -59,7 +71,7 @@ impl Plugin {
                 members.join(", ")
             )));
         }
-        Ok(Some(group))
+        Ok(found)
     }
 
     pub(crate) fn group_controller_get_capabilities(
@@ -76,6 +88,12 @@ impl Plugin {
         _: Caller,
     ) -> Result<CreateVolumeGroupSnapshotResponse> {
         let sources = parse_sources(request)?;
+        if let Some(repository) = backups::repository_in(&request.parameters)? {
+            let backup = self.back_up((repository, &request.name), BackupKind::Group, sources)?;
+            return Ok(CreateVolumeGroupSnapshotResponse {
+                group_snapshot: Some(backups::group_snapshot(&backup)),
+            });
+        }
         let take = || self.engine.snapshot_group(&request.name, &sources, &|_, _| {});
         let taken = self.late_failures.report_or(NameKey::of_group(&request.name), take)?;
         Ok(CreateVolumeGroupSnapshotResponse { group_snapshot: Some(group_snapshot(&taken)) })
@@ -86,8 +104,10 @@ impl Plugin {
         request: &DeleteVolumeGroupSnapshotRequest,
         _: Caller,
     ) -> Result<DeleteVolumeGroupSnapshotResponse> {
-        if let Some(group) = self.find_group(&request.group_snapshot_id, &request.snapshot_ids)? {
-            self.engine.delete_group(&group)?;
+        match self.find_group(&request.group_snapshot_id, &request.snapshot_ids)? {
+            Some(Found::Group(group)) => self.engine.delete_group(&group)?,
+            Some(Found::Backup(backup)) => self.engine.delete_backup(&backup)?,
+            None => {}
         }
         Ok(DeleteVolumeGroupSnapshotResponse {})
     }
@@ -98,9 +118,11 @@ impl Plugin {
         _: Caller,
     ) -> Result<GetVolumeGroupSnapshotResponse> {
         let id = &request.group_snapshot_id;
-        let group = self.find_group(id, &request.snapshot_ids)?;
-        let taken =
-            self.engine.group_snapshot(&group.ok_or_else(|| Error::NoGroup(excerpt(id)))?)?;
-        Ok(GetVolumeGroupSnapshotResponse { group_snapshot: Some(group_snapshot(&taken)) })
+        let found = match self.find_group(id, &request.snapshot_ids)? {
+            Some(Found::Group(group)) => group_snapshot(&self.engine.group_snapshot(&group)?),
+            Some(Found::Backup(backup)) => backups::group_snapshot(&backup),
+            None => return Err(Error::NoGroup(excerpt(id)).into()),
+        };
+        Ok(GetVolumeGroupSnapshotResponse { group_snapshot: Some(found) })
     }
 }

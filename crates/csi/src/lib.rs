@@ -9,9 +9,11 @@
 //! | `requests`, `responses` | They convert between CSI messages and the engine's types. |
 //! | `codes` | It chooses the gRPC code for each error. |
 //! | `late_failures` | It keeps the failure of a snapshot whose caller had stopped waiting. |
+//! | `backups`, `uploads` | They answer the snapshot calls that concern a backup, which outlasts its call. |
 //! | `owner` | It checks that this node may mount a volume. |
 //! | `topology` | It describes nodes and pools as topology segments. |
 
+mod backups;
 mod codes;
 pub mod connections;
 mod controller;
@@ -26,12 +28,14 @@ mod responses;
 mod server;
 mod snapshots;
 pub mod topology;
+mod uploads;
 
 use std::sync::Arc;
 
 use holdfast_engine::Engine;
 use tokio::sync::watch;
 
+pub use backups::snapshots as backup_snapshots;
 pub use codes::{Kind, status_of};
 pub use controller::{controller_capabilities, create_request, page_size};
 pub use groups::{group_controller_capabilities, group_sources};
@@ -41,6 +45,7 @@ pub use metrics::CallMetrics;
 pub use requests::page_token;
 pub use responses::{content_source, created_volume};
 pub use server::{MAX_REQUEST_BYTES, ServeError, Service, serve, serve_grpc};
+pub use uploads::Uploads;
 
 pub mod v1 {
     #![allow(clippy::all, clippy::restriction)]
@@ -66,6 +71,7 @@ pub struct Plugin {
     /// This counts the calls that may have changed a pool's available capacity.
     pub changes: watch::Sender<u64>,
     pub late_failures: LateFailures,
+    pub uploads: Uploads,
 }
 
 impl Plugin {

@@ -1,16 +1,13 @@
 //! This module implements the snapshot calls of the Controller service.
 
-use std::collections::HashMap;
-
 use holdfast_engine::{Caller, Error};
-use holdfast_model::parameters::workload;
 use holdfast_model::text::excerpt;
-use holdfast_model::{NameKey, Record, Source, VolumeId};
+use holdfast_model::{BackupKind, NameKey, Record, Source, VolumeId};
 
 use crate::codes::{Failure, Result};
 use crate::responses::{self, signed};
 use crate::v1::*;
-use crate::{Plugin, page_size, requests};
+use crate::{Plugin, backups, page_size, requests};
 
 pub(crate) fn snapshot(record: &Record) -> Snapshot {
     let group = record.group.as_ref();
@@ -24,17 +21,6 @@ pub(crate) fn snapshot(record: &Record) -> Snapshot {
     }
 }
 
-/// Accepts only the keys by which an orchestrator describes the request.
-pub(crate) fn refuse_parameters(parameters: &HashMap<String, String>) -> Result<()> {
-    let is_unknown = |key: &&String| !key.trim().to_lowercase().starts_with(workload::PREFIX);
-    match parameters.keys().find(is_unknown).map(|key| excerpt(key)) {
-        Some(key) => {
-            Err(Failure::invalid(format!("a snapshot takes no parameters; remove {key:?}")))
-        }
-        None => Ok(()),
-    }
-}
-
 impl Plugin {
     pub(crate) fn create_snapshot(
         &self,
@@ -43,10 +29,15 @@ impl Plugin {
     ) -> Result<CreateSnapshotResponse> {
         let name = requests::required("name", &request.name)?;
         requests::required("source_volume_id", &request.source_volume_id)?;
-        refuse_parameters(&request.parameters)?;
+        let repository = backups::repository_in(&request.parameters)?;
         let Some(source) = VolumeId::parse(&request.source_volume_id) else {
             return Err(Error::NotFound(excerpt(&request.source_volume_id)).into());
         };
+        if let Some(repository) = repository {
+            let backup = self.back_up((repository, name), BackupKind::Single, vec![source])?;
+            let snapshot = backups::snapshots(&backup).next().map(|(_, snapshot)| snapshot);
+            return Ok(CreateSnapshotResponse { snapshot });
+        }
         let take = || self.engine.snapshot(source, name, &|_, _| {});
         let id = self.late_failures.report_or(NameKey::of_snapshot(name), take)?.record().id;
         // The record is read back from the pool, so that a retry returns exactly the same time.
@@ -60,9 +51,10 @@ impl Plugin {
         request: &DeleteSnapshotRequest,
         _: Caller,
     ) -> Result<DeleteSnapshotResponse> {
-        if let Some(id) = VolumeId::parse(requests::required("snapshot_id", &request.snapshot_id)?)
-        {
-            self.engine.delete_snapshot(id)?;
+        match VolumeId::parse(requests::required("snapshot_id", &request.snapshot_id)?) {
+            Some(id) if id.is_backup() => self.delete_backup_snapshot(id)?,
+            Some(id) => self.engine.delete_snapshot(id)?,
+            None => {}
         }
         Ok(DeleteSnapshotResponse {})
     }
@@ -74,7 +66,13 @@ impl Plugin {
     ) -> Result<GetSnapshotResponse> {
         let text = requests::required("snapshot_id", &request.snapshot_id)?;
         let missing = || Error::NoSnapshot(excerpt(text));
-        let status = self.engine.snapshot_status(VolumeId::parse(text).ok_or_else(missing)?)?;
+        let id = VolumeId::parse(text).ok_or_else(missing)?;
+        if id.is_backup() {
+            return Ok(GetSnapshotResponse {
+                snapshot: Some(self.backup_snapshot(id)?.ok_or_else(missing)?),
+            });
+        }
+        let status = self.engine.snapshot_status(id)?;
         let record = status.record.filter(|record| self.engine.is_ready_snapshot(record));
         let record = record.ok_or_else(missing)?;
         Ok(GetSnapshotResponse { snapshot: Some(snapshot(&record)) })
@@ -90,6 +88,18 @@ impl Plugin {
         let matches = |wanted: &str, id: Option<VolumeId>| {
             wanted.is_empty() || VolumeId::parse(wanted).is_some_and(|wanted| Some(wanted) == id)
         };
+        // A backup belongs to no node, so it is listed only when it is asked for by its id.
+        if let Some(id) = VolumeId::parse(&request.snapshot_id).filter(|id| id.is_backup()) {
+            let found = self.backup_snapshot(id)?;
+            let found = found.filter(|one| {
+                matches(&request.source_volume_id, VolumeId::parse(&one.source_volume_id))
+            });
+            let entries = found.map(|one| list_snapshots_response::Entry { snapshot: Some(one) });
+            return Ok(ListSnapshotsResponse {
+                entries: entries.into_iter().collect(),
+                ..Default::default()
+            });
+        }
         let mut listing = self.engine.list_snapshots(after, limit, |record| {
             matches(&request.snapshot_id, Some(record.id))
                 && matches(&request.source_volume_id, record.source.map(Source::id))

@@ -27,6 +27,8 @@ pub enum Error {
     BadPath { path: PathBuf, problem: &'static str },
     #[error(transparent)]
     UnknownPool(BadValue),
+    #[error(transparent)]
+    UnknownRepository(BadValue),
     #[error(
         "the size would be {}, which is over the request's limit of {}; raise the limit",
         size::exact(*.size_bytes), size::exact(*.limit_bytes)
@@ -164,6 +166,10 @@ pub enum Error {
          pool or files, or delete the group"
     )]
     MemberMissing { group: String, member: VolumeId },
+
+    // The call is about a backup.
+    #[error("{why}")]
+    Backup { fault: crate::BackupFault, why: String },
 
     // The node cannot do it.
     #[error(transparent)]

@@ -28,9 +28,11 @@
 //! | `snapshots` | It takes snapshots, and fills volumes from a source. |
 //! | `moves` | It sends, seals, receives, reconciles and fences a volume that moves. |
 //! | `standby` | It commits a volume to its standby, and keeps a standby for another node. |
+//! | `backups` | It reads volumes for a backup, and restores them from one. |
 //! | `provision` | It creates and reserves volumes. |
 //! | `recovery` | It finishes what a crash interrupted. |
 
+mod backups;
 mod cancellation;
 mod contents;
 mod error;
@@ -55,6 +57,9 @@ use holdfast_model::VolumeId;
 use holdfast_pools::Pools;
 use parking_lot::Mutex;
 
+pub use backups::{
+    BackupFault, BackupSource, BackupStatus, Piece, Pieces, Repositories, SEGMENT_BYTES,
+};
 pub use cancellation::{is_cancelled, on_behalf_of};
 pub use error::{Error, Result};
 pub use lifecycle::{Created, Deleted, Deletion};
@@ -89,13 +94,20 @@ pub struct Engine {
     statuses: standby::Statuses,
     /// A commit is being received for these standbys.
     receiving: Mutex<HashSet<VolumeId>>,
+    repositories: Option<Arc<dyn Repositories>>,
 }
 
 impl Engine {
     /// Does no I/O. [`Engine::prepare_pool`] creates a pool that does not exist yet.
     pub fn new(pools: Pools, settings: Settings) -> Self {
-        let (followers, trackers, statuses, receiving) = Default::default();
-        Self { pools, settings: settings.into(), followers, trackers, statuses, receiving }
+        let (followers, trackers, statuses, receiving, repositories) = Default::default();
+        let settings = settings.into();
+        Self { pools, settings, followers, trackers, statuses, receiving, repositories }
+    }
+
+    #[must_use]
+    pub fn with_repositories(self, repositories: Arc<dyn Repositories>) -> Self {
+        Self { repositories: Some(repositories), ..self }
     }
 
     pub fn io_cgroup(&self) -> Option<&Path> {

@@ -8,6 +8,7 @@ use holdfast_model::{Provisioning, Record, State, VolumeId};
 use holdfast_pools::Pool;
 use holdfast_pools::devices::{self, DeviceSet};
 
+use crate::backups::may_resume;
 use crate::store::{Locked, Volume, read_record};
 use crate::{Engine, Error, Result, VolumeStatus};
 
@@ -171,6 +172,7 @@ fn needs_attention(record: &Record, table: &MountTable) -> Result<bool> {
 impl Volume {
     fn recover(&mut self) -> Result<()> {
         match self.record.state {
+            State::Filling { .. } if may_resume(self.pool(), &self.record) => Ok(()),
             State::Creating | State::Filling { .. } | State::Deleting => self.finish_removal(),
             State::Quarantined(_) if self.record.quarantine_is_over() => self.destroy(),
             State::Quarantined(_) | State::Standby(_) | State::Journal => Ok(()),

@@ -75,3 +75,17 @@ pub fn boot_id() -> Result<String> {
     let id = files::read("/proc/sys/kernel/random/boot_id".as_ref(), 64)?;
     Ok(String::from_utf8_lossy(&id.unwrap_or_default()).trim().to_owned())
 }
+
+/// Keeps this thread, and those that it starts, to so many processors. Libraries that start a
+/// thread and its buffers for each processor then need little memory on a large node.
+pub fn limit_processors(count: usize) {
+    use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
+    let Ok(allowed) = sched_getaffinity(None) else { return };
+    // Processes that begin on different processors do not all end up on the first ones.
+    let (here, mut chosen) = (sched_getcpu(), CpuSet::new());
+    let candidates = (here..CpuSet::MAX_CPU).chain(0..here).filter(|cpu| allowed.is_set(*cpu));
+    candidates.take(count).for_each(|cpu| chosen.set(cpu));
+    if let Err(error) = sched_setaffinity(None, &chosen) {
+        tracing::warn!(%error, "all processors stay in use");
+    }
+}

@@ -41,6 +41,17 @@ fn namespace_of(process: &Path) -> Option<PathBuf> {
     fs::read_link(process.join("ns/mnt")).ok()
 }
 
+/// Returns a name that only processes which see the same process ids share.
+pub fn id_space() -> Option<String> {
+    let namespace = fs::read_link("/proc/self/ns/pid").ok()?;
+    Some(format!("{} {}", crate::boot_id().ok()?, namespace.display()))
+}
+
+pub fn has_ended(pid: u32) -> bool {
+    let pid = i32::try_from(pid).ok().and_then(rustix::process::Pid::from_raw);
+    pid.is_some_and(|pid| rustix::process::test_kill_process(pid) == Err(rustix::io::Errno::SRCH))
+}
+
 pub fn describe(pid: u32) -> Process {
     let command = fs::read(directory(pid).join("comm")).unwrap_or_default();
     Process { pid, command: String::from_utf8_lossy(&command).trim_end().to_owned() }

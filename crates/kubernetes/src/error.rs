@@ -27,6 +27,8 @@ pub enum Error {
     #[error("{0}")]
     NotMoved(String),
     #[error("{0}")]
+    NotRestored(String),
+    #[error("{0}")]
     NotPromoted(String),
     #[error("the ConfigMap {0} {1}")]
     BadDocument(String, FormatError),

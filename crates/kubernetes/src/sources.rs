@@ -14,6 +14,8 @@ use crate::owner_record::OwnerRecord;
 use crate::snapshot_api::{GROUP, VolumeSnapshot, VolumeSnapshotContent};
 use crate::{api, quantity};
 
+/// A claim names a backup by this kind, in the driver's group. No object has the kind.
+pub const BACKUP_KIND: &str = "Backup";
 const MAY_CHANGE_MODE: &str = "snapshot.storage.kubernetes.io/allow-volume-mode-change";
 
 /// A claim refers to its source by a name in its own namespace.
@@ -21,6 +23,8 @@ const MAY_CHANGE_MODE: &str = "snapshot.storage.kubernetes.io/allow-volume-mode-
 pub enum SourceRef {
     Claim(String),
     Snapshot(String),
+    /// The name is the id of a volume in a backup.
+    Backup(VolumeId),
     /// The source is of this kind, which a populator handles.
     Other(String),
 }
@@ -44,6 +48,10 @@ impl SourceRef {
             ("VolumeSnapshot", _) => {
                 Err(format!("a VolumeSnapshot's apiGroup is {GROUP}; correct dataSource"))
             }
+            (BACKUP_KIND, Some(DRIVER_NAME)) => match VolumeId::parse(name) {
+                Some(id) if id.is_backup() => Ok(Some(Self::Backup(id))),
+                _ => Err("the source's name is not an id that `kubectl holdfast backups` shows; correct it".to_owned()),
+            },
             _ => Ok(Some(Self::Other(kind.clone()))),
         }
     }
@@ -53,20 +61,24 @@ pub enum Resolved {
     Claim(Box<PersistentVolumeClaim>, Box<OwnerRecord>),
     /// The snapshot has this id, and is in this pool.
     Snapshot(Box<VolumeSnapshot>, VolumeId, Uuid),
+    /// Nobody has checked yet whose backup this is.
+    Backup(VolumeId),
 }
 
 impl Resolved {
     pub fn source(&self) -> Source {
         match self {
             Self::Claim(_, record) => Source::Volume(record.id),
-            Self::Snapshot(_, id, _) => Source::Snapshot(*id),
+            Self::Snapshot(_, id, _) | Self::Backup(id) => Source::Snapshot(*id),
         }
     }
 
-    pub fn pool(&self) -> Uuid {
+    /// A backup is in no pool.
+    pub fn pool(&self) -> Option<Uuid> {
         match self {
-            Self::Claim(_, record) => record.ownership.pool,
-            Self::Snapshot(_, _, pool) => *pool,
+            Self::Claim(_, record) => Some(record.ownership.pool),
+            Self::Snapshot(_, id, pool) => (!id.is_backup()).then_some(*pool),
+            Self::Backup(_) => None,
         }
     }
 }
@@ -82,6 +94,7 @@ pub async fn find(
         Some(SourceRef::Snapshot(name)) => {
             Some(find_snapshot(client, namespace, &name, spec).await?)
         }
+        Some(SourceRef::Backup(id)) => Some(Resolved::Backup(id)),
         Some(SourceRef::Other(_)) | None => None,
     })
 }

@@ -1,6 +1,8 @@
 //! A group snapshot is a set of snapshots of one instant. It has no record of its own: each
 //! member's record describes the whole group.
 
+use std::collections::BTreeSet;
+
 use crate::text::MAX_NAME_BYTES;
 use crate::{NameKey, VolumeId};
 
@@ -70,6 +72,21 @@ impl Group {
     }
 }
 
+/// Groups the items that share a key, directly or through others.
+pub fn joined<T>(items: Vec<T>, keys_of: impl Fn(&T) -> Vec<String>) -> Vec<Vec<T>> {
+    let mut groups: Vec<(BTreeSet<String>, Vec<T>)> = Vec::new();
+    for item in items {
+        let (mut keys, mut together) = (BTreeSet::from_iter(keys_of(&item)), vec![item]);
+        let own = keys.clone();
+        for (more_keys, more) in groups.extract_if(.., |(other, _)| !other.is_disjoint(&own)) {
+            keys.extend(more_keys);
+            together.extend(more);
+        }
+        groups.push((keys, together));
+    }
+    groups.into_iter().map(|(_, together)| together).collect()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -83,6 +100,19 @@ mod tests {
             let names = ["volume-one", "volume-two"].map(|one| Group::member_name(&group, one));
             assert!(names.iter().all(|name| check_volume_name(name).is_ok()), "{names:?}");
             assert_ne!(names[0], names[1]);
+        }
+    }
+
+    #[test]
+    fn volumes_that_share_a_workload_are_joined_whatever_their_order() {
+        let mut volumes = vec!["a", "b", "ab", "c", "", "", "bd"];
+        for _ in 0..volumes.len() {
+            volumes.rotate_left(1);
+            let mut groups =
+                joined(volumes.clone(), |users| users.chars().map(String::from).collect());
+            groups.iter_mut().for_each(|group| group.sort_unstable());
+            groups.sort();
+            assert_eq!(groups, [vec![""], vec![""], vec!["a", "ab", "b", "bd"], vec!["c"]]);
         }
     }
 }

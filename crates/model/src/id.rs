@@ -6,6 +6,8 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use uuid::{Builder, Uuid, Version};
 
+const MEMBER_BITS: u32 = 6;
+
 /// A key is a digest of a volume's name, so that a name is found without a search and never becomes
 /// a path. Two names may share a key, so the record has the name itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -26,6 +28,11 @@ impl NameKey {
     /// locked.
     pub fn of_group(name: &str) -> Self {
         Self::of(&format!("\0\0{name}"))
+    }
+
+    /// Backups have a namespace of their own, and no pool files anything under this key.
+    pub fn of_backup(name: &str) -> Self {
+        Self::of(&format!("\0\0\0{name}"))
     }
 
     pub fn parse(text: &str) -> Option<Self> {
@@ -101,6 +108,32 @@ impl VolumeId {
     pub fn permanent(self) -> Self {
         let is_derived = self.is_temporary() || self == self.journal();
         if is_derived { self.with_version(Version::Random) } else { self }
+    }
+
+    /// Returns the id of a backup. In place of a pool it has a digest of the repository's name,
+    /// with a version that no pool's UUID has. The serial's lowest bits number its volumes.
+    pub fn of_backup(repository: &str, name: &str, serial: u32) -> Self {
+        let digest = Sha256::digest(repository.as_bytes());
+        let first_pool = Uuid::from_bytes(digest.first_chunk().copied().unwrap_or_default());
+        Self { key: NameKey::of_backup(name), serial: serial << MEMBER_BITS, first_pool }
+            .with_version(Version::Md5)
+    }
+
+    pub fn is_backup(self) -> bool {
+        self == self.with_version(Version::Md5)
+    }
+
+    pub fn is_in_repository(self, repository: &str) -> bool {
+        self.first_pool == Self::of_backup(repository, "", 0).first_pool
+    }
+
+    pub(crate) fn backup_serial(self) -> u32 {
+        self.serial >> MEMBER_BITS
+    }
+
+    /// Returns the id of the backup's volume of this number, from 1.
+    pub(crate) fn backup_member(self, number: u32) -> Self {
+        Self { serial: self.backup_serial() << MEMBER_BITS | number, ..self }
     }
 
     fn with_version(self, version: Version) -> Self {

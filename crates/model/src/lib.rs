@@ -9,6 +9,7 @@
 //! | `id` | It defines volume ids and name keys. |
 //! | `record`, `transition` | They define a volume's record, and its legal changes. |
 //! | `group` | It describes a group snapshot. |
+//! | `backup` | It describes a backup. |
 //! | `standby` | It describes a standby copy and its commits. |
 //! | `stored`, `versioned` | They define the record's format on disk, and format numbers. |
 //! | `ownership`, `replica` | They decide which copy is current, and describe a node's copy. |
@@ -17,6 +18,7 @@
 //! | `text`, `state_name` | They parse and print sizes, durations, times, names and states. |
 
 mod access;
+mod backup;
 mod group;
 mod id;
 mod ownership;
@@ -33,7 +35,8 @@ mod transition;
 pub mod versioned;
 
 pub use access::{Access, Filesystem, WantedAccess, WrongAccess};
-pub use group::{BadGroup, Group, MAX_GROUP_MEMBERS};
+pub use backup::{Backup, BackupKind, BackupRequest, BackupVolume};
+pub use group::{BadGroup, Group, MAX_GROUP_MEMBERS, joined};
 pub use id::{NameKey, VolumeId};
 pub use ownership::{IncomingReplica, Ownership, ReplicaRole, may_mount};
 pub use record::{Contents, Quarantine, Record, Source, State};
@@ -48,3 +51,6 @@ pub use transition::{Change, IllegalTransition, Inherited};
 
 /// A volume goes to this pool if it names none.
 pub const DEFAULT_POOL: &str = "default";
+
+/// A backup goes to this repository if it names none.
+pub const DEFAULT_REPOSITORY: &str = "default";

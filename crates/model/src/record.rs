@@ -115,6 +115,18 @@ impl Record {
         self.parameters.standby_every().filter(|_| is_source)
     }
 
+    /// Returns how often this copy is to be backed up, if it is.
+    pub fn backed_up_every(&self) -> Option<Duration> {
+        let has_data = self.state == State::Ready && !self.is_blank() && !self.provisional;
+        self.parameters.backup_every().filter(|_| has_data)
+    }
+
+    /// Returns the backup that the volume is being restored from, with how much of it is on disk.
+    pub fn restore_progress(&self) -> Option<(VolumeId, u64)> {
+        let State::Filling { copied_bytes } = self.state else { return None };
+        Some((self.source?.id(), copied_bytes)).filter(|(source, _)| source.is_backup())
+    }
+
     pub fn was_never_written(&self) -> bool {
         self.contents == Contents::Blank { format_begun: false }
     }

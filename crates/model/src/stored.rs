@@ -1,6 +1,7 @@
 //! This module defines a record's format on disk. Its types are separate from [`Record`], so that
 //! no change to the code changes the format by accident.
 
+pub mod manifest;
 mod standby;
 
 use std::collections::BTreeMap;
@@ -16,18 +17,26 @@ use crate::{Group, IncomingReplica, Source, VolumeId};
 
 type Text = BTreeMap<String, String>;
 
+/// A document that names one of these needs a release that knows them.
+pub const FORMAT_6_PARAMETERS: [&str; 3] = ["backupRepository", "backupEvery", "backupKeep"];
+
 impl Versioned for StoredRecord {
-    const NEWEST: u64 = 5;
+    const NEWEST: u64 = 6;
 
     /// Format 2 adds the parameter `bytesPerInode`, format 3 adds `group`, and format 4 adds the
     /// parameter `onDrain`. Format 5 adds the parameter `standbyEvery`, standbys and journals.
+    /// Format 6 adds the parameters of backups, and backups as sources.
     fn format(&self) -> u64 {
         let has = |key| {
             let mut all =
                 [&self.parameters, &self.created_with].into_iter().chain(&self.changing_to);
             all.any(|given| given.contains_key(key))
         };
-        if has("standbyEvery")
+        if FORMAT_6_PARAMETERS.into_iter().any(has)
+            || matches!(self.source, Some(StoredSource::Snapshot(id)) if id.is_backup())
+        {
+            6
+        } else if has("standbyEvery")
             || matches!(self.state, StoredState::Standby(_) | StoredState::Journal)
         {
             5
@@ -97,6 +106,34 @@ enum StoredContents {
     Raw,
 }
 
+impl From<Contents> for StoredContents {
+    fn from(contents: Contents) -> Self {
+        match contents {
+            Contents::Blank { format_begun } => Self::Blank { format_begun },
+            Contents::Filesystem { size_bytes } => Self::Filesystem { size_bytes },
+            Contents::Raw => Self::Raw,
+        }
+    }
+}
+
+impl StoredContents {
+    fn decode(&self, access: &str) -> Result<(Access, Contents), FormatError> {
+        let access = match access {
+            "block" => Access::Block,
+            name => Access::Filesystem(parse_filesystem(name).map_err(damaged)?),
+        };
+        let contents = match (self, access) {
+            (&Self::Blank { format_begun }, _) => Contents::Blank { format_begun },
+            (&Self::Filesystem { size_bytes }, Access::Filesystem(_)) => {
+                Contents::Filesystem { size_bytes }
+            }
+            (Self::Raw, Access::Block) => Contents::Raw,
+            _ => return Err(damaged("its contents do not suit its access")),
+        };
+        Ok((access, contents))
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 enum StoredSource {
@@ -142,11 +179,7 @@ pub fn encode(record: &Record) -> Result<Vec<u8>, FormatError> {
         size_bytes: record.size_bytes,
         sector_bytes: record.sector_bytes,
         access: record.access.name().to_owned(),
-        contents: match record.contents {
-            Contents::Blank { format_begun } => StoredContents::Blank { format_begun },
-            Contents::Filesystem { size_bytes } => StoredContents::Filesystem { size_bytes },
-            Contents::Raw => StoredContents::Raw,
-        },
+        contents: record.contents.into(),
         parameters: record.parameters.to_text(),
         created_with: record.created_with.to_text(),
         workload: record.workload.clone(),
@@ -180,18 +213,7 @@ pub fn decode(id: VolumeId, bytes: &[u8]) -> Result<Record, FormatError> {
     }
     let time = |text: &str| humantime::parse_rfc3339(text).map_err(damaged);
     let parameters = |text: &Text| Parameters::parse(text).map_err(damaged);
-    let access = match stored.access.as_str() {
-        "block" => Access::Block,
-        name => Access::Filesystem(parse_filesystem(name).map_err(damaged)?),
-    };
-    let contents = match (stored.contents, access) {
-        (StoredContents::Blank { format_begun }, _) => Contents::Blank { format_begun },
-        (StoredContents::Filesystem { size_bytes }, Access::Filesystem(_)) => {
-            Contents::Filesystem { size_bytes }
-        }
-        (StoredContents::Raw, Access::Block) => Contents::Raw,
-        _ => return Err(damaged("its contents do not suit its access")),
-    };
+    let (access, contents) = stored.contents.decode(&stored.access)?;
     if let Some(StoredGroup { members, .. }) = &stored.group {
         if !stored.snapshot || !members.contains(&id) {
             return Err(damaged("it is not a member of the group that it names"));

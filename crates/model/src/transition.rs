@@ -24,6 +24,13 @@ pub struct Inherited {
     pub sector_bytes: u32,
 }
 
+impl Inherited {
+    pub fn of(source: &Record) -> Self {
+        let Record { access, contents, size_bytes, sector_bytes, .. } = *source;
+        Self { access, contents, size_bytes, sector_bytes }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub enum Change {
     /// The pool has allocated this many bytes, for a copy that begins in this state.

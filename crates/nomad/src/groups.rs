@@ -40,7 +40,9 @@ impl GroupController for Service {
         request: Request<DeleteVolumeGroupSnapshotRequest>,
     ) -> tonic::Result<Response<DeleteVolumeGroupSnapshotResponse>> {
         match VolumeId::parse(&request.get_ref().group_snapshot_id) {
-            Some(id) if self.cluster.silence(id.first_pool()).await?.is_some() => {
+            Some(id)
+                if !id.is_backup() && self.cluster.silence(id.first_pool()).await?.is_some() =>
+            {
                 tracing::warn!(group = %id, "its node is away, so it is deleted when that returns");
                 // The tombstone names the pool, so that it cannot discard a volume with the same id
                 // there.

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use holdfast_control::AgentRegistry;
 use holdfast_control::migration::OwnerEntry;
-use holdfast_control::report::{self, NodeFinding, PoolRow, VolumeRow};
+use holdfast_control::report::{self, BackupRow, NodeFinding, PoolRow, VolumeRow};
 use holdfast_model::VolumeId;
 use holdfast_model::text::time::{from_unix_millis, rfc3339};
 use holdfast_peer::link::{Authority, Identity, Peer};
@@ -40,6 +40,10 @@ impl Overview {
 
     pub async fn pools(&self) -> Vec<PoolRow> {
         report::gather(&self.0.registry).await.iter().flat_map(PoolRow::all_of).collect()
+    }
+
+    pub async fn backups(&self) -> Result<Vec<BackupRow>> {
+        Ok(self.0.registry.backups().await?.iter().flat_map(BackupRow::all_of).collect())
     }
 
     pub async fn volumes(&self) -> Result<Vec<VolumeRow>> {

@@ -41,11 +41,17 @@ pub struct OwnerRecord {
 }
 
 impl Versioned for OwnerRecord {
-    const NEWEST: u64 = 2;
+    const NEWEST: u64 = 3;
 
-    /// Format 2 adds standbys. No volume has one without the parameter.
+    /// Format 2 adds standbys. No volume has one without the parameter. Format 3 adds the
+    /// parameters that came with format 6 of a record.
     fn format(&self) -> u64 {
-        if self.parameters.contains_key("standbyEvery") || self.promoted_from.is_some() {
+        if holdfast_model::stored::FORMAT_6_PARAMETERS
+            .iter()
+            .any(|key| self.parameters.contains_key(*key))
+        {
+            3
+        } else if self.parameters.contains_key("standbyEvery") || self.promoted_from.is_some() {
             2
         } else {
             1

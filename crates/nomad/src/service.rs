@@ -232,7 +232,7 @@ controller! {
 
     async fn delete_snapshot(&self, request: Request<DeleteSnapshotRequest>) -> tonic::Result<Response<DeleteSnapshotResponse>> {
         match VolumeId::parse(&request.get_ref().snapshot_id) {
-            Some(id) if self.cluster.silence(id.first_pool()).await?.is_some() => {
+            Some(id) if !id.is_backup() && self.cluster.silence(id.first_pool()).await?.is_some() => {
                 tracing::warn!(snapshot = %id, "its node is away, so it is deleted when that returns");
                 // The tombstone names the pool, so that it cannot discard a volume with the same id
                 // there.

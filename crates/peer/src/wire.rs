@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use holdfast_engine::{Frame, Lag, Standing};
+use holdfast_engine::{BackupStatus, Frame, Lag, Standing};
 use holdfast_model::state_name::{INCOMING, READY, SEALED, STANDBY};
 use holdfast_model::text::time::{from_unix_millis, to_unix_millis};
 use holdfast_model::versioned::FormatError;
@@ -63,6 +63,13 @@ pub fn incoming_in(message: proto::Arrival) -> Result<(Uuid, IncomingReplica), S
 pub fn lag(Lag { read_bytes, left_bytes, standing }: Lag) -> proto::Lag {
     let (has_caught_up, is_outrun) = (standing == Standing::CaughtUp, standing == Standing::Outrun);
     proto::Lag { is_followed: true, read_bytes, left_bytes, has_caught_up, is_outrun }
+}
+
+pub fn backup_report(status: &BackupStatus) -> proto::BackupReport {
+    proto::BackupReport {
+        instant: status.instant.map(to_unix_millis),
+        age_seconds: status.age.as_secs(),
+    }
 }
 
 pub fn replica_status(replica_status: ReplicaStatus) -> Result<proto::Holding, Status> {

@@ -22,6 +22,8 @@ pub enum NodeFile {
     Lease,
     /// This file says where the volume's standby is, and how far behind.
     Protection,
+    /// This file says when the volume was last backed up, and why the last attempt failed.
+    Backup,
 }
 
 impl NodeFile {
@@ -31,6 +33,7 @@ impl NodeFile {
             Self::MountFailure => ".failure",
             Self::Lease => ".lease",
             Self::Protection => ".protection",
+            Self::Backup => ".backup",
         }
     }
 }

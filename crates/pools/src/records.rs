@@ -211,6 +211,7 @@ impl Records {
         self.remove_mount_state(id)?;
         self.node_files.remove(id, NodeFile::MountFailure)?;
         self.node_files.remove(id, NodeFile::Protection)?;
+        self.node_files.remove(id, NodeFile::Backup)?;
         files::remove_file(&self.path(id, Document::Record))?;
         self.flush(id.key())?;
         self.tidy(id.key())

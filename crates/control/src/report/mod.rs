@@ -1,12 +1,14 @@
 //! This module gathers every node's pools and volumes, for `kubectl holdfast` and `holdfast nomad`.
 //! Each end may be of another release, so fields are only ever added.
 
+mod backups;
 mod rows;
 mod space;
 
 use futures_util::{StreamExt, stream};
 use serde::{Deserialize, Serialize};
 
+pub use self::backups::{BackupRow, LastBackup};
 pub use self::rows::{PoolRow, SnapshotRow, StandbyRow, VolumeRow, join};
 pub use self::space::SpaceRow;
 use crate::{AgentClient, AgentRegistry, Unroutable};

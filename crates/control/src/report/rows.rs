@@ -10,7 +10,7 @@ use holdfast_model::state_name::{JOURNAL, QUARANTINED};
 use holdfast_model::text::{duration, time};
 use serde::Serialize;
 
-use super::NodeReport;
+use super::{LastBackup, NodeReport};
 use crate::migration::out_of_date;
 use holdfast_peer::proto::{Pool, StandbyReport, VolumeReport};
 
@@ -99,6 +99,9 @@ pub struct VolumeRow {
     /// This is set if the volume has a standby, or should have one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub standby: Option<StandbyRow>,
+    /// This is set if the volume has been backed up, or should have been.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub backup: Option<LastBackup>,
     /// These are the parameters in force, including the defaults.
     pub parameters: Option<BTreeMap<String, String>>,
     /// This is the node that last had the volume, if no reachable node has it now.
@@ -218,6 +221,7 @@ impl VolumeRow {
                 }),
                 (None, standby) => standby.as_ref().map(|standby| StandbyRow::of(node, standby)),
             },
+            backup: volume.backup.as_ref().map(LastBackup::from),
             quarantined_until: non_empty(&volume.quarantined_until),
             quarantine_reason: non_empty(&volume.quarantine_reason),
             healthy: problems.is_empty(),

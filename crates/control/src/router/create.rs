@@ -33,7 +33,7 @@ impl Router {
         source_agent: Option<AgentClient>,
     ) -> CallResult<(AgentClient, Volume)> {
         let source = holdfast_csi::create_request(&request)?.source;
-        let source_agent = match source {
+        let source_agent = match source.filter(|source| !source.id().is_backup()) {
             Some(source) => {
                 let agent = match (source, source_agent) {
                     (_, Some(agent)) => Ok(agent),

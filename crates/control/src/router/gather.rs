@@ -2,6 +2,7 @@
 
 use futures_util::future::try_join_all;
 use holdfast_csi::v1::*;
+use holdfast_model::VolumeId;
 use holdfast_peer::{CallResult, Cause};
 
 use crate::{AgentClient, AgentRegistry};
@@ -50,14 +51,37 @@ pub(super) async fn snapshots(
     registry: &AgentRegistry,
     request: &ListSnapshotsRequest,
 ) -> CallResult<ListSnapshotsResponse> {
+    if let Some(id) = VolumeId::parse(&request.snapshot_id).filter(|id| id.is_backup()) {
+        let agent = registry.agent_for_backup(id)?;
+        return agent.answer(agent.csi().list_snapshots(request.clone())).await;
+    }
     let pages = all_agents(registry)?.into_iter().map(|agent| async move {
         let page = agent.answer(agent.csi().list_snapshots(request.clone())).await;
         page.map(|page| (page.entries, page.next_token))
     });
     let id =
         |entry: &list_snapshots_response::Entry| Some(entry.snapshot.as_ref()?.snapshot_id.clone());
-    let (entries, next_token) = merge(try_join_all(pages).await?, request.max_entries, id)?;
+    let mut pages = try_join_all(pages).await?;
+    if request.snapshot_id.is_empty() {
+        pages.push((backups_for(registry, request).await?, String::new()));
+    }
+    let (entries, next_token) = merge(pages, request.max_entries, id)?;
     Ok(ListSnapshotsResponse { entries, next_token })
+}
+
+/// Returns the backups that the request asks for, from its token on.
+async fn backups_for(
+    registry: &AgentRegistry,
+    request: &ListSnapshotsRequest,
+) -> CallResult<Vec<list_snapshots_response::Entry>> {
+    let is_wanted = |(id, snapshot): &(VolumeId, Snapshot)| {
+        holdfast_csi::page_token(id) > request.starting_token
+            && (request.source_volume_id.is_empty()
+                || request.source_volume_id == snapshot.source_volume_id)
+    };
+    let backups = registry.backups().await?;
+    let wanted = backups.iter().flat_map(holdfast_csi::backup_snapshots).filter(is_wanted);
+    Ok(wanted.map(|(_, one)| list_snapshots_response::Entry { snapshot: Some(one) }).collect())
 }
 
 pub(super) async fn capacity(

@@ -74,6 +74,7 @@ impl Router {
     /// A snapshot never leaves its pool.
     async fn snapshot_holder(&self, snapshot_id: &str) -> CallResult<AgentClient> {
         match VolumeId::parse(snapshot_id) {
+            Some(id) if id.is_backup() => self.registry.agent_for_backup(id),
             Some(id) => Ok(self.registry.holder(id)?),
             None => self.holder(snapshot_id).await,
         }

@@ -1,6 +1,6 @@
 //! This module finds the volumes that are committed together. It does no I/O.
 
-use std::collections::BTreeSet;
+use holdfast_model::joined;
 
 use super::Member;
 
@@ -14,37 +14,4 @@ pub(super) fn of(members: Vec<Member>) -> Vec<Vec<Member>> {
     });
     groups.iter_mut().for_each(|group| group.sort_by_key(|member| member.volume.id));
     groups
-}
-
-/// Groups the items that share a key, directly or through others.
-fn joined<T>(items: Vec<T>, keys_of: impl Fn(&T) -> Vec<String>) -> Vec<Vec<T>> {
-    let mut groups: Vec<(BTreeSet<String>, Vec<T>)> = Vec::new();
-    for item in items {
-        let (mut keys, mut together) = (BTreeSet::from_iter(keys_of(&item)), vec![item]);
-        let own = keys.clone();
-        for (more_keys, more) in groups.extract_if(.., |(other, _)| !other.is_disjoint(&own)) {
-            keys.extend(more_keys);
-            together.extend(more);
-        }
-        groups.push((keys, together));
-    }
-    groups.into_iter().map(|(_, together)| together).collect()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn volumes_that_share_a_workload_are_joined_whatever_their_order() {
-        let mut volumes = vec!["a", "b", "ab", "c", "", "", "bd"];
-        for _ in 0..volumes.len() {
-            volumes.rotate_left(1);
-            let mut groups =
-                joined(volumes.clone(), |users| users.chars().map(String::from).collect());
-            groups.iter_mut().for_each(|group| group.sort_unstable());
-            groups.sort();
-            assert_eq!(groups, [vec![""], vec![""], vec!["a", "ab", "b", "bd"], vec!["c"]]);
-        }
-    }
 }

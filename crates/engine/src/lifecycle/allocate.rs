@@ -38,7 +38,7 @@ impl Volume {
     /// Removes the volume that this call created, if `outcome` is an error. Its lock has been held
     /// from the start, so nobody has used it.
     pub(crate) fn undo_create_after<T>(&mut self, outcome: Result<T>) -> Result<T> {
-        if outcome.is_err()
+        if outcome.as_ref().is_err_and(|error| !self.outlasts(error))
             && let Err(error) = self.destroy()
         {
             tracing::warn!(volume = %self.id(), %error, "a volume that failed is not yet removed");

@@ -37,6 +37,12 @@ impl Engine {
             let mut volume = self.lock_to_change(id)?;
             let target = volume.record.intended_parameters().overlaid_with(changes);
             volume.check_change(&target)?;
+            let schedule = |all: &Parameters| (all.backup_every(), all.backup_repository());
+            if schedule(&target) != schedule(&volume.record.parameters) {
+                // A schedule can be switched off after its repository has left the settings.
+                let is_on = target.backup_every().is_some();
+                self.check_backup_parameters(if is_on { &target } else { changes })?;
+            }
             volume.commit(Change::BeginModify(target))?;
             volume.finish_change().map_err(|error| Error::Unfinished(Box::new(error)))?;
             Ok(volume.into_record())

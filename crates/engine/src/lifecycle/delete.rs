@@ -33,7 +33,8 @@ impl Engine {
         if how != &Deletion::Purge {
             self.finish_commit(id)?;
         }
-        // A commit may have the volume's device open.
+        // A backup or a commit may have the volume's device open.
+        self.interrupt_backups(id);
         let shared = self.trackers.get(id).filter(|_| !self.is_mounted(id));
         let _no_commit = shared.as_ref().map(|shared| shared.seize()).transpose()?;
         let mut volume = match self.lock(id) {

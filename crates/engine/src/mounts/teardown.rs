@@ -30,7 +30,7 @@ struct Teardown<'a> {
     /// The table is read once at the start, since a teardown only removes mounts.
     table: MountTable,
     caller: Caller,
-    /// A move is tracking the device, and will remove it.
+    /// A copy is tracking the device, and will remove it.
     keeps_device: bool,
 }
 
@@ -75,7 +75,7 @@ impl Engine {
         };
         let begun = Teardown::begin(id, volume.as_ref(), caller)?;
         let keeps_device =
-            self.followers.follow(id) || volume.as_ref().is_some_and(Locked::has_standby);
+            self.followers.follow(id) || volume.as_ref().is_some_and(Locked::needs_its_device);
         steps(&mut Teardown { pool_failure, keeps_device, ..begun })
     }
 }

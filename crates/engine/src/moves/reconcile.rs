@@ -38,6 +38,7 @@ impl Engine {
         let is_sealed = || self.status(id).is_ok_and(|it| it.state_name() == SEALED);
         let shared = shared.filter(|_| !is_sealed());
         let mut tracker = shared.as_ref().map(|shared| shared.seize()).transpose()?;
+        self.interrupt_backups(id);
         let mut volume = self.lock(id)?;
         if !ownership.may_seal(volume.pool().uuid(), volume.record.epoch, &volume.record.state) {
             return Err(Error::OwnershipChanged);

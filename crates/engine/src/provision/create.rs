@@ -3,6 +3,7 @@
 use holdfast_model::parameters::{Key, ParameterError, Parameters};
 use holdfast_model::{Access, CreateRequest, Filesystem, NameKey, Record, State, VolumeId, text};
 
+use crate::backups::may_resume;
 use crate::mounts::MountPlan;
 use crate::status::sizing::choose_in;
 use crate::store::{NameLock, Volume, named, refuse_if_sick};
@@ -46,7 +47,7 @@ impl Engine {
                 }
                 return Ok(Creation::Done(Created::Already(volume.into_record())));
             }
-            let export = match request.source {
+            let data = match request.source {
                 Some(source) => {
                     let allocated =
                         self.allocate_from(&mut volume, request, source, remote_sources);
@@ -54,8 +55,8 @@ impl Engine {
                 }
                 None => volume.finish_create(request.size, State::Ready).map(|()| None)?,
             };
-            Ok(match export {
-                Some(export) => Creation::Filling(Filling { volume, export }),
+            Ok(match data {
+                Some(data) => Creation::Filling(Filling { volume, data }),
                 None => Creation::Done(Created::New(volume.into_record())),
             })
         })
@@ -103,7 +104,8 @@ impl Engine {
         Ok(())
     }
 
-    /// Returns the volume that has the name, or a new one that is not on disk yet.
+    /// Returns the volume that has the name, which may be an interrupted restore, or else a new one
+    /// that is not on disk yet.
     fn begin_create(
         &self,
         request: &CreateRequest,
@@ -112,6 +114,7 @@ impl Engine {
         text::check_volume_name(&request.name)?;
         let access = request.access.resolve(&request.parameters);
         self.check_new_volume(access, &request.parameters)?;
+        self.check_backup_parameters(&request.parameters)?;
         let open = self.pools.open();
         let pool = self.pool_named(&open, &request.parameters.pool_name())?;
         let size_bytes = choose_in(request.size, &*pool, access, request.parameters.layout())?;
@@ -134,6 +137,12 @@ impl Engine {
                     return Err(Error::AlreadyExists { name: record.name, difference });
                 }
                 volume.storage()?;
+                return Ok((volume, name_lock));
+            }
+            if may_resume(&*holder, &volume.record)
+                && request.difference(&holder.spec().name, &record).is_none()
+                && volume.storage().is_ok()
+            {
                 return Ok((volume, name_lock));
             }
             volume.finish_removal()?;

@@ -65,6 +65,11 @@ impl Engine {
     fn roll_back(&self, creation: Creation) {
         let (id, held) = match creation {
             Creation::Done(Created::Already(_)) => return,
+            Creation::Filling(Filling { volume, .. })
+                if crate::backups::may_resume(volume.pool(), &volume.record) =>
+            {
+                return;
+            }
             Creation::Done(Created::New(Record { id, .. })) => (id, self.lock_provisional(id)),
             Creation::Filling(Filling { volume, .. }) => (volume.id(), Ok(Some(volume))),
         };

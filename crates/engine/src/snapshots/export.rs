@@ -56,7 +56,7 @@ impl Drop for Guard {
 
 impl Engine {
     /// Locks a source that has all of its storage, and is not blank.
-    pub(super) fn lock_source(&self, source: Source) -> Result<Volume> {
+    pub(crate) fn lock_source(&self, source: Source) -> Result<Volume> {
         let mut volume = match source {
             Source::Snapshot(id) => self.lock_snapshot(id)?,
             Source::Volume(id) => self.lock_ready(id)?,

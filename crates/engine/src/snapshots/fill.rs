@@ -4,8 +4,8 @@
 use std::time::SystemTime;
 
 use holdfast_model::{
-    Access, Change, Contents, CreateRequest, Inherited, Provisioning, Record, SizeRange, Source,
-    VolumeLayout, WantedAccess,
+    Access, BackupVolume, Change, Contents, CreateRequest, Inherited, Provisioning, Record,
+    SizeRange, Source, State, VolumeLayout, WantedAccess,
 };
 use holdfast_pools::{Capture, Storage};
 
@@ -22,7 +22,15 @@ pub type Progress<'a> = &'a (dyn Fn(u64, u64) + Sync);
 /// This volume has its space and its lock, and waits for [`Engine::fill`].
 pub struct Filling {
     pub(crate) volume: Volume,
-    pub(crate) export: Export,
+    pub(crate) data: Data,
+}
+
+/// This is where a new volume's data comes from.
+#[allow(clippy::large_enum_variant, reason = "there are only ever a few")]
+pub(crate) enum Data {
+    Export(Export),
+    /// The volume in the backup has this size.
+    Backup(u64),
 }
 
 impl Filling {
@@ -32,7 +40,7 @@ impl Filling {
 }
 
 impl Engine {
-    /// Allocates a volume that is not on disk yet. Returns the export that must be copied into it,
+    /// Allocates a volume that is not on disk yet. Returns the data that must be copied into it,
     /// or `None` if it is ready.
     pub(crate) fn allocate_from(
         &self,
@@ -40,14 +48,25 @@ impl Engine {
         request: &CreateRequest,
         source: Source,
         remote_sources: Option<&dyn RemoteSources>,
-    ) -> Result<Option<Export>> {
+    ) -> Result<Option<Data>> {
         let layout = volume.record.parameters.layout();
+        if source.id().is_backup() {
+            let BackupVolume { access, contents, size_bytes, sector_bytes, .. } =
+                self.backup_volume(source.id())?;
+            if volume.record.state == State::Creating {
+                volume.allocate_for(
+                    Inherited { access, contents, size_bytes, sector_bytes },
+                    request,
+                )?;
+            }
+            return Ok(Some(Data::Backup(size_bytes)));
+        }
         let remote = remote_sources.map(|sources| sources.open(source)).transpose()?;
         let export = match remote.flatten() {
             Some(export) => export,
             None => {
                 let origin = self.lock_source(source)?;
-                let inherited = volume.inherit_from(&origin.record, request)?;
+                let inherited = volume.inherit_from(Inherited::of(&origin.record), request)?;
                 let is_same_pool = origin.pool().uuid() == volume.pool().uuid();
                 if is_same_pool && origin.pool().can_share(origin.id(), Some(layout))? {
                     volume.begin_filling(Some(inherited))?;
@@ -57,18 +76,21 @@ impl Engine {
                 self.export_from(origin, if is_same_pool { inherited.size_bytes } else { 0 })?
             }
         };
-        volume.begin_filling(Some(volume.inherit_from(&export.description.record, request)?))?;
-        let (size_bytes, limit_bytes) = (volume.record.size_bytes, request.size.limit_bytes());
-        volume.pool().allocate(volume.id(), size_bytes, limit_bytes, layout)?;
-        Ok(Some(export))
+        volume.allocate_for(Inherited::of(&export.description.record), request)?;
+        Ok(Some(Data::Export(export)))
     }
 
-    /// Copies the source into the volume. If that fails, the volume is removed.
+    /// Copies the source into the volume. If that fails, the volume is removed, unless it is a
+    /// restore that can go on later.
     pub fn fill(&self, filling: Filling, progress: Progress) -> Result<Record> {
-        let Filling { mut volume, export } = filling;
+        let Filling { mut volume, data } = filling;
         let copy = || -> Result<()> {
-            let total_bytes = export.description.record.size_bytes;
-            volume.receive(export.stream, total_bytes, false, progress)?;
+            match data {
+                Data::Export(Export { description, stream, .. }) => {
+                    volume.receive(stream, description.record.size_bytes, false, progress)?;
+                }
+                Data::Backup(total_bytes) => self.restore(&mut volume, total_bytes, progress)?,
+            }
             // A later round may have punched holes. The pool may have rounded the size up.
             volume.pool().finish_writing(volume.id())?;
             volume.mark_ready(volume.storage()?.size_bytes, SystemTime::now())
@@ -79,8 +101,16 @@ impl Engine {
 }
 
 impl Volume {
+    /// Stores the first record of a volume that is about to be filled, and allocates it.
+    fn allocate_for(&mut self, source: Inherited, request: &CreateRequest) -> Result<()> {
+        self.begin_filling(Some(self.inherit_from(source, request)?))?;
+        let (size_bytes, layout) = (self.record.size_bytes, self.record.parameters.layout());
+        self.pool().allocate(self.id(), size_bytes, request.size.limit_bytes(), layout)?;
+        Ok(())
+    }
+
     /// Returns what a new volume takes from its source. Nothing is on disk yet.
-    fn inherit_from(&self, source: &Record, request: &CreateRequest) -> Result<Inherited> {
+    fn inherit_from(&self, source: Inherited, request: &CreateRequest) -> Result<Inherited> {
         let (access, contents) = match request.named_access() {
             WantedAccess::Block => (Access::Block, Contents::Raw),
             wanted => source.access.require(wanted).map(|()| (source.access, source.contents))?,

@@ -44,10 +44,15 @@ impl Locked {
         Ok(())
     }
 
+    /// Returns whether the volume's changes are tracked while it is unmounted.
+    pub(crate) fn needs_its_device(&self) -> bool {
+        self.has_standby() || self.is_being_backed_up()
+    }
+
     /// Releases a device that a crash left without a mount. In any doubt it leaves the device
-    /// alone, and so it does if the volume's changes are tracked for a standby.
+    /// alone, and so it does if the volume's changes are tracked.
     pub(crate) fn release_if_abandoned(&self, access: Access) -> Result<()> {
-        if self.is_claimed()? || self.has_standby() {
+        if self.is_claimed()? || self.needs_its_device() {
             return Ok(());
         }
         match self.release_if_idle(access) {

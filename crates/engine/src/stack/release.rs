@@ -47,6 +47,10 @@ impl Locked {
                 }
                 outcome => outcome?,
             }
+            // A watch that stays is removed by the sweep, once its device is gone.
+            if let Err(error) = self.stop_tracking_for_backups() {
+                tracing::warn!(volume = %self.id, %error, "its changes are still tracked");
+            }
             if let Some(cgroup) =
                 MountState::read_for_teardown(self).and_then(|state| state.io_cgroup)
             {

@@ -44,6 +44,14 @@ pub enum Problem {
     Unprotected(String),
     #[error("its standby on {node} is {} behind: {why}", duration::rough(*.lag))]
     StandbyBehind { node: String, lag: Duration, why: String },
+    #[error("its last scheduled backup failed: {0}")]
+    BackupFailed(String),
+    #[error(
+        "it has had no backup for {}; check that its agent runs, and has the volume's \
+         backupRepository",
+        duration::rough(*.0)
+    )]
+    BackupOverdue(Duration),
 }
 
 pub(super) fn of_storage(

@@ -20,7 +20,7 @@ pub use self::health::Problem;
 pub use self::pools::{ClassCapacity, PoolStatus};
 use crate::stack::Stack;
 use crate::store::{MountState, mount_failure, read_record, require_ready, unavailable};
-use crate::{Engine, Error, Protection, Result};
+use crate::{BackupStatus, Engine, Error, Protection, Result};
 
 #[derive(Clone, Debug)]
 pub struct VolumeStatus {
@@ -36,6 +36,8 @@ pub struct VolumeStatus {
     pub mounts: Vec<MountStatus>,
     /// This is set if the volume should have a standby.
     pub protection: Option<Protection>,
+    /// This is set if the volume has been backed up, or should be.
+    pub backup: Option<BackupStatus>,
     pub problems: Vec<Problem>,
 }
 
@@ -232,6 +234,7 @@ fn status_in(pool: &dyn Pool, id: VolumeId, table: &mut LazyTable) -> Result<Opt
         has_direct_io: None,
         mounts: Vec::new(),
         protection: None,
+        backup: None,
         problems: Vec::new(),
     };
     match read_record(pool, id) {
@@ -253,6 +256,10 @@ fn observe(pool: &dyn Pool, status: &mut VolumeStatus, table: &mut LazyTable) ->
     let files = pool.records().node_files();
     status.protection = every.map(|every| Protection::read(files, status.id, every));
     status.problems.extend(status.protection.as_ref().and_then(Protection::problem));
+    if let Some(record) = &status.record {
+        status.backup = BackupStatus::read(pool, record)?;
+    }
+    status.problems.extend(status.backup.as_ref().and_then(BackupStatus::problem));
     let storage = pool.storage(status.id)?;
     status.allocated_bytes = storage.as_ref().and_then(|storage| storage.allocated_bytes);
     if let Some(record) = &status.record

@@ -20,8 +20,8 @@ use tokio_util::sync::CancellationToken;
 
 pub(crate) use self::device::{DeviceSink, DeviceSource, SourceGuard};
 pub(crate) use self::live::{
-    Followers, LiveSource, SharedTracker, Tracker, Trackers, hash_all, require_size, send_live,
-    send_to_standby,
+    Followers, LiveSource, SharedTracker, Tracker, Trackers, hash_all, require_size, send_in_order,
+    send_live, send_to_standby,
 };
 pub use self::live::{Hash, Lag, Outrun, SealedAs, Standing, TakenAt, Work};
 pub(crate) use self::receive::{IDLE_TIMEOUT, receive, verify};
@@ -52,7 +52,7 @@ pub enum Frame {
 
 impl Frame {
     /// Returns the bytes that the frame covers, or `None` for the beginning of a round.
-    fn range(&self) -> Option<Range<u64>> {
+    pub fn range(&self) -> Option<Range<u64>> {
         Some(match *self {
             Self::Data { offset, ref bytes, .. } => {
                 offset..offset.saturating_add(bytes.len() as u64)

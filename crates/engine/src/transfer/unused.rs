@@ -1,5 +1,4 @@
-//! This module finds the parts of a logical volume that a copy can skip. In a file, the holes show
-//! them.
+//! This module finds the parts of a volume that a copy can skip, where no holes show them.
 
 use std::ops::Range;
 
@@ -8,6 +7,7 @@ use holdfast_host::mount::{DetachedMount, FilesystemOption};
 use holdfast_model::{Access, Contents};
 
 use crate::Result;
+use crate::stack::filesystems;
 use crate::store::Volume;
 
 /// Smaller gaps cost less to read than to remember.
@@ -28,6 +28,12 @@ impl Volume {
         {
             return Ok(vec![0..self.record.size_bytes; 1]);
         }
+        self.free_space(4096)
+    }
+
+    /// Returns what the filesystem does not use, in order and in whole multiples of `step`. If it is
+    /// mounted, that holds only for what is not written from now on.
+    pub(crate) fn free_space(&self, step: u64) -> Result<Vec<Range<u64>>> {
         let (Access::Filesystem(kind), Contents::Filesystem { .. }) =
             (self.record.access, self.record.contents)
         else {
@@ -39,16 +45,52 @@ impl Volume {
         {
             return Ok(Vec::new());
         }
-        // On a read-only device nothing can change the source of a copy, and the kernel refuses a
-        // filesystem whose log has yet to be replayed: its map would be out of date.
-        let view = stack.read_only_view(self.record.sector_bytes)?;
-        let read_only = [FilesystemOption { key: "ro".into(), value: None }];
-        let free = DetachedMount::of_device(&view, kind, &read_only)
-            .and_then(|mount| filesystem::free_ranges(&mount, MIN_GAP_BYTES));
-        stack.detach_idle_views()?;
-        Ok(free.unwrap_or_else(|error| {
+        let map = |mount: &DetachedMount| filesystem::free_ranges(mount, MIN_GAP_BYTES);
+        let free = match filesystems::mounted(&stack.top, Some(kind))? {
+            // XFS may show an extent as free for the moment in which it changes its owner.
+            Some(mount) => map(&mount).and_then(|first| {
+                filesystem::sync(&mount)?;
+                Ok(common(&first, &map(&mount)?))
+            }),
+            // On a read-only device nothing can change the source of a copy, and the kernel refuses
+            // a filesystem whose log has yet to be replayed: its map would be out of date.
+            None => {
+                let view = stack.read_only_view(self.record.sector_bytes)?;
+                let read_only = [FilesystemOption { key: "ro".into(), value: None }];
+                let free =
+                    DetachedMount::of_device(&view, kind, &read_only).and_then(|mount| map(&mount));
+                stack.detach_idle_views()?;
+                free
+            }
+        };
+        let free = free.unwrap_or_else(|error| {
             tracing::info!(volume = %self.id(), %error, "its free space is unknown, so all of it is read");
             Vec::new()
-        }))
+        });
+        let inner = |gap: Range<u64>| {
+            let end = gap.end.checked_sub(gap.end.checked_rem(step)?)?;
+            Some(gap.start.checked_next_multiple_of(step)?..end).filter(|gap| !gap.is_empty())
+        };
+        Ok(free.into_iter().filter_map(inner).collect())
+    }
+}
+
+/// Returns what two ordered lists of ranges both cover.
+fn common(one: &[Range<u64>], other: &[Range<u64>]) -> Vec<Range<u64>> {
+    let mut both = Vec::new();
+    for range in one {
+        let rest = other.iter().skip(other.partition_point(|gap| gap.end <= range.start));
+        let overlapping = rest.take_while(|gap| gap.start < range.end);
+        both.extend(overlapping.map(|gap| gap.start.max(range.start)..gap.end.min(range.end)));
+    }
+    both
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_what_both_maps_show_as_free_is_free() {
+        let both = super::common(&[0..10, 20..30, 40..50], &[5..22, 24..26, 30..40, 45..60]);
+        assert_eq!(both, [5..10, 20..22, 24..26, 45..50]);
     }
 }

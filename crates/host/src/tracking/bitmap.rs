@@ -142,6 +142,25 @@ impl Bitmap {
         blocks.filter(move |block| range.contains(block))
     }
 
+    /// Takes the blocks that begin in the range, whether they have changed or not.
+    pub fn take_range(&self, range: Range<u64>) {
+        for group in self.groups(range.clone()) {
+            let bits = (0..64).zip(group.blocks(u64::MAX)).filter(|(_, at)| range.contains(at));
+            group.taken.fetch_or(bits.fold(0, |all, (bit, _)| all | 1 << bit), SeqCst);
+        }
+    }
+
+    /// Takes all of each mebibyte of which a block is taken.
+    pub fn widen_taken(&self) {
+        const MEBIBYTES: [u64; 4] = [0xffff, 0xffff << 16, 0xffff << 32, 0xffff << 48];
+        for group in self.all_groups() {
+            let taken = group.taken.load(SeqCst);
+            for bits in MEBIBYTES.into_iter().filter(|bits| taken & bits != 0) {
+                group.taken.fetch_or(bits, SeqCst);
+            }
+        }
+    }
+
     pub fn clear_taken(&self) {
         for group in self.all_groups() {
             group.cleared.fetch_or(group.taken.load(SeqCst), SeqCst);

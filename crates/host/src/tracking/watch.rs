@@ -199,6 +199,16 @@ impl Watch {
         })
     }
 
+    /// Takes the blocks that begin in the range, whether they have changed or not.
+    pub fn take_range(&self, range: Range<u64>) {
+        self.bitmap.take_range(range);
+    }
+
+    /// Takes all of each mebibyte of which a block is taken.
+    pub fn widen_taken(&self) {
+        self.bitmap.widen_taken();
+    }
+
     /// Clears the taken blocks. The reader calls this once it has read them.
     pub fn clear_taken(&self) {
         self.bitmap.clear_taken();

@@ -108,7 +108,7 @@ impl Admission {
     ) -> Need {
         let Some(spec) = spec else { return Need::Nothing };
         let found = crate::sources::find(&self.client, namespace, spec).await;
-        found.ok().flatten().map_or(Need::Nothing, |found| Need::Near(found.pool()))
+        found.ok().flatten().and_then(|found| found.pool()).map_or(Need::Nothing, Need::Near)
     }
 
     /// Returns whether a running Pod uses the claim on the owner's node. A node that is being

@@ -62,22 +62,31 @@ pub(super) struct Inventory {
     pub silent: Vec<(String, String)>,
 }
 
+/// Returns one agent of each wanted node.
+pub(super) async fn agents(
+    cluster: &Overview,
+    is_wanted: impl Fn(&str) -> bool,
+) -> Result<Vec<Agent>> {
+    let namespace = cluster.home().await?;
+    let agent = |pod: Pod| {
+        let (name, is_running) = (pod.name_any(), is_running(&pod));
+        let node = pod.spec?.node_name.filter(|node| is_wanted(node))?;
+        Some((is_running, Agent { node, namespace: namespace.clone(), pod: name }))
+    };
+    let pods = Api::namespaced(cluster.0.clone(), &namespace);
+    let mut pods = api::list(&pods, ListParams::default().labels(AGENT_PODS), agent).await?;
+    // If a node has two Pods, the one that is not terminating sorts last and wins.
+    pods.sort_by_key(|(is_running, _)| *is_running);
+    let agents: BTreeMap<_, _> =
+        pods.into_iter().map(|(_, agent)| (agent.node.clone(), agent)).collect();
+    Ok(agents.into_values().collect())
+}
+
 impl Inventory {
     pub async fn take(cluster: &Overview, is_wanted: impl Fn(&str) -> bool) -> Result<Self> {
-        let namespace = cluster.home().await?;
-        let agent = |pod: Pod| {
-            let (name, is_running) = (pod.name_any(), is_running(&pod));
-            let node = pod.spec?.node_name.filter(|node| is_wanted(node))?;
-            Some((is_running, Agent { node, namespace: namespace.clone(), pod: name }))
-        };
-        let pods = Api::namespaced(cluster.0.clone(), &namespace);
-        let mut pods = api::list(&pods, ListParams::default().labels(AGENT_PODS), agent).await?;
-        // If a node has two Pods, the one that is not terminating sorts last and wins.
-        pods.sort_by_key(|(is_running, _)| *is_running);
-        let agents: BTreeMap<_, _> =
-            pods.into_iter().map(|(_, agent)| (agent.node.clone(), agent)).collect();
+        let agents = agents(cluster, is_wanted).await?;
         let list = async |agent: Agent| (agent.run(cluster, &["volume", "list"]).await, agent);
-        let mut answers = stream::iter(agents.into_values()).map(list).buffered(MAX_ASKED_AT_ONCE);
+        let mut answers = stream::iter(agents).map(list).buffered(MAX_ASKED_AT_ONCE);
         let mut inventory = Self::default();
         while let Some((answer, agent)) = answers.next().await {
             let mut complain = |why| inventory.silent.push((agent.node.clone(), why));
@@ -161,7 +170,7 @@ impl VolumeCopy {
 }
 
 impl Agent {
-    async fn run<T: DeserializeOwned>(&self, cluster: &Overview, args: &[&str]) -> Result<T> {
+    pub async fn run<T: DeserializeOwned>(&self, cluster: &Overview, args: &[&str]) -> Result<T> {
         let failed = |why: String| Error::Command { node: self.node.clone(), why };
         let pods = Api::<Pod>::namespaced(cluster.0.clone(), &self.namespace);
         let command = [&["holdfast", "--output=json"], args].concat();

@@ -3,6 +3,7 @@
 //! It runs in `kubectl holdfast`, with the user's rights. Each step is idempotent.
 
 mod agents;
+mod backups;
 mod objects;
 mod owners;
 mod plan;

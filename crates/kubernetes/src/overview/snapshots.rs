@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use holdfast_control::report::SnapshotRow;
 use holdfast_csi::DRIVER_NAME;
+use holdfast_model::VolumeId;
 use k8s_openapi::api::core::v1::PersistentVolume;
 
 use super::Overview;
@@ -21,7 +22,8 @@ impl Overview {
     ) -> Result<Vec<SnapshotRow>> {
         let named = |content: VolumeSnapshotContent| {
             let handle = content.status.snapshot_handle.or(content.spec.source.snapshot_handle)?;
-            (content.spec.driver == DRIVER_NAME)
+            let is_backup = VolumeId::parse(&handle).is_some_and(VolumeId::is_backup);
+            (content.spec.driver == DRIVER_NAME && !is_backup)
                 .then_some((handle, content.spec.volume_snapshot_ref))
         };
         let mut objects: HashMap<_, _> = match api::list_all(&self.0, named).await {

@@ -117,12 +117,28 @@ pub fn nanoseconds_of(snapshot: &Snapshot) -> Option<i64> {
 }
 
 /// Returns the agent that has the snapshot or the group.
-pub fn holder(
+pub async fn holder(
     cx: &Context,
     content: &impl Content,
     id: VolumeId,
 ) -> Result<AgentClient, CallError> {
-    Ok(cx.registry.holder_of_pool(pool_of(content, id))?)
+    if !id.is_backup() {
+        return Ok(cx.registry.holder_of_pool(pool_of(content, id))?);
+    }
+    let agent = cx.registry.agent_for_backup(id)?;
+    if content.is_imported()
+        && let Some(backup) = agent.find_backup(id).await?
+    {
+        // A backup that was made outside Kubernetes has no namespace, and an administrator may import it.
+        let namespace = content.bound_to().namespace.as_deref();
+        let mut volumes = backup.members().filter(|(member, _)| [backup.id, *member].contains(&id));
+        if volumes.any(|(_, volume)| volume.namespace().is_some_and(|own| Some(own) != namespace)) {
+            return Err(
+                Cause::Denied.error("the backup belongs to another namespace, and is left alone")
+            );
+        }
+    }
+    Ok(agent)
 }
 
 /// Returns the agent that must delete the snapshot or the group. If its node is lost, this records
@@ -132,13 +148,16 @@ pub async fn holder_or_tombstone(
     content: &impl Content,
     id: VolumeId,
 ) -> Result<Option<AgentClient>> {
+    if id.is_backup() {
+        return Ok(Some(holder(cx, content, id).await?));
+    }
     let (pool, nodes) = (pool_of(content, id), api::all(&cx.client));
     let tombstone = Tombstone { deleted_in: Some(pool) };
     // A move has left a second copy, which the sweep of its node deletes.
     if pool_in(content, OTHER_POOL).is_some() {
         TombstoneMap::new(&cx.client).record(&id.to_string(), tombstone).await?;
     }
-    let away = match holder(cx, content, id) {
+    let away = match holder(cx, content, id).await {
         Ok(holder) => return Ok(Some(holder)),
         Err(away) => away,
     };

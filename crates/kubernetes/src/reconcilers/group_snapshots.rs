@@ -93,7 +93,7 @@ async fn look_up(
         snapshot_ids: handles.volume_snapshot_handles,
         ..Default::default()
     };
-    let holder = contents::holder(cx, content, id)?;
+    let holder = contents::holder(cx, content, id).await?;
     Ok(holder.get_group(request).await?.group_snapshot.unwrap_or_default())
 }
 
@@ -137,7 +137,11 @@ async fn remove_group(cx: &Context, content: &VolumeGroupSnapshotContent) -> Res
     let id = content.handle().and_then(VolumeId::parse);
     if let Some(id) = id.filter(|_| content.deletes_data()) {
         let failed = |error: &Error| cx.events.warning(content, "GroupSnapshotDeleteError", error);
-        destroy_group(cx, content, id).await.inspect_err(failed)?;
+        match destroy_group(cx, content, id).await.inspect_err(failed) {
+            // The group is another namespace's backup, and stays. The event says so.
+            Err(error) if error.cause() == Some(Cause::Denied) => {}
+            outcome => outcome?,
+        }
     } else if content.handle().is_none() && content.deletes_data() {
         // A create that failed may have left members, as it does when one of them is damaged.
         let unseen = of_unseen_group(&contents::name_on_node("groupsnapshot", content));
@@ -156,7 +160,7 @@ async fn destroy_group(
     let holder = if content.status.volume_group_snapshot_handle.is_some() {
         contents::holder_or_tombstone(cx, content, id).await?
     } else {
-        Some(contents::holder(cx, content, id)?)
+        Some(contents::holder(cx, content, id).await?)
     };
     let Some(holder) = holder else { return Ok(()) };
     let given = content.spec.source.group_snapshot_handles.clone().unwrap_or_default();

@@ -2,6 +2,7 @@
 //! VolumeGroupSnapshotContent.
 
 use holdfast_csi::DRIVER_NAME;
+use holdfast_model::VolumeId;
 use k8s_openapi::api::core::v1::ObjectReference;
 use kube::ResourceExt;
 
@@ -25,6 +26,8 @@ pub trait Content: Object {
     fn driver(&self) -> &str;
     /// A content that names an existing snapshot has a handle before it has a status.
     fn handle(&self) -> Option<&str>;
+    /// Returns whether the content was written for a snapshot that existed already.
+    fn is_imported(&self) -> bool;
     fn is_ready(&self) -> bool;
     /// Returns the VolumeSnapshot or the VolumeGroupSnapshot.
     fn bound_to(&self) -> &ObjectReference;
@@ -44,6 +47,10 @@ impl Content for VolumeSnapshotContent {
 
     fn handle(&self) -> Option<&str> {
         self.status.snapshot_handle.as_deref().or(self.spec.source.snapshot_handle.as_deref())
+    }
+
+    fn is_imported(&self) -> bool {
+        self.spec.source.snapshot_handle.is_some()
     }
 
     fn is_ready(&self) -> bool {
@@ -96,6 +103,10 @@ impl Content for VolumeGroupSnapshotContent {
         self.status.volume_group_snapshot_handle.as_deref().or(given)
     }
 
+    fn is_imported(&self) -> bool {
+        self.spec.source.group_snapshot_handles.is_some()
+    }
+
     fn is_ready(&self) -> bool {
         self.status.ready_to_use
     }
@@ -137,6 +148,7 @@ impl Task {
         let has = |key| content.annotations().contains_key(key);
         let is_deleting = content.meta().deletion_timestamp.is_some()
             && (has(C::BEING_DELETED) || named(&content.bound_to().uid).is_none());
+        let is_backup = content.handle().and_then(VolumeId::parse).is_some_and(VolumeId::is_backup);
         if content.driver() != DRIVER_NAME {
             None
         } else if has(C::BEING_CREATED) {
@@ -144,7 +156,7 @@ impl Task {
             Some(Self::Take)
         } else if is_deleting && has_finalizer(content, C::BOUND_PROTECTION) {
             Some(Self::Remove)
-        } else if !is_deleting && content.is_ready() && snapshot::is_moving(content) {
+        } else if !is_deleting && content.is_ready() && !is_backup && snapshot::is_moving(content) {
             Some(Self::Move)
         } else if is_deleting || !content.awaits_status() {
             Some(Self::Nothing)

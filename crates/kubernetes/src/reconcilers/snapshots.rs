@@ -66,7 +66,7 @@ async fn ask_for_snapshot(
         let id = VolumeId::parse(&snapshot_id).ok_or_else(|| {
             Cause::NotFound.error("snapshotHandle is not the id of a snapshot of Holdfast's")
         })?;
-        let holder = contents::holder(cx, content, id)?;
+        let holder = contents::holder(cx, content, id).await?;
         let request = GetSnapshotRequest { snapshot_id, ..Default::default() };
         let answer = holder.answer(holder.csi().get_snapshot(request)).await?;
         return Ok(answer.snapshot.unwrap_or_default());
@@ -98,8 +98,8 @@ async fn remove_snapshot(cx: &Context, content: &VolumeSnapshotContent) -> Resul
     if let Some(id) = id.filter(|_| content.deletes_data()) {
         let failed = |error: &Error| cx.events.warning(content, "SnapshotDeleteError", error);
         match destroy_snapshot(cx, content, id).await.inspect_err(failed) {
-            // The snapshot is a member of a group, and stays with it. The event says so.
-            Err(error) if error.cause() == Some(Cause::Invalid) => {}
+            // The snapshot is a member of a group or another namespace's backup, and stays. The event says so.
+            Err(error) if matches!(error.cause(), Some(Cause::Invalid | Cause::Denied)) => {}
             outcome => outcome?,
         }
     }

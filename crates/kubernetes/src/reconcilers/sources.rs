@@ -5,13 +5,14 @@ use std::time::Duration;
 
 use holdfast_control::AgentClient;
 use holdfast_csi::v1::CreateVolumeRequest;
+use holdfast_model::VolumeId;
 use holdfast_peer::CallError;
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use kube::api::ListParams;
 use kube::{Api, ResourceExt};
 
 use crate::api;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::facts::named;
 use crate::names::{KEEPS_CLAIM, KEEPS_SNAPSHOT};
 use crate::provision_request::ProvisionRequest;
@@ -20,6 +21,8 @@ use crate::reconcilers::queue::Next;
 use crate::snapshot_api::VolumeSnapshot;
 use crate::sources::{self, Resolved, SourceRef};
 
+/// A restore is asked about every few seconds, and listing a repository starts a process.
+const OWN_BACKUP_KNOWN_FOR: Duration = Duration::from_mins(10);
 const RECHECK_AFTER: Duration = Duration::from_secs(3);
 
 pub async fn source_of(cx: &Context, request: &ProvisionRequest) -> Result<Option<Resolved>> {
@@ -37,17 +40,40 @@ pub async fn request_for(
     let source_agent = match &found {
         Resolved::Claim(claim, record) => {
             api::set_finalizer(&cx.claim_api(claim), &**claim, KEEPS_CLAIM, true).await?;
-            cx.holder(Some(record)).await?
+            Some(cx.holder(Some(record)).await?)
         }
-        Resolved::Snapshot(snapshot, _, pool) => {
+        Resolved::Snapshot(snapshot, ..) => {
             let api = api::beside(&cx.client, &**snapshot);
             api::set_finalizer(&api, &**snapshot, KEEPS_SNAPSHOT, true).await?;
-            cx.registry.holder_of_pool(*pool).map_err(CallError::from)?
+            let holder = found.pool().map(|pool| cx.registry.holder_of_pool(pool));
+            holder.transpose().map_err(CallError::from)?
+        }
+        Resolved::Backup(id) => {
+            require_own_backup(cx, *id, &request.claim.namespace().unwrap_or_default()).await?;
+            None
         }
     };
-    agent.expect(found.source().id(), &source_agent).await?;
+    if let Some(source_agent) = source_agent {
+        agent.expect(found.source().id(), &source_agent).await?;
+    }
     let volume_content_source = Some(holdfast_csi::content_source(found.source()));
     Ok(CreateVolumeRequest { volume_content_source, ..request.csi.clone() })
+}
+
+/// Fails unless the backup is of a claim in this namespace. The error does not reveal whether
+/// another namespace has it.
+async fn require_own_backup(cx: &Context, id: VolumeId, namespace: &str) -> Result<()> {
+    let key = (id, namespace.to_owned());
+    if cx.caches.own_backups.get(&key).is_none() {
+        let backup = cx.registry.agent_for_backup(id)?.find_backup(id).await?;
+        if backup.as_ref().and_then(|backup| backup.member(id)?.namespace()) != Some(namespace) {
+            return Err(Error::BadSource(format!(
+                "the namespace {namespace} has no backup {id}; see `kubectl holdfast backups`"
+            )));
+        }
+        cx.caches.own_backups.insert(key, (), OWN_BACKUP_KNOWN_FOR);
+    }
+    Ok(())
 }
 
 /// Takes the finalizer off a source once no claim waits for it.

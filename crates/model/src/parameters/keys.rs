@@ -14,6 +14,9 @@ pub enum Key {
     FenceAfter,
     OnDrain,
     StandbyEvery,
+    BackupRepository,
+    BackupEvery,
+    BackupKeep,
     FsType,
     BytesPerInode,
     Uid,
@@ -31,13 +34,16 @@ pub enum Key {
 }
 
 /// Each row has a key, its name and its default.
-pub(super) const KEYS: [(Key, &str, Option<&str>); 20] = [
+pub(super) const KEYS: [(Key, &str, Option<&str>); 23] = [
     (Key::Pool, "pool", None),
     (Key::FailoverMode, "failoverMode", Some("durability")),
     (Key::LostAfter, "lostAfter", Some("5m")),
     (Key::FenceAfter, "fenceAfter", Some("off")),
     (Key::OnDrain, "onDrain", Some("stay")),
     (Key::StandbyEvery, "standbyEvery", Some("off")),
+    (Key::BackupRepository, "backupRepository", Some(crate::DEFAULT_REPOSITORY)),
+    (Key::BackupEvery, "backupEvery", Some("off")),
+    (Key::BackupKeep, "backupKeep", Some("7")),
     (Key::FsType, "fsType", None),
     (Key::BytesPerInode, "bytesPerInode", None),
     (Key::Uid, "uid", Some("0")),
@@ -76,8 +82,9 @@ impl Key {
         match self {
             Pool | FailoverMode | FsType | BytesPerInode | Uid | Gid | Mode | Stripes
             | StripeSize => false,
-            LostAfter | FenceAfter | OnDrain | StandbyEvery | Provisioning | ReadIops
-            | WriteIops | ReadBandwidth | WriteBandwidth | ReadAhead | UndeleteWindow => true,
+            LostAfter | FenceAfter | OnDrain | StandbyEvery | BackupRepository | BackupEvery
+            | BackupKeep | Provisioning | ReadIops | WriteIops | ReadBandwidth | WriteBandwidth
+            | ReadAhead | UndeleteWindow => true,
         }
     }
 
@@ -92,7 +99,10 @@ impl Key {
             Self::Provisioning => word(&["thick", "thin"]),
             Self::LostAfter => positive_duration(text),
             Self::FenceAfter => or_word(text, "off", positive_duration(text)),
-            Self::StandbyEvery => or_word(text, "off", standby_interval(text)),
+            Self::StandbyEvery => or_word(text, "off", interval(text, 5)),
+            Self::BackupRepository => text::repository_name(text).map(Value::Word),
+            Self::BackupEvery => or_word(text, "off", interval(text, 10)),
+            Self::BackupKeep => count(text, text.trim().parse().ok(), 1..=10_000),
             Self::UndeleteWindow => duration::parse(text).map(Value::Duration),
             Self::Uid | Self::Gid => count(text, text.trim().parse().ok(), 0..=below_u32_max),
             Self::Stripes => count(text, text.trim().parse().ok(), 1..=128),
@@ -130,10 +140,10 @@ fn positive_duration(text: &str) -> Result<Value, BadValue> {
     }
 }
 
-fn standby_interval(text: &str) -> Result<Value, BadValue> {
+fn interval(text: &str, min_seconds: u64) -> Result<Value, BadValue> {
     match duration::parse(text)? {
-        interval if interval.as_secs() >= 5 => Ok(Value::Duration(interval)),
-        _ => Err(BadValue::new(text, "a duration of 5s or more")),
+        interval if interval.as_secs() >= min_seconds => Ok(Value::Duration(interval)),
+        _ => Err(BadValue::new(text, format!("a duration of {min_seconds}s or more"))),
     }
 }
 

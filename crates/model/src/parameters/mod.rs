@@ -199,6 +199,18 @@ impl Parameters {
         self.duration(Key::StandbyEvery)
     }
 
+    pub fn backup_every(&self) -> Option<Duration> {
+        self.duration(Key::BackupEvery)
+    }
+
+    pub fn backup_repository(&self) -> String {
+        self.text(Key::BackupRepository).unwrap_or_default()
+    }
+
+    pub fn backup_keep(&self) -> u64 {
+        self.number(Key::BackupKeep).unwrap_or(u64::MAX)
+    }
+
     pub fn lost_after(&self) -> Duration {
         self.duration(Key::LostAfter).unwrap_or(Duration::MAX)
     }

@@ -71,11 +71,22 @@ pub fn word<'a>(text: &str, what: &str, choices: &[&'a str]) -> Result<&'a str, 
 
 /// Checks a pool's name, and returns it in lower case.
 pub fn pool_name(text: &str) -> Result<String, BadValue> {
+    setting_name(text, "a pool's")
+}
+
+pub fn repository_name(text: &str) -> Result<String, BadValue> {
+    // An address may have a password in it, so it is not repeated.
+    let text = if text.contains([':', '/']) { "an address" } else { text };
+    setting_name(text, "a repository's")
+}
+
+fn setting_name(text: &str, whose: &str) -> Result<String, BadValue> {
     let name = text.trim().to_ascii_lowercase();
     let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
     let starts_well = name.starts_with(|first: char| first.is_ascii_alphanumeric());
     if name.len() > 63 || !starts_well || !name.bytes().all(allowed) {
-        let expected = "a pool's name (a letter or digit, then up to 62 of those, -, _ or .)";
+        let expected =
+            format!("{whose} name (a letter or digit, then up to 62 of those, -, _ or .)");
         return Err(BadValue::new(text, expected));
     }
     Ok(name)

@@ -283,6 +283,17 @@ impl Agent for Service {
         Ok(Response::new(Findings { findings: examiner.examine().await? }))
     }
 
+    type ListBackupsStream = Pin<Box<dyn Stream<Item = Result<Manifest, Status>> + Send>>;
+
+    async fn list_backups(
+        &self,
+        request: Request<BackupsRequest>,
+    ) -> Result<Response<Self::ListBackupsStream>, Status> {
+        let list = move |plugin: &Plugin| reports::backups(&plugin.engine, request.get_ref());
+        let manifests = blocking(&self.plugin, list).await?;
+        Ok(Response::new(Box::pin(stream::iter(manifests.into_iter().map(Ok)))))
+    }
+
     async fn inventory(
         &self,
         request: Request<InventoryRequest>,

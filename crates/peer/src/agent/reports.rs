@@ -1,7 +1,8 @@
 //! These functions convert the engine's types into the reports that the controller receives.
 
-use holdfast_engine::{Assignment, Engine, Error, Listing, PoolStatus, VolumeStatus};
+use holdfast_engine::{Assignment, BackupFault, Engine, Error, Listing, PoolStatus, VolumeStatus};
 use holdfast_model::parameters::{Key, Parameters, workload};
+use holdfast_model::stored::manifest;
 use holdfast_model::text::time::{rfc3339, to_unix_millis};
 use holdfast_model::{State, VolumeId, WantedAccess};
 use holdfast_pools::PoolError;
@@ -20,6 +21,7 @@ pub(super) fn is_node_specific(error: &Error) -> bool {
         Error::NoSpace { .. }
             | Error::TooLarge { .. }
             | Error::UnknownPool(_)
+            | Error::UnknownRepository(_)
             | Error::PoolUnavailable { .. }
             | Error::Pool(_)
             | Error::Host(_)
@@ -59,7 +61,14 @@ pub(super) fn state(engine: &Engine, changes: u64, limits: Limits) -> NodeState 
     let sees_all = pools.iter().all(|pool| !pool.uuid.is_empty());
     let holds_data = engine.holds_data().ok().filter(|holds| *holds || sees_all);
     let moves_at_once = limits.moves_at_once.get();
-    NodeState { pools, changes, holds_data, moves_at_once, knows_standbys: true }
+    NodeState {
+        pools,
+        changes,
+        holds_data,
+        moves_at_once,
+        knows_standbys: true,
+        backup_repositories: engine.repository_names(),
+    }
 }
 
 pub(super) fn capacity(engine: &Engine, request: &MeasureRequest) -> Room {
@@ -111,6 +120,21 @@ pub(super) fn inventory(
     })
 }
 
+/// A repository that has yet to be made has no backups.
+pub(super) fn backups(engine: &Engine, request: &BackupsRequest) -> Result<Vec<Manifest>, Status> {
+    let all = match engine.backups(&request.repository) {
+        Err(Error::Backup { fault: BackupFault::NoRepository, .. }) if request.only.is_empty() => {
+            Vec::new()
+        }
+        listed => listed.map_err(read_error)?,
+    };
+    let only = VolumeId::parse(&request.only);
+    let wanted = all.iter().filter(|backup| only.is_none_or(|id| backup.has_id(id)));
+    let encoded =
+        wanted.map(|backup| manifest::encode(backup).map(|manifest| Manifest { manifest }));
+    encoded.collect::<Result<_, _>>().map_err(|error| Status::internal(error.to_string()))
+}
+
 fn protection(status: &VolumeStatus, sessions: &Sessions) -> Option<ProtectionReport> {
     let (protection, record) = (status.protection.as_ref()?, status.record.as_ref()?);
     let Assignment { node, group, instant, .. } = protection.assignment.clone();
@@ -147,6 +171,7 @@ fn volume(status: &VolumeStatus, used_bytes: Option<u64>) -> VolumeReport {
         allocated_bytes: status.allocated_bytes.unwrap_or(0),
         used_bytes,
         mounted: !status.mounts.is_empty(),
+        backup: status.backup.as_ref().map(crate::wire::backup_report),
         problems: status.problems.iter().map(ToString::to_string).collect(),
         ..VolumeReport::default()
     };

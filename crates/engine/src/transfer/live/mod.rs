@@ -16,8 +16,10 @@
 //! | `pace` | It decides when to freeze, and when to give up. |
 //! | `rounds` | It runs the rounds of all the sources together. |
 //! | `lag`, `follower` | They run the rounds of a move, whose last one follows the seal instead of a freeze. |
+//! | `backup` | It sets a source up for a backup. |
 //! | `tracker` | It keeps a source's changes from one commit to its standby to the next. |
 
+mod backup;
 mod follower;
 mod lag;
 mod origin;
@@ -130,6 +132,19 @@ pub(crate) fn send_to_standby(
         };
         senders.into_iter().map(join).fold(Ok(()), Result::and).and(instant)
     })
+}
+
+/// Sends the frames of all the sources through one channel, and sets `taken_at` before the commits.
+pub(crate) fn send_in_order(
+    sources: &mut [LiveSource],
+    channel: mpsc::SyncSender<Result<Frame>>,
+    taken_at: &TakenAt,
+) {
+    let mut outbox = Outbox::new(vec![channel; sources.len()]);
+    // An upload is slow, and a backup has a process of its own.
+    outbox.max_queued_bytes = 80 << 20;
+    let copied = rounds::run(sources, &mut outbox);
+    outbox.end(copied.map(|time| _ = taken_at.set(time)));
 }
 
 /// Returns this many streams, which `send` fills from a thread of its own.

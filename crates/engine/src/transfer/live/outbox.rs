@@ -19,6 +19,7 @@ pub(super) struct Outbox {
     /// Each frame has its receiver's index, and the memory that is freed once it is sent.
     queue: VecDeque<(usize, Frame, u64)>,
     queued_bytes: u64,
+    pub max_queued_bytes: u64,
     last_heartbeat: Instant,
     /// A heartbeat also shows whether the receivers are still there.
     pub heartbeat_interval: Duration,
@@ -31,6 +32,7 @@ impl Outbox {
             receivers,
             queue: VecDeque::new(),
             queued_bytes: 0,
+            max_queued_bytes: MAX_QUEUED_BYTES,
             last_heartbeat: Instant::now(),
             heartbeat_interval: HEARTBEAT_INTERVAL,
         }
@@ -71,7 +73,7 @@ impl Outbox {
 
     /// Sends frames until more may be queued, or until the deadline.
     pub fn make_room(&mut self, deadline: Instant) -> Result<()> {
-        while self.queued_bytes >= MAX_QUEUED_BYTES
+        while self.queued_bytes >= self.max_queued_bytes
             && Instant::now() < deadline
             && let Some((index, frame, bytes)) = self.queue.front()
         {

@@ -109,6 +109,11 @@ impl Rounds<'_> {
             }
         }
         drop(quiesce);
+        for (source, volume) in self.sources.iter_mut().zip(&volumes) {
+            if let Some(volume) = volume.as_ref().filter(|_| instant.is_some()) {
+                source.skip_free_space(volume)?;
+            }
+        }
         drop(volumes);
         self.has_instant = instant.is_some();
         if instant.is_none() {

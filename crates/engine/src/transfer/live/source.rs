@@ -14,7 +14,7 @@ use super::origin::Origin;
 use super::sent::{EarlierCopy, MAX_CHUNK_BYTES, Sent, hash};
 use super::witness::Witness;
 use crate::store::{Volume, require_ready};
-use crate::transfer::device::read;
+use crate::transfer::device::{first_used, read};
 use crate::transfer::{CHECKPOINT_BYTES, Frame, SourceGuard};
 use crate::{Error, Result};
 
@@ -37,6 +37,8 @@ pub(crate) struct LiveSource {
     pub(super) must_read_all: bool,
     /// The round began with writes in flight, so its changes must be read once more.
     pub(super) keeps_changes: bool,
+    /// The first round sends whole mebibytes, and leaves out the filesystem's free space.
+    pub(super) is_for_backup: bool,
     round: Round,
     /// The last round that read everything spent this long reading.
     time_for_all: Duration,
@@ -56,6 +58,8 @@ struct Round {
     has_sent_changes: bool,
     /// Something that the round has read was written after its instant.
     is_torn: bool,
+    /// These ranges are sent as zeros without being read.
+    unused: Vec<Range<u64>>,
 }
 
 impl LiveSource {
@@ -82,6 +86,7 @@ impl LiveSource {
             doubts: 0,
             must_read_all: true,
             keeps_changes: false,
+            is_for_backup: false,
             round: Round::default(),
             time_for_all: Duration::MAX,
             time_per_block: Duration::from_micros(500),
@@ -210,7 +215,22 @@ impl LiveSource {
     pub(super) fn begin_round(&mut self) -> Vec<Frame> {
         let is_first = self.round.position == 0;
         self.round = Round { reads_all: self.will_read_all(), ..Round::default() };
+        if is_first && self.is_for_backup {
+            self.witness.watch().inspect(|watch| watch.widen_taken());
+        }
         if is_first { Vec::new() } else { vec![Frame::Round] }
+    }
+
+    /// Leaves the free space out of a backup's first round, which has just begun. Whatever is put
+    /// there from now on is tracked.
+    pub(super) fn skip_free_space(&mut self, volume: &Volume) -> Result<()> {
+        let is_first = !self.sent.is_complete && self.round.position == 0;
+        if self.is_for_backup && is_first && self.witness.watch().is_some() {
+            self.round.unused = volume.free_space(MAX_CHUNK_BYTES)?;
+            // The disk may not show yet that the space is free, so a round must follow a sync.
+            self.round.is_torn |= !self.round.unused.is_empty();
+        }
+        Ok(())
     }
 
     /// Reads a little more of the round. Returns frames and the memory that they hold, or `None`
@@ -262,9 +282,9 @@ impl LiveSource {
         let (chunk_bytes, start) = (self.sent.chunk_bytes, wanted.start);
         let read_end = start.saturating_add(1).next_multiple_of(MAX_CHUNK_BYTES).min(wanted.end);
         let reader = self.reader.as_ref().ok_or(Error::CopyBroken("its source is not open"))?;
-        let mut hole_end = start;
+        let mut hole_end = first_used(wanted.clone(), &self.round.unused).start.min(wanted.end);
         // Looking for the end of a file's data can take longer than a small read.
-        if start >= self.round.data_end && read_end < wanted.end {
+        if hole_end == start && start >= self.round.data_end && read_end < wanted.end {
             let data = reader.next_data(wanted.clone())?;
             let before = |at: u64| at.saturating_sub(at.checked_rem(chunk_bytes).unwrap_or(0));
             hole_end = data.as_ref().map_or(wanted.end, |data| before(data.start));

@@ -61,7 +61,7 @@ impl NodeChooser {
             }
         }
         let source = source_of(cx, request).await.ok().flatten();
-        let holder = source.and_then(|found| cx.registry.holder_of_pool(found.pool()).ok());
+        let holder = source.and_then(|found| cx.registry.holder_of_pool(found.pool()?).ok());
         let near = holder.map(|agent| agent.node);
         let sent_to = |node: &String| sent.get(node).unwrap_or(0);
         let fitting = fits.iter().filter_map(|(node, fit)| Some((node, *fit.as_ref().ok()?)));
