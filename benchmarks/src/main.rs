@@ -1,6 +1,7 @@
-//! Run by `cargo xtask bench`: `node BINARY`, `tracking` and `copy` in namespaces of their own,
-//! `lvm BINARY` in a virtual machine, and `cluster`, `pauses` and `standbys POSTGRESQL` on a lab's network.
+//! Run by `cargo xtask bench`: `node BINARY`, `backups BINARY RESTIC`, `tracking` and `copy` in namespaces of
+//! their own, `lvm BINARY` in a virtual machine, and `cluster`, `pauses` and `standbys POSTGRESQL` on a lab's network.
 
+mod backups;
 mod cluster;
 mod copy;
 mod data_path;
@@ -26,6 +27,9 @@ fn main() -> Result<()> {
     match &std::env::args_os().skip(1).collect::<Vec<_>>()[..] {
         [part, holdfast] if part == "node" => {
             in_scratch(|scratch| on_one_node(holdfast.as_ref(), scratch))
+        }
+        [part, holdfast, restic] if part == "backups" => {
+            in_scratch(|scratch| backups::run(holdfast.as_ref(), restic.as_ref(), scratch))
         }
         [part] if part == "tracking" => in_scratch(live_copies::run),
         [part, holdfast] if part == "lvm" => lvm::run(holdfast.as_ref()),

@@ -9,6 +9,11 @@ variable "data_dir" {
   default     = "/opt/nomad/data"
 }
 
+variable "memory" {
+  description = "In MB. Each backup or restore that runs needs up to 256 more"
+  default     = 512
+}
+
 job "holdfast-node" {
   type      = "system"
   namespace = "holdfast"
@@ -67,7 +72,7 @@ job "holdfast-node" {
 
       resources {
         cpu    = 100
-        memory = 512
+        memory = var.memory
       }
     }
   }

@@ -59,7 +59,7 @@ enum Command {
     /// List the snapshots, with their sources and nodes
     Snapshots(OnNode),
     /// List the backups in the agents' repositories, with the claims that they were made of
-    Backups,
+    Backups(InRepository),
     /// Make a claim for each volume in a backup; it is filled once a Pod needs it
     Restore {
         /// The backup's name, or the id of one of its volumes
@@ -70,6 +70,8 @@ enum Command {
         /// The claim's StorageClass [default: one with the volume's parameters, which is made if need be]
         #[arg(long, value_name = "NAME")]
         class: Option<String>,
+        #[command(flatten)]
+        within: InRepository,
     },
     /// Show a claim and its volume, or why it has none yet
     Describe {
@@ -140,6 +142,13 @@ enum Command {
 }
 
 #[derive(Args)]
+struct InRepository {
+    /// Look only in this repository
+    #[arg(long, value_name = "NAME", value_parser = holdfast_model::text::repository_name)]
+    repository: Option<String>,
+}
+
+#[derive(Args)]
 struct OnNode {
     /// Only this node
     #[arg(long, value_name = "NAME")]
@@ -179,11 +188,13 @@ pub fn run(arguments: Arguments) -> Result<()> {
             Command::Snapshots(on) => {
                 output.cluster_snapshots(&cluster.snapshots(namespace, on.name()).await?)
             }
-            Command::Backups => output.backups(&cluster.backups(namespace).await?),
-            Command::Restore { backup, claim, class } => {
+            Command::Backups(within) => {
+                output.backups(&cluster.backups(namespace, within.repository.as_deref()).await?)
+            }
+            Command::Restore { backup, claim, class, within } => {
+                let rows = cluster.backups(namespace, within.repository.as_deref()).await?;
                 let claim = claim.as_deref().map(|name| bare(name, "pvc/"));
-                let claims =
-                    cluster.restore(namespace, backup.trim(), claim, class.as_deref()).await?;
+                let claims = cluster.restore(rows, backup.trim(), claim, class.as_deref()).await?;
                 output.render(&json!({"claims": claims}), |_| {
                     format!(
                         "These claims are filled from the backup once a Pod needs them: {}.",

@@ -220,6 +220,7 @@ impl Output {
                     volume.mounted.map(|mounted| if mounted { "yes" } else { "no" }.to_owned()),
                 ),
                 ("Standby", volume.standby.as_ref().map(ToString::to_string)),
+                ("Last backup", volume.backup.as_ref().map(ToString::to_string)),
                 ("Health", Some(health(volume.healthy))),
             ]);
             lines.extend(volume.problems.iter().map(|problem| ("Problem", Some(problem.clone()))));

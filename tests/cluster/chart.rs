@@ -57,6 +57,8 @@ fn the_chart_refuses_what_holdfast_would_and_says_why() {
         ),
         ("moves: {bandwidth: fast}", "moves.bandwidth is \"fast\"; it must be"),
         ("moves: {bandwidth: 200}", "give a unit, as in 200Mi"),
+        ("backupRepositories: {far: {secretName: s, bandwidth: 200}}", "far.bandwidth is \"200\""),
+        ("storageClass: {parameters: {backupRepository: far}}", "one of backupRepositories"),
         ("moves: {maxDrainDelay: 7}", "it must be a duration"),
         ("extraStorageClasses: [{name: holdfast}]", "two StorageClasses are named holdfast"),
         ("node: {updateStrategy: {rollingUpdate: {maxSurge: 1}}}", "only one agent at a time"),
@@ -105,7 +107,8 @@ fn the_chart_refuses_what_holdfast_would_and_says_why() {
     ];
     let mut accepted = Vec::new();
     for (key, sample) in names(&all).iter().flat_map(|key| samples.map(|sample| (key, sample))) {
-        if key != "pool" && Parameters::parse([(key, sample)]).is_ok() {
+        let is_name = ["pool", "backupRepository"].contains(&key.as_str());
+        if !is_name && Parameters::parse([(key, sample)]).is_ok() {
             let name = format!("class-{}", accepted.len());
             accepted.push(json!({"name": name, "parameters": {key.to_uppercase(): sample}}));
         }

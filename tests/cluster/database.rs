@@ -37,15 +37,31 @@ pub struct Database<'a> {
     pub acknowledged: Mutex<BTreeMap<u64, SystemTime>>,
 }
 
+fn prefix() -> String {
+    let prefix = std::env::var("HOLDFAST_TEST_POSTGRESQL").expect("run `cargo xtask soak`");
+    Path::new(&prefix).canonicalize().unwrap().to_str().unwrap().to_owned()
+}
+
 impl<'a> Database<'a> {
-    pub fn start(lab: &'a Lab, class: &str) -> Self {
-        let prefix = std::env::var("HOLDFAST_TEST_POSTGRESQL").expect("run `cargo xtask soak`");
-        let prefix = Path::new(&prefix).canonicalize().unwrap().to_str().unwrap().to_owned();
+    pub fn load_image() {
+        let prefix = prefix();
         let files = ["bin", "lib", "share", "bin/postgres", "bin/initdb"]
             .map(|part| format!("{prefix}/{part}"));
         let mut load = Command::new(format!("{}/tests/lab/load-programs", crate::lab::ROOT));
         assert!(load.arg(IMAGE).args(files).status().unwrap().success());
+    }
 
+    pub fn start(lab: &'a Lab, class: &str) -> Self {
+        Self::load_image();
+        let database = Self::resume(lab, class);
+        eventually(|| database.query("CREATE TABLE acknowledged (n bigint)"));
+        database.client(&["pgbench", "-iqs", "5"]).unwrap();
+        database
+    }
+
+    /// Runs the server on its claims. Those that do not exist yet get this class.
+    pub fn resume(lab: &'a Lab, class: &str) -> Self {
+        let prefix = prefix();
         let mut template = with(
             pod("", &["data", "wal"]),
             json!({"spec": {"volumes": [], "terminationGracePeriodSeconds": 5}}),
@@ -72,10 +88,7 @@ impl<'a> Database<'a> {
             )],
         );
         lab.run("kubectl uncordon node3");
-        let database = Self { lab, prefix, acknowledged: Mutex::default() };
-        eventually(|| database.query("CREATE TABLE acknowledged (n bigint)"));
-        database.client(&["pgbench", "-iqs", "5"]).unwrap();
-        database
+        Self { lab, prefix, acknowledged: Mutex::default() }
     }
 
     pub fn client(&self, words: &[&str]) -> Result<String, String> {

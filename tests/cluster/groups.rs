@@ -24,13 +24,13 @@ fn of_label(name: &str, labels: Value) -> Value {
     group(name, json!({"volumeGroupSnapshotClassName": "holdfast", "source": source}))
 }
 
-fn wait_until_ready(lab: &Lab, what: &str) {
+pub fn wait_until_ready(lab: &Lab, what: &str) {
     lab.run(&format!(
         "kubectl wait --for=jsonpath={{.status.readyToUse}}=true {what} --timeout=120s"
     ));
 }
 
-fn wait_until_no_object_is_left(lab: &Lab) {
+pub fn wait_until_no_object_is_left(lab: &Lab) {
     let kinds =
         "volumegroupsnapshots,volumegroupsnapshotcontents,volumesnapshots,volumesnapshotcontents";
     eventually(|| {

@@ -64,8 +64,11 @@ impl Lab {
     pub fn start_helm_upgrade(&self, flags: &[&str]) {
         let (chart, values) =
             (format!("{ROOT}/charts/holdfast"), format!("{ROOT}/tests/cluster/values.yaml"));
+        // The upgrade test gives the file to the first release, which has no such value.
+        let repository = "backupRepositories.default.secretName=backups";
         let words = "exec control helm upgrade --install --create-namespace -n holdfast holdfast";
-        let words: Vec<_> = words.split(' ').chain([chart.as_str(), "-f", &values]).collect();
+        let words: Vec<_> =
+            words.split(' ').chain([chart.as_str(), "-f", &values, "--set", repository]).collect();
         self.try_run(&[&words, flags].concat(), "").unwrap();
     }
 

@@ -28,6 +28,7 @@ mod placement;
 mod reclaim;
 mod recovery;
 mod restores;
+mod s3;
 mod snapshots;
 mod soak;
 mod standbys;

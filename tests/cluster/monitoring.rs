@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 
 use crate::lab::{Beside, Lab, ROOT, check, eventually, text};
 use crate::objects::*;
+use crate::snapshots::backups::Store;
 
 /// Of the line that the chart renders under this key.
 fn rendered(lab: &Lab, key: &str) -> Value {
@@ -49,8 +50,10 @@ fn has_series(lab: &Lab, expression: &str) -> Vec<Value> {
 #[test]
 fn the_alerts_and_the_dashboard_use_metrics_that_are_exported() {
     let lab = Lab::take();
-    let class =
-        class("safe", "WaitForFirstConsumer", json!({"parameters": {"standbyEvery": "5s"}}));
+    let home = tempfile::tempdir().unwrap();
+    let _store = Store::start(&lab, home.path());
+    let parameters = json!({"standbyEvery": "5s", "backupEvery": "1h"});
+    let class = class("safe", "WaitForFirstConsumer", json!({"parameters": parameters}));
     lab.run("kubectl cordon node2");
     lab.apply(&[class, claim("data", "safe", "64Mi"), pod("data", &["data"])]);
     lab.shell("data", "true");

@@ -2,11 +2,14 @@
 //! the cluster up and runs these.
 #![allow(clippy::restriction)]
 
+mod backups;
 mod csi;
 mod failover;
 mod host_volumes;
 mod lab;
 mod mishaps;
+#[path = "../cluster/s3.rs"]
+mod s3;
 mod standbys;
 mod upgrade;
 #[path = "../cluster/waiting.rs"]

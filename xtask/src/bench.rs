@@ -8,7 +8,7 @@ use crate::cluster::{self, with_cluster};
 use crate::setup;
 use crate::shell::{self, cargo, run};
 
-pub const PARTS: [&str; 6] = ["node", "tracking", "moves", "standbys", "lvm", "cluster"];
+pub const PARTS: [&str; 7] = ["node", "tracking", "moves", "standbys", "backups", "lvm", "cluster"];
 
 const FIO: [&str; 2] = ["localhost/fio:lab", "/usr/bin/fio"];
 
@@ -37,6 +37,18 @@ pub fn measure(parts: &[&str]) -> Result<()> {
     }
     if parts.contains(&"node") {
         run(Command::new("unshare").args(apart).arg(&benchmarks).arg("node").arg(&holdfast))?;
+    }
+    if parts.contains(&"backups") {
+        setup::packages(&["time"])?;
+        let [(_, restic), _] = setup::backup_tools()?;
+        let mut command = Command::new("unshare");
+        run(command
+            .args(apart)
+            .arg("--net")
+            .arg(&benchmarks)
+            .arg("backups")
+            .arg(&holdfast)
+            .arg(restic))?;
     }
     if parts.contains(&"lvm") {
         setup::virtual_machine()?;

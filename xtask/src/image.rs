@@ -74,9 +74,22 @@ fn fill(root: &Path, holdfast: &Path) -> Result<()> {
             copy(&licence, &Path::new("/").join(licence.strip_prefix(&lvm)?))?;
         }
     }
+    add_authorities(root)?;
+    let licence = Path::new("/usr/share/doc/ca-certificates/copyright");
+    copy(licence, licence)?;
     // The filesystem tools look there for what is mounted.
-    fs::create_dir(root.join("etc"))?;
     Ok(std::os::unix::fs::symlink("/proc/self/mounts", root.join("etc/mtab"))?)
+}
+
+/// Backups to S3 need the public authorities. This machine's own bundle may have private ones too.
+fn add_authorities(root: &Path) -> Result<()> {
+    setup::packages(&["ca-certificates"])?;
+    let files = fs::read_dir("/usr/share/ca-certificates/mozilla")?.map(|file| Ok(file?.path()));
+    let certificates = files.collect::<Result<BTreeSet<_>>>()?.into_iter().map(fs::read);
+    let (bundle, directory) =
+        (certificates.collect::<Result<Vec<_>, _>>()?, root.join("etc/ssl/certs"));
+    fs::create_dir_all(&directory)?;
+    Ok(fs::write(directory.join("ca-certificates.crt"), bundle.join(&b'\n'))?)
 }
 
 /// Those in `unpacked`, or else those of this machine.

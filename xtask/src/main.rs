@@ -29,9 +29,9 @@ usage: cargo xtask COMMAND
   nomad-test [FILTER]...     run the tests that need a Nomad cluster
   external-test [RUN]...     run Kubernetes' external storage suite, or only those runs of it
   upgrade-test [PART]...     upgrade from the first release: node, cluster and nomad, or only those
-  soak [--seed N] [PART]...  the fault campaign: parsers, node, power-cuts, copies, groups, moves, standbys and cluster, or only those
+  soak [--seed N] [PART]...  the fault campaign: parsers, node, power-cuts, copies, groups, moves, standbys, backups and cluster, or only those
   image --output FILE        write a container image archive
-  bench [PART]               measure speed against its targets: node, tracking, moves, standbys, lvm and cluster, or one";
+  bench [PART]               measure speed against its targets: node, tracking, moves, standbys, backups, lvm and cluster, or one";
 
 const SCRIPTS: [&str; 10] = [
     ".ci/run",
@@ -187,7 +187,7 @@ fn lab_test(
     };
     run(tests().arg("--no-run"))?;
     let stripped = stripped_debug_build()?;
-    let mut provided = Vec::new();
+    let mut provided = setup::backup_tools()?.to_vec();
     if suite == "cluster" {
         provided.push(("HOLDFAST_TEST_SNAPSHOTTER", snapshotter::start_building()?));
         provided.push((

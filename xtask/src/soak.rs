@@ -4,8 +4,17 @@ use anyhow::{Context, Result, bail};
 
 use crate::cluster::{with_cluster, with_nodes};
 
-const PARTS: [&str; 8] =
-    ["parsers", "node", "power-cuts", "copies", "groups", "moves", "standbys", "cluster"];
+const PARTS: [&str; 9] = [
+    "parsers",
+    "node",
+    "power-cuts",
+    "copies",
+    "groups",
+    "moves",
+    "standbys",
+    "backups",
+    "cluster",
+];
 
 pub fn run_parts(seed: &str, parts: &[&str]) -> Result<()> {
     seed.parse::<u64>().with_context(|| format!("the seed {seed:?} is no whole number"))?;
@@ -45,6 +54,9 @@ pub fn run_parts(seed: &str, parts: &[&str]) -> Result<()> {
             "standbys" => with_faults("standbys::faults")
                 .and_then(|()| with_faults("simulation"))
                 .and_then(|()| on_three_nodes("standbys::postgres")),
+            "backups" => on_the_release_build("backups::faults")
+                .and_then(|()| on_three_nodes("backups::postgres::before"))
+                .and_then(|()| on_three_nodes("backups::postgres::after")),
             _ => crate::lab_test("cluster", &["--nocapture", "soak::"], &environment, with_cluster),
         }?;
     }

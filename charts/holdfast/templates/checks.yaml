@@ -6,14 +6,26 @@
   (list "controller.certificateLifetime" .Values.controller.certificateLifetime $spellings.duration)
   (list "controller.orphanGracePeriod" .Values.controller.orphanGracePeriod $spellings.duration)
   (list "mountRecovery.gracePeriod" .Values.mountRecovery.gracePeriod $spellings.duration) }}
-{{- range $key, $spelling := dict "bandwidth" $spellings.parameters.writeBandwidth "maxDrainDelay" $spellings.duration }}
-{{- if hasKey (default (dict) $.Values.moves) $key }}
-{{- $checks = append $checks (list (printf "moves.%s" $key) (get $.Values.moves $key) $spelling) }}
+{{- $moves := default (dict) .Values.moves }}
+{{- if hasKey $moves "maxDrainDelay" }}
+{{- $checks = append $checks (list "moves.maxDrainDelay" $moves.maxDrainDelay $spellings.duration) }}
+{{- end }}
+{{- $throttled := dict "moves" $moves }}
+{{- $repositoryNames := list }}
+{{- range $name, $repository := .Values.backupRepositories }}
+{{- with $repository }}
+{{- $_ := set $throttled (printf "backupRepositories.%s" $name) . }}
+{{- $repositoryNames = append $repositoryNames $name }}
 {{- end }}
 {{- end }}
-{{- $bandwidth := include "holdfast.text" (get (default (dict) .Values.moves) "bandwidth") }}
+{{- range $path, $settings := $throttled }}
+{{- if hasKey $settings "bandwidth" }}
+{{- $checks = append $checks (list (printf "%s.bandwidth" $path) $settings.bandwidth $spellings.parameters.writeBandwidth) }}
+{{- $bandwidth := include "holdfast.text" $settings.bandwidth }}
 {{- if regexMatch `(?i)^\s*(\d{1,6}|\d{1,2}\s*ki?)\s*b?(/s)?\s*$` $bandwidth }}
-{{- fail (printf "moves.bandwidth is %q, which is below 1M a second; give a unit, as in 200Mi" $bandwidth) }}
+{{- fail (printf "%s.bandwidth is %q, which is below 1M a second; give a unit, as in 200Mi" $path $bandwidth) }}
+{{- end }}
+{{- end }}
 {{- end }}
 {{- with .Values.image.digest }}
 {{- $checks = append $checks (list "image.digest" . $spellings.digest) }}
@@ -72,6 +84,9 @@
 {{- end }}
 {{- if and (eq $key "pool") (not (has (include "holdfast.text" $value | trim | lower) $poolNames)) }}
 {{- fail (printf "%s is %q, but no node has such a pool; name one of %s" $at (toString $value) (uniq $poolNames | sortAlpha | join ", ")) }}
+{{- end }}
+{{- if and (eq $key "backuprepository") (not (has (include "holdfast.text" $value | trim | lower) $repositoryNames)) }}
+{{- fail (printf "%s is not the name of one of backupRepositories" $at) }}
 {{- end }}
 {{- /* YAML has already turned 0770 into 504, which looks like an octal mode too, though of no use to its owner. */}}
 {{- if and (eq $key "mode") (not (kindIs "string" $value)) (eq (mod (div $value 64) 8) 7) (not (regexMatch "7..$" (include "holdfast.text" $value))) }}

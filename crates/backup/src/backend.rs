@@ -63,8 +63,14 @@ impl Backend {
 
     /// Returns the store's own error if there was one, and otherwise the outcome.
     pub fn explain<T>(&self, outcome: RusticResult<T>) -> Result<T> {
-        self.failure.lock().take().map_or(Ok(()), Err)?;
-        Ok(outcome?)
+        let mut failure = self.failure.lock();
+        match &*failure {
+            // It stays for the other threads, which would otherwise take their errors for damage.
+            Some(Error::Store { location, cause }) => {
+                Err(Error::Store { location: location.clone(), cause: cause.clone() })
+            }
+            _ => failure.take().map_or_else(|| Ok(outcome?), Err),
+        }
     }
 
     pub fn has_failed(&self) -> bool {

@@ -15,11 +15,14 @@ use crate::repository::{LOCK_PATIENCE, Listed, Listing, Repository, Session};
 use crate::retention;
 use crate::store::Object;
 
-/// The time of this object is that of the last prune by an agent.
+/// The times of these objects are those of the agents' last prune, and of their last attempt.
 const PRUNED: &str = "holdfast/pruned";
+const TRIED: &str = "holdfast/tried";
 const PRUNE_INTERVAL: Duration = Duration::from_hours(6);
-/// New backups wait while a prune waits for the running ones.
-const PRUNE_PATIENCE: Duration = Duration::from_secs(30);
+/// New backups wait while a prune waits for the running ones, so all agents together try only this often.
+pub const PRUNE_ATTEMPT_INTERVAL: Duration = Duration::from_mins(15);
+const PRUNE_PATIENCE: Duration = Duration::from_mins(3);
+const COMMAND_PATIENCE: Duration = Duration::from_secs(30);
 /// An agent's prune keeps the uploads of an interrupted backup for this long.
 pub const UPLOADS_KEPT_FOR: Duration = Duration::from_hours(24);
 
@@ -81,11 +84,17 @@ impl Repository {
         let is_recent =
             |object: &Object, within| object.modified.elapsed().unwrap_or_default() < within;
         let is_routine = pruning == Pruning::Routine;
-        if is_routine && self.store.list("holdfast")?.iter().any(|it| is_recent(it, PRUNE_INTERVAL))
-        {
-            return Ok(());
+        if is_routine {
+            let is_too_soon = |mark: &Object| {
+                let has_pruned = PRUNED.ends_with(&mark.name);
+                is_recent(mark, if has_pruned { PRUNE_INTERVAL } else { PRUNE_ATTEMPT_INTERVAL })
+            };
+            if self.store.list("holdfast")?.iter().any(is_too_soon) {
+                return Ok(());
+            }
+            self.store.write(TRIED, "")?;
         }
-        let lock = self.lock(true, PRUNE_PATIENCE)?;
+        let lock = self.lock(true, if is_routine { PRUNE_PATIENCE } else { COMMAND_PATIENCE })?;
         let mut session = self.session(Some(&lock))?;
         // restic cannot read the marks by which `rustic_core` would put a deletion off.
         let mut options =

@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
+use std::time::SystemTime;
 
 use holdfast_model::parameters::{Key, Parameters};
 use holdfast_model::{Backup, BackupKind, BackupVolume, VolumeId};
@@ -13,6 +14,12 @@ fn keep(volume: &BackupVolume) -> usize {
     keep.unwrap_or(usize::MAX)
 }
 
+/// Backups take each other's place only if they agree in this. Those of a volume that has restarted
+/// empty, or has gone to another namespace, must not replace the ones from before.
+fn lineage(volume: &BackupVolume) -> (VolumeId, SystemTime, Option<&str>) {
+    (volume.id, volume.created_at, volume.namespace())
+}
+
 /// Returns the scheduled backups that share a volume with `newest`, and are not among the last
 /// `backupKeep` of any of their volumes. A deleted volume gets no later backups, so it keeps its own.
 pub fn surplus(all: &[&Backup], newest: VolumeId) -> Vec<VolumeId> {
@@ -20,10 +27,9 @@ pub fn surplus(all: &[&Backup], newest: VolumeId) -> Vec<VolumeId> {
     let Some(newest) = scheduled().find(|backup| backup.id == newest) else { return Vec::new() };
     let mut histories = HashMap::<_, Vec<_>>::new();
     for backup in scheduled() {
-        backup
-            .volumes
-            .iter()
-            .for_each(|volume| histories.entry(volume.id).or_default().push((backup, volume)));
+        backup.volumes.iter().for_each(|volume| {
+            histories.entry(lineage(volume)).or_default().push((backup, volume))
+        });
     }
     let mut kept = HashSet::from([newest.id]);
     for history in histories.values_mut() {
@@ -33,7 +39,10 @@ pub fn surplus(all: &[&Backup], newest: VolumeId) -> Vec<VolumeId> {
         kept.extend(history.iter().take(count).map(|(backup, _)| backup.id));
     }
     let shares_a_volume = |backup: &Backup| {
-        backup.volumes.iter().any(|one| newest.volumes.iter().any(|other| other.id == one.id))
+        backup
+            .volumes
+            .iter()
+            .any(|one| newest.volumes.iter().any(|other| lineage(other) == lineage(one)))
     };
     let surplus =
         scheduled().filter(|backup| shares_a_volume(backup) && !kept.contains(&backup.id));
@@ -87,5 +96,13 @@ mod tests {
             all[3].volumes[0].parameters.values_mut().for_each(|it| it.push('w'))
         };
         assert!(surplus_of(&[one; 4], unknown).is_empty());
+    }
+
+    #[test]
+    fn the_backups_from_before_an_empty_restart_or_from_another_namespace_stay() {
+        let history = [(&[0][..], 1), (&[0], 2), (&[0], 2), (&[0], 2)];
+        let emptied = |all: &mut [Backup]| all[0].volumes[0].created_at = SystemTime::UNIX_EPOCH;
+        assert_eq!(surplus_of(&history, emptied), ["1"]);
+        assert_eq!(surplus_of(&history, |all| all[0].volumes[0].workload.clear()), ["1"]);
     }
 }

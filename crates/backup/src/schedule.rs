@@ -13,7 +13,7 @@ use holdfast_model::text::time::rfc3339;
 use holdfast_model::{BackupKind, BackupRequest, MAX_GROUP_MEMBERS, VolumeId, joined};
 use uuid::Uuid;
 
-use crate::maintenance::UPLOADS_KEPT_FOR;
+use crate::maintenance::{PRUNE_ATTEMPT_INTERVAL, UPLOADS_KEPT_FOR};
 use crate::worker::Workers;
 
 const SCAN_INTERVAL: Duration = Duration::from_secs(5);
@@ -21,7 +21,6 @@ const SCAN_INTERVAL: Duration = Duration::from_secs(5);
 const MAX_RETRY_DELAY: Duration = Duration::from_mins(2);
 /// A backup that was asked for waits behind no more than this many scheduled ones.
 const MAX_RUNNING: usize = 2;
-const PRUNE_ATTEMPT_INTERVAL: Duration = Duration::from_mins(15);
 
 struct Member {
     id: VolumeId,

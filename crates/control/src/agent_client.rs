@@ -186,7 +186,7 @@ impl AgentClient {
         self.answer(self.stub().quarantine_orphan(request)).await.map(drop)
     }
 
-    pub(crate) async fn has_volume_named(&self, name: &str) -> CallResult<bool> {
+    pub async fn has_volume_named(&self, name: &str) -> CallResult<bool> {
         Ok(self.answer(self.stub().find(FindRequest { name: name.into() })).await?.exists)
     }
 

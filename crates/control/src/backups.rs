@@ -1,6 +1,7 @@
 //! A backup belongs to no node, so any agent that has its repository in its settings serves it.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use futures_util::TryStreamExt;
 use holdfast_model::stored::manifest;
@@ -12,8 +13,10 @@ use tonic::Response;
 use crate::{AgentClient, AgentRegistry};
 
 impl AgentClient {
-    fn repository_of(&self, id: VolumeId) -> Option<&String> {
-        self.state.backup_repositories.iter().find(|name| id.is_in_repository(name))
+    pub(crate) fn repository_of(&self, id: VolumeId) -> CallResult<&String> {
+        let found = self.state.backup_repositories.iter().find(|name| id.is_in_repository(name));
+        found
+            .ok_or_else(|| Cause::NodeUnsuitable.error("its settings lack the backup's repository"))
     }
 
     async fn backups(&self, repository: &str, only: Option<VolumeId>) -> CallResult<Vec<Backup>> {
@@ -38,15 +41,24 @@ impl AgentClient {
 
     /// Returns the backup that has this id, or a volume with this id.
     pub async fn find_backup(&self, id: VolumeId) -> CallResult<Option<Backup>> {
-        let unknown = || Cause::NodeUnsuitable.error("its settings lack the backup's repository");
-        Ok(self.backups(self.repository_of(id).ok_or_else(unknown)?, Some(id)).await?.pop())
+        Ok(self.backups(self.repository_of(id)?, Some(id)).await?.pop())
     }
 }
 
 impl AgentRegistry {
+    /// Returns the agents from another one on each time, so that a retry gets past a node that cannot
+    /// reach the store.
+    fn agents_in_turn(&self) -> Vec<AgentClient> {
+        static TURN: AtomicUsize = AtomicUsize::new(0);
+        let mut agents = self.agents();
+        let first = TURN.fetch_add(1, Ordering::Relaxed).checked_rem(agents.len());
+        agents.rotate_left(first.unwrap_or(0));
+        agents
+    }
+
     /// Returns an agent that has the backup's repository.
     pub fn agent_for_backup(&self, id: VolumeId) -> CallResult<AgentClient> {
-        let found = self.agents().into_iter().find(|agent| agent.repository_of(id).is_some());
+        let found = self.agents_in_turn().into_iter().find(|agent| agent.repository_of(id).is_ok());
         found.ok_or_else(|| {
             Cause::NoAnswer.error(
                 "no agent that can be reached has the backup's repository; check that backupRepositories \
@@ -55,9 +67,15 @@ impl AgentRegistry {
         })
     }
 
+    /// Returns an agent for the backup of this name, if such a backup can be found.
+    pub async fn agent_for_backup_named(&self, name: &str) -> Option<AgentClient> {
+        let backup = self.backups().await.ok()?.into_iter().find(|backup| backup.name == name)?;
+        self.agent_for_backup(backup.id).ok()
+    }
+
     /// Lists the backups in all repositories that the connected agents have.
     pub async fn backups(&self) -> CallResult<Vec<Backup>> {
-        let (agents, mut all) = (self.agents(), Vec::new());
+        let (agents, mut all) = (self.agents_in_turn(), Vec::new());
         let repositories: BTreeMap<_, _> = agents
             .iter()
             .flat_map(|agent| agent.state.backup_repositories.iter().map(move |name| (name, agent)))

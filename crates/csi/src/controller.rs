@@ -248,6 +248,7 @@ impl Plugin {
             }),
             Err(
                 Error::UnknownPool(_)
+                | Error::UnknownRepository(_)
                 | Error::PoolUnavailable { .. }
                 | Error::Unsuitable(_)
                 | Error::NoIoCgroup

@@ -15,7 +15,7 @@ use crate::codes::{Failure, Result};
 /// This is less than the time that the controller gives a call to an agent.
 const PATIENCE: Duration = Duration::from_secs(20);
 /// Callers back off for up to five minutes between retries.
-const OUTCOME_KEPT_FOR: Duration = Duration::from_mins(10);
+const FAILURE_KEPT_FOR: Duration = Duration::from_mins(10);
 
 #[derive(Default)]
 pub struct Uploads(Mutex<Vec<Arc<Upload>>>);
@@ -60,7 +60,9 @@ impl Upload {
 
     fn is_over(&self) -> bool {
         let state = self.state.lock();
-        state.ended_at.is_some_and(|at| state.outcome.is_none() || at.elapsed() > OUTCOME_KEPT_FOR)
+        // A backup may have been deleted since, so a later call asks the repository again.
+        let has_failed = matches!(state.outcome, Some(Err(_)));
+        state.ended_at.is_some_and(|at| !has_failed || at.elapsed() > FAILURE_KEPT_FOR)
     }
 }
 

@@ -36,6 +36,8 @@ pub enum BackupKind {
 pub struct BackupVolume {
     pub id: VolumeId,
     pub name: String,
+    /// A volume that restarts empty keeps its id, and gets a new time here.
+    pub created_at: SystemTime,
     pub workload: BTreeMap<String, String>,
     pub size_bytes: u64,
     pub sector_bytes: u32,
@@ -87,6 +89,7 @@ impl BackupVolume {
         Self {
             id: record.id,
             name: record.name.clone(),
+            created_at: record.created_at,
             workload: record.workload.clone(),
             size_bytes: record.size_bytes,
             sector_bytes: record.sector_bytes,

@@ -327,6 +327,15 @@ mod tests {
     }
 
     #[test]
+    fn format_6_opens_whole() {
+        let sample = include_str!("../golden/format-6/record-restoring.json");
+        let record = read(sample).unwrap();
+        assert_eq!(String::from_utf8(encode(&record).unwrap()).unwrap(), sample);
+        assert_eq!(record.restore_progress().unwrap().1, 64 << 20);
+        assert_eq!(record.parameters.backup_repository(), "offsite");
+    }
+
+    #[test]
     fn format_5_opens_whole() {
         let journal = include_str!("../golden/format-5/record-journal.json");
         let id = VolumeId::parse(ID).unwrap();

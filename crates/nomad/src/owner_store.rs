@@ -264,4 +264,10 @@ mod tests {
         assert_eq!(record.owner.parse::<Ownership>().unwrap().standbys().count(), 2);
         assert_eq!(encode(&record).unwrap(), sample);
     }
+
+    #[test]
+    fn format_3_opens_whole() {
+        let sample = include_bytes!("../golden/format-3/volume.json");
+        assert_eq!(encode(&decode::<OwnerRecord>(sample).unwrap()).unwrap(), sample);
+    }
 }

@@ -86,6 +86,56 @@ fn a_killed_backup_is_not_listed_and_repeats_no_upload() {
 }
 
 #[test]
+fn a_killed_restore_is_never_mounted_and_goes_on_where_it_was() {
+    isolated(|node| {
+        let store = Store::in_directory(node);
+        node.run("volume create v --size 160Mi --block -p provisioning=thin --mount v");
+        write(&node.path("v"), 0, 12);
+        write(&node.path("v"), 20, 100);
+        let expected = sum(&node.path("v"));
+        node.run("backup create v b");
+        remove(node, "v");
+        store.configure("bandwidth = '30M'");
+        let killed = start(node, "volume create restored --from-backup b");
+        let has_checkpoint = "grep -rqE 'copiedBytes.: [1-9]' \"$1\"";
+        wait_until("a part is restored", || {
+            try_sh(has_checkpoint, &[&node.path("pool/records")]).is_ok()
+        });
+        drop(killed);
+        store.configure("");
+        node.assert_refuses("volume mount restored early", "copied");
+
+        // The first pack has only what is restored already.
+        let mut packs = store.packs();
+        packs.retain(|pack| pack.metadata().unwrap().len() > 4 << 20);
+        let first = packs.iter().min_by_key(|pack| pack.metadata().unwrap().modified().unwrap());
+        std::fs::remove_file(first.unwrap()).unwrap();
+        assert_eq!(restored_sum(node, "b"), expected);
+        node.assert_refuses("volume create again --from-backup b", "damaged");
+    });
+}
+
+#[test]
+fn an_unmounted_volume_can_be_copied_and_mounted_while_it_is_backed_up() {
+    isolated(|node| {
+        let store = Store::in_directory(node);
+        let before = raw_volume(node, 60);
+        node.run("volume unmount v");
+        store.configure("bandwidth = '8M'");
+        let mut backup = start(node, "backup create v b");
+        wait_until("a part is uploaded", || store.stored_mebibytes() > 0);
+        node.run("snapshot create v s");
+        node.run("volume mount v v");
+        write(&node.path("v"), 0, 1);
+        assert!(backup.0.try_wait().unwrap().is_none() && backup.0.wait().unwrap().success());
+        store.configure("");
+        assert!([before, sum(&node.path("v"))].contains(&restored_sum(node, "b")));
+        node.run("snapshot delete s");
+        remove(node, "v");
+    });
+}
+
+#[test]
 fn restic_finds_the_repository_whole_after_backups_kills_and_prunes_that_overlap() {
     isolated(|node| {
         let (store, mut rng) = (Store::on_s3(node), chance(8));

@@ -120,3 +120,43 @@ fn a_later_backup_stores_only_the_changes_and_each_one_restores_alone() {
         assert_eq!(sh("ls /sys/fs/bpf | grep holdfast || true", &[]), "");
     });
 }
+
+#[test]
+fn without_tracking_a_raw_volume_that_is_never_still_is_read_from_a_reflink() {
+    isolated(|node| {
+        node.give_pool_a_disk("xfs", "1G");
+        let _store = Store::in_directory(node);
+        crate::live_copies::hide_btf();
+        node.run("volume create v --size 8Mi --block --mount v");
+        write(&node.path("v"), 0, 8);
+        let head = |name: &str| sh("head -c 7M \"$1\" | cksum", &[&node.path(name)]);
+        let expected = head("v");
+        let mut fio = std::process::Command::new("fio");
+        let job = "--name=w --thread --offset=7m --rw=randwrite --direct=1 --refill_buffers --time_based \
+            --runtime=1h --output=/dev/null --ioengine=libaio --iodepth=8 --filename";
+        let writer =
+            Background(fio.args(job.split_whitespace()).arg(node.path("v")).spawn().unwrap());
+        let before = sum(&node.path("v"));
+        wait_until("it writes", || sum(&node.path("v")) != before);
+        let ended = node.command(&[]).args(["backup", "create", "v", "b"]).output().unwrap();
+        let log = String::from_utf8_lossy(&ended.stderr);
+        assert!(ended.status.success() && log.contains("reading a temporary snapshot"), "{log}");
+        drop(writer);
+        node.run("volume create copy --from-backup b --mount copy");
+        assert_eq!(head("copy"), expected);
+        ["copy", "v"].into_iter().for_each(|volume| remove(node, volume));
+        assert_eq!(node.volume_files(), [] as [String; 0]);
+    });
+}
+
+#[test]
+fn a_saved_repository_of_the_first_format_is_restored() {
+    isolated(|node| {
+        let _store = Store::in_directory(node);
+        let saved = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/golden/format-1/repository.tar.gz");
+        sh("tar -xf \"$1\" -C \"$2\"", &[saved.as_ref(), &node.path("")]);
+        node.run("volume create v --from-backup golden --mount v");
+        assert_eq!(sum(&node.path("v/data")), sh("yes golden | head -c 3000000 | cksum", &[]));
+        remove(node, "v");
+    });
+}

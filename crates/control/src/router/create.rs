@@ -48,6 +48,9 @@ impl Router {
             if let Ok(Some((id, source_agent))) = &source_agent {
                 agent.expect(*id, source_agent).await?;
             }
+            if let Some(backup) = source.map(Source::id).filter(|id| id.is_backup()) {
+                agent.repository_of(backup)?;
+            }
             let volume = match self.makes_provisional {
                 true => agent.reserve(vec![request.clone()]).await?.pop(),
                 false => agent.answer(agent.csi().create_volume(request.clone())).await?.volume,

@@ -1,5 +1,7 @@
 //! This module reserves space for a volume that is moving to this node.
 
+use std::time::SystemTime;
+
 use holdfast_model::{
     Access, Contents, Description, IncomingReplica, Ownership, Record, ReplicaRole, ReplicaStatus,
     SizeRange, State, VolumeId,
@@ -111,6 +113,8 @@ impl Engine {
             size_bytes: choose_in(size, &*pool, source.access, source.parameters.layout())?,
             sector_bytes,
             contents: Contents::Blank { format_begun: false },
+            // This keeps the backups of an empty replacement from replacing those with the data.
+            created_at: if is_empty { SystemTime::now() } else { source.created_at },
             epoch,
             is_tracked: true,
             provisional: false,

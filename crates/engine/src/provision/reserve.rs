@@ -43,6 +43,12 @@ impl Engine {
             }
             match self.create_as(request, true, remote_sources) {
                 Ok(creation) => made.push(creation),
+                // One copy that is still running must not hold up another that begins again.
+                Err(Error::Filling { .. })
+                    if made.iter().any(|one| matches!(one, Creation::Filling(_))) =>
+                {
+                    break;
+                }
                 Err(cause) => {
                     made.into_iter().for_each(|creation| self.roll_back(creation));
                     return Err(NotReserved { index, cause });

@@ -10,7 +10,9 @@ use uuid::Uuid;
 
 use crate::stack::Quiesce;
 use crate::store::{Locked, Volume};
-use crate::transfer::{DeviceSource, LiveSource, Outrun, SourceGuard, TakenAt, send_live};
+use crate::transfer::{
+    DeviceSource, LastResort, LiveSource, Outrun, SourceGuard, TakenAt, send_live,
+};
 use crate::{Engine, Error, FrameStream, Result};
 
 /// An export streams a source as it was at one instant.
@@ -95,9 +97,8 @@ impl Engine {
             (opened, Guard::Snapshot(pool, id, self.settings.lock_timeout))
         } else if source.pool().can_share(source.id(), None)? {
             let mut temporary = source.new_temporary()?;
-            let shared =
-                temporary.begin_filling(None).and_then(|()| temporary.share_from(&source, None));
-            (shared.and_then(|_| temporary.open_source()), Guard::Temporary(temporary))
+            let shared = temporary.fill_by_sharing(&source);
+            (shared.and_then(|()| temporary.open_source()), Guard::Temporary(temporary))
         } else if source.is_idle()? {
             (source.open_source(), Guard::Idle(source))
         } else if let Some(live) = source.open_live(copy_bytes)? {
@@ -126,14 +127,33 @@ impl Volume {
             Err(Error::CannotCopyInUse(_)) if has_room() => Ok(None),
             live => {
                 let mut live = live?;
-                live.last_resort = Some(|volume| {
-                    volume.require_temporary_snapshot_space(0)?;
-                    let (device, guard) = volume.take_temporary_snapshot()?;
-                    Ok((device, Box::new(guard)))
-                });
+                live.last_resort = self.last_resort()?;
                 Ok(Some(live))
             }
         }
+    }
+
+    /// Returns the way in which the pool can hold an instant of the volume, if it has one.
+    pub(crate) fn last_resort(&self) -> Result<Option<LastResort>> {
+        if self.pool().can_share(self.id(), None)? {
+            return Ok(Some(|volume| {
+                let mut temporary = volume.new_temporary()?;
+                let shared = temporary.fill_by_sharing(volume);
+                let data = shared.and_then(|()| Ok(temporary.pool().data_path(temporary.id())?));
+                let guard = Guard::Temporary(temporary);
+                Ok((data?.path, Box::new(guard)))
+            }));
+        }
+        Ok(self.pool().has_temporary_snapshots().then_some(|volume| {
+            volume.require_temporary_snapshot_space(0)?;
+            let (device, guard) = volume.take_temporary_snapshot()?;
+            Ok((device, Box::new(guard)))
+        }))
+    }
+
+    fn fill_by_sharing(&mut self, source: &Self) -> Result<()> {
+        self.begin_filling(None)?;
+        self.share_from(source, None).map(drop)
     }
 
     fn export_temporary_snapshot(self) -> Result<Export> {
@@ -179,6 +199,10 @@ impl Volume {
     }
 
     pub(super) fn is_idle(&self) -> Result<bool> {
+        // The proof would take the device away from the backup.
+        if self.locked.is_being_backed_up() {
+            return Ok(false);
+        }
         match self.prove_unused() {
             Err(Error::InUse(_) | Error::MaybeMounted { .. }) => Ok(false),
             proved => proved.map(|()| true),

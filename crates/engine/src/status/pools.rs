@@ -199,6 +199,7 @@ impl Engine {
     ) -> Result<ClassCapacity> {
         let access = access.resolve(parameters);
         self.check_new_volume(access, parameters)?;
+        self.check_backup_parameters(parameters)?;
         let pool = self.pool_named(&self.pools.open(), &parameters.pool_name())?;
         pool.size_steps(parameters.layout())?;
         refuse_if_sick(&*pool, |_| true)?;

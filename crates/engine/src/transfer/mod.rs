@@ -20,8 +20,8 @@ use tokio_util::sync::CancellationToken;
 
 pub(crate) use self::device::{DeviceSink, DeviceSource, SourceGuard};
 pub(crate) use self::live::{
-    Followers, LiveSource, SharedTracker, Tracker, Trackers, hash_all, require_size, send_in_order,
-    send_live, send_to_standby,
+    Followers, LastResort, LiveSource, SharedTracker, Tracker, Trackers, hash_all, require_size,
+    send_in_order, send_live, send_to_standby,
 };
 pub use self::live::{Hash, Lag, Outrun, SealedAs, Standing, TakenAt, Work};
 pub(crate) use self::receive::{IDLE_TIMEOUT, receive, verify};

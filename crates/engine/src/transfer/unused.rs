@@ -47,6 +47,8 @@ impl Volume {
         }
         let map = |mount: &DetachedMount| filesystem::free_ranges(mount, MIN_GAP_BYTES);
         let free = match filesystems::mounted(&stack.top, Some(kind))? {
+            // Its log may not have been replayed, and the map would then be out of date.
+            Some(mount) if filesystem::is_read_only(&mount)? => Ok(Vec::new()),
             // XFS may show an extent as free for the moment in which it changes its owner.
             Some(mount) => map(&mount).and_then(|first| {
                 filesystem::sync(&mount)?;

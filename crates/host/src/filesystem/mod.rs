@@ -135,6 +135,11 @@ pub fn is_frozen(mount: &DetachedMount) -> Result<bool> {
     Ok(Check::of_writes(Path::new(&subject), &mount.link()).verdict() == Verdict::Frozen)
 }
 
+pub fn is_read_only(mount: &DetachedMount) -> Result<bool> {
+    let stats = mount.with_root("look at", |root| Ok(rustix::fs::fstatvfs(root)?))?;
+    Ok(stats.f_flag.contains(rustix::fs::StatVfsMountFlags::RDONLY))
+}
+
 pub fn sync(mount: &DetachedMount) -> Result<()> {
     mount.with_root("sync the filesystem of", |root| Ok(rustix::fs::syncfs(root)?))
 }

@@ -29,6 +29,7 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(60);
 #[derive(Clone, Debug, Default)]
 pub(super) struct Agent {
     pub node: String,
+    pub is_running: bool,
     namespace: String,
     pod: String,
 }
@@ -71,14 +72,14 @@ pub(super) async fn agents(
     let agent = |pod: Pod| {
         let (name, is_running) = (pod.name_any(), is_running(&pod));
         let node = pod.spec?.node_name.filter(|node| is_wanted(node))?;
-        Some((is_running, Agent { node, namespace: namespace.clone(), pod: name }))
+        Some(Agent { node, is_running, namespace: namespace.clone(), pod: name })
     };
     let pods = Api::namespaced(cluster.0.clone(), &namespace);
     let mut pods = api::list(&pods, ListParams::default().labels(AGENT_PODS), agent).await?;
     // If a node has two Pods, the one that is not terminating sorts last and wins.
-    pods.sort_by_key(|(is_running, _)| *is_running);
+    pods.sort_by_key(|agent| agent.is_running);
     let agents: BTreeMap<_, _> =
-        pods.into_iter().map(|(_, agent)| (agent.node.clone(), agent)).collect();
+        pods.into_iter().map(|agent| (agent.node.clone(), agent)).collect();
     Ok(agents.into_values().collect())
 }
 

@@ -32,9 +32,11 @@ fn in_force(given: &BTreeMap<String, String>) -> Option<BTreeMap<String, String>
     Some(all)
 }
 
+/// A class that binds at once could put the claims of one Pod on different nodes.
 fn suits(class: &Class, backup: &BackupRow) -> bool {
     let filesystem = Parameters::parse(&class.parameters).ok().and_then(|it| it.text(Key::FsType));
-    in_force(&class.parameters).is_some_and(|own| Some(own) == in_force(&backup.parameters))
+    class.waits_for_a_pod
+        && in_force(&class.parameters).is_some_and(|own| Some(own) == in_force(&backup.parameters))
         && filesystem.is_none_or(|name| name == backup.kind || backup.kind == "block")
 }
 
@@ -51,11 +53,19 @@ async fn create<K: Object + serde::Serialize>(api: &Api<K>, object: Value) -> Re
 }
 
 impl Overview {
-    /// Lists the volumes in all backups. A namespace limits the list to those of its claims.
-    pub async fn backups(&self, namespace: Option<&str>) -> Result<Vec<BackupRow>> {
+    /// Lists the volumes in the backups of one repository or all, and of one namespace or all.
+    pub async fn backups(
+        &self,
+        namespace: Option<&str>,
+        repository: Option<&str>,
+    ) -> Result<Vec<BackupRow>> {
+        let mut words = vec!["backup", "list"];
+        words.extend(repository.into_iter().flat_map(|name| ["--repository", name]));
+        let mut agents = agents(self, |_| true).await?;
+        agents.sort_by_key(|agent| !agent.is_running);
         let mut listed = Err(Error::NotInstalled("an agent".to_owned()));
-        for agent in agents(self, |_| true).await?.iter().take(MAX_NODES_ASKED) {
-            listed = agent.run::<Vec<BackupRow>>(self, &["backup", "list"]).await;
+        for agent in agents.iter().take(MAX_NODES_ASKED) {
+            listed = agent.run::<Vec<BackupRow>>(self, &words).await;
             if listed.is_ok() {
                 break;
             }
@@ -65,16 +75,16 @@ impl Overview {
         Ok(listed?.into_iter().filter(is_wanted).collect())
     }
 
-    /// Makes a claim for each volume of the backup, and returns each as `NAMESPACE/NAME`.
+    /// Makes a claim for each volume of the backup, which is one of these rows. Returns each claim as
+    /// `NAMESPACE/NAME`.
     pub async fn restore(
         &self,
-        namespace: Option<&str>,
+        mut rows: Vec<BackupRow>,
         backup: &str,
         claim: Option<&str>,
         class: Option<&str>,
     ) -> Result<Vec<String>> {
         let refuse = |why: &str| Error::NotRestored(format!("{:?} {why}", excerpt(backup)));
-        let mut rows = self.backups(namespace).await?;
         rows.retain(|row| {
             row.name == backup || row.id == backup || row.group_id.as_deref() == Some(backup)
         });
@@ -145,9 +155,14 @@ impl Overview {
 
     /// Returns a StorageClass that has the volume's parameters, and makes one if there is none.
     async fn class_for(&self, backup: &BackupRow) -> Result<String> {
-        let suitable = |class| Class::of(class).filter(|class| suits(class, backup));
-        let found = api::list_all(&self.0, suitable).await?;
-        if let Some(class) = found.into_iter().max_by_key(|class| class.waits_for_a_pod) {
+        // The repository may have another name than it had in the cluster that made the backup.
+        let mut backup = backup.clone();
+        let names = [Key::BackupRepository, Key::BackupEvery].map(|key| key.to_string());
+        if names.iter().any(|name| backup.parameters.contains_key(name)) {
+            backup.parameters.insert(Key::BackupRepository.to_string(), backup.repository.clone());
+        }
+        let suitable = |class| Class::of(class).filter(|class| suits(class, &backup));
+        if let Some(class) = api::list_all(&self.0, suitable).await?.pop() {
             return Ok(class.name);
         }
         let name = super::agents::derived_name(&backup.id);

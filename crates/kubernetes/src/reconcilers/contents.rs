@@ -1,5 +1,6 @@
 //! The reconcilers of snapshots and of group snapshots share these steps.
 
+use std::collections::HashMap;
 use std::time::Duration;
 
 use holdfast_control::AgentClient;
@@ -18,9 +19,9 @@ use uuid::Uuid;
 use super::context::Context;
 use super::queue::Next;
 use super::snapshot_task::Content;
-use crate::api;
+use crate::api::{self, Object};
 use crate::error::{Error, Result};
-use crate::facts::{Node, Volume};
+use crate::facts::{Node, Volume, named};
 use crate::failover::liveness;
 use crate::failover::tombstones::TombstoneMap;
 use crate::moves::snapshot::{OTHER_POOL, pool_in, pool_of};
@@ -28,6 +29,9 @@ use crate::moves::snapshot::{OTHER_POOL, pool_in, pool_of};
 /// This annotation goes with `BEING_CREATED`. It names the pool that was asked, which is the only
 /// one that may be asked again.
 const ASKED_POOL: &str = "holdfast.csi/asked-pool";
+/// This goes with it too, if the class had parameters. A retry must ask for the same, or a change of
+/// the class could turn a backup into a snapshot on the node.
+const ASKED_WITH: &str = "holdfast.csi/asked-with";
 const WHILE_COPYING: Duration = Duration::from_secs(2);
 
 /// This is where a source volume is now.
@@ -49,22 +53,58 @@ pub async fn home_of(cx: &Context, handle: &str) -> Result<Home> {
     Ok(Home { holder, pool: record.ok_or_else(missing)?.ownership.pool, label })
 }
 
-/// Returns the agent and the pool that were asked for the snapshot, if the outcome is not known.
-pub fn asked_before(cx: &Context, content: &impl Content) -> Result<Option<(AgentClient, Uuid)>> {
-    let Some(pool) = content.annotations().get(ASKED_POOL).and_then(|pool| pool.parse().ok())
-    else {
-        return Ok(None);
-    };
-    Ok(Some((cx.registry.holder_of_pool(pool).map_err(CallError::from)?, pool)))
+/// This is how a snapshot or a group is asked for.
+pub struct Attempt {
+    pub holder: AgentClient,
+    pub pool: Uuid,
+    pub parameters: HashMap<String, String>,
 }
 
-/// Records that the pool is about to be asked, or with `None` that the outcome is known.
-pub async fn mark<C: Content>(cx: &Context, content: &mut C, pool: Option<Uuid>) -> Result<()> {
-    let is_under_way = pool.is_some();
+/// Returns the attempt whose outcome is not known, if there is one. `name` is its name on the node.
+pub async fn asked_before(
+    cx: &Context,
+    content: &impl Content,
+    name: &str,
+) -> Result<Option<Attempt>> {
+    let annotation = |key| content.annotations().get(key);
+    let Some(pool) = annotation(ASKED_POOL).and_then(|pool| pool.parse().ok()) else {
+        return Ok(None);
+    };
+    let parameters = annotation(ASKED_WITH).map(|json| serde_json::from_str(json)).transpose()?;
+    let holder = match cx.registry.holder_of_pool(pool) {
+        Ok(holder) => holder,
+        // If the node has saved the backup before it went away, any other can answer for it.
+        Err(away) if parameters.is_some() => {
+            cx.registry.agent_for_backup_named(name).await.ok_or_else(|| CallError::from(away))?
+        }
+        Err(away) => return Err(CallError::from(away).into()),
+    };
+    Ok(Some(Attempt { holder, pool, parameters: parameters.unwrap_or_default() }))
+}
+
+/// Returns the class that a content names. One that is missing may have asked for a backup.
+pub async fn class_named<K: Default + Object>(cx: &Context, name: &Option<String>) -> Result<K> {
+    let Some(name) = named(name) else { return Ok(K::default()) };
+    let missing = || Cause::NotFound.error(format!("the class {name} does not exist; create it"));
+    Ok(api::find(&cx.client, name).await?.ok_or_else(missing)?)
+}
+
+/// Records that the attempt is about to be made, or with `None` that the outcome is known.
+pub async fn mark<C: Content>(
+    cx: &Context,
+    content: &mut C,
+    attempt: Option<&Attempt>,
+) -> Result<()> {
+    let is_under_way = attempt.is_some();
     if content.annotations().contains_key(C::BEING_CREATED) == is_under_way {
         return Ok(());
     }
-    let annotations = json!({C::BEING_CREATED: is_under_way.then_some("yes"), ASKED_POOL: pool});
+    let parameters = attempt.map(|attempt| &attempt.parameters).filter(|all| !all.is_empty());
+    let annotations = json!({
+        C::BEING_CREATED: is_under_way.then_some("yes"),
+        ASKED_POOL: attempt.map(|attempt| attempt.pool),
+        ASKED_WITH: parameters.map(|all| json!(all).to_string()),
+    });
     let changes = json!({"metadata": {"annotations": annotations}});
     // A content that is being deleted must not get a snapshot after all.
     let changes = if is_under_way { api::if_unchanged(content, changes) } else { changes };
@@ -90,6 +130,9 @@ pub async fn store_outcome<C: Content>(
             return mark(cx, content, None).await.map(|()| Next::Done);
         }
         Err(Error::Agent(failure)) if failure.cause == Cause::TryAgain => {
+            if content.annotations().contains_key(ASKED_WITH) {
+                cx.events.normal(content, "BackingUp", failure.message);
+            }
             return Ok(Next::After(WHILE_COPYING));
         }
         Err(Error::Agent(failure)) => failure,

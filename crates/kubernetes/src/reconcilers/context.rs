@@ -52,8 +52,6 @@ pub struct Caches {
     pub kept_snapshots: Cache<()>,
     /// These PVs have been created, and have not reached the cache yet.
     pub just_stored: ExpiringMap<String, ()>,
-    /// Each of these backups has been found to belong to this namespace.
-    pub own_backups: ExpiringMap<(holdfast_model::VolumeId, String), ()>,
     /// These are the PVs of silent owners, by name, as they were when they were last queued.
     pub silent: ExpiringMap<String, Arc<Volume>>,
 }

@@ -13,14 +13,13 @@ use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
 use uuid::Uuid;
 
-use super::contents::{self, Home, mark};
+use super::contents::{self, Attempt, Home, mark};
 use super::context::Context;
 use super::moves::move_snapshot;
 use super::queue::Next;
 use super::snapshot_task::{Content, Task};
 use crate::api;
 use crate::error::{Error, Result};
-use crate::facts::named;
 use crate::failover::tombstones::{TombstoneMap, of_unseen_group};
 use crate::group_snapshot_api::{
     GroupHandles, VolumeGroupSnapshotClass, VolumeGroupSnapshotContent,
@@ -98,13 +97,13 @@ async fn look_up(
 }
 
 /// Returns the agent that has all of the volumes now, and one of their pools.
-async fn common_home(cx: &Context, handles: &[String]) -> Result<(AgentClient, Option<Uuid>)> {
+async fn common_home(cx: &Context, handles: &[String]) -> Result<(AgentClient, Uuid)> {
     Group::check_size(handles.len()).map_err(|error| Cause::Invalid.error(error))?;
-    let (mut volumes, mut any_pool) = (Vec::new(), None);
+    let (mut volumes, mut any_pool) = (Vec::new(), Uuid::nil());
     for handle in handles {
         let Home { holder, pool, label } = contents::home_of(cx, handle).await?;
         volumes.push((label, holder));
-        any_pool = Some(pool);
+        any_pool = pool;
     }
     Ok((common_holder(&volumes)?, any_pool))
 }
@@ -115,19 +114,22 @@ async fn ask_for_group(
     name: &str,
 ) -> Result<VolumeGroupSnapshot> {
     let source_volume_ids = content.spec.source.volume_handles.clone();
-    let (holder, pool) = match contents::asked_before(cx, content)? {
-        Some((holder, pool)) => (holder, Some(pool)),
-        None => common_home(cx, &source_volume_ids).await?,
+    let attempt = match contents::asked_before(cx, content, name).await? {
+        Some(asked) => asked,
+        None => {
+            let (holder, pool) = common_home(cx, &source_volume_ids).await?;
+            let class = &content.spec.volume_group_snapshot_class_name;
+            let VolumeGroupSnapshotClass { parameters, .. } =
+                contents::class_named(cx, class).await?;
+            Attempt { holder, pool, parameters }
+        }
     };
-    let class = match named(&content.spec.volume_group_snapshot_class_name) {
-        Some(name) => api::find::<VolumeGroupSnapshotClass>(&cx.client, name).await?,
-        None => None,
-    };
-    mark(cx, content, pool).await?;
+    mark(cx, content, Some(&attempt)).await?;
+    let Attempt { holder, parameters, .. } = attempt;
     let request = CreateVolumeGroupSnapshotRequest {
         name: name.to_owned(),
         source_volume_ids,
-        parameters: class.unwrap_or_default().parameters,
+        parameters,
         ..Default::default()
     };
     Ok(holder.create_group(request).await?.group_snapshot.unwrap_or_default())

@@ -6,15 +6,13 @@ use holdfast_model::{NameKey, VolumeId};
 use holdfast_peer::Cause;
 use serde_json::{Value, json};
 
-use super::contents::{self, Home, mark};
+use super::contents::{self, Attempt, Home, mark};
 use super::context::Context;
 use super::group_snapshots::has_content;
 use super::moves::move_snapshot;
 use super::queue::Next;
 use super::snapshot_task::{Content, Task};
-use crate::api;
 use crate::error::{Error, Result};
-use crate::facts::named;
 use crate::failover::tombstones::of_unseen_snapshot;
 use crate::snapshot_api::{VolumeSnapshotClass, VolumeSnapshotContent};
 
@@ -72,22 +70,21 @@ async fn ask_for_snapshot(
         return Ok(answer.snapshot.unwrap_or_default());
     }
     let source_volume_id = spec.source.volume_handle.unwrap_or_default();
-    let (holder, pool) = match contents::asked_before(cx, content)? {
+    let attempt = match contents::asked_before(cx, content, name).await? {
         Some(asked) => asked,
         None => {
             let Home { holder, pool, .. } = contents::home_of(cx, &source_volume_id).await?;
-            (holder, pool)
+            let class = &spec.volume_snapshot_class_name;
+            let VolumeSnapshotClass { parameters, .. } = contents::class_named(cx, class).await?;
+            Attempt { holder, pool, parameters }
         }
     };
-    let class = match named(&spec.volume_snapshot_class_name) {
-        Some(name) => api::find::<VolumeSnapshotClass>(&cx.client, name).await?,
-        None => None,
-    };
-    mark(cx, content, Some(pool)).await?;
+    mark(cx, content, Some(&attempt)).await?;
+    let Attempt { holder, parameters, .. } = attempt;
     let request = CreateSnapshotRequest {
         name: name.to_owned(),
         source_volume_id,
-        parameters: class.unwrap_or_default().parameters,
+        parameters,
         ..Default::default()
     };
     Ok(holder.answer(holder.csi().create_snapshot(request)).await?.snapshot.unwrap_or_default())

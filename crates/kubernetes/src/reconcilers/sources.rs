@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use holdfast_control::AgentClient;
 use holdfast_csi::v1::CreateVolumeRequest;
-use holdfast_model::VolumeId;
+use holdfast_model::BackupVolume;
 use holdfast_peer::CallError;
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use kube::api::ListParams;
@@ -21,8 +21,6 @@ use crate::reconcilers::queue::Next;
 use crate::snapshot_api::VolumeSnapshot;
 use crate::sources::{self, Resolved, SourceRef};
 
-/// A restore is asked about every few seconds, and listing a repository starts a process.
-const OWN_BACKUP_KNOWN_FOR: Duration = Duration::from_mins(10);
 const RECHECK_AFTER: Duration = Duration::from_secs(3);
 
 pub async fn source_of(cx: &Context, request: &ProvisionRequest) -> Result<Option<Resolved>> {
@@ -48,30 +46,37 @@ pub async fn request_for(
             let holder = found.pool().map(|pool| cx.registry.holder_of_pool(pool));
             holder.transpose().map_err(CallError::from)?
         }
-        Resolved::Backup(id) => {
-            require_own_backup(cx, *id, &request.claim.namespace().unwrap_or_default()).await?;
-            None
-        }
+        Resolved::Backup(_) => None,
     };
-    if let Some(source_agent) = source_agent {
-        agent.expect(found.source().id(), &source_agent).await?;
+    match source_agent {
+        Some(source_agent) => agent.expect(found.source().id(), &source_agent).await?,
+        None => check_backup(agent, request, &found).await?,
     }
     let volume_content_source = Some(holdfast_csi::content_source(found.source()));
     Ok(CreateVolumeRequest { volume_content_source, ..request.csi.clone() })
 }
 
-/// Fails unless the backup is of a claim in this namespace. The error does not reveal whether
-/// another namespace has it.
-async fn require_own_backup(cx: &Context, id: VolumeId, namespace: &str) -> Result<()> {
-    let key = (id, namespace.to_owned());
-    if cx.caches.own_backups.get(&key).is_none() {
-        let backup = cx.registry.agent_for_backup(id)?.find_backup(id).await?;
-        if backup.as_ref().and_then(|backup| backup.member(id)?.namespace()) != Some(namespace) {
-            return Err(Error::BadSource(format!(
-                "the namespace {namespace} has no backup {id}; see `kubectl holdfast backups`"
-            )));
-        }
-        cx.caches.own_backups.insert(key, (), OWN_BACKUP_KNOWN_FOR);
+/// Fails unless the agent can read the backup, and the claim may have it. The error does not reveal
+/// whether another namespace has the backup.
+async fn check_backup(
+    agent: &AgentClient,
+    request: &ProvisionRequest,
+    found: &Resolved,
+) -> Result<()> {
+    // A restore that has begun was checked then, and its backup may have been deleted since.
+    if agent.has_volume_named(&request.csi.name).await? {
+        return Ok(());
+    }
+    let (id, namespace) = (found.source().id(), request.claim.namespace().unwrap_or_default());
+    let backup = agent.find_backup(id).await?;
+    // A VolumeSnapshot's namespace was checked when its content became ready.
+    let is_allowed = |volume: &BackupVolume| {
+        matches!(found, Resolved::Snapshot(..)) || volume.namespace() == Some(&namespace)
+    };
+    if !backup.as_ref().and_then(|backup| backup.member(id)).is_some_and(is_allowed) {
+        return Err(Error::BadSource(format!(
+            "the namespace {namespace} has no backup {id}; see `kubectl holdfast backups`"
+        )));
     }
     Ok(())
 }

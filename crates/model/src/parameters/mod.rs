@@ -143,9 +143,16 @@ impl Parameters {
         self.values.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect()
     }
 
-    /// Returns the given parameters, and the defaults of the rest.
+    /// Returns the given parameters, and the defaults of the rest. A volume that has no schedule is
+    /// described without the defaults for one, so that a release without backups can read it.
     pub fn in_force(&self) -> BTreeMap<String, String> {
+        let is_unused = |key: Key| {
+            matches!(key, Key::BackupRepository | Key::BackupEvery | Key::BackupKeep)
+                && self.backup_every().is_none()
+                && self.get(key) == Self::default().get(key)
+        };
         KEYS.iter()
+            .filter(|(key, ..)| !is_unused(*key))
             .filter(|(key, ..)| *key != Key::OnDrain || !self.is_availability())
             .filter_map(|(key, name, _)| Some(((*name).to_owned(), self.text(*key)?)))
             .collect()

@@ -25,6 +25,7 @@ impl Versioned for Manifest {}
 struct StoredVolume {
     id: VolumeId,
     name: String,
+    created_at: String,
     workload: Text,
     size_bytes: u64,
     sector_bytes: u32,
@@ -40,6 +41,7 @@ pub fn encode(backup: &Backup) -> Result<Vec<u8>, FormatError> {
     let volume = |volume: &BackupVolume| StoredVolume {
         id: volume.id,
         name: volume.name.clone(),
+        created_at: time(volume.created_at),
         workload: volume.workload.clone(),
         size_bytes: volume.size_bytes,
         sector_bytes: volume.sector_bytes,
@@ -89,6 +91,7 @@ impl StoredVolume {
         Ok(BackupVolume {
             id: self.id,
             name: self.name,
+            created_at: humantime::parse_rfc3339(&self.created_at).map_err(damaged)?,
             workload: self.workload,
             size_bytes: self.size_bytes,
             sector_bytes: self.sector_bytes,

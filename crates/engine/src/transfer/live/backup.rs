@@ -6,13 +6,14 @@ use holdfast_host::tracking::{Reader, Watch};
 
 use super::LiveSource;
 use super::witness::Witness;
-use crate::Result;
 use crate::store::Volume;
+use crate::{Error, Result};
 
 impl LiveSource {
     /// Returns the source, with the base of its tracked changes if they can be trusted.
     pub fn for_backup(volume: &Volume) -> Result<(Self, Option<(u64, u64)>)> {
         let device = volume.open_stack()?.base.number;
+        let last_resort = volume.last_resort()?;
         let pinned = Watch::find_pinned(device, Reader::Backup).ok().flatten();
         let resumed = pinned.map(|watch| Witness::resume(volume, watch)).transpose()?;
         let witness = match resumed {
@@ -21,13 +22,18 @@ impl LiveSource {
                 // Without a bpffs, tracking lasts as long as this backup.
                 let watch =
                     Watch::start_pinned(device, Reader::Backup).or_else(|_| Watch::start(device));
-                Witness::begin_with(volume, device, watch)?
+                match Witness::begin_with(volume, device, watch) {
+                    Err(Error::CannotCopyInUse(why)) if last_resort.is_some() => {
+                        Witness::hashed(device, &why)
+                    }
+                    witness => witness?,
+                }
             }
         };
         // An earlier attempt may have read blocks that never reached a backup.
         let base = witness.watch().inspect(|watch| watch.retake_cleared()).and_then(Watch::base);
         let mut source = Self::with(volume, witness)?;
-        source.is_for_backup = true;
+        (source.is_for_backup, source.last_resort) = (true, last_resort);
         Ok((source, base))
     }
 

@@ -42,7 +42,7 @@ pub(crate) use self::origin::require_size;
 use self::outbox::Outbox;
 pub use self::sent::Hash;
 pub(crate) use self::sent::hash_all;
-pub(crate) use self::source::LiveSource;
+pub(crate) use self::source::{LastResort, LiveSource};
 pub use self::tracker::Work;
 pub(crate) use self::tracker::{SharedTracker, Tracker, Trackers};
 use super::{Frame, FrameStream};

@@ -11,6 +11,8 @@ use crate::{Error, Result};
 pub(super) const MAX_QUEUED_BYTES: u64 = 32 << 20;
 /// A receiver whose source has nothing to send must hear something before its timeout.
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(30);
+/// The receivers' rate is judged by about this much data.
+const RATE_WINDOW_BYTES: u64 = 512 << 20;
 const GONE: Error = Error::CopyBroken("its receiver has stopped");
 
 pub(super) struct Outbox {
@@ -20,6 +22,8 @@ pub(super) struct Outbox {
     queue: VecDeque<(usize, Frame, u64)>,
     queued_bytes: u64,
     pub max_queued_bytes: u64,
+    /// The receivers have lately taken this many bytes, and were waited for this long.
+    flushed: (u64, Duration),
     last_heartbeat: Instant,
     /// A heartbeat also shows whether the receivers are still there.
     pub heartbeat_interval: Duration,
@@ -33,6 +37,7 @@ impl Outbox {
             queue: VecDeque::new(),
             queued_bytes: 0,
             max_queued_bytes: MAX_QUEUED_BYTES,
+            flushed: Default::default(),
             last_heartbeat: Instant::now(),
             heartbeat_interval: HEARTBEAT_INTERVAL,
         }
@@ -62,13 +67,25 @@ impl Outbox {
             self.last_heartbeat = Instant::now();
             self.push_to_each(|position| Frame::Unchanged(position..position));
         }
-        self.queued_bytes = 0;
-        self.queue.drain(..).try_for_each(|(index, frame, _)| {
-            self.receivers
-                .get(index)
-                .and_then(|(channel, _)| channel.send(Ok(frame)).ok())
-                .ok_or(GONE)
-        })
+        let (began, bytes) = (Instant::now(), std::mem::take(&mut self.queued_bytes));
+        for (index, frame, _) in self.queue.drain(..) {
+            self.receivers.get(index).ok_or(GONE)?.0.send(Ok(frame)).map_err(|_| GONE)?;
+        }
+        let (bytes, waited) =
+            (self.flushed.0.saturating_add(bytes), self.flushed.1.saturating_add(began.elapsed()));
+        self.flushed = if bytes > RATE_WINDOW_BYTES {
+            (bytes / 2, waited.div_f32(2.0))
+        } else {
+            (bytes, waited)
+        };
+        Ok(())
+    }
+
+    /// Returns how long a frozen round of this many bytes would wait for the receivers.
+    pub fn expected_wait(&self, bytes: u64) -> Duration {
+        let excess = bytes.saturating_sub(self.max_queued_bytes) as f64;
+        let seconds = self.flushed.1.as_secs_f64() * excess / self.flushed.0.max(1) as f64;
+        Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)
     }
 
     /// Sends frames until more may be queued, or until the deadline.
@@ -98,5 +115,18 @@ impl Outbox {
         if let (Err(error), Some((channel, _))) = (committed, self.receivers.first()) {
             let _it_has_its_own_error = channel.send(Err(error));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_what_the_queue_cannot_hold_keeps_a_frozen_round_waiting() {
+        let outbox =
+            Outbox { flushed: (10 << 20, Duration::from_secs(1)), ..Outbox::new(Vec::new()) };
+        assert_eq!(outbox.expected_wait(MAX_QUEUED_BYTES), Duration::ZERO);
+        assert_eq!(outbox.expected_wait(MAX_QUEUED_BYTES + (50 << 20)), Duration::from_secs(5));
     }
 }

@@ -69,6 +69,10 @@ impl Rounds<'_> {
             .fold((0_u64, Duration::ZERO), |sum, (bytes, time)| {
                 (sum.0.saturating_add(bytes), sum.1.saturating_add(time))
             });
+        // An upload is far slower than the disk, and a freeze that would wait for it is of no use.
+        let uploads_all = self.sources.iter().all(|one| one.is_for_backup && !one.will_read_all());
+        let expected =
+            expected.saturating_add(self.outbox.expected_wait(if uploads_all { bytes } else { 0 }));
         let can_freeze = !quiesce.is_empty();
         let next = pace.next(bytes, expected, can_freeze);
         tracing::debug!(bytes, ?expected, ?next, "beginning a round");

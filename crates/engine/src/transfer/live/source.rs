@@ -181,13 +181,14 @@ impl LiveSource {
         let Some(last_resort) = self.last_resort.take() else {
             return Err(Error::CannotCopyInUse(why));
         };
+        self.fall_back_on_hashes()?;
         tracing::warn!(volume = %self.id(), %why, "reading a temporary snapshot");
         let (device, guard) = match last_resort(volume) {
             Err(Error::NoSpace { .. }) => return Err(Error::CannotCopyInUse(why)),
             outcome => outcome?,
         };
         self.reader = Some(Reader::open(&device)?);
-        (self.witness, self.must_read_all) = (Witness::Still(guard), true);
+        self.witness = Witness::Still(guard);
         Ok(())
     }
 

@@ -1,5 +1,7 @@
 //! Snapshots and clones across nodes, with Kubernetes' own snapshot-controller.
 
+pub mod backups;
+
 use std::path::PathBuf;
 use std::process::Command;
 
@@ -77,7 +79,7 @@ fn a_snapshot_is_restored_and_a_claim_cloned_on_another_node_also_when_agents_di
     let pool = format!("{}/var/lib/holdfast", lab.run("root node1"));
     let (image, aside) = (format!("{pool}/thick/{id}.img"), format!("{pool}/aside"));
     std::fs::rename(&image, &aside).unwrap();
-    lab.apply_text(include_str!("../../examples/snapshot.yaml"));
+    lab.apply_text(include_str!("../../../examples/snapshot.yaml"));
     eventually(|| {
         let status = lab.get("volumesnapshot/data")["status"].to_string();
         check(status.contains("storage is missing"), status)
