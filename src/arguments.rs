@@ -290,6 +290,17 @@ pub enum VolumeCommand {
         #[command(flatten)]
         parameters: ParameterFlags,
     },
+    /// Change an encrypted volume's passphrase; it may be mounted, and no data is copied
+    ChangePassphrase {
+        #[command(flatten)]
+        volume: Named,
+        /// The file with the passphrase that it has now
+        #[arg(long, value_name = "FILE")]
+        passphrase_file: PathBuf,
+        /// The file with the passphrase that it is to have
+        #[arg(long, value_name = "FILE")]
+        new_passphrase_file: PathBuf,
+    },
     /// Delete a volume that is not in use; it is kept for its undeleteWindow, if it has one
     Delete {
         #[command(flatten)]
@@ -359,6 +370,9 @@ pub struct MountFlags {
     /// As for `mount -o`, such as noatime,nodev
     #[arg(long, value_name = "OPTIONS")]
     pub options: Vec<String>,
+    /// The file with an encrypted volume's passphrase, as one line of text
+    #[arg(long, value_name = "FILE")]
+    pub passphrase_file: Option<PathBuf>,
 }
 
 #[derive(Args)]

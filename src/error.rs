@@ -14,6 +14,8 @@ pub enum Error {
     NeedsRoot,
     #[error("the config file {path:?}: {problem}")]
     ConfigFile { path: PathBuf, problem: String },
+    #[error("the passphrase file {path:?}: {problem}")]
+    PassphraseFile { path: PathBuf, problem: String },
     #[error("the pool {0} is given twice; give each pool a name of its own")]
     PoolTwice(String),
     #[error("the pools {0} and {1} have one location; give each its own")]

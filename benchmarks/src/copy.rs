@@ -11,7 +11,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use holdfast_control::AgentRegistry;
 use holdfast_csi::{CallMetrics, Plugin};
-use holdfast_engine::{Caller, Deletion, Engine, MountRequest, Settings};
+use holdfast_engine::{Deletion, Engine, MountRequest, Settings};
 use holdfast_model::parameters::Parameters;
 use holdfast_model::{
     CreateRequest, DEFAULT_POOL, Ownership, ReplicaStatus, SizeRange, VolumeId, WantedAccess,
@@ -108,13 +108,7 @@ fn make_volume(
         parameters,
     };
     let path = scratch.join("source");
-    let mount = MountRequest {
-        path: path.clone(),
-        options: Vec::new(),
-        read_only: false,
-        caller: Caller::ThisProcess,
-        confirmed_epoch: None,
-    };
+    let mount = MountRequest::at(path.clone());
     let id = engine.create_mounted(&request, &mount)?.record().id;
     write_data(&path.join("data"), data_mebibytes)?;
     engine.unmount(id, None)?;

@@ -9,7 +9,7 @@ use crate::first_mount::program;
 use crate::timing::median;
 
 const ROUNDS: usize = 3;
-const JOBS: [(&str, &str); 5] = [
+pub const JOBS: [(&str, &str); 5] = [
     ("4K random reads", "--rw=randread --bs=4k --iodepth=32"),
     ("4K random writes", "--rw=randwrite --bs=4k --iodepth=32"),
     ("4K writes with fsync", "--rw=randwrite --bs=4k --fsync=1"),

@@ -1,11 +1,12 @@
 //! Run by `cargo xtask bench`: `node BINARY`, `backups BINARY RESTIC`, `tracking` and `copy` in namespaces of
-//! their own, `lvm BINARY` in a virtual machine, and `cluster`, `pauses` and `standbys POSTGRESQL` on a lab's network.
+//! their own, `lvm BINARY` and `encryption BINARY` in a virtual machine, and `cluster`, `pauses` and `standbys POSTGRESQL` on a lab's network.
 
 mod backups;
 mod cluster;
 mod copy;
 mod data_path;
 mod doctor;
+mod encryption;
 mod first_mount;
 mod live_copies;
 mod lvm;
@@ -33,6 +34,7 @@ fn main() -> Result<()> {
         }
         [part] if part == "tracking" => in_scratch(live_copies::run),
         [part, holdfast] if part == "lvm" => lvm::run(holdfast.as_ref()),
+        [part, holdfast] if part == "encryption" => encryption::run(holdfast.as_ref()),
         [part] if part == "cluster" => tokio::runtime::Runtime::new()?.block_on(cluster::run()),
         [part] if part == "copy" => in_scratch(copy::run),
         [part] if part == "pauses" => tokio::runtime::Runtime::new()?.block_on(pauses::run()),

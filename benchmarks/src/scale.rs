@@ -63,14 +63,7 @@ impl Node {
     }
 
     fn at(&self, name: &str) -> MountRequest {
-        let (path, options) = (self.directory.join(name), Vec::new());
-        MountRequest {
-            path,
-            options,
-            read_only: false,
-            caller: Caller::ThisProcess,
-            confirmed_epoch: None,
-        }
+        MountRequest::at(self.directory.join(name))
     }
 
     /// In parallel, since most of the time goes in waiting for the kernel.

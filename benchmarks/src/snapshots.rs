@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use holdfast_engine::{Caller, Deletion, Engine, MountRequest};
+use holdfast_engine::{Deletion, Engine, MountRequest};
 use holdfast_model::parameters::Parameters;
 use holdfast_model::{CreateRequest, SizeRange, Source, VolumeId, WantedAccess};
 
@@ -60,13 +60,7 @@ pub fn mounted_source(
     parameters: &Parameters,
     gibibytes: u64,
 ) -> Result<VolumeId> {
-    let mount = MountRequest {
-        path: path.to_owned(),
-        options: Vec::new(),
-        read_only: false,
-        caller: Caller::ThisProcess,
-        confirmed_epoch: None,
-    };
+    let mount = MountRequest::at(path.to_owned());
     Ok(engine.create_mounted(&request("source", parameters, gibibytes, None), &mount)?.record().id)
 }
 

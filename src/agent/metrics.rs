@@ -102,7 +102,7 @@ fn measure_volumes(engine: &Engine, volumes: &[VolumeStatus], registry: &mut Reg
         mounts.add(&[pool], volume.mounts.len() as u64);
         let labels = [pool, ("volume", &id)];
         healthy.add(&labels, volume.problems.is_empty().into());
-        volume.record.iter().for_each(|record| sizes.add(&labels, record.size_bytes));
+        volume.record.iter().for_each(|record| sizes.add(&labels, record.usable_bytes()));
         let name = |key| {
             let is_plain = |letter: char| letter.is_ascii_alphanumeric() || "-.".contains(letter);
             volume.record.as_ref()?.workload.get(key).filter(|name| name.chars().all(is_plain))

@@ -2,6 +2,7 @@
 //! as the agent, so it does not matter whether an agent is running.
 
 pub mod backup;
+mod passphrase;
 pub mod pool;
 pub mod snapshot;
 pub mod volume;

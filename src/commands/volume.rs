@@ -2,13 +2,14 @@
 
 use std::path::{Path, PathBuf};
 
-use holdfast_engine::{Caller, Created, Deleted, Deletion, Engine, MountRequest, Prefer};
+use holdfast_engine::{Created, Deleted, Deletion, Engine, MountRequest, Prefer};
 use holdfast_model::parameters::{self, Key, ParameterError, Parameters};
 use holdfast_model::text::{BadValue, size};
 use holdfast_model::{
-    Access, CreateRequest, Record, SizeRange, Source, State, VolumeId, WantedAccess,
+    Access, CreateRequest, Passphrases, Record, SizeRange, Source, State, VolumeId, WantedAccess,
 };
 
+use super::passphrase;
 use crate::arguments::{CreateFlags, MountFlags, Named, VolumeCommand};
 use crate::output::{self, ChangedBlocks, Output, quoted, with_progress};
 use crate::{Error, Result};
@@ -40,7 +41,12 @@ pub fn run(engine: &Engine, command: VolumeCommand, output: Output) -> Result<()
         VolumeCommand::Create(flags) => create(engine, flags)?,
         VolumeCommand::Mount { volume, path, how } => {
             let id = find(&volume)?;
-            engine.mount(id, &mount_request(path.clone(), how))?;
+            let file = how.passphrase_file.as_deref();
+            let passphrases = match file {
+                Some(_) => passphrase::read_for(&engine.record(id)?.parameters, file)?,
+                None => None,
+            };
+            engine.mount(id, &mount_request(path.clone(), how, passphrases))?;
             (id, format!("Mounted {} at {}.", quoted(&volume.volume), quoted_path(&path)))
         }
         VolumeCommand::Unmount { volume, path } => {
@@ -65,6 +71,18 @@ pub fn run(engine: &Engine, command: VolumeCommand, output: Output) -> Result<()
             let changes = Parameters::parse_changes(changes)?;
             let record = engine.modify(find(&volume)?, &changes)?;
             (record.id, format!("Modified {}.", quoted(&record.name)))
+        }
+        VolumeCommand::ChangePassphrase { volume, passphrase_file, new_passphrase_file } => {
+            let (id, previous) = (find(&volume)?, passphrase::read(&passphrase_file)?);
+            let current = passphrase::read(&new_passphrase_file)?;
+            engine.set_passphrase(id, &Passphrases::new(current, Some(previous)))?;
+            let name = quoted(&volume.volume);
+            (
+                id,
+                format!(
+                    "{name} has the new passphrase. Its snapshots and backups keep the old one."
+                ),
+            )
         }
         VolumeCommand::Undelete { volume, name, claim } => {
             // If the volume is given by id, `undelete_as` resumes an interrupted run, so recovery
@@ -111,9 +129,9 @@ fn quoted_path(path: &Path) -> String {
     quoted(&path.to_string_lossy())
 }
 
-fn mount_request(path: PathBuf, how: MountFlags) -> MountRequest {
-    let MountFlags { read_only, options } = how;
-    MountRequest { path, options, read_only, caller: Caller::ThisProcess, confirmed_epoch: None }
+fn mount_request(path: PathBuf, how: MountFlags, passphrases: Option<Passphrases>) -> MountRequest {
+    let MountFlags { read_only, options, .. } = how;
+    MountRequest { options, read_only, passphrases, ..MountRequest::at(path) }
 }
 
 fn create(engine: &Engine, flags: CreateFlags) -> Result<(VolumeId, String)> {
@@ -131,12 +149,21 @@ fn create(engine: &Engine, flags: CreateFlags) -> Result<(VolumeId, String)> {
         engine.recover_copies();
     }
     let origin = from.map(|from| find_source(engine, &from)).transpose()?;
-    let mut origin = origin.map(|(source, record)| (source, record.size_bytes, record.access));
+    if let Some((_, record)) = &origin {
+        parameters = parameters.with_defaults(&record.parameters.for_copies());
+    }
+    let mut origin = origin.map(|(source, record)| (source, record.usable_bytes(), record.access));
     if let Some(backup) = from_backup {
         let (id, volume) = super::backup::find_volume(engine, &backup)?;
-        let provisioning = volume.parameters.get_key_value(&Key::Provisioning.to_string());
-        parameters = Parameters::parse(provisioning)?.overlaid_with(&parameters);
-        origin = Some((Source::Snapshot(id), volume.size_bytes, volume.access));
+        let kept = [Key::Provisioning, Key::Encryption].map(|key| key.to_string());
+        let kept = volume.parameters.iter().filter(|(key, _)| kept.contains(key));
+        parameters = parameters.with_defaults(&Parameters::parse(kept)?);
+        origin = Some((Source::Snapshot(id), volume.usable_bytes(), volume.access));
+    }
+    let passphrases = passphrase::read_for(&parameters, how.passphrase_file.as_deref())?;
+    // Only a copy that is not mounted can do without.
+    if parameters.is_encrypted() && passphrases.is_none() && (origin.is_none() || mount.is_some()) {
+        return Err(holdfast_engine::Error::NoPassphrase.into());
     }
     let min_size = origin.map_or(0, |(_, size_bytes, _)| size_bytes);
     let (size, source) = (size.unwrap_or(min_size), origin.map(|(source, ..)| source));
@@ -153,14 +180,24 @@ fn create(engine: &Engine, flags: CreateFlags) -> Result<(VolumeId, String)> {
         .map(|_| with_progress(|progress| engine.create_from(&request, None, progress)))
         .transpose()?;
     let created = match &mount {
-        Some(path) => engine.create_mounted(&request, &mount_request(path.clone(), how))?,
-        None => engine.create(&request)?,
+        Some(path) => {
+            engine.create_mounted(&request, &mount_request(path.clone(), how, passphrases))?
+        }
+        None => {
+            let created = engine.create(&request)?;
+            passphrases
+                .map(|given| engine.set_passphrase(created.record().id, &given))
+                .transpose()?;
+            created
+        }
     };
     let created = copied.unwrap_or(created);
 
-    let Record { id, name, size_bytes, access, .. } = created.record();
+    let Record { id, name, access, .. } = created.record();
     let name = quoted(name);
-    let facts = format!("{}, {}", size::rough(*size_bytes), access.name());
+    let encrypted = if request.parameters.is_encrypted() { ", encrypted" } else { "" };
+    let size = size::rough(created.record().usable_bytes());
+    let facts = format!("{size}, {}{encrypted}", access.name());
     let mut message = match created {
         Created::New(_) => format!("Created {name} ({facts})."),
         Created::Already(_) => format!("{name} ({facts}) already exists."),
@@ -238,7 +275,7 @@ fn expand(engine: &Engine, id: VolumeId, bytes: u64) -> Result<String> {
     }
     let later =
         if record.filesystem_lags() { " Its filesystem grows at its next mount." } else { "" };
-    Ok(format!("{} has {}.{later}", quoted(&record.name), size::rough(record.size_bytes)))
+    Ok(format!("{} has {}.{later}", quoted(&record.name), size::rough(record.usable_bytes())))
 }
 
 fn delete(engine: &Engine, name: &str, how: &Deletion, output: Output) -> Result<()> {

@@ -96,7 +96,7 @@ impl From<&VolumeStatus> for Volume {
             state: status.state_name(),
             kind: record.map(|record| record.access.name()),
             provisioning: record.and_then(|record| record.parameters.text(Key::Provisioning)),
-            size_bytes: record.map(|record| record.size_bytes),
+            size_bytes: record.map(|record| record.usable_bytes()),
             allocated_bytes: status.allocated_bytes,
             filesystem_growth_pending: record.is_some_and(|record| record.filesystem_lags()),
             created_at: record.map(|record| time(record.created_at)),

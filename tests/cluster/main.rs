@@ -11,6 +11,7 @@ mod database;
 mod day_two;
 mod doctor;
 mod durability;
+mod encryption;
 mod failover;
 mod groups;
 mod kubelet;

@@ -6,7 +6,7 @@ controller:
     nodeAffinity:
       requiredDuringSchedulingIgnoredDuringExecution:
         nodeSelectorTerms:
-          - matchExpressions: [{key: kubernetes.io/hostname, operator: NotIn, values: [node3]}]
+          - matchExpressions: [{key: kubernetes.io/hostname, operator: NotIn, values: [node3, node4]}]
 mountRecovery:
   gracePeriod: 2m
 nodeGroups:

@@ -6,22 +6,22 @@
 use std::cell::Cell;
 use std::fs;
 
-use holdfast_model::Source;
+use holdfast_model::{HEADER_BYTES, Source};
 
 use crate::snapshots::from;
 use crate::support::*;
 
-struct Round<'a> {
-    agent: &'a Agent<'a>,
+pub struct Round<'a> {
+    pub agent: &'a Agent<'a>,
     fault: &'static str,
-    step: usize,
+    pub step: usize,
     faults: Cell<usize>,
     restart_and_check: Cell<fn(&Agent, &str)>,
 }
 
 impl Round<'_> {
     /// Runs an operation with the fault, recovers, and runs it again as an orchestrator would.
-    fn survive<T, E: std::fmt::Display>(
+    pub fn survive<T, E: std::fmt::Display>(
         &self,
         name: &str,
         operation: impl Fn() -> Result<T, E>,
@@ -67,7 +67,8 @@ fn restart_and_assert_no_strays(agent: &Agent, context: &str) {
         );
         let id = volume["id"].as_str().unwrap();
         let length = fs::metadata(node.image(id)).unwrap().len();
-        assert_eq!(volume["sizeBytes"], length, "{context}");
+        let header = if volume["parameters"]["encryption"] == "luks" { HEADER_BYTES } else { 0 };
+        assert_eq!(volume["sizeBytes"], length - header, "{context}");
         // A raw volume's mount point may stand for a mount out of sight, so it waits for the retry.
         let mount_points = sh("find \"$1\" -type f", &[&node.path("kubelet")]);
         if node.mounts().is_empty() && mount_points.is_empty() {
@@ -194,21 +195,19 @@ fn snapshot_life(round: &Round, has_reflinks: bool) {
     source.finish();
 }
 
+/// Returns how many operations of `life` have reached the step.
+pub fn run_round(agent: &Agent, fault: &'static str, step: usize, life: impl Fn(&Round)) -> usize {
+    let restart_and_check = Cell::new(restart_and_assert_no_strays as _);
+    let round = Round { agent, fault, step, faults: Cell::new(0), restart_and_check };
+    life(&round);
+    round.faults.get()
+}
+
 fn campaign(fault: &'static str, disk: Option<&str>, life: impl Fn(&Round)) {
     isolated(|node| {
         disk.inspect(|filesystem| node.give_pool_a_disk(filesystem, "1G"));
         let agent = node.agent();
-        let round = |step| {
-            let round = Round {
-                agent: &agent,
-                fault,
-                step,
-                faults: Cell::new(0),
-                restart_and_check: Cell::new(restart_and_assert_no_strays),
-            };
-            life(&round);
-            round.faults.get()
-        };
+        let round = |step| run_round(&agent, fault, step, &life);
         let faults: Vec<_> = (1..).map(round).take_while(|faults| *faults > 0).collect();
         println!("{} faults in {} rounds", faults.iter().sum::<usize>(), faults.len());
         assert!(faults.len() > 30, "faults are not being injected");

@@ -10,6 +10,7 @@ mod conformance;
 mod controller;
 mod damage;
 mod doctor;
+mod encryption;
 mod faults;
 mod fences;
 mod freezes;

@@ -2,9 +2,7 @@
 
 use std::time::Duration;
 
-use holdfast_engine::{
-    Caller, Deletion, Engine, Error, Frame, FrameStream, MountRequest, Settings,
-};
+use holdfast_engine::{Deletion, Engine, Error, Frame, FrameStream, MountRequest, Settings};
 use holdfast_model::parameters::Parameters;
 use holdfast_model::{
     CreateRequest, Description, Filesystem, IncomingReplica, Ownership, ReplicaStatus, SizeRange,
@@ -45,17 +43,20 @@ pub fn reconcile(engine: &Engine, id: VolumeId, ownership: Ownership) -> Replica
     engine.reconcile(id, ownership, &Parameters::default()).unwrap()
 }
 
+/// Only an encrypted volume looks at the passphrase.
+pub fn mount_request(path: std::path::PathBuf) -> MountRequest {
+    let passphrase = holdfast_model::Passphrase::parse(PASSPHRASE.as_bytes()).unwrap();
+    let passphrases = Some(holdfast_model::Passphrases::new(passphrase, None));
+    MountRequest { passphrases, ..MountRequest::at(path) }
+}
+
 pub fn mount(
     node: &Node,
     engine: &Engine,
     id: VolumeId,
     confirmed_epoch: Option<u64>,
 ) -> Result<(), Error> {
-    let (path, caller) = (node.path("mounted"), Caller::ThisProcess);
-    engine.mount(
-        id,
-        &MountRequest { path, options: Vec::new(), read_only: false, caller, confirmed_epoch },
-    )
+    engine.mount(id, &MountRequest { confirmed_epoch, ..mount_request(node.path("mounted")) })
 }
 
 pub fn frames(source: &Engine, sealed: &Description, arrival: IncomingReplica) -> Vec<Frame> {
@@ -81,7 +82,12 @@ pub fn receive(
 }
 
 /// With a corrupted try and an interrupted one first.
-fn move_volume(source: &Engine, target: &Engine, id: VolumeId, ownership: Ownership) -> Ownership {
+pub fn move_volume(
+    source: &Engine,
+    target: &Engine,
+    id: VolumeId,
+    ownership: Ownership,
+) -> Ownership {
     let sealed = source.seal(id, ownership).unwrap();
     assert!(matches!(source.expand(id, SizeRange::default(), None), Err(Error::Moving)));
     let prepare = || target.prepare_incoming(&sealed, ownership, false).unwrap();

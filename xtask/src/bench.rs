@@ -8,7 +8,8 @@ use crate::cluster::{self, with_cluster};
 use crate::setup;
 use crate::shell::{self, cargo, run};
 
-pub const PARTS: [&str; 7] = ["node", "tracking", "moves", "standbys", "backups", "lvm", "cluster"];
+pub const PARTS: [&str; 8] =
+    ["node", "tracking", "moves", "standbys", "backups", "encryption", "lvm", "cluster"];
 
 const FIO: [&str; 2] = ["localhost/fio:lab", "/usr/bin/fio"];
 
@@ -50,14 +51,14 @@ pub fn measure(parts: &[&str]) -> Result<()> {
             .arg(&holdfast)
             .arg(restic))?;
     }
-    if parts.contains(&"lvm") {
+    for part in ["encryption", "lvm"].into_iter().filter(|part| parts.contains(part)) {
         setup::virtual_machine()?;
         let disks = ["a", "b", "c"].map(|name| built.join(format!("bench-disk-{name}")));
         run(Command::new("truncate").args(["-s", "0"]).args(&disks))?;
         run(Command::new("truncate").args(["-s", "4G"]).args(&disks))?;
         let mut machine = Command::new("tests/lab/vm-run");
         machine.args(disks.iter().flat_map(|disk| ["--disk".as_ref(), disk.as_os_str()]));
-        run(machine.args(["--timeout", "2400", "--"]).arg(&benchmarks).arg("lvm").arg(&holdfast))?;
+        run(machine.args(["--timeout", "2400", "--"]).arg(&benchmarks).arg(part).arg(&holdfast))?;
         disks.iter().try_for_each(std::fs::remove_file)?;
     }
     let in_cluster = |part: &[&str], flags: &str| {

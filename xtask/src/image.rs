@@ -12,7 +12,7 @@ use crate::shell::{output, target_directory};
 
 const REPOSITORY: &str = "localhost/holdfast";
 const TOOLS: [&str; 5] = ["mkfs.ext4", "e2fsck", "resize2fs", "mkfs.xfs", "blkid"];
-const LVM_TOOLS: [&str; 4] = ["lvm", "thin_check", "thin_dump", "thin_repair"];
+const MAPPER_TOOLS: [&str; 5] = ["lvm", "thin_check", "thin_dump", "thin_repair", "cryptsetup"];
 
 /// Writes an archive that `docker load`, `ctr images import` and the like accept.
 pub fn write(holdfast: &Path, tag: &str, archive: &Path) -> Result<()> {
@@ -52,10 +52,12 @@ fn fill(root: &Path, holdfast: &Path) -> Result<()> {
     };
     copy(holdfast, "/usr/bin/holdfast".as_ref())?;
     copy("LICENSE".as_ref(), "/usr/share/doc/holdfast/copyright".as_ref())?;
-    let lvm = setup::unpacked(&["lvm2", "thin-provisioning-tools"])?;
+    let lvm = setup::unpacked(&["lvm2", "thin-provisioning-tools", "cryptsetup-bin"])?;
     let mut files = libraries_of(holdfast, &lvm)?;
     let installed = TOOLS.map(|name| Path::new("/usr/sbin").join(name));
-    for tool in installed.into_iter().chain(LVM_TOOLS.map(|name| lvm.join("usr/sbin").join(name))) {
+    for tool in
+        installed.into_iter().chain(MAPPER_TOOLS.map(|name| lvm.join("usr/sbin").join(name)))
+    {
         files.extend(libraries_of(&tool, &lvm)?);
         files.insert(tool);
     }

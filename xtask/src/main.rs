@@ -29,9 +29,9 @@ usage: cargo xtask COMMAND
   nomad-test [FILTER]...     run the tests that need a Nomad cluster
   external-test [RUN]...     run Kubernetes' external storage suite, or only those runs of it
   upgrade-test [PART]...     upgrade from the first release: node, cluster and nomad, or only those
-  soak [--seed N] [PART]...  the fault campaign: parsers, node, power-cuts, copies, groups, moves, standbys, backups and cluster, or only those
+  soak [--seed N] [PART]...  the fault campaign: parsers, node, power-cuts, copies, groups, moves, standbys, backups, encryption and cluster, or only those
   image --output FILE        write a container image archive
-  bench [PART]               measure speed against its targets: node, tracking, moves, standbys, backups, lvm and cluster, or one";
+  bench [PART]               measure speed against its targets: node, tracking, moves, standbys, backups, encryption, lvm and cluster, or one";
 
 const SCRIPTS: [&str; 10] = [
     ".ci/run",

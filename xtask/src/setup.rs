@@ -57,11 +57,11 @@ pub fn packages(names: &[&str]) -> Result<()> {
 /// machine lacks. Installing LVM would have it scan the machine's disks.
 pub fn unpacked(names: &[&str]) -> Result<PathBuf> {
     let root = target_directory()?.join("unpacked");
-    if root.exists() {
+    if names.iter().all(|name| root.join("usr/share/doc").join(name).exists()) {
         return Ok(root);
     }
     let work = target_directory()?.join("unpacking");
-    run(Command::new("rm").arg("-rf").arg(&work))?;
+    run(Command::new("rm").arg("-rf").args([&work, &root]))?;
     // Older packages have `/sbin` and `/lib`.
     for part in ["sbin", "lib"] {
         std::fs::create_dir_all(work.join("root/usr").join(part))?;

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, bail};
 
 use crate::cluster::{with_cluster, with_nodes};
 
-const PARTS: [&str; 9] = [
+const PARTS: [&str; 10] = [
     "parsers",
     "node",
     "power-cuts",
@@ -13,6 +13,7 @@ const PARTS: [&str; 9] = [
     "moves",
     "standbys",
     "backups",
+    "encryption",
     "cluster",
 ];
 
@@ -57,6 +58,11 @@ pub fn run_parts(seed: &str, parts: &[&str]) -> Result<()> {
             "backups" => on_the_release_build("backups::faults")
                 .and_then(|()| on_three_nodes("backups::postgres::before"))
                 .and_then(|()| on_three_nodes("backups::postgres::after")),
+            "encryption" => {
+                let long = ["--show-output", "--ignored", "encryption::"];
+                crate::test(&long, &environment)
+                    .and_then(|()| crate::lab_test("cluster", &long, &environment, with_cluster))
+            }
             _ => crate::lab_test("cluster", &["--nocapture", "soak::"], &environment, with_cluster),
         }?;
     }

@@ -32,6 +32,7 @@ parameters:
   backupRepository: {pattern: '.+', expected: the name of a repository}
   backupEvery: {pattern: '(?i)off', or: duration, expected: '"off" in quotes, or a duration from 10s'}
   backupKeep: {pattern: '\+?0*[1-9][0-9]*', expected: a whole number from 1}
+  encryption: {pattern: '(?i)none|luks', expected: none or luks}
   fsType: {pattern: '(?i)ext4|xfs', expected: ext4 or xfs}
   bytesPerInode: *size
   uid: &number {pattern: '\+?[0-9]+', expected: a whole number}

@@ -32,7 +32,7 @@ pub(crate) fn repository_in(parameters: &HashMap<String, String>) -> Result<Opti
 pub fn snapshots(backup: &Backup) -> impl Iterator<Item = (VolumeId, Snapshot)> {
     backup.members().map(|(id, volume)| {
         let snapshot = Snapshot {
-            size_bytes: signed(volume.size_bytes),
+            size_bytes: signed(volume.usable_bytes()),
             snapshot_id: id.to_string(),
             source_volume_id: volume.id.to_string(),
             creation_time: Some(backup.instant.into()),

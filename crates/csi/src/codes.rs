@@ -89,6 +89,11 @@ fn code(kind: Kind, error: &Error) -> Code {
             }
         },
 
+        BadPassphrase(_) | EncryptionDiffers { .. } => Code::InvalidArgument,
+        CannotEncrypt(_) if kind == Kind::Create => Code::ResourceExhausted,
+        CannotEncrypt(_) | NoPassphrase | WrongPassphrase | NotEncrypted | NoKeyYet
+        | HeaderMissing => Code::FailedPrecondition,
+
         BadGroup(_) | MemberOfGroup(_) => Code::InvalidArgument,
         NoGroup(_) => Code::NotFound,
         UnknownRepository(_) => match kind {

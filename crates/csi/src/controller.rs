@@ -251,6 +251,7 @@ impl Plugin {
                 | Error::UnknownRepository(_)
                 | Error::PoolUnavailable { .. }
                 | Error::Unsuitable(_)
+                | Error::CannotEncrypt(_)
                 | Error::NoIoCgroup
                 | Error::UnfitIoCgroup { .. },
             ) => Ok(none),
@@ -278,7 +279,7 @@ impl Plugin {
         let access = requests::optional_access(request.volume_capability.as_ref())?;
         let record = self.engine.expand(requests::id(&request.volume_id)?, size, access)?;
         Ok(ControllerExpandVolumeResponse {
-            capacity_bytes: signed(record.size_bytes),
+            capacity_bytes: signed(record.usable_bytes()),
             node_expansion_required: record.access != Access::Block,
         })
     }

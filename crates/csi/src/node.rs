@@ -1,8 +1,10 @@
 //! This module implements the Node service.
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use holdfast_engine::{Caller, MountRequest};
+use holdfast_model::{Passphrases, VolumeId};
 use tonic::Code;
 
 use crate::Plugin;
@@ -23,6 +25,22 @@ impl Plugin {
         Ok(path.to_owned())
     }
 
+    /// A volume that is not encrypted ignores its secrets, whatever they hold.
+    fn passphrases_for(
+        &self,
+        id: VolumeId,
+        secrets: &HashMap<String, String>,
+    ) -> Result<Option<Passphrases>> {
+        match requests::passphrases(secrets) {
+            Ok(None) => Ok(None),
+            _ if !self.engine.record(id)?.parameters.is_encrypted() => {
+                tracing::warn!(volume = %id, "it has a passphrase among its secrets, but is not encrypted");
+                Ok(None)
+            }
+            parsed => parsed,
+        }
+    }
+
     pub(crate) fn node_stage_volume(
         &self,
         request: &NodeStageVolumeRequest,
@@ -34,7 +52,9 @@ impl Plugin {
         let (id, confirmed_epoch) =
             self.require_owner(&request.volume_id, &request.volume_context)?;
         let options = options.into();
-        let mount = MountRequest { path, options, read_only: false, caller, confirmed_epoch };
+        let passphrases = self.passphrases_for(id, &request.secrets)?;
+        let mount =
+            MountRequest { path, options, read_only: false, caller, confirmed_epoch, passphrases };
         self.engine.stage(id, access, &mount)?;
         Ok(NodeStageVolumeResponse {})
     }
@@ -69,7 +89,8 @@ impl Plugin {
         let (id, confirmed_epoch) =
             self.require_owner(&request.volume_id, &request.volume_context)?;
         let (staging, options) = (Path::new(&request.staging_target_path), wanted.options.into());
-        let mount = MountRequest { path, options, read_only, caller, confirmed_epoch };
+        let passphrases = self.passphrases_for(id, &request.secrets)?;
+        let mount = MountRequest { path, options, read_only, caller, confirmed_epoch, passphrases };
         self.engine.publish(id, wanted.access, staging, wanted.sharing, &mount)?;
         Ok(NodePublishVolumeResponse {})
     }
@@ -128,7 +149,7 @@ impl Plugin {
         let access = requests::optional_access(request.volume_capability.as_ref())?;
         let id = requests::id(&request.volume_id)?;
         let record = self.engine.grow_filesystem(id, path, access, size)?;
-        Ok(NodeExpandVolumeResponse { capacity_bytes: signed(record.size_bytes) })
+        Ok(NodeExpandVolumeResponse { capacity_bytes: signed(record.usable_bytes()) })
     }
 
     pub(crate) fn node_get_capabilities(

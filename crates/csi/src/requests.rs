@@ -1,11 +1,12 @@
 //! This module converts the fields of requests to the engine's types.
 
+use std::collections::HashMap;
 use std::path::Path;
 
 use holdfast_engine::{Error, Sharing};
 use holdfast_model::parameters::parse_filesystem;
 use holdfast_model::text::excerpt;
-use holdfast_model::{SizeRange, Source, VolumeId, WantedAccess};
+use holdfast_model::{Passphrase, Passphrases, SizeRange, Source, VolumeId, WantedAccess};
 use tonic::Code;
 
 use crate::codes::{Failure, Result};
@@ -78,6 +79,17 @@ pub(crate) fn size(range: Option<CapacityRange>) -> Result<SizeRange> {
         return Err(Failure::new(Code::OutOfRange, message));
     }
     Ok(range)
+}
+
+/// Returns the passphrases among a call's secrets. Their keys may have any letter case.
+pub(crate) fn passphrases(secrets: &HashMap<String, String>) -> Result<Option<Passphrases>> {
+    let read = |name: &str| {
+        let named = secrets.iter().filter(|(key, _)| key.eq_ignore_ascii_case(name));
+        let found = named.min_by_key(|(key, _)| (*key != name, *key));
+        found.map(|(_, value)| Passphrase::parse(value.as_bytes())).transpose()
+    };
+    let previous = read("previousPassphrase")?;
+    Ok(read("passphrase")?.map(|current| Passphrases::new(current, previous)))
 }
 
 pub(crate) struct Capability<'a> {

@@ -42,7 +42,7 @@ pub(crate) fn context(record: &Record) -> HashMap<String, String> {
 /// A volume whose record cannot be read has an unknown size, which the specification writes as 0.
 pub(crate) fn volume(id: VolumeId, pool: Uuid, record: Option<&Record>) -> Volume {
     Volume {
-        capacity_bytes: record.map_or(0, |record| signed(record.size_bytes)),
+        capacity_bytes: record.map_or(0, |record| signed(record.usable_bytes())),
         volume_id: id.to_string(),
         volume_context: record.map(context).unwrap_or_default(),
         content_source: record.and_then(|record| record.source).map(content_source),

@@ -12,7 +12,7 @@ use crate::{Plugin, backups, page_size, requests};
 pub(crate) fn snapshot(record: &Record) -> Snapshot {
     let group = record.group.as_ref();
     Snapshot {
-        size_bytes: signed(record.size_bytes),
+        size_bytes: signed(record.usable_bytes()),
         snapshot_id: record.id.to_string(),
         source_volume_id: record.source.map(|source| source.id().to_string()).unwrap_or_default(),
         creation_time: Some(record.created_at.into()),

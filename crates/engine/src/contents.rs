@@ -1,9 +1,9 @@
 //! This module formats a volume once, and checks and grows its filesystem.
 
-use holdfast_host::filesystem::{self, ext4};
+use holdfast_host::filesystem::{self, Target, ext4};
 use holdfast_host::mount::{DetachedMount, FilesystemOption};
-use holdfast_host::{BlockDevice, HostError};
-use holdfast_model::{Access, Change, Contents, Filesystem, Root};
+use holdfast_host::{BlockDevice, HostError, files};
+use holdfast_model::{Access, Change, Filesystem, Root};
 
 use crate::stack::{Stack, refuse_if_used};
 use crate::store::{MountState, Volume};
@@ -27,45 +27,81 @@ pub(crate) fn tolerate_no_growth(grown: Result<()>) -> Result<()> {
 impl Volume {
     /// Opens the volume's devices and applies its parameters, after formatting it if it is blank.
     pub fn activate(&mut self) -> Result<Stack> {
-        if self.record.is_blank() && self.record.access != Access::Block {
+        if self.awaits_format() {
             self.while_preparing_device(Self::format_if_blank)?;
         }
         self.activate_without_format()
     }
 
-    /// Formats a blank volume. This is the only place where `mkfs` runs. If the root directory
-    /// needs an owner, the volume stays blank until [`Self::open_filesystem`] has set it.
+    fn awaits_format(&self) -> bool {
+        self.record.is_blank() && (self.record.access != Access::Block || self.is_encrypted())
+    }
+
+    /// Formats a blank volume. This is the only place where it gets a LUKS header or a filesystem.
+    /// It stays blank until [`Self::mark_raw`] if it is raw, and until [`Self::open_filesystem`] if
+    /// its root directory needs an owner.
     pub fn format_if_blank(&mut self) -> Result<()> {
-        let (Contents::Blank { format_begun }, Access::Filesystem(filesystem)) =
-            (self.record.contents, self.record.access)
-        else {
+        if !self.awaits_format() {
             return Ok(());
-        };
-        let id = self.id();
-        match self.locked.top_device()? {
-            Some(_) if !self.pool().needs_device_for_io() => {
-                self.locked.release(Some(self.record.access))?
+        }
+        if self.is_encrypted() {
+            self.require_passphrase()?;
+            self.remove_unfinished_mapping()?;
+        }
+        let (id, access) = (self.id(), self.record.access);
+        match self.locked.stack()? {
+            Some(stack) if stack.is_unlocked() || !self.pool().needs_device_for_io() => {
+                self.locked.release(Some(access))?
             }
-            device => refuse_if_used(device.as_slice(), Some(self.record.access))?,
+            stack => refuse_if_used(stack.map(|stack| stack.top).as_slice(), Some(access))?,
         }
         self.pool().refuse_foreign_devices(id)?;
-        if format_begun {
+        if !self.record.was_never_written() {
             self.pool().erase(id)?;
         } else if self.pool().holds_data(id)? {
             return Err(Error::UnexpectedData);
         } else {
             self.commit(Change::BeginFormat)?;
         }
-        // With a ratio that leaves no inode at all, `mkfs` would use its default.
-        let bytes_per_inode =
-            self.record.parameters.bytes_per_inode().map(|bytes| bytes.min(self.record.size_bytes));
-        let target = self.pool().data_path(id)?;
-        filesystem::make(filesystem, &target, bytes_per_inode, &self.locked.lock)?;
+        let target = if self.is_encrypted() {
+            // Zeros in the storage decrypt to noise.
+            Target { path: self.write_header()?.path(), is_zeroed: false }
+        } else {
+            self.pool().data_path(id)?
+        };
+        if let Access::Filesystem(filesystem) = access {
+            // With a ratio that leaves no inode at all, `mkfs` would use its default.
+            let ratio = self.record.parameters.bytes_per_inode();
+            let ratio = ratio.map(|bytes| bytes.min(self.record.usable_bytes()));
+            filesystem::make(filesystem, &target, ratio, &self.locked.lock)?;
+        }
+        if self.is_encrypted() {
+            files::sync(&target.path)?;
+        }
         self.pool().finish_writing(id)?;
-        if self.record.parameters.root() == Root::AS_MADE {
+        if access != Access::Block && self.record.parameters.root() == Root::AS_MADE {
             self.commit(Change::FilesystemSized)?;
         }
         Ok(())
+    }
+
+    /// Formats a blank volume or marks it as raw, so that it is blank no longer.
+    pub fn initialize_if_blank(&mut self) -> Result<()> {
+        if !self.awaits_format() {
+            return self.mark_raw();
+        }
+        if self.is_encrypted() && self.passphrases.is_none() {
+            return Err(Error::NoKeyYet);
+        }
+        let formatted = self.format_if_blank().and_then(|()| match self.record.access {
+            // The root directory has yet to get its owner.
+            Access::Filesystem(filesystem) if self.record.is_blank() => {
+                let stack = self.open_stack()?;
+                self.open_filesystem(&stack.top, filesystem, &[]).map(drop)
+            }
+            _ => self.mark_raw(),
+        });
+        formatted.and(self.locked.release(Some(self.record.access)))
     }
 
     /// Records that a block volume may hold data, before anybody can write to it.
@@ -146,7 +182,13 @@ impl Volume {
     fn needs_repair(&self, filesystem: Filesystem, cause: &HostError) -> Error {
         let tool = if filesystem == Filesystem::Ext4 { "e2fsck -f" } else { "xfs_repair" };
         match self.pool().describe_storage(self.id()) {
-            Ok(storage) => Error::NeedsRepair { tool, storage, cause: cause.cause() },
+            Ok(storage) => {
+                let storage = match self.is_encrypted() {
+                    true => format!("the device that `cryptsetup open` makes of {storage}"),
+                    false => storage,
+                };
+                Error::NeedsRepair { tool, storage, cause: cause.cause() }
+            }
             Err(error) => error.into(),
         }
     }
@@ -201,7 +243,7 @@ impl Volume {
         if filesystem::is_frozen(mount)? {
             return Err(Error::Frozen);
         }
-        filesystem::grow_mounted(filesystem, mount, self.record.size_bytes)?;
+        filesystem::grow_mounted(filesystem, mount, self.record.usable_bytes())?;
         self.commit(Change::FilesystemSized)
     }
 }

@@ -167,6 +167,42 @@ pub enum Error {
     )]
     MemberMissing { group: String, member: VolumeId },
 
+    // The call is about encryption.
+    #[error(transparent)]
+    BadPassphrase(#[from] holdfast_model::BadPassphrase),
+    #[error(
+        "the volume is encrypted, and no passphrase was given; give it as the key `passphrase` of \
+         the volume's CSI secret, or with --passphrase-file"
+    )]
+    NoPassphrase,
+    #[error("the passphrase does not open the volume, and nothing was changed; give the right one")]
+    WrongPassphrase,
+    #[error(
+        "the volume is not encrypted, so it has no passphrase; create one with encryption=luks"
+    )]
+    NotEncrypted,
+    #[error(
+        "the encrypted volume has never been mounted, so it has no key yet and cannot be copied; \
+         mount it once"
+    )]
+    NoKeyYet,
+    #[error(
+        "a copy has the same bytes as its source, so it needs encryption={}, as the source has; to \
+         change that, copy the files to a new volume",
+        if *.source_is_encrypted { "luks" } else { "none" }
+    )]
+    EncryptionDiffers { source_is_encrypted: bool },
+    #[error(
+        "this node cannot open encrypted volumes ({0}); it needs cryptsetup, and the kernel modules \
+         dm_mod and dm_crypt"
+    )]
+    CannotEncrypt(String),
+    #[error(
+        "the volume should begin with a LUKS2 header, and none could be read; it was not replaced. \
+         Check the disk, or restore the volume from a backup"
+    )]
+    HeaderMissing,
+
     // The call is about a backup.
     #[error("{why}")]
     Backup { fault: crate::BackupFault, why: String },

@@ -20,6 +20,7 @@
 //! | --- | --- |
 //! | `store` | It finds and locks volumes, and reads and writes their records. |
 //! | `stack` | It owns a volume's devices, and quiesces volumes. |
+//! | `encryption` | It writes the header of an encrypted volume, unlocks it, and changes its passphrase. |
 //! | `contents` | It formats, checks and grows filesystems. |
 //! | `status` | It lists volumes and pools with their health, chooses sizes, and maintains pools. |
 //! | `lifecycle` | It allocates, grows, modifies, deletes and undeletes. |
@@ -35,6 +36,7 @@
 mod backups;
 mod cancellation;
 mod contents;
+mod encryption;
 mod error;
 mod lifecycle;
 mod mounts;
@@ -61,6 +63,7 @@ pub use backups::{
     BackupFault, BackupSource, BackupStatus, Piece, Pieces, Repositories, SEGMENT_BYTES,
 };
 pub use cancellation::{is_cancelled, on_behalf_of};
+pub use encryption::check_encryption;
 pub use error::{Error, Result};
 pub use lifecycle::{Created, Deleted, Deletion};
 pub use mounts::{

@@ -153,6 +153,7 @@ fn needs_attention(record: &Record, table: &MountTable) -> Result<bool> {
     if record.growing_to_bytes.is_some()
         || record.changing_to.is_some()
         || devices::has_unattached(record.id)?
+        || (record.parameters.is_encrypted() && devices::unfinished_mapping(record.id)?.is_some())
     {
         return Ok(true);
     }
@@ -161,7 +162,7 @@ fn needs_attention(record: &Record, table: &MountTable) -> Result<bool> {
         // Limits vanish with their cgroup, which its owner may have recreated.
         if record.parameters.has_io_limits()
             || !table.iter().any(|mount| mount.shows(device))
-            || device.size()? < record.size_bytes
+            || device.size()? < record.usable_bytes()
         {
             return Ok(true);
         }
@@ -171,6 +172,7 @@ fn needs_attention(record: &Record, table: &MountTable) -> Result<bool> {
 
 impl Volume {
     fn recover(&mut self) -> Result<()> {
+        self.remove_unfinished_mapping()?;
         match self.record.state {
             State::Filling { .. } if may_resume(self.pool(), &self.record) => Ok(()),
             State::Creating | State::Filling { .. } | State::Deleting => self.finish_removal(),

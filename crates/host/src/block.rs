@@ -75,6 +75,11 @@ impl BlockDevice {
         step("measure", &self.path(), || File::open(self.path())?.seek(SeekFrom::End(0)))
     }
 
+    pub fn sector_bytes(&self) -> Result<u32> {
+        let path = sysfs(&self.name).join("queue/logical_block_size");
+        step("read", &path, || fs::read_to_string(&path)?.trim().parse().map_err(io::Error::other))
+    }
+
     pub(crate) fn read_start(&self, buffer: &mut [u8]) -> Result<()> {
         step("read", &self.path(), || File::open(self.path())?.read_exact_at(buffer, 0))
     }

@@ -5,7 +5,7 @@
 //!
 //! | Modules | Job |
 //! | --- | --- |
-//! | `block`, `disk`, `loop_device`, `mapper`, `lvm` | They manage block devices. |
+//! | `block`, `disk`, `loop_device`, `mapper`, `lvm`, `luks` | They manage block devices. |
 //! | `filesystem`, `mount`, `mount_table` | They format, grow, freeze and mount filesystems. |
 //! | `files`, `image`, `reflink`, `bulk` | They handle small files, and the data of volumes. |
 //! | `tracking` | It tracks the changed blocks of a device. |
@@ -28,6 +28,7 @@ pub mod filesystem;
 pub mod image;
 mod lock;
 pub mod loop_device;
+pub mod luks;
 pub mod lvm;
 pub mod mapper;
 pub mod mount;

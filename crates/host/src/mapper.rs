@@ -8,6 +8,7 @@ use std::path::Path;
 use rustix::fs::{CWD, FileType, Mode};
 use rustix::io::Errno;
 
+use crate::block::sysfs;
 use crate::step::{BUSY_TIMEOUT, poll, step, unless};
 use crate::sys::{self, MapperCommand, MapperHeader};
 use crate::{BlockDevice, DeviceNumber, HostError, Result};
@@ -35,10 +36,43 @@ pub fn load(target: &str) -> Result<()> {
     })
 }
 
+/// Fails unless the kernel has device-mapper and this target, or can load them.
+pub(crate) fn require_target(target: &str) -> Result<()> {
+    step("load the device-mapper target", target.as_ref(), || {
+        call(&control()?, MapperCommand::TargetVersion, target).map(drop)
+    })
+}
+
+fn is_loaded() -> bool {
+    Path::new("/sys/class/misc/device-mapper").exists()
+}
+
 impl Mapping {
+    /// Returns the mapping of this name if it rests on `lower`. It reads no list of all mappings.
+    pub fn on(lower: &BlockDevice, name: &str) -> Result<Option<(Self, BlockDevice)>> {
+        if !is_loaded() {
+            return Ok(None);
+        }
+        let find = || {
+            for holder in fs::read_dir(sysfs(&lower.name).join("holders"))? {
+                let upper = holder?.file_name().to_string_lossy().into_owned();
+                let found = fs::read_to_string(sysfs(&upper).join("dm/name"));
+                if unless(&[Errno::NOENT], found)?.is_some_and(|found| found.trim_end() == name) {
+                    let device = BlockDevice::named(&upper)?;
+                    return Ok(Some((Self { name: name.into(), number: device.number }, device)));
+                }
+            }
+            io::Result::Ok(None)
+        };
+        // A caller without the volume's lock may see either device go away.
+        step("find what rests on", &lower.path(), || {
+            Ok(unless(&[Errno::NOENT, Errno::NODEV], find())?.flatten())
+        })
+    }
+
     /// Returns the mappings whose names satisfy `wanted`.
     pub fn select(wanted: impl Fn(&str) -> bool) -> Result<Vec<Self>> {
-        if !Path::new("/sys/class/misc/device-mapper").exists() {
+        if !is_loaded() {
             return Ok(Vec::new());
         }
         step("list the devices of", CONTROL.as_ref(), || {

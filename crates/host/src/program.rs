@@ -2,7 +2,8 @@
 
 use std::ffi::OsStr;
 use std::fs::File;
-use std::io::{self, Read, Seek};
+use std::io::{self, Read, Seek, Write};
+use std::os::fd::AsRawFd;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus, Stdio};
@@ -14,7 +15,7 @@ use rustix::fs::MemfdFlags;
 use crate::step::{poll, step};
 use crate::{HostError, Lock, Result, container};
 
-/// `mkfs` and `fsck` can each take hundreds of megabytes.
+/// `mkfs` and `fsck` can each take hundreds of megabytes, and `cryptsetup` takes tens.
 const MAX_CONCURRENT: usize = 4;
 const MAX_OUTPUT_BYTES: u64 = 64 << 20;
 const MAX_ERROR_CHARS: usize = 4096;
@@ -47,8 +48,13 @@ impl Program<'_> {
     /// program can finish, and nobody touches the volume until it has.
     pub(crate) fn run(&self, arguments: &[&str], subject: &Path, lock: &Lock) -> Result<()> {
         let words: Vec<_> = arguments.iter().map(OsStr::new).chain([subject.as_os_str()]).collect();
+        self.status(&words, lock).map(drop)
+    }
+
+    /// Works like [`Self::run`], and returns the exit status.
+    pub(crate) fn status(&self, arguments: &[&OsStr], lock: &Lock) -> Result<i32> {
         let _permit = Permit::wait(lock.filesystem());
-        self.output(&words, Some(lock)).map(drop)
+        self.output(arguments, Some(lock)).map(|(status, _)| status)
     }
 
     /// Runs a program that needs little memory, and returns its exit status and standard output.
@@ -104,6 +110,20 @@ impl Program<'_> {
             Ok(String::from_utf8_lossy(&bytes).into_owned())
         };
         Ok(Some((status, [text(stdout)?, text(stderr)?])))
+    }
+}
+
+/// This file is only in memory. Another program can read it by its path while it exists.
+pub(crate) struct MemoryFile(File);
+
+impl MemoryFile {
+    pub(crate) fn with(bytes: &[u8]) -> io::Result<Self> {
+        let mut file = File::from(rustix::fs::memfd_create("input", MemfdFlags::CLOEXEC)?);
+        file.write_all(bytes).map(|()| Self(file))
+    }
+
+    pub(crate) fn path(&self) -> String {
+        format!("/proc/{}/fd/{}", std::process::id(), self.0.as_raw_fd())
     }
 }
 

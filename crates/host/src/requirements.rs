@@ -20,8 +20,7 @@ pub fn missing_features(
     io_cgroup: Option<&Path>,
     has_file_pools: bool,
 ) -> Result<Vec<(&'static str, String)>> {
-    let release = rustix::system::uname().release().to_string_lossy().into_owned();
-    let mut missing = missing_in_release(&release, has_file_pools);
+    let mut missing = missing_in_release(&kernel_release(), has_file_pools);
     if files::kind("/dev/loop-control".as_ref())?.is_none() {
         let problem = "/dev/loop-control does not exist; load the kernel module `loop`";
         missing.push(("loop", problem.to_owned()));
@@ -45,9 +44,21 @@ pub fn missing_features(
     Ok(missing)
 }
 
-fn missing_in_release(release: &str, has_file_pools: bool) -> Vec<(&'static str, String)> {
+fn kernel_release() -> String {
+    rustix::system::uname().release().to_string_lossy().into_owned()
+}
+
+fn version_in(release: &str) -> Option<(u32, u32)> {
     let mut numbers = release.split(['.', '-']).map_while(|number| number.parse().ok());
-    let Some(version) = numbers.next().zip(numbers.next()) else { return Vec::new() };
+    numbers.next().zip(numbers.next())
+}
+
+pub(crate) fn kernel_is_at_least(version: (u32, u32)) -> bool {
+    version_in(&kernel_release()) >= Some(version)
+}
+
+fn missing_in_release(release: &str, has_file_pools: bool) -> Vec<(&'static str, String)> {
+    let Some(version) = version_in(release) else { return Vec::new() };
     let mut missing = Vec::new();
     if version < OLDEST_KERNEL {
         let problem =

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::SystemTime;
 
 use crate::parameters::workload;
-use crate::{Access, Contents, Description, VolumeId};
+use crate::{Access, Contents, Description, Inherited, VolumeId};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Backup {
@@ -100,6 +100,11 @@ impl BackupVolume {
             files: 0,
             bytes: 0,
         }
+    }
+
+    /// Returns the size that the volume's user saw.
+    pub fn usable_bytes(&self) -> u64 {
+        Inherited::of_backup(self).usable_bytes()
     }
 
     pub fn namespace(&self) -> Option<&str> {

@@ -10,6 +10,7 @@
 //! | `record`, `transition` | They define a volume's record, and its legal changes. |
 //! | `group` | It describes a group snapshot. |
 //! | `backup` | It describes a backup. |
+//! | `encryption` | It defines passphrases, and the size of a LUKS header. |
 //! | `standby` | It describes a standby copy and its commits. |
 //! | `stored`, `versioned` | They define the record's format on disk, and format numbers. |
 //! | `ownership`, `replica` | They decide which copy is current, and describe a node's copy. |
@@ -19,6 +20,7 @@
 
 mod access;
 mod backup;
+mod encryption;
 mod group;
 mod id;
 mod ownership;
@@ -36,6 +38,7 @@ pub mod versioned;
 
 pub use access::{Access, Filesystem, WantedAccess, WrongAccess};
 pub use backup::{Backup, BackupKind, BackupRequest, BackupVolume};
+pub use encryption::{BadPassphrase, HEADER_BYTES, MAX_PASSPHRASE_BYTES, Passphrase, Passphrases};
 pub use group::{BadGroup, Group, MAX_GROUP_MEMBERS, joined};
 pub use id::{NameKey, VolumeId};
 pub use ownership::{IncomingReplica, Ownership, ReplicaRole, may_mount};

@@ -12,6 +12,7 @@ pub struct Record {
     pub name: String,
     pub created_at: SystemTime,
     pub state: State,
+    /// This is the size of the storage, which includes the header of an encrypted volume.
     pub size_bytes: u64,
     pub sector_bytes: u32,
     pub access: Access,
@@ -74,7 +75,7 @@ pub struct Quarantine {
 pub enum Contents {
     /// No workload has ever had the volume. It may be formatted only in this state.
     Blank { format_begun: bool },
-    /// `size_bytes` is the size that the filesystem was last grown to.
+    /// `size_bytes` is the size of the storage when the filesystem was last grown.
     Filesystem { size_bytes: u64 },
     /// The volume was handed out as a block device, so it may hold anything.
     Raw,
@@ -98,6 +99,11 @@ impl Record {
     /// Returns the parameters that the volume will have when any pending change has finished.
     pub fn intended_parameters(&self) -> &Parameters {
         self.changing_to.as_ref().unwrap_or(&self.parameters)
+    }
+
+    /// Returns the size that the volume's user sees.
+    pub fn usable_bytes(&self) -> u64 {
+        self.size_bytes.saturating_sub(self.parameters.header_bytes())
     }
 
     pub fn is_blank(&self) -> bool {
@@ -150,8 +156,8 @@ impl Record {
             is_snapshot: true,
             group: None,
             source: Some(Source::Volume(self.id)),
-            parameters: Parameters::default(),
-            created_with: Parameters::default(),
+            parameters: self.parameters.for_copies(),
+            created_with: self.parameters.for_copies(),
             changing_to: None,
             ..self.copy_as(VolumeId::new(NameKey::of_snapshot(name), pool), State::Creating)
         }

@@ -27,7 +27,9 @@ pub struct Description {
 impl Description {
     /// Describes an empty volume that replaces a lost one.
     pub fn of_empty(id: VolumeId, request: &CreateRequest) -> Self {
-        let record = request.new_record(id, request.size.required.unwrap_or(0), 0);
+        let usable_bytes = request.size.required.unwrap_or(0);
+        let size_bytes = usable_bytes.saturating_add(request.parameters.header_bytes());
+        let record = request.new_record(id, size_bytes, 0);
         Self { pool_name: request.parameters.pool_name(), record }
     }
 

@@ -75,8 +75,8 @@ impl CreateRequest {
         };
         if pool_name != self.parameters.pool_name() {
             Some("pool".to_owned())
-        } else if !self.size.contains(record.size_bytes) {
-            Some(format!("size ({})", text::size::exact(record.size_bytes)))
+        } else if !self.size.contains(record.usable_bytes()) {
+            Some(format!("size ({})", text::size::exact(record.usable_bytes())))
         } else if record.source != self.source {
             Some("source".to_owned())
         } else if record.access.require(access).is_err() {

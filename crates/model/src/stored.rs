@@ -18,14 +18,15 @@ use crate::{Group, IncomingReplica, Source, VolumeId};
 type Text = BTreeMap<String, String>;
 
 /// A document that names one of these needs a release that knows them.
-pub const FORMAT_6_PARAMETERS: [&str; 3] = ["backupRepository", "backupEvery", "backupKeep"];
+pub const FORMAT_6_PARAMETERS: [&str; 4] =
+    ["backupRepository", "backupEvery", "backupKeep", "encryption"];
 
 impl Versioned for StoredRecord {
     const NEWEST: u64 = 6;
 
     /// Format 2 adds the parameter `bytesPerInode`, format 3 adds `group`, and format 4 adds the
     /// parameter `onDrain`. Format 5 adds the parameter `standbyEvery`, standbys and journals.
-    /// Format 6 adds the parameters of backups, and backups as sources.
+    /// Format 6 adds the parameters of backups and encryption, and backups as sources.
     fn format(&self) -> u64 {
         let has = |key| {
             let mut all =
@@ -333,6 +334,12 @@ mod tests {
         assert_eq!(String::from_utf8(encode(&record).unwrap()).unwrap(), sample);
         assert_eq!(record.restore_progress().unwrap().1, 64 << 20);
         assert_eq!(record.parameters.backup_repository(), "offsite");
+
+        let sample = include_str!("../golden/format-6/record-encrypted.json");
+        let record = read(sample).unwrap();
+        assert_eq!(String::from_utf8(encode(&record).unwrap()).unwrap(), sample);
+        assert_eq!(record.usable_bytes(), 1 << 30);
+        assert!(record.snapshot("s", record.id.first_pool()).parameters.is_encrypted());
     }
 
     #[test]

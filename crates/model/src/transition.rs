@@ -10,9 +10,10 @@
 use std::collections::BTreeMap;
 use std::time::SystemTime;
 
-use crate::parameters::Parameters;
+use crate::parameters::{Key, Parameters};
 use crate::{
-    Access, Commit, Contents, Quarantine, Record, Standby, StandbyChange, State, VolumeId,
+    Access, BackupVolume, Commit, Contents, HEADER_BYTES, Quarantine, Record, Standby,
+    StandbyChange, State, VolumeId,
 };
 
 /// A restored or cloned volume takes these properties from its source.
@@ -22,12 +23,27 @@ pub struct Inherited {
     pub contents: Contents,
     pub size_bytes: u64,
     pub sector_bytes: u32,
+    /// The new volume's own parameters must agree with this.
+    pub is_encrypted: bool,
 }
 
 impl Inherited {
     pub fn of(source: &Record) -> Self {
         let Record { access, contents, size_bytes, sector_bytes, .. } = *source;
-        Self { access, contents, size_bytes, sector_bytes }
+        let is_encrypted = source.parameters.is_encrypted();
+        Self { access, contents, size_bytes, sector_bytes, is_encrypted }
+    }
+
+    pub fn of_backup(source: &BackupVolume) -> Self {
+        let BackupVolume { access, contents, size_bytes, sector_bytes, .. } = *source;
+        let encryption = source.parameters.get(&Key::Encryption.to_string());
+        let is_encrypted = encryption.is_some_and(|value| value != "none");
+        Self { access, contents, size_bytes, sector_bytes, is_encrypted }
+    }
+
+    /// Returns the size that the source's user sees.
+    pub fn usable_bytes(&self) -> u64 {
+        self.size_bytes.saturating_sub(if self.is_encrypted { HEADER_BYTES } else { 0 })
     }
 }
 
@@ -106,7 +122,9 @@ impl Record {
                 next = Self { state, epoch, ..next };
             }
             Change::BeginFill(inherited) => {
-                if let Some(Inherited { access, contents, size_bytes, sector_bytes }) = inherited {
+                if let Some(Inherited { access, contents, size_bytes, sector_bytes, .. }) =
+                    inherited
+                {
                     next = Self { access, contents, size_bytes, sector_bytes, ..next };
                 }
                 next.state = State::Filling { copied_bytes: 0 };
@@ -170,7 +188,9 @@ impl Record {
         let has_filesystem = self.access != Access::Block;
         match (change, &self.state) {
             (Change::Delete, state) => !matches!(state, Superseded { .. }),
-            (Change::BeginFill(_), Creating) => true,
+            (Change::BeginFill(source), Creating) => {
+                source.is_none_or(|source| source.is_encrypted == self.parameters.is_encrypted())
+            }
             (Change::Copied(bytes), Filling { copied_bytes }) => bytes >= copied_bytes,
             (Change::Filled(bytes, _), Filling { .. }) => *bytes >= self.size_bytes,
             // Nothing else ever happens to a snapshot.
@@ -185,9 +205,14 @@ impl Record {
                 may_begin_so && *bytes >= self.size_bytes
             }
 
-            (Change::BeginFormat, Ready) => has_filesystem && self.is_blank(),
+            (Change::BeginFormat, Ready) => {
+                (has_filesystem || self.parameters.is_encrypted()) && self.is_blank()
+            }
             (Change::FilesystemSized, Ready) => has_filesystem && !self.was_never_written(),
-            (Change::MarkRaw, Ready) => !has_filesystem,
+            (Change::MarkRaw, Ready) => {
+                let lacks_header = self.parameters.is_encrypted() && self.was_never_written();
+                !has_filesystem && !lacks_header
+            }
             (
                 Change::BeginGrowth(bytes) | Change::EndGrowth(bytes),
                 Ready | State::Standby(_) | State::Journal,
@@ -269,7 +294,8 @@ mod tests {
             Access::Block => Contents::Raw,
             Access::Filesystem(_) => Contents::Filesystem { size_bytes: 1 },
         };
-        let inherited = Inherited { access, contents, size_bytes: 3, sector_bytes };
+        let inherited =
+            Inherited { access, contents, size_bytes: 3, sector_bytes, is_encrypted: false };
         let first = [
             State::Ready,
             State::Ready,

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use holdfast_engine::{Caller, Deletion, Engine, MountRequest, Prefer};
+use holdfast_engine::{Deletion, Engine, MountRequest, Prefer};
 use holdfast_host::files;
 use holdfast_model::parameters::{self, Key, ParameterError, Parameters};
 use holdfast_model::text::BadValue;
@@ -18,6 +18,8 @@ pub enum Error {
     BadVariable(&'static str, BadValue),
     #[error("a host volume stays on its node; leave failoverMode out, or use a CSI volume")]
     CannotMove,
+    #[error("a host volume has no secrets, so it cannot be encrypted; use a CSI volume")]
+    CannotEncrypt,
     #[error("{0:?} does not exist; give the client's host_volumes_dir")]
     NoDirectory(PathBuf),
     #[error(
@@ -114,6 +116,9 @@ impl<'a> HostVolume<'a> {
         if parameters.is_availability() {
             return Err(Error::CannotMove);
         }
+        if parameters.is_encrypted() {
+            return Err(Error::CannotEncrypt);
+        }
         let size = SizeRange {
             required: bytes("CAPACITY_MIN_BYTES")?,
             limit: bytes("CAPACITY_MAX_BYTES")?,
@@ -148,14 +153,7 @@ impl<'a> HostVolume<'a> {
             files::make_durable_directory(&self.path)?;
             files::set_immutable(&self.path, true)?;
         }
-        let request = MountRequest {
-            path: self.path.clone(),
-            options: Vec::new(),
-            read_only: false,
-            caller: Caller::ThisProcess,
-            confirmed_epoch: None,
-        };
-        Ok(self.engine.mount(id, &request)?)
+        Ok(self.engine.mount(id, &MountRequest::at(self.path.clone()))?)
     }
 
     fn remove_mount_point(&self) -> Result<()> {

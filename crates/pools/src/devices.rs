@@ -18,6 +18,13 @@ fn view_slots(id: VolumeId) -> Slots {
     Slots::for_tag(format!("hr:{id}"))
 }
 
+const CRYPT_PREFIX: &str = "holdfast-crypt-";
+
+/// Returns the name of the mapping that decrypts the volume.
+pub fn crypt_name(id: VolumeId) -> String {
+    format!("{CRYPT_PREFIX}{id}")
+}
+
 fn id_in(tag: &str) -> Option<VolumeId> {
     VolumeId::parse(tag.strip_prefix("hf:").or(tag.strip_prefix("hr:"))?)
 }
@@ -31,7 +38,10 @@ pub fn tagged() -> Result<Vec<(BlockDevice, VolumeId)>> {
     let attached = LoopDevice::all()?.into_iter();
     let mut found: Vec<_> =
         attached.filter_map(|one| id_in(one.tag()).map(|id| (one.device, id))).collect();
-    let id_of = |name: &str| names::id_of(&names::split_mapping(name)?.1);
+    let id_of = |name: &str| match name.strip_prefix(CRYPT_PREFIX) {
+        Some(id) => VolumeId::parse(id),
+        None => names::id_of(&names::split_mapping(name)?.1),
+    };
     for mapping in Mapping::select(|name| id_of(name).is_some())? {
         found.extend(mapping.device()?.zip(id_of(&mapping.name)));
     }
@@ -42,29 +52,36 @@ pub fn tagged() -> Result<Vec<(BlockDevice, VolumeId)>> {
 #[derive(Debug)]
 pub struct DeviceSet {
     id: VolumeId,
-    /// Read-only views come first, since they are stacked on the others.
-    devices: Vec<LoopDevice>,
+    views: Vec<LoopDevice>,
+    decrypted: Option<(Mapping, BlockDevice)>,
+    attached: Vec<LoopDevice>,
     logical: Vec<(Mapping, BlockDevice)>,
 }
 
 impl DeviceSet {
     pub fn of(id: VolumeId) -> Result<Self> {
-        let mut devices = view_slots(id).attached()?;
-        devices.extend(volume_slots(id).attached()?);
-        let (ending, mut logical) = (names::mapping("", &names::volume(id)), Vec::new());
-        for mapping in Mapping::select(|name| name.ends_with(&ending))? {
+        let (views, attached) = (view_slots(id).attached()?, volume_slots(id).attached()?);
+        let (ending, crypt_name) = (names::mapping("", &names::volume(id)), crypt_name(id));
+        let mut logical = Vec::new();
+        for mapping in Mapping::select(|name| name.ends_with(&ending) || name == crypt_name)? {
             logical.extend(mapping.device()?.map(|device| (mapping, device)));
         }
-        Ok(Self { id, devices, logical })
+        let decrypted = logical.extract_if(.., |(mapping, _)| mapping.name == crypt_name).next();
+        Ok(Self { id, views, decrypted, attached, logical })
     }
 
     pub fn is_empty(&self) -> bool {
         self.devices().next().is_none()
     }
 
+    /// Returns the devices that a workload may use. A device that is being decrypted is not one.
     pub fn devices(&self) -> impl Iterator<Item = &BlockDevice> {
-        let loop_devices = self.devices.iter().map(|attached| &attached.device);
-        loop_devices.chain(self.logical.iter().map(|(_, device)| device))
+        let attached = self.attached.iter().map(|attached| &attached.device);
+        let stored = attached.chain(self.logical.iter().map(|(_, device)| device));
+        let views = self.views.iter().map(|view| &view.device);
+        views
+            .chain(self.decrypted.iter().map(|(_, device)| device))
+            .chain(stored.filter(|_| self.decrypted.is_none()))
     }
 
     /// Returns the device that this mount shows, if it is one of the volume's.
@@ -84,12 +101,15 @@ impl DeviceSet {
 
     /// Returns whether the storage behind the devices has been removed.
     pub fn has_lost_its_storage(&self) -> Result<bool> {
-        self.devices.last().map_or(Ok(false), |attached| Ok(attached.backing_is_deleted()?))
+        let lowest = self.attached.last().or(self.views.last());
+        lowest.map_or(Ok(false), |attached| Ok(attached.backing_is_deleted()?))
     }
 
     /// Detaches the devices of a volume that is in no available pool. It fails if one is in use.
     pub fn detach(&self) -> Result<()> {
-        self.devices.iter().try_for_each(LoopDevice::detach)?;
+        self.views.iter().try_for_each(LoopDevice::detach)?;
+        self.decrypted.iter().try_for_each(|(mapping, _)| mapping.remove())?;
+        self.attached.iter().try_for_each(LoopDevice::detach)?;
         self.logical.iter().try_for_each(|(mapping, _)| remove_mapping(mapping))?;
         remove_unattached(self.id)
     }
@@ -116,6 +136,13 @@ pub fn has_unattached(id: VolumeId) -> Result<bool> {
     Ok(volume_slots(id).has_unattached()? || view_slots(id).has_unattached()?)
 }
 
+/// Returns the mapping that `cryptsetup` leaves if it is killed before that has a live table.
+pub fn unfinished_mapping(id: VolumeId) -> Result<Option<Mapping>> {
+    let Some(mapping) = Mapping::named(&crypt_name(id))? else { return Ok(None) };
+    let size_bytes = mapping.device()?.map(|device| device.size()).transpose()?;
+    Ok(size_bytes.is_none_or(|bytes| bytes == 0).then_some(mapping))
+}
+
 pub(crate) fn remove_unattached(id: VolumeId) -> Result<()> {
     view_slots(id).remove_unattached()?;
     Ok(volume_slots(id).remove_unattached()?)
@@ -128,7 +155,7 @@ pub fn views_of(id: VolumeId, device: &BlockDevice) -> Result<Vec<LoopDevice>> {
     Ok(views)
 }
 
-pub(crate) fn resize_views(id: VolumeId, device: &BlockDevice, size_bytes: u64) -> Result<()> {
+pub fn resize_views(id: VolumeId, device: &BlockDevice, size_bytes: u64) -> Result<()> {
     for view in views_of(id, device)? {
         if view.device.size()? < size_bytes {
             view.reread_size()?;

@@ -90,14 +90,16 @@ fn a_killed_restore_is_never_mounted_and_goes_on_where_it_was() {
     isolated(|node| {
         let store = Store::in_directory(node);
         node.run("volume create v --size 160Mi --block -p provisioning=thin --mount v");
-        write(&node.path("v"), 0, 12);
+        write(&node.path("v"), 0, 8);
+        node.run("backup create v start");
+        let packs_of_the_start = store.packs();
         write(&node.path("v"), 20, 100);
         let expected = sum(&node.path("v"));
         node.run("backup create v b");
         remove(node, "v");
         store.configure("bandwidth = '30M'");
         let killed = start(node, "volume create restored --from-backup b");
-        let has_checkpoint = "grep -rqE 'copiedBytes.: [1-9]' \"$1\"";
+        let has_checkpoint = "grep -rqE 'copiedBytes.: [0-9]{8}' \"$1\"";
         wait_until("a part is restored", || {
             try_sh(has_checkpoint, &[&node.path("pool/records")]).is_ok()
         });
@@ -105,11 +107,9 @@ fn a_killed_restore_is_never_mounted_and_goes_on_where_it_was() {
         store.configure("");
         node.assert_refuses("volume mount restored early", "copied");
 
-        // The first pack has only what is restored already.
-        let mut packs = store.packs();
-        packs.retain(|pack| pack.metadata().unwrap().len() > 4 << 20);
-        let first = packs.iter().min_by_key(|pack| pack.metadata().unwrap().modified().unwrap());
-        std::fs::remove_file(first.unwrap()).unwrap();
+        // This pack has only what is restored already.
+        let largest = packs_of_the_start.iter().max_by_key(|pack| pack.metadata().unwrap().len());
+        std::fs::remove_file(largest.unwrap()).unwrap();
         assert_eq!(restored_sum(node, "b"), expected);
         node.assert_refuses("volume create again --from-backup b", "damaged");
     });

@@ -2,7 +2,7 @@
 
 mod agent;
 mod faults;
-mod store;
+pub mod store;
 
 use std::path::Path;
 

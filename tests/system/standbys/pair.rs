@@ -7,15 +7,14 @@ use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 
 use holdfast_engine::{
-    Assignment, Caller, Deletion, Engine, Error, Frame, FromStandby, Link, MountRequest, Protected,
-    ToStandby, Work,
+    Assignment, Deletion, Engine, Error, Frame, FromStandby, Link, Protected, ToStandby, Work,
 };
 use holdfast_model::parameters::Parameters;
 use holdfast_model::{
     CreateRequest, Description, Ownership, ReplicaStatus, SizeRange, VolumeId, WantedAccess,
 };
 
-use crate::moves::reconcile;
+use crate::moves::{mount_request, reconcile};
 use crate::support::*;
 
 type Tap<Out> = Box<dyn Fn(Out) -> Option<Out> + Send + Sync>;
@@ -140,15 +139,7 @@ impl<'a> Pair<'a> {
 
     pub fn mount(&self, engine: &Engine) {
         for (index, id) in self.ids.iter().enumerate() {
-            let (path, caller) = (self.place(index), Caller::ThisProcess);
-            let request = MountRequest {
-                path,
-                options: Vec::new(),
-                read_only: false,
-                caller,
-                confirmed_epoch: None,
-            };
-            engine.mount(*id, &request).unwrap();
+            engine.mount(*id, &mount_request(self.place(index))).unwrap();
         }
     }
 

@@ -65,6 +65,7 @@ pub struct Claim<'a> {
     pub staging: PathBuf,
     pub target: PathBuf,
     pub read_only: bool,
+    pub secrets: HashMap<String, String>,
 }
 
 impl<'a> Agent<'a> {
@@ -88,6 +89,7 @@ impl<'a> Agent<'a> {
             staging: directory.join("stage"),
             target: directory.join("target"),
             read_only: false,
+            secrets: HashMap::new(),
         }
     }
 
@@ -109,6 +111,10 @@ impl Claim<'_> {
 
     pub fn with(&self, mode: Mode, options: &[&str]) -> Self {
         Self { capability: self.kind.capability(mode, options), ..self.clone() }
+    }
+
+    pub fn with_secrets(&self, secrets: &str) -> Self {
+        Self { secrets: pairs(secrets), ..self.clone() }
     }
 
     /// Where a workload keeps its data.
@@ -134,6 +140,7 @@ impl Claim<'_> {
             volume_id: self.id.clone(),
             staging_target_path: text(&self.staging),
             volume_capability: Some(self.capability.clone()),
+            secrets: self.secrets.clone(),
             ..Default::default()
         }
     }
@@ -148,6 +155,7 @@ impl Claim<'_> {
             staging_target_path: text(&self.staging),
             target_path: text(&self.target),
             volume_capability: Some(self.capability.clone()),
+            secrets: self.secrets.clone(),
             readonly: self.read_only,
             ..Default::default()
         };

@@ -23,6 +23,7 @@ use sha2::{Digest, Sha256};
 pub use tonic::Code;
 
 pub const MIB: i64 = 1 << 20;
+pub const PASSPHRASE: &str = "first-passphrase";
 const DATA_BYTES: u64 = 1 << 20;
 
 /// Runs a script with `$1`, `$2`... set, and gives its output.

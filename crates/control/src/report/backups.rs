@@ -44,7 +44,7 @@ impl BackupRow {
             volume_id: volume.id.to_string(),
             node: backup.node.clone(),
             kind: volume.access.name().to_owned(),
-            size_bytes: volume.size_bytes,
+            size_bytes: volume.usable_bytes(),
             created_at: time::rfc3339(backup.instant),
             scheduled: backup.kind == BackupKind::Scheduled,
             parameters: volume.parameters.clone(),

@@ -24,7 +24,7 @@ impl Volume {
         self.pool().records().make_key_directory(id.key())?;
         self.write(&self.record)?;
         let layout = self.record.parameters.layout();
-        let size_bytes = self.pool().allocate(id, size_bytes, size.limit_bytes(), layout)?;
+        let size_bytes = self.pool().allocate(id, size_bytes, self.storage_limit(size), layout)?;
         self.commit(Change::Allocated(size_bytes, state))?;
         tracing::info!(volume = %id, name = self.record.name, size_bytes, "created");
         Ok(())

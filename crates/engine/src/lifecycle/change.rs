@@ -20,7 +20,7 @@ impl Engine {
             let mut volume = self.lock_to_change(id)?;
             access.map(|wanted| volume.record.access.require(wanted)).transpose()?;
             volume.reconcile_growth()?;
-            let size_bytes = volume.record.size_bytes;
+            let size_bytes = volume.record.usable_bytes();
             if size.limit.is_some_and(|limit| limit < size_bytes) {
                 return Err(Error::CannotShrink { size_bytes });
             }
@@ -59,19 +59,19 @@ impl Volume {
     }
 
     fn grow_into(&mut self, size: SizeRange) -> Result<()> {
-        if size.contains(self.record.size_bytes) {
+        if size.contains(self.record.usable_bytes()) {
             return Ok(());
         }
-        let target =
-            choose_in(size, self.pool(), self.record.access, self.record.parameters.layout())?;
+        let target = choose_in(size, self.pool(), self.record.access, &self.record.parameters)?;
         self.commit(Change::BeginGrowth(target))?;
-        self.finish_growth(size.limit_bytes())
+        self.finish_growth(self.storage_limit(size))
     }
 
     /// Grows the storage alone, unless it has this size already.
     pub(crate) fn grow_to(&mut self, bytes: u64) -> Result<()> {
         self.reconcile_growth()?;
-        self.grow_into(SizeRange { required: Some(bytes), limit: None })
+        let usable_bytes = bytes.saturating_sub(self.record.parameters.header_bytes());
+        self.grow_into(SizeRange { required: Some(usable_bytes), limit: None })
     }
 
     /// Finishes the recorded growth or, if the pool cannot, undoes it.

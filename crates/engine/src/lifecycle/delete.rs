@@ -96,6 +96,7 @@ impl Engine {
 
 impl Volume {
     pub(crate) fn prove_unused(&self) -> Result<()> {
+        self.remove_unfinished_mapping()?;
         self.locked.release_if_idle(self.record.access)?;
         self.pool().refuse_foreign_devices(self.id())?;
         Ok(self.pool().records().remove_mount_state(self.id())?)

@@ -15,7 +15,7 @@ mod teardown;
 
 use std::path::{Path, PathBuf};
 
-use holdfast_model::{Access, Provisioning};
+use holdfast_model::{Access, Passphrases, Provisioning};
 
 pub use self::options::OptionError;
 pub use self::propagation::{Caller, Unreachable, require_host_sees};
@@ -33,6 +33,16 @@ pub struct MountRequest {
     pub caller: Caller,
     /// The controller has just confirmed this node as the volume's owner at this epoch.
     pub confirmed_epoch: Option<u64>,
+    /// A volume that is not encrypted ignores these.
+    pub passphrases: Option<Passphrases>,
+}
+
+impl MountRequest {
+    /// Returns the request for a writable mount by this process, with nothing else given.
+    pub fn at(path: PathBuf) -> Self {
+        let (options, read_only, confirmed_epoch, passphrases) = Default::default();
+        Self { path, options, read_only, caller: Caller::ThisProcess, confirmed_epoch, passphrases }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -132,8 +132,8 @@ impl Engine {
     }
 
     fn lock_to_mount(&self, id: VolumeId, request: &MountRequest) -> Result<Volume> {
-        let volume = self.lock_ready(id)?;
-        volume.require_confirmed(request).map(|()| volume)
+        let mut volume = self.lock_ready(id)?;
+        volume.admit(request).map(|()| volume)
     }
 
     /// Grows the filesystem that is mounted at `path` to the volume's size.
@@ -149,8 +149,8 @@ impl Engine {
         let MountView { table, device_set, .. } = volume.view()?;
         let (mounted, _) = paths::find_at(&table, &device_set, path)?;
         volume.reconcile_growth()?;
-        if !size.contains(volume.record.size_bytes) {
-            return Err(Error::NotExpanded { size_bytes: volume.record.size_bytes });
+        if !size.contains(volume.record.usable_bytes()) {
+            return Err(Error::NotExpanded { size_bytes: volume.record.usable_bytes() });
         }
         let device = volume.activate_without_format()?.top;
         volume.grow_at(&mounted.path, &device)?;
@@ -159,7 +159,9 @@ impl Engine {
 }
 
 impl Volume {
-    pub(crate) fn require_confirmed(&self, request: &MountRequest) -> Result<()> {
+    /// Takes the request's passphrases, and fails unless this copy may be mounted.
+    pub(crate) fn admit(&mut self, request: &MountRequest) -> Result<()> {
+        self.passphrases.clone_from(&request.passphrases);
         let Record { is_tracked, epoch, state, .. } = &*self.record;
         match request.confirmed_epoch {
             confirmed if may_mount(*epoch, state, confirmed) => Ok(()),
@@ -226,6 +228,7 @@ impl Volume {
         plan: &MountPlan,
         activate: impl FnOnce(&mut Self) -> Result<Stack>,
     ) -> Result<()> {
+        self.remove_unfinished_mapping()?;
         let mut view = self.view()?;
         let found = self.examine(&view, plan)?;
         self.reconcile_growth()?;
@@ -250,13 +253,21 @@ impl Volume {
         {
             filesystems::thaw_if_orphaned(&device)?;
         }
+        // Another mount, or a crash, has left the volume unlocked. A blank one is formatted anew.
+        if self.is_encrypted()
+            && !self.record.is_blank()
+            && let Some(stack) = self.locked.stack()?.filter(Stack::is_unlocked)
+        {
+            self.check_passphrase(&stack)?;
+        }
         if self.locked.is_claimed()? {
             require_filesystem_options(&view.state, plan)?;
         } else {
             view.state.filesystem_options = plan.options.filesystem_words();
         }
         self.attach(view.state, plan, |volume| {
-            let mount = activate(volume).and_then(|stack| match volume.record.access {
+            let stack = activate(volume).and_then(|stack| volume.unlock(stack));
+            let mount = stack.and_then(|stack| match volume.record.access {
                 Access::Block => volume.bind_device(&stack, plan),
                 Access::Filesystem(filesystem) => {
                     volume.open_filesystem(&stack.top, filesystem, &plan.options.filesystem)
@@ -306,7 +317,7 @@ impl Volume {
         self.locked.top_device()?.ok_or_else(not_proven)?;
         self.reconcile_growth()?;
         self.attach(view.state, target, |volume| {
-            let stack = volume.activate_without_format()?;
+            let stack = volume.unlock(volume.activate_without_format()?)?;
             match volume.record.access {
                 Access::Block => volume.bind_device(&stack, target),
                 Access::Filesystem(_) => proven_bind(stage.path(), &stack.top),

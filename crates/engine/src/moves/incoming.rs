@@ -103,14 +103,14 @@ impl Engine {
     ) -> Result<Volume> {
         let pool = locked.pool.clone();
         refuse_if_sick(&*pool, |_| true)?;
-        let size = SizeRange { required: Some(source.size_bytes), limit: None };
+        let size = SizeRange { required: Some(source.usable_bytes()), limit: None };
         let is_empty = matches!(state, State::Incoming(incoming) if incoming.is_empty());
         let of_source = (!is_empty).then_some(source.sector_bytes);
         let sector_bytes = pool.sector_bytes(source.access != Access::Block, of_source)?;
         let record = Record {
             id: locked.id,
             state: State::Creating,
-            size_bytes: choose_in(size, &*pool, source.access, source.parameters.layout())?,
+            size_bytes: choose_in(size, &*pool, source.access, &source.parameters)?,
             sector_bytes,
             contents: Contents::Blank { format_begun: false },
             // This keeps the backups of an empty replacement from replacing those with the data.

@@ -67,6 +67,7 @@ impl Engine {
     pub fn create_mounted(&self, request: &CreateRequest, mount: &MountRequest) -> Result<Created> {
         let access = request.access.resolve(&request.parameters);
         let plan = MountPlan::direct(self, mount, access)?;
+        let is_encrypted = request.parameters.is_encrypted();
         if request.source.is_some() {
             let created = self.create(request)?;
             return self.mount(created.record().id, mount).map(|()| created);
@@ -77,19 +78,21 @@ impl Engine {
             if is_new {
                 let made = volume.while_preparing_device(|volume| {
                     volume.allocate(request.size, State::Ready)?;
-                    volume.format_if_blank()
+                    if is_encrypted { Ok(()) } else { volume.format_if_blank() }
                 });
                 volume.undo_create_after(made)?;
             }
             Ok((volume, is_new))
         })?;
-        volume.require_confirmed(mount)?;
+        volume.admit(mount)?;
         if !is_new {
             volume.mount_device(&plan, Volume::activate)?;
             return Ok(Created::Already(volume.into_record()));
         }
-        // This call has just formatted the volume.
-        let mounted = volume.mount_device(&plan, |volume| volume.activate_without_format());
+        let mounted = volume.mount_device(&plan, |volume| {
+            // This call has just formatted a volume that is not encrypted.
+            if is_encrypted { volume.activate() } else { volume.activate_without_format() }
+        });
         volume.undo_create_after(mounted).map(|()| Created::New(volume.into_record()))
     }
 
@@ -100,6 +103,7 @@ impl Engine {
             return Err(ParameterError::OnlyForExt4(Key::BytesPerInode).into());
         }
         self.settings.cgroup_for(parameters, None)?;
+        parameters.is_encrypted().then(crate::check_encryption).transpose()?;
         access.filesystem().map(holdfast_host::filesystem::require_tools).transpose()?;
         Ok(())
     }
@@ -117,7 +121,7 @@ impl Engine {
         self.check_backup_parameters(&request.parameters)?;
         let open = self.pools.open();
         let pool = self.pool_named(&open, &request.parameters.pool_name())?;
-        let size_bytes = choose_in(request.size, &*pool, access, request.parameters.layout())?;
+        let size_bytes = choose_in(request.size, &*pool, access, &request.parameters)?;
 
         let key = NameKey::of(&request.name);
         if request.source.is_some() {

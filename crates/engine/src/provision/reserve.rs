@@ -101,7 +101,8 @@ impl Engine {
     pub fn preformat(&self, id: VolumeId) -> Result<()> {
         let mut volume = self.lock_ready(id)?;
         // A root with an owner stays blank until it is mounted, and would be formatted twice.
-        if volume.record.parameters.root() == Root::AS_MADE {
+        // A passphrase comes only with a mount.
+        if volume.record.parameters.root() == Root::AS_MADE && !volume.is_encrypted() {
             let was_blank = volume.record.is_blank();
             let formatted = volume.format_if_blank();
             if was_blank {

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use holdfast_model::{Access, Description, Provisioning, Source, VolumeId};
+use holdfast_model::{Description, Provisioning, Source, VolumeId};
 use holdfast_pools::Pool;
 use uuid::Uuid;
 
@@ -57,7 +57,7 @@ impl Drop for Guard {
 }
 
 impl Engine {
-    /// Locks a source that has all of its storage, and is not blank.
+    /// Locks a source that has all of its storage. It is not blank, so no copy of it is formatted.
     pub(crate) fn lock_source(&self, source: Source) -> Result<Volume> {
         let mut volume = match source {
             Source::Snapshot(id) => self.lock_snapshot(id)?,
@@ -179,8 +179,12 @@ impl Volume {
     fn take_temporary_snapshot(&self) -> Result<(PathBuf, Guard)> {
         let mut temporary = self.new_temporary()?;
         let device = temporary.begin_filling(None).and_then(|()| {
-            Quiesce::prepare(&[self])?;
-            Ok(self.pool().take_temporary_snapshot(self.id(), temporary.id())?)
+            let mut device = None;
+            Quiesce::prepare(&[self])?.around_pool_freeze(self, || {
+                device = Some(self.pool().take_temporary_snapshot(self.id(), temporary.id())?);
+                Ok(())
+            })?;
+            device.ok_or(Error::Busy)
         });
         let guard = Guard::Temporary(temporary);
         Ok((device?.path(), guard))
@@ -206,24 +210,6 @@ impl Volume {
         match self.prove_unused() {
             Err(Error::InUse(_) | Error::MaybeMounted { .. }) => Ok(false),
             proved => proved.map(|()| true),
-        }
-    }
-
-    /// Formats a blank source or marks it as raw, so that no copy of it is ever formatted.
-    fn initialize_if_blank(&mut self) -> Result<()> {
-        match self.record.access {
-            _ if !self.record.is_blank() => Ok(()),
-            Access::Block => self.mark_raw(),
-            Access::Filesystem(filesystem) => {
-                let mut formatted = self.format_if_blank();
-                // The root directory has yet to get its owner.
-                if formatted.is_ok() && self.record.is_blank() {
-                    formatted = self.open_stack().and_then(|stack| {
-                        self.open_filesystem(&stack.top, filesystem, &[]).map(drop)
-                    });
-                }
-                formatted.and(self.locked.release(Some(self.record.access)))
-            }
         }
     }
 }

@@ -4,8 +4,8 @@
 use std::time::SystemTime;
 
 use holdfast_model::{
-    Access, BackupVolume, Change, Contents, CreateRequest, Inherited, Provisioning, Record,
-    SizeRange, Source, State, VolumeLayout, WantedAccess,
+    Access, Change, Contents, CreateRequest, Inherited, Provisioning, Record, SizeRange, Source,
+    State, VolumeLayout, WantedAccess,
 };
 use holdfast_pools::{Capture, Storage};
 
@@ -51,15 +51,11 @@ impl Engine {
     ) -> Result<Option<Data>> {
         let layout = volume.record.parameters.layout();
         if source.id().is_backup() {
-            let BackupVolume { access, contents, size_bytes, sector_bytes, .. } =
-                self.backup_volume(source.id())?;
+            let saved = Inherited::of_backup(&self.backup_volume(source.id())?);
             if volume.record.state == State::Creating {
-                volume.allocate_for(
-                    Inherited { access, contents, size_bytes, sector_bytes },
-                    request,
-                )?;
+                volume.allocate_for(saved, request)?;
             }
-            return Ok(Some(Data::Backup(size_bytes)));
+            return Ok(Some(Data::Backup(saved.size_bytes)));
         }
         let remote = remote_sources.map(|sources| sources.open(source)).transpose()?;
         let export = match remote.flatten() {
@@ -105,26 +101,29 @@ impl Volume {
     fn allocate_for(&mut self, source: Inherited, request: &CreateRequest) -> Result<()> {
         self.begin_filling(Some(self.inherit_from(source, request)?))?;
         let (size_bytes, layout) = (self.record.size_bytes, self.record.parameters.layout());
-        self.pool().allocate(self.id(), size_bytes, request.size.limit_bytes(), layout)?;
+        self.pool().allocate(self.id(), size_bytes, self.storage_limit(request.size), layout)?;
         Ok(())
     }
 
     /// Returns what a new volume takes from its source. Nothing is on disk yet.
     fn inherit_from(&self, source: Inherited, request: &CreateRequest) -> Result<Inherited> {
+        if source.is_encrypted != self.is_encrypted() {
+            return Err(Error::EncryptionDiffers { source_is_encrypted: source.is_encrypted });
+        }
         let (access, contents) = match request.named_access() {
             WantedAccess::Block => (Access::Block, Contents::Raw),
             wanted => source.access.require(wanted).map(|()| (source.access, source.contents))?,
         };
-        let min_bytes = source.size_bytes;
+        let min_bytes = source.usable_bytes();
         if request.size.limit_bytes() < min_bytes {
             return Err(Error::SmallerThanSource { size_bytes: min_bytes });
         }
         let size =
             SizeRange { required: request.size.required.max(Some(min_bytes)), ..request.size };
-        let size_bytes = choose_in(size, self.pool(), access, self.record.parameters.layout())?;
+        let size_bytes = choose_in(size, self.pool(), access, &self.record.parameters)?;
         let sector_bytes =
             self.pool().sector_bytes(access != Access::Block, Some(source.sector_bytes))?;
-        Ok(Inherited { access, contents, size_bytes, sector_bytes })
+        Ok(Inherited { access, contents, size_bytes, sector_bytes, ..source })
     }
 
     /// Writes a copy of this size into the storage, which may hold an earlier copy of the source.
@@ -176,7 +175,7 @@ impl Volume {
         if needs_freeze {
             quiesce.run(|| Ok(take()?))?
         } else {
-            take()?
+            quiesce.around_pool_freeze(source, || Ok(take()?))?
         }
         Ok(finish()?)
     }

@@ -12,6 +12,11 @@ use crate::{Error, Result};
 impl Locked {
     /// Removes the volume's devices, or says why it may still be in use.
     pub(crate) fn release_if_idle(&self, access: Access) -> Result<()> {
+        self.refuse_if_mounted(access)?;
+        self.release(Some(access))
+    }
+
+    fn refuse_if_mounted(&self, access: Access) -> Result<()> {
         let device_set = DeviceSet::of(self.id)?;
         if !device_set.is_empty() {
             let table = MountTable::read()?;
@@ -28,7 +33,7 @@ impl Locked {
                 self.refuse_if_bound_elsewhere()?;
             }
         }
-        self.release(Some(access))
+        Ok(())
     }
 
     /// Fails if a raw device may be bound in a namespace that this process cannot see. The kernel
@@ -50,12 +55,20 @@ impl Locked {
     }
 
     /// Releases a device that a crash left without a mount. In any doubt it leaves the device
-    /// alone, and so it does if the volume's changes are tracked.
+    /// alone. If the volume's changes are tracked, it only closes an encrypted volume's mapping.
     pub(crate) fn release_if_abandoned(&self, access: Access) -> Result<()> {
-        if self.is_claimed()? || self.needs_its_device() {
+        if self.is_claimed()? {
             return Ok(());
         }
-        match self.release_if_idle(access) {
+        let released = if !self.needs_its_device() {
+            self.release_if_idle(access)
+        } else if self.stack()?.is_some_and(|stack| stack.is_unlocked()) {
+            self.refuse_if_mounted(access)
+                .and_then(|()| self.prepare_release(Some(access)).map(drop))
+        } else {
+            Ok(())
+        };
+        match released {
             Err(Error::InUse(_) | Error::MaybeMounted { .. }) => Ok(()),
             released => released,
         }

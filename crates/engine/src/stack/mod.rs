@@ -9,7 +9,8 @@ mod quiesce;
 mod release;
 mod tuning;
 
-use holdfast_host::BlockDevice;
+use holdfast_host::mapper::Mapping;
+use holdfast_host::{BlockDevice, luks};
 use holdfast_model::VolumeId;
 use holdfast_pools::{Pool, devices};
 
@@ -25,28 +26,37 @@ pub(crate) struct Stack {
     id: VolumeId,
     /// This is the pool's device, which shows the stored bytes. A copy reads this one.
     pub base: BlockDevice,
-    /// This device is mounted or published. It is the base unless a layer rests on that.
+    /// This device is mounted or published. It is the base unless the volume is unlocked.
     pub top: BlockDevice,
+    /// This is the mapping of the top device, if that decrypts the base.
+    crypt: Option<Mapping>,
 }
 
 impl Stack {
-    fn on(id: VolumeId, base: BlockDevice) -> Self {
-        Self { id, top: base.clone(), base }
+    fn on(id: VolumeId, base: BlockDevice) -> Result<Self> {
+        let (crypt, top) = Mapping::on(&base, &devices::crypt_name(id))?.unzip();
+        Ok(Self { id, top: top.unwrap_or_else(|| base.clone()), base, crypt })
     }
 
     /// Returns `None` if the volume is not active.
     pub fn find(pool: &dyn Pool, id: VolumeId) -> Result<Option<Self>> {
-        Ok(pool.device(id)?.map(|base| Self::on(id, base)))
+        pool.device(id)?.map(|base| Self::on(id, base)).transpose()
     }
 
-    /// Returns every device from the base up, the read-only views included.
+    /// Returns whether the volume is encrypted, and its mapping is open.
+    pub fn is_unlocked(&self) -> bool {
+        self.crypt.is_some()
+    }
+
+    /// Returns the devices that a workload may use: the top one and its read-only views.
     pub fn layers(&self) -> Result<Vec<BlockDevice>> {
         let views = devices::views_of(self.id, &self.top)?.into_iter().map(|view| view.device);
-        Ok([self.base.clone()].into_iter().chain(views).collect())
+        Ok([self.top.clone()].into_iter().chain(views).collect())
     }
 
     /// Returns a device that shows the top one and refuses writes.
     pub fn read_only_view(&self, sector_bytes: u32) -> Result<BlockDevice> {
+        let sector_bytes = if self.is_unlocked() { self.top.sector_bytes()? } else { sector_bytes };
         Ok(devices::read_only_view(self.id, &self.top, sector_bytes)?)
     }
 
@@ -79,9 +89,19 @@ impl Locked {
 }
 
 impl Volume {
-    /// Creates the devices if necessary, and gives them the size of the storage.
+    /// Creates the devices if necessary, and gives them the size of the storage. It unlocks nothing.
     pub fn open_stack(&self) -> Result<Stack> {
-        Ok(Stack::on(self.id(), self.pool().activate(self.id(), self.record.sector_bytes)?))
+        let id = self.id();
+        let stack = Stack::on(id, self.pool().activate(id, self.record.sector_bytes)?)?;
+        if let Some(mapping) = &stack.crypt {
+            let usable_bytes = self.record.usable_bytes();
+            // A mapping without a size is unfinished, and is about to be removed.
+            if (1..usable_bytes).contains(&stack.top.size()?) {
+                luks::resize(&mapping.name, &self.locked.lock)?;
+            }
+            devices::resize_views(id, &stack.top, usable_bytes)?;
+        }
+        Ok(stack)
     }
 
     /// Opens the stack and applies the volume's parameters to it. It formats nothing.
@@ -97,7 +117,7 @@ impl Volume {
         work: impl FnOnce(&mut Self) -> Result<T>,
     ) -> Result<T> {
         let (pool, id) = (self.locked.pool.clone(), self.id());
-        if self.locked.stack()?.is_some() {
+        if self.is_encrypted() || self.locked.stack()?.is_some() {
             return work(self);
         }
         let provisioning = self.record.parameters.provisioning();

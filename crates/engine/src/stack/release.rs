@@ -1,9 +1,10 @@
 //! This module removes a volume's devices, once it has proved that nothing uses them.
 
+use holdfast_host::loop_device::LoopDevice;
 use holdfast_host::{BlockDevice, HostError};
 use holdfast_model::{Access, IoLimits};
 use holdfast_pools::PoolError;
-use holdfast_pools::devices::DeviceSet;
+use holdfast_pools::devices::{self, DeviceSet};
 
 use super::filesystems;
 use super::holders::Holders;
@@ -11,6 +12,15 @@ use crate::store::{Locked, MountState, Volume};
 use crate::{Error, Result};
 
 impl Volume {
+    pub fn remove_unfinished_mapping(&self) -> Result<()> {
+        if self.is_encrypted()
+            && let Some(mapping) = devices::unfinished_mapping(self.id())?
+        {
+            mapping.remove()?;
+        }
+        Ok(())
+    }
+
     /// Releases the device that was needed to create or format a logical volume. If udev still has
     /// it open, the next sweep releases it.
     pub fn try_release(&self) {
@@ -36,7 +46,8 @@ impl Locked {
         name_holders(self.pool.deactivate(self.id), &layers)
     }
 
-    /// Does all of [`Self::release`] but remove the devices, which it returns.
+    /// Does all of [`Self::release`] but remove the devices that show the stored bytes. It
+    /// returns the devices that are left.
     pub fn prepare_release(&self, access: Option<Access>) -> Result<Vec<BlockDevice>> {
         let mut layers = Vec::new();
         if let Some(stack) = self.stack()? {
@@ -55,6 +66,17 @@ impl Locked {
                 MountState::read_for_teardown(self).and_then(|state| state.io_cgroup)
             {
                 stack.set_limits(&cgroup, IoLimits::default())?;
+            }
+            if let Some(mapping) = &stack.crypt {
+                let close = || {
+                    devices::views_of(self.id, &stack.top)?
+                        .iter()
+                        .try_for_each(LoopDevice::detach)?;
+                    Ok(mapping.remove()?)
+                };
+                name_holders(close(), &layers)?;
+                layers = vec![stack.base];
+                refuse_if_used(&layers, access)?;
             }
         }
         Ok(layers)

@@ -31,6 +31,10 @@ impl Settings {
 
 impl Volume {
     pub fn tune(&self, stack: &Stack, parameters: &Parameters) -> Result<()> {
+        // Only copies use the device of a volume that is locked. Unlocking it tunes it.
+        if self.is_encrypted() && !stack.is_unlocked() {
+            return Ok(());
+        }
         let mut state = MountState::read(&self.locked)?;
         let cgroup = self.settings.cgroup_for(parameters, state.io_cgroup.as_ref())?;
         if let Some(earlier) = &state.io_cgroup

@@ -108,7 +108,7 @@ impl Volume {
         let parameters = Parameters::parse(provisioning)?;
         let record = Record {
             created_at: SystemTime::now(),
-            size_bytes: choose_in(size, self.pool(), Access::Block, parameters.layout())?,
+            size_bytes: choose_in(size, self.pool(), Access::Block, &parameters)?,
             access: Access::Block,
             contents: Contents::Blank { format_begun: false },
             created_with: parameters.clone(),

@@ -204,9 +204,11 @@ impl Engine {
         pool.size_steps(parameters.layout())?;
         refuse_if_sick(&*pool, |_| true)?;
         let (available, largest) = pool.capacity_for(parameters.layout())?;
-        let available_bytes = sizing::round_down(available);
+        let usable = |bytes: u64| bytes.saturating_sub(parameters.header_bytes());
+        let available_bytes = sizing::round_down(usable(available));
         let smallest_bytes = sizing::smallest(access);
-        let largest = sizing::round_down(largest).min(sizing::largest(pool.size_limit()?));
+        let largest =
+            sizing::round_down(usable(largest)).min(sizing::largest(usable(pool.size_limit()?)));
         let largest_bytes = if largest < smallest_bytes { 0 } else { largest };
         Ok(ClassCapacity { available_bytes, largest_bytes, smallest_bytes })
     }

@@ -2,9 +2,10 @@
 //! here.
 
 use holdfast_model::parameters::Parameters;
-use holdfast_model::{Access, SizeRange, VolumeLayout};
+use holdfast_model::{Access, SizeRange};
 use holdfast_pools::Pool;
 
+use crate::store::Volume;
 use crate::{Engine, Error, Result};
 
 const STEP: u64 = 1 << 20;
@@ -43,21 +44,31 @@ impl Engine {
     }
 }
 
-/// Returns the smallest size in `range` that the pool can allocate. The pool may go further, up to
-/// the limit, to use more stripes.
+impl Volume {
+    /// Returns the most storage that leaves the volume's usable size in `range`.
+    pub fn storage_limit(&self, range: SizeRange) -> u64 {
+        range.limit_bytes().saturating_add(self.record.parameters.header_bytes())
+    }
+}
+
+/// Returns the smallest storage that the pool can allocate for a usable size in `range`. The pool
+/// may go further, up to the limit, to use more stripes.
 pub(crate) fn choose_in(
     range: SizeRange,
     pool: &dyn Pool,
     access: Access,
-    layout: VolumeLayout,
+    parameters: &Parameters,
 ) -> Result<u64> {
-    let (step, _) = pool.size_steps(layout)?;
-    let rounded = choose(range, access, pool.size_limit()?)?;
-    let size_bytes = rounded.checked_next_multiple_of(step).unwrap_or(u64::MAX);
+    let ((step, _), header_bytes) =
+        (pool.size_steps(parameters.layout())?, parameters.header_bytes());
+    let rounded = choose(range, access, pool.size_limit()?.saturating_sub(header_bytes))?;
+    let stored_bytes =
+        rounded.saturating_add(header_bytes).checked_next_multiple_of(step).unwrap_or(u64::MAX);
+    let size_bytes = stored_bytes.saturating_sub(header_bytes);
     if size_bytes > range.limit_bytes() {
         return Err(Error::OverLimit { size_bytes, limit_bytes: range.limit_bytes() });
     }
-    Ok(size_bytes)
+    Ok(stored_bytes)
 }
 
 fn choose(range: SizeRange, access: Access, pool_limit: u64) -> Result<u64> {

@@ -7,7 +7,7 @@ mod mount_state;
 use std::sync::Arc;
 
 use holdfast_host::Lock;
-use holdfast_model::{Change, Description, Record, State, VolumeId, stored};
+use holdfast_model::{Change, Description, Passphrases, Record, State, VolumeId, stored};
 use holdfast_pools::{Document, Pool, PoolError, Storage};
 
 pub use self::catalog::Prefer;
@@ -28,6 +28,8 @@ pub(crate) struct Volume {
     pub locked: Locked,
     pub record: ReadOnly,
     pub settings: Arc<Settings>,
+    /// The call has brought these along, to unlock an encrypted volume.
+    pub passphrases: Option<Passphrases>,
 }
 
 /// This wraps a record so that only [`Volume::commit`] can change it.
@@ -43,7 +45,7 @@ impl std::ops::Deref for ReadOnly {
 
 impl Volume {
     pub fn new(locked: Locked, record: Record, settings: &Arc<Settings>) -> Self {
-        Self { locked, record: ReadOnly(record), settings: Arc::clone(settings) }
+        Self { locked, record: ReadOnly(record), settings: Arc::clone(settings), passphrases: None }
     }
 
     /// The description omits a snapshot's group, so that an agent of an earlier release can read it.

@@ -24,7 +24,7 @@ pub(crate) fn last_failure(pool: &dyn Pool, id: VolumeId) -> Result<Option<Strin
     Ok(failure.map(|failure| failure.message))
 }
 
-/// Stores a failure that the volume itself has caused, and removes it after a success.
+/// Stores a failure that a retry will not cure, and removes it after a success.
 pub(crate) fn store_outcome<T>(volume: &Locked, outcome: &Result<T>) {
     let (files, file) = (volume.pool.records().node_files(), NodeFile::MountFailure);
     let stored = match outcome {
@@ -33,6 +33,10 @@ pub(crate) fn store_outcome<T>(volume: &Locked, outcome: &Result<T>) {
             error @ (Error::NeedsRepair { .. }
             | Error::CheckKilled(_)
             | Error::FilesystemMissing(_)
+            | Error::HeaderMissing
+            | Error::WrongPassphrase
+            | Error::NoPassphrase
+            | Error::CannotEncrypt(_)
             | Error::UnexpectedData),
         ) => versioned::encode(&Failure { message: error.to_string() })
             .map_err(|error| PoolError::unreadable(error, &files.path(volume.id, file)))

@@ -39,7 +39,13 @@ impl Volume {
         else {
             return Ok(Vec::new());
         };
-        let stack = self.open_stack()?;
+        let (stack, header_bytes) = (self.open_stack()?, self.record.parameters.header_bytes());
+        // Only an unlocked volume shows its filesystem, which must lie where the record says.
+        if self.is_encrypted()
+            && stack.top.size()?.checked_add(header_bytes) != Some(stack.base.size()?)
+        {
+            return Ok(Vec::new());
+        }
         if filesystem::probe(&stack.top)?
             .is_none_or(|found| found.filesystem != kind || found.has_errors)
         {
@@ -70,6 +76,7 @@ impl Volume {
             Vec::new()
         });
         let inner = |gap: Range<u64>| {
+            let gap = gap.start.checked_add(header_bytes)?..gap.end.checked_add(header_bytes)?;
             let end = gap.end.checked_sub(gap.end.checked_rem(step)?)?;
             Some(gap.start.checked_next_multiple_of(step)?..end).filter(|gap| !gap.is_empty())
         };

@@ -1,19 +1,18 @@
 //! This module formats, checks and grows ext4.
 
 use std::fs::File;
-use std::io::{self, Write};
-use std::os::fd::AsRawFd;
+use std::io;
 use std::path::Path;
 use std::time::Duration;
 
 use holdfast_model::Filesystem;
-use rustix::fs::{AtFlags, MemfdFlags};
+use rustix::fs::AtFlags;
 use rustix::io::Errno;
 use rustix::thread::CapabilitySet;
 
 use super::{Superblock, Target};
 use crate::mount::DetachedMount;
-use crate::program::Program;
+use crate::program::{MemoryFile, Program};
 use crate::step::{step, unless};
 use crate::{BlockDevice, HostError, Lock, Result, sys};
 
@@ -85,11 +84,8 @@ pub(super) fn grow(root: &File, bytes: u64) -> io::Result<()> {
 pub fn check(device: &BlockDevice, lock: &Lock) -> Result<()> {
     // Making lost+found would fail the check of a sound filesystem that is full.
     const SETTINGS: &[u8] = b"[problems]\n0x030004 = {\nforce_no = true\nno_ok = true\n}\n";
-    let settings = step("configure the check of", &device.path(), || {
-        let mut file = File::from(rustix::fs::memfd_create("e2fsck.conf", MemfdFlags::CLOEXEC)?);
-        file.write_all(SETTINGS).map(|()| file)
-    })?;
-    let path = format!("/proc/{}/fd/{}", std::process::id(), settings.as_raw_fd());
+    let settings = step("configure the check of", &device.path(), || MemoryFile::with(SETTINGS))?;
+    let path = settings.path();
     let fsck = Program { environment: &[("E2FSCK_CONFIG", &path)], ..FSCK };
     fsck.run(&["-f", "-p"], &device.path(), lock)
 }

@@ -165,6 +165,13 @@ impl Overview {
         if let Some(class) = api::list_all(&self.0, suitable).await?.pop() {
             return Ok(class.name);
         }
+        if super::objects::is_encrypted(&backup.parameters) {
+            return Err(Error::NotRestored(
+                "the volume is encrypted, and only a StorageClass can name its Secret; create one \
+                 with `encryption: luks`, and give it with --class"
+                    .to_owned(),
+            ));
+        }
         let name = super::agents::derived_name(&backup.id);
         let class = json!({
             "metadata": {"name": name},

@@ -1,12 +1,15 @@
 //! This module builds and stores the claim and the PV of an adopted volume.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use holdfast_csi::owner::{FIRST_POOL_KEY, MODE_KEY};
 use holdfast_csi::{topology, v1};
 use holdfast_model::parameters::Parameters;
 use holdfast_model::text::size;
-use k8s_openapi::api::core::v1::{Namespace, PersistentVolume, PersistentVolumeClaim};
+use k8s_openapi::api::core::v1::{
+    Namespace, PersistentVolume, PersistentVolumeClaim, SecretReference,
+};
 use kube::api::PostParams;
 use kube::{Api, Client, ResourceExt};
 use serde_json::json;
@@ -19,7 +22,7 @@ use crate::facts::{Class, named};
 use crate::names::{ACCEPTED, is_name};
 use crate::overview::Overview;
 use crate::owner_record::OWNER;
-use crate::provision_request::ProvisionRequest;
+use crate::provision_request::{ProvisionRequest, secrets};
 
 /// These objects have passed the checks, and are ready to be stored.
 pub(super) struct Objects {
@@ -28,6 +31,8 @@ pub(super) struct Objects {
     /// The claim has a UID if it already exists.
     claim: PersistentVolumeClaim,
     mount_options: Vec<String>,
+    /// This is set if the volume is encrypted.
+    secret: Option<SecretReference>,
 }
 
 impl Overview {
@@ -77,10 +82,28 @@ impl Overview {
         }
         let class =
             classes.iter().find(|class| Some(&class.name) == spec.storage_class_name.as_ref());
+        let secret = match class {
+            _ if !is_encrypted(&copy.parameters()) => None,
+            Some(class) if is_encrypted(&class.parameters) => Some(
+                secrets::passphrase_secret(&class.parameters, &claim, volume_name)
+                    .map_err(Error::NotAdopted)?,
+            ),
+            _ => {
+                return refuse(format!(
+                    "the volume is encrypted, and only a StorageClass can name its Secret; create \
+                     one for the pool {} with `encryption: luks`, and give it to the claim if that exists",
+                    copy.pool
+                ));
+            }
+        };
         let class = class.filter(|class| agrees(class, copy));
         let mount_options = class.map(|class| class.mount_options.clone()).unwrap_or_default();
-        Ok(Objects { client, volume_name: volume_name.to_owned(), claim, mount_options })
+        Ok(Objects { client, volume_name: volume_name.to_owned(), claim, mount_options, secret })
     }
+}
+
+pub(super) fn is_encrypted(parameters: &BTreeMap<String, String>) -> bool {
+    Parameters::parse(parameters).is_ok_and(|read| read.is_encrypted())
 }
 
 /// Returns whether the volume has every parameter that the class gives.
@@ -94,7 +117,8 @@ fn agrees(class: &Class, copy: &VolumeCopy) -> bool {
 /// cannot grow without one.
 fn best_class<'a>(classes: &'a [Class], copy: &VolumeCopy) -> Option<&'a Class> {
     let kind = |parameters| {
-        Parameters::parse(parameters).ok().map(|read| (read.pool_name(), read.is_availability()))
+        let read = Parameters::parse(parameters).ok()?;
+        Some((read.pool_name(), read.is_availability(), read.is_encrypted()))
     };
     let alike =
         classes.iter().filter(|class| kind(class.parameters.clone()) == kind(copy.parameters()));
@@ -126,9 +150,10 @@ impl Objects {
         // These fields apply only to the creation of a volume.
         (spec.data_source, spec.data_source_ref) = (None, None);
         (spec.selector, spec.volume_attributes_class_name) = (None, None);
+        let secret = self.secret.iter().flat_map(secrets::parameters_for);
         let class = Class {
             name: spec.storage_class_name.clone().unwrap_or_default(),
-            parameters: copy.parameters(),
+            parameters: copy.parameters().into_iter().chain(secret).collect(),
             // The original reclaim policy is not known.
             reclaim_policy: "Retain".to_owned(),
             mount_options: self.mount_options.clone(),

@@ -1,6 +1,7 @@
 //! This module turns a claim and its class into the request for a volume.
 
 mod persistent_volume;
+pub mod secrets;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -10,7 +11,9 @@ use holdfast_csi::v1::volume_capability::{AccessMode, AccessType, BlockVolume, M
 use holdfast_csi::v1::{CapacityRange, CreateVolumeRequest, VolumeCapability};
 use holdfast_model::Access;
 use holdfast_model::parameters::{self, workload};
-use k8s_openapi::api::core::v1::{PersistentVolumeClaim, PersistentVolumeClaimSpec};
+use k8s_openapi::api::core::v1::{
+    PersistentVolumeClaim, PersistentVolumeClaimSpec, SecretReference,
+};
 use kube::ResourceExt;
 
 use crate::facts::{Attributes, Class, named};
@@ -62,6 +65,8 @@ pub struct ProvisionRequest {
     pub csi: CreateVolumeRequest,
     access: Access,
     is_movable: bool,
+    /// This is set if the volume is encrypted.
+    secret: Option<SecretReference>,
 }
 
 impl ProvisionRequest {
@@ -92,7 +97,12 @@ impl ProvisionRequest {
         };
         let read = holdfast_csi::create_request(&request)
             .map_err(|status| Rejection::Invalid(status.message().to_owned()))?;
+        let secret = read
+            .parameters
+            .is_encrypted()
+            .then(|| secrets::passphrase_secret(&class.parameters, claim, &volume_name(claim)));
         Ok(Self {
+            secret: secret.transpose().map_err(Rejection::Invalid)?,
             claim: claim.clone(),
             class,
             bytes,
@@ -105,7 +115,14 @@ impl ProvisionRequest {
 
     /// Returns warnings about parameters that are accepted, but are probably mistakes.
     pub fn warnings(&self) -> Vec<String> {
-        parameters::warnings(self.csi.parameters.iter().chain(&self.csi.mutable_parameters))
+        let mut warnings =
+            parameters::warnings(self.csi.parameters.iter().chain(&self.csi.mutable_parameters));
+        if self.secret.is_none() && secrets::names_a_secret(&self.class.parameters) {
+            let warning = "the StorageClass names a Secret, but the volume is not encrypted; \
+                           that takes a class with `encryption: luks`";
+            warnings.push(warning.to_owned());
+        }
+        warnings
     }
 
     pub fn selected_node(&self) -> Option<&str> {

@@ -55,6 +55,9 @@ impl ProvisionRequest {
                     // A volume that has a source has the source's filesystem.
                     "fsType": (self.access != Access::Block && volume.content_source.is_none()).then(|| self.access.name()),
                     "volumeAttributes": attributes,
+                    "nodeStageSecretRef": self.secret,
+                    // A publish stages the volume again if kubelet has not, as after a reboot.
+                    "nodePublishSecretRef": self.secret,
                 },
                 "nodeAffinity": (!self.is_movable).then(|| json!({"required": {"nodeSelectorTerms": terms}})),
             },

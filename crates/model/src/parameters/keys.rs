@@ -17,6 +17,7 @@ pub enum Key {
     BackupRepository,
     BackupEvery,
     BackupKeep,
+    Encryption,
     FsType,
     BytesPerInode,
     Uid,
@@ -34,7 +35,7 @@ pub enum Key {
 }
 
 /// Each row has a key, its name and its default.
-pub(super) const KEYS: [(Key, &str, Option<&str>); 23] = [
+pub(super) const KEYS: [(Key, &str, Option<&str>); 24] = [
     (Key::Pool, "pool", None),
     (Key::FailoverMode, "failoverMode", Some("durability")),
     (Key::LostAfter, "lostAfter", Some("5m")),
@@ -44,6 +45,7 @@ pub(super) const KEYS: [(Key, &str, Option<&str>); 23] = [
     (Key::BackupRepository, "backupRepository", Some(crate::DEFAULT_REPOSITORY)),
     (Key::BackupEvery, "backupEvery", Some("off")),
     (Key::BackupKeep, "backupKeep", Some("7")),
+    (Key::Encryption, "encryption", Some("none")),
     (Key::FsType, "fsType", None),
     (Key::BytesPerInode, "bytesPerInode", None),
     (Key::Uid, "uid", Some("0")),
@@ -80,8 +82,8 @@ impl Key {
     pub fn is_changeable(self) -> bool {
         use Key::*;
         match self {
-            Pool | FailoverMode | FsType | BytesPerInode | Uid | Gid | Mode | Stripes
-            | StripeSize => false,
+            Pool | FailoverMode | Encryption | FsType | BytesPerInode | Uid | Gid | Mode
+            | Stripes | StripeSize => false,
             LostAfter | FenceAfter | OnDrain | StandbyEvery | BackupRepository | BackupEvery
             | BackupKeep | Provisioning | ReadIops | WriteIops | ReadBandwidth | WriteBandwidth
             | ReadAhead | UndeleteWindow => true,
@@ -95,6 +97,7 @@ impl Key {
             Self::Pool => text::pool_name(text).map(Value::Word),
             Self::FailoverMode => word(&["durability", "availability"]),
             Self::OnDrain => word(&["stay", "move"]),
+            Self::Encryption => word(&["none", "luks"]),
             Self::FsType => word(&["ext4", "xfs"]),
             Self::Provisioning => word(&["thick", "thin"]),
             Self::LostAfter => positive_duration(text),

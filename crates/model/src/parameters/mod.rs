@@ -99,6 +99,11 @@ impl Parameters {
         merged
     }
 
+    #[must_use]
+    pub fn with_defaults(&self, defaults: &Self) -> Self {
+        self.overlaid_with(&defaults.overlaid_with(self))
+    }
+
     /// Checks the rules that involve more than one value.
     pub fn check(&self, has_filesystem: bool) -> Result<(), ParameterError> {
         let first_given = |keys: &[Key]| keys.iter().copied().find(|k| self.values.contains_key(k));
@@ -143,12 +148,13 @@ impl Parameters {
         self.values.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect()
     }
 
-    /// Returns the given parameters, and the defaults of the rest. A volume that has no schedule is
-    /// described without the defaults for one, so that a release without backups can read it.
+    /// Returns the given parameters, and the defaults of the rest. The defaults for backups and
+    /// encryption are left out where they are unused, so that a release without those can read it.
     pub fn in_force(&self) -> BTreeMap<String, String> {
         let is_unused = |key: Key| {
-            matches!(key, Key::BackupRepository | Key::BackupEvery | Key::BackupKeep)
-                && self.backup_every().is_none()
+            let is_for_schedule =
+                matches!(key, Key::BackupRepository | Key::BackupEvery | Key::BackupKeep);
+            (key == Key::Encryption || (is_for_schedule && self.backup_every().is_none()))
                 && self.get(key) == Self::default().get(key)
         };
         KEYS.iter()
@@ -196,6 +202,23 @@ impl Parameters {
     /// Returns whether the volume follows its workload to other nodes.
     pub fn is_availability(&self) -> bool {
         self.text(Key::FailoverMode).as_deref() == Some("availability")
+    }
+
+    pub fn is_encrypted(&self) -> bool {
+        self.values.get(&Key::Encryption).is_some_and(|value| value.to_string() == "luks")
+    }
+
+    /// Returns how much of the volume's storage its user does not see.
+    pub fn header_bytes(&self) -> u64 {
+        if self.is_encrypted() { crate::HEADER_BYTES } else { 0 }
+    }
+
+    /// Returns the parameters that every copy of the volume's bytes must have too.
+    #[must_use]
+    pub fn for_copies(&self) -> Self {
+        let mut values = self.values.clone();
+        values.retain(|key, _| *key == Key::Encryption && self.is_encrypted());
+        Self { values, workload: BTreeMap::new() }
     }
 
     pub fn moves_on_drain(&self) -> bool {
@@ -337,7 +360,8 @@ mod tests {
     #[test]
     fn a_word_that_is_near_none_gets_the_list_and_no_guess() {
         for (key, value, listed) in [
-            ("encrypted", "true", "lostAfter, fenceAfter"),
+            ("compress", "true", "lostAfter, fenceAfter"),
+            ("encryption", "true", "none, luks"),
             ("replicas", "3", "lostAfter, fenceAfter"),
             ("fsType", "btrfs", "ext4, xfs"),
             ("failoverMode", "auto", "durability, availability"),

@@ -26,6 +26,7 @@ pub(super) fn is_node_specific(error: &Error) -> bool {
             | Error::Pool(_)
             | Error::Host(_)
             | Error::Unsuitable(_)
+            | Error::CannotEncrypt(_)
             | Error::NoIoCgroup
             | Error::UnfitIoCgroup { .. }
     )
@@ -192,7 +193,7 @@ fn volume(status: &VolumeStatus, used_bytes: Option<u64>) -> VolumeReport {
         quarantined_until,
         quarantine_reason,
         name: record.name.clone(),
-        size_bytes: record.size_bytes,
+        size_bytes: record.usable_bytes(),
         r#type: record.access.name().to_owned(),
         failover_mode: record.parameters.text(Key::FailoverMode).unwrap_or_default(),
         epoch: record.epoch,

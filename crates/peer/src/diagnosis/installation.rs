@@ -2,7 +2,8 @@
 
 use std::collections::HashSet;
 
-use holdfast_engine::{Engine, LVM_FILTER};
+use holdfast_engine::{Engine, LVM_FILTER, VolumeStatus};
+use holdfast_host::mapper::Mapping;
 use holdfast_host::{BlockDevice, disk, processes, requirements};
 use holdfast_model::VolumeId;
 use holdfast_pools::{PoolError, devices};
@@ -39,6 +40,14 @@ pub fn of_installation(engine: &Engine) -> holdfast_engine::Result<Vec<Finding>>
     let has_file_pools = engine.pool_names().count() > lvm_pools;
     for (feature, message) in requirements::missing_features(engine.io_cgroup(), has_file_pools)? {
         add("missing-kernel-feature", feature, message);
+    }
+    let is_encrypted = |volume: &VolumeStatus| {
+        volume.record.as_ref().is_some_and(|record| record.parameters.is_encrypted())
+    };
+    if !engine.list(None, 1, is_encrypted)?.volumes.is_empty()
+        && let Err(error) = holdfast_engine::check_encryption()
+    {
+        add("missing-kernel-feature", "dm-crypt", error.to_string());
     }
     findings.extend(stray_devices(engine)?);
     findings.extend(activated_groups(engine)?);
@@ -93,7 +102,11 @@ fn stray_devices(engine: &Engine) -> holdfast_engine::Result<Vec<Finding>> {
     let mut idle = devices::tagged()?;
     // The kernel also lists the devices of other agents.
     idle.retain(|(device, id)| {
-        device.name.starts_with("loop")
+        let is_unlocked = || {
+            let mapping = Mapping::named(&devices::crypt_name(*id)).ok().flatten();
+            mapping.is_some_and(|mapping| mapping.number == device.number)
+        };
+        (device.name.starts_with("loop") || is_unlocked())
             && (pools.contains(&id.first_pool()) || engine.status(*id).is_ok())
     });
     idle.retain(|(device, _)| device.is_claimed().is_ok_and(|is_claimed| !is_claimed));
@@ -114,7 +127,7 @@ fn stray_devices(engine: &Engine) -> holdfast_engine::Result<Vec<Finding>> {
     let finding = |(device, id): &(BlockDevice, VolumeId)| Finding {
         volume: id.to_string(),
         ..Finding::new(
-            "stray-loop-device",
+            if device.name.starts_with("loop") { "stray-loop-device" } else { "stray-mapping" },
             device.path().to_string_lossy(),
             format!("it is attached for the volume {id}, and nothing has it mounted or open"),
             format!(

@@ -66,12 +66,18 @@ impl<'a> Store<'a> {
     }
 
     pub fn assert_restic_finds_it_whole(&self) {
+        self.restic("check --read-data");
+    }
+
+    /// Runs stock restic. The words may go on with a pipe.
+    pub fn restic(&self, words: &str) -> String {
         let variables = SECRETS.map(|(key, value)| format!("{key}={value}")).join(" ");
-        self.lab.run(&format!(
-            "exec control env -i {variables} AWS_EC2_METADATA_DISABLED=true {} --no-cache -r {} --cacert {} check --read-data --no-lock",
+        let script = format!(
+            "env -i {variables} AWS_EC2_METADATA_DISABLED=true {} --no-cache --no-lock -r {} --cacert {} {words}",
             std::env::var("HOLDFAST_TEST_RESTIC").unwrap(),
             self.location,
             self.authority.display()
-        ));
+        );
+        self.lab.try_run(&["exec", "control", "sh", "-ec", &script], "").unwrap()
     }
 }
