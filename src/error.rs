@@ -56,6 +56,8 @@ pub enum Error {
     Output(io::Error),
     #[error("the volume is not mounted by `holdfast volume mount`, but is at {0:?}; name the path")]
     MountedByAnother(PathBuf),
+    #[error("the volume exists, but the passphrase does not open it; a copy has its source's")]
+    CreatedButLocked,
     #[error("the volume has grown, but its filesystem has not yet: {0}")]
     FilesystemNotGrown(holdfast_engine::Error),
     #[error(transparent)]

@@ -181,16 +181,19 @@ fn create(engine: &Engine, flags: CreateFlags) -> Result<(VolumeId, String)> {
         .transpose()?;
     let created = match &mount {
         Some(path) => {
-            engine.create_mounted(&request, &mount_request(path.clone(), how, passphrases))?
+            engine.create_mounted(&request, &mount_request(path.clone(), how, passphrases))
         }
-        None => {
-            let created = engine.create(&request)?;
+        None => engine.create(&request).and_then(|created| {
             passphrases
                 .map(|given| engine.set_passphrase(created.record().id, &given))
                 .transpose()?;
-            created
-        }
+            Ok(created)
+        }),
     };
+    let created = created.map_err(|error| match error {
+        holdfast_engine::Error::WrongPassphrase => Error::CreatedButLocked,
+        error => error.into(),
+    })?;
     let created = copied.unwrap_or(created);
 
     let Record { id, name, access, .. } = created.record();

@@ -1,6 +1,6 @@
 //! This module formats a volume once, and checks and grows its filesystem.
 
-use holdfast_host::filesystem::{self, Target, ext4};
+use holdfast_host::filesystem::{self, Target, Unwritten, ext4};
 use holdfast_host::mount::{DetachedMount, FilesystemOption};
 use holdfast_host::{BlockDevice, HostError, files};
 use holdfast_model::{Access, Change, Filesystem, Root};
@@ -64,8 +64,7 @@ impl Volume {
             self.commit(Change::BeginFormat)?;
         }
         let target = if self.is_encrypted() {
-            // Zeros in the storage decrypt to noise.
-            Target { path: self.write_header()?.path(), is_zeroed: false }
+            Target { path: self.write_header()?.path(), unwritten: Unwritten::Noise }
         } else {
             self.pool().data_path(id)?
         };
@@ -141,7 +140,11 @@ impl Volume {
             }
         }
 
-        let try_mount = || DetachedMount::of_device(device, filesystem, options);
+        // Zeroing the inode tables would allocate them, and noise needs no zeroing.
+        let keeps_noise = (self.is_encrypted() && filesystem == Filesystem::Ext4)
+            .then(|| FilesystemOption { key: "noinit_itable".into(), value: None });
+        let options: Vec<_> = keeps_noise.into_iter().chain(options.iter().cloned()).collect();
+        let try_mount = || DetachedMount::of_device(device, filesystem, &options);
         let mount = match try_mount() {
             // The kernel refuses some damage without marking the superblock.
             Err(error) if is_idle_ext4 && error.is_damaged_filesystem() => {

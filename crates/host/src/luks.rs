@@ -59,7 +59,8 @@ impl Header<'_> {
         let sector = format!("--sector-size={sector_bytes}");
         let layout =
             ["--type=luks2", "--cipher=aes-xts-plain64", "--key-size=512", &offset, &sector];
-        let words = [&layout[..], &KEY_DERIVATION].concat();
+        // Unused key slots are filled with noise, which every backup would have to store.
+        let words = [&layout[..], &["--luks2-keyslots-size=2m"], &KEY_DERIVATION].concat();
         self.run(&CRYPTSETUP, "luksFormat", passphrase, &words).map(drop)
     }
 

@@ -2,9 +2,9 @@
 
 use secrecy::{ExposeSecret, SecretString};
 
-/// The LUKS header comes before the data. This size is part of the stored format, and leaves room
-/// for 16 key slots.
-pub const HEADER_BYTES: u64 = 4 << 20;
+/// The LUKS header comes before the data. This size is part of the stored format. It is the usual
+/// one for LUKS2, and divides evenly among the extents of two or four stripes.
+pub const HEADER_BYTES: u64 = 16 << 20;
 
 /// `cryptsetup` takes no longer passphrase at its prompt.
 pub const MAX_PASSPHRASE_BYTES: usize = 512;

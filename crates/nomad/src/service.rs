@@ -263,7 +263,13 @@ controller! {
             // Nomad does not take an answer that confirms nothing as a refusal.
             return Ok(Response::new(ValidateVolumeCapabilitiesResponse::default()));
         }
-        self.router.validate_volume_capabilities(request).await
+        let wanted = Parameters::parse(&request.get_ref().parameters);
+        let answer = self.router.validate_volume_capabilities(request).await?;
+        // Nomad would register the volume, and its user would believe that it is encrypted.
+        if wanted.is_ok_and(|wanted| wanted.is_encrypted()) && answer.get_ref().confirmed.is_none() {
+            return Err(tonic::Status::failed_precondition(answer.into_inner().message));
+        }
+        Ok(answer)
     }
 
     async fn controller_expand_volume(

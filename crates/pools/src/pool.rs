@@ -50,7 +50,8 @@ impl Capacity {
 /// A capture is new storage that is ready to share the blocks of its source. Taking it is a
 /// separate step, so that a caller can take several while their sources are frozen together.
 pub struct Capture<'a> {
-    /// This is false if the pool freezes the source's filesystem itself.
+    /// This is false if the pool suspends the source's device itself. That freezes a filesystem on
+    /// the device. One above an encryption layer is captured as a power cut would leave it.
     pub needs_freeze: bool,
     pub take: Box<dyn FnOnce() -> Result<()> + 'a>,
     /// Makes the storage durable, and returns its size.

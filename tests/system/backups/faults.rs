@@ -99,7 +99,7 @@ fn a_killed_restore_is_never_mounted_and_goes_on_where_it_was() {
         remove(node, "v");
         store.configure("bandwidth = '30M'");
         let killed = start(node, "volume create restored --from-backup b");
-        let has_checkpoint = "grep -rqE 'copiedBytes.: [0-9]{8}' \"$1\"";
+        let has_checkpoint = "grep -rqE --include='*.json' 'copiedBytes.: [0-9]{8}' \"$1\"";
         wait_until("a part is restored", || {
             try_sh(has_checkpoint, &[&node.path("pool/records")]).is_ok()
         });

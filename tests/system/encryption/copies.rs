@@ -35,10 +35,10 @@ pub fn snapshots_and_clones_stay_encrypted(agent: &Agent, provisioning: &str) {
     plain.finish();
 }
 
-fn create(engine: &Engine, name: &str, parameters: &str) {
+fn create(engine: &Engine, name: &str, mebibytes: u64, parameters: &str) {
     let request = CreateRequest {
         name: name.into(),
-        size: SizeRange { required: Some(32 << 20), limit: None },
+        size: SizeRange { required: Some(mebibytes << 20), limit: None },
         access: WantedAccess::Filesystem(None),
         parameters: Parameters::parse(pairs(parameters)).unwrap(),
         source: None,
@@ -53,8 +53,8 @@ fn files_with_the_marker(directory: &Path) -> String {
 /// The plain volume beside the encrypted one shows that the search would find the marker.
 fn a_standby_has_no_plain_text(node: &Node) {
     let engines = ["pool/source", "pool/standby"].map(|name| in_files(node, name));
-    create(&engines[0], "v0", &format!("{LUKS} standbyEvery=5s provisioning=thin"));
-    create(&engines[0], "v1", "standbyEvery=5s provisioning=thin");
+    create(&engines[0], "v0", 32, &format!("{LUKS} standbyEvery=5s provisioning=thin"));
+    create(&engines[0], "v1", 32, "standbyEvery=5s provisioning=thin");
     let mut pair = Pair::open(node, engines);
     pair.mount(&pair.source);
     pair.keep().unwrap();
@@ -94,6 +94,11 @@ fn a_backup_has_no_plain_text_and_no_free_space(node: &Node) {
     node.run("volume mount copy copy --passphrase-file key");
     assert_eq!(whole_checksum(&node.path("copy/data")), sum);
     node.run("snapshot create-group both v copy");
+    fs::write(node.path("wrong"), NEW_PASSPHRASE).unwrap();
+    node.assert_refuses(
+        "volume create member --from both-v --passphrase-file wrong",
+        "exists, but",
+    );
     node.run("volume create member --from both-v --passphrase-file key --mount member");
     assert_eq!(whole_checksum(&node.path("member/data")), sum);
     node.run("snapshot delete-group both");
@@ -105,16 +110,16 @@ fn a_backup_has_no_plain_text_and_no_free_space(node: &Node) {
 
 fn a_volume_moves(node: &Node) {
     let [source, target] = ["pool/from", "pool/to"].map(|name| in_files(node, name));
-    create(&source, "v", LUKS);
+    create(&source, "v", 128, LUKS);
     let id = source.resolve("v", holdfast_engine::Prefer::Ready).unwrap();
     mount(node, &source, id, None).unwrap();
-    sh("head -c 20M /dev/urandom >\"$1\"", &[&node.path("mounted/data")]);
+    sh("head -c 68M /dev/urandom >\"$1\"", &[&node.path("mounted/data")]);
     let sum = whole_checksum(&node.path("mounted/data"));
     source.unmount(id, None).unwrap();
     let ownership = move_volume(&source, &target, id, Ownership::new(id.first_pool(), 1));
     mount(node, &target, id, Some(ownership.epoch)).unwrap();
     assert_eq!(whole_checksum(&node.path("mounted/data")), sum);
-    assert_eq!(target.record(id).unwrap().usable_bytes(), 32 << 20);
+    assert_eq!(target.record(id).unwrap().usable_bytes(), 128 << 20);
     target.unmount(id, None).unwrap();
 }
 

@@ -51,7 +51,10 @@ fn campaign(kind: Kind) {
     in_virtual_machine(1, |node, _| {
         wrap_cryptsetup("");
         let agent = node.agent();
-        let round = |step| run_round(&agent, "kill", step, |round| life(round, kind));
+        let round = |step| {
+            fs::write("round", format!("{step}")).unwrap();
+            run_round(&agent, "kill", step, |round| life(round, kind))
+        };
         let faults: Vec<_> = (1..).map(round).take_while(|faults| *faults > 0).collect();
         println!("{} kills in {} rounds", faults.iter().sum::<usize>(), faults.len());
         assert!(faults.len() > 30, "faults are not being injected");

@@ -92,6 +92,7 @@ fn stock_cryptsetup_opens_what_the_command_line_makes(node: &Node) {
     let full = allocated_bytes(&image);
     sh("cd \"$1\"; rm big; sync -f .; fstrim .", &[&node.path("v")]);
     assert!(allocated_bytes(&image) < (full - 10 * MIB).min(20 * MIB));
+    assert!(mount_options(&node.path("v")).contains(&"noinit_itable".to_owned()));
     node.assert_refuses("volume mount v other --passphrase-file new", "does not open");
     node.run("volume unmount v");
     assert!(sh("cryptsetup luksDump \"$1\"", &[&image]).contains("Memory:     65536"));

@@ -179,12 +179,8 @@ impl Volume {
     fn take_temporary_snapshot(&self) -> Result<(PathBuf, Guard)> {
         let mut temporary = self.new_temporary()?;
         let device = temporary.begin_filling(None).and_then(|()| {
-            let mut device = None;
-            Quiesce::prepare(&[self])?.around_pool_freeze(self, || {
-                device = Some(self.pool().take_temporary_snapshot(self.id(), temporary.id())?);
-                Ok(())
-            })?;
-            device.ok_or(Error::Busy)
+            Quiesce::prepare(&[self])?;
+            Ok(self.pool().take_temporary_snapshot(self.id(), temporary.id())?)
         });
         let guard = Guard::Temporary(temporary);
         Ok((device?.path(), guard))

@@ -175,7 +175,7 @@ impl Volume {
         if needs_freeze {
             quiesce.run(|| Ok(take()?))?
         } else {
-            quiesce.around_pool_freeze(source, || Ok(take()?))?
+            take()?
         }
         Ok(finish()?)
     }

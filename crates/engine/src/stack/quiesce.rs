@@ -48,16 +48,6 @@ impl<'a> Quiesce<'a> {
         self.0.iter().any(|(volume, _)| volume.id == id)
     }
 
-    /// Runs a capture for which the pool freezes the filesystem on its own device. The filesystem of
-    /// an encrypted volume is on another device, so it is frozen here.
-    pub fn around_pool_freeze(
-        &self,
-        volume: &Volume,
-        capture: impl FnOnce() -> Result<()>,
-    ) -> Result<()> {
-        if volume.is_encrypted() { self.run(capture) } else { capture() }
-    }
-
     /// Freezes all the filesystems, runs `capture`, and thaws them. It fails if any freeze ended
     /// early.
     pub fn run(&self, capture: impl FnOnce() -> Result<()>) -> Result<()> {

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use bytes::Bytes;
 use holdfast_host::bulk::{Reader, Writer};
-use holdfast_host::filesystem::Target;
+use holdfast_host::filesystem::{Target, Unwritten};
 
 use super::{BlockSink, BlockSource, FrameStream, send};
 use crate::Result;
@@ -115,7 +115,8 @@ impl Volume {
     }
 
     pub(crate) fn open_sink(&self) -> Result<DeviceSink> {
-        let Target { path, is_zeroed } = self.pool().data_path(self.id())?;
+        let Target { path, unwritten } = self.pool().data_path(self.id())?;
+        let is_zeroed = unwritten == Unwritten::Zeros;
         let (writer, reader) = (Writer::open(&path)?, Reader::open(&path)?);
         Ok(DeviceSink { writer, reader, is_zeroed, has_earlier_copy: false })
     }

@@ -10,7 +10,7 @@ use rustix::fs::AtFlags;
 use rustix::io::Errno;
 use rustix::thread::CapabilitySet;
 
-use super::{Superblock, Target};
+use super::{Superblock, Target, Unwritten};
 use crate::mount::DetachedMount;
 use crate::program::{MemoryFile, Program};
 use crate::step::{step, unless};
@@ -47,8 +47,10 @@ pub(super) fn make(target: &Target, bytes_per_inode: Option<u64>, lock: &Lock) -
         let behaviour = ["-q", "-F", "-e", "remount-ro", "-E", extended];
         MKFS.run(&[&layout[..], &behaviour[..]].concat(), &target.path, lock)
     };
-    if !target.is_zeroed {
-        return run("nodiscard,lazy_itable_init=1");
+    match target.unwritten {
+        Unwritten::Anything => return run("nodiscard,lazy_itable_init=1"),
+        Unwritten::Noise => return run("nodiscard,lazy_itable_init=1,lazy_journal_init=1"),
+        Unwritten::Zeros => {}
     }
     match run("nodiscard,assume_storage_prezeroed=1") {
         // e2fsprogs before 1.47 refuses that option, before it writes anything. The inode tables

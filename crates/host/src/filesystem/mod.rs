@@ -27,8 +27,16 @@ use crate::{BlockDevice, Lock, Result};
 #[derive(Clone, Debug)]
 pub struct Target {
     pub path: PathBuf,
-    /// The whole target reads as zeros.
-    pub is_zeroed: bool,
+    pub unwritten: Unwritten,
+}
+
+/// This is what a target reads as where it has not been written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Unwritten {
+    Zeros,
+    /// The target decrypts with a new key, so nothing on it looks like an earlier filesystem.
+    Noise,
+    Anything,
 }
 
 /// These are the facts that a filesystem's superblock gives.

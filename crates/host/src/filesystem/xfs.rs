@@ -7,7 +7,7 @@ use std::time::Duration;
 use holdfast_model::Filesystem;
 use rustix::io::Errno;
 
-use super::{Superblock, Target};
+use super::{Superblock, Target, Unwritten};
 use crate::program::Program;
 use crate::{HostError, Lock, Result, sys};
 
@@ -29,7 +29,7 @@ pub(super) fn make(target: &Target, lock: &Lock) -> Result<()> {
     // 4 KiB sectors mount on a disk of either sector size.
     let always = ["-q", "-K", "-s", "size=4096", "-m", "bigtime=1,inobtcount=1,reflink=1,rmapbt=0"];
     // Data that an earlier user left on the disk may look like a filesystem.
-    let force = if target.is_zeroed { &[][..] } else { &["-f"] };
+    let force = if target.unwritten == Unwritten::Zeros { &[][..] } else { &["-f"] };
     let mut known = &TOO_NEW[..];
     loop {
         let outcome =

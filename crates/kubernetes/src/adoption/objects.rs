@@ -83,6 +83,12 @@ impl Overview {
         let class =
             classes.iter().find(|class| Some(&class.name) == spec.storage_class_name.as_ref());
         let secret = match class {
+            Some(class) if is_encrypted(&class.parameters) && !is_encrypted(&copy.parameters()) => {
+                return refuse(format!(
+                    "the claim {wanted} asks for encryption, and the volume is not encrypted; give \
+                     its id, and a new name with --claim"
+                ));
+            }
             _ if !is_encrypted(&copy.parameters()) => None,
             Some(class) if is_encrypted(&class.parameters) => Some(
                 secrets::passphrase_secret(&class.parameters, &claim, volume_name)

@@ -1,6 +1,6 @@
 //! This module attaches a file pool's volumes as loop devices.
 
-use holdfast_host::filesystem::Target;
+use holdfast_host::filesystem::{Target, Unwritten};
 use holdfast_host::loop_device::{Attachment, LoopDevice};
 use holdfast_host::{BlockDevice, files, image};
 use holdfast_model::{Provisioning, VolumeId};
@@ -44,7 +44,7 @@ impl Attacher for FilePool {
     }
 
     fn data_path(&self, id: VolumeId) -> Result<Target> {
-        Ok(Target { path: self.require(id)?.path, is_zeroed: true })
+        Ok(Target { path: self.require(id)?.path, unwritten: Unwritten::Zeros })
     }
 
     fn finish_writing(&self, id: VolumeId) -> Result<()> {

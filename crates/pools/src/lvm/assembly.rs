@@ -342,7 +342,10 @@ impl Assembly<'_> {
         let placement = placement::exactly(&group.metadata.free_extents(), extents, 1)
             .ok_or_else(|| PoolError::NoRoomForRecords(self.group.to_owned()))?;
         group.create(NEW_RECORDS, &placement, None)?;
-        let target = Target { path: group.activate(NEW_RECORDS)?.path(), is_zeroed: false };
+        let target = Target {
+            path: group.activate(NEW_RECORDS)?.path(),
+            unwritten: filesystem::Unwritten::Anything,
+        };
         filesystem::make(Filesystem::Ext4, &target, None, &group.lock)?;
         files::sync(&target.path)?;
         group.deactivate(NEW_RECORDS)?;

@@ -1,6 +1,6 @@
 //! This module activates and deactivates an LVM pool's volumes.
 
-use holdfast_host::filesystem::Target;
+use holdfast_host::filesystem::{Target, Unwritten};
 use holdfast_host::loop_device::LoopDevice;
 use holdfast_host::{BlockDevice, HostError, bulk, files};
 use holdfast_model::VolumeId;
@@ -21,7 +21,8 @@ impl Attacher for LvmPool {
 
     fn data_path(&self, id: VolumeId) -> Result<Target> {
         let (device, volume) = self.ensure_active(id)?;
-        Ok(Target { path: device.path(), is_zeroed: volume.is_thin })
+        let unwritten = if volume.is_thin { Unwritten::Zeros } else { Unwritten::Anything };
+        Ok(Target { path: device.path(), unwritten })
     }
 
     fn finish_writing(&self, id: VolumeId) -> Result<()> {
