@@ -76,7 +76,10 @@ impl Volume {
         };
         let passphrase = &self.require_passphrase()?.current;
         self.header(&stack).format(passphrase, sector_bytes)?;
-        Ok(self.open_mapping(&stack, [passphrase])?.top)
+        if !self.open_mapping(&stack, passphrase)? {
+            return Err(Error::WrongPassphrase);
+        }
+        Ok(self.unlocked_stack()?.top)
     }
 
     /// Returns the stack with its mapping open and tuned, if the volume is encrypted.
@@ -84,34 +87,40 @@ impl Volume {
         if !self.is_encrypted() || stack.is_unlocked() {
             return Ok(stack);
         }
-        let passphrases = self.require_passphrase()?;
-        self.retire_previous_passphrase(&stack)?;
-        let either = [&passphrases.current].into_iter().chain(passphrases.previous());
-        let stack = self.open_mapping(&stack, either)?;
+        self.with_a_passphrase(&stack, |passphrase| self.open_mapping(&stack, passphrase))?;
+        let stack = self.unlocked_stack()?;
         self.tune(&stack, self.record.intended_parameters()).map(|()| stack)
     }
 
-    fn open_mapping<'a>(
-        &self,
-        stack: &Stack,
-        passphrases: impl IntoIterator<Item = &'a Passphrase>,
-    ) -> Result<Stack> {
+    /// Returns `false` if the passphrase is wrong.
+    fn open_mapping(&self, stack: &Stack, passphrase: &Passphrase) -> Result<bool> {
         let name = devices::crypt_name(self.id());
         let is_thin = self.record.parameters.provisioning() == Provisioning::Thin;
-        for passphrase in passphrases {
-            if self.explain(stack, self.header(stack).open(passphrase, &name, is_thin))? {
-                return self.locked.stack()?.filter(Stack::is_unlocked).ok_or(Error::Busy);
-            }
-        }
-        Err(Error::WrongPassphrase)
+        self.explain(stack, self.header(stack).open(passphrase, &name, is_thin))
+    }
+
+    fn unlocked_stack(&self) -> Result<Stack> {
+        self.locked.stack()?.filter(Stack::is_unlocked).ok_or(Error::Busy)
     }
 
     /// Does the same to the header as [`Self::unlock`], and fails as it would, but opens nothing.
     pub fn check_passphrase(&self, stack: &Stack) -> Result<()> {
+        self.with_a_passphrase(stack, |passphrase| {
+            self.explain(stack, self.header(stack).accepts(passphrase))
+        })
+    }
+
+    /// Finishes any change of the passphrase, and then tries each one until `attempt` accepts it. In
+    /// a read-only pool the change must wait, so the previous one may still be the right one.
+    fn with_a_passphrase(
+        &self,
+        stack: &Stack,
+        attempt: impl Fn(&Passphrase) -> Result<bool>,
+    ) -> Result<()> {
         let passphrases = self.require_passphrase()?;
-        self.retire_previous_passphrase(stack)?;
+        self.retire_previous_passphrase(stack, passphrases)?;
         for passphrase in [&passphrases.current].into_iter().chain(passphrases.previous()) {
-            if self.explain(stack, self.header(stack).accepts(passphrase))? {
+            if attempt(passphrase)? {
                 return Ok(());
             }
         }
@@ -120,8 +129,7 @@ impl Volume {
 
     /// The previous passphrase loses its key slot only after the current one has been seen to work.
     /// A crash therefore leaves at least one, and a retry goes on from any point.
-    fn retire_previous_passphrase(&self, stack: &Stack) -> Result<()> {
-        let passphrases = self.require_passphrase()?;
+    fn retire_previous_passphrase(&self, stack: &Stack, passphrases: &Passphrases) -> Result<()> {
         let (current, header) = (&passphrases.current, self.header(stack));
         let Some(previous) = passphrases.previous() else { return Ok(()) };
         if self.is_rescue(&stack.base)? {

@@ -26,7 +26,7 @@ const MAX_NODES_ASKED: usize = 3;
 /// Returns the parameters that apply, but for the filesystem, which a restore takes from the backup.
 fn in_force(given: &BTreeMap<String, String>) -> Option<BTreeMap<String, String>> {
     let parameters = Parameters::parse(given).ok()?;
-    let mut all: BTreeMap<_, _> = parameters.in_force().into_iter().collect();
+    let mut all = parameters.in_force();
     all.insert(Key::Pool.to_string(), parameters.pool_name());
     all.remove(&Key::FsType.to_string());
     Some(all)

@@ -27,7 +27,12 @@ pub fn of_installation(engine: &Engine) -> holdfast_engine::Result<Vec<Finding>>
             add("unhealthy-pool", &pool.spec.name, problem);
         }
     }
-    for volume in engine.list(None, usize::MAX, |volume| !volume.problems.is_empty())?.volumes {
+    let is_encrypted = |volume: &VolumeStatus| {
+        volume.record.as_ref().is_some_and(|record| record.parameters.is_encrypted())
+    };
+    let matters = |volume: &VolumeStatus| !volume.problems.is_empty() || is_encrypted(volume);
+    let volumes = engine.list(None, usize::MAX, matters)?.volumes;
+    for volume in &volumes {
         for problem in &volume.problems {
             add("unhealthy-volume", &volume.id.to_string(), problem.to_string());
         }
@@ -41,10 +46,7 @@ pub fn of_installation(engine: &Engine) -> holdfast_engine::Result<Vec<Finding>>
     for (feature, message) in requirements::missing_features(engine.io_cgroup(), has_file_pools)? {
         add("missing-kernel-feature", feature, message);
     }
-    let is_encrypted = |volume: &VolumeStatus| {
-        volume.record.as_ref().is_some_and(|record| record.parameters.is_encrypted())
-    };
-    if !engine.list(None, 1, is_encrypted)?.volumes.is_empty()
+    if volumes.iter().any(is_encrypted)
         && let Err(error) = holdfast_engine::check_encryption()
     {
         add("missing-kernel-feature", "dm-crypt", error.to_string());
