@@ -21,6 +21,7 @@ mod lvm_disks;
 mod lvm_faults;
 mod lvm_host;
 mod mistakes;
+mod mount_lookups;
 mod mounts;
 mod move_faults;
 mod moves;

@@ -198,7 +198,7 @@ fn clone_mount(source: &Path) -> io::Result<OwnedFd> {
     Ok(rustix::mount::open_tree(CWD, source, flags)?)
 }
 
-fn in_namespace_of<T: Send>(
+pub(crate) fn in_namespace_of<T: Send>(
     pid: u32,
     work: impl FnOnce() -> io::Result<T> + Send,
 ) -> io::Result<T> {

@@ -7,7 +7,8 @@ use std::fs;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use crate::mount_table::{Index, Mount, MountTable};
+use crate::mount::in_namespace_of;
+use crate::mount_table::{Index, Mount, MountTable, lookup};
 use crate::{BlockDevice, DeviceNumber, Result};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -58,11 +59,26 @@ pub fn describe(pid: u32) -> Process {
 }
 
 pub fn view_of(pid: u32) -> View {
+    view_by(pid, || None)
+}
+
+/// Works like [`view_of`], with a table as from [`MountTable::around`].
+pub fn view_around(pid: u32, paths: &[&Path]) -> View {
+    let look_up = || {
+        // A process with a root of its own knows its namespace's mounts by other paths.
+        let has_the_root = fs::read_link(directory(pid).join("root")).ok()? == Path::new("/");
+        in_namespace_of(pid, || Ok(lookup::around(paths))).ok()?.filter(|_| has_the_root)
+    };
+    view_by(pid, look_up)
+}
+
+fn view_by(pid: u32, look_up: impl FnOnce() -> Option<MountTable>) -> View {
     let Some(theirs) = namespace_of(&directory(pid)) else { return View::Hidden };
     if Some(theirs) == namespace_of(Path::new("/proc/self")) {
         return View::Same;
     }
-    MountTable::read_from(&directory(pid).join("mountinfo")).map_or(View::Hidden, View::Other)
+    let read = || MountTable::read_from(&directory(pid).join("mountinfo")).ok();
+    look_up().or_else(read).map_or(View::Hidden, View::Other)
 }
 
 pub fn all() -> Result<Vec<u32>> {

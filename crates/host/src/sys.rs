@@ -3,6 +3,7 @@
 
 pub(crate) mod bpf;
 pub(crate) mod helpers;
+pub(crate) mod mounts;
 
 use std::ffi::{c_int, c_long, c_ulong};
 use std::fs::File;

@@ -30,6 +30,13 @@ impl Caller {
             Self::Unknown => View::Hidden,
         }
     }
+
+    pub(super) fn view_around(self, paths: &[&Path]) -> View {
+        match self {
+            Self::Process(pid) => processes::view_around(pid, paths),
+            Self::ThisProcess | Self::Unknown => self.view(),
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -58,12 +65,35 @@ pub enum Unreachable {
     NotOnHost(PathBuf),
 }
 
+/// Fails if mounts at these paths would not reach the caller.
+pub(super) fn require_reach(caller: Caller, paths: &[&Path]) -> Result<()> {
+    let directories = || paths.iter().filter_map(|path| path.parent());
+    let near = caller.view_around(paths);
+    if matches!(near, View::Same) {
+        return Ok(());
+    }
+    let ours = MountTable::around(paths)?;
+    let View::Other(theirs) = &near else {
+        return Ok(directories().try_for_each(|directory| check(&ours, &near, directory))?);
+    };
+    if directories().all(|directory| arrives_at_same_path(&ours, theirs, directory)) {
+        return Ok(());
+    }
+    let (ours, view) = (MountTable::read()?, caller.view());
+    Ok(directories().try_for_each(|directory| check(&ours, &view, directory))?)
+}
+
+/// This is the usual case of [`arrives`], for which the mounts that lead to `directory` are enough.
+fn arrives_at_same_path(ours: &MountTable, theirs: &MountTable, directory: &Path) -> bool {
+    let place = |mount: &Mount| Some(mount.root.join(directory.strip_prefix(&mount.path).ok()?));
+    ours.covering(directory).zip(theirs.covering(directory)).is_some_and(|(source, copy)| {
+        let mut groups = copy.shared.iter().chain(&copy.masters);
+        groups.any(|group| source.shared == Some(*group)) && place(source) == place(copy)
+    })
+}
+
 /// Checks that a mount made directly inside `directory` would reach the caller.
-pub(super) fn check(
-    ours: &MountTable,
-    view: &View,
-    directory: &Path,
-) -> std::result::Result<(), Unreachable> {
+fn check(ours: &MountTable, view: &View, directory: &Path) -> std::result::Result<(), Unreachable> {
     if matches!(view, View::Same) {
         return Ok(());
     }
@@ -190,6 +220,15 @@ mod tests {
         assert!(!reaches(&[CONTAINER[0], CONTAINER[1], "3 2 / /csi/pods"], &host));
         assert!(!reaches(&["1 0 / /", "2 1 /var/kubelet /csi master:5"], &host));
         assert!(!reaches(&["1 0 / /", "2 1 /var/kubelet /csi shared:6 master:5"], &host));
+    }
+
+    #[test]
+    fn only_a_receiver_of_the_same_directory_needs_no_whole_table() {
+        let ours = table(&["1 0 / /", "2 1 /k /k shared:5"]);
+        let arrives = |theirs| arrives_at_same_path(&ours, &table(theirs), Path::new("/k/pods"));
+        assert!(arrives(&["9 0 / / shared:5"]) && arrives(&["9 0 / / master:5"]));
+        assert!(!arrives(&["9 0 / / shared:6"]) && !arrives(&["9 0 / /"]));
+        assert!(!arrives(&["8 0 / /", "9 8 /other /k shared:5"]));
     }
 
     #[test]

@@ -66,22 +66,10 @@ impl MountPlan {
     }
 }
 
-/// Fails if the mounts would not reach the caller. It runs before anything is changed.
-fn require_reach(request: &MountRequest, plans: &[&MountPlan]) -> Result<()> {
-    let view = request.caller.view();
-    if !matches!(view, holdfast_host::processes::View::Same) {
-        let table = MountTable::read()?;
-        for directory in plans.iter().filter_map(|plan| plan.path().parent()) {
-            propagation::check(&table, &view, directory)?;
-        }
-    }
-    Ok(())
-}
-
 impl Engine {
     pub fn stage(&self, id: VolumeId, access: WantedAccess, request: &MountRequest) -> Result<()> {
         let plan = MountPlan::stage(self, request, access)?;
-        require_reach(request, &[&plan])?;
+        propagation::require_reach(request.caller, &[plan.path()])?;
         let mut volume = self.lock_to_mount(id, request)?;
         volume.record.access.require(access)?;
         // Only the publish says whether the workload writes. It stages the volume for a reader, and
@@ -115,7 +103,7 @@ impl Engine {
         if target.path().starts_with(stage.path()) || stage.path().starts_with(target.path()) {
             return Err(paths::bad(target.path(), "it overlaps the staging path; keep them apart"));
         }
-        require_reach(request, &[&stage, &target])?;
+        propagation::require_reach(request.caller, &[stage.path(), target.path()])?;
         let mut volume = self.lock_to_mount(id, request)?;
         volume.record.access.require(access)?;
         if volume.pool().records().is_read_only()? {
@@ -146,7 +134,7 @@ impl Engine {
     ) -> Result<Record> {
         let mut volume = self.lock_to_change(id)?;
         access.map(|wanted| volume.record.access.require(wanted)).transpose()?;
-        let MountView { table, device_set, .. } = volume.view()?;
+        let MountView { table, device_set, .. } = volume.view(MountTable::read()?)?;
         let (mounted, _) = paths::find_at(&table, &device_set, path)?;
         volume.reconcile_growth()?;
         if !size.contains(volume.record.usable_bytes()) {
@@ -171,9 +159,9 @@ impl Volume {
         }
     }
 
-    fn view(&self) -> Result<MountView> {
+    fn view(&self, table: MountTable) -> Result<MountView> {
         Ok(MountView {
-            table: MountTable::read()?,
+            table,
             device_set: DeviceSet::of(self.id())?,
             state: MountState::read(&self.locked)?,
         })
@@ -229,7 +217,11 @@ impl Volume {
         activate: impl FnOnce(&mut Self) -> Result<Stack>,
     ) -> Result<()> {
         self.remove_unfinished_mapping()?;
-        let mut view = self.view()?;
+        let mut view = self.view(MountTable::around(&[plan.path()])?)?;
+        if !view.device_set.is_empty() {
+            // Only the whole table shows the volume's other mounts.
+            view.table = MountTable::read()?;
+        }
         let found = self.examine(&view, plan)?;
         self.reconcile_growth()?;
         if found == PathState::AlreadyMounted {
@@ -289,7 +281,9 @@ impl Volume {
     }
 
     fn publish(&mut self, stage: &MountPlan, target: &MountPlan) -> Result<()> {
-        let view = self.view()?;
+        let paths = [stage.path(), target.path()];
+        let look = |volume: &Self| volume.view(MountTable::around(&paths)?);
+        let view = look(self)?;
         if self.examine(&view, target)? == PathState::AlreadyMounted {
             return Ok(());
         }
@@ -298,7 +292,7 @@ impl Volume {
         }
         tracing::warn!(volume = %self.id(), path = stage.path().to_str(), "not staged, so staging again");
         self.mount_device(stage, Self::activate)?;
-        let published = self.view().and_then(|view| self.bind_stage(view, stage, target));
+        let published = look(self).and_then(|view| self.bind_stage(view, stage, target));
         if published.is_err() {
             self.undo_mount(stage.path(), self.record.access == Access::Block);
         }

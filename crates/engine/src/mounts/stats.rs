@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use holdfast_host::files::{self, Usage};
+use holdfast_host::mount_table::MountTable;
 use holdfast_model::VolumeId;
 use holdfast_pools::devices::DeviceSet;
 
@@ -22,7 +23,8 @@ pub struct Stats {
 impl Engine {
     /// Measures the volume where it is staged or published.
     pub fn stats(&self, id: VolumeId, path: &Path) -> Result<Stats> {
-        let mut table = LazyTable::default();
+        let device_set = DeviceSet::of(id)?;
+        let mut table = LazyTable(table_with(&device_set, path)?);
         let (protection, problems) = match self.status_by(id, &mut table) {
             Ok(status) => (status.protection, status.problems),
             // The mount is still there, so the problem is reported as the volume's condition.
@@ -31,7 +33,6 @@ impl Engine {
             }
             Err(error) => return Err(error),
         };
-        let device_set = DeviceSet::of(id)?;
         let (mount, device) = paths::find_at(table.get()?, &device_set, path)?;
         let usage = (mount.device == device.number).then(|| files::usage(&mount.path));
         let usage = match usage.transpose() {
@@ -41,4 +42,13 @@ impl Engine {
         };
         Ok(Stats { size_bytes: device.size()?, usage, protection, problems })
     }
+}
+
+/// Returns the mounts around `path`, if the volume is mounted there. That one mount shows all the
+/// problems of its filesystem.
+fn table_with(device_set: &DeviceSet, path: &Path) -> Result<Option<MountTable>> {
+    let Ok(path) = paths::resolve(path) else { return Ok(None) };
+    let table = MountTable::around(&[&path])?;
+    let is_there = table.layers(&path).pop().is_some_and(|top| device_set.is_in(top));
+    Ok(is_there.then_some(table))
 }

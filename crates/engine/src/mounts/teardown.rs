@@ -39,28 +39,33 @@ impl Engine {
     pub fn unpublish(&self, id: Option<VolumeId>, target: &Path, caller: Caller) -> Result<()> {
         let target = paths::resolve(target)?;
         match id {
-            Some(id) => self.tear_down(id, caller, |teardown| teardown.unpublish(&target)),
-            None if MountTable::read()?.layers(&target).is_empty() => paths::remove(&target),
+            Some(id) => {
+                self.tear_down(id, caller, Some(&target), |teardown| teardown.unpublish(&target))
+            }
+            None if MountTable::around(&[&target])?.layers(&target).is_empty() => {
+                paths::remove(&target)
+            }
             None => Ok(()),
         }
     }
 
     pub fn unstage(&self, id: VolumeId, staging: &Path, caller: Caller) -> Result<()> {
         let staging = paths::resolve(staging)?;
-        self.tear_down(id, caller, |teardown| teardown.unstage(&staging))
+        self.tear_down(id, caller, None, |teardown| teardown.unstage(&staging))
     }
 
     /// Unmounts the volume at `path` or, if that is `None`, wherever [`Self::mount`] mounted it.
     /// Returns the paths that were unmounted.
     pub fn unmount(&self, id: VolumeId, path: Option<&Path>) -> Result<Vec<PathBuf>> {
         let path = path.map(paths::resolve).transpose()?;
-        self.tear_down(id, Caller::ThisProcess, |teardown| teardown.unmount(path))
+        self.tear_down(id, Caller::ThisProcess, None, |teardown| teardown.unmount(path))
     }
 
     fn tear_down<T>(
         &self,
         id: VolumeId,
         caller: Caller,
+        target: Option<&Path>,
         steps: impl FnOnce(&mut Teardown) -> Result<T>,
     ) -> Result<T> {
         let located = locate(&self.pools.open(), id)
@@ -73,7 +78,7 @@ impl Engine {
             }
             Ok(volume) => (volume, None),
         };
-        let begun = Teardown::begin(id, volume.as_ref(), caller)?;
+        let begun = Teardown::begin(id, volume.as_ref(), caller, target)?;
         let keeps_device =
             self.followers.follow(id) || volume.as_ref().is_some_and(Locked::needs_its_device);
         steps(&mut Teardown { pool_failure, keeps_device, ..begun })
@@ -81,10 +86,24 @@ impl Engine {
 }
 
 impl<'a> Teardown<'a> {
-    fn begin(id: VolumeId, volume: Option<&'a Locked>, caller: Caller) -> Result<Self> {
+    /// An unpublish gives its `target`, since it needs only that and the volume's known mounts.
+    fn begin(
+        id: VolumeId,
+        volume: Option<&'a Locked>,
+        caller: Caller,
+        target: Option<&Path>,
+    ) -> Result<Self> {
         let state = volume.and_then(MountState::read_for_teardown).unwrap_or_default();
         let device_set = DeviceSet::of(id)?;
-        let table = MountTable::read()?;
+        // A direct mount may lie in any filesystem, and so in one that hangs a lookup.
+        let is_direct = |entry: &MountEntry| matches!(entry.role, Role::Direct { .. });
+        let table = match target.filter(|_| !state.mounts.iter().any(is_direct)) {
+            Some(target) => {
+                let known = state.mounts.iter().map(|entry| entry.path.as_path());
+                MountTable::around(&known.chain([target]).collect::<Vec<_>>())?
+            }
+            None => MountTable::read()?,
+        };
         Ok(Self {
             volume,
             pool_failure: None,
@@ -225,7 +244,7 @@ impl<'a> Teardown<'a> {
             self.unmount_all(path, self.table.clone(), || Ok(MountTable::read()?), mount::unmount)?;
         if let Caller::Process(pid) = self.caller {
             // Where propagation is broken, the caller keeps a copy of its own.
-            let theirs = || match self.caller.view() {
+            let theirs = || match self.caller.view_around(&[path]) {
                 View::Other(table) => Ok(table),
                 View::Same | View::Hidden => Ok(MountTable::default()),
             };
@@ -319,7 +338,8 @@ impl Volume {
     /// Removes what a failed mount has left.
     pub(super) fn undo_mount(&self, path: &Path, made_path: bool) {
         let undo = || -> Result<()> {
-            let mut teardown = Teardown::begin(self.id(), Some(&self.locked), Caller::ThisProcess)?;
+            let mut teardown =
+                Teardown::begin(self.id(), Some(&self.locked), Caller::ThisProcess, None)?;
             teardown.clear(path, made_path)?;
             teardown.release_if_last(false)?;
             teardown.drop_idle_views();

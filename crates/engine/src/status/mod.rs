@@ -214,7 +214,7 @@ fn keys_of(pools: &[Arc<dyn Pool>]) -> Result<BTreeMap<NameKey, BTreeSet<(Volume
 
 /// This reads the mount table on first use, since only an active volume needs it.
 #[derive(Default)]
-pub(crate) struct LazyTable(Option<MountTable>);
+pub(crate) struct LazyTable(pub Option<MountTable>);
 
 impl LazyTable {
     pub fn get(&mut self) -> Result<&MountTable> {

@@ -1,5 +1,7 @@
 //! This module parses and queries the kernel's mount table, `/proc/PID/mountinfo`.
 
+pub(crate) mod lookup;
+
 use std::collections::HashMap;
 use std::ffi::OsString;
 use std::io;
@@ -116,6 +118,13 @@ impl MountTable {
     pub fn read() -> Result<Self> {
         let path = Path::new("/proc/self/mountinfo");
         step("read", path, || Self::read_from(path))
+    }
+
+    /// Returns a table that may leave out every mount but those that lead to these paths, and those
+    /// on or beneath the mounts at them. Its cost does not grow with the node's other mounts.
+    pub fn around(paths: &[&Path]) -> Result<Self> {
+        let path = Path::new("/proc/self/mountinfo");
+        step("read", path, || lookup::around(paths).map_or_else(|| Self::read_from(path), Ok))
     }
 
     pub(crate) fn read_from(path: &Path) -> io::Result<Self> {
