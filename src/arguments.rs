@@ -94,6 +94,12 @@ pub enum Command {
     /// Print a completion script for a shell
     #[command(alias = "completion")]
     Completions { shell: clap_complete::Shell },
+    /// Write the manual pages of this program and of `kubectl holdfast`
+    ManPages {
+        /// An existing directory, such as /usr/local/share/man/man1
+        #[arg(value_parser = absolute)]
+        directory: PathBuf,
+    },
 }
 
 #[derive(Args)]

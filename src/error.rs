@@ -54,6 +54,10 @@ pub enum Error {
     Start(io::Error),
     #[error("cannot write the output: {0}")]
     Output(io::Error),
+    #[error(
+        "cannot write the manual pages to {directory:?}: {source}; give a directory that exists"
+    )]
+    ManPages { directory: PathBuf, source: io::Error },
     #[error("the volume is not mounted by `holdfast volume mount`, but is at {0:?}; name the path")]
     MountedByAnother(PathBuf),
     #[error("the volume exists, but the passphrase does not open it; a copy has its source's")]

@@ -100,5 +100,9 @@ fn run(arguments: Arguments) -> Result<()> {
             clap_complete::generate(shell, &mut Arguments::command(), "holdfast", &mut script);
             output::print(String::from_utf8_lossy(&script).trim_end())
         }
+        Command::ManPages { directory } => [Arguments::command(), kubectl::Arguments::command()]
+            .into_iter()
+            .try_for_each(|program| clap_mangen::generate_to(program, &directory))
+            .map_err(|source| Error::ManPages { directory, source }),
     }
 }

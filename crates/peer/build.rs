@@ -1,7 +1,8 @@
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=proto");
-    println!("cargo::rerun-if-changed=../csi/proto");
-    let descriptors = protox::compile(["peer.proto"], ["proto", "../csi/proto"])?;
+    let csi = std::env::var("DEP_HOLDFAST_CSI_PROTO")?;
+    println!("cargo::rerun-if-changed={csi}");
+    let descriptors = protox::compile(["peer.proto"], ["proto", &csi])?;
     let builder = tonic_prost_build::configure()
         .bytes(".holdfast.peer.v1.Piece.data")
         .extern_path(".csi.v1", "::holdfast_csi::v1");

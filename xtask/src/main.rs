@@ -3,6 +3,7 @@
 mod bench;
 mod cluster;
 mod external;
+mod fuzz;
 mod image;
 mod nomad;
 mod setup;
@@ -33,9 +34,10 @@ usage: cargo xtask COMMAND
   image --output FILE        write a container image archive
   bench [PART]               measure speed against its targets: node, tracking, moves, standbys, backups, encryption, lvm and cluster, or one";
 
-const SCRIPTS: [&str; 10] = [
+const SCRIPTS: [&str; 11] = [
     ".ci/run",
     "tests/external/prepare",
+    "tests/lab/instrument",
     "tests/lab/kube-lab",
     "tests/lab/load-programs",
     "tests/lab/machines.sh",
@@ -189,6 +191,9 @@ fn lab_test(
     let stripped = stripped_debug_build()?;
     let mut provided = setup::backup_tools()?.to_vec();
     if suite == "cluster" {
+        run(cargo("build").args(["--locked", "-p", "holdfast-test-support", "--bins"]))?;
+        let writer = shell::target_directory()?.join("debug/ring-writer");
+        provided.push(("HOLDFAST_TEST_RING_WRITER", writer));
         provided.push(("HOLDFAST_TEST_SNAPSHOTTER", snapshotter::start_building()?));
         provided.push((
             "HOLDFAST_TEST_PROMETHEUS",

@@ -44,7 +44,9 @@ pub fn run_parts(seed: &str, parts: &[&str]) -> Result<()> {
     };
     for part in PARTS.iter().filter(|part| parts.is_empty() || parts.contains(part)) {
         match *part {
-            "parsers" => crate::test(&["::fuzzed_"], &environment),
+            "parsers" => {
+                crate::test(&["::fuzzed_"], &environment).and_then(|()| crate::fuzz::run_all(seed))
+            }
             "node" => on_the_release_build("soak::life_cycles"),
             "power-cuts" => on_the_release_build("soak::power_cuts"),
             "copies" => on_the_release_build("soak::live_copies")

@@ -97,8 +97,15 @@ mod tests {
         for text in texts {
             assert!(!Location::parse(text).unwrap_err().to_string().contains("hunter2"));
         }
+    }
+
+    #[test]
+    fn fuzzed_locations_are_refused_or_show_no_keys() {
         holdfast_test_support::fuzz_text(&["s3:http://h:1/b/p", "/d"], |text| {
-            Location::parse(text).is_ok()
+            let has_keys = |place: &Location| {
+                matches!(place, Location::Bucket { .. }) && place.to_string().contains('@')
+            };
+            Location::parse(text).inspect(|place| assert!(!has_keys(place))).is_ok()
         });
     }
 }

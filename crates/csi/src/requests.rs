@@ -6,7 +6,9 @@ use std::path::Path;
 use holdfast_engine::{Error, Sharing};
 use holdfast_model::parameters::parse_filesystem;
 use holdfast_model::text::excerpt;
-use holdfast_model::{Passphrase, Passphrases, SizeRange, Source, VolumeId, WantedAccess};
+use holdfast_model::{
+    BadPassphrase, Passphrase, Passphrases, SizeRange, Source, VolumeId, WantedAccess,
+};
 use tonic::Code;
 
 use crate::codes::{Failure, Result};
@@ -83,13 +85,20 @@ pub(crate) fn size(range: Option<CapacityRange>) -> Result<SizeRange> {
 
 /// Returns the passphrases among a call's secrets. Their keys may have any letter case.
 pub(crate) fn passphrases(secrets: &HashMap<String, String>) -> Result<Option<Passphrases>> {
-    let read = |name: &str| {
+    let find = |name: &str| {
         let named = secrets.iter().filter(|(key, _)| key.eq_ignore_ascii_case(name));
-        let found = named.min_by_key(|(key, _)| (*key != name, *key));
-        found.map(|(_, value)| Passphrase::parse(value.as_bytes())).transpose()
+        named.min_by_key(|(key, _)| (*key != name, *key)).map(|(_, value)| value)
     };
-    let previous = read("previousPassphrase")?;
-    Ok(read("passphrase")?.map(|current| Passphrases::new(current, previous)))
+    let parse = |value: &String| Passphrase::parse(value.as_bytes());
+    let previous = match find("previousPassphrase").map(parse) {
+        // A template gives an empty value for a key that is not set.
+        Some(Err(BadPassphrase::Empty)) => None,
+        parsed => parsed.transpose()?,
+    };
+    Ok(find("passphrase")
+        .map(parse)
+        .transpose()?
+        .map(|current| Passphrases::new(current, previous)))
 }
 
 pub(crate) struct Capability<'a> {
@@ -193,4 +202,51 @@ pub(crate) fn combined(all: &[VolumeCapability]) -> Result<std::result::Result<C
         options: all.iter().map(|one| one.options.to_vec()).collect(),
         is_read_only_many: all.iter().any(|one| one.is_read_only_many),
     }))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_empty_previous_passphrase_counts_as_absent_and_an_empty_passphrase_is_refused() {
+        let parse = |current: &str, previous: &str| {
+            let pairs = [("passphrase", current), ("previousPassphrase", previous)];
+            passphrases(&pairs.map(|(key, value)| (key.into(), value.into())).into())
+        };
+        assert!(
+            matches!(parse("new", ""), Ok(Some(_))) && matches!(parse("new", "\n"), Ok(Some(_)))
+        );
+        assert!(parse("", "old").is_err() && parse("new", "two\nlines").is_err());
+    }
+
+    #[test]
+    fn fuzzed_requests_are_refused_or_ask_for_a_size_that_can_be_met() {
+        use prost::Message;
+
+        use crate::v1::CreateVolumeRequest;
+        use crate::v1::volume_capability::{AccessMode, MountVolume};
+        let mount = MountVolume {
+            fs_type: "xfs".into(),
+            mount_flags: vec!["ro".into()],
+            ..Default::default()
+        };
+        let sample = CreateVolumeRequest {
+            capacity_range: Some(CapacityRange { required_bytes: 1, limit_bytes: 2 }),
+            volume_capabilities: vec![VolumeCapability {
+                access_mode: Some(AccessMode { mode: Mode::SingleNodeWriter.into() }),
+                access_type: Some(AccessType::Mount(mount)),
+            }],
+            secrets: [("Passphrase".into(), "secret\r\n".into())].into(),
+            ..Default::default()
+        };
+        holdfast_test_support::fuzz(&[sample.encode_to_vec()], |bytes| {
+            let Ok(request) = CreateVolumeRequest::decode(bytes) else { return false };
+            let size = size(request.capacity_range);
+            assert!(size.iter().all(|size| size.limit.is_none() || size.required <= size.limit));
+            let source = request.volume_content_source.as_ref().map(source).transpose();
+            let is_possible = matches!(combined(&request.volume_capabilities), Ok(Ok(_)));
+            is_possible & size.is_ok() & source.is_ok() & passphrases(&request.secrets).is_ok()
+        });
+    }
 }

@@ -176,3 +176,24 @@ fn parse_list(mut rest: &[u8], wanted: impl Fn(&str) -> bool) -> Vec<Mapping> {
     }
     found
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzzed_lists_end_and_give_only_wanted_names() {
+        let entry =
+            |next: u32, name: &[u8]| [&7_u64.to_ne_bytes()[..], &next.to_ne_bytes(), name].concat();
+        holdfast_test_support::fuzz(
+            &[[entry(16, b"one\0"), entry(0, b"other\0")].concat()],
+            |bytes| {
+                let found = parse_list(bytes, |name| name.starts_with('o'));
+                assert!(
+                    found.iter().all(|one| one.name.starts_with('o') && !one.name.contains('\0'))
+                );
+                found.len() > 1
+            },
+        );
+    }
+}

@@ -270,4 +270,14 @@ mod tests {
         let sample = include_bytes!("../golden/format-3/volume.json");
         assert_eq!(encode(&decode::<OwnerRecord>(sample).unwrap()).unwrap(), sample);
     }
+
+    #[test]
+    fn fuzzed_records_are_refused_or_read_back_the_same() {
+        holdfast_test_support::fuzz(&[include_bytes!("../golden/format-2/volume.json")], |bytes| {
+            let store = |bytes: &[u8]| Some(encode(&decode::<OwnerRecord>(bytes).ok()?).unwrap());
+            store(bytes)
+                .inspect(|stored| assert_eq!(store(stored).as_ref(), Some(stored)))
+                .is_some()
+        });
+    }
 }

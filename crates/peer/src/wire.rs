@@ -154,7 +154,7 @@ impl proto::VolumeReport {
 
 #[cfg(test)]
 mod tests {
-    use holdfast_engine::Frame;
+    use prost::Message;
 
     use super::*;
 
@@ -194,5 +194,55 @@ mod tests {
         let (mut rest, mut received) = (0..20, Vec::new());
         pieces.into_iter().for_each(|piece| received.extend(frames_in(piece, &mut rest)));
         assert_eq!(received, sent);
+    }
+
+    #[test]
+    fn fuzzed_pieces_give_frames_that_cross_the_wire_unchanged() {
+        let sent = [
+            Frame::Data { offset: 3, bytes: vec![7; 2].into(), checksum: 9 },
+            Frame::Checkpoint(8),
+            Frame::Round,
+            Frame::Unchanged(2..9),
+            Frame::Commit(20),
+        ];
+        let sample: Vec<_> = sent
+            .into_iter()
+            .filter_map(piece)
+            .flat_map(|piece| piece.encode_length_delimited_to_vec())
+            .collect();
+        let receive = |pieces: Vec<proto::Piece>| {
+            let (mut rest, mut frames) = (0..20, Vec::new());
+            pieces.into_iter().for_each(|piece| frames.extend(frames_in(piece, &mut rest)));
+            frames
+        };
+        holdfast_test_support::fuzz(&[sample], |mut bytes| {
+            let next = || proto::Piece::decode_length_delimited(&mut bytes).ok();
+            let frames = receive(std::iter::from_fn(next).collect());
+            assert_eq!(receive(frames.iter().cloned().filter_map(piece).collect()), frames);
+            frames.last() == Some(&Frame::Commit(20))
+        });
+    }
+
+    #[test]
+    fn fuzzed_replica_statuses_are_refused_or_cross_the_wire_unchanged() {
+        let id = "3a6eb0790f39ac87-0badcafe-5f0c1b9e7d2a4c58b3e61a7f9d04c2e8";
+        let record = include_bytes!("../../model/golden/format-1/record-sealed.json").into();
+        let sealed =
+            description_in(proto::Description { volume_id: id.into(), pool: "a".into(), record });
+        let samples = [
+            ReplicaStatus::Sealed(sealed.unwrap()),
+            ReplicaStatus::Incoming(
+                Uuid::max(),
+                IncomingReplica { attempt: 1, copied_bytes: 2, total_bytes: 3 },
+            ),
+            ReplicaStatus::Standby(Uuid::max(), Some(from_unix_millis(5))),
+        ];
+        let send = |status| replica_status(status).unwrap().encode_to_vec();
+        holdfast_test_support::fuzz(&samples.map(send), |bytes| {
+            let pass = |bytes: &[u8]| {
+                replica_status_in(proto::Holding::decode(bytes).ok()?).ok().map(send)
+            };
+            pass(bytes).inspect(|sent| assert_eq!(pass(sent).as_ref(), Some(sent))).is_some()
+        });
     }
 }

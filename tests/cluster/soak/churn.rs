@@ -1,13 +1,12 @@
 //! Volumes that are made, snapshotted, restored, cloned and deleted while the faults go on.
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::time::Duration;
 
 use serde_json::json;
 
-use super::PATIENCE;
 use super::reports::Reports;
-use crate::lab::{Lab, NODES, check};
+use super::{PATIENCE, poll, remove};
+use crate::lab::{Lab, NODES};
 use crate::objects::*;
 use crate::waiting::within;
 
@@ -18,16 +17,6 @@ const TELL: &str = "while :; do say $(sha256sum file || echo nothing); sleep 1; 
 /// Gives the number of rounds.
 pub fn run(lab: &Lab, reports: &Reports, is_over: &AtomicBool) -> usize {
     let mut chance = holdfast_test_support::chance(2);
-    let poll = |words: &str, is_done: fn(&str) -> bool| {
-        within(PATIENCE, || {
-            std::thread::sleep(Duration::from_millis(600));
-            lab.attempt(words).and_then(|printed| check(is_done(&printed), (words, printed)))
-        });
-    };
-    let remove = |objects: &str| {
-        lab.run(&format!("kubectl delete {objects} --wait=false --ignore-not-found"));
-        poll(&format!("kubectl get {objects} --ignore-not-found"), str::is_empty);
-    };
     let mut start = |name: &str, source: serde_json::Value| {
         let script = if source.is_null() { format!("{WRITE}; {TELL}") } else { TELL.to_owned() };
         let claim = with(claim(name, "holdfast", "32Mi"), json!({"spec": {"dataSource": source}}));
@@ -49,8 +38,9 @@ pub fn run(lab: &Lab, reports: &Reports, is_over: &AtomicBool) -> usize {
             "spec": {"volumeSnapshotClassName": "holdfast", "source": {"persistentVolumeClaimName": source}},
         })]);
         poll(
+            lab,
             &format!("kubectl get volumesnapshot/{source} -o jsonpath={{.status.readyToUse}}"),
-            |is| is == "true",
+            |is| (is == "true").then_some(()),
         );
         start(
             &restored,
@@ -58,9 +48,12 @@ pub fn run(lab: &Lab, reports: &Reports, is_over: &AtomicBool) -> usize {
         );
         start(&clone, json!({"kind": "PersistentVolumeClaim", "name": source}));
         assert_eq!([checksum(&restored), checksum(&clone)], [&written; 2].map(String::clone));
-        remove(&format!(
-            "pod/{source} pod/{restored} pod/{clone} pvc/{source} pvc/{restored} pvc/{clone} volumesnapshot/{source}"
-        ));
+        remove(
+            lab,
+            &format!(
+                "pod/{source} pod/{restored} pod/{clone} pvc/{source} pvc/{restored} pvc/{clone} volumesnapshot/{source}"
+            ),
+        );
         if is_over.load(SeqCst) {
             return round;
         }

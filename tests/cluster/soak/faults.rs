@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use holdfast_test_support::Rng;
 use serde_json::Value;
 
+use super::rings::Rings;
 use super::writers::{LOST_AFTER_SECONDS, Writers};
 use crate::lab::{Lab, check, eventually, text};
 
@@ -17,6 +18,8 @@ pub enum Fault {
     PoolFilled,
     CutOff,
     PowerCut,
+    /// The second cut comes while the agent recovers from the first, or while volumes are staged.
+    PowerCutTwice,
     CutOffUntilLost,
     PowerCutUntilLost,
 }
@@ -25,14 +28,15 @@ impl Fault {
     /// The same shares for every seed. The first five are of five kinds.
     pub fn plan(chance: &mut Rng, count: usize) -> Vec<Self> {
         use Fault::*;
-        let first = [AgentKilled, LeaderKilled, KubeletKilled, PoolFilled, PowerCut];
+        let first = [AgentKilled, LeaderKilled, KubeletKilled, PoolFilled, PowerCutTwice];
         let shares = [
             (AgentKilled, 14),
             (LeaderKilled, 9),
-            (KubeletKilled, 8),
+            (KubeletKilled, 7),
             (PoolFilled, 4),
             (CutOff, 5),
             (PowerCut, 3),
+            (PowerCutTwice, 1),
             (CutOffUntilLost, 1),
             (PowerCutUntilLost, 1),
         ];
@@ -44,8 +48,15 @@ impl Fault {
         plan
     }
 
-    pub fn suffer(self, lab: &Lab, node: &str, writers: &mut Writers, chance: &mut Rng) {
-        let pause = Duration::from_millis(chance.u64(500..6000));
+    pub fn suffer(
+        self,
+        lab: &Lab,
+        node: &str,
+        writers: &mut Writers,
+        rings: &Rings,
+        chance: &mut Rng,
+    ) {
+        let pause = Duration::from_millis(chance.u64(300..4000));
         match self {
             Self::AgentKilled => kill(
                 lab,
@@ -78,13 +89,29 @@ impl Fault {
                 std::thread::sleep(pause);
                 eventually(|| lab.holdfast(node, "volume delete filler"));
             }
+            Self::PowerCutTwice => {
+                lab.run(&format!("node-stop {node}"));
+                lab.run(&format!("node-boot {node}"));
+                let wait = "until pgrep -f '^[a-z/]*holdfast node'; do sleep 0.05; done";
+                lab.try_run(&["exec", node, "timeout", "180", "sh", "-c", wait], "").unwrap();
+                // Recovery is short, so most of these waits are.
+                std::thread::sleep(Duration::from_secs_f64(chance.f64().powi(3) * 4.0));
+                Self::PowerCut.take_away(lab, node, writers, rings, Duration::ZERO);
+            }
             Self::CutOff | Self::CutOffUntilLost | Self::PowerCut | Self::PowerCutUntilLost => {
-                self.take_away(lab, node, writers, pause);
+                self.take_away(lab, node, writers, rings, pause);
             }
         }
     }
 
-    fn take_away(self, lab: &Lab, node: &str, writers: &mut Writers, pause: Duration) {
+    fn take_away(
+        self,
+        lab: &Lab,
+        node: &str,
+        writers: &mut Writers,
+        rings: &Rings,
+        pause: Duration,
+    ) {
         let is_for_long = matches!(self, Self::CutOffUntilLost | Self::PowerCutUntilLost);
         let has_power = matches!(self, Self::CutOff | Self::CutOffUntilLost);
         let [away, back] =
@@ -109,8 +136,12 @@ impl Fault {
             std::thread::sleep(Duration::from_millis(500));
             (is_ready, silence)
         };
+        let mut promotion = is_for_long.then_some(|| rings.promote());
         loop {
             let (_, silence) = look();
+            if let Some(promote) = promotion.take_if(|_| silence > Some(3)) {
+                promote();
+            }
             if if is_for_long {
                 silence > Some(LOST_AFTER_SECONDS + 8)
             } else {

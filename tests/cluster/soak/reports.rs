@@ -1,19 +1,23 @@
 //! What the Pods say of their data. It is kept outside the cluster, where no fault reaches it.
 
-use std::io::{BufRead, BufReader};
+use std::collections::HashMap;
+use std::io::{BufRead, BufReader, Write};
 use std::net::{SocketAddr, TcpListener};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use crate::lab::Lab;
+use super::PATIENCE;
+use crate::lab::{Lab, check};
 use crate::link::on_the_labs_network;
 use crate::objects::pod;
+use crate::waiting::within;
 
 pub struct Reports {
-    address: SocketAddr,
-    lines: Arc<Mutex<Vec<String>>>,
+    pub address: SocketAddr,
+    /// The words of each report are kept under its first word.
+    lines: Arc<Mutex<HashMap<String, Vec<Vec<String>>>>>,
 }
 
 impl Reports {
@@ -23,11 +27,15 @@ impl Reports {
         let reports = Self { address: listener.local_addr().unwrap(), lines: Arc::default() };
         let lines = Arc::clone(&reports.lines);
         std::thread::spawn(move || {
-            for connection in listener.incoming().flatten() {
+            for mut connection in listener.incoming().flatten() {
                 connection.set_read_timeout(Some(Duration::from_secs(1))).unwrap();
                 let mut line = String::new();
-                if BufReader::new(connection).read_line(&mut line).is_ok() && line.ends_with('\n') {
-                    lines.lock().unwrap().push(line);
+                if BufReader::new(&connection).read_line(&mut line).is_ok() && line.ends_with('\n')
+                {
+                    let mut words = line.split_whitespace().map(str::to_owned);
+                    let name = words.next().unwrap();
+                    lines.lock().unwrap().entry(name).or_default().push(words.collect());
+                    drop(connection.write_all(b"\n"));
                 }
             }
         });
@@ -37,7 +45,7 @@ impl Reports {
     /// A Pod that runs `script` in its volume, where `say WORDS` reports under the Pod's name.
     pub fn pod(&self, name: &str, claim: &str, script: &str) -> Value {
         let say = format!(
-            "say() {{ echo {name} \"$@\" | timeout 2 nc {} {} || true; }}",
+            "say() {{ echo {name} \"$@\" | timeout 2 nc {} {} >/dev/null || true; }}",
             self.address.ip(),
             self.address.port()
         );
@@ -49,8 +57,20 @@ impl Reports {
 
     /// The words of each of its reports, in order.
     pub fn of(&self, name: &str) -> Vec<Vec<String>> {
-        let (lines, start) = (self.lines.lock().unwrap(), format!("{name} "));
-        let own = lines.iter().filter_map(|line| line.strip_prefix(&start));
-        own.map(|line| line.split_whitespace().map(str::to_owned).collect()).collect()
+        self.lines.lock().unwrap().get(name).cloned().unwrap_or_default()
+    }
+
+    pub fn count(&self, name: &str) -> usize {
+        self.lines.lock().unwrap().get(name).map_or(0, Vec::len)
+    }
+
+    /// Returns once each of these has made another report.
+    #[track_caller]
+    pub fn wait_for_more(&self, names: &[&str]) {
+        let before: Vec<_> = names.iter().map(|name| (name, self.count(name))).collect();
+        within(PATIENCE, || {
+            let silent = before.iter().find(|(name, count)| self.count(name) == *count);
+            check(silent.is_none(), silent)
+        });
     }
 }

@@ -79,12 +79,8 @@ impl<'a> Writers<'a> {
     }
 
     pub fn wait_for_progress(&self) {
-        let counts = || self.all.iter().map(|writer| self.reports.of(&writer.name).len());
-        let before: Vec<_> = counts().collect();
-        within(PATIENCE, || {
-            let now: Vec<_> = counts().collect();
-            check(now.iter().zip(&before).all(|(now, before)| now > before), (now, &before))
-        });
+        self.reports
+            .wait_for_more(&self.all.iter().map(|writer| &*writer.name).collect::<Vec<_>>());
     }
 
     /// Asks for a change to one of the volumes, without waiting for it, and says which.

@@ -229,6 +229,7 @@ pub(super) fn apply(
 #[allow(clippy::arithmetic_side_effects, clippy::cast_possible_truncation)]
 mod tests {
     use super::*;
+    use crate::transfer::{Frame, FrameStream, IDLE_TIMEOUT, receive};
 
     struct Memory(Mutex<Vec<u8>>);
 
@@ -321,5 +322,57 @@ mod tests {
             assert!(matches!(apply(&&storage, index, &&standby), Err(Error::CopyDiffers)));
             storage.0.lock()[at] ^= 1;
         }
+    }
+
+    /// Each three bytes are a frame: its kind, its start and its length, in halves of a block.
+    fn frames_in(bytes: &[u8]) -> Vec<Frame> {
+        let frame = |&[kind, start, length]: &[u8; 3]| {
+            let [start, length] =
+                [start, length].map(|halves| u64::from(halves % 8) * BLOCK_BYTES / 2);
+            match kind % 8 {
+                0 => Frame::Zero(start..start + length),
+                1 => Frame::Unchanged(start..start + length),
+                2 => Frame::Round,
+                3 => Frame::Checkpoint(start),
+                4 => Frame::Commit(start),
+                how => {
+                    let bytes = Bytes::from(vec![kind; length as usize]);
+                    let checksum = crc32fast::hash(&bytes) ^ u32::from(how == 7);
+                    Frame::Data { offset: start, bytes, checksum }
+                }
+            }
+        };
+        bytes.as_chunks().0.iter().take(16).map(frame).collect()
+    }
+
+    #[test]
+    fn fuzzed_frames_are_refused_or_give_the_standby_what_they_describe() {
+        let sample = [5, 0, 2, 1, 2, 2, 2, 0, 0, 0, 0, 2, 3, 2, 0, 6, 2, 2, 4, 4, 0];
+        holdfast_test_support::fuzz(&[sample], |bytes| {
+            let (frames, storage) = (frames_in(bytes), filled(0, 0));
+            let journal = journal_in(&storage);
+            let sent = Box::new(frames.clone().into_iter().map(Ok));
+            let stream = FrameStream { frames: sent, cancellation: Default::default() };
+            if receive(stream, &journal, 0..position(2), IDLE_TIMEOUT, |_| Ok(())).is_err() {
+                return false;
+            }
+            let [source, standby] = [(); 2].map(|()| filled(2 * BLOCK_LENGTH, 9));
+            for frame in frames {
+                match frame {
+                    Frame::Data { offset, bytes, checksum } => {
+                        assert_eq!(crc32fast::hash(&bytes), checksum);
+                        (&source).write(offset, &bytes).unwrap();
+                    }
+                    Frame::Zero(range) => (&source).zero(range).unwrap(),
+                    Frame::Commit(_) => break,
+                    Frame::Unchanged(_) | Frame::Round | Frame::Checkpoint(_) => {}
+                }
+            }
+            if let Some(index) = journal.finish().unwrap() {
+                apply(&&storage, index, &&standby).unwrap();
+            }
+            assert!(*standby.0.lock() == *source.0.lock());
+            true
+        });
     }
 }

@@ -102,4 +102,19 @@ mod tests {
         assert_eq!(state.at(Path::new("/pod")).unwrap().role, publish);
         assert_eq!(versioned::encode(&state).unwrap(), sample);
     }
+
+    #[test]
+    fn fuzzed_states_are_refused_or_read_back_the_same() {
+        use holdfast_model::versioned::{decode, encode};
+        holdfast_test_support::fuzz(
+            &[include_bytes!("../../golden/format-1/mounts.json")],
+            |bytes| {
+                let store =
+                    |bytes: &[u8]| Some(encode(&decode::<MountState>(bytes).ok()?).unwrap());
+                store(bytes)
+                    .inspect(|stored| assert_eq!(store(stored).as_ref(), Some(stored)))
+                    .is_some()
+            },
+        );
+    }
 }

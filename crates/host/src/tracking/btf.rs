@@ -52,6 +52,7 @@ const UNION: u32 = 5;
 const TYPEDEF: u32 = 8;
 /// A typedef, `volatile`, `const`, `restrict` and a tag only refer to another type.
 const ALIASES: [u32; 5] = [TYPEDEF, 9, 10, 11, 18];
+const MAX_UNNAMED_MEMBERS: usize = 256;
 
 type Word = [u8; 4];
 
@@ -128,16 +129,23 @@ impl<'a> Types<'a> {
 
     /// Returns a member's type and its offset in bits. It also looks inside unnamed members.
     fn member(&self, owner: u32, wanted: &str) -> Option<(u32, u32)> {
-        let owner =
-            self.without_aliases(owner).filter(|one| [STRUCT, UNION].contains(&one.kind))?;
-        owner.details.as_chunks().0.iter().find_map(|member| {
-            let [name, id, bits] = member.map(u32::from_ne_bytes);
-            if name != 0 {
-                return self.is_named(name, wanted).then_some((id, bits));
+        let mut owners = vec![(owner, 0_u32)];
+        // The limit ends the search in a type that claims to contain itself.
+        for _ in 0..MAX_UNNAMED_MEMBERS {
+            let (owner, start) = owners.pop()?;
+            let owner =
+                self.without_aliases(owner).filter(|one| [STRUCT, UNION].contains(&one.kind));
+            for member in owner.iter().flat_map(|owner| owner.details.as_chunks().0) {
+                let [name, id, bits] = member.map(u32::from_ne_bytes);
+                let found = (id, start.checked_add(bits)?);
+                if name == 0 {
+                    owners.push(found);
+                } else if self.is_named(name, wanted) {
+                    return Some(found);
+                }
             }
-            let (id, inner_bits) = self.member(id, wanted)?;
-            Some((id, bits.checked_add(inner_bits)?))
-        })
+        }
+        None
     }
 
     /// Returns the offset of a field that has this size. A bit field's offset has its width in the
@@ -150,5 +158,53 @@ impl<'a> Types<'a> {
         let found = self.without_aliases(id)?;
         let found_size = if found.kind == POINTER { usize::BITS / 8 } else { found.size_or_type };
         (found_size == size && bits.is_multiple_of(8)).then_some(bits / 8)?.try_into().ok()
+    }
+}
+
+#[cfg(test)]
+#[allow(clippy::arithmetic_side_effects, clippy::cast_possible_truncation)]
+mod tests {
+    use super::*;
+
+    const NAMES: &str = "\0bio\0block_device\0btf_trace_block_bio_queue\0bi_opf\0bi_iter\0bi_sector\0bi_size\0bi_bdev\0bd_dev\0";
+
+    /// The bio's iterator lies in an unnamed member, which has the type `unnamed`.
+    fn sample(unnamed: u32) -> Vec<u8> {
+        let name = |name: &str| NAMES.find(&format!("\0{name}\0")).unwrap() as u32 + 1;
+        let of = |own, members: &[(&str, u32, u32)]| {
+            let head = [own, STRUCT << 24 | members.len() as u32, 64];
+            let fields = members
+                .iter()
+                .map(|&(text, id, bits)| [if text.is_empty() { 0 } else { name(text) }, id, bits]);
+            [head].into_iter().chain(fields).flatten().collect()
+        };
+        let types: [Vec<u32>; 8] = [
+            vec![0, 1 << 24, 4, 32],
+            vec![0, 1 << 24, 8, 64],
+            vec![0, POINTER << 24, 7],
+            of(0, &[("bi_sector", 2, 0), ("bi_size", 1, 64)]),
+            of(0, &[("bi_iter", 4, 64)]),
+            of(name("bio"), &[("bi_bdev", 3, 64), ("bi_opf", 1, 128), ("", unnamed, 192)]),
+            of(name("block_device"), &[("bd_dev", 1, 32)]),
+            vec![name("btf_trace_block_bio_queue"), TYPEDEF << 24, 3],
+        ];
+        let words = types.concat();
+        let length = words.len() as u32 * 4;
+        let header = [0, 24, 0, length, length, NAMES.len() as u32];
+        header.into_iter().chain(words).flat_map(u32::to_ne_bytes).chain(NAMES.bytes()).collect()
+    }
+
+    #[test]
+    fn a_field_is_found_in_an_unnamed_member_and_a_type_that_contains_itself_is_refused() {
+        let Layout { tracepoint, bio_sector, bio_bytes, .. } = Layout::parse(&sample(5)).unwrap();
+        assert_eq!((tracepoint, bio_sector, bio_bytes), (8, 32, 40));
+        assert!(Layout::parse(&sample(6)).is_none());
+    }
+
+    #[test]
+    fn fuzzed_types_are_refused_or_give_offsets_within_a_bio() {
+        holdfast_test_support::fuzz(&[sample(5)], |bytes| {
+            Layout::parse(bytes).inspect(|layout| assert!(layout.bio_sector >= 0)).is_some()
+        });
     }
 }

@@ -124,7 +124,7 @@ mod tests {
     }
 
     #[test]
-    fn no_manifest_makes_the_reader_panic_or_describes_a_blank_volume() {
+    fn fuzzed_manifests_are_refused_or_describe_no_blank_volume() {
         holdfast_test_support::fuzz(&[GOLDEN], |bytes| {
             let Ok(backup) = decode("default", bytes) else { return false };
             assert!(backup.members().all(|(id, _)| id != backup.id));

@@ -58,3 +58,18 @@ pub(super) fn remove_mappings(metadata: &GroupMetadata) -> Result<()> {
 pub(super) fn clear_interrupted_activation(metadata: &GroupMetadata) -> Result<()> {
     if usage(metadata)?.is_none() { remove_mappings(metadata) } else { Ok(()) }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzzed_statuses_are_healthy_only_if_they_say_so() {
+        let sample = "3 210/4096 12/1600 - rw discard_passdown queue_if_no_space - 1024";
+        holdfast_test_support::fuzz_text(&[sample], |status| {
+            let Usage { has_stopped, is_full, .. } = Usage::parse(status);
+            assert!(has_stopped || (status.contains("rw") && !is_full));
+            !has_stopped
+        });
+    }
+}

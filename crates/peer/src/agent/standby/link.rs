@@ -62,6 +62,46 @@ fn malformed() -> Status {
     Status::invalid_argument("a message is malformed")
 }
 
+fn answer(message: FromStandby) -> proto::FromStandby {
+    let need = |need| match need {
+        Need::Everything => from_standby::Need::Everything,
+        Need::Differences => from_standby::Need::Differences,
+        Need::Changes => from_standby::Need::Changes,
+    };
+    let step = Some(match message {
+        FromStandby::Needs(needs) => from_standby::Step::Needs(Needs {
+            volumes: needs.into_iter().map(|one| need(one).into()).collect(),
+        }),
+        FromStandby::Hashes(hashes) => {
+            from_standby::Step::Hashes(hashes.into_iter().flat_map(u128::to_le_bytes).collect())
+        }
+        FromStandby::Committed(number) => from_standby::Step::Committed(number),
+        FromStandby::Applied => from_standby::Step::Applied(proto::Empty {}),
+    });
+    proto::FromStandby { step }
+}
+
+fn answer_in(message: proto::FromStandby) -> tonic::Result<FromStandby> {
+    let need = |number: i32| match number.try_into().map_err(|_| malformed())? {
+        from_standby::Need::Everything => Ok(Need::Everything),
+        from_standby::Need::Differences => Ok(Need::Differences),
+        from_standby::Need::Changes => Ok(Need::Changes),
+    };
+    Ok(match message.step.ok_or_else(malformed)? {
+        from_standby::Step::Needs(Needs { volumes }) => {
+            FromStandby::Needs(volumes.into_iter().map(need).collect::<tonic::Result<_>>()?)
+        }
+        from_standby::Step::Hashes(bytes) => match bytes.as_chunks() {
+            (hashes, []) => {
+                FromStandby::Hashes(hashes.iter().copied().map(u128::from_le_bytes).collect())
+            }
+            _ => return Err(malformed()),
+        },
+        from_standby::Step::Committed(number) => FromStandby::Committed(number),
+        from_standby::Step::Applied(_) => FromStandby::Applied,
+    })
+}
+
 /// A move shows these figures of the commit that is running.
 #[derive(Default)]
 pub(super) struct Progress {
@@ -131,30 +171,14 @@ impl ToStandbyNode {
     }
 
     fn decode(&self, message: proto::FromStandby) -> tonic::Result<FromStandby> {
-        Ok(match message.step.ok_or_else(malformed)? {
-            from_standby::Step::Needs(Needs { volumes }) => {
-                let need = |number: i32| match number.try_into().map_err(|_| malformed())? {
-                    from_standby::Need::Everything => Ok(Need::Everything),
-                    from_standby::Need::Differences => Ok(Need::Differences),
-                    from_standby::Need::Changes => Ok(Need::Changes),
-                };
-                let needs: Vec<_> = volumes.into_iter().map(need).collect::<tonic::Result<_>>()?;
-                self.measure(|unread| {
-                    let tracked =
-                        unread.iter_mut().zip(&needs).filter(|(_, it)| **it == Need::Changes);
-                    tracked.for_each(|(range, _)| range.start = range.end);
-                });
-                FromStandby::Needs(needs)
-            }
-            from_standby::Step::Hashes(bytes) => match bytes.as_chunks() {
-                (hashes, []) => {
-                    FromStandby::Hashes(hashes.iter().copied().map(u128::from_le_bytes).collect())
-                }
-                _ => return Err(malformed()),
-            },
-            from_standby::Step::Committed(number) => FromStandby::Committed(number),
-            from_standby::Step::Applied(_) => FromStandby::Applied,
-        })
+        let answer = answer_in(message)?;
+        if let FromStandby::Needs(needs) = &answer {
+            self.measure(|unread| {
+                let tracked = unread.iter_mut().zip(needs).filter(|(_, it)| **it == Need::Changes);
+                tracked.for_each(|(range, _)| range.start = range.end);
+            });
+        }
+        Ok(answer)
     }
 }
 
@@ -238,22 +262,7 @@ fn source_has_stopped(status: Status) -> Error {
 
 impl Link<FromStandby, ToStandby> for FromSourceNode {
     fn send(&self, message: FromStandby) -> Result<()> {
-        let need = |need| match need {
-            Need::Everything => from_standby::Need::Everything,
-            Need::Differences => from_standby::Need::Differences,
-            Need::Changes => from_standby::Need::Changes,
-        };
-        let step = Some(match message {
-            FromStandby::Needs(needs) => from_standby::Step::Needs(Needs {
-                volumes: needs.into_iter().map(|one| need(one).into()).collect(),
-            }),
-            FromStandby::Hashes(hashes) => {
-                from_standby::Step::Hashes(hashes.into_iter().flat_map(u128::to_le_bytes).collect())
-            }
-            FromStandby::Committed(number) => from_standby::Step::Committed(number),
-            FromStandby::Applied => from_standby::Step::Applied(proto::Empty {}),
-        });
-        self.duplex.send(Ok(proto::FromStandby { step })).map_err(source_has_stopped)
+        self.duplex.send(Ok(answer(message))).map_err(source_has_stopped)
     }
 
     fn receive(&self) -> Result<ToStandby> {
@@ -266,5 +275,24 @@ impl Link<FromStandby, ToStandby> for FromSourceNode {
 
     fn is_closed(&self) -> bool {
         self.duplex.closed.is_cancelled()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fuzzed_answers_are_refused_or_cross_the_wire_unchanged() {
+        use prost::Message;
+        let samples = [
+            FromStandby::Needs(vec![Need::Changes, Need::Everything, Need::Differences]),
+            FromStandby::Hashes(vec![1, u128::MAX]),
+            FromStandby::Committed(7),
+        ];
+        holdfast_test_support::fuzz(&samples.map(|one| answer(one).encode_to_vec()), |bytes| {
+            let Ok(sent) = proto::FromStandby::decode(bytes) else { return false };
+            answer_in(sent.clone()).map(|read| assert_eq!(answer(read), sent)).is_ok()
+        });
     }
 }
