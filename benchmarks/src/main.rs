@@ -1,8 +1,10 @@
-//! Run by `cargo xtask bench`: `node BINARY`, `backups BINARY RESTIC`, `tracking` and `copy` in namespaces of
-//! their own, `lvm BINARY` and `encryption BINARY` in a virtual machine, and `cluster`, `pauses` and `standbys POSTGRESQL` on a lab's network.
+//! Run by `cargo xtask bench`: `node BINARY`, `commits BINARY POSTGRESQL`, `backups BINARY RESTIC`, `tracking` and `copy`
+//! in namespaces of their own, `lvm BINARY`, `lvm-commits BINARY POSTGRESQL` and `encryption BINARY` in a virtual machine,
+//! and `cluster`, `pauses` and `standbys POSTGRESQL` on a lab's network.
 
 mod backups;
 mod cluster;
+mod commits;
 mod copy;
 mod data_path;
 mod doctor;
@@ -31,6 +33,12 @@ fn main() -> Result<()> {
         }
         [part, holdfast, restic] if part == "backups" => {
             in_scratch(|scratch| backups::run(holdfast.as_ref(), restic.as_ref(), scratch))
+        }
+        [part, holdfast, postgresql] if part == "commits" => in_scratch(|scratch| {
+            commits::in_a_file_pool(holdfast.as_ref(), scratch, postgresql.as_ref())
+        }),
+        [part, holdfast, postgresql] if part == "lvm-commits" => {
+            commits::in_both_pools(holdfast.as_ref(), postgresql.as_ref())
         }
         [part] if part == "tracking" => in_scratch(live_copies::run),
         [part, holdfast] if part == "lvm" => lvm::run(holdfast.as_ref()),

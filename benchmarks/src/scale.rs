@@ -1,17 +1,19 @@
 //! Each operation among 1,000 volumes, beside the same among 10. It calls the engine itself,
 //! so that the fixed cost of a process or a gRPC call hides nothing.
 
+use std::io::Read;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use holdfast_engine::{Caller, Deletion, Engine, MountRequest, Settings, Sharing};
 use holdfast_model::parameters::Parameters;
 use holdfast_model::{CreateRequest, DEFAULT_POOL, SizeRange, VolumeId, WantedAccess};
 use holdfast_pools::{Location, PoolSpec, Pools, Reserve};
 
+use crate::first_mount::program;
 use crate::timing::{self, Samples};
 
 const FILESYSTEM: WantedAccess = WantedAccess::Filesystem(None);
@@ -43,6 +45,7 @@ impl Node {
     fn with_volumes(scratch: &Path, count: usize) -> Result<Self> {
         let directory = scratch.join(count.to_string());
         let engine = engine_in(&directory)?;
+        std::fs::create_dir(directory.join("pods"))?;
         let mut node = Self { engine, directory, volumes: Vec::new() };
         for (index, provisioning) in (0..count).zip(["thick", "thin"].into_iter().cycle()) {
             node.volumes.push(node.create(&index.to_string(), provisioning)?);
@@ -80,8 +83,13 @@ impl Node {
     }
 
     fn life_cycle(&self, samples: &mut Samples) -> Result<()> {
-        let (engine, caller) = (&self.engine, Caller::ThisProcess);
-        let (stage, target) = (self.at("stage"), self.at("target"));
+        self.life_cycle_for(Caller::ThisProcess, samples)
+    }
+
+    fn life_cycle_for(&self, caller: Caller, samples: &mut Samples) -> Result<()> {
+        let engine = &self.engine;
+        let [stage, target] = ["stage", "target"]
+            .map(|name| MountRequest { caller, ..self.at(&format!("pods/{name}")) });
         let change = Parameters::parse([("readAhead", "64Ki")])?;
         let id = samples.time("create", || self.create("measured", "thick"))?;
         samples.time("get", || engine.status(id))?;
@@ -99,8 +107,11 @@ impl Node {
     }
 
     fn surveys(&self, samples: &mut Samples) -> Result<()> {
-        samples
-            .time("capacity", || self.engine.capacity_for(FILESYSTEM, &Parameters::default()))?;
+        // Then the first call checks that the pool responds, and the second relies on that.
+        std::thread::sleep(Duration::from_millis(25));
+        for name in ["capacity", "capacity, at once again"] {
+            samples.time(name, || self.engine.capacity_for(FILESYSTEM, &Parameters::default()))?;
+        }
         samples.time("list, for each volume", || self.engine.list(None, usize::MAX, |_| true))?;
         Ok(())
     }
@@ -125,12 +136,27 @@ impl Node {
         Ok(samples.medians().next().map_or(f64::NAN, |(_, median)| median))
     }
 
+    /// The caller is in another mount namespace, as kubelet is to an agent.
+    fn measure_for_a_neighbour(&self, samples: &mut Samples) -> Result<()> {
+        let mut neighbour = Command::new("unshare")
+            .args(["--mount", "--propagation", "unchanged", "sh", "-c", "echo; exec cat"])
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()?;
+        neighbour.stdout.take().context("it has no output")?.read_exact(&mut [0])?;
+        let caller = Caller::Process(neighbour.id());
+        let measured = (0..ROUNDS).try_for_each(|_| self.life_cycle_for(caller, samples));
+        neighbour.wait()?;
+        measured
+    }
+
     /// The mount table is the namespace's, so two nodes cannot take turns here.
     fn measure_while_mounted(&self, holdfast: &Path) -> Result<(Samples, f64)> {
         let mut samples = Samples::default();
         let measured = self
             .for_each_volume(|id| Ok(self.engine.mount(id, &self.at(&id.to_string()))?))
-            .and_then(|()| (0..ROUNDS).try_for_each(|_| self.life_cycle(&mut samples)))
+            .and_then(|()| self.measure_for_a_neighbour(&mut samples))
+            .and_then(|()| (0..ROUNDS).try_for_each(|_| self.surveys(&mut samples)))
             .and_then(|()| self.start_agent(holdfast));
         self.for_each_volume(|id| Ok(self.engine.unmount(id, None).map(drop)?))?;
         measured.map(|start| (samples, start))
@@ -159,8 +185,14 @@ pub fn run(holdfast: &Path, scratch: &Path) -> Result<()> {
     report("One operation among other volumes", samples);
     let [few, many] = &nodes;
     let idle = many.start_agent(holdfast)?;
+    program(
+        "mount".as_ref(),
+        &format!("--bind --make-shared {0} {0}", scratch.display()),
+        "/".as_ref(),
+    )?;
     let ((few, _), (many, mounted)) =
         (few.measure_while_mounted(holdfast)?, many.measure_while_mounted(holdfast)?);
+    program("umount".as_ref(), &scratch.to_string_lossy(), "/".as_ref())?;
     report("The same, with all of them mounted", [few, many]);
     timing::limit_heading("An agent's start with 1,000 volumes");
     timing::limit_row("none mounted", idle, 1000.0, "ms");

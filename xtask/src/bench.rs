@@ -1,5 +1,6 @@
 //! `cargo xtask bench`: each part of the benchmarks, in the namespaces, machine or lab that it needs.
 
+use std::path::Path;
 use std::process::Command;
 
 use anyhow::Result;
@@ -8,8 +9,8 @@ use crate::cluster::{self, with_cluster};
 use crate::setup;
 use crate::shell::{self, cargo, run};
 
-pub const PARTS: [&str; 8] =
-    ["node", "tracking", "moves", "standbys", "backups", "encryption", "lvm", "cluster"];
+pub const PARTS: [&str; 9] =
+    ["node", "commits", "tracking", "moves", "standbys", "backups", "encryption", "lvm", "cluster"];
 
 const FIO: [&str; 2] = ["localhost/fio:lab", "/usr/bin/fio"];
 
@@ -51,15 +52,33 @@ pub fn measure(parts: &[&str]) -> Result<()> {
             .arg(&holdfast)
             .arg(restic))?;
     }
-    for part in ["encryption", "lvm"].into_iter().filter(|part| parts.contains(part)) {
+    let in_machine = |part: &str, more: &[&Path]| -> Result<()> {
         setup::virtual_machine()?;
         let disks = ["a", "b", "c"].map(|name| built.join(format!("bench-disk-{name}")));
         run(Command::new("truncate").args(["-s", "0"]).args(&disks))?;
         run(Command::new("truncate").args(["-s", "4G"]).args(&disks))?;
         let mut machine = Command::new("tests/lab/vm-run");
         machine.args(disks.iter().flat_map(|disk| ["--disk".as_ref(), disk.as_os_str()]));
-        run(machine.args(["--timeout", "2400", "--"]).arg(&benchmarks).arg(part).arg(&holdfast))?;
-        disks.iter().try_for_each(std::fs::remove_file)?;
+        run(machine
+            .args(["--timeout", "2400", "--"])
+            .arg(&benchmarks)
+            .arg(part)
+            .arg(&holdfast)
+            .args(more))?;
+        Ok(disks.iter().try_for_each(std::fs::remove_file)?)
+    };
+    if parts.contains(&"commits") {
+        let prefix = setup::postgresql()?.canonicalize()?;
+        run(Command::new("unshare")
+            .args(apart)
+            .arg("--ipc")
+            .arg(&benchmarks)
+            .arg("commits")
+            .args([&holdfast, &prefix]))?;
+        in_machine("lvm-commits", &[&prefix])?;
+    }
+    for part in ["encryption", "lvm"].into_iter().filter(|part| parts.contains(part)) {
+        in_machine(part, &[])?;
     }
     let in_cluster = |part: &[&str], flags: &str| {
         let install = "helm install holdfast charts/holdfast -n holdfast --create-namespace --wait";
