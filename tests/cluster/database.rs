@@ -14,7 +14,7 @@ use crate::objects::*;
 use crate::waiting::within;
 use crate::workloads::*;
 
-const IMAGE: &str = "localhost/postgres:lab";
+pub const IMAGE: &str = "localhost/postgres:lab";
 pub const NODES: [&str; 3] = ["node1", "node2", "node3"];
 pub const CLAIM: &str = "data-pg-0";
 
@@ -37,15 +37,15 @@ pub struct Database<'a> {
     pub acknowledged: Mutex<BTreeMap<u64, SystemTime>>,
 }
 
-fn prefix() -> String {
-    let prefix = std::env::var("HOLDFAST_TEST_POSTGRESQL").expect("run `cargo xtask soak`");
+pub fn prefix() -> String {
+    let prefix = std::env::var("HOLDFAST_TEST_POSTGRESQL").expect("`cargo xtask` provides it");
     Path::new(&prefix).canonicalize().unwrap().to_str().unwrap().to_owned()
 }
 
 impl<'a> Database<'a> {
     pub fn load_image() {
         let prefix = prefix();
-        let files = ["bin", "lib", "share", "bin/postgres", "bin/initdb"]
+        let files = ["bin", "lib", "share", "bin/postgres", "bin/initdb", "bin/psql"]
             .map(|part| format!("{prefix}/{part}"));
         let mut load = Command::new(format!("{}/tests/lab/load-programs", crate::lab::ROOT));
         assert!(load.arg(IMAGE).args(files).status().unwrap().success());

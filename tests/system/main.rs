@@ -26,6 +26,7 @@ mod mounts;
 mod move_faults;
 mod moves;
 mod moves_ahead;
+mod packages;
 mod pools;
 mod promises;
 mod public_names;

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use crate::setup;
-use crate::shell::{cargo, output, run, target_directory};
+use crate::shell::{cargo, fresh_directory, output, run};
 
 const SECONDS_FOR_EACH: &str = "30";
 
@@ -25,9 +25,8 @@ fn build() -> Result<Vec<PathBuf>> {
 }
 
 fn fuzz(program: &Path, test: &str, seed: &str) -> Result<()> {
-    let work = target_directory()?.join("fuzzing").join(test);
+    let work = fresh_directory(&format!("fuzzing/{test}"))?;
     let (samples, found) = (work.join("samples"), work.join("default"));
-    run(Command::new("rm").arg("-rf").arg(&work))?;
     fs::create_dir_all(&samples)?;
     let only = ["--exact", test, "--test-threads=1", "--nocapture"];
     output(Command::new(program).args(only).env("HOLDFAST_FUZZ_SAMPLES", &samples))?;

@@ -8,27 +8,28 @@ use std::process::Command;
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::setup;
-use crate::shell::{output, target_directory};
+use crate::shell::{fresh_directory, output, pack};
 
 const REPOSITORY: &str = "localhost/holdfast";
 const TOOLS: [&str; 5] = ["mkfs.ext4", "e2fsck", "resize2fs", "mkfs.xfs", "blkid"];
 const MAPPER_TOOLS: [&str; 5] = ["lvm", "thin_check", "thin_dump", "thin_repair", "cryptsetup"];
 
+/// Returns this machine's architecture, as images and Debian name it.
+pub fn architecture() -> Result<&'static str> {
+    match std::env::consts::ARCH {
+        "x86_64" => Ok("amd64"),
+        "aarch64" => Ok("arm64"),
+        other => bail!("Holdfast is not packaged for {other}"),
+    }
+}
+
 /// Writes an archive that `docker load`, `ctr images import` and the like accept.
 pub fn write(holdfast: &Path, tag: &str, archive: &Path) -> Result<()> {
-    let work = target_directory()?.join("image");
-    if work.exists() {
-        fs::remove_dir_all(&work)?;
-    }
+    let (work, architecture) = (fresh_directory("image")?, architecture()?);
     fill(&work.join("root"), holdfast)?;
     pack(&work.join("root"), &["."], &work.join("layer.tar"))?;
     let sum = output(Command::new("sha256sum").arg("layer.tar").current_dir(&work))?;
     let digest = sum.split(' ').next().unwrap_or_default();
-    let architecture = match std::env::consts::ARCH {
-        "x86_64" => "amd64",
-        "aarch64" => "arm64",
-        other => bail!("there is no image for {other}"),
-    };
     let config = format!(
         r#"{{"os": "linux", "architecture": "{architecture}",
             "config": {{"Entrypoint": ["/usr/bin/holdfast"], "Env": ["PATH=/usr/sbin:/usr/bin"]}},
@@ -44,6 +45,11 @@ pub fn write(holdfast: &Path, tag: &str, archive: &Path) -> Result<()> {
     Ok(())
 }
 
+/// Returns the directory into which the packages of `MAPPER_TOOLS` are unpacked.
+pub fn mapper_tools() -> Result<PathBuf> {
+    setup::unpacked(&["lvm2", "thin-provisioning-tools", "cryptsetup-bin"])
+}
+
 fn fill(root: &Path, holdfast: &Path) -> Result<()> {
     let copy = |from: &Path, to: &Path| -> Result<()> {
         let to = root.join(to.strip_prefix("/")?);
@@ -52,7 +58,7 @@ fn fill(root: &Path, holdfast: &Path) -> Result<()> {
     };
     copy(holdfast, "/usr/bin/holdfast".as_ref())?;
     copy("LICENSE".as_ref(), "/usr/share/doc/holdfast/copyright".as_ref())?;
-    let lvm = setup::unpacked(&["lvm2", "thin-provisioning-tools", "cryptsetup-bin"])?;
+    let lvm = mapper_tools()?;
     let mut files = libraries_of(holdfast, &lvm)?;
     let installed = TOOLS.map(|name| Path::new("/usr/sbin").join(name));
     for tool in
@@ -110,12 +116,4 @@ fn package_of(file: &Path) -> Result<String> {
     let owners = owner(&real).or_else(|_| owner(&without_usr))?;
     let line = owners.lines().rfind(|line| !line.starts_with("diversion")).unwrap_or_default();
     Ok(line.split(':').next().unwrap_or_default().to_owned())
-}
-
-fn pack(directory: &Path, members: &[&str], archive: &Path) -> Result<()> {
-    let same_every_time =
-        ["--sort=name", "--mtime=@0", "--owner=0", "--group=0", "--mode=u=rwX,go=rX"];
-    let mut tar = Command::new("tar");
-    tar.args(same_every_time).arg("-cf").arg(archive).arg("-C").arg(directory).args(members);
-    output(&mut tar).map(drop)
 }

@@ -2,6 +2,7 @@
 
 mod bench;
 mod cluster;
+mod dist;
 mod external;
 mod fuzz;
 mod image;
@@ -32,7 +33,10 @@ usage: cargo xtask COMMAND
   upgrade-test [PART]...     upgrade from the first release: node, cluster and nomad, or only those
   soak [--seed N] [PART]...  the fault campaign: parsers, node, power-cuts, copies, groups, moves, standbys, backups, encryption and cluster, or only those
   image --output FILE        write a container image archive
-  bench [PART]               measure speed against its targets: node, tracking, moves, standbys, backups, encryption, lvm and cluster, or one";
+  dist --output DIR          write a release's files: an archive, a Debian package, the chart and the image
+       [--binary FILE]       put this binary into them, instead of building one
+  dist-test [PART]...        install each of those, and build in other ways: files, git, crates and arm64, or only those
+  bench [PART]               measure speed against its targets: node, commits, tracking, moves, standbys, backups, encryption, lvm and cluster, or one";
 
 const SCRIPTS: [&str; 11] = [
     ".ci/run",
@@ -73,6 +77,13 @@ fn dispatch() -> Result<()> {
         ["soak", "--seed", seed, parts @ ..] => soak::run_parts(seed, parts),
         ["soak", parts @ ..] => soak::run_parts("1", parts),
         ["image", "--output", file] => image(&started_in.join(file)),
+        ["dist", "--output", directory] => {
+            dist::write(&build_release()?, &started_in.join(directory))
+        }
+        ["dist", "--output", directory, "--binary", file] => {
+            dist::write(&started_in.join(file), &started_in.join(directory))
+        }
+        ["dist-test", parts @ ..] => dist::test::run_parts(parts),
         ["bench"] => bench::measure(&bench::PARTS),
         ["bench", part] if bench::PARTS.contains(part) => bench::measure(&[part]),
         ["help" | "--help" | "-h"] => {
@@ -110,6 +121,13 @@ fn lint() -> Result<()> {
     run(cargo("clippy")
         .args(["--workspace", "--locked", "--all-targets", "--test", "cluster", "--test", "nomad"])
         .args(["--", "-D", "warnings"]))?;
+    run(cargo("package").args([
+        "--workspace",
+        "--locked",
+        "--allow-dirty",
+        "--no-verify",
+        "--quiet",
+    ]))?;
     run(Command::new("shellcheck").args(SCRIPTS))
 }
 
@@ -124,6 +142,9 @@ fn test(filters: &[&str], environment: &[(&str, &str)]) -> Result<()> {
         "shellcheck",
         "sqlite3",
         "fio",
+        "binutils",
+        "dpkg-dev",
+        "ca-certificates",
     ])?;
     let tests = || {
         let mut command = cargo("test");
@@ -134,6 +155,7 @@ fn test(filters: &[&str], environment: &[(&str, &str)]) -> Result<()> {
     let (csi, postgresql, backups) = thread::scope(|scope| {
         let tools = scope.spawn(|| -> Result<_> {
             setup::virtual_machine()?;
+            image::mapper_tools()?;
             Ok((setup::csi_tools()?, setup::postgresql()?, setup::backup_tools()?))
         });
         if only_builds || filters.is_empty() {
@@ -154,6 +176,7 @@ fn test(filters: &[&str], environment: &[(&str, &str)]) -> Result<()> {
         .envs(environment.iter().copied())
         .envs(backups)
         .env("HOLDFAST_TEST_POSTGRESQL", postgresql)
+        .env("HOLDFAST_TEST_XTASK", std::env::current_exe()?)
         .env("HOLDFAST_TEST_CSI_SANITY", csi.sanity)
         .env("HOLDFAST_TEST_CSI_SPEC", csi.specification))
 }
@@ -194,6 +217,7 @@ fn lab_test(
         run(cargo("build").args(["--locked", "-p", "holdfast-test-support", "--bins"]))?;
         let writer = shell::target_directory()?.join("debug/ring-writer");
         provided.push(("HOLDFAST_TEST_RING_WRITER", writer));
+        provided.push(("HOLDFAST_TEST_POSTGRESQL", setup::postgresql()?));
         provided.push(("HOLDFAST_TEST_SNAPSHOTTER", snapshotter::start_building()?));
         provided.push((
             "HOLDFAST_TEST_PROMETHEUS",

@@ -1,6 +1,6 @@
 //! Running other programs.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
@@ -43,4 +43,23 @@ pub fn output(command: &mut Command) -> Result<String> {
 pub fn target_directory() -> Result<PathBuf> {
     let program = std::env::current_exe()?;
     Ok(program.ancestors().nth(2).context("xtask is not in a target directory")?.to_owned())
+}
+
+/// Returns an empty directory of this name in the target directory.
+pub fn fresh_directory(name: &str) -> Result<PathBuf> {
+    let directory = target_directory()?.join(name);
+    if directory.exists() {
+        std::fs::remove_dir_all(&directory)?;
+    }
+    std::fs::create_dir_all(&directory)?;
+    Ok(directory)
+}
+
+/// Writes a tar archive, which is compressed if its name says so.
+pub fn pack(directory: &Path, members: &[&str], archive: &Path) -> Result<()> {
+    let same_every_time =
+        ["--sort=name", "--mtime=@0", "--owner=0", "--group=0", "--mode=u=rwX,go=rX"];
+    let mut tar = Command::new("tar");
+    tar.args(same_every_time).arg("-caf").arg(archive).arg("-C").arg(directory).args(members);
+    output(&mut tar).map(drop)
 }

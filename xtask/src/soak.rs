@@ -33,8 +33,6 @@ pub fn run_parts(seed: &str, parts: &[&str]) -> Result<()> {
     // The release build has no fault injection.
     let with_faults = |filter| crate::test(&["--show-output", filter], &environment);
     let on_three_nodes = |filter| {
-        let postgresql = crate::setup::postgresql()?.to_string_lossy().into_owned();
-        let environment = [environment[0], ("HOLDFAST_TEST_POSTGRESQL", &*postgresql)];
         crate::lab_test(
             "cluster",
             &["--nocapture", "--ignored", filter],

@@ -6,7 +6,7 @@ mod copies;
 mod faults;
 mod history;
 pub mod reports;
-mod rings;
+pub mod rings;
 pub mod writers;
 
 use std::collections::BTreeMap;
