@@ -201,3 +201,18 @@ fn a_bare_pod_is_evicted_only_on_request_and_a_moved_volume_is_adopted_where_it_
     lab.apply(&[pod("bare", &["data"])]);
     assert_eq!(lab.shell("bare", READ), written);
 }
+
+#[test]
+fn a_move_to_any_node_waits_for_an_agent_that_is_restarting() {
+    let lab = Lab::take();
+    start_on_node1(&lab, &[stateful_set("db", "holdfast")]);
+    let (written, agent) = (lab.shell("db-0", WRITE), lab.agent_pod("node2"));
+    lab.run("stop-kubelet node2");
+    lab.kill(&agent);
+    lab.run("kubectl annotate pvc data-db-0 holdfast.csi/move-to=*");
+    lab.wait_for_plugin("describe data-db-0", "no node can take it: node2");
+    lab.run("start-kubelet node2");
+    runs_on(&lab, "db", "node2");
+    assert_eq!(lab.shell("db-0", READ), written);
+    wait_until_settled(&lab);
+}

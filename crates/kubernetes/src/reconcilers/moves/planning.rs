@@ -67,10 +67,8 @@ impl Planner {
             Ok(None) => return Ok(WHILE_WAITING),
             Ok(Some(outcome)) => outcome,
             Err(Error::NotMoved(why)) => (Phase::Failed, why),
-            // The agent may only be restarting.
             Err(error @ (Error::Unroutable(_) | Error::Agent(_))) => {
-                let is_early = time_since(started_at) < AGENT_GRACE_PERIOD;
-                (if is_early { Phase::Waiting } else { Phase::Failed }, error.to_string())
+                (without_an_agent(started_at), error.to_string())
             }
             Err(error) => return Err(error),
         };
@@ -79,6 +77,11 @@ impl Planner {
         }
         conclude(cx, claim, &request, &status(phase, Some(message))).await.map(|()| Next::Done)
     }
+}
+
+/// A request waits a while for an agent that does not answer, since it may only be restarting.
+fn without_an_agent(started_at: Timestamp) -> Phase {
+    if time_since(started_at) < AGENT_GRACE_PERIOD { Phase::Waiting } else { Phase::Failed }
 }
 
 /// Stores a plan, or else returns the request's phase and the reason for it.
@@ -104,6 +107,7 @@ async fn make_plan(
     let (node, members) = match target::choose(cx, &group, request, plans).await? {
         Choice::Target(node, members) => (node, members),
         Choice::Later(why) => return Ok(Some((Phase::Waiting, why))),
+        Choice::Unanswered(why) => return Ok(Some((without_an_agent(started_at), why))),
         Choice::Already(node) => {
             return Ok(Some((
                 Phase::Moved,

@@ -18,6 +18,8 @@ pub enum Choice {
     Target(String, Vec<Member>),
     /// A node that is needed has as many moves as it may.
     Later(String),
+    /// No node can take it, but the agent on one of them may only be restarting.
+    Unanswered(String),
     /// The volume is where the request wants it, on this node.
     Already(String),
 }
@@ -87,6 +89,7 @@ pub async fn choose(
         named.map_or(host.name != *home && host.facts.has_agent(), |node| host.name == node)
     };
     let (mut fitting, mut reasons, mut later) = (Vec::new(), Vec::new(), None);
+    let mut is_unanswered = false;
     for host in cluster.hosts.values().filter(is_candidate) {
         let placed = async {
             let agent = cx.registry.agent(&host.name)?;
@@ -101,7 +104,11 @@ pub async fn choose(
                 why => later = why,
             },
             Err(error @ Error::Unroutable(_)) if named.is_some() => return Err(error),
-            Err(error) => reasons.push((host.name.clone(), error.to_string())),
+            Err(error) => {
+                let is_silent = matches!(error, Error::Unroutable(_) | Error::Agent(_));
+                is_unanswered |= is_silent && host.facts.is_live();
+                reasons.push((host.name.clone(), error.to_string()));
+            }
         }
     }
     match (fitting.into_iter().max_by_key(|((_, rank), _)| *rank), later) {
@@ -111,7 +118,8 @@ pub async fn choose(
             Err(Error::NotMoved("no other node runs Holdfast's agent".into()))
         }
         (None, None) => {
-            Err(Error::NotMoved(format!("no node can take it: {}", placement::summarize(&reasons))))
+            let why = format!("no node can take it: {}", placement::summarize(&reasons));
+            if is_unanswered { Ok(Choice::Unanswered(why)) } else { Err(Error::NotMoved(why)) }
         }
     }
 }
