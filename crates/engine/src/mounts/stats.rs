@@ -44,11 +44,12 @@ impl Engine {
     }
 }
 
-/// Returns the mounts around `path`, if the volume is mounted there. That one mount shows all the
-/// problems of its filesystem.
+/// Returns the mounts around `path`, if the volume's filesystem is mounted there. That one mount
+/// shows all of its problems, whereas a filesystem on a raw volume may be mounted anywhere.
 fn table_with(device_set: &DeviceSet, path: &Path) -> Result<Option<MountTable>> {
     let Ok(path) = paths::resolve(path) else { return Ok(None) };
     let table = MountTable::around(&[&path])?;
-    let is_there = table.layers(&path).pop().is_some_and(|top| device_set.is_in(top));
+    let top = table.layers(&path).pop();
+    let is_there = top.is_some_and(|top| device_set.is_in(top) && top.device_file().is_none());
     Ok(is_there.then_some(table))
 }

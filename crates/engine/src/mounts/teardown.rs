@@ -86,7 +86,7 @@ impl Engine {
 }
 
 impl<'a> Teardown<'a> {
-    /// An unpublish gives its `target`, since it needs only that and the volume's known mounts.
+    /// An unpublish gives its `target`, since it usually needs only that and the stage.
     fn begin(
         id: VolumeId,
         volume: Option<&'a Locked>,
@@ -95,9 +95,11 @@ impl<'a> Teardown<'a> {
     ) -> Result<Self> {
         let state = volume.and_then(MountState::read_for_teardown).unwrap_or_default();
         let device_set = DeviceSet::of(id)?;
-        // A direct mount may lie in any filesystem, and so in one that hangs a lookup.
-        let is_direct = |entry: &MountEntry| matches!(entry.role, Role::Direct { .. });
-        let table = match target.filter(|_| !state.mounts.iter().any(is_direct)) {
+        // The volume's other mounts are not looked up, since one of them might hang the lookup.
+        let is_only_user = |target: &&Path| {
+            state.mounts.iter().all(|entry| entry.role == Role::Stage || entry.path == *target)
+        };
+        let table = match target.filter(is_only_user) {
             Some(target) => {
                 let known = state.mounts.iter().map(|entry| entry.path.as_path());
                 MountTable::around(&known.chain([target]).collect::<Vec<_>>())?

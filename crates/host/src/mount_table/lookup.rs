@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use linux_raw_sys::general as abi;
-use rustix::fs::{AtFlags, CWD, StatxFlags};
+use rustix::fs::{AtFlags, CWD, Mode, OFlags, StatxFlags};
 use rustix::io::Errno;
 
 use super::{Mount, MountTable};
@@ -64,12 +64,17 @@ fn deepest_mount(path: &Path) -> Option<u64> {
 
 /// The inner option is `None` if the path does not exist.
 fn mount_id(path: &Path) -> Option<Option<u64>> {
-    // With these flags a network filesystem does not ask its server.
+    // With these flags NFS and FUSE do not ask their servers.
     let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT | AtFlags::STATX_DONT_SYNC;
     let wanted = StatxFlags::from_bits_retain(abi::STATX_MNT_ID_UNIQUE);
     match unless(&[Errno::NOENT], rustix::fs::statx(CWD, path, flags, wanted)).ok()? {
         Some(found) => (found.stx_mask & wanted.bits() != 0).then_some(Some(found.stx_mnt_id)),
-        None => Some(None),
+        // A filesystem that is mounted there can give this error too, but not for such an open.
+        None => {
+            let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+            let opened = rustix::fs::open(path, flags, Mode::empty());
+            matches!(opened, Err(Errno::NOENT)).then_some(None)
+        }
     }
 }
 

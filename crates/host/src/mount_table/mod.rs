@@ -121,7 +121,7 @@ impl MountTable {
     }
 
     /// Returns a table that may leave out every mount but those that lead to these paths, and those
-    /// on or beneath the mounts at them. Its cost does not grow with the node's other mounts.
+    /// on or beneath the mounts at them. The node's other mounts add little to its cost.
     pub fn around(paths: &[&Path]) -> Result<Self> {
         let path = Path::new("/proc/self/mountinfo");
         step("read", path, || lookup::around(paths).map_or_else(|| Self::read_from(path), Ok))
