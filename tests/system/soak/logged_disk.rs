@@ -1,12 +1,15 @@
 //! A pool's disk whose writes are logged, so that it can be shown as a power cut would leave it.
 //!
 //! The first disk is written through a log, which lies on the second. The third gets the replay,
-//! and the fourth takes what a recovery writes, so that the replay can go on.
+//! and the fourth takes what a recovery writes, so that the replay can go on. A fifth can take
+//! the log of that recovery.
 
 use std::collections::BTreeMap;
 use std::fs::File;
 
-use super::write_log::Entry;
+use holdfast_test_support::Rng;
+
+use super::write_log::{self, Entry};
 use crate::support::*;
 
 /// It hides the label on the disks beneath from LVM.
@@ -17,16 +20,19 @@ pub struct Disk<'a> {
     pub is_lvm: bool,
 }
 
+fn map(name: &str, target: &str) {
+    sh(&format!("dmsetup create {name} --table '0 {} {target}'", 768 << 11), &[]);
+}
+
+/// This target shows the replay, and keeps what is written apart from it.
+fn overlay() -> String {
+    format!("snapshot /dev/mapper/lower {} N 8", nth_disk(3))
+}
+
 impl Disk<'_> {
     fn show(&self, disk: &str, target: &str) {
-        let table = format!("0 {} ", 768 << 11);
-        sh(
-            &format!(
-                "dmsetup create lower --table '{table} linear {disk} {OFFSET_SECTORS}'
-                 dmsetup create disk --table '{table} {target}'"
-            ),
-            &[],
-        );
+        map("lower", &format!("linear {disk} {OFFSET_SECTORS}"));
+        map("disk", target);
     }
 
     fn mount(&self) {
@@ -64,11 +70,40 @@ impl Disk<'_> {
             replayed.sync_all().unwrap();
             done = index + 1;
             println!("entry {index}");
-            self.show(&nth_disk(2), &format!("snapshot /dev/mapper/lower {} N 8", nth_disk(3)));
+            self.show(&nth_disk(2), &overlay());
             self.mount();
             recover(marks);
             self.remove();
         }
+    }
+
+    /// Begins the current recovery again, and shows the disk as a second power cut would leave it
+    /// at one of that recovery's flushes. Returns false if the recovery has flushed nothing.
+    pub fn cut_again(&self, chance: &mut Rng, recover: impl FnOnce()) -> bool {
+        self.remove();
+        map("lower", &format!("linear {} {OFFSET_SECTORS}", nth_disk(2)));
+        map("overlay", &overlay());
+        map("disk", &format!("log-writes /dev/mapper/overlay {}", nth_disk(4)));
+        self.mount();
+        recover();
+        mark();
+        self.remove();
+
+        let log = File::open(nth_disk(4)).unwrap();
+        let mut entries = write_log::read(&log);
+        entries.truncate(entries.iter().position(|entry| entry.is_mark).unwrap());
+        let flushes: Vec<_> = (0..entries.len()).filter(|at| entries[*at].is_flush_point).collect();
+        let cut = chance.choice(flushes);
+        self.show(&nth_disk(2), &overlay());
+        let disk = File::options().write(true).open("/dev/mapper/disk").unwrap();
+        entries
+            .iter()
+            .take(cut.map_or(0, |at| at + 1))
+            .for_each(|entry| entry.replay(&log, &disk, 0));
+        disk.sync_all().unwrap();
+        drop(disk);
+        self.mount();
+        cut.is_some()
     }
 
     pub fn remove(&self) {
@@ -76,7 +111,8 @@ impl Disk<'_> {
         let mappings = "for name in $(ls -t /dev/mapper | grep ^pool-) ; do dmsetup remove $name 2>/dev/null || true; done";
         let script = format!(
             "{unmount}; {mappings}; {mappings}; {mappings}
-             dmsetup remove disk; dmsetup remove lower; rm -rf \"$1/state\" /dev/pool"
+             dmsetup remove disk; [ ! -e /dev/mapper/overlay ] || dmsetup remove overlay; dmsetup remove lower
+             rm -rf \"$1/state\" /dev/pool"
         );
         sh(&script, &[&self.node.path("")]);
     }

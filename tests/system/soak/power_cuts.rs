@@ -159,7 +159,7 @@ fn points_within_thin_changes(
 }
 
 fn replay(is_lvm: bool) {
-    on_disks(&["1G"; 4], &[&[0, 1, 2, 3]], |node, _| {
+    on_disks(&["1G"; 5], &[&[0, 1, 2, 3, 4]], |node, _| {
         let disk = Disk { node, is_lvm };
         if is_lvm {
             node.use_lvm("");
@@ -179,11 +179,22 @@ fn replay(is_lvm: bool) {
         chosen.truncate(size(if is_lvm { 5 } else { 3 }, usize::MAX));
         chosen.sort_unstable();
 
+        let (mut chance, mut points, mut second_cuts) = (chance(1), 0.., 0);
         disk.replay(&entries, &chosen, |marks| {
             println!("during {:?}", COMMANDS.get(marks - 1));
-            recover(&disk, &history[marks - 1], history.get(marks).unwrap_or(&history[marks - 1]));
+            let before = &history[marks - 1];
+            let after = history.get(marks).unwrap_or(before);
+            recover(&disk, before, after);
+            if points.next().unwrap() % size(5, 2) == 1 {
+                second_cuts += usize::from(disk.cut_again(&mut chance, || node.agent().kill()));
+                recover(&disk, before, after);
+            }
         });
-        println!("recovered at {} of {all} flush points", chosen.len());
+        assert!(second_cuts > 0);
+        println!(
+            "recovered at {} of {all} flush points, and from {second_cuts} second cuts",
+            chosen.len()
+        );
     });
 }
 
