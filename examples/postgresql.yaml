@@ -42,9 +42,13 @@ spec:
             - /bin/sh
             - -ec
             - |
-              if [ ! -e "$PGDATA/PG_VERSION" ]; then
-                initdb -U postgres --pwfile=/secret/password --auth-local=trust --auth-host=scram-sha-256
-                echo 'host all all all scram-sha-256' >>"$PGDATA/pg_hba.conf"
+              if [ ! -e "$PGDATA" ]; then
+                rm -rf /data/new
+                initdb -D /data/new -U postgres --pwfile=/secret/password --auth-local=trust --auth-host=scram-sha-256
+                echo 'host all all all scram-sha-256' >>/data/new/pg_hba.conf
+                sync -f /data
+                mv /data/new "$PGDATA"
+                sync -f /data
               fi
               exec postgres -k /tmp -c listen_addresses='*'
           env:

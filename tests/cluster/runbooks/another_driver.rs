@@ -27,8 +27,20 @@ fn a_stateful_set_keeps_its_data_and_its_claims_name_when_it_comes_from_a_local_
     lab.run("kubectl delete pod db-0");
     let before = lab.shell("db-0", LISTING);
 
-    let script = ["## Copy", "## Give"].map(|words| commands_after(PAGE, words)).concat();
-    operator.sh(&format!("SET=db CLAIM=data-db-0 SIZE=64Mi\n{script}"));
+    let follow = |words, size| {
+        operator.try_sh(&format!(
+            "SET=db REPLICAS=1 CLAIM=data-db-0 SIZE={size}\n{}",
+            commands_after(PAGE, words)
+        ))
+    };
+    // The first volume is too small for the files.
+    assert!(follow("## Copy", "8Mi").unwrap().contains("Failed"));
+    follow("## Give", "8Mi").unwrap_err();
+    assert_eq!(lab.get("pvc/data-db-0")["spec"]["volumeName"], "old");
+    lab.run("kubectl delete job/copy-claim pvc/data-db-0-new");
+    ["## Copy", "## Give", "## Start"]
+        .into_iter()
+        .for_each(|words| _ = follow(words, "64Mi").unwrap());
     assert_eq!(lab.shell("db-0", LISTING), before);
     assert_eq!(lab.volume_of("data-db-0")["node"], "node2");
     eventually(|| check(lab.findings().is_empty(), lab.findings()));

@@ -26,7 +26,8 @@ pub fn install(built: &Path, prefix: &Path) -> Result<()> {
         fs::write(folder(directory)?.join(name), script + "\n")?;
     }
     output(Command::new(&holdfast).arg("man-pages").arg(folder("share/man/man1")?))?;
-    let shared = ["-r", "deploy", "examples", "docs", "README.md"];
+    let shared =
+        ["-rL", "charts", "deploy", "docs", "examples", "CONTRIBUTING.md", "LICENSE", "README.md"];
     output(Command::new("cp").args(shared).arg(folder("share/holdfast")?))?;
     let documents = folder("share/doc/holdfast")?;
     fs::copy("LICENSE", documents.join("copyright"))?;

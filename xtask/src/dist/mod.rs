@@ -28,9 +28,9 @@ pub fn write(holdfast: &Path, directory: &Path) -> Result<()> {
         format!("holdfast-{VERSION}-image-{architecture}.tar"),
     ];
     files::install(holdfast, &work.join(&folder))?;
+    write_chart(&work.join(&folder).join("share/holdfast/charts"), &directory.join(chart))?;
     pack(&work, &[&folder], &directory.join(archive))?;
     debian::write(&work.join(&folder), &work, &directory.join(package))?;
-    write_chart(&work, &directory.join(chart))?;
     image::write(&work.join(&folder).join("bin/holdfast"), VERSION, &directory.join(container))?;
     let sums = output(Command::new("sha256sum").args(names).current_dir(directory))?;
     fs::write(directory.join("SHA256SUMS"), sums + "\n")?;
@@ -39,15 +39,18 @@ pub fn write(holdfast: &Path, directory: &Path) -> Result<()> {
 }
 
 /// The packaged chart names the packaged image, and not the one of a checkout.
-fn write_chart(work: &Path, archive: &Path) -> Result<()> {
+fn write_chart(charts: &Path, archive: &Path) -> Result<()> {
     let description = fs::read_to_string("charts/holdfast/Chart.yaml")?;
     ensure!(
         description.contains(&format!("\nversion: {VERSION}\nappVersion: {VERSION}\n")),
         "charts/holdfast/Chart.yaml must have the version and the appVersion {VERSION}"
     );
-    output(Command::new("cp").args(["-rL", "charts/holdfast"]).arg(work))?;
-    replace_in(&work.join("holdfast/values.yaml"), "  tag: dev\n", &format!("  tag: {VERSION}\n"))?;
-    pack(work, &["holdfast"], archive)
+    replace_in(
+        &charts.join("holdfast/values.yaml"),
+        "  tag: dev\n",
+        &format!("  tag: {VERSION}\n"),
+    )?;
+    pack(charts, &["holdfast"], archive)
 }
 
 fn replace_in(file: &Path, old: &str, new: &str) -> Result<()> {
