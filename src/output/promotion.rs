@@ -9,7 +9,7 @@ use serde_json::json;
 use super::{Output, printable, quoted};
 use crate::Result;
 
-/// These standbys share a node and an instant.
+/// These standbys share a node, and have all writes up to this instant.
 pub struct Promotion<'a> {
     pub volumes: &'a [String],
     pub node: &'a str,

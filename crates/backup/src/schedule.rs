@@ -2,16 +2,14 @@
 //! It runs in the agent, so backups go on without the controller and the orchestrator.
 
 use std::collections::HashMap;
-use std::path::Path;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant, SystemTime};
 
-use holdfast_engine::{BackupStatus, Engine, VolumeStatus};
+use holdfast_engine::{BackupStatus, Engine, VolumeStatus, user_of};
 use holdfast_model::parameters::workload;
 use holdfast_model::text::time::rfc3339;
 use holdfast_model::{BackupKind, BackupRequest, MAX_GROUP_MEMBERS, VolumeId, joined};
-use uuid::Uuid;
 
 use crate::maintenance::{PRUNE_ATTEMPT_INTERVAL, UPLOADS_KEPT_FOR};
 use crate::worker::Workers;
@@ -29,18 +27,6 @@ struct Member {
     /// These name the Pods or allocations that use the volume, or else its last group.
     users: Vec<String>,
     status: BackupStatus,
-}
-
-/// Returns the Pod or the allocation that a mount is for, as the orchestrator has put it in the path.
-fn user_of(path: &Path) -> Option<String> {
-    let parts: Vec<_> = path.to_str()?.split('/').collect();
-    let after_marker = parts.windows(2).rev().find_map(|pair| match pair {
-        ["pods" | "per-alloc", id] => Some(id),
-        _ => None,
-    });
-    // Kubelet publishes a raw volume at a file that is named after the Pod.
-    let id = after_marker.or(parts.last().filter(|_| parts.contains(&"volumeDevices")))?;
-    Uuid::try_parse(id).ok().map(|id| id.to_string())
 }
 
 impl Member {
@@ -177,31 +163,6 @@ impl Schedule {
                 };
                 (Instant::now(), thread::spawn(prune))
             });
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_user_of_a_mount_is_its_pod_or_its_allocation() {
-        let (user, other) = (Uuid::new_v4().to_string(), Uuid::new_v4());
-        for (path, is_used) in [
-            (format!("/mnt/{other}/pods/{user}/volumes/kubernetes.io~csi/pvc-{other}/mount"), true),
-            (
-                format!("/k/plugins/kubernetes.io/csi/volumeDevices/publish/pvc-{other}/{user}"),
-                true,
-            ),
-            (format!("/n/client/csi/node/holdfast/per-alloc/{user}/{other}/rw-file-system"), true),
-            (
-                format!("/k/plugins/kubernetes.io/csi/volumeDevices/staging/pvc-{other}/device"),
-                false,
-            ),
-            (format!("/mnt/{other}"), false),
-        ] {
-            assert_eq!(user_of(path.as_ref()), is_used.then(|| user.clone()), "{path}");
         }
     }
 }

@@ -68,6 +68,7 @@ pub use error::{Error, Result};
 pub use lifecycle::{Created, Deleted, Deletion};
 pub use mounts::{
     Caller, MountRequest, Sharing, Stats, check_mount_options, require_host_sees, staged_device,
+    user_of,
 };
 pub use moves::Lease;
 pub use provision::{NotReserved, Reserved};
@@ -95,6 +96,7 @@ pub struct Engine {
     followers: transfer::Followers,
     trackers: transfer::Trackers,
     statuses: standby::Statuses,
+    complete_groups: standby::CompleteGroups,
     /// A commit is being received for these standbys.
     receiving: Mutex<HashSet<VolumeId>>,
     repositories: Option<Arc<dyn Repositories>>,
@@ -103,9 +105,19 @@ pub struct Engine {
 impl Engine {
     /// Does no I/O. [`Engine::prepare_pool`] creates a pool that does not exist yet.
     pub fn new(pools: Pools, settings: Settings) -> Self {
-        let (followers, trackers, statuses, receiving, repositories) = Default::default();
+        let (followers, trackers, statuses, complete_groups, receiving, repositories) =
+            Default::default();
         let settings = settings.into();
-        Self { pools, settings, followers, trackers, statuses, receiving, repositories }
+        Self {
+            pools,
+            settings,
+            followers,
+            trackers,
+            statuses,
+            complete_groups,
+            receiving,
+            repositories,
+        }
     }
 
     #[must_use]

@@ -10,6 +10,7 @@ use crate::changes::attributes;
 use crate::lab::{Lab, check, eventually, text};
 use crate::moves::wait_until_settled;
 use crate::moves::writer::Writer;
+use crate::objects::{claim, on, pod};
 use crate::workloads::*;
 
 /// Waits until the claim's standby is on the node, with all that has been written so far.
@@ -126,4 +127,27 @@ fn an_attributes_class_turns_a_standby_on_and_off_and_a_move_or_an_evacuation_us
     lab.run("kubectl uncordon node1");
     protected_on(&lab, "data-db-0", "node1");
     writer.verify();
+}
+
+#[test]
+fn standbys_that_were_committed_separately_are_promoted_with_their_pod() {
+    let lab = Lab::take();
+    let claims = ["data", "log"];
+    lab.apply(&[impatient("rare", json!({"standbyEvery": "1h"}))]);
+    for name in claims {
+        lab.apply(&[claim(name, "rare", "32Mi"), on("node1", pod(name, &[name]))]);
+    }
+    let has_commit = |name| {
+        let volume = lab.volume_of(name);
+        check(volume["standby"]["instant"].is_string(), volume)
+    };
+    eventually(|| claims.into_iter().try_for_each(has_commit));
+    lab.run("node-stop node1");
+    lab.apply(&[workload("StatefulSet", "db", pod("", &claims))]);
+
+    let said = eventually(|| lab.plugin("promote data --yes"));
+    assert!(said.contains("default/log") && said.contains("committed separately"), "{said}");
+    assert!(!said.contains("stays on the lost node"), "{said}");
+    runs_on(&lab, "db", "node2");
+    lab.run("node-start node1");
 }

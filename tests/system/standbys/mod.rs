@@ -6,15 +6,17 @@ pub mod pair;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
-use holdfast_engine::{Deletion, Error, Frame, FromStandby, ToStandby, Work};
+use holdfast_engine::{
+    Caller, Deletion, Engine, Error, Frame, FromStandby, Sharing, ToStandby, Work,
+};
 use holdfast_host::tracking::faults::blind;
 use holdfast_model::parameters::Parameters;
-use holdfast_model::{Filesystem, ReplicaStatus, SizeRange, WantedAccess};
+use holdfast_model::{Filesystem, ReplicaStatus, SizeRange, VolumeId, WantedAccess};
 use holdfast_pools::Location;
 
 use self::pair::{Pair, mount_bpffs};
 use crate::live_copies::hide_btf;
-use crate::moves::{engine, in_files, reconcile};
+use crate::moves::{engine, in_files, mount_request, reconcile};
 use crate::support::sandbox::on_disks;
 use crate::support::*;
 
@@ -29,7 +31,7 @@ fn in_file_pools<'a>(node: &'a Node, volumes: &[(WantedAccess, u64, &str)]) -> P
     pair
 }
 
-fn states(engine: &holdfast_engine::Engine) -> Vec<&'static str> {
+fn states(engine: &Engine) -> Vec<&'static str> {
     let volumes = engine.list(None, 99, |_| true).unwrap().volumes;
     let mut states: Vec<_> = volumes.iter().map(|volume| volume.state_name()).collect();
     states.sort_unstable();
@@ -431,6 +433,43 @@ fn promise_4_a_standby_that_is_turned_off_leaves_no_journal_no_device_and_no_pin
         assert_eq!(states(&pair.standby), ["journal", "standby"]);
         pair.standby.remove_standby(id, pair.ownership).unwrap();
         assert_eq!(node.volume_files(), [] as [String; 0]);
+        pair.finish();
+    });
+}
+
+#[test]
+fn promise_5_no_commit_takes_only_one_of_a_pods_volumes() {
+    isolated(|node| {
+        let mut pair = in_file_pools(node, &[(EXT4, 32, "thick"), (EXT4, 32, "thick")]);
+        let (both, pod) =
+            (pair.ids.clone(), node.path("pods/5f0c1b9e-7d2a-4c58-b3e6-1a7f9d04c2e8"));
+        pair.unmount(&pair.source);
+        std::fs::create_dir_all(&pod).unwrap();
+        let paths = |id: &VolumeId| [node.path(&format!("stage-{id}")), pod.join(id.to_string())];
+        let publish = |engine: &Engine, id: &VolumeId| {
+            let [stage, target] = paths(id);
+            engine.stage(*id, EXT4, &mount_request(stage.clone())).unwrap();
+            engine.publish(*id, EXT4, &stage, Sharing::Shared, &mount_request(target)).unwrap();
+        };
+        pair.ids.truncate(1);
+        publish(&pair.source, &both[0]);
+        pair.commit();
+        publish(&pair.source, &both[1]);
+        write_data(&paths(&both[0])[1].join("file"), 1);
+        let before = pair.standby_sums();
+        assert!(pair.try_commit(Some, Some).unwrap_err().contains("yet to group"));
+        assert_eq!(pair.standby_sums(), before);
+
+        pair.ids.clone_from(&both);
+        pair.commit();
+        pair.source.unpublish(Some(both[1]), &paths(&both[1])[1], Caller::ThisProcess).unwrap();
+        pair.ids.truncate(1);
+        pair.commit();
+        for id in &both {
+            let [stage, target] = paths(id);
+            pair.source.unpublish(Some(*id), &target, Caller::ThisProcess).unwrap();
+            pair.source.unstage(*id, &stage, Caller::ThisProcess).unwrap();
+        }
         pair.finish();
     });
 }

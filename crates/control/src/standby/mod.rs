@@ -15,7 +15,7 @@ mod orders;
 mod placement;
 
 use std::collections::HashMap;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use holdfast_host::ExpiringMap;
 use holdfast_model::parameters::Parameters;
@@ -26,6 +26,9 @@ use holdfast_peer::proto::{ProtectionReport, VolumeReport};
 use uuid::Uuid;
 
 use crate::{AgentClient, AgentRegistry};
+
+/// A volume that has moved waits this long for those that it was committed with.
+const GROUP_PATIENCE: Duration = Duration::from_secs(30);
 
 /// This is what the orchestrator knows of a volume that has a standby, or asks for one.
 #[derive(Clone, Debug)]
@@ -77,6 +80,8 @@ pub struct Protector {
     refusals: ExpiringMap<(VolumeId, Uuid), String>,
     /// No node could take the group that begins with this volume, for this reason.
     unplaced: ExpiringMap<VolumeId, String>,
+    /// Each of these volumes has waited since this time for the rest of its group.
+    arrivals: ExpiringMap<VolumeId, Instant>,
 }
 
 /// This is a volume that should have a standby, with what its node reports.
@@ -86,6 +91,8 @@ struct Member<'a> {
     ownership: Ownership,
     report: VolumeReport,
     protection: ProtectionReport,
+    /// The standby of an idle volume that is new on this node has a commit of these volumes.
+    committed_with: Vec<String>,
 }
 
 struct Pass<'a, O> {
@@ -120,12 +127,25 @@ impl Protector {
                 Err(error) => outcome = Err(error),
             }
         }
+        let here: Vec<_> = members.iter().map(|member| member.report.id.clone()).collect();
+        members.retain(|member| !self.waits_for_its_group(member, &here));
         let mut orders = Vec::new();
         for mut group in groups::of(members) {
             let problem = pass.place(&mut group).await.err().map(|error| error.message);
             orders.extend(pass.order(&mut group, problem).await);
         }
         owner.protect(orders).await.and(outcome)
+    }
+
+    /// A workload's volumes arrive one by one. A commit of the first alone would take its standby to
+    /// a later instant than the others have.
+    fn waits_for_its_group(&self, member: &Member, here: &[String]) -> bool {
+        if member.committed_with.iter().all(|id| here.contains(id)) {
+            return false;
+        }
+        let since = self.arrivals.get(&member.volume.id).unwrap_or_else(Instant::now);
+        self.arrivals.insert(member.volume.id, since, GROUP_PATIENCE);
+        since.elapsed() < GROUP_PATIENCE
     }
 }
 
@@ -149,7 +169,10 @@ impl<O: Orchestrator> Pass<'_, O> {
             self.owner.expand(&report.id, size_bytes).await.map_or_else(warn, drop);
         }
         if let Some(protection) = report.protection.take() {
-            return Ok(Some(Member { volume, ownership, report, protection }));
+            let is_new = volume.workloads.is_empty() && protection.group.is_empty();
+            let committed_with =
+                if is_new { self.committed_with(volume).await } else { Vec::new() };
+            return Ok(Some(Member { volume, ownership, report, protection, committed_with }));
         }
         if is_ready && ownership.standbys().next().is_some() && !volume.is_being_promoted {
             let next = ownership.with_standbys(None, None);
@@ -159,6 +182,15 @@ impl<O: Orchestrator> Pass<'_, O> {
             self.owner.reconcile(id, next, timeouts).await?;
         }
         Ok(None)
+    }
+
+    /// A standby that does not answer names no volume, but it takes no commit either.
+    async fn committed_with(&self, volume: &Protected) -> Vec<String> {
+        let agent =
+            volume.ownership.standby.and_then(|pool| self.registry.holder_of_pool(pool).ok());
+        let Some(agent) = agent else { return Vec::new() };
+        let copy = agent.copy_of(volume.id).await;
+        copy.ok().and_then(|copy| copy.standby).unwrap_or_default().members
     }
 }
 

@@ -12,6 +12,7 @@ mod propagation;
 mod setup;
 mod stats;
 mod teardown;
+mod users;
 
 use std::path::{Path, PathBuf};
 
@@ -22,6 +23,7 @@ pub use self::propagation::{Caller, Unreachable, require_host_sees};
 pub(crate) use self::setup::MountPlan;
 pub use self::stats::Stats;
 use crate::Result;
+pub use users::user_of;
 
 #[derive(Clone, Debug)]
 pub struct MountRequest {

@@ -109,7 +109,7 @@ impl Engine {
         if volume.pool().records().is_read_only()? {
             stage = plan_stage(true)?;
         }
-        volume.publish(&stage, &target)
+        volume.publish(&stage, &target).inspect(|()| self.complete_groups.forget())
     }
 
     /// Mounts a volume in one step, for the command line.

@@ -6,6 +6,7 @@
 //! | Module | End | Job |
 //! | --- | --- | --- |
 //! | `send` | source | It finds what has changed, and sends it as a commit. |
+//! | `group` | source | It refuses a commit that lacks one of a workload's volumes. |
 //! | `protection` | source | It keeps the status that says how far behind the standby is. |
 //! | `keep` | standby | It creates, grows and removes a standby and its journal. |
 //! | `receive` | standby | It receives a commit. |
@@ -13,6 +14,7 @@
 //! | `commit` | standby | It decides a commit for all of its volumes, and finishes one after a crash. |
 
 mod commit;
+mod group;
 mod journal;
 mod keep;
 mod protection;
@@ -23,6 +25,7 @@ use std::time::SystemTime;
 
 use holdfast_model::{CommitId, Description};
 
+pub(crate) use self::group::CompleteGroups;
 pub(crate) use self::protection::Statuses;
 pub use self::protection::{Assignment, Protection};
 pub use self::send::Protected;

@@ -73,6 +73,10 @@ fn read(files: &NodeFiles, id: VolumeId) -> Stored {
     bytes.and_then(|bytes| versioned::decode(&bytes).ok()).unwrap_or_default()
 }
 
+pub(super) fn standby_node(files: &NodeFiles, id: VolumeId) -> Option<String> {
+    read(files, id).node
+}
+
 impl Protection {
     pub(crate) fn read(files: &NodeFiles, id: VolumeId, every: Duration) -> Self {
         Self::at(read(files, id), every, SystemTime::now())
@@ -129,7 +133,7 @@ impl fmt::Display for Protection {
 impl Locked {
     /// Returns whether the volume has a standby, and so keeps its device while it is unmounted.
     pub(crate) fn has_standby(&self) -> bool {
-        read(self.pool.records().node_files(), self.id).node.is_some()
+        standby_node(self.pool.records().node_files(), self.id).is_some()
     }
 
     /// Returns the instant of the last commit that this node has sent.
@@ -160,6 +164,7 @@ impl Engine {
 
     pub fn note_assignment(&self, id: VolumeId, assignment: &Assignment) {
         let Assignment { node, group, instant, problem } = assignment.clone();
+        let has_moved = standby_node(self.pools.node_files(), id) != node;
         self.change_protection(id, |stored| {
             if stored.node != node || instant.is_none() {
                 let failure = stored.failure.take().filter(|_| stored.node == node);
@@ -168,6 +173,9 @@ impl Engine {
             (stored.node, stored.group, stored.problem) = (node, group, problem);
             stored.instant = stored.instant.max(instant.map(to_unix_millis));
         });
+        if has_moved {
+            self.complete_groups.forget();
+        }
     }
 
     pub fn note_failure(&self, id: VolumeId, why: &str) {

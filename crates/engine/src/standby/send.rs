@@ -133,6 +133,7 @@ impl Engine {
             link.send(ToStandby::Frame(index, frame))
         })?;
         members.iter().try_for_each(|member| self.require_unchanged(&member.description.record))?;
+        self.require_complete_group(members.iter().map(|one| one.description.id()).collect())?;
         link.send(ToStandby::Commit { instant, series: series.clone() })?;
         let FromStandby::Committed(number) = link.receive()? else { return Err(OUT_OF_ORDER) };
         Ok((instant, series.into_iter().map(|series| CommitId { series, number }).collect()))

@@ -18,13 +18,16 @@ use crate::{api, pods};
 const POLL_INTERVAL: Duration = Duration::from_millis(300);
 const PROMOTION_TIMEOUT: Duration = Duration::from_secs(120);
 
-/// These standbys share an instant, and are promoted together.
+/// These standbys share an instant or a Pod, and are promoted together.
 pub struct Promotable {
     pub node: String,
+    /// This is the earliest of their instants.
     pub instant: SystemTime,
+    /// They were committed separately, the last of them at this time.
+    pub latest: Option<SystemTime>,
     /// The claims are given as `NAMESPACE/NAME`.
     pub claims: Vec<String>,
-    /// These claims of the same Pods are on the lost node too, and have no part in that instant.
+    /// These claims of the same Pods are on the lost node too, and have no standby beside these.
     pub left_behind: Vec<String>,
     volumes: Vec<(PersistentVolume, Ownership)>,
 }
@@ -62,8 +65,11 @@ impl Overview {
                 "is on a node that is not silent; to go to its standby and lose nothing, run `kubectl holdfast move`",
             ));
         }
-        let (instant, node, members) = newest_standby(&record, &self.report().await?).ok_or_else(|| {
-            refuse("has no standby that can be reached and has had a commit; bring back either node")
+        let report = self.report().await?;
+        let (instant, node, members) = newest_standby(&record, &report).ok_or_else(|| {
+            refuse(
+                "has no standby that can be reached and has had a commit; bring back either node",
+            )
         })?;
         let users = pods::users(&self.0, &claim, None).await?;
         let neighbours: Vec<_> = users.iter().flat_map(pods::claim_keys).collect();
@@ -76,15 +82,33 @@ impl Overview {
             Some((object, own, claim))
         };
         let (mut claims, mut left_behind, mut volumes) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut earliest, mut latest) = (instant, instant);
         for (object, own, claim) in api::list_all(&self.0, on_lost_node).await? {
-            if members.contains(&own.id.to_string()) {
+            let is_neighbour = neighbours.contains(&claim) && !own.is_movable;
+            let beside = newest_standby(&own, &report).filter(|(_, place, _)| *place == node);
+            let names_this =
+                beside.iter().any(|(.., others)| others.contains(&record.id.to_string()));
+            if members.contains(&own.id.to_string())
+                || names_this
+                || (is_neighbour && beside.is_some())
+            {
+                let at = beside.map_or(instant, |(at, ..)| at);
+                (earliest, latest) = (earliest.min(at), latest.max(at));
                 claims.push(claim);
                 volumes.push((object, own.ownership));
-            } else if neighbours.contains(&claim) && !own.is_movable {
+            } else if is_neighbour {
                 left_behind.push(claim);
             }
         }
-        Ok(Promotable { node, instant: from_unix_millis(instant), claims, left_behind, volumes })
+        let latest = (latest != earliest).then(|| from_unix_millis(latest));
+        Ok(Promotable {
+            node,
+            instant: from_unix_millis(earliest),
+            latest,
+            claims,
+            left_behind,
+            volumes,
+        })
     }
 
     /// Asks for the promotions, and waits for them. The controller refuses them if the node is back.

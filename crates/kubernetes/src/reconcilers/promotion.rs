@@ -6,7 +6,7 @@ use std::time::Duration;
 use holdfast_control::liveness::Liveness;
 use holdfast_control::migration::{self, Promotion};
 use holdfast_csi::topology::pool_key;
-use k8s_openapi::api::core::v1::{PersistentVolume, Pod};
+use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim, Pod};
 use serde_json::json;
 
 use super::context::Context;
@@ -44,7 +44,7 @@ pub async fn promote(cx: &Context, name: &str) -> Result<Next> {
         return end(cx, &object).await;
     }
     if cx.liveness(&object, &record).await? == Liveness::Live
-        && !has_promoted_member(cx, &record).await
+        && !has_promoted_member(cx, &record, claim.as_ref()).await?
     {
         warn("the volume's node is back, so its standby is not promoted");
         return end(cx, &object).await;
@@ -64,23 +64,34 @@ pub async fn promote(cx: &Context, name: &str) -> Result<Next> {
     }
 }
 
-/// Returns whether a volume that shares the standby's instant has been promoted. The others must
-/// then follow even if their node is back, or a Pod's volumes would show two instants.
-async fn has_promoted_member(cx: &Context, record: &OwnerRecord) -> bool {
+/// Returns whether a volume that shares the standby's instant or its Pod has been promoted. The
+/// others must then follow even if their node is back, or a Pod's volumes would show two instants.
+async fn has_promoted_member(
+    cx: &Context,
+    record: &OwnerRecord,
+    claim: Option<&PersistentVolumeClaim>,
+) -> Result<bool> {
+    let mut neighbours = Vec::new();
+    if let Some(claim) = claim {
+        neighbours
+            .extend(pods::users(&cx.client, claim, None).await?.iter().flat_map(pods::claim_keys));
+    }
     for agent in
         record.ownership.standbys().filter_map(|pool| cx.registry.holder_of_pool(pool).ok())
     {
         let standby = agent.copy_of(record.id).await.ok().and_then(|copy| copy.standby);
         let members = standby.unwrap_or_default().members;
         let is_promoted = |volume: &Volume| {
-            members.contains(&volume.handle)
-                && volume.record.as_ref().is_some_and(|other| agent.has_pool(other.ownership.pool))
+            let Some(other) = &volume.record else { return false };
+            let shares_a_pod = volume.claim.as_ref().is_some_and(|key| neighbours.contains(key));
+            (members.contains(&volume.handle) || (shares_a_pod && !other.is_movable))
+                && agent.has_pool(other.ownership.pool)
         };
         if !cx.caches.volumes.select(is_promoted).is_empty() {
-            return true;
+            return Ok(true);
         }
     }
-    false
+    Ok(false)
 }
 
 async fn end(cx: &Context, object: &PersistentVolume) -> Result<Next> {
