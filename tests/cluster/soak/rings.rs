@@ -108,6 +108,8 @@ impl<'a> Rings<'a> {
     }
 
     pub fn wait_for_progress(&self) {
+        // A writer that has found a torn image stops, so this fails without the wait.
+        RINGS.iter().for_each(|ring| _ = self.history(ring));
         self.reports.wait_for_more(&RINGS.map(|ring| ring.name));
     }
 

@@ -10,7 +10,7 @@ use crate::changes::attributes;
 use crate::lab::{Lab, check, eventually, text};
 use crate::moves::wait_until_settled;
 use crate::moves::writer::Writer;
-use crate::objects::{claim, on, pod};
+use crate::objects::{claim, pod};
 use crate::workloads::*;
 
 /// Waits until the claim's standby is on the node, with all that has been written so far.
@@ -134,9 +134,12 @@ fn standbys_that_were_committed_separately_are_promoted_with_their_pod() {
     let lab = Lab::take();
     let claims = ["data", "log"];
     lab.apply(&[impatient("rare", json!({"standbyEvery": "1h"}))]);
+    lab.run("kubectl cordon node2");
     for name in claims {
-        lab.apply(&[claim(name, "rare", "32Mi"), on("node1", pod(name, &[name]))]);
+        lab.apply(&[claim(name, "rare", "32Mi"), pod(name, &[name])]);
+        lab.shell(name, "true");
     }
+    lab.run("kubectl uncordon node2");
     let has_commit = |name| {
         let volume = lab.volume_of(name);
         check(volume["standby"]["instant"].is_string(), volume)
