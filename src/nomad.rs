@@ -65,7 +65,13 @@ async fn promote(
 ) -> Result<()> {
     let found = cluster.promotable(volume).await?;
     let names: Vec<_> = found.volumes.iter().map(|volume| volume.name.clone()).collect();
-    let promotion = Promotion { volumes: &names, node: &found.node, instant: found.instant };
+    let promotion = Promotion {
+        volumes: &names,
+        node: &found.node,
+        instant: found.instant,
+        latest: found.latest,
+        left_behind: &found.left_behind,
+    };
     let create_again = |PromotedVolume { id, name, .. }: &PromotedVolume| {
         format!(
             "Nomad cannot give {} another client, so it is deregistered. Run `nomad volume create` \
@@ -73,8 +79,8 @@ async fn promote(
             quoted(name)
         )
     };
-    let steps: Vec<_> =
-        found.volumes.iter().filter(|one| one.is_durability).map(create_again).collect();
+    let mut steps = promotion.mismatches();
+    steps.extend(found.volumes.iter().filter(|one| one.is_durability).map(create_again));
     if !is_confirmed {
         output::confirm(&[&[promotion.warning()], &steps[..]].concat().join("\n"), volume)?;
     }

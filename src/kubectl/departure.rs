@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use holdfast_kubernetes::overview::{Overview, Prospect, Remaining};
+use holdfast_kubernetes::overview::{Overview, Promotable, Prospect, Remaining};
 use indicatif::ProgressBar;
 
 use crate::output::{self, Output, Promotion, quoted};
@@ -96,22 +96,10 @@ pub async fn promote(
     output: Output,
 ) -> Result<()> {
     let found = cluster.promotable(namespace, claim).await?;
-    let promotion = Promotion { volumes: &found.claims, node: &found.node, instant: found.instant };
-    let stays = |other: &String| {
-        format!(
-            "The claim {other} stays on the lost node, so its Pods wait until it is promoted or abandoned too. \
-             If that node returns, the claim has later writes than the promoted ones, and may not fit them."
-        )
-    };
-    let differ = |latest| {
-        format!(
-            "These standbys were committed separately, the last as of {}. They fit together if no Pod wrote \
-             to them in between, as is so just after a move.",
-            holdfast_model::text::time::rfc3339(latest)
-        )
-    };
-    let notes: Vec<_> =
-        found.latest.map(differ).into_iter().chain(found.left_behind.iter().map(stays)).collect();
+    let Promotable { claims, node, instant, latest, left_behind, .. } = &found;
+    let promotion =
+        Promotion { volumes: claims, node, instant: *instant, latest: *latest, left_behind };
+    let notes = promotion.mismatches();
     if !is_confirmed {
         let pods = "The Pods that use them are deleted, to start there.".to_owned();
         output::confirm(&[&[promotion.warning(), pods], &notes[..]].concat().join("\n"), claim)?;

@@ -14,12 +14,35 @@ pub struct Promotion<'a> {
     pub volumes: &'a [String],
     pub node: &'a str,
     pub instant: SystemTime,
+    /// They were committed separately, the last of them at this time.
+    pub latest: Option<SystemTime>,
+    /// These belong with them, and cannot be promoted beside them.
+    pub left_behind: &'a [String],
 }
 
 impl Promotion<'_> {
     fn subject(&self) -> String {
         let names: Vec<_> = self.volumes.iter().map(|name| quoted(name)).collect();
         format!("{} on {}", names.join(" and "), quoted(self.node))
+    }
+
+    /// Returns a sentence for each reason why a workload's volumes may not show one instant.
+    pub fn mismatches(&self) -> Vec<String> {
+        let differ = |latest| {
+            format!(
+                "These standbys were committed separately, the last as of {}. If their workload wrote in \
+                 between, they do not fit together, and a backup is the safer choice.",
+                rfc3339(latest)
+            )
+        };
+        let stays = |name: &String| {
+            format!(
+                "{} is not promoted with them, so their workload waits for it. It keeps its later writes, \
+                 which may not fit the promoted data.",
+                quoted(name)
+            )
+        };
+        self.latest.map(differ).into_iter().chain(self.left_behind.iter().map(stays)).collect()
     }
 
     /// Returns what an operator must know before going on.

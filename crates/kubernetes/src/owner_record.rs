@@ -51,6 +51,11 @@ pub struct OwnerRecord {
 }
 
 impl OwnerRecord {
+    /// Returns whether a promotion has been asked for, and has not swapped the ownership yet.
+    pub fn is_being_promoted(&self) -> bool {
+        self.promotion.is_some_and(|old| old.since == self.ownership.since)
+    }
+
     /// Returns `None` if the PV's handle, owner or parameters cannot be read, so that nothing is
     /// done on a guess.
     pub fn of(volume: &PersistentVolume) -> Option<Self> {

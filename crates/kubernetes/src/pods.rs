@@ -102,3 +102,9 @@ pub async fn users(
         |pod: Pod| claims_of(&pod).any(|name| name == claim.name_any()).then(|| pod.clone());
     api::list(&api::beside(client, claim), node.map(on_node).unwrap_or_default(), uses_it).await
 }
+
+/// Returns the keys of all the claims of the claim's Pods that have not ended.
+pub async fn neighbours(client: &Client, claim: &PersistentVolumeClaim) -> Result<Vec<String>> {
+    let users = users(client, claim, None).await?;
+    Ok(users.iter().filter(|pod| !has_ended(pod)).flat_map(claim_keys).collect())
+}

@@ -14,7 +14,12 @@ use crate::owner_store::VolumeEntry;
 /// These standbys share an instant, and are promoted together.
 pub struct Promotable {
     pub node: String,
+    /// This is the earliest of their instants.
     pub instant: SystemTime,
+    /// They were committed separately, the last of them at this time.
+    pub latest: Option<SystemTime>,
+    /// These were committed with them, but their client is ready or their standby is elsewhere.
+    pub left_behind: Vec<String>,
     pub volumes: Vec<PromotedVolume>,
 }
 
@@ -38,29 +43,46 @@ impl Cluster {
         }
     }
 
-    pub(crate) async fn promotable(&self, id: VolumeId) -> Result<Promotable> {
+    /// Returns the instant, the node and the members of the volume's newest standby.
+    async fn newest_standby(
+        &self,
+        entry: &VolumeEntry,
+    ) -> Result<Option<(u64, String, Vec<String>)>> {
         let mut newest = None;
-        for pool in self.stranded(id).await?.ownership().standbys() {
+        for pool in entry.ownership().standbys() {
             let Ok(agent) = self.registry.holder_of_pool(pool) else { continue };
-            let standby = agent.copy_of(id).await?.standby.unwrap_or_default();
+            let standby = agent.copy_of(entry.id).await?.standby.unwrap_or_default();
             newest =
                 newest.max(standby.instant.map(|instant| (instant, agent.node, standby.members)));
         }
+        Ok(newest)
+    }
+
+    pub(crate) async fn promotable(&self, id: VolumeId) -> Result<Promotable> {
+        let newest = self.newest_standby(&self.stranded(id).await?).await?;
         let why = "no standby that can be reached has had a commit; bring back either client";
         let (instant, node, members) = newest.ok_or_else(|| Error::NotPromoted(why.to_owned()))?;
-        let mut volumes = Vec::new();
+        let (mut volumes, mut left_behind) = (Vec::new(), Vec::new());
+        let (mut earliest, mut latest) = (instant, instant);
         for id in members.iter().filter_map(|member| VolumeId::parse(member)) {
-            match self.stranded(id).await {
-                // An earlier attempt has promoted it, or it has been deleted.
-                Err(Error::NotPromoted(_)) => {}
-                entry => {
-                    let VolumeEntry { record, parameters, .. } = entry?;
-                    let is_durability = !parameters.is_availability();
-                    volumes.push(PromotedVolume { id, name: record.name, is_durability });
+            let Some(entry) = self.entry(id).await? else { continue };
+            let pool = entry.ownership().pool;
+            // An earlier attempt has promoted it.
+            if self.registry.holder_of_pool(pool).is_ok_and(|owner| owner.node == node) {
+                continue;
+            }
+            let is_lost = self.silence(pool).await?.is_some();
+            match self.newest_standby(&entry).await? {
+                Some((at, place, _)) if is_lost && place == node => {
+                    (earliest, latest) = (earliest.min(at), latest.max(at));
+                    let is_durability = !entry.parameters.is_availability();
+                    volumes.push(PromotedVolume { id, name: entry.record.name, is_durability });
                 }
+                _ => left_behind.push(entry.record.name),
             }
         }
-        Ok(Promotable { node, instant: from_unix_millis(instant), volumes })
+        let latest = (latest != earliest).then(|| from_unix_millis(latest));
+        Ok(Promotable { node, instant: from_unix_millis(earliest), latest, left_behind, volumes })
     }
 
     /// All volumes are checked before any is promoted, since the others must then follow.

@@ -150,7 +150,7 @@ fn standbys_that_were_committed_separately_are_promoted_with_their_pod() {
 
     let said = eventually(|| lab.plugin("promote data --yes"));
     assert!(said.contains("default/log") && said.contains("committed separately"), "{said}");
-    assert!(!said.contains("stays on the lost node"), "{said}");
+    assert!(!said.contains("is not promoted with them"), "{said}");
     runs_on(&lab, "db", "node2");
     lab.run("node-start node1");
 }

@@ -338,6 +338,8 @@ fn change_roles(pair: &mut Pair) {
         pair.source.retire(*id, moved).unwrap();
         assert!(matches!(reconcile(&pair.source, *id, moved), ReplicaStatus::Standby(_, Some(_))));
     }
+    let former = pair.source.status(pair.ids[0]).unwrap().record.unwrap();
+    assert_eq!(former.standby().unwrap().latest().unwrap().members.len(), pair.ids.len());
     std::mem::swap(&mut pair.source, &mut pair.standby);
     pair.ownership = moved;
     assert!(pair.standby.recover("default").is_empty());

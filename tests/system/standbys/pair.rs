@@ -120,7 +120,11 @@ impl<'a> Pair<'a> {
             };
             self.source.note_assignment(
                 *id,
-                &Assignment { node: Some("n2".into()), ..Default::default() },
+                &Assignment {
+                    node: Some("n2".into()),
+                    group: self.ids.iter().min().copied(),
+                    ..Default::default()
+                },
             );
             self.standby.keep_standby(
                 &Description { pool_name: "default".into(), ..volume },

@@ -10,7 +10,7 @@ pub(super) fn of(members: Vec<Member>) -> Vec<Vec<Member>> {
     let mut groups = joined(members, |member| match &member.volume.workloads[..] {
         [] => [&member.protection.group, &member.report.id]
             .into_iter()
-            .chain(&member.committed_with)
+            .chain(member.committed_with.iter().flatten())
             .filter(|id| !id.is_empty())
             .cloned()
             .collect(),
@@ -46,7 +46,7 @@ mod tests {
             ownership: volume.ownership,
             report: VolumeReport { id: volume.id.to_string(), ..Default::default() },
             protection: Default::default(),
-            committed_with: with.iter().map(|other| other.id.to_string()).collect(),
+            committed_with: Some(with.iter().map(|other| other.id.to_string()).collect()),
         }
     }
 
@@ -55,7 +55,9 @@ mod tests {
         let [data, log, other] = &[1, 2, 3].map(idle);
         let (protector, first) = (Protector::default(), arrived(data, &[data, log]));
         assert!(protector.waits_for_its_group(&first, &[data.id.to_string()]));
-        assert!(!protector.waits_for_its_group(&first, &first.committed_with));
+        let both = [data.id.to_string(), log.id.to_string()];
+        assert!(!protector.waits_for_its_group(&first, &both));
+        assert!(protector.waits_for_its_group(&Member { committed_with: None, ..first }, &both));
 
         let groups =
             of(vec![arrived(data, &[]), arrived(other, &[other]), arrived(log, &[data, log])]);

@@ -21,8 +21,8 @@ use holdfast_host::ExpiringMap;
 use holdfast_model::parameters::Parameters;
 use holdfast_model::state_name::{READY, STANDBY};
 use holdfast_model::{Ownership, VolumeId};
-use holdfast_peer::CallResult;
 use holdfast_peer::proto::{ProtectionReport, VolumeReport};
+use holdfast_peer::{CallResult, Cause};
 use uuid::Uuid;
 
 use crate::{AgentClient, AgentRegistry};
@@ -91,8 +91,9 @@ struct Member<'a> {
     ownership: Ownership,
     report: VolumeReport,
     protection: ProtectionReport,
-    /// The standby of an idle volume that is new on this node has a commit of these volumes.
-    committed_with: Vec<String>,
+    /// The standby of a volume that is new on this node has a commit of these volumes. This is
+    /// `None` if that standby does not answer.
+    committed_with: Option<Vec<String>>,
 }
 
 struct Pass<'a, O> {
@@ -140,7 +141,8 @@ impl Protector {
     /// A workload's volumes arrive one by one. A commit of the first alone would take its standby to
     /// a later instant than the others have.
     fn waits_for_its_group(&self, member: &Member, here: &[String]) -> bool {
-        if member.committed_with.iter().all(|id| here.contains(id)) {
+        if member.committed_with.as_ref().is_some_and(|all| all.iter().all(|id| here.contains(id)))
+        {
             return false;
         }
         let since = self.arrivals.get(&member.volume.id).unwrap_or_else(Instant::now);
@@ -169,9 +171,10 @@ impl<O: Orchestrator> Pass<'_, O> {
             self.owner.expand(&report.id, size_bytes).await.map_or_else(warn, drop);
         }
         if let Some(protection) = report.protection.take() {
-            let is_new = volume.workloads.is_empty() && protection.group.is_empty();
-            let committed_with =
-                if is_new { self.committed_with(volume).await } else { Vec::new() };
+            let committed_with = match ownership.standby.filter(|_| protection.group.is_empty()) {
+                Some(pool) => self.committed_with(id, pool).await,
+                None => Some(Vec::new()),
+            };
             return Ok(Some(Member { volume, ownership, report, protection, committed_with }));
         }
         if is_ready && ownership.standbys().next().is_some() && !volume.is_being_promoted {
@@ -184,13 +187,11 @@ impl<O: Orchestrator> Pass<'_, O> {
         Ok(None)
     }
 
-    /// A standby that does not answer names no volume, but it takes no commit either.
-    async fn committed_with(&self, volume: &Protected) -> Vec<String> {
-        let agent =
-            volume.ownership.standby.and_then(|pool| self.registry.holder_of_pool(pool).ok());
-        let Some(agent) = agent else { return Vec::new() };
-        let copy = agent.copy_of(volume.id).await;
-        copy.ok().and_then(|copy| copy.standby).unwrap_or_default().members
+    async fn committed_with(&self, id: VolumeId, pool: Uuid) -> Option<Vec<String>> {
+        match self.registry.holder_of_pool(pool).ok()?.copy_of(id).await {
+            Ok(copy) => Some(copy.standby.unwrap_or_default().members),
+            Err(error) => (error.cause == Cause::NotFound).then(Vec::new),
+        }
     }
 }
 

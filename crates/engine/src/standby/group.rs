@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use holdfast_host::mount_table::MountTable;
 use holdfast_model::VolumeId;
@@ -17,12 +18,13 @@ use crate::{Engine, Error, Result, user_of};
 
 /// These groups have passed the check, and nothing that could fail them has happened since.
 #[derive(Debug, Default)]
-pub(crate) struct CompleteGroups(Mutex<HashSet<Vec<VolumeId>>>);
+pub(crate) struct CompleteGroups(Mutex<Arc<Mutex<HashSet<Vec<VolumeId>>>>>);
 
 impl CompleteGroups {
     /// A volume has been published, or its standby has another node.
+    /// A check that is under way then notes its outcome in a set that nobody reads.
     pub fn forget(&self) {
-        self.0.lock().clear();
+        *self.0.lock() = Arc::default();
     }
 }
 
@@ -32,8 +34,9 @@ impl Engine {
     /// A commit calls this after its instant. A workload starts only once all of its volumes are
     /// published, so the check sees all of them if the commit has any of its writes.
     pub(super) fn require_complete_group(&self, members: Vec<VolumeId>) -> Result<()> {
-        let (files, mut complete) = (self.pools.node_files(), self.complete_groups.0.lock());
-        if complete.contains(&members) {
+        let (files, complete) =
+            (self.pools.node_files(), Arc::clone(&self.complete_groups.0.lock()));
+        if complete.lock().contains(&members) {
             return Ok(());
         }
         let mut users = BTreeMap::new();
@@ -57,7 +60,7 @@ impl Engine {
                 }
             }
         }
-        complete.insert(members);
+        complete.lock().insert(members);
         Ok(())
     }
 

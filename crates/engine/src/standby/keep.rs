@@ -161,7 +161,7 @@ impl Volume {
             id: CommitId { series: 0, number: 0 },
             instant: self.locked.last_commit().unwrap_or(self.record.created_at),
             size_bytes: self.record.size_bytes,
-            members: vec![self.id()],
+            members: self.locked.standby_group(),
             sealed_at: None,
         };
         self.commit(Change::BecomeStandby(epoch, commit))?;

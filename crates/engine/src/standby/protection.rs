@@ -136,6 +136,18 @@ impl Locked {
         standby_node(self.pool.records().node_files(), self.id).is_some()
     }
 
+    /// Returns the volumes that are committed with this one, and this one, in order.
+    pub(crate) fn standby_group(&self) -> Vec<VolumeId> {
+        let files = self.pool.records().node_files();
+        let group = read(files, self.id).group;
+        let mut ids = files.ids(NodeFile::Protection).unwrap_or_default();
+        ids.retain(|id| group.is_some() && read(files, *id).group == group);
+        ids.push(self.id);
+        ids.sort_unstable();
+        ids.dedup();
+        ids
+    }
+
     /// Returns the instant of the last commit that this node has sent.
     pub(crate) fn last_commit(&self) -> Option<SystemTime> {
         read(self.pool.records().node_files(), self.id).instant.map(from_unix_millis)

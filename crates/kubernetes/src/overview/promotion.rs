@@ -8,6 +8,7 @@ use holdfast_model::text::time::from_unix_millis;
 use k8s_openapi::api::core::v1::PersistentVolume;
 use kube::ResourceExt;
 use serde_json::json;
+use uuid::Uuid;
 
 use super::Overview;
 use crate::error::{Error, Result};
@@ -27,7 +28,7 @@ pub struct Promotable {
     pub latest: Option<SystemTime>,
     /// The claims are given as `NAMESPACE/NAME`.
     pub claims: Vec<String>,
-    /// These claims of the same Pods are on the lost node too, and have no standby beside these.
+    /// These claims belong with them, but are on a node that is not lost, or have no standby there.
     pub left_behind: Vec<String>,
     volumes: Vec<(PersistentVolume, Ownership)>,
 }
@@ -71,33 +72,36 @@ impl Overview {
                 "has no standby that can be reached and has had a commit; bring back either node",
             )
         })?;
-        let users = pods::users(&self.0, &claim, None).await?;
-        let neighbours: Vec<_> = users.iter().flat_map(pods::claim_keys).collect();
-        let on_lost_node = |object: PersistentVolume| {
+        let neighbours = pods::neighbours(&self.0, &claim).await?;
+        let pools = report.iter().filter(|one| one.name == node).flat_map(|one| &one.pools);
+        let pools: Vec<Uuid> = pools.filter_map(|pool| pool.uuid.parse().ok()).collect();
+        let related = |object: PersistentVolume| {
             let Volume { record: own, claim, .. } = Volume::of(&object)?;
-            let own = own.filter(|own| {
-                own.silent_since.is_some() || own.ownership.pool == record.ownership.pool
-            })?;
-            let claim = claim.unwrap_or_else(|| object.name_any());
-            Some((object, own, claim))
+            let (own, claim) = (own?, claim.unwrap_or_else(|| object.name_any()));
+            let standby = newest_standby(&own, &report);
+            let is_related = members.contains(&own.id.to_string())
+                || standby.iter().any(|(.., others)| others.contains(&record.id.to_string()))
+                || (neighbours.contains(&claim) && !own.is_movable);
+            // One that is on the standby's node has been promoted already.
+            (is_related && !pools.contains(&own.ownership.pool))
+                .then_some((object, own, claim, standby))
         };
         let (mut claims, mut left_behind, mut volumes) = (Vec::new(), Vec::new(), Vec::new());
         let (mut earliest, mut latest) = (instant, instant);
-        for (object, own, claim) in api::list_all(&self.0, on_lost_node).await? {
-            let is_neighbour = neighbours.contains(&claim) && !own.is_movable;
-            let beside = newest_standby(&own, &report).filter(|(_, place, _)| *place == node);
-            let names_this =
-                beside.iter().any(|(.., others)| others.contains(&record.id.to_string()));
-            if members.contains(&own.id.to_string())
-                || names_this
-                || (is_neighbour && beside.is_some())
-            {
-                let at = beside.map_or(instant, |(at, ..)| at);
-                (earliest, latest) = (earliest.min(at), latest.max(at));
-                claims.push(claim);
-                volumes.push((object, own.ownership));
-            } else if is_neighbour {
-                left_behind.push(claim);
+        for (object, own, claim, standby) in api::list_all(&self.0, related).await? {
+            let is_lost = own.silent_since.is_some() || own.ownership.pool == record.ownership.pool;
+            // The last commit of a sealed volume turns its standby into a complete copy.
+            let is_complete = standby.is_none()
+                && members.contains(&own.id.to_string())
+                && own.ownership.standbys().any(|pool| pools.contains(&pool));
+            let at = standby.filter(|(_, place, _)| *place == node).map(|(at, ..)| at);
+            match at.or(is_complete.then_some(instant)).filter(|_| is_lost) {
+                Some(at) => {
+                    (earliest, latest) = (earliest.min(at), latest.max(at));
+                    claims.push(claim);
+                    volumes.push((object, own.ownership));
+                }
+                None => left_behind.push(claim),
             }
         }
         let latest = (latest != earliest).then(|| from_unix_millis(latest));

@@ -33,6 +33,15 @@ pub async fn promote(cx: &Context, name: &str) -> Result<Next> {
         let holder = cx.holder(Some(&record)).await?;
         if let Some(claim) = claim.as_ref().filter(|_| record.ownership.pool != old.pool) {
             let users = pods::users(&cx.client, claim, None).await?;
+            // The Pods are what ties a promotion that is still pending to this one.
+            let keys: Vec<_> = users.iter().flat_map(pods::claim_keys).collect();
+            let is_pending = |other: &Volume| {
+                other.claim.as_ref().is_some_and(|key| keys.contains(key))
+                    && other.record.as_ref().is_some_and(OwnerRecord::is_being_promoted)
+            };
+            if !cx.caches.volumes.select(is_pending).is_empty() {
+                return Ok(Next::After(Duration::from_millis(300)));
+            }
             let is_stuck = |pod: &&Pod| match pods::node_of(pod) {
                 Some(node) => node != holder.node,
                 None => is_tied_to(cx, pod, &pool_key(old.pool)),
@@ -71,11 +80,10 @@ async fn has_promoted_member(
     record: &OwnerRecord,
     claim: Option<&PersistentVolumeClaim>,
 ) -> Result<bool> {
-    let mut neighbours = Vec::new();
-    if let Some(claim) = claim {
-        neighbours
-            .extend(pods::users(&cx.client, claim, None).await?.iter().flat_map(pods::claim_keys));
-    }
+    let neighbours = match claim {
+        Some(claim) => pods::neighbours(&cx.client, claim).await?,
+        None => Vec::new(),
+    };
     for agent in
         record.ownership.standbys().filter_map(|pool| cx.registry.holder_of_pool(pool).ok())
     {

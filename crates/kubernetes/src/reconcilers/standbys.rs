@@ -69,9 +69,7 @@ pub async fn protect(cx: &Context, node: &str) -> Result<Next> {
             size_bytes: volume.size_bytes.unwrap_or(0),
             workloads: workloads.map(|(pod, _)| pod.clone()).collect(),
             must_leave: record.standby_leaves,
-            is_being_promoted: record
-                .promotion
-                .is_some_and(|old| old.since == record.ownership.since),
+            is_being_promoted: record.is_being_promoted(),
         });
         objects.insert(record.id, (name, volume));
     }
