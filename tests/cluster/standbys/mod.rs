@@ -4,6 +4,7 @@ mod postgres;
 
 use std::time::SystemTime;
 
+use holdfast_model::{Ownership, VolumeId};
 use serde_json::{Value, json};
 
 use crate::changes::attributes;
@@ -153,4 +154,28 @@ fn standbys_that_were_committed_separately_are_promoted_with_their_pod() {
     assert!(!said.contains("is not promoted with them"), "{said}");
     runs_on(&lab, "db", "node2");
     lab.run("node-start node1");
+}
+
+#[test]
+fn a_move_ends_although_an_attributes_class_has_placed_a_standby_in_its_target() {
+    let lab = Lab::take();
+    start_on_node1(&lab, &[stateful_set("db", "holdfast")]);
+    let written = lab.shell("db-0", WRITE);
+    lab.run("kubectl create pdb db --selector app=db --min-available 1");
+    lab.plugin("move data-db-0 --no-wait").unwrap();
+    wait_for_states(&lab, "node2", &["incoming"]);
+
+    // The controller gets here if it places the standby just as the move begins.
+    lab.apply(&[attributes("every-5s", json!({"standbyEvery": "5s"}))]);
+    lab.patch("pvc/data-db-0", json!({"spec": {"volumeAttributesClassName": "every-5s"}}));
+    lab.wait("pvc/data-db-0", "/status/currentVolumeAttributesClassName", "every-5s");
+    let owner = Ownership::first(VolumeId::parse(text(&lab.volume_of("data-db-0")["id"])).unwrap());
+    let placed = format!("{owner},standby={}", text(&lab.default_pool("node2")["uuid"]));
+    lab.run(&format!("kubectl annotate pv --all holdfast.csi/owner={placed}"));
+    lab.wait_for_plugin("describe data-db-0", "gets a standby afterwards");
+
+    lab.run("kubectl delete pdb db");
+    runs_on(&lab, "db", "node2");
+    assert_eq!(lab.shell("db-0", READ), written);
+    protected_on(&lab, "data-db-0", "node1");
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use holdfast_model::ReplicaStatus;
+use holdfast_model::state_name::INCOMING;
 use holdfast_peer::proto::{ProtectedGroup, ProtectedVolume, Source, VolumeReport};
 use holdfast_peer::{CallResult, Cause};
 use uuid::Uuid;
@@ -65,7 +66,16 @@ impl<O: Orchestrator> Pass<'_, O> {
             let why = "the standby's node cannot be reached; unless it returns within lostAfter, another is chosen";
             return (as_before, instant, Some(why.to_owned()));
         };
-        match self.keep(member, &agent, pool).await {
+        let copy = match agent.copy_of(member.volume.id).await {
+            Err(error) if error.cause == Cause::NotFound => Ok(VolumeReport::default()),
+            copy => copy,
+        };
+        // A move has begun before the standby was made. Commits that fail would hide its progress.
+        if copy.as_ref().is_ok_and(|copy| copy.state == INCOMING) {
+            let why = format!("it is being moved to {}, and gets a standby afterwards", agent.node);
+            return (None, None, Some(why));
+        }
+        match async { self.keep(member, &agent, pool, copy?).await }.await {
             Ok(instant) => (Some(agent.as_source()), instant, None),
             Err(error) => {
                 if error.cause == Cause::NodeUnsuitable {
@@ -86,12 +96,9 @@ impl<O: Orchestrator> Pass<'_, O> {
         member: &mut Member<'_>,
         agent: &AgentClient,
         pool: Uuid,
+        mut copy: VolumeReport,
     ) -> CallResult<Option<u64>> {
         let (id, timeouts) = (member.volume.id, &member.volume.timeouts);
-        let mut copy = match agent.copy_of(id).await {
-            Err(error) if error.cause == Cause::NotFound => VolumeReport::default(),
-            copy => copy?,
-        };
         let instant =
             |copy: &VolumeReport| copy.standby.as_ref().and_then(|standby| standby.instant);
         if let Some(former) = member.ownership.former_standby
