@@ -59,7 +59,12 @@ fn a_disk_takes_its_volumes_to_another_machine() {
     assert_eq!(lab.shell("db-0", READ), written);
 
     lab.run("node-start node1");
-    eventually(|| operator.try_sh(&format!("OLD=node1\n{}", commands_after(PAGE, "## Bring"))));
+    eventually(|| {
+        let script = format!("OLD=node1\n{}", commands_after(PAGE, "## Bring"));
+        let (Ok(said) | Err(said)) = operator.try_sh(&script);
+        // The lab's cgroup v1 has no I/O limits, so doctor always has this finding.
+        check(said.contains("io.max") && said.ends_with("not fixed: 1"), said)
+    });
     eventually(|| check(lab.findings().is_empty(), lab.findings()));
 
     lab.empty();
