@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 
 use crate::cluster::{self, lab};
 use crate::shell::{cargo, run};
@@ -147,9 +147,7 @@ impl Run {
 
 pub fn test(names: &[&str]) -> Result<()> {
     let known = RUNS.map(|run| run.name);
-    if let Some(other) = names.iter().find(|name| !known.contains(name)) {
-        bail!("the suite has no run {other:?}; name some of {}", known.join(", "));
-    }
+    crate::require_known(names, &known, "the suite has no run")?;
     setup::require_root("external-test")?;
     run(cargo("test").args(["--workspace", "--locked", "--test", "cluster", "--no-run"]))?;
     let (snapshots, directory) = (snapshotter::start_building()?, build()?);

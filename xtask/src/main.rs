@@ -94,6 +94,14 @@ fn dispatch() -> Result<()> {
     }
 }
 
+/// Fails if a name is not known, with a message that begins with `complaint`.
+fn require_known(names: &[&str], known: &[&str], complaint: &str) -> Result<()> {
+    match names.iter().find(|name| !known.contains(name)) {
+        Some(other) => bail!("{complaint} {other:?}; name some of {}", known.join(", ")),
+        None => Ok(()),
+    }
+}
+
 /// Gives the binary, with the filesystem tools that it runs installed.
 fn build_release() -> Result<PathBuf> {
     setup::packages(&["e2fsprogs", "xfsprogs"])?;

@@ -1,6 +1,6 @@
 //! The fault campaign: the seeded tests, at their full size.
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 
 use crate::cluster::{with_cluster, with_nodes};
 
@@ -19,9 +19,7 @@ const PARTS: [&str; 10] = [
 
 pub fn run_parts(seed: &str, parts: &[&str]) -> Result<()> {
     seed.parse::<u64>().with_context(|| format!("the seed {seed:?} is no whole number"))?;
-    if let Some(other) = parts.iter().find(|part| !PARTS.contains(part)) {
-        bail!("the soak has no part {other:?}; name some of {}", PARTS.join(", "));
-    }
+    crate::require_known(parts, &PARTS, "the soak has no part")?;
     let environment = [("HOLDFAST_SOAK", seed)];
     let on_the_release_build = |filter| {
         let binary = crate::build_release()?.to_string_lossy().into_owned();

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 
 use crate::shell::{cargo, run, target_directory};
 use crate::{cluster, image, lab_test, nomad, setup};
@@ -42,9 +42,7 @@ fn with_both_images(holdfast: &Path, job: &dyn Fn() -> Result<()>) -> Result<()>
 }
 
 pub fn test(parts: &[&str]) -> Result<()> {
-    if let Some(other) = parts.iter().find(|part| !PARTS.contains(part)) {
-        bail!("the upgrade test has no part {other:?}; name some of {}", PARTS.join(", "));
-    }
+    crate::require_known(parts, &PARTS, "the upgrade test has no part")?;
     setup::require_root("upgrade-test")?;
     let released = checkout()?;
     if !released.join(BINARY).exists() {

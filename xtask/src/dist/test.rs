@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 
 use crate::cluster::with_cluster;
 use crate::setup;
@@ -12,9 +12,7 @@ const PARTS: [&str; 4] = ["files", "git", "crates", "arm64"];
 const ARM64: &str = "aarch64-unknown-linux-gnu";
 
 pub fn run_parts(parts: &[&str]) -> Result<()> {
-    if let Some(other) = parts.iter().find(|part| !PARTS.contains(part)) {
-        bail!("the test of the packages has no part {other:?}; name some of {}", PARTS.join(", "));
-    }
+    crate::require_known(parts, &PARTS, "the test of the packages has no part")?;
     setup::require_root("dist-test")?;
     for part in PARTS.iter().filter(|part| parts.is_empty() || parts.contains(part)) {
         match *part {

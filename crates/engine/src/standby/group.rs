@@ -21,8 +21,8 @@ use crate::{Engine, Error, Result, user_of};
 pub(crate) struct CompleteGroups(Mutex<Arc<Mutex<HashSet<Vec<VolumeId>>>>>);
 
 impl CompleteGroups {
-    /// A volume has been published, or its standby has another node.
-    /// A check that is under way then notes its outcome in a set that nobody reads.
+    /// Makes every group be checked again, as it must be once a volume is published or its standby
+    /// has another node. The set is replaced, so that a check that is under way cannot add to it.
     pub fn forget(&self) {
         *self.0.lock() = Arc::default();
     }

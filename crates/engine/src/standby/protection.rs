@@ -136,7 +136,7 @@ impl Locked {
         standby_node(self.pool.records().node_files(), self.id).is_some()
     }
 
-    /// Returns the volumes that are committed with this one, and this one, in order.
+    /// Returns this volume and those that are committed with it, in the order of their ids.
     pub(crate) fn standby_group(&self) -> Vec<VolumeId> {
         let files = self.pool.records().node_files();
         let group = read(files, self.id).group;
@@ -176,7 +176,7 @@ impl Engine {
 
     pub fn note_assignment(&self, id: VolumeId, assignment: &Assignment) {
         let Assignment { node, group, instant, problem } = assignment.clone();
-        let has_moved = standby_node(self.pools.node_files(), id) != node;
+        let has_another_node = standby_node(self.pools.node_files(), id) != node;
         self.change_protection(id, |stored| {
             if stored.node != node || instant.is_none() {
                 let failure = stored.failure.take().filter(|_| stored.node == node);
@@ -185,7 +185,7 @@ impl Engine {
             (stored.node, stored.group, stored.problem) = (node, group, problem);
             stored.instant = stored.instant.max(instant.map(to_unix_millis));
         });
-        if has_moved {
+        if has_another_node {
             self.complete_groups.forget();
         }
     }

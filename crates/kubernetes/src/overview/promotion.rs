@@ -82,7 +82,7 @@ impl Overview {
             let is_related = members.contains(&own.id.to_string())
                 || standby.iter().any(|(.., others)| others.contains(&record.id.to_string()))
                 || (neighbours.contains(&claim) && !own.is_movable);
-            // One that is on the standby's node has been promoted already.
+            // A volume that is on the standby's node has been promoted already.
             (is_related && !pools.contains(&own.ownership.pool))
                 .then_some((object, own, claim, standby))
         };

@@ -33,7 +33,7 @@ pub async fn promote(cx: &Context, name: &str) -> Result<Next> {
         let holder = cx.holder(Some(&record)).await?;
         if let Some(claim) = claim.as_ref().filter(|_| record.ownership.pool != old.pool) {
             let users = pods::users(&cx.client, claim, None).await?;
-            // The Pods are what ties a promotion that is still pending to this one.
+            // Only the Pods show that another claim must follow this one, so they stay until it has.
             let keys: Vec<_> = users.iter().flat_map(pods::claim_keys).collect();
             let is_pending = |other: &Volume| {
                 other.claim.as_ref().is_some_and(|key| keys.contains(key))

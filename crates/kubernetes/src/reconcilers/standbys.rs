@@ -97,8 +97,7 @@ impl Orchestrator for Pass<'_> {
         let name = self.objects.get(&id).map_or("", |(name, _)| name);
         let object = self.cx.volume_api().get(name).await.map_err(Error::from)?;
         let is_as_read = |record: OwnerRecord| {
-            (record.id, record.ownership) == (id, from)
-                && record.promotion.is_none_or(|old| old.since != from.since)
+            (record.id, record.ownership) == (id, from) && !record.is_being_promoted()
         };
         if !OwnerRecord::of(&object).is_some_and(is_as_read) {
             return Err(Cause::TryAgain.error("the volume's owner has changed meanwhile"));
