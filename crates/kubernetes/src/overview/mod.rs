@@ -5,6 +5,7 @@
 mod claim;
 mod departure;
 mod evacuation;
+mod findings;
 mod moves;
 mod promotion;
 mod snapshots;
@@ -12,15 +13,10 @@ mod snapshots;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use holdfast_control::report::{
-    FINDINGS_PATH, NodeFinding, NodeReport, PoolRow, REPORT_PATH, SpaceRow, VolumeRow, join,
-};
+use holdfast_control::report::{NodeReport, PoolRow, REPORT_PATH, SpaceRow, VolumeRow, join};
 use holdfast_csi::DRIVER_NAME;
-use holdfast_csi::topology::pool_of_key;
-use holdfast_peer::proto::Finding;
 use k8s_openapi::api::core::v1::{Node, PersistentVolume, Service};
 use k8s_openapi::api::storage::v1::CSIDriver;
-use kube::api::ListParams;
 use kube::{Client, Resource, ResourceExt};
 use serde::de::DeserializeOwned;
 
@@ -28,7 +24,6 @@ pub use self::claim::Description;
 pub use self::departure::{Prospect, Remaining, Stranded};
 pub use self::evacuation::{Evacuation, Tally};
 pub use self::promotion::Promotable;
-use crate::demand::name_pods;
 use crate::error::{Error, Result};
 use crate::facts::Volume;
 use crate::names::{CONTROLLER, NAMESPACE_ANNOTATION, is_name};
@@ -74,33 +69,6 @@ impl Overview {
         rows.retain(|row| namespace.is_none() || row.namespace.as_deref() == namespace);
         self.name_former_claims(&mut rows).await;
         Ok(rows)
-    }
-
-    /// Returns what `holdfast doctor` finds on every node that has an agent, or should have one.
-    pub async fn findings(&self, node: Option<&str>) -> Result<Vec<NodeFinding>> {
-        self.require_node(node).await?;
-        let mut findings: Vec<NodeFinding> = self.ask_controller(FINDINGS_PATH).await?;
-        let report = self.report().await?;
-        let unexamined = |object: Node| {
-            let name = object.name_any();
-            let is_due =
-                node == Some(&name) || object.labels().keys().any(|key| pool_of_key(key).is_some());
-            let remedy = "see why with `kubectl describe` on the agent's Pod or DaemonSet";
-            (is_due && report.iter().all(|one| one.name != name)).then(|| NodeFinding {
-                finding: Finding::new("not-examined", &name, "no agent runs on the node", remedy),
-                node: name,
-                pod_name: String::new(),
-            })
-        };
-        match api::list_all(&self.0, unexamined).await {
-            Ok(more) => findings.extend(more),
-            // The agents' own findings need no right to list Nodes.
-            Err(error) if error.has_status(403) => {}
-            Err(error) => return Err(error),
-        }
-        findings.retain(|found| node.is_none_or(|node| node == found.node));
-        name_pods(&self.0, ListParams::default(), &mut findings).await;
-        Ok(findings)
     }
 
     async fn report(&self) -> Result<Vec<NodeReport>> {
