@@ -70,6 +70,14 @@ fn a_lookup_gives_what_the_table_does_in_this_namespace_and_in_another() {
             assert_agrees(&near, &MountTable::read().unwrap(), &path, is_looked_up);
             let near = theirs(processes::view_around(pid, &[&path]));
             assert_agrees(&near, &theirs(processes::view_of(pid)), &path, is_looked_up);
+
+            // What is mounted at the path itself is no reason to read the whole table for these.
+            let is_looked_up = is_looked_up || ["stacked", "parent"].contains(&name);
+            let directory = path.parent().unwrap();
+            let near = MountTable::above(&[&path]).unwrap();
+            assert_agrees(&near, &MountTable::read().unwrap(), directory, is_looked_up);
+            let near = theirs(processes::view_above(pid, &[&path]));
+            assert_agrees(&near, &theirs(processes::view_of(pid)), directory, is_looked_up);
         }
     });
 }

@@ -64,12 +64,21 @@ pub fn view_of(pid: u32) -> View {
 
 /// Works like [`view_of`], with a table as from [`MountTable::around`].
 pub fn view_around(pid: u32, paths: &[&Path]) -> View {
-    let look_up = || {
-        // A process with a root of its own knows its namespace's mounts by other paths.
-        let has_the_root = fs::read_link(directory(pid).join("root")).ok()? == Path::new("/");
-        in_namespace_of(pid, || Ok(lookup::around(paths))).ok()?.filter(|_| has_the_root)
-    };
-    view_by(pid, look_up)
+    view_by(pid, || look_up_for(pid, || lookup::around(paths)))
+}
+
+/// Works like [`view_of`], with a table as from [`MountTable::above`].
+pub fn view_above(pid: u32, paths: &[&Path]) -> View {
+    view_by(pid, || look_up_for(pid, || lookup::above(paths)))
+}
+
+fn look_up_for(
+    pid: u32,
+    look_up: impl FnOnce() -> Option<MountTable> + Send,
+) -> Option<MountTable> {
+    // A process with a root of its own knows its namespace's mounts by other paths.
+    let has_the_root = fs::read_link(directory(pid).join("root")).ok()? == Path::new("/");
+    in_namespace_of(pid, || Ok(look_up())).ok()?.filter(|_| has_the_root)
 }
 
 fn view_by(pid: u32, look_up: impl FnOnce() -> Option<MountTable>) -> View {

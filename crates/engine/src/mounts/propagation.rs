@@ -24,17 +24,18 @@ pub enum Caller {
 
 impl Caller {
     pub(super) fn view(self) -> View {
-        match self {
-            Self::ThisProcess => View::Same,
-            Self::Process(pid) => processes::view_of(pid),
-            Self::Unknown => View::Hidden,
-        }
+        self.view_by(processes::view_of)
     }
 
     pub(super) fn view_around(self, paths: &[&Path]) -> View {
+        self.view_by(|pid| processes::view_around(pid, paths))
+    }
+
+    fn view_by(self, view_of: impl FnOnce(u32) -> View) -> View {
         match self {
-            Self::Process(pid) => processes::view_around(pid, paths),
-            Self::ThisProcess | Self::Unknown => self.view(),
+            Self::ThisProcess => View::Same,
+            Self::Process(pid) => view_of(pid),
+            Self::Unknown => View::Hidden,
         }
     }
 }
@@ -68,11 +69,11 @@ pub enum Unreachable {
 /// Fails if mounts at these paths would not reach the caller.
 pub(super) fn require_reach(caller: Caller, paths: &[&Path]) -> Result<()> {
     let directories = || paths.iter().filter_map(|path| path.parent());
-    let near = caller.view_around(paths);
+    let near = caller.view_by(|pid| processes::view_above(pid, paths));
     if matches!(near, View::Same) {
         return Ok(());
     }
-    let ours = MountTable::around(paths)?;
+    let ours = MountTable::above(paths)?;
     let View::Other(theirs) = &near else {
         return Ok(directories().try_for_each(|directory| check(&ours, &near, directory))?);
     };

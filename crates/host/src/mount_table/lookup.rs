@@ -24,9 +24,19 @@ const STRINGS: u32 = abi::STATMOUNT_MNT_ROOT
 /// Returns the mounts that lead to these paths, or `None` if the whole table is needed. That is so
 /// on an older kernel, after any error, and for a path that has more than one mount on or beneath it.
 pub(crate) fn around(paths: &[&Path]) -> Option<MountTable> {
+    routes(paths, |path| directory_mount(path).and_then(|id| Some(mount_id(path)?.unwrap_or(id))))
+}
+
+/// Works like [`around`], but stops at the directories that hold the paths. That spares the search
+/// for what lies beneath a mount, for which the kernel visits every mount.
+pub(crate) fn above(paths: &[&Path]) -> Option<MountTable> {
+    routes(paths, directory_mount)
+}
+
+fn routes(paths: &[&Path], last_mount: fn(&Path) -> Option<u64>) -> Option<MountTable> {
     let mut table = MountTable::default();
     for path in paths {
-        let mut id = deepest_mount(path)?;
+        let mut id = last_mount(path)?;
         let (mut mount, mut parent) = describe(id)?;
         if !path.starts_with(&mount.path)
             || (mount.path == *path && mounts::has_descendants(id).ok()?)
@@ -46,8 +56,8 @@ pub(crate) fn around(paths: &[&Path]) -> Option<MountTable> {
     Some(table)
 }
 
-/// Returns the unique id of the mount that `path` lies in, or would lie in if it existed.
-fn deepest_mount(path: &Path) -> Option<u64> {
+/// Returns the unique id of the mount that the directory of `path` lies in, or would if it existed.
+fn directory_mount(path: &Path) -> Option<u64> {
     for directory in path.ancestors().skip(1) {
         let Some(id) = mount_id(directory)? else { continue };
         // The table knows no links. A directory that is a mount point is not entered, since its
@@ -57,7 +67,7 @@ fn deepest_mount(path: &Path) -> Option<u64> {
         {
             return None;
         }
-        return Some(mount_id(path)?.unwrap_or(id));
+        return Some(id);
     }
     None
 }

@@ -116,15 +116,24 @@ pub struct MountTable {
 impl MountTable {
     /// Reads this process's mount table.
     pub fn read() -> Result<Self> {
-        let path = Path::new("/proc/self/mountinfo");
-        step("read", path, || Self::read_from(path))
+        Self::read_unless(|| None)
     }
 
     /// Returns a table that may leave out every mount but those that lead to these paths, and those
     /// on or beneath the mounts at them. The node's other mounts add little to its cost.
     pub fn around(paths: &[&Path]) -> Result<Self> {
+        Self::read_unless(|| lookup::around(paths))
+    }
+
+    /// Returns a table that may leave out every mount but those that lead to the directories of
+    /// these paths.
+    pub fn above(paths: &[&Path]) -> Result<Self> {
+        Self::read_unless(|| lookup::above(paths))
+    }
+
+    fn read_unless(look_up: impl FnOnce() -> Option<Self>) -> Result<Self> {
         let path = Path::new("/proc/self/mountinfo");
-        step("read", path, || lookup::around(paths).map_or_else(|| Self::read_from(path), Ok))
+        step("read", path, || look_up().map_or_else(|| Self::read_from(path), Ok))
     }
 
     pub(crate) fn read_from(path: &Path) -> io::Result<Self> {
