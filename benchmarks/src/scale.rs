@@ -19,6 +19,7 @@ use crate::timing::{self, Samples};
 const FILESYSTEM: WantedAccess = WantedAccess::Filesystem(None);
 const ROUNDS: usize = 41;
 const TARGET: f64 = 1.5;
+const UNTIL_NEXT_CHECK: Duration = Duration::from_millis(25);
 
 struct Node {
     engine: Engine,
@@ -82,6 +83,19 @@ impl Node {
         })
     }
 
+    /// Times a call just after a check that the pool responds. Otherwise the length of the call
+    /// before it would decide whether it pays for such a check.
+    fn time<T, E: Into<anyhow::Error>>(
+        &self,
+        samples: &mut Samples,
+        name: &'static str,
+        call: impl FnOnce() -> Result<T, E>,
+    ) -> Result<T> {
+        std::thread::sleep(UNTIL_NEXT_CHECK);
+        self.engine.confirm(*self.volumes.first().context("the node has no volume")?)?;
+        samples.time(name, call)
+    }
+
     fn life_cycle(&self, samples: &mut Samples) -> Result<()> {
         self.life_cycle_for(Caller::ThisProcess, samples)
     }
@@ -91,24 +105,24 @@ impl Node {
         let [stage, target] = ["stage", "target"]
             .map(|name| MountRequest { caller, ..self.at(&format!("pods/{name}")) });
         let change = Parameters::parse([("readAhead", "64Ki")])?;
-        let id = samples.time("create", || self.create("measured", "thick"))?;
-        samples.time("get", || engine.status(id))?;
-        samples.time("stage", || engine.stage(id, FILESYSTEM, &stage))?;
-        samples.time("publish", || {
+        let id = self.time(samples, "create", || self.create("measured", "thick"))?;
+        self.time(samples, "get", || engine.status(id))?;
+        self.time(samples, "stage", || engine.stage(id, FILESYSTEM, &stage))?;
+        self.time(samples, "publish", || {
             engine.publish(id, FILESYSTEM, &stage.path, Sharing::Shared, &target)
         })?;
-        samples.time("stats", || engine.stats(id, &target.path))?;
-        samples.time("modify", || engine.modify(id, &change))?;
-        samples.time("expand", || engine.expand(id, mebibytes(16), None))?;
-        samples.time("unpublish", || engine.unpublish(Some(id), &target.path, caller))?;
-        samples.time("unstage", || engine.unstage(id, &stage.path, caller))?;
-        samples.time("delete", || engine.delete(id, &Deletion::AsConfigured))?;
+        self.time(samples, "stats", || engine.stats(id, &target.path))?;
+        self.time(samples, "modify", || engine.modify(id, &change))?;
+        self.time(samples, "expand", || engine.expand(id, mebibytes(16), None))?;
+        self.time(samples, "unpublish", || engine.unpublish(Some(id), &target.path, caller))?;
+        self.time(samples, "unstage", || engine.unstage(id, &stage.path, caller))?;
+        self.time(samples, "delete", || engine.delete(id, &Deletion::AsConfigured))?;
         Ok(())
     }
 
     fn surveys(&self, samples: &mut Samples) -> Result<()> {
         // Then the first call checks that the pool responds, and the second relies on that.
-        std::thread::sleep(Duration::from_millis(25));
+        std::thread::sleep(UNTIL_NEXT_CHECK);
         for name in ["capacity", "capacity, at once again"] {
             samples.time(name, || self.engine.capacity_for(FILESYSTEM, &Parameters::default()))?;
         }
