@@ -126,6 +126,18 @@ fn calls_reach_the_client_that_nomad_does_not_call() {
 }
 
 #[test]
+fn a_volume_goes_to_its_preferred_client_as_soon_as_the_agent_there_has_restarted() {
+    let lab = Lab::take();
+    for node in NODES.repeat(2) {
+        lab.restart("holdfast-node", node);
+        lab.wait_for_plugin();
+        lab.create_on(node, "cache", "").unwrap();
+        assert_eq!(lab.list("holdfast nomad volumes -o json")[0]["node"], node);
+        lab.sh("nomad volume delete cache");
+    }
+}
+
+#[test]
 fn an_agents_token_opens_nothing_and_doctor_warns_of_a_job_that_would_run_on() {
     let lab = Lab::take();
     let as_agent = |path: &str| {

@@ -67,8 +67,9 @@ impl Cluster {
         Ok(nodes)
     }
 
-    /// Waits a moment for the agents that have just been discovered.
-    pub async fn await_connections(&self) {
+    /// Discovers the agents, and waits a moment for those that are not connected yet.
+    pub async fn connect(&self) -> Result<()> {
+        self.discover().await?;
         let mut changes = self.registry.changes();
         let all = async {
             while self.registry.nodes().iter().any(|(_, agent)| agent.is_err()) {
@@ -76,5 +77,6 @@ impl Cluster {
             }
         };
         let _timed_out = tokio::time::timeout(Duration::from_secs(4), all).await;
+        Ok(())
     }
 }

@@ -49,8 +49,7 @@ impl Controller {
         let routing = async {
             // Nomad sends calls as soon as the socket answers, so the agents are discovered first.
             // The watcher logs a failure to do so.
-            let _reported = cluster.discover().await;
-            cluster.await_connections().await;
+            let _reported = cluster.connect().await;
             router.serve(service, csi).await
         };
         tokio::select! {

@@ -33,8 +33,7 @@ impl Overview {
         let authority = Authority::open(&certificate, &key, CERTIFICATE_LIFETIME)?;
         identity.replace(authority.credentials(Peer::Controller, &[])?);
         let cluster = Cluster::new(nomad, AgentRegistry::new(identity));
-        cluster.discover().await?;
-        cluster.await_connections().await;
+        cluster.connect().await?;
         Ok(Self(cluster))
     }
 

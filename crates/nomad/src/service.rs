@@ -318,6 +318,9 @@ impl Service {
     }
 
     async fn create(&self, mut request: CreateVolumeRequest) -> CallResult<CreateVolumeResponse> {
+        // An agent that has just started is healthy to Nomad before this replica has connected to
+        // it, and its client must not be passed over.
+        self.cluster.connect().await?;
         let existing = take_existing(&mut request.parameters);
         if let Some(id) = &existing {
             self.require_existing(id, &request.name).await?;

@@ -92,6 +92,9 @@ impl Router {
                 }
             }
         }
+        let unreachable =
+            |(node, agent): (_, Result<_, Unroutable>)| Some((node, agent.err()?.to_string()));
+        refusals.extend(self.registry.nodes().into_iter().filter_map(unreachable));
         let reasons = placement::summarize(&refusals);
         Err(Cause::NodeUnsuitable.error(format!("the volume fits on no node ({reasons})")))
     }
@@ -122,4 +125,32 @@ async fn candidates<'a>(
         (rank.unwrap_or(usize::MAX), lacks_source, Reverse(capacity.available_bytes))
     });
     measured.into_iter().map(|(agent, capacity)| (agent, capacity.obstacle)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use holdfast_csi::v1::VolumeCapability;
+    use holdfast_csi::v1::volume_capability::access_mode::Mode;
+    use holdfast_csi::v1::volume_capability::{AccessMode, AccessType};
+
+    use super::*;
+    use crate::AgentRegistry;
+
+    #[tokio::test]
+    async fn a_refusal_names_the_agents_that_cannot_be_reached() {
+        // A registry that has no certificate never dials.
+        let registry = AgentRegistry::new(Default::default());
+        registry.locate("n1", Some(([127, 0, 0, 1], 0).into()));
+        let capability = VolumeCapability {
+            access_mode: Some(AccessMode { mode: Mode::SingleNodeWriter.into() }),
+            access_type: Some(AccessType::Block(Default::default())),
+        };
+        let request = CreateVolumeRequest {
+            name: "a".into(),
+            volume_capabilities: vec![capability],
+            ..Default::default()
+        };
+        let error = Router::new(registry).create(request, None).await.err().unwrap();
+        assert!(error.message.contains("the agent on n1 cannot be reached"), "{error}");
+    }
 }
