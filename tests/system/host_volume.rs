@@ -40,6 +40,9 @@ fn promise_7_a_host_volume_is_refused_in_nomads_format() {
             ("VOLUME_ID", "../a", "DHV_VOLUME_ID"),
             ("PARAMETERS", "[", "DHV_PARAMETERS"),
             ("PARAMETERS", r#"{"failoverMode": "availability"}"#, "use a CSI volume"),
+            ("PARAMETERS", r#"{"encryption": "luks"}"#, "cannot be encrypted"),
+            ("PARAMETERS", r#"{"standbyEvery": "30s"}"#, "standbyEvery needs an agent"),
+            ("PARAMETERS", r#"{"backupEvery": "1h"}"#, "backupEvery needs an agent"),
             ("CAPACITY_MIN_BYTES", "-1", "DHV_CAPACITY_MIN_BYTES"),
             ("CAPACITY_MAX_BYTES", "1", "raise the limit"),
         ] {
@@ -47,6 +50,18 @@ fn promise_7_a_host_volume_is_refused_in_nomads_format() {
             assert!(error.contains(words), "{error}");
         }
         assert_eq!(node.json("volume list"), json!([]));
+    });
+}
+
+#[test]
+fn a_host_volume_can_name_a_repository_of_its_client() {
+    isolated(|node| {
+        node.configure("backupRepositories.far = { location = '/backups', secretDir = 'far' }", "");
+        let with = |parameters| operate(node, "create", &[("PARAMETERS", parameters)]);
+        let refusal = with(r#"{"backupRepository": "near"}"#).unwrap_err();
+        assert!(refusal.contains("a backup repository of this node (far)"), "{refusal}");
+        with(r#"{"backupRepository": "far"}"#).unwrap();
+        operate(node, "delete", &[]).unwrap();
     });
 }
 

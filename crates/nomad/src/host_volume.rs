@@ -20,6 +20,8 @@ pub enum Error {
     CannotMove,
     #[error("a host volume has no secrets, so it cannot be encrypted; use a CSI volume")]
     CannotEncrypt,
+    #[error("{0} needs an agent, and a host volume has none; leave it out, or use a CSI volume")]
+    NeedsAgent(Key),
     #[error("{0:?} does not exist; give the client's host_volumes_dir")]
     NoDirectory(PathBuf),
     #[error(
@@ -118,6 +120,12 @@ impl<'a> HostVolume<'a> {
         }
         if parameters.is_encrypted() {
             return Err(Error::CannotEncrypt);
+        }
+        if parameters.standby_every().is_some() {
+            return Err(Error::NeedsAgent(Key::StandbyEvery));
+        }
+        if parameters.backup_every().is_some() {
+            return Err(Error::NeedsAgent(Key::BackupEvery));
         }
         let size = SizeRange {
             required: bytes("CAPACITY_MIN_BYTES")?,
