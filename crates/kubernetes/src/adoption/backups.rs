@@ -114,11 +114,19 @@ impl Overview {
                 return Err(refuse("cannot have a claim of that name; give another with --claim"));
             }
             let claims = Api::<PersistentVolumeClaim>::namespaced(self.0.clone(), namespace);
-            let source =
-                claims.get_opt(name).await?.map(|it| SourceRef::of(&it.spec.unwrap_or_default()));
-            match source {
+            let spec = claims.get_opt(name).await?.map(|it| it.spec.unwrap_or_default());
+            match spec.map(|spec| (SourceRef::of(&spec), spec.storage_class_name)) {
                 None => missing.push((row, namespace, name, claims)),
-                Some(Ok(Some(SourceRef::Backup(id)))) if id.to_string() == row.id => {}
+                // An earlier run has made this claim, and a claim's class cannot change.
+                Some((Ok(Some(SourceRef::Backup(id))), its_class)) if id.to_string() == row.id => {
+                    if class.is_some() && class != its_class.as_deref() {
+                        return Err(refuse(&format!(
+                            "has the claim {namespace}/{name} already, with the class {:?}; delete \
+                             that claim if it is still Pending, or give another name with --claim",
+                            its_class.unwrap_or_default()
+                        )));
+                    }
+                }
                 Some(_) => {
                     return Err(refuse(&format!(
                         "is not restored, since the claim {namespace}/{name} exists; give another name with --claim"

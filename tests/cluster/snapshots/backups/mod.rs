@@ -113,7 +113,13 @@ fn backups_outlast_their_claims_come_back_on_another_node_and_stay_in_their_name
 
     let newest = listed(&lab, true).pop().unwrap();
     assert!(text(&newest["name"]) >= text(&scheduled));
-    lab.plugin(&format!("restore {}", text(&newest["name"]))).unwrap();
+    let restore = |flags: &str| lab.plugin(&format!("restore {} {flags}", text(&newest["name"])));
+    restore("--class mistyped").unwrap();
+    lab.wait_for_plugin("describe data", "the StorageClass mistyped does not exist");
+    assert!(restore("--class backed-up").unwrap_err().contains("with the class \"mistyped\""));
+    lab.run("kubectl delete pvc/data pvc/wal --timeout=120s");
+    restore("").unwrap();
+    restore("--class backed-up").unwrap();
     let mut objects = Vec::new();
     for member in
         lab.list("volumesnapshots").iter().filter(|one| one["metadata"]["name"] != "data-backup")
