@@ -102,7 +102,8 @@ impl Protection {
         let Assignment { node, problem, .. } = &self.assignment;
         let why = problem.clone().or(self.failure.clone());
         let Some(node) = node.clone() else {
-            let unassigned = "no controller has chosen a node for its standby; check that one runs";
+            let unassigned =
+                "its standby has no node yet; if that lasts, check that a controller runs";
             return Some(Problem::Unprotected(why.unwrap_or_else(|| unassigned.to_owned())));
         };
         let Some(lag) = self.lag else {
