@@ -19,7 +19,7 @@ const PICKUP_TIMEOUT: Duration = Duration::from_secs(60);
 pub struct MoveFlags {
     /// The name of a PersistentVolumeClaim
     claim: String,
-    /// [default: the one with the most room, of those on which the claim's Pods can run]
+    /// [default: the standby's node, or else the one with the most room on which the claim's Pods can run]
     #[arg(long, value_name = "NODE", value_parser = crate::values::node_id)]
     to: Option<String>,
     /// Without --to, the volume stays on its node if that has this pool [default: the name of its pool now]

@@ -52,7 +52,7 @@ fn a_backup_outlasts_its_volume_and_is_restored_on_the_other_client() {
         &format!(r#"s/database/far/; 1a snapshot_id = "{scheduled}""#),
     )
     .unwrap();
-    for (copy, written) in [("restored", first), ("far", second)] {
+    for (copy, written) in [("from-backup", first), ("far", second)] {
         lab.start(copy);
         assert_eq!(lab.checksum(copy), written);
     }
