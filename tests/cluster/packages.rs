@@ -1,7 +1,7 @@
 //! The chart's archive and the image, as `cargo xtask dist` writes them.
 
-use crate::lab::{Lab, NODES};
-use crate::runbooks::Operator;
+use crate::lab::{Lab, NODES, ROOT};
+use crate::runbooks::{Operator, commands_after};
 use crate::workloads::{READ, WRITE};
 
 #[test]
@@ -19,6 +19,10 @@ fn the_packaged_chart_runs_the_packaged_image_and_mounts_a_volume() {
     operator.sh(&install.unwrap().replace("dist/", ""));
     operator.sh("kubectl apply -f examples/statefulset.yaml");
     let written = lab.shell("database-0", WRITE);
+    // These values add the pool that the lab expects when it cleans up.
+    operator.sh(&format!("cp '{ROOT}/tests/cluster/values.yaml' your-values.yaml"));
+    let upgrade = commands_after(include_str!("../../docs/kubernetes.md"), "## Upgrading");
+    operator.sh(&upgrade.replace("dist/", ""));
     lab.run("kubectl delete pod database-0");
     assert_eq!(lab.shell("database-0", READ), written);
 

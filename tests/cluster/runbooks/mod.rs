@@ -49,7 +49,7 @@ impl<'a> Operator<'a> {
 }
 
 /// Returns the first block of commands after these words.
-fn commands_after<'a>(page: &'a str, words: &str) -> &'a str {
+pub fn commands_after<'a>(page: &'a str, words: &str) -> &'a str {
     let (_, rest) = page.split_once(words).unwrap_or_else(|| panic!("the page lacks {words:?}"));
     rest.split_once("```sh\n").unwrap().1.split_once("```").unwrap().0
 }
