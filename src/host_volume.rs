@@ -2,10 +2,8 @@
 
 use std::io::Write;
 use std::process::ExitCode;
-use std::sync::Arc;
 
 use clap::Parser;
-use holdfast_backup::Direct;
 use holdfast_nomad::host_volume::HostVolume;
 use serde_json::{Value, json};
 
@@ -42,8 +40,7 @@ fn run_operation(operation: &str) -> Result<Value> {
         return Ok(json!({"version": env!("CARGO_PKG_VERSION")}));
     }
     let config = crate::start(&NoFlags::parse_from(["holdfast"]).options, false)?;
-    let repositories = Arc::new(Direct::new(config.backup_settings()));
-    let engine = config.engine(LOCK_TIMEOUT).with_repositories(repositories);
+    let (engine, _) = crate::with_repositories(&config, LOCK_TIMEOUT);
     let volume = HostVolume::from_environment(&engine)?;
     if operation == "delete" {
         return Ok(volume.delete().map(|()| json!({}))?);

@@ -28,6 +28,7 @@ mod values;
 use std::io::ErrorKind;
 use std::process::ExitCode;
 use std::sync::Arc;
+use std::time::Duration;
 
 use clap::{CommandFactory, Parser};
 use holdfast_backup::Direct;
@@ -67,15 +68,15 @@ fn start(options: &Options, is_server: bool) -> Result<Config> {
 }
 
 /// Returns a command's engine, which works on repositories in this process.
-fn with_repositories(config: &Config) -> (Engine, Arc<Direct>) {
+fn with_repositories(config: &Config, lock_timeout: Duration) -> (Engine, Arc<Direct>) {
     let repositories = Arc::new(Direct::new(config.backup_settings()));
-    (config.engine(commands::LOCK_TIMEOUT).with_repositories(repositories.clone()), repositories)
+    (config.engine(lock_timeout).with_repositories(repositories.clone()), repositories)
 }
 
 fn run(arguments: Arguments) -> Result<()> {
     let Arguments { options, command } = arguments;
     let start = |is_server| start(&options, is_server);
-    let for_command = || Ok(with_repositories(&start(false)?).0);
+    let for_command = || Ok(with_repositories(&start(false)?, commands::LOCK_TIMEOUT).0);
     let output = Output(options.output);
     match command {
         Command::Node(node) if node.is_backup_worker => {
@@ -89,7 +90,7 @@ fn run(arguments: Arguments) -> Result<()> {
         Command::Volume(command) => commands::volume::run(&for_command()?, command, output),
         Command::Snapshot(command) => commands::snapshot::run(&for_command()?, command, output),
         Command::Backup(flags) => {
-            let (engine, repositories) = with_repositories(&start(false)?);
+            let (engine, repositories) = with_repositories(&start(false)?, commands::LOCK_TIMEOUT);
             commands::backup::run(&engine, &repositories, flags, output)
         }
         Command::Pool(command) => commands::pool::run(&for_command()?, command, output),
