@@ -150,14 +150,26 @@ impl<'a> Writers<'a> {
         }
     }
 
-    fn wait_for_changes(&self, Writer { name, mebibytes, .. }: &Writer) {
-        // Without CAP_SYS_RESOURCE ext4 grows only when it is staged anew.
+    fn restart(&self, name: &str) {
         for replicas in [0, 1] {
             self.lab.run(&format!("kubectl scale statefulset/{name} --replicas={replicas}"));
             eventually(|| {
                 check(self.lab.list(&format!("pods -l app={name}")).len() == replicas, name)
             });
         }
+        self.reports.wait_for_more(&[name]);
+    }
+
+    fn wait_for_changes(&self, Writer { name, mebibytes, .. }: &Writer) {
+        // Without CAP_SYS_RESOURCE ext4 grows only when it is staged anew. A later request waits
+        // for that, so the first restart lets the volume reach its last size, and the second lets
+        // the filesystem follow.
+        self.restart(name);
+        within(PATIENCE, || {
+            let volume = self.lab.volume_of(name);
+            check(volume["sizeBytes"] == mebibytes << 20, &volume)
+        });
+        self.restart(name);
         within(PATIENCE, || {
             let claim = self.lab.get(&format!("pvc/{name}"));
             let (spec, status) = (&claim["spec"], &claim["status"]);
@@ -169,7 +181,6 @@ impl<'a> Writers<'a> {
                 &claim,
             )
         });
-        assert_eq!(self.lab.volume_of(name)["sizeBytes"], mebibytes << 20);
     }
 
     fn verify_data(&self, Writer { name, losses, .. }: &Writer) {
