@@ -181,6 +181,7 @@ impl<'a> Writers<'a> {
                 &claim,
             )
         });
+        assert_eq!(self.lab.volume_of(name)["sizeBytes"], mebibytes << 20);
     }
 
     fn verify_data(&self, Writer { name, losses, .. }: &Writer) {
