@@ -2,7 +2,9 @@
 
 use holdfast_engine::Engine;
 use holdfast_model::parameters::Parameters;
-use holdfast_model::{CreateRequest, Ownership, SizeRange, Source, WantedAccess};
+use holdfast_model::{
+    CreateRequest, Ownership, Passphrase, Passphrases, SizeRange, Source, WantedAccess,
+};
 
 use super::*;
 use crate::backups::store::Store;
@@ -108,6 +110,53 @@ fn a_backup_has_no_plain_text_and_no_free_space(node: &Node) {
     }
 }
 
+/// Returns the passphrases with which stock `cryptsetup` opens this file.
+fn passphrases_of(image: &Path) -> Vec<&'static str> {
+    let test = "printf %s \"$2\" | cryptsetup open --test-passphrase --key-file - \"$1\"";
+    let opens = |passphrase: &&str| try_sh(test, &[image, passphrase.as_ref()]).is_ok();
+    [PASSPHRASE, NEW_PASSPHRASE].into_iter().filter(opens).collect()
+}
+
+fn a_standby_follows_the_passphrase(node: &Node) {
+    let engines = ["pool/source", "pool/standby"].map(|name| in_files(node, name));
+    create(&engines[0], "v0", 32, &format!("{LUKS} standbyEvery=5s provisioning=thin"));
+    let mut pair = Pair::open(node, engines);
+    pair.mount(&pair.source);
+    pair.keep().unwrap();
+    pair.write(0, 64);
+    let (id, sums) = (pair.ids[0], pair.sums());
+    pair.settle();
+    let image = sh(&format!("find \"$1\" -name {id}.img"), &[&node.path("pool/standby")]);
+    let change = |from: &str, to: &str| {
+        let [from, to] = [from, to].map(|text| Passphrase::parse(text.as_bytes()).unwrap());
+        pair.source.set_passphrase(id, &Passphrases::new(to, Some(from))).unwrap();
+        pair.settle();
+        passphrases_of(image.as_ref())
+    };
+    assert_eq!(change(PASSPHRASE, NEW_PASSPHRASE), [NEW_PASSPHRASE]);
+    pair.unmount(&pair.source);
+    pair.settle();
+    assert_eq!(change(NEW_PASSPHRASE, PASSPHRASE), [PASSPHRASE]);
+    pair.source.delete(id, &holdfast_engine::Deletion::Purge).unwrap();
+    assert_eq!(pair.promote(), sums);
+    pair.finish();
+}
+
+fn a_backup_has_the_passphrase_of_its_time(node: &Node) {
+    let _store = Store::in_directory(node);
+    fs::write(node.path("key"), PASSPHRASE).unwrap();
+    fs::write(node.path("new"), NEW_PASSPHRASE).unwrap();
+    node.run(&format!("volume create v --size 32Mi -p {LUKS} --passphrase-file key --mount v"));
+    node.run("backup create v before");
+    node.run("volume change-passphrase v --passphrase-file key --new-passphrase-file new");
+    node.run("backup create v after");
+    for (name, passphrase) in [("before", PASSPHRASE), ("after", NEW_PASSPHRASE)] {
+        node.run(&format!("volume create {name} --from-backup {name}"));
+        assert_eq!(passphrases_of(&node.image(&node.id_of(name))), [passphrase]);
+    }
+    node.run("volume unmount v");
+}
+
 fn a_volume_moves(node: &Node) {
     let [source, target] = ["pool/from", "pool/to"].map(|name| in_files(node, name));
     create(&source, "v", 128, LUKS);
@@ -141,5 +190,18 @@ fn an_encrypted_volume_is_cloned_and_moved() {
         wrap_cryptsetup("");
         snapshots_and_clones_stay_encrypted(&node.agent(), "thick");
         a_volume_moves(node);
+    });
+}
+
+/// A copy that missed the new header would need a passphrase that its owner has thrown away.
+#[test]
+#[ignore = "it is long; `cargo xtask soak encryption` runs it"]
+fn a_new_passphrase_reaches_the_standby_and_the_next_backup() {
+    in_virtual_machine(1, |node, _| {
+        wrap_cryptsetup("");
+        mount_bpffs();
+        a_standby_follows_the_passphrase(node);
+        sh("cd \"$1\"; rm -r source standby", &[&node.pool()]);
+        a_backup_has_the_passphrase_of_its_time(node);
     });
 }
