@@ -13,6 +13,7 @@ use crate::waiting::within;
 use crate::workloads::workload;
 
 const PATIENCE: Duration = Duration::from_secs(600);
+const CLASS: &str = include_str!("../../examples/encrypted.yaml");
 const CLAIMS: [&str; 2] = ["data", "plain"];
 /// The markers are put together in the Pod, since a node may log the script.
 const WRITE: &str = "for at in data plain; do yes marker-in-$at | head -c 2000000 >/$at/file; done
@@ -56,6 +57,45 @@ fn wait_for_standbys_and_backups(lab: &Lab) {
     }
 }
 
+fn stop_the_pod(lab: &Lab) {
+    lab.run("kubectl scale statefulset db --replicas=0");
+    within(PATIENCE, || check(!lab.run("exec node4 dmsetup ls").contains("crypt"), "it is open"));
+}
+
+/// The claim `copy` is made from a backup that began after the change of the passphrase.
+fn restore_the_next_backup(lab: &Lab) {
+    let since = SystemTime::now();
+    let is_next = |row: &Value| {
+        row["claim"] == "data" && humantime::parse_rfc3339(text(&row["createdAt"])).unwrap() > since
+    };
+    let backup = within(PATIENCE, || {
+        lab.plugin_json("backups")?.into_iter().find(is_next).ok_or("no new backup".to_owned())
+    });
+    let restore = format!("restore {} --claim copy", text(&backup["id"]));
+    assert!(lab.plugin(&restore).unwrap_err().contains("give it with --class"));
+    lab.plugin(&format!("{restore} --class encrypted")).unwrap();
+    let key = secret(json!({"passphrase": "second-passphrase"}));
+    let key = with(key, json!({"metadata": {"name": "copy-key"}}));
+    lab.apply(&[key, on("node3", pod("copy", &["copy"]))]);
+    lab.run("kubectl wait --for=condition=Ready pod/copy --timeout=600s");
+    assert_eq!(
+        lab.shell("copy", "sha256sum </copy/file"),
+        lab.shell("db-0", "sha256sum </data/file")
+    );
+}
+
+fn lose_the_claim_and_adopt_its_volume(lab: &Lab) {
+    stop_the_pod(lab);
+    let volume = format!("pv/{}", text(&lab.get("pvc/data")["spec"]["volumeName"]));
+    lab.patch(&volume, json!({"spec": {"persistentVolumeReclaimPolicy": "Retain"}}));
+    lab.run(&format!("kubectl delete pvc/data {volume} storageclass/encrypted --timeout=600s"));
+    assert!(lab.plugin("adopt").unwrap_err().contains("only a StorageClass can name its Secret"));
+    lab.apply_text(CLASS);
+    assert_eq!(lab.plugin("adopt").unwrap().matches("  adopted  ").count(), 1);
+    lab.run("kubectl scale statefulset db --replicas=1");
+    runs_on(lab, "node4");
+}
+
 #[test]
 fn a_class_that_names_no_secret_is_refused_with_the_fix() {
     let lab = Lab::take();
@@ -71,7 +111,7 @@ fn a_marker_from_a_pod_is_on_no_disk_in_no_standby_and_in_no_backup() {
     lab.helm_upgrade(&["-f", &format!("{ROOT}/tests/cluster/virtual-node.yaml")]);
     let store = Store::start(&lab, home.path());
     lab.run("add-virtual-node");
-    lab.apply_text(include_str!("../../examples/encrypted.yaml"));
+    lab.apply_text(CLASS);
     lab.apply(&[
         secret(json!({"passphrase": "first-passphrase\n"})),
         claim("data", "encrypted", "64Mi"),
@@ -112,12 +152,15 @@ fn a_marker_from_a_pod_is_on_no_disk_in_no_standby_and_in_no_backup() {
     assert!(!lab.run("exec node3 dmsetup ls").contains("crypt"));
 
     lab.apply(&[secret(json!({"passphrase": "first-passphrase"}))]);
-    lab.run("kubectl scale statefulset db --replicas=0");
-    within(PATIENCE, || check(!lab.run("exec node4 dmsetup ls").contains("crypt"), "it is open"));
+    stop_the_pod(&lab);
     lab.run("kubectl scale statefulset db --replicas=1");
     lab.wait_for_plugin("describe data", "the passphrase does not open the volume");
     lab.apply(&[secret(json!({"passphrase": "second-passphrase"}))]);
     runs_on(&lab, "node4");
+    assert_eq!(lab.shell("db-0", READ), sum);
+
+    restore_the_next_backup(&lab);
+    lose_the_claim_and_adopt_its_volume(&lab);
     assert_eq!(lab.shell("db-0", READ), sum);
     for node in ["node3", "node4"] {
         let agent = lab.agent_pod(node)["metadata"]["name"].take();
