@@ -79,3 +79,16 @@ fn the_tls_settings_of_nomads_own_command_line_are_honoured() {
         assert!(lab.sh(&with(settings)).contains("node2"));
     }
 }
+
+/// The lab's clients may have no device-mapper, so the warning is what shows that a secret arrives.
+#[test]
+fn a_passphrase_for_a_plain_volume_reaches_the_agent_which_warns_and_does_not_log_it() {
+    let lab = Lab::take();
+    lab.create_on("node1", "database", r#"1a secrets { passphrase = "open-sesame" }"#).unwrap();
+    lab.start("database");
+    lab.write("database");
+    let log = lab.on_node("node1", "cat /opt/nomad/data/alloc/*/alloc/logs/node.stderr.*");
+    assert!(log.contains("a passphrase among its secrets, but is not encrypted"), "{log}");
+    assert!(!NODES.iter().any(|node| lab.controller_log(node).contains("open-sesame")));
+    assert!(!log.contains("open-sesame"));
+}
