@@ -55,7 +55,7 @@ fn lose_a_client(purge: bool) {
     eprintln!("from down to running, with a lostAfter of 5s: {:.1?}", down_at.elapsed());
     assert_eq!(lab.checksum("cache"), "");
     assert!(lab.sh("holdfast nomad volumes").contains("emptied"));
-    assert!(lab.controller_log(other(node)).contains("its unpublish is skipped"));
+    assert!(lab.log_of("controller", other(node)).contains("its unpublish is skipped"));
     assert_eq!(lab.running("database"), None);
     lab.sh("nomad volume delete spare");
 

@@ -199,8 +199,9 @@ impl Lab {
         self.verb(&["node-start", node]).unwrap();
     }
 
-    pub fn controller_log(&self, node: &str) -> String {
-        self.on_node(node, "cat /opt/nomad/data/alloc/*/alloc/logs/controller.stderr.*")
+    /// `task` is `node` or `controller`.
+    pub fn log_of(&self, task: &str, node: &str) -> String {
+        self.on_node(node, &format!("cat /opt/nomad/data/alloc/*/alloc/logs/{task}.stderr.*"))
     }
 
     /// Deletes every job and volume, after which nothing of theirs may be left.

@@ -87,8 +87,8 @@ fn a_passphrase_for_a_plain_volume_reaches_the_agent_which_warns_and_does_not_lo
     lab.create_on("node1", "database", r#"1a secrets { passphrase = "open-sesame" }"#).unwrap();
     lab.start("database");
     lab.write("database");
-    let log = lab.on_node("node1", "cat /opt/nomad/data/alloc/*/alloc/logs/node.stderr.*");
+    let log = lab.log_of("node", "node1");
     assert!(log.contains("a passphrase among its secrets, but is not encrypted"), "{log}");
-    assert!(!NODES.iter().any(|node| lab.controller_log(node).contains("open-sesame")));
+    assert!(!NODES.iter().any(|node| lab.log_of("controller", node).contains("open-sesame")));
     assert!(!log.contains("open-sesame"));
 }

@@ -126,12 +126,11 @@ fn a_standby_follows_the_passphrase(node: &Node) {
     pair.write(0, 64);
     let (id, sums) = (pair.ids[0], pair.sums());
     pair.settle();
-    let image = sh(&format!("find \"$1\" -name {id}.img"), &[&node.path("pool/standby")]);
     let change = |from: &str, to: &str| {
         let [from, to] = [from, to].map(|text| Passphrase::parse(text.as_bytes()).unwrap());
         pair.source.set_passphrase(id, &Passphrases::new(to, Some(from))).unwrap();
         pair.settle();
-        passphrases_of(image.as_ref())
+        passphrases_of(&pair.standby_file(id))
     };
     assert_eq!(change(PASSPHRASE, NEW_PASSPHRASE), [NEW_PASSPHRASE]);
     pair.unmount(&pair.source);

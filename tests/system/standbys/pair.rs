@@ -165,11 +165,14 @@ impl<'a> Pair<'a> {
         (0..self.ids.len()).map(sum).collect()
     }
 
+    pub fn standby_file(&self, id: VolumeId) -> PathBuf {
+        let directory = self.standby.pool_specs()[0].location.directory().unwrap();
+        sh(&format!("find \"$1\" -name {id}.img"), &[directory]).into()
+    }
+
     /// Returns the checksums of the standbys' files, which are those of [`Self::sums`] for raw volumes.
     pub fn standby_sums(&self) -> Vec<String> {
-        let directory = self.standby.pool_specs()[0].location.directory().unwrap();
-        let sum = |id| sh(&format!("cksum <$(find \"$1\" -name {id}.img)"), &[directory]);
-        self.ids.iter().map(sum).collect()
+        self.ids.iter().map(|id| sh("cksum <\"$1\"", &[&self.standby_file(*id)])).collect()
     }
 
     fn group(&self) -> Protected {
