@@ -46,7 +46,7 @@ fn a_hundred_repeats_and_restarts_leave_the_mounts_as_they_were() {
         let call_all = || claims.iter().chain(&readers).for_each(Claim::start);
         let count = || {
             let devices = claims.each_ref().map(|claim| node.loop_devices(&claim.id));
-            (fs::read_to_string("/proc/self/mountinfo").unwrap(), devices)
+            (mount_table(Path::new("/proc/self")), devices)
         };
         call_all();
         let before = count();

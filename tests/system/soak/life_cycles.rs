@@ -188,7 +188,7 @@ fn resource_use(agent: &Agent) -> ([usize; 2], usize) {
     // A sweep, or a connection that is closing, has a few for a moment.
     let fewest =
         (0..50).map(|_| (std::thread::sleep(Duration::from_millis(10)), descriptors()).1).min();
-    let mounts = fs::read_to_string(process.join("mountinfo")).unwrap().lines().count();
+    let mounts = mount_table(&process).len();
     let memory = sh("awk '/^RssAnon/ { print $2 }' \"$1/status\"", &[&process]);
     ([fewest.unwrap(), mounts], memory.parse().unwrap())
 }

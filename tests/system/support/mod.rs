@@ -109,6 +109,13 @@ pub fn allocated_bytes(file: &Path) -> i64 {
     rustix::fs::stat(file).unwrap().st_blocks * 512
 }
 
+/// The lines of a process's mount table, without those of network namespaces. When a lab beside
+/// the test deletes such a namespace, the kernel removes its mount from every mount namespace.
+pub fn mount_table(process: &Path) -> Vec<String> {
+    let table = std::fs::read_to_string(process.join("mountinfo")).unwrap();
+    table.lines().filter(|line| !line.contains(" - nsfs ")).map(str::to_owned).collect()
+}
+
 /// The mount's own options, then its filesystem's.
 pub fn mount_options(path: &Path) -> Vec<String> {
     sh("findmnt -nro OPTIONS -M \"$1\"", &[path]).split(',').map(str::to_owned).collect()
