@@ -109,8 +109,8 @@ pub fn allocated_bytes(file: &Path) -> i64 {
     rustix::fs::stat(file).unwrap().st_blocks * 512
 }
 
-/// The lines of a process's mount table, without those of network namespaces. When a lab beside
-/// the test deletes such a namespace, the kernel removes its mount from every mount namespace.
+/// This function reads a process's mount table and leaves out the mounts of namespace files. A lab
+/// that runs beside the test may delete a network namespace, whose mount then leaves every table.
 pub fn mount_table(process: &Path) -> Vec<String> {
     let table = std::fs::read_to_string(process.join("mountinfo")).unwrap();
     table.lines().filter(|line| !line.contains(" - nsfs ")).map(str::to_owned).collect()

@@ -180,8 +180,8 @@ impl Node {
 
     /// The mounts beneath the root, but for the pool's own disk.
     pub fn mounts(&self) -> Vec<PathBuf> {
-        let table = fs::read_to_string("/proc/self/mountinfo").unwrap();
-        let paths = table.lines().map(|line| PathBuf::from(line.split(' ').nth(4).unwrap()));
+        let table = super::mount_table(Path::new("/proc/self"));
+        let paths = table.iter().map(|line| PathBuf::from(line.split(' ').nth(4).unwrap()));
         let is_volume =
             |path: &PathBuf| ![&self.root, &self.pool(), &self.group_records()].contains(&path);
         paths.filter(|path| path.starts_with(&self.root) && is_volume(path)).collect()
