@@ -3,6 +3,7 @@
 #![allow(clippy::restriction)]
 
 mod backups;
+mod conflicts;
 mod csi;
 mod failover;
 mod host_volumes;

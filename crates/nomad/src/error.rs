@@ -18,7 +18,7 @@ pub enum Error {
         "Nomad does not let this token {0}; apply the policies in deploy/nomad, or check NOMAD_TOKEN"
     )]
     Forbidden(String),
-    #[error("another controller has just changed the same; try again")]
+    #[error("a controller or another command has just changed the same Nomad variable; try again")]
     Conflict,
     #[error("Nomad answered {code} to {call}: {message}")]
     Refused { call: String, code: u16, message: String },

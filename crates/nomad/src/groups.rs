@@ -8,7 +8,8 @@ use holdfast_model::VolumeId;
 use holdfast_peer::{CallError, respond};
 use tonic::{Request, Response};
 
-use crate::service::{Service, retry_while_busy};
+use crate::retry::retry_while_busy;
+use crate::service::Service;
 
 #[tonic::async_trait]
 impl GroupController for Service {

@@ -9,6 +9,7 @@
 //! | `owner_store` | It keeps owner records and tombstones in Nomad's variables. |
 //! | `liveness` | It decides whether the node that has a pool is lost. |
 //! | `service`, `groups` | They serve CSI's controller calls, and keep the owner records up to date. |
+//! | `retry` | It repeats a call that has met a busy node or another writer. |
 //! | `claims` | It makes Nomad release the claims of lost nodes. |
 //! | `sweep` | It reconciles the copies on nodes that have been away. |
 //! | `leftovers` | It removes the mounts that Nomad leaves on such a node. |
@@ -31,6 +32,7 @@ mod moves;
 mod overview;
 mod owner_store;
 mod promotion;
+mod retry;
 mod service;
 mod standbys;
 mod sweep;

@@ -12,6 +12,7 @@ use uuid::Uuid;
 use crate::api::Node;
 use crate::cluster::{Cluster, now};
 use crate::error::Result;
+use crate::retry::retry_while_busy;
 
 pub const POOL_LOCATIONS: &str = "pools";
 
@@ -60,6 +61,11 @@ impl Cluster {
     /// Returns how long the pool has been silent, if it is. It reads the node afresh, and updates
     /// the pool's stored location.
     pub async fn silence(&self, pool: Uuid) -> Result<Option<Duration>> {
+        // All replicas notice a change at the same moment, and each tries to store it.
+        Ok(retry_while_busy(|| async { Ok(self.try_silence(pool).await?) }).await?)
+    }
+
+    async fn try_silence(&self, pool: Uuid) -> Result<Option<Duration>> {
         let name = format!("{POOL_LOCATIONS}/{pool}");
         let stored = self.nomad.read::<PoolLocation>(&name).await?;
         let (recorded, version) = stored.map(|stored| (stored.document, stored.version)).unzip();

@@ -2,7 +2,6 @@
 //! owner records up to date.
 
 use std::collections::{BTreeMap, HashMap};
-use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
 use holdfast_control::migration::OwnerEntry;
@@ -17,12 +16,11 @@ use holdfast_model::{Ownership, Source, VolumeId};
 use holdfast_peer::{CallResult, Cause, respond};
 use tonic::{Code, Request, Response};
 
+use crate::api::Version;
 use crate::claims::TRIGGER_VOLUME_ID;
 use crate::cluster::Cluster;
 use crate::owner_store::{OWNER_RECORDS, OwnerRecord, VolumeEntry};
-
-/// Nomad gives a call two minutes, and does not repeat it.
-const COPY_TIMEOUT: Duration = Duration::from_secs(80);
+use crate::retry::retry_while_busy;
 
 /// A create uses this parameter to take over a deregistered volume, with its data.
 const EXISTING: &str = "existingVolume";
@@ -31,31 +29,6 @@ const EXISTING: &str = "existingVolume";
 fn take_existing(parameters: &mut HashMap<String, String>) -> Option<String> {
     let mut found = parameters.extract_if(|key, _| key.trim().eq_ignore_ascii_case(EXISTING));
     found.next().map(|(_, id)| id.trim().to_owned())
-}
-
-/// Repeats a call while the node is still working on it.
-pub async fn retry_while_busy<T, F: Future<Output = CallResult<T>>>(
-    call: impl Fn() -> F,
-) -> CallResult<T> {
-    let started_at = Instant::now();
-    loop {
-        let called_at = Instant::now();
-        match call().await {
-            Err(error)
-                if error.cause == Cause::TryAgain && started_at.elapsed() >= COPY_TIMEOUT =>
-            {
-                return Err(Cause::TryAgain
-                    .error(format!("{}; that goes on, so repeat the command", error.message)));
-            }
-            Err(error) if error.cause == Cause::TryAgain => {}
-            // The first call lasts as long as the copy, so it may time out.
-            Err(_)
-                if called_at.elapsed() >= AgentClient::CALL_TIMEOUT
-                    && called_at.duration_since(started_at) < AgentClient::CALL_TIMEOUT => {}
-            outcome => return outcome,
-        }
-        tokio::time::sleep(Duration::from_secs(1)).await;
-    }
 }
 
 pub struct Service {
@@ -139,7 +112,8 @@ impl Cluster {
             emptied_at: None,
             promoted_from: None,
         };
-        Ok(self.nomad.write_once(&format!("{OWNER_RECORDS}/{id}"), &record).await?)
+        // A record that has appeared meanwhile may lack these changes, so it counts as a conflict.
+        Ok(self.nomad.write(&format!("{OWNER_RECORDS}/{id}"), &record, Version::default()).await?)
     }
 
     async fn delete(&self, id: VolumeId) -> CallResult<()> {
@@ -179,6 +153,10 @@ impl Cluster {
     }
 
     pub async fn modify(&self, id: VolumeId, changes: &BTreeMap<String, String>) -> CallResult<()> {
+        retry_while_busy(|| self.try_modify(id, changes)).await
+    }
+
+    async fn try_modify(&self, id: VolumeId, changes: &BTreeMap<String, String>) -> CallResult<()> {
         let Some(entry) = self.entry(id).await? else {
             return self.modify_unrecorded(id, changes).await;
         };
@@ -251,7 +229,7 @@ controller! {
         let Some(id) = VolumeId::parse(&request.get_ref().volume_id) else {
             return self.router.delete_volume(request).await;
         };
-        respond(self.cluster.delete(id).await.map(|()| DeleteVolumeResponse {}))
+        respond(retry_while_busy(|| self.cluster.delete(id)).await.map(|()| DeleteVolumeResponse {}))
     }
 
     async fn validate_volume_capabilities(
@@ -276,13 +254,7 @@ controller! {
         &self,
         request: Request<ControllerExpandVolumeRequest>,
     ) -> tonic::Result<Response<ControllerExpandVolumeResponse>> {
-        let Some(entry) = self.cluster.entry_of(&request.get_ref().volume_id).await? else {
-            return self.router.controller_expand_volume(request).await;
-        };
-        let owner = self.cluster.owner_of(&entry)?;
-        let grown = owner.answer(owner.csi().controller_expand_volume(request.into_inner())).await?;
-        entry.change(|record| record.size_bytes = grown.capacity_bytes.unsigned_abs()).await?;
-        Ok(Response::new(grown))
+        respond(retry_while_busy(|| self.expand(request.get_ref().clone())).await)
     }
 
     async fn controller_modify_volume(
@@ -298,6 +270,23 @@ controller! {
 }
 
 impl Service {
+    async fn expand(
+        &self,
+        request: ControllerExpandVolumeRequest,
+    ) -> CallResult<ControllerExpandVolumeResponse> {
+        let Some(entry) = self.cluster.entry_of(&request.volume_id).await? else {
+            return Ok(self
+                .router
+                .controller_expand_volume(Request::new(request))
+                .await?
+                .into_inner());
+        };
+        let owner = self.cluster.owner_of(&entry)?;
+        let grown = owner.answer(owner.csi().controller_expand_volume(request)).await?;
+        entry.change(|record| record.size_bytes = grown.capacity_bytes.unsigned_abs()).await?;
+        Ok(grown)
+    }
+
     /// Fails unless a create with this name would find this very volume, since it would otherwise
     /// make a new one.
     async fn require_existing(&self, id: &str, name: &str) -> CallResult<()> {
@@ -374,10 +363,7 @@ impl Service {
             )));
         }
         // This stores the pool's location, so that its node is known if it is lost later.
-        match self.cluster.silence(id.first_pool()).await {
-            Ok(_) | Err(crate::Error::Conflict) => {}
-            Err(error) => return Err(error.into()),
-        }
+        self.cluster.silence(id.first_pool()).await?;
         self.cluster.record_owner(&holder, id, &request, &mut volume).await?;
         Ok(CreateVolumeResponse { volume: Some(volume) })
     }
