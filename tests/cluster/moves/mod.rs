@@ -74,6 +74,24 @@ fn refuses_before_anything_is_stopped(lab: &Lab) {
     });
 }
 
+fn takes_a_request_while_the_claim_keeps_changing(lab: &Lab) {
+    let change = |count: u32| {
+        let metadata = json!({"name": "data-db-0", "annotations": {"count": count.to_string()}});
+        json!({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": metadata})
+            .to_string()
+    };
+    let changes: String = (0..300).map(change).collect();
+    let apply = ["kubectl", "apply", "--server-side", "--field-manager=other", "-f", "-"];
+    std::thread::scope(|scope| {
+        scope.spawn(|| lab.try_run(&apply, &changes).unwrap());
+        eventually(|| {
+            let claim = lab.get("pvc/data-db-0");
+            check(claim["metadata"]["annotations"]["count"].is_string(), claim)
+        });
+        assert!(lab.plugin("move data-db-0 --to node1").unwrap().contains("already"));
+    });
+}
+
 fn honours_a_budget_and_can_be_cancelled(lab: &Lab) {
     let spec = json!({"maxUnavailable": 0, "selector": {"matchLabels": {"app": "db"}}});
     lab.apply(&[json!({"apiVersion": "policy/v1", "kind": "PodDisruptionBudget", "metadata": {"name": "db"}, "spec": spec})]);
@@ -103,6 +121,7 @@ fn promise_8_a_running_pods_volumes_move_to_a_node_and_to_a_pool_and_mount_with_
     let writer = Writer::start(&lab, "db", ["noatime", "holdfast"]);
     let first_pod = lab.get("pod/db-0")["metadata"]["uid"].take();
     refuses_before_anything_is_stopped(&lab);
+    takes_a_request_while_the_claim_keeps_changing(&lab);
     honours_a_budget_and_can_be_cancelled(&lab);
     assert_eq!(lab.get("pod/db-0")["metadata"]["uid"], first_pod);
 

@@ -1,5 +1,8 @@
 //! This module asks for the move of one claim, cancels it, and reads its status.
 
+use std::time::Duration;
+
+use backon::{ConstantBuilder, Retryable};
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use kube::ResourceExt;
 use serde_json::json;
@@ -12,6 +15,8 @@ use crate::moves::{Phase, Request, Status};
 
 /// A move takes long, and its status is read this often more before the API server counts as down.
 const TRIES: usize = 5;
+const AFTER_A_CONFLICT: ConstantBuilder =
+    ConstantBuilder::new().with_delay(Duration::from_millis(500)).with_max_times(60);
 
 impl Overview {
     /// Returns the claim whose request moves this one now, if there is such a request.
@@ -29,8 +34,19 @@ impl Overview {
         Ok(lead.filter(|lead| Request::of(lead).is_some()))
     }
 
-    /// Makes the request, unless the claim has it already.
+    /// Makes the request, unless the claim has it already. It checks again if another writer changes
+    /// the claim first.
     pub async fn request_move(
+        &self,
+        namespace: Option<&str>,
+        name: &str,
+        request: &Request,
+    ) -> Result<()> {
+        let attempt = || self.try_request_move(namespace, name, request);
+        attempt.retry(AFTER_A_CONFLICT).when(Error::is_conflict).await
+    }
+
+    async fn try_request_move(
         &self,
         namespace: Option<&str>,
         name: &str,
@@ -70,7 +86,7 @@ impl Overview {
         let mut claim = self.claim(namespace, name).await;
         for _ in 0..TRIES {
             if matches!(claim, Err(Error::Api(_))) {
-                tokio::time::sleep(std::time::Duration::from_secs(2)).await;
+                tokio::time::sleep(Duration::from_secs(2)).await;
                 claim = self.claim(namespace, name).await;
             }
         }
