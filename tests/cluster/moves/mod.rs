@@ -80,13 +80,17 @@ fn takes_a_request_while_the_claim_keeps_changing(lab: &Lab) {
         json!({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": metadata})
             .to_string()
     };
-    let changes: String = (0..300).map(change).collect();
-    let apply = ["kubectl", "apply", "--server-side", "--field-manager=other", "-f", "-"];
+    let changes: String = (0..1000).map(change).collect();
+    // The clock stops the writer, so that it does not outlast the plugin's patience on a slow machine.
+    let script = "timeout 5 kubectl apply --server-side --field-manager=other -f - || test $? = 124
+                  cat >/dev/null";
+    let apply = ["exec", "control", "sh", "-ec", script];
     std::thread::scope(|scope| {
-        scope.spawn(|| lab.try_run(&apply, &changes).unwrap());
+        let writer = scope.spawn(|| lab.try_run(&apply, &changes).unwrap());
         eventually(|| {
             let claim = lab.get("pvc/data-db-0");
-            check(claim["metadata"]["annotations"]["count"].is_string(), claim)
+            let has_begun = claim["metadata"]["annotations"]["count"].is_string();
+            check(has_begun || writer.is_finished(), claim)
         });
         assert!(lab.plugin("move data-db-0 --to node1").unwrap().contains("already"));
     });
