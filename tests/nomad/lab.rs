@@ -220,8 +220,12 @@ impl Lab {
             }
         }
         for node in NODES {
-            for volume in self.volumes_on(node) {
-                assert_eq!(volume["state"], "quarantined", "{volume}");
+            // A standby that was busy during the delete is left to the sweep.
+            let left = eventually(|| {
+                let left = self.volumes_on(node);
+                check(left.iter().all(|one| one["state"] == "quarantined"), &left).map(|()| left)
+            });
+            for volume in left {
                 self.on_node(
                     node,
                     &format!("holdfast volume delete --purge {}", text(&volume["id"])),

@@ -51,7 +51,13 @@ impl GroupController for Service {
                 self.cluster.record(&id.to_string(), tombstone).await?;
                 Ok(Response::new(DeleteVolumeGroupSnapshotResponse {}))
             }
-            _ => self.router.delete_volume_group_snapshot(request).await,
+            _ => {
+                let delete = || async {
+                    let request = Request::new(request.get_ref().clone());
+                    Ok(self.router.delete_volume_group_snapshot(request).await?)
+                };
+                Ok(retry_while_busy(delete).await?)
+            }
         }
     }
 

@@ -57,8 +57,7 @@ impl Move<'_> {
             let entry = self.entry().await?;
             let (now, total_bytes): (Ownership, _) = (entry.ownership(), entry.record.size_bytes);
             if now.pool == pool {
-                let target = registry.agent(self.node).map_err(CallError::from)?;
-                return Ok(target.reconcile(self.id, now, &entry.timeouts()).await.map(drop)?);
+                return Ok(self.cluster.reconcile_owner(self.id).await?);
             } else if now.pool != first.pool {
                 return Err(Error::NotMoved(
                     "the volume has followed its allocation to another client".into(),

@@ -19,6 +19,7 @@ use uuid::Uuid;
 use crate::api::{Stored, Version};
 use crate::cluster::{Cluster, now};
 use crate::error::{Error, Result};
+use crate::retry::retry_while_busy;
 
 pub const OWNER_RECORDS: &str = "volumes";
 pub const TOMBSTONES: &str = "deleted";
@@ -90,6 +91,15 @@ impl Cluster {
         }))
     }
 
+    /// Makes the owner that is on record take up its copy. A mount may be keeping it busy.
+    pub async fn reconcile_owner(&self, id: VolumeId) -> CallResult<()> {
+        retry_while_busy(|| async {
+            let Some(entry) = self.entry(id).await? else { return Ok(()) };
+            self.owner_of(&entry)?.reconcile(id, entry.ownership, &entry.timeouts()).await.map(drop)
+        })
+        .await
+    }
+
     async fn tombstone(&self, id: &str) -> Result<Option<Tombstone>> {
         Ok(self.nomad.read(&format!("{TOMBSTONES}/{id}")).await?.map(|stored| stored.document))
     }
@@ -105,7 +115,17 @@ impl Cluster {
 #[tonic::async_trait]
 impl Tombstones for Cluster {
     async fn record(&self, id: &str, tombstone: Tombstone) -> CallResult<()> {
-        Ok(self.nomad.write_once(&format!("{TOMBSTONES}/{id}"), &tombstone).await?)
+        let name = format!("{TOMBSTONES}/{id}");
+        match self.nomad.read::<Tombstone>(&name).await? {
+            None => Ok(self.nomad.write_once(&name, &tombstone).await?),
+            // The volume has changed its owner since an earlier attempt to delete it.
+            Some(Stored { document, version })
+                if tombstone.deleted_in.is_some_and(|pool| document.deleted_in != Some(pool)) =>
+            {
+                Ok(self.nomad.write(&name, &tombstone, version).await?)
+            }
+            Some(_) => Ok(()),
+        }
     }
 
     async fn is_referenced(&self, id: &str) -> CallResult<bool> {

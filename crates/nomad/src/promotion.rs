@@ -5,7 +5,6 @@ use std::time::SystemTime;
 use holdfast_control::migration::{self, OwnerEntry, Promotion};
 use holdfast_model::VolumeId;
 use holdfast_model::text::time::from_unix_millis;
-use holdfast_peer::CallError;
 
 use crate::cluster::Cluster;
 use crate::error::{Error, Result};
@@ -106,13 +105,7 @@ impl Cluster {
                     return Err(Error::NotPromoted(format!("{id} has lost its standby")));
                 }
             }
-            if let Some(entry) = self.entry(id).await? {
-                let owner = self
-                    .registry
-                    .holder_of_pool(entry.ownership().pool)
-                    .map_err(CallError::from)?;
-                owner.reconcile(id, entry.ownership(), &entry.timeouts()).await?;
-            }
+            self.reconcile_owner(id).await?;
         }
         Ok(())
     }

@@ -217,7 +217,7 @@ controller! {
                 self.cluster.record(&id.to_string(), Tombstone { deleted_in: Some(id.first_pool()) }).await?;
                 Ok(Response::new(DeleteSnapshotResponse {}))
             }
-            _ => self.router.delete_snapshot(request).await,
+            _ => Ok(retry_while_busy(|| async { Ok(self.router.delete_snapshot(Request::new(request.get_ref().clone())).await?) }).await?),
         }
     }
 
