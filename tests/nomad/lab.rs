@@ -223,9 +223,10 @@ impl Lab {
             // A standby that was busy during the delete is left to the sweep.
             let left = eventually(|| {
                 let left = self.volumes_on(node);
-                check(left.iter().all(|one| one["state"] == "quarantined"), &left).map(|()| left)
+                check(left.iter().all(|one| one["state"] != "standby"), &left).map(|()| left)
             });
             for volume in left {
+                assert_eq!(volume["state"], "quarantined", "{volume}");
                 self.on_node(
                     node,
                     &format!("holdfast volume delete --purge {}", text(&volume["id"])),
