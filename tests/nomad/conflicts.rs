@@ -1,4 +1,4 @@
-//! Commands that meet other work on their volume, since Nomad does not repeat a call that fails.
+//! These tests run commands while another writer changes the owner record, or the node is busy.
 
 use std::time::Duration;
 

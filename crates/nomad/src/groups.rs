@@ -52,11 +52,8 @@ impl GroupController for Service {
                 Ok(Response::new(DeleteVolumeGroupSnapshotResponse {}))
             }
             _ => {
-                let delete = || async {
-                    let request = Request::new(request.get_ref().clone());
-                    Ok(self.router.delete_volume_group_snapshot(request).await?)
-                };
-                Ok(retry_while_busy(delete).await?)
+                let request = || Request::new(request.get_ref().clone());
+                Ok(retry_while_busy(|| self.router.delete_volume_group_snapshot(request())).await?)
             }
         }
     }

@@ -62,7 +62,7 @@ impl Cluster {
     /// the pool's stored location.
     pub async fn silence(&self, pool: Uuid) -> Result<Option<Duration>> {
         // All replicas notice a change at the same moment, and each tries to store it.
-        Ok(retry_while_busy(|| async { Ok(self.try_silence(pool).await?) }).await?)
+        Ok(retry_while_busy(|| self.try_silence(pool)).await?)
     }
 
     async fn try_silence(&self, pool: Uuid) -> Result<Option<Duration>> {

@@ -91,7 +91,7 @@ impl Cluster {
         }))
     }
 
-    /// Makes the owner that is on record take up its copy. A mount may be keeping it busy.
+    /// Reconciles the owner's copy with the owner record, and waits while a mount keeps the copy busy.
     pub async fn reconcile_owner(&self, id: VolumeId) -> CallResult<()> {
         retry_while_busy(|| async {
             let Some(entry) = self.entry(id).await? else { return Ok(()) };

@@ -201,7 +201,7 @@ controller! {
     async fn create_snapshot(&self, request: Request<CreateSnapshotRequest>) -> tonic::Result<Response<CreateSnapshotResponse>> {
         let request = request.into_inner();
         let Some(entry) = self.cluster.entry_of(&request.source_volume_id).await? else {
-            return Ok(retry_while_busy(|| async { Ok(self.router.create_snapshot(Request::new(request.clone())).await?) }).await?);
+            return Ok(retry_while_busy(|| self.router.create_snapshot(Request::new(request.clone()))).await?);
         };
         let owner = self.cluster.owner_of(&entry)?;
         let take = || async { owner.answer(owner.csi().create_snapshot(request.clone())).await };
@@ -217,7 +217,7 @@ controller! {
                 self.cluster.record(&id.to_string(), Tombstone { deleted_in: Some(id.first_pool()) }).await?;
                 Ok(Response::new(DeleteSnapshotResponse {}))
             }
-            _ => Ok(retry_while_busy(|| async { Ok(self.router.delete_snapshot(Request::new(request.get_ref().clone())).await?) }).await?),
+            _ => Ok(retry_while_busy(|| self.router.delete_snapshot(Request::new(request.get_ref().clone()))).await?),
         }
     }
 

@@ -81,7 +81,8 @@ fn takes_a_request_while_the_claim_keeps_changing(lab: &Lab) {
             .to_string()
     };
     let changes: String = (0..1000).map(change).collect();
-    // The clock stops the writer, so that it does not outlast the plugin's patience on a slow machine.
+    // The writer has a time limit, so that it does not outlast the plugin's retries on a slow
+    // machine. `cat` reads the input that is left, so that writing it does not fail.
     let script = "timeout 5 kubectl apply --server-side --field-manager=other -f - || test $? = 124
                   cat >/dev/null";
     let apply = ["exec", "control", "sh", "-ec", script];

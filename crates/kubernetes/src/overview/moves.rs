@@ -13,8 +13,9 @@ use crate::error::{Error, Result};
 use crate::facts::{Volume, bound_volume};
 use crate::moves::{Phase, Request, Status};
 
-/// A move takes long, and its status is read this often more before the API server counts as down.
-const TRIES: usize = 5;
+/// A move takes long, so one failed read of its status does not count the API server as down.
+const AFTER_A_FAILED_READ: ConstantBuilder =
+    ConstantBuilder::new().with_delay(Duration::from_secs(2)).with_max_times(5);
 const AFTER_A_CONFLICT: ConstantBuilder =
     ConstantBuilder::new().with_delay(Duration::from_millis(500)).with_max_times(60);
 
@@ -83,14 +84,9 @@ impl Overview {
     /// Returns the status of the claim's move, or of its last one. A request that the controller
     /// has yet to see has none.
     pub async fn move_status(&self, namespace: Option<&str>, name: &str) -> Result<Option<Status>> {
-        let mut claim = self.claim(namespace, name).await;
-        for _ in 0..TRIES {
-            if matches!(claim, Err(Error::Api(_))) {
-                tokio::time::sleep(Duration::from_secs(2)).await;
-                claim = self.claim(namespace, name).await;
-            }
-        }
-        claim.map(|claim| status_of(&claim))
+        let read = (|| self.claim(namespace, name)).retry(AFTER_A_FAILED_READ);
+        let claim = read.when(|error| matches!(error, Error::Api(_))).await?;
+        Ok(status_of(&claim))
     }
 }
 
